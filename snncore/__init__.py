@@ -17,7 +17,9 @@ from snncore.neurons import (
     LeakyIntegrator,
     SynapticLIF,
 )
+from snncore.precision import Precision
 from snncore.spike import Surrogate
+from snncore.timing import time_ms
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "Izhikevich",
     "LeakyIntegrator",
     "Neuron",
+    "Precision",
     "Result",
     "SnnError",
     "Surrogate",
@@ -43,6 +46,7 @@ __all__ = [
     "reset",
     "scan",
     "surrogate",
+    "time_ms",
     "use_backend",
 ]
 

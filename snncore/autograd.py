@@ -1,47 +1,61 @@
 """Joins the two passes to autograd in eager mode, where a torch.library op costs too much."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from snncore.backends.formats import Dtypes, carries_gradient
 from snncore.backends.launch import Launch
-from snncore.backends.passes import forward_launch, run_backward
+from snncore.backends.passes import backward_pass, forward_pass, geometry_reader
 from snncore.backends.recipe import Call
 from snncore.errors import SnnError
+from snncore.program.graph import StepGraph
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-class Route(NamedTuple):
+def inert_results(step: StepGraph, input_dtype: torch.dtype, final_state: bool) -> list[bool]:
+    """For each of a call's results, whether its dtype rules out a gradient."""
+    dtypes = Dtypes.of(step.formats, input_dtype)
+    stored = [dtypes.spikes, *[dtypes.traces] * len(step.traces)]
+    stored += [dtypes.arithmetic] * len(step.states) * final_state
+    return [not carries_gradient(dtype) for dtype in stored]
+
+
+class Route:
     """A call whose forward kernel is chosen. It serves any tensors like those it was made for."""
 
-    call: Call
-    launch: Launch
-    differentiable: bool
-
-    @staticmethod
-    def prepare(call: Call, tensors: Sequence[Tensor], final_state: bool) -> "Route":
+    def __init__(self, call: Call, tensors: Sequence[Tensor], final_state: bool) -> None:
+        inert = inert_results(call.program.step, call.dtype, final_state)
         # A forward-mode tangent must reach the Function, which refuses it, and not vanish.
-        training = needs_gradient(tensors) or forward_ad._current_level >= 0
-        launch = forward_launch(call, tensors, final_state=final_state, training=training)
-        return Route(call, launch, training)
+        training = (needs_gradient(tensors) or forward_ad._current_level >= 0) and not all(inert)
+        self.call = call
+        self.numbers = call.numbers
+        self.launch, self.keeps = forward_pass(
+            call, tensors, final_state=final_state, training=training
+        )
+        self.inert = [index - len(inert) for index, is_inert in enumerate(inert) if is_inert]
+        self.backwards: dict[Hashable, Launch] = {}
+        # Function.apply adds only its checks for torch.func, which take longer than a launch.
+        apply = _Scan.apply if torch._C._are_functorch_transforms_active() else _apply_directly
+        self._apply = apply if training else None
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self.differentiable:
-            results: Sequence[Tensor] = _Scan.apply(self, *tensors)
-            return results
-        return self.launch((*tensors, *self.call.numbers))
+        results: Sequence[Tensor] = (
+            self._apply(*tensors, self) if self._apply else self.launch(tensors, self.numbers)[1]
+        )
+        return results[1:] if self.keeps else results
 
 
-def saved_tensors(ctx: Any) -> Sequence[Any]:
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
     """`ctx.saved_tensors`, with the likely cure added when they are already freed."""
     try:
-        saved: Sequence[Any] = ctx.saved_tensors
+        saved: tuple[Any, ...] = ctx.saved_tensors
     except RuntimeError as error:
         if "a second time" not in str(error):
             raise
@@ -59,21 +73,40 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
 
 
 class _Scan(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, route: Route, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, launch, _ = route
-        written = launch((*tensors, *route.call.numbers))
-        ctx.save_for_backward(*tensors, *written[: launch.checkpoints])
-        ctx.set_materialize_grads(False)
-        return tuple(written[launch.checkpoints :])
+    """A copy of `x` that is kept in its place is a first output, so that it leads back to `x`."""
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = saved_tensors(ctx)
-        arguments = (ctx.call, saved, incoming, ctx.needs_input_grad[1:])
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        """The inputs are the call's tensors, and then its route."""
+        tensors, route = inputs[:-1], inputs[-1]
+        checkpoints, results = route.launch(tensors, route.numbers)
+        if route.keeps:
+            tensors = (results[0], *tensors[1:])
+        if route.inert:
+            ctx.mark_non_differentiable(*(results[index] for index in route.inert))
+        ctx.route = route
+        ctx.save_for_backward(*tensors, *checkpoints)
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        route, saved = ctx.route, saved_tensors(ctx)
+        if route.keeps:
+            incoming = incoming[1:]
+        # Saved-tensor hooks may give back another layout, so the saved tensors count too.
+        tensors = saved + incoming
+        key = geometry_reader(len(tensors))(tensors)
+        launch = route.backwards.get(key)
+        if launch is None:
+            launch = backward_pass(route.call, saved, incoming, ctx.needs_input_grad[:-1])
+            route.backwards[key] = launch
         if torch.is_grad_enabled():
-            return None, *_LastDerivative.apply(arguments, *saved, *incoming)
-        return None, *run_backward(*arguments)
+            return *_LastDerivative.apply(launch, route.numbers, *tensors), None
+        return *launch(tensors, route.numbers), None
+
+
+_apply_directly = super(torch.autograd.Function, _Scan).apply
 
 
 class _LastDerivative(torch.autograd.Function):
@@ -83,7 +116,7 @@ class _LastDerivative(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, arguments: Any, *sources: object) -> tuple[Tensor | None, ...]:
-        return tuple(run_backward(*arguments))
+    def forward(ctx: Any, launch: Launch, numbers: Sequence[float], *tensors: Any) -> Any:
+        return launch(tensors, numbers)
 
     backward = staticmethod(refuse_second_derivative)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snncore.captured import CapturedValues
 from snncore.errors import TraceError
+from snncore.program.graph import Formats
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of, trace
 from snncore.rehearsal import rehearse
@@ -21,6 +22,7 @@ from snncore.values import Value, as_operand, is_number, no_gradient
 # (name, kind, detail) for each parameter. The kind is None for a run-time value, _FIXED with the
 # value as the detail, or a surrogate's class with the structure of its attributes.
 Structure = tuple[tuple[str, Any, Any], ...]
+FormatNames = tuple[str | None, ...]  # The fields of `Formats`, or nothing.
 _FIXED = "fixed"
 # torch.compile guards a function by its code, which closures share, and would run one closure's
 # program for another. It does guard the attributes that it sees read, so each step gets its own.
@@ -48,7 +50,9 @@ class _Traced:
         self.programs: dict[Hashable, Program] = {}
         self.captured = CapturedValues(step)
 
-    def program(self, step: Step, structure: Structure, record: tuple[str, ...]) -> Program:
+    def program(
+        self, step: Step, structure: Structure, record: tuple[str, ...], formats: FormatNames
+    ) -> Program:
         if self.captured.have_changed(step):
             self.programs = {}
         program = self.programs.get((structure, record))
@@ -61,7 +65,11 @@ class _Traced:
             program = trace(step, states, count, assemble, record)
             rehearse(step, states, assemble, record, program)
             self.programs[structure, record] = program
-        return program
+        if not any(formats):
+            return program
+        if (program, formats) not in self.programs:
+            self.programs[program, formats] = program.with_formats(Formats(*formats))
+        return self.programs[program, formats]
 
 
 _traced: weakref.WeakKeyDictionary[Step, _Traced] = weakref.WeakKeyDictionary()
@@ -96,21 +104,25 @@ def _default(step: Step, name: str) -> Any:
     return defaults[name]
 
 
-def reads_captured_values(step: Step) -> bool:
-    return _lookup(step).captured.exist()
+def captured_values(step: Step) -> CapturedValues:
+    return _lookup(step).captured
 
 
-def program_for(step: Step, structure: Structure, record: tuple[str, ...]) -> Program:
-    return _lookup(step).program(step, structure, record)
+def program_for(
+    step: Step, structure: Structure, record: tuple[str, ...], formats: FormatNames = ()
+) -> Program:
+    return _lookup(step).program(step, structure, record, formats)
 
 
-def text_for(step: Step, structure: Structure, record: tuple[str, ...]) -> str:
-    return _constant_text(step, getattr(step, _STAMP, None), structure, record)
+def text_for(
+    step: Step, structure: Structure, record: tuple[str, ...], formats: FormatNames = ()
+) -> str:
+    return _constant_text(step, getattr(step, _STAMP, None), structure, record, formats)
 
 
 @_constant_under_compile
-def _constant_text(step: Step, stamp: object, structure: Structure, record: tuple[str, ...]) -> str:
-    return program_for(step, structure, record).text
+def _constant_text(step: Step, stamp: object, *arguments: Any) -> str:
+    return program_for(step, *arguments).text
 
 
 def _read_signature(step: Step) -> _Signature:

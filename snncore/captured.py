@@ -23,7 +23,7 @@ class CapturedValues:
             self._globals = [name for name in names if name in around and _is_plain(around[name])]
             cells = enumerate(step.__closure__ or ())
             self._cells = [index for index, cell in cells if _is_plain(_contents(cell))]
-        self._seen = self._read(step)
+        self._seen = self.read(step)
 
     def exist(self) -> bool:
         return bool(self._seen)
@@ -32,13 +32,13 @@ class CapturedValues:
         """Whether they differ from the last time that this was asked."""
         if not self._seen:
             return False
-        before, self._seen = self._seen, self._read(step)
+        before, self._seen = self._seen, self.read(step)
         return before != self._seen
 
-    def _read(self, step: Any) -> list[object]:
+    def read(self, step: Any) -> tuple[object, ...]:
         values = [step.__globals__.get(name) for name in self._globals]
         values += [_contents(step.__closure__[index]) for index in self._cells]
-        return [_summary(value) for value in values]
+        return tuple(map(_summary, values))
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
@@ -60,5 +60,5 @@ def _is_plain(value: object) -> bool:
 
 def _summary(value: object) -> object:
     if isinstance(value, Surrogate):
-        return type(value), [_summary(attribute) for attribute in value._attributes().values()]
+        return type(value), *map(_summary, value._attributes().values())
     return value if _is_plain(value) else id(value)

@@ -15,8 +15,9 @@ from snncore.backends.recipe import Call
 from snncore.backends.reference import ReferenceBackend
 from snncore.checks import check_input, check_operand, fits
 from snncore.ops import scan_forward
+from snncore.precision import Precision, check_precision, format_names
 from snncore.program.trace import Step
-from snncore.reference import scan_in_python
+from snncore.reference import scan_emulated, scan_in_python
 from snncore.values import Value, as_operand
 
 
@@ -36,6 +37,7 @@ def scan(
     *,
     record: Iterable[str] = (),
     backend: str | None = None,
+    precision: Precision | None = None,
 ) -> Result:
     """Run `step` over the first axis of `x`, which is time.
 
@@ -45,11 +47,12 @@ def scan(
     The result is differentiable in `x`, `params` and `state`.
     """
     check_input(x)
+    check_precision(precision)
     if backend is not None:
         selection.check_preference(backend, "backend")
     params = binding.complete_params(step, params)
     state = override_state(dict.fromkeys(binding.state_names(step), 0.0), state)
-    return run(step, x, params, state, record, backend, final_state=True)
+    return run(step, x, params, state, record_names(record), backend, precision, final_state=True)
 
 
 def override_state(state: dict[str, Value], given: Mapping[str, Value] | None) -> dict[str, Value]:
@@ -64,12 +67,17 @@ def is_exporting() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
 
 
-def _record_names(record: Iterable[str]) -> tuple[str, ...]:
+def record_names(record: Iterable[str]) -> tuple[str, ...]:
     if isinstance(record, str):
         return (record,)
     if not isinstance(record, (tuple, Iterable)):
         raise TypeError(f"record must be a list of names, such as ['v'], but got {record!r:.80}")
     return tuple(dict.fromkeys(record))
+
+
+def name_results(results: Sequence[Tensor], record: Sequence[str], states: Iterable[str]) -> Result:
+    traces = dict(zip(record, results[1:], strict=False))
+    return Result(results[0], dict(zip(states, results[1 + len(record) :], strict=False)), traces)
 
 
 def sort_operands(
@@ -95,20 +103,20 @@ def run(
     x: Tensor,
     params: Mapping[str, Any],
     state: Mapping[str, Value],
-    record: Iterable[str],
+    record: tuple[str, ...],
     backend: str | None,
+    precision: Precision | None,
     *,
     final_state: bool,
-    on_route: Callable[[list[Tensor], Route], None] | None = None,
+    on_route: Callable[[Route], None] | None = None,
 ) -> Result:
     """`x` is checked, and `params` and `state` are complete and in the step's order.
 
     `on_route` is told if the call goes straight to a kernel.
     """
-    record = _record_names(record)
     if x.dim() == 1:  # A lone neuron gets an axis, so that a parameter of shape [1] fits it.
         spikes, *named = run(
-            step, x[:, None], params, state, record, backend, final_state=final_state
+            step, x[:, None], params, state, record, backend, precision, final_state=final_state
         )
         return Result(spikes[:, 0], *({k: v[..., 0] for k, v in group.items()} for group in named))
     operands = list(state.values())
@@ -122,30 +130,42 @@ def run(
         return results
 
     backend = selection.preference_in_code(backend)
+    names = format_names(precision, x.dtype)
     if torch.compiler.is_compiling():
-        results = through_op(binding.text_for(step, structure, record))
-    else:
-        program = binding.program_for(step, structure, record)
-        preference = selection.Preference.resolve(backend)
-        request = Request(x.device, x.dtype, program.operations)
-        if type(selection.candidates(preference, request)[0]) is ReferenceBackend:
-            results = scan_in_python(step, x, params, state, record, final_state)
-        elif PLAIN_TYPES.issuperset(map(type, tensors)) and not torch._C._is_tracing():
-            route = Route.prepare(Call(program, preference, kinds, numbers), tensors, final_state)
-            if on_route:
-                on_route(tensors, route)
-            results = route.run(tensors)
-        else:
-            results = through_op(program.text)
+        results = through_op(binding.text_for(step, structure, record, names))
+        return name_results(results, record, state)
 
-    traces = dict(zip(record, results[1:], strict=False)) if record else {}
-    finals = dict(zip(state, results[1 + len(record) :], strict=False)) if final_state else {}
-    return Result(results[0], finals, traces)
+    program = binding.program_for(step, structure, record, names)
+    preference, formats = selection.Preference.resolve(backend), program.step.formats
+    chosen = selection.choose(preference, Request(x.device, x.dtype, program.operations))
+    if type(chosen) is ReferenceBackend and (formats.forward or formats.backward):
+        results = scan_emulated(program.step, x, operands, final_state)
+    elif type(chosen) is ReferenceBackend:
+        results = scan_in_python(step, x, params, state, record, final_state, formats)
+    elif _is_watched(tensors):
+        results = through_op(program.text)
+    else:
+        route = Route(Call(program, preference, kinds, numbers, x.dtype), tensors, final_state)
+        if on_route:
+            on_route(route)
+        results = route.run(tensors)
+    return name_results(results, record, state)
+
+
+def _is_watched(tensors: Sequence[Tensor]) -> bool:
+    """Whether a tracer, a dispatch mode or a tensor subclass needs to see the call as an op."""
+    is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return is_traced or not PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def explain_call(
-    step: Step, x: Tensor, params: Mapping[str, Any], backend: str | None
+    step: Step,
+    x: Tensor,
+    params: Mapping[str, Any],
+    backend: str | None,
+    precision: Precision | None,
 ) -> selection.Choice:
-    program = binding.program_for(step, binding.split(params, []), ())
+    formats = format_names(precision, x.dtype)
+    program = binding.program_for(step, binding.split(params, []), (), formats)
     preference = selection.Preference.resolve(selection.preference_in_code(backend))
     return selection.explain_request(preference, Request(x.device, x.dtype, program.operations))

@@ -5,12 +5,20 @@ from torch import Tensor
 
 from snncore import binding
 from snncore.backends.contract import Job
+from snncore.backends.formats import Dtypes, carries_gradient
 from snncore.backends.recipe import Call, backward_recipe, checkpoint_count, forward_recipe
 from snncore.backends.selection import Preference
 from snncore.checks import check_input
 from snncore.functional import sort_operands
 from snncore.modules import Neuron
-from snncore.ops import new_checkpoints, new_series
+from snncore.ops import new_checkpoints, new_copies, new_series
+from snncore.precision import format_names
+from snncore.program.program import Program
+
+
+def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:
+    formats = format_names(layer._precision, input_dtype)
+    return binding.program_for(layer._step, binding.split(layer.params, []), (), formats)
 
 
 def training_jobs(layer: Neuron, x: Tensor, device: torch.device) -> tuple[Job, Job]:
@@ -22,12 +30,13 @@ def training_jobs(layer: Neuron, x: Tensor, device: torch.device) -> tuple[Job, 
     structure = binding.split(layer.params, operands)
     operands = [value.to("meta") if isinstance(value, Tensor) else value for value in operands]
     tensors, kinds, numbers = sort_operands(x, operands, state, structure)
-    program = binding.program_for(layer._step, structure, ())
-    call = Call(program, Preference("", "backend"), kinds, numbers)
+    program = program_of(layer, x.dtype)
+    call = Call(program, Preference("", "backend"), kinds, numbers, x.dtype)
 
-    saving = checkpoint_count(len(x)) > 0
-    saved = tensors + (new_checkpoints(program, x) if saving else [])
+    saved = [*(new_copies(program, x) or [x]), *tensors[1:]]
+    saved += new_checkpoints(program, x) if checkpoint_count(len(x)) else []
     wanted = [True, *(tensor.requires_grad for tensor in tensors[1:])]
-    forward = forward_recipe(call, tensors, device, layer.stateful, saving)
-    backward = backward_recipe(call, saved, device, [new_series(x, len(x), x.dtype)], wanted)
-    return forward.job, backward.job
+    spikes = Dtypes.of(program.step.formats, x.dtype).spikes
+    incoming = [new_series(x, len(x), spikes) if carries_gradient(spikes) else None]
+    forward = forward_recipe(call, tensors, device, layer.stateful, training=True)
+    return forward.job, backward_recipe(call, saved, device, incoming, wanted).job

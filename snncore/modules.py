@@ -5,20 +5,31 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from snncore import binding, parameters
 from snncore.autograd import Route
 from snncore.backends import selection
 from snncore.checks import check_input
 from snncore.errors import SnnError
-from snncore.functional import Result, explain_call, is_exporting, override_state, run
+from snncore.functional import (
+    Result,
+    explain_call,
+    is_exporting,
+    name_results,
+    override_state,
+    record_names,
+    run,
+)
+from snncore.precision import Precision, check_precision
 from snncore.program.trace import Step, name_of
 from snncore.shortcut import Shortcuts
 from snncore.spike import Surrogate
 from snncore.values import Value, as_operand, check_value
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2  # Version 1 has no "precision".
 _INITIAL_PREFIX = "initial_"
+_OPTIONS = ("stateful", "batch_first", "backend")
 
 
 class Neuron(nn.Module):
@@ -32,6 +43,7 @@ class Neuron(nn.Module):
         stateful: Carry the state from each call to the next, until `reset()`.
         batch_first: Inputs, spikes and traces are `[batch, T, ...]`.
         backend: A backend's name, or several in order of preference, separated by commas.
+        precision: Number formats for a low-precision experiment.
     """
 
     _own_step: ClassVar[Step | None] = None  # A built-in's step, which stays out of pickles.
@@ -45,11 +57,13 @@ class Neuron(nn.Module):
         stateful: bool = False,
         batch_first: bool = False,
         backend: str | None = None,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__()
         self.stateful = stateful
         self.batch_first = batch_first
         self.backend = backend
+        self.precision = precision
         self._adopt(step, {}, dict.fromkeys(binding.state_names(step), 0.0))
         for name, value in binding.complete_params(step, params).items():
             parameters.assign(self, name, value)
@@ -67,6 +81,7 @@ class Neuron(nn.Module):
 
     _step: Step
     _shortcuts: Shortcuts | None = None
+    _precision: Precision | None = None  # `precision`, unless the step has a parameter so named.
     _constants: dict[str, Any]
     _initial: dict[str, float | str | None]  # None: it is a tensor, stored under _INITIAL_PREFIX.
     _carried: dict[str, Tensor]
@@ -94,11 +109,14 @@ class Neuron(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the spikes, with the shape, dtype and layout of `x`."""
-        if not torch.compiler.is_compiling() and (shortcuts := self._shortcuts):
-            tensors = [x, *[parameters.read(self, name) for name in shortcuts.tensor_names]]
-            if route := shortcuts.find(tensors):
-                return route.run(tensors)[0]
-        return self._run(x, None, (), final_state=self.stateful).spikes
+        stateful = self.stateful
+        if not is_compiling() and (shortcuts := self._shortcuts):
+            state = self._with_carried(None) if stateful else None
+            if results := shortcuts.run(self, x, state, () if stateful else None):
+                if stateful:
+                    vars(self)["_carried"] = dict(zip(self._initial, results[1:], strict=True))
+                return results[0]
+        return self._run(x, None, (), final_state=stateful).spikes
 
     def scan(
         self, x: Tensor, state: Mapping[str, Value] | None = None, record: Iterable[str] = ()
@@ -107,6 +125,11 @@ class Neuron(nn.Module):
 
         What `state` leaves out comes from the carried state if there is one, else from `initial`.
         """
+        state, record = binding.as_mapping("state", state), record_names(record)
+        if not is_compiling() and (shortcuts := self._shortcuts):
+            given = self._with_carried(state) if self.stateful else state
+            if results := shortcuts.run(self, x, given, record):
+                return self._carry(name_results(results, record, self._initial))
         return self._run(x, state, record, final_state=True)
 
     def reset(self) -> None:
@@ -118,51 +141,51 @@ class Neuron(nn.Module):
         self._carried = {name: value.detach() for name, value in self._carried.items()}
 
     def _run(
-        self, x: Tensor, state: Mapping[str, Value] | None, record: Iterable[str], final_state: bool
+        self,
+        x: Tensor,
+        state: Mapping[str, Value] | None,
+        record: tuple[str, ...],
+        final_state: bool,
     ) -> Result:
         check_input(x, time_axis=int(self.batch_first))
-        if self.batch_first:
-            x = x.transpose(0, 1)
+        inputs = x.transpose(0, 1) if self.batch_first else x
         if self.stateful:
-            state = self._with_carried(binding.as_mapping("state", state), x)
-        params = {name: parameters.read(self, name) for name in self._param_names}
-        state = override_state(self._initial_state(), state)
-        on_route = None if final_state or self.batch_first else self._add_shortcut
+            self._check_carried(state or {}, inputs)
+            state = self._with_carried(state)
+
+        def add_shortcut(route: Route) -> None:
+            shortcuts = self._shortcuts = self._shortcuts or Shortcuts(self.batch_first)
+            shortcuts.add(self, x, state, record if final_state else None, route)
+
         result = run(
             self._step,
-            x,
-            params,
-            state,
+            inputs,
+            {name: parameters.read(self, name) for name in self._param_names},
+            override_state(self._initial_state(), state),
             record,
             self.backend,
+            self._precision,
             final_state=final_state,
-            on_route=on_route,
+            on_route=add_shortcut,
         )
-        if self.stateful:
-            self._carried = dict(result.state)
         if self.batch_first:
             traces = {name: trace.transpose(0, 1) for name, trace in result.traces.items()}
-            return Result(result.spikes.transpose(0, 1), result.state, traces)
+            result = Result(result.spikes.transpose(0, 1), result.state, traces)
+        return self._carry(result)
+
+    def _carry(self, result: Result) -> Result:
+        if self.stateful:
+            self._carried = dict(result.state)
         return result
 
-    def _add_shortcut(self, tensors: list[Tensor], route: Route) -> None:
-        sources = [start for start in self._initial.values() if isinstance(start, str)]
-        names = [name for name in (*sources, *self.params) if torch.is_tensor(self.params[name])]
-        # Other tensors (a surrogate's, or an initial state) and captured values change unseen.
-        if len(names) == len(tensors) - 1 and not binding.reads_captured_values(self._step):
-            shortcuts = self._shortcuts = self._shortcuts or Shortcuts(names)
-            shortcuts.add(tensors, route)
+    def _with_carried(self, given: Mapping[str, Value] | None) -> Mapping[str, Value]:
+        if not is_compiling() and torch._C._current_graph_task_id() >= 0:
+            raise _cannot_follow("torch.utils.checkpoint")
+        return {**self._carried, **given} if given else self._carried
 
-    def _with_carried(self, given: Mapping[str, Value], x: Tensor) -> dict[str, Value]:
-        is_recomputing = (
-            not torch.compiler.is_compiling() and torch._C._current_graph_task_id() >= 0
-        )
-        if is_recomputing or is_exporting():
-            tool = "torch.utils.checkpoint" if is_recomputing else "torch.export"
-            raise SnnError(
-                f"{tool} cannot follow the state that a stateful neuron carries. Use "
-                "stateful=False, and pass the state in and out through scan()."
-            )
+    def _check_carried(self, given: Mapping[str, Value], x: Tensor) -> None:
+        if is_exporting():
+            raise _cannot_follow("torch.export")
         for name, value in self._carried.items():
             if name not in given and (value.shape != x.shape[1:] or value.device != x.device):
                 raise ValueError(
@@ -171,7 +194,16 @@ class Neuron(nn.Module):
                     f"{list(x.shape[1:])} on {x.device}. Call snncore.reset(model) between "
                     "sequences."
                 )
-        return {**self._carried, **given}
+
+    def _start_names(self) -> dict[str, str | None]:
+        """The name of the tensor that each state starts from, or None for a number."""
+        names: dict[str, str | None] = dict.fromkeys(self._initial)
+        for name, start in self._initial.items():
+            if start is None:
+                names[name] = _INITIAL_PREFIX + name
+            elif isinstance(start, str) and torch.is_tensor(parameters.read(self, start)):
+                names[name] = start
+        return names
 
     def _initial_state(self) -> dict[str, Value]:
         state = {}
@@ -188,10 +220,15 @@ class Neuron(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         constants = vars(self).get("_constants", ())
+        if name == "precision" and name not in vars(self).get("_param_names", ()):
+            return self._precision
         return constants[name] if name in constants else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("stateful", "batch_first", "backend"):
+        if name == "precision" and name not in vars(self).get("_param_names", ()):
+            check_precision(value)
+            name = "_precision"
+        if name in _OPTIONS or name.startswith((_INITIAL_PREFIX, "_precision")):
             self._shortcuts = None
         if name == "backend" and value is not None:
             selection.check_preference(value, "backend")
@@ -232,16 +269,17 @@ class Neuron(nn.Module):
             is_tensor = isinstance(value, Tensor)
             text = f"{type(value).__name__}{list(value.shape)}" if is_tensor else repr(value)
             shown.append(f"{name}={text}")
-        options = {name: vars(self)[name] for name in ("stateful", "batch_first", "backend")}
+        options = {name: vars(self)[name] for name in _OPTIONS} | {"precision": self._precision}
         return ", ".join(shown + [f"{name}={value!r}" for name, value in options.items() if value])
 
     def __getstate__(self) -> dict[str, Any]:
         module = super().__getstate__()
-        for running in ("_carried", "_param_names", "_shortcuts"):
+        for running in ("_carried", "_param_names", "_shortcuts", "_precision"):
             module.pop(running, None)
         step, constants, initial = map(module.pop, ("_step", "_constants", "_initial"))
         return {
             "version": _PICKLE_VERSION,
+            "precision": self._precision,
             "step": None if self._own_step else step,
             "constants": constants,
             "initial": initial,
@@ -249,14 +287,22 @@ class Neuron(nn.Module):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _PICKLE_VERSION:
+        if state["version"] > _PICKLE_VERSION:
             raise ValueError(
                 f"this neuron was saved in format {state['version']}, and this snncore reads "
-                f"format {_PICKLE_VERSION}. Upgrade snncore."
+                f"formats up to {_PICKLE_VERSION}. Upgrade snncore."
             )
         super().__setstate__(state["module"])
         step: Any = self._own_step or state["step"]
         self._adopt(step, state["constants"], state["initial"])
+        self._precision = state.get("precision")
+
+
+def _cannot_follow(tool: str) -> SnnError:
+    return SnnError(
+        f"{tool} cannot follow the state that a stateful neuron carries. Use stateful=False, and "
+        "pass the state in and out through scan()."
+    )
 
 
 def reset(model: nn.Module) -> None:
@@ -273,4 +319,4 @@ def explain(layer: Neuron, x: Tensor) -> selection.Choice:
     if not isinstance(layer, Neuron):
         raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
     check_input(x, time_axis=int(layer.batch_first))
-    return explain_call(layer._step, x, layer.params, layer.backend)
+    return explain_call(layer._step, x, layer.params, layer.backend, layer._precision)

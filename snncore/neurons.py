@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from snncore import binding, steps
 from snncore.modules import Neuron
+from snncore.precision import Precision
 from snncore.program.trace import Step
 from snncore.spike import Surrogate
 from snncore.surrogate import Sigmoid
@@ -31,6 +32,7 @@ class _Options(TypedDict, total=False):
     stateful: bool
     batch_first: bool
     backend: str | None
+    precision: Precision | None
 
 
 class _BuiltIn(Neuron):

@@ -39,8 +39,8 @@ def rehearse(
         x, initial = draw(1, -1, 3), draw(len(states), -1, 2)
         params = draw(program.step.param_count, 1.1, 1.9)  # Within every built-in limit.
         kinds = "t" * len(program.step.operands)
-        call = Call(program, Preference("reference", "backend"), kinds, ())
-        traced, _ = run_forward(call, [x, *initial, *params], final_state=True, training=False)
+        call = Call(program, Preference("reference", "backend"), kinds, (), x.dtype)
+        traced, *_ = run_forward(call, [x, *initial, *params], final_state=True, training=False)
 
         start = dict(zip(states, initial.requires_grad_(), strict=True))
         real = scan_in_python(step, x.requires_grad_(), make_keywords(params), start, record, True)

@@ -4,49 +4,102 @@ Binding parameters and choosing a backend cost more than a kernel's launch, and 
 than a large kernel. Their outcome depends only on what the key holds, and on the layer's settings.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from snncore import binding, parameters
 from snncore.autograd import Route
-from snncore.backends.passes import PLAIN_TYPES, geometry
+from snncore.backends.passes import GEOMETRY, PLAIN_TYPES
+from snncore.backends.script import Script
 from snncore.backends.selection import ambient_preference
 from snncore.spike import Surrogate
 
+if TYPE_CHECKING:
+    from snncore.modules import Neuron
+
 _MAX_ROUTES = 256
+_SURROUNDINGS = (
+    ambient_preference,
+    torch.is_grad_enabled,
+    torch._C._is_tracing,
+    torch._C._are_functorch_transforms_active,
+    torch._C._len_torch_dispatch_stack,
+)
+# From the layer, x and the given states, to the call's tensors and its key. Both are None if one of
+# those is no plain tensor.
+_Describe = Callable[["Neuron", Tensor, Any], tuple[Any, Hashable]]
 
 
 class Shortcuts:
     """The routes of one layer, which drops them all when anything is assigned to it."""
 
-    def __init__(self, tensor_names: Sequence[str]) -> None:
-        self.tensor_names = tensor_names  # The parameter behind each of a call's tensors after x.
-        self._routes: dict[Hashable, Route] = {}
+    def __init__(self, batch_first: bool) -> None:
+        self._batch_first = batch_first
+        self._kinds: dict[Hashable, tuple[_Describe, dict[Hashable, Route]]] = {}
 
-    def find(self, tensors: Sequence[Tensor]) -> Route | None:
+    def run(
+        self, layer: "Neuron", x: Tensor, state: Mapping[str, Any] | None, record: Hashable
+    ) -> Sequence[Tensor] | None:
+        """The results, or None if this call must go the long way.
+
+        `record` is None for a call that returns no final state.
+        """
         try:
-            return self._routes.get(_key(tensors))
-        except RuntimeError:  # A tensor with no strides or no memory. The long way explains it.
+            describe, routes = self._kinds[(record, *(state or ()))]
+            tensors, key = describe(layer, x, state)
+            route = routes[key]
+        except (KeyError, RuntimeError, TypeError):  # The long way explains a sparse tensor.
             return None
+        if not self._batch_first:
+            return route.run(tensors)
+        results = route.run([x.transpose(0, 1), *tensors[1:]])
+        count = len(route.call.program.step.series)
+        return [*(series.transpose(0, 1) for series in results[:count]), *results[count:]]
 
-    def add(self, tensors: Sequence[Tensor], route: Route) -> None:
-        if len(self._routes) >= _MAX_ROUTES:
-            self._routes.clear()
-        self._routes[_key(tensors)] = route
+    def add(
+        self,
+        layer: "Neuron",
+        x: Tensor,
+        state: Mapping[str, Any] | None,
+        record: Hashable,
+        route: Route,
+    ) -> None:
+        kind = (record, *(state or ()))
+        if kind not in self._kinds:
+            self._kinds[kind] = _write_describe(layer, list(state or ())), {}
+        describe, routes = self._kinds[kind]
+        tensors, key = describe(layer, x, state)
+        # A surrogate's tensors are not gathered, so a call that has one goes the long way.
+        if tensors and len(tensors) == 1 + route.call.kinds.count("t"):
+            if len(routes) >= _MAX_ROUTES:
+                routes.clear()
+            routes[key] = route
 
 
-def _key(tensors: Sequence[Tensor]) -> Hashable:
-    key: list[Hashable] = [
-        ambient_preference(),
-        Surrogate._edits[0],
-        torch.is_grad_enabled(),
-        torch._C._is_tracing(),
-        forward_ad._current_level,
-    ]
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES:
-            return None
-        key += (tensor.device, tensor.requires_grad, geometry(tensor))
-    return tuple(key)
+def _write_describe(layer: "Neuron", given: list[str]) -> _Describe:
+    script, tensors = Script(["layer", "x", "state"]), ["x"]
+
+    def read(name: str) -> None:
+        tensors.append(script.assign(script.call(parameters.read, "layer", script.name(name))))
+
+    for state, start in layer._start_names().items():
+        if state in given:
+            tensors.append(script.assign(f"state[{script.name(state)}]"))
+        elif start:
+            read(start)
+    for name, value in layer.params.items():
+        if isinstance(value, Tensor):
+            read(name)
+    plain = script.name(PLAIN_TYPES)
+    script.add(f"if {' or '.join(f'type({t}) not in {plain}' for t in tensors)}: return None, None")
+
+    key = [script.call(function) for function in _SURROUNDINGS]
+    key += [f"{script.name(Surrogate._edits)}[0]", f"{script.name(forward_ad)}._current_level"]
+    if (captured := binding.captured_values(layer._step)).exist():
+        key.append(script.call(captured.read, "layer._step"))
+    key += (f"{t}.device, {t}.requires_grad, {GEOMETRY.format(t)}" for t in tensors)
+    return script.returning(map(script.as_tuple, (tensors, key)))

@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -113,3 +115,22 @@ def test_overflow_reaches_a_gradient_scaler(backend, device):
     layer = snncore.IF(surrogate=snncore.surrogate.LeakyKReLU(100.0, 100.0))
     layer(x).backward(torch.full_like(x, 60000))
     assert not x.grad.isfinite().all()
+
+
+@settings(max_examples=30)
+@given(
+    shapes=st.lists(
+        st.sampled_from([(), (1,), (1, 1, 1), (5,), (3, 1), (1, 3, 1), (2, 1, 5), (2, 3, 5)]),
+        min_size=3,
+        max_size=3,
+    ),
+    step_shape=st.sampled_from([(2, 3, 5), (1, 2, 3, 5)]),
+    last=st.booleans(),
+)
+def test_gradients_that_share_one_sum(device, shapes, step_shape, last):
+    torch.manual_seed(0)
+    decay, cost, v = (uniform(*shape, high=0.9, device=device) for shape in shapes)
+    x = uniform(3, *step_shape, device=device)
+    x = x.movedim(-2, -1).contiguous().movedim(-1, -2) if last else x
+    with snncore.use_backend("triton"):
+        assert_matches(fatigue, x, fatigue_params() | {"decay": decay, "cost": cost}, {"v": v})

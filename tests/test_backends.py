@@ -39,7 +39,7 @@ def snncore_backends():
 def install(tmp_path, monkeypatch):
     def forget():
         sys.modules.pop("my_plugin", None)
-        for cached in (discovery.installed, selection.candidates, selection.warn_once):
+        for cached in (discovery.installed, selection.choose, selection.warn_once):
             cached.cache_clear()
 
     def install(change=""):
@@ -143,7 +143,7 @@ def test_auto_warns_once_when_a_gpu_falls_to_the_reference(install):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for text in ("reference", "", ""):
-            selection.candidates(selection.Preference(text, "backend"), request)
+            selection.choose(selection.Preference(text, "backend"), request)
     assert ["slow reference" in str(warning.message) for warning in caught] == [True]
 
 

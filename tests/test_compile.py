@@ -114,16 +114,30 @@ def test_surrogate_on_a_tensor(device):
     assert_close(*slopes)
 
 
+def assert_opcheck(backend, device, steps, formats=()):
+    params = fatigue_params(5, device=device)
+    text = binding.text_for(fatigue, binding.split(params, []), ("h",), formats)
+    x, cost = uniform(steps, 2, 5, device=device), uniform(5, high=0.2, device=device)
+    tensors = [x, uniform(2, 5, device=device), params["decay"], cost]
+    rest = ("tnttn", [0.0, 2.0], backend)
+    ops = torch.ops.snncore
+    outcomes = torch.library.opcheck(ops.scan_forward, (text, tensors, *rest, True, True))
+    with torch.no_grad():
+        written = ops.scan_forward(text, tensors, *rest, True, True)
+    saved = [tensor.detach() for tensor in (*written[6:], *tensors[bool(formats) :], *written[4:6])]
+    incoming = [torch.rand_like(written[0]), None, torch.rand_like(written[2]), None]
+    arguments = (text, saved, *rest, incoming, [True] * 4, x.dtype)
+    backward_outcomes = torch.library.opcheck(ops.scan_backward, arguments)
+    assert {*outcomes.values(), *backward_outcomes.values()} == {"SUCCESS"}
+
+
 @pytest.mark.parametrize("steps", [3, 20])
 def test_opcheck(backend, device, steps):
-    params = fatigue_params(5, device=device)
-    text = binding.text_for(fatigue, binding.split(params, []), ("h",))
-    tensors = [uniform(2, 5, device=device), params["decay"]]
-    x = uniform(steps, 2, 5, device=device)
-    arguments = (text, [x, *tensors], "tntnn", [0.0, 0.2, 2.0], backend, True, True)
-    assert set(torch.library.opcheck(torch.ops.snncore.scan_forward, arguments).values()) == {
-        "SUCCESS"
-    }
+    assert_opcheck(backend, device, steps)
+
+
+def test_opcheck_with_formats(device):
+    assert_opcheck("triton", device, 20, ("float16", None, None, "bfloat16"))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])

@@ -3,6 +3,7 @@ import pytest
 from snncore import testing
 
 CASES = testing.cases()
+FORMAT_CASES = testing.cases(precision=True)[len(CASES) :]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -10,5 +11,11 @@ def test_case(backend, device, case):
     case.run(backend, device)
 
 
+@pytest.mark.parametrize("case", FORMAT_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("name", ["reference", "triton"])
+def test_format(name, device, case):
+    case.run(name, device)
+
+
 def test_names_are_unique():
-    assert len({case.name for case in CASES}) == len(CASES)
+    assert len({case.name for case in CASES + FORMAT_CASES}) == len(CASES + FORMAT_CASES)

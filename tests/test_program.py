@@ -60,7 +60,8 @@ def test_text_round_trip(cls):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("program 1", "program 2", "version 2.*Upgrade"),
+        ("program 1", "program 3", "version 3.*Upgrade"),
+        ("program 1", "program 2", "does not name four formats"),
         ("snncore-", "", "does not start"),
         ("input p0", "input p1", "does not define n2"),
         ("input p0", "const __import__('os')", "does not define n2"),
@@ -89,13 +90,16 @@ def test_damaged_text_is_refused_or_plans(start, length, inserted):
 
 def test_parameter_arithmetic_is_hoisted():
     program = program_of(snncore.PLIF(surrogate=snncore.surrogate.Rect()))
-    for plan in (program.forward_plan(CPU, False), program.backward_plan(CPU, ("dy",), ("dp0",))):
+    for plan in (
+        program.forward_plan(CPU, False, False),
+        program.backward_plan(CPU, ("dy",), ("dp0",)),
+    ):
         assert "sigmoid" in ops(plan.setup)
         assert "sigmoid" not in ops(plan.step + plan.replay)
 
 
 def test_forward_leaves_out_the_surrogate():
-    assert "sigmoid" not in ops(program_of(snncore.LIF()).forward_plan(CPU, True).step)
+    assert "sigmoid" not in ops(program_of(snncore.LIF()).forward_plan(CPU, True, False).step)
 
 
 def test_backward_computes_only_what_is_asked():

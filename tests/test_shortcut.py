@@ -45,6 +45,71 @@ def test_second_call_takes_it(warm, monkeypatch):
     assert torch.equal(layer(x), expected)
 
 
+GAIN = 1.5
+
+
+def reads_a_global(x, v, w):
+    return v + GAIN * x, 0.5 * w + x, 0.25 * v - x
+
+
+def stepped(layer, x):
+    layer.reset()
+    return torch.cat([layer(current) for current in x.split(1)])
+
+
+def passing_state(layer, x):
+    first = layer.scan(x[:2], {"w": x[0]}, record="v")
+    second = layer.scan(x[2:], dict(reversed(first.state.items())), record=["w", "v"])
+    return first.traces["v"] + second.spikes * second.traces["w"] + second.state["v"]
+
+
+@pytest.mark.parametrize(
+    ("options", "call"),
+    [
+        ({}, snncore.Neuron.__call__),
+        ({"batch_first": True}, snncore.Neuron.__call__),
+        ({"stateful": True}, stepped),
+        ({}, passing_state),
+        ({"batch_first": True}, lambda layer, x: layer.scan(x, record=["w"]).traces["w"]),
+    ],
+)
+def test_each_kind_of_call_takes_it(kernel_backend, device, monkeypatch, options, call):
+    start = nn.Parameter(torch.rand(5, device=device))
+    layer = snncore.Neuron(reads_a_global, initial={"w": start}, **options)
+
+    def results():
+        output = call(layer, x)
+        return output, *torch.autograd.grad(output.sum(), [x, start], materialize_grads=True)
+
+    x = uniform(4, 4, 5, device=device)
+    with snncore.use_backend("reference"):
+        expected = results()
+    results()
+    monkeypatch.delattr(modules, "run")
+    for got, wanted in zip(results(), expected, strict=True):
+        assert_close(got, wanted)
+
+
+def test_change_to_a_global_or_a_start_or_the_precision(device, monkeypatch):
+    layer = snncore.Neuron(reads_a_global, initial={"v": torch.zeros(1)}).to(device)
+    x = torch.full((1, 3), 1.01, device=device)
+    layer(x)
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert torch.equal(layer(x), 2 * x)
+    layer.initial_v = torch.ones(3, device=device)
+    assert torch.equal(layer(x), 2 * x + 1)
+    layer.precision = snncore.Precision(torch.float8_e5m2)
+    assert layer(x).unique().item() == 3
+
+
+def test_stale_state_is_still_explained(kernel_backend, device):
+    layer, x = snncore.LIF(stateful=True), uniform(3, 4, 5, device=device)
+    stepped(layer, x[:, :1])
+    stepped(layer, x)
+    with pytest.raises(ValueError, match=r"snncore\.reset"):
+        layer(x[:1, :1])
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_change_to_the_layer(warm, change):
     layer, x = warm

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import pluggy
 import torch
 
-from snncore.program.graph import KERNEL_OPS
+from snncore.program.graph import FORMATS, KERNEL_OPS
 from snncore.program.plan import Plan
 
 API_VERSION = 1
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 OPERATIONS = frozenset(KERNEL_OPS)
+# Optional operations, for `Precision`. A backend that lists one can also load and store its dtype.
+CONVERSIONS: dict[str, torch.dtype] = {f"to_{name}": getattr(torch, name) for name in FORMATS}
 
 hookimpl = pluggy.HookimplMarker("snncore")
 
@@ -129,7 +131,7 @@ class Backend(abc.ABC):
         if request.dtype not in self.dtypes:
             accepted = ", ".join(map(str, self.dtypes))
             reasons.append(f"the input is {request.dtype}, and it takes {accepted}")
-        if missing := request.operations - self.operations:
+        if missing := request.operations.difference(self.operations, CONVERSIONS):
             reasons.append(f"it lacks the operations {', '.join(sorted(missing))}")
         return reasons
 

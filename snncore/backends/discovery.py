@@ -8,7 +8,7 @@ from importlib import metadata
 import pluggy
 
 from snncore.backends import reference
-from snncore.backends.contract import API_VERSION, Backend, Request
+from snncore.backends.contract import API_VERSION, CONVERSIONS, Backend, Request
 
 _GROUP = "snncore"
 
@@ -47,7 +47,17 @@ class Installed:
         return _ask(functools.partial(self.backend.problems, device_type))
 
     def refusals(self, request: Request) -> list[str]:
-        return _ask(functools.partial(self.backend.refusals, request)) if self.backend else []
+        if self.backend is None:
+            return []
+        reasons = _ask(functools.partial(self.backend.refusals, request))
+        return reasons + missing_formats(self.backend, request.operations)
+
+
+def missing_formats(backend: Backend, operations: frozenset[str]) -> list[str]:
+    """Not left to `refusals`, which a plugin that knows no formats may have replaced."""
+    missing = operations.intersection(CONVERSIONS).difference(backend.operations)
+    names = ", ".join(sorted(op.removeprefix("to_") for op in missing))
+    return [f"it lacks what the Precision asks for: {names}"] if missing else []
 
 
 def describe(error: BaseException) -> str:

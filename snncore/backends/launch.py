@@ -2,62 +2,89 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snncore.backends import selection
-from snncore.backends.contract import Job, Kernel, Request
+from snncore.backends.contract import Job, Kernel, Number, Request
 from snncore.backends.discovery import describe
-from snncore.backends.recipe import Recipe
+from snncore.backends.recipe import Output, Recipe
+from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.errors import BackendError
 
+# It takes a pass's tensors and its numbers.
+Launch = Callable[[Sequence[Tensor | None], Sequence[float]], Any]
+_ALIGNMENT = 16
 
-class Launch:
-    def __init__(self, recipe: Recipe, preference: Preference, request: Request) -> None:
-        job = recipe.job
-        kernel = _build(job, preference, request)
-        sums = ((math.ceil(job.neurons / kernel.sum_width),), (1,))
-        self.checkpoints = len(job.checkpoints)  # Forward returns them before its results.
-        self._run = kernel.run
-        self._gpu = job.device.index if job.device.type == "cuda" else None
-        self._inputs = recipe.inputs
-        empty = kernel.empty or functools.partial(torch.empty_strided, device=job.device)
-        self._allocators = [
-            functools.partial(empty, *(geometry or sums), dtype=output.dtype)
-            for geometry, output in zip(recipe.outputs, job.outputs, strict=True)
-        ]
 
-    def __call__(self, values: Sequence[Any]) -> list[Tensor]:
-        inputs = [copy(values[at]) if copy else values[at] for at, copy in self._inputs]
-        outputs = [allocate() for allocate in self._allocators]
-        if self._gpu is None or self._gpu == torch._C._cuda_getDevice():
-            self._run(*inputs, *outputs)
-        else:
-            with torch.cuda.device(self._gpu):
-                self._run(*inputs, *outputs)
-        return outputs
+def write_launch(
+    recipe: Recipe, preference: Preference, request: Request
+) -> tuple[Script, list[str]]:
+    """The start of a `Launch`, and the variable that holds each of the recipe's outputs."""
+    job, script = recipe.job, Script(["tensors", "numbers"])
+    kernel = _build(job, preference, request)
+    if job.device.type == "cuda":
+        index = script.name(job.device.index)
+        script.add(
+            f"if {script.call(torch._C._cuda_getDevice)} != {index}:",
+            f"    with {script.call(torch.cuda.device, index)}:",
+            "        return script(tensors, numbers)",
+        )
+    arguments = []
+    for argument, (at, copy) in zip(job.arguments, recipe.inputs, strict=False):
+        place = f"{'numbers' if isinstance(argument, Number) else 'tensors'}[{at}]"
+        arguments.append(script.call(copy, place) if copy else place)
+    outputs = [_allocate(script, job, kernel, output) for output in recipe.outputs]
+    for variable, output in zip(outputs, recipe.outputs, strict=True):
+        is_stack = output.stacked > 1
+        arguments += (
+            script.unpack(f"{variable}.unbind()", output.stacked) if is_stack else [variable]
+        )
+    script.add(script.call(kernel.run, *arguments))
+    return script, outputs
+
+
+def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> str:
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
+        sizes, dtype = map(script.name, (shape, strides)), script.name(output.dtype)
+        if job.device.type == "cuda" and not kernel.empty:
+            guards: Any = torch._C._dynamo.guards  # Inductor's allocator skips the dispatcher.
+            return script.call(guards._empty_strided_cuda, *sizes, dtype)
+        allocate = kernel.empty or functools.partial(torch.empty_strided, device=job.device)
+        return script.call(allocate, *sizes, f"dtype={dtype}")
+
+    shape, strides = output.geometry or ((math.ceil(job.neurons / kernel.sum_width),), (1,))
+    if output.stacked == 1:
+        return script.assign(empty(shape, strides))
+    size = math.prod(shape)
+    padded = max(size + -size % (_ALIGNMENT // output.dtype.itemsize), 1)
+    stack = (output.stacked, *shape), (padded, *strides)
+    if padded == size:
+        return script.assign(empty(*stack))
+    block = empty((output.stacked, padded), (padded, 1))
+    return script.assign(f"{block}.as_strided(*{script.name(stack)})")
 
 
 def _build(job: Job, preference: Preference, request: Request) -> Kernel:
-    candidates = selection.candidates(preference, request)
+    selection.choose(preference, request)
     if job.neurons == 0:
         return Kernel(lambda *_: None)
     failures: dict[str, list[str]] = {}
-    for backend in candidates:
+    cause = None
+    for backend in selection.accepting(preference, request):
         try:
             with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
                 kernel = backend.build(job)
         except Exception as error:
             failures[backend.name] = [f"its kernel failed to compile: {describe(error)}"]
-            if backend is candidates[-1]:
-                raise BackendError(selection.cannot_run(preference, failures)) from error
-        else:
-            break
-    if failures:
-        reasons = selection.list_reasons(failures)
-        selection.warn_once(f"snncore fell back to the {backend.name} backend:{reasons}")
-    return kernel
+            cause = error
+            continue
+        if failures:
+            reasons = selection.list_reasons(failures)
+            selection.warn_once(f"snncore fell back to the {backend.name} backend:{reasons}")
+        return kernel
+    raise BackendError(selection.cannot_run(preference, failures)) from cause

@@ -1,82 +1,139 @@
 """The forward and backward pass of a program, outside autograd."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from snncore.backends.contract import Request
-from snncore.backends.launch import Launch
-from snncore.backends.layout import is_aligned, is_in_memory
-from snncore.backends.recipe import Call, Recipe, backward_recipe, checkpoint_count, forward_recipe
+from snncore.backends.formats import kept_dtype
+from snncore.backends.launch import Launch, write_launch
+from snncore.backends.recipe import (
+    Call,
+    Group,
+    Recipe,
+    backward_recipe,
+    checkpoint_count,
+    forward_recipe,
+    gradient_groups,
+)
+from snncore.backends.script import Script
 
+_T = TypeVar("_T")
 # Each entry is a few tuples. The compiled code behind it stays with the plan.
-_MAX_LAUNCHES = 1024
+_MAX_PASSES = 1024
 # Fake tensors and other subclasses may have no memory to hand to a kernel.
 PLAIN_TYPES = frozenset((Tensor, nn.Parameter))
+# All that a launch may assume about a tensor: its layout, `is_aligned` and `is_in_memory`.
+GEOMETRY = (
+    "{0}.shape, {0}.stride(), {0}.dtype, not {0}.data_ptr() % 16, {0}.is_neg(), "
+    "{0}._is_zerotensor()"
+)
 
 
-def forward_launch(
+class Forward(NamedTuple):
+    """`launch` returns the checkpoints, and a tuple of the results.
+
+    Those are a copy of `x` if it `keeps` one, the output, the traces, and any final states.
+    """
+
+    launch: Launch
+    keeps: bool
+
+
+def forward_pass(
     call: Call, tensors: Sequence[Tensor], *, final_state: bool, training: bool
-) -> Launch:
-    program, preference, kinds, _ = call
+) -> Forward:
     x = tensors[0]
-    saving = training and checkpoint_count(x.shape[0]) > 0
-    key = (preference, kinds, x.device, final_state, saving, *map(geometry, tensors))
-    return program.launches.get(key) or _prepare(
-        call, x, key, forward_recipe(call, tensors, x.device, final_state, saving)
-    )
+    keeps = training and kept_dtype(call.program.step.formats, x) is not None
+    saves = keeps or (training and checkpoint_count(x.shape[0]) > 0)
+
+    def make() -> Forward:
+        recipe = forward_recipe(call, tensors, x.device, final_state, saves)
+        script, outputs = _write(call, recipe)
+        count = len(recipe.job.checkpoints)
+        groups = (outputs[:count], outputs[count:])
+        return Forward(script.returning(map(script.as_tuple, groups)), keeps)
+
+    return _cached(call, tensors, (final_state, saves), make)
 
 
 def run_forward(
     call: Call, tensors: Sequence[Tensor], *, final_state: bool, training: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Return the results (output, traces, and final states if asked for) and the checkpoints."""
-    launch = forward_launch(call, tensors, final_state=final_state, training=training)
-    written = launch((*tensors, *call.numbers))
-    return written[launch.checkpoints :], written[: launch.checkpoints]
+) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+    """Return the results, the checkpoints, and the copy of `x` if there is one."""
+    launch, keeps = forward_pass(call, tensors, final_state=final_state, training=training)
+    checkpoints, results = launch(tensors, call.numbers)
+    return results[keeps:], checkpoints, results[:keeps]
 
 
-def run_backward(
+def backward_pass(
     call: Call, saved: Sequence[Tensor], incoming: Sequence[Tensor | None], wanted: Sequence[bool]
-) -> list[Tensor | None]:
-    """`saved` is the call's tensors and then its checkpoints, and `incoming` follows its results.
+) -> Launch:
+    """Its tensors are `saved` (the call's tensors and checkpoints), then `incoming`.
 
-    `wanted` and the gradients returned follow the call's tensors.
+    `incoming` follows the call's results. `wanted` and the gradients returned follow its tensors.
     """
-    program, preference, kinds, numbers = call
-    x, tensors = saved[0], (*saved, *incoming)
-    key = (preference, kinds, x.device, tuple(wanted), len(saved), *map(geometry, tensors))
-    launch = program.launches.get(key) or _prepare(
-        call, x, key, backward_recipe(call, saved, x.device, incoming, wanted)
-    )
-    written = iter(launch((*tensors, *numbers)))
-    gradients = [next(written) if wanted[0] else None]
-    for index in range(1, len(wanted)):
-        gradients.append(_sum_like(next(written), saved[index]) if wanted[index] else None)
-    return gradients
+
+    def make() -> Launch:
+        recipe = backward_recipe(call, saved, saved[0].device, incoming, wanted)
+        script, outputs = _write(call, recipe)
+        gradients = ["None"] * len(wanted)
+        groups = gradient_groups(saved, wanted)
+        for group, variable, output in zip(groups, outputs, recipe.outputs, strict=True):
+            if group.is_summed:
+                each = output.geometry[0] if output.geometry else None
+                variable = _sum(script, variable, each, group)
+            if group.indices != (0,) and group.dtype != output.dtype:
+                variable += f".to({script.name(group.dtype)})"
+            count = output.stacked
+            parts = script.unpack(f"{variable}.unbind()", count) if count > 1 else [variable]
+            for index, part in zip(group.indices, parts, strict=True):
+                gradients[index] = part
+        return script.returning(gradients)
+
+    return _cached(call, (*saved, *incoming), (tuple(wanted), len(saved)), make)
 
 
-def _prepare(call: Call, x: Tensor, key: Hashable, recipe: Recipe) -> Launch:
-    program = call.program
-    launch = Launch(recipe, call.preference, Request(x.device, x.dtype, program.operations))
-    if len(program.launches) >= _MAX_LAUNCHES:
-        program.launches.clear()
-    program.launches[key] = launch
-    return launch
+def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Group) -> str:
+    """Sums gradients of the shape `each`, or partial sums if that is None, to the group's shape.
+
+    torch's sums use no atomics, so the same run gives the same bits.
+    """
+    stack = (len(group.indices),) if len(group.indices) > 1 else ()
+    sizes = (0,) if each is None else each
+    kept = ((1,) * len(sizes) + group.shape)[-len(sizes) :]
+    leading = max(len(sizes) - len(group.shape), 0)
+    axes = [i for i, size in enumerate(sizes) if size != kept[i] or i < leading]
+    keeps_axes = len(axes) > leading
+    summed = kept if keeps_axes else kept[leading:]
+    text = f"{variable}.sum({script.name(tuple(len(stack) + i for i in axes))}, {keeps_axes})"
+    return text if summed == group.shape else f"{text}.view({script.name(stack + group.shape)})"
 
 
-def _sum_like(gradient: Tensor, source: Tensor) -> Tensor:
-    # torch's sums use no atomics, so the same run gives the same bits.
-    shape = source.shape
-    if gradient.shape != shape:
-        gradient = (
-            gradient.sum().view(shape) if source.numel() == 1 else gradient.sum_to_size(shape)
-        )
-    return gradient if gradient.dtype == source.dtype else gradient.to(source.dtype)
+def _write(call: Call, recipe: Recipe) -> tuple[Script, list[str]]:
+    request = Request(recipe.job.device, call.dtype, call.program.operations)
+    return write_launch(recipe, call.preference, request)
 
 
-def geometry(tensor: Tensor | None) -> Hashable:
-    """All that a launch may assume about a tensor."""
-    if tensor is None:
-        return None
-    return tensor.shape, tensor.stride(), tensor.dtype, is_aligned(tensor), is_in_memory(tensor)
+def _cached(
+    call: Call, tensors: Sequence[Tensor | None], options: Hashable, make: Callable[[], _T]
+) -> _T:
+    x, passes = tensors[0], call.program.passes
+    assert x is not None
+    geometry = geometry_reader(len(tensors))(tensors)
+    key = (call.preference, call.kinds, call.dtype, x.device, options, geometry)
+    found: _T | None = passes.get(key)
+    if found is None:
+        if len(passes) >= _MAX_PASSES:
+            passes.clear()
+        found = passes[key] = make()
+    return found
+
+
+@functools.cache
+def geometry_reader(count: int) -> Callable[[Sequence[Tensor | None]], tuple[Hashable, ...]]:
+    script = Script(["tensors"])
+    tensors = script.unpack("tensors", count)
+    return script.returning(f"None if {t} is None else ({GEOMETRY.format(t)})" for t in tensors)

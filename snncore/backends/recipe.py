@@ -1,6 +1,9 @@
 """Describes a pass as a job, with the way from a call's values to its kernel's arguments."""
 
 import functools
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import Job, Number, Series, Spread, arithmetic_dtype
+from snncore.backends.formats import Dtypes, kept_dtype
 from snncore.backends.layout import Layout
 from snncore.backends.selection import Preference
 from snncore.program.lower import Target
@@ -15,7 +19,7 @@ from snncore.program.plan import CHUNK, Plan
 from snncore.program.program import Program
 
 # "each" has a value for each neuron, and "sum" has partial sums over all of them.
-_Output = Literal["series", "checkpoint", "each", "sum"]
+_Kind = Literal["series", "checkpoint", "each", "sum"]
 Copy = Callable[[Tensor], Tensor]
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -30,35 +34,76 @@ class Call(NamedTuple):
     preference: Preference
     kinds: str  # For each operand, "t" if it is a tensor and "n" if it is a number.
     numbers: Sequence[float]
+    dtype: torch.dtype  # Of the input. Backward may get a narrower copy in its place.
 
     def names(self, kind: str) -> list[str]:
         operands = zip(self.program.step.operands, self.kinds, strict=True)
         return [name for name, its_kind in operands if its_kind == kind]
 
 
+class Output(NamedTuple):
+    """A new tensor. It holds `stacked` of the job's outputs, along a first axis if several."""
+
+    geometry: Geometry | None  # Its shape and strides. The kernel decides those of a sum.
+    dtype: torch.dtype
+    stacked: int
+
+
 class Recipe(NamedTuple):
     job: Job
-    # For each input, its place among the pass's tensors and then numbers, and any copy it needs.
+    # For each input, its place among the pass's tensors or its numbers, and any copy it needs.
     inputs: list[tuple[int, Copy | None]]
-    # For each of the job's outputs, its shape and strides. The kernel decides those of a sum.
-    outputs: list[Geometry | None]
+    outputs: list[Output]
+
+
+class Group(NamedTuple):
+    """Tensors of a call whose gradients share one output, so that one sum serves them all."""
+
+    indices: tuple[int, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_summed: bool
+
+
+class _Wanted(NamedTuple):
+    names: Sequence[str]
+    kind: _Kind
+    dtype: torch.dtype
 
 
 def checkpoint_count(steps: int) -> int:
     return (steps - 1) // CHUNK
 
 
+def gradient_groups(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Group]:
+    whole, summed = [], defaultdict(list)
+    for index in itertools.compress(itertools.count(), wanted):
+        shape, dtype = tuple(tensors[index].shape), tensors[index].dtype
+        if index == 0 or (shape == tensors[0].shape[1:] and math.prod(shape) != 1):
+            whole.append(Group((index,), shape, dtype, False))
+        else:
+            summed[shape, dtype].append(index)
+    return whole + [Group(tuple(indices), *key, True) for key, indices in summed.items()]
+
+
 def forward_recipe(
-    call: Call, tensors: Sequence[Tensor], device: torch.device, final_state: bool, saving: bool
+    call: Call, tensors: Sequence[Tensor], device: torch.device, final_state: bool, training: bool
 ) -> Recipe:
-    step = call.program.step
-    outputs: dict[str, _Output] = dict.fromkeys(step.states if saving else (), "checkpoint")
-    outputs.update(dict.fromkeys(step.series, "series"))
-    outputs.update(dict.fromkeys(step.final_states if final_state else (), "each"))
+    step, x = call.program.step, tensors[0]
+    dtypes = Dtypes.of(step.formats, call.dtype)
+    kept = kept_dtype(step.formats, x) if training else None
+    saved = step.states if training and checkpoint_count(len(x)) else ()
+    outputs = [
+        *(_Wanted([name], "checkpoint", dtypes.arithmetic) for name in saved),
+        *([_Wanted(["k"], "series", kept)] if kept else []),
+        _Wanted(step.series[:1], "series", dtypes.spikes),
+        *(_Wanted([name], "series", dtypes.traces) for name in step.series[1:]),
+        *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states if final_state),
+    ]
     names = ("x", *call.names("t"), *call.names("n"))
     given = dict(zip(names, (*tensors, *call.numbers), strict=True))
-    plan = call.program.forward_plan(_target(device, tensors[0]), final_state)
-    return _recipe(plan, device, given, outputs)
+    plan = call.program.forward_plan(_target(device, call), final_state, kept is not None)
+    return _recipe(plan, device, dtypes.arithmetic, given, outputs)
 
 
 def backward_recipe(
@@ -68,30 +113,37 @@ def backward_recipe(
     incoming: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> Recipe:
-    step = call.program.step
+    step, dtype = call.program.step, arithmetic_dtype(call.dtype)
     sources = ["x", *call.names("t"), *step.states][: len(saved)]
     results = [f"d{name}" for name in step.series + step.final_states][: len(incoming)]
     values = (*saved, *incoming, *call.numbers)
     given: dict[str, Any] = dict(zip(sources + results + call.names("n"), values, strict=True))
-    outputs: dict[str, _Output] = {
-        f"d{name}": "series" if name == "x" else "sum" if given[name].numel() == 1 else "each"
-        for name, is_wanted in zip(sources, wanted, strict=False)
-        if is_wanted
-    }
+    outputs = []
+    for group in gradient_groups(saved, wanted):
+        names = [f"d{sources[index]}" for index in group.indices]
+        kind: _Kind = "sum" if math.prod(group.shape) == 1 else "each"
+        outputs.append(
+            _Wanted(names, "series", call.dtype) if names == ["dx"] else _Wanted(names, kind, dtype)
+        )
     arriving = tuple(name for name in results if given[name] is not None)
-    plan = call.program.backward_plan(_target(device, saved[0]), arriving, tuple(outputs))
-    return _recipe(plan, device, given, outputs)
+    leaving = tuple(sorted(name for output in outputs for name in output.names))
+    plan = call.program.backward_plan(_target(device, call), arriving, leaving)
+    return _recipe(plan, device, dtype, given, outputs)
 
 
-def _target(device: torch.device, x: Tensor) -> Target:
-    return Target(device.type, double=x.dtype == torch.float64)
+def _target(device: torch.device, call: Call) -> Target:
+    return Target(device.type, double=call.dtype == torch.float64)
 
 
 def _recipe(
-    plan: Plan, device: torch.device, given: Mapping[str, Any], outputs: Mapping[str, _Output]
+    plan: Plan,
+    device: torch.device,
+    dtype: torch.dtype,
+    given: Mapping[str, Any],
+    wanted: Sequence[_Wanted],
 ) -> Recipe:
     x = given["x"]
-    layout, dtype = Layout(x), arithmetic_dtype(x.dtype)
+    layout = Layout(x)
     inputs: list[tuple[int, Copy | None]] = []
 
     def take(name: str, *, timed: bool) -> Any:
@@ -104,7 +156,8 @@ def _recipe(
                 spread = functools.partial(layout.copy_spread, dtype=dtype)
                 copy = layout.copy_series if timed else spread
                 argument = address(name, copy(value))
-        inputs.append((list(given).index(name), copy))
+        alike = [n for n in given if isinstance(given[n], float) == isinstance(value, float)]
+        inputs.append((alike.index(name), copy))
         return argument
 
     read = [name for name in given if name in plan.inputs]
@@ -115,17 +168,20 @@ def _recipe(
 
     writes: list[Series] = []
     results: list[Spread] = []
-    geometries: list[Geometry | None] = []
-    for name, kind in outputs.items():
+    outputs: list[Output] = []
+    for names, kind, stored in wanted:
+        geometry: Geometry | None = None
         if kind in ("series", "checkpoint"):
             steps = len(x) if kind == "series" else checkpoint_count(len(x))
-            series = layout.new_series(name, x.dtype if name in ("y", "dx") else dtype, steps)
+            series = layout.new_series(names[0], stored, steps)
             (writes if kind == "series" else checkpoints).append(series)
-            geometries.append(layout.series_geometry(steps))
+            geometry = layout.series_geometry(steps)
         else:
-            results.append(Spread(name, dtype, True, 1, 1 if kind == "sum" else layout.neurons))
-            geometries.append(None if kind == "sum" else layout.step_geometry())
+            length = 1 if kind == "sum" else layout.neurons
+            results += [Spread(name, stored, True, 1, length) for name in names]
+            geometry = None if kind == "sum" else layout.step_geometry()
+        outputs.append(Output(geometry, stored, len(names)))
 
     arguments: Any = map(tuple, (constants, reads, checkpoints, writes, results))
     job = Job(plan, device, dtype, len(x), layout.neurons, layout.row, *arguments)
-    return Recipe(job, inputs, geometries)
+    return Recipe(job, inputs, outputs)

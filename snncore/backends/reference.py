@@ -14,6 +14,8 @@ from torch import Tensor
 
 from snncore.backends.contract import (
     API_VERSION,
+    CONVERSIONS,
+    OPERATIONS,
     Argument,
     Backend,
     Job,
@@ -22,6 +24,7 @@ from snncore.backends.contract import (
     Series,
     hookimpl,
 )
+from snncore.backends.formats import narrow, round_to
 from snncore.program.plan import CHUNK, Block
 
 # Every other operation has torch's name.
@@ -30,13 +33,20 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "and": torch.logical_and,
     "or": torch.logical_or,
     "not": torch.logical_not,
-    "single": lambda value: value.float().double(),
+    "single": lambda value: value.float().to(value.dtype),
+    "detach": Tensor.detach,
+    **{op: functools.partial(round_to, dtype=dtype) for op, dtype in CONVERSIONS.items()},
 }
+
+
+def function_for(op: str) -> Callable[..., Tensor]:
+    return _FUNCTIONS.get(op) or getattr(torch, op)
 
 
 class ReferenceBackend(Backend):
     name = "reference"
     api_version = API_VERSION
+    operations = OPERATIONS.union(CONVERSIONS)
 
     def build(self, job: Job) -> Kernel:
         return Kernel(functools.partial(_run, job))
@@ -58,14 +68,13 @@ def _run(job: Job, *arguments: Any) -> None:
             if op == "const":
                 variables[target] = scalar(value, job.dtype, job.device)
             else:
-                function = _FUNCTIONS.get(op) or getattr(torch, op)
-                variables[target] = function(*(variables[name] for name in args))
+                variables[target] = function_for(op)(*(variables[name] for name in args))
 
     def step(block: Block, t: int, writes: tuple[Series, ...]) -> None:
         variables.update({read.name: views[read.name][t].to(job.dtype) for read in job.reads})
         execute(block)
         for write in writes:
-            views[write.name][t].copy_(variables[write.name])
+            views[write.name][t].copy_(narrow(variables[write.name], write.dtype))
 
     execute(plan.setup)
     chunks = [range(t, min(t + CHUNK, job.steps)) for t in range(0, job.steps, CHUNK)]

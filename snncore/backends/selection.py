@@ -15,6 +15,8 @@ from snncore.backends.discovery import Installed, installed
 from snncore.errors import RefusedError, UnknownBackendError
 
 _AUTO = "auto"
+_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+_VARIABLE = getattr(os.environ, "encodekey", str)("SNN_BACKEND")
 
 
 class Choice(NamedTuple):
@@ -71,9 +73,10 @@ def preference_in_code(argument: str | None) -> str | None:
     return getattr(_scope, "name", None)
 
 
-def ambient_preference() -> tuple[str | None, str | None]:
-    """All that decides beside the `backend=` argument."""
-    return getattr(_scope, "name", None), os.environ.get("SNN_BACKEND")
+def ambient_preference() -> tuple[object, object]:
+    """Changes whenever anything changes that decides beside the `backend=` argument."""
+    # os.environ.get takes as long as a kernel's launch to report that a variable is not set.
+    return _scope.__dict__.get("name"), _ENVIRONMENT.get(_VARIABLE)
 
 
 def check_preference(preference: object, source: str) -> None:
@@ -101,9 +104,9 @@ def _named(preference: Preference) -> list[Installed]:
     return list(entries.values())
 
 
-def _accepting(preference: Preference, request: Request) -> tuple[Backend, ...]:
-    # Refusals come first: looking for problems may import a large library.
-    return tuple(
+def accepting(preference: Preference, request: Request) -> Iterator[Backend]:
+    """Best first. Looking for problems may import a large library, so it is done last and late."""
+    return (
         entry.backend
         for entry in _named(preference)
         if entry.backend
@@ -113,24 +116,24 @@ def _accepting(preference: Preference, request: Request) -> tuple[Backend, ...]:
 
 
 def explain_request(preference: Preference, request: Request) -> Choice:
-    accepting = _accepting(preference, request)
+    best = next(accepting(preference, request), None)
     reasons = {
         name: entry.refusals(request) + entry.problems_on(request.device.type)
         for name, entry in installed().items()
     }
     refused = {name: given for name, given in reasons.items() if given}
-    return Choice(accepting[0].name.lower() if accepting else None, refused)
+    return Choice(best.name.lower() if best else None, refused)
 
 
 @functools.lru_cache(maxsize=1024)
-def candidates(preference: Preference, request: Request) -> tuple[Backend, ...]:
-    """The backends that accept the request, best first. Raises if there is none."""
-    accepting = _accepting(preference, request)
-    if not accepting:
+def choose(preference: Preference, request: Request) -> Backend:
+    """The best backend that accepts the request. Raises if there is none."""
+    best = next(accepting(preference, request), None)
+    if best is None:
         refused = explain_request(preference, request).refused
         asked = {entry.name: refused[entry.name] for entry in _named(preference)}
         raise RefusedError(cannot_run(preference, asked))
-    fell = accepting[0].name == "reference" and "reference" not in preference.names
+    fell = best.name == "reference" and "reference" not in preference.names
     if fell and request.device.type == "cuda":
         refused = explain_request(preference, request).refused
         warn_once(
@@ -138,7 +141,7 @@ def candidates(preference: Preference, request: Request) -> tuple[Backend, ...]:
             f"accepts the call.{list_reasons(refused)}\nInstall one with: pip install "
             '"snncore[triton]", or choose the reference with SNN_BACKEND=reference.'
         )
-    return accepting
+    return best
 
 
 def list_reasons(refused: Mapping[str, list[str]]) -> str:

@@ -11,6 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from snncore import testing
+from snncore.backends.contract import CONVERSIONS
 from snncore.backends.discovery import describe
 from snncore.backends.selection import find, list_reasons
 from snncore.errors import BackendError
@@ -24,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    cases = [case for case in testing.cases() if options.match in case.name]
+    backend = find(options.backend).backend
+    has_formats = backend is not None and not CONVERSIONS.keys().isdisjoint(backend.operations)
+    cases = [case for case in testing.cases(precision=has_formats) if options.match in case.name]
     if not cases:
         raise ValueError(f"no case has {options.match!r} in its name. Try LIF or odd_sizes.")
     status = 0
@@ -73,7 +76,8 @@ def _outcomes(names: list[str], backend: str, device: str, jobs: int) -> Iterato
 
 def _run_case(backend: str, device: str, name: str) -> tuple[str, str]:
     try:
-        next(case for case in testing.cases() if case.name == name).run(backend, device)
+        cases = testing.cases(precision=True)
+        next(case for case in cases if case.name == name).run(backend, device)
     except testing.Declined as reason:
         return "declined", f": {str(reason).splitlines()[1].strip()}"
     except Exception as error:

@@ -1,49 +1,20 @@
 """Write the forward and backward source that a backend generates. Needs no GPU."""
 
 import argparse
-import ast
-import os
-import pkgutil
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-import snncore
-from snncore.backends.contract import DTYPES
+from snncore.backends.discovery import missing_formats
 from snncore.backends.selection import find
+from snncore.cli import layers
 from snncore.errors import BackendError
-from snncore.jobs import training_jobs
-
-BUILT_INS = {
-    name: cls
-    for name, cls in vars(snncore).items()
-    if isinstance(cls, type) and issubclass(cls, snncore.Neuron) and cls is not snncore.Neuron
-}
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+from snncore.jobs import program_of, training_jobs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("backend")
-    parser.add_argument(
-        "neuron",
-        nargs="?",
-        help="a built-in such as LIF, or module:name of your own layer or its class (default: "
-        "every built-in)",
-    )
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="an argument of the neuron, such as v_reset=None or surrogate=ATan",
-    )
-    parser.add_argument("--dtype", choices=_DTYPES, default="float32")
-    parser.add_argument(
-        "--shape", type=int, nargs="+", default=[4, 1 << 20], help="T, then the rest"
-    )
+    layers.add_arguments(parser, default_neuron="every built-in")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: the backend's first")
     parser.add_argument("--output", type=Path, help="a folder for one file a pass (default: print)")
 
@@ -55,17 +26,14 @@ def run(options: argparse.Namespace) -> int:
     devices = entry.backend.devices or ("cpu", "cuda")
     if options.device not in (None, *devices):
         raise ValueError(f"--device is {options.device}, but {entry.name} runs on {list(devices)}")
-    if min(options.shape) < 1:
-        raise ValueError(f"--shape must be sizes of at least 1, but got {options.shape}")
-    device = torch.device(options.device or devices[0])
-    x = torch.empty(options.shape, dtype=_DTYPES[options.dtype], device="meta")
-    arguments = dict(map(_argument, options.set))
+    x, device = layers.meta_input(options), torch.device(options.device or devices[0])
     # All the layers first, so that a bad argument leaves no partial output.
-    layers = {
-        name: _layer(name, arguments)
-        for name in ([options.neuron] if options.neuron else BUILT_INS)
-    }
-    for name, layer in layers.items():
+    names = [options.neuron] if options.neuron else layers.BUILT_INS
+    made = {name: layers.make_layer(name, options) for name in names}
+    for layer in made.values():
+        if missing := missing_formats(entry.backend, program_of(layer, x.dtype).operations):
+            raise BackendError(f"{entry.name} cannot write this kernel: {missing[0]}. Try triton.")
+    for name, layer in made.items():
         for title, job in zip(
             ("forward", "backward"), training_jobs(layer, x, device), strict=True
         ):
@@ -80,36 +48,3 @@ def run(options: argparse.Namespace) -> int:
                 path.write_text(source)
                 print(path)
     return 0
-
-
-def _argument(assignment: str) -> tuple[str, Any]:
-    name, equals, text = assignment.partition("=")
-    if not equals:
-        raise ValueError(f"--set takes NAME=VALUE, but got {assignment!r}")
-    if text in snncore.surrogate.__all__:
-        return name, getattr(snncore.surrogate, text)()
-    try:
-        return name, ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return name, text
-
-
-def _layer(name: str, arguments: dict[str, Any]) -> snncore.Neuron:
-    found: Callable[..., Any] | None = BUILT_INS.get(name)
-    if ":" in name:
-        sys.path.append(os.getcwd())
-        try:
-            found = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise ValueError(f"cannot import {name}: {error}") from error
-    if isinstance(found, snncore.Neuron):
-        for parameter, value in arguments.items():
-            found.params[parameter] = value
-        return found
-    layer = found(**arguments) if isinstance(found, type) else None
-    if not isinstance(layer, snncore.Neuron):
-        raise ValueError(
-            f"{name} is no neuron. Give one of {', '.join(BUILT_INS)}, or module:name of a "
-            "snncore.Neuron or a subclass of it."
-        )
-    return layer

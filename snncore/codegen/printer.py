@@ -1,6 +1,6 @@
 """Prints a plan's statements in a target language, from a table of templates."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from snncore.program.plan import Block, Statement
@@ -26,7 +26,8 @@ _COMMON = {
 class Printer:
     """`templates` maps operations to format strings, whose arguments are always plain names.
 
-    `fast` holds approximate forms, used only for statements that need not be exact.
+    `fast` holds approximate forms, used only for statements that need not be exact. If it has
+    "fma" and "fnma", for `{2} + {0} * {1}` and `{2} - {0} * {1}`, such sums are contracted.
     """
 
     templates: Mapping[str, str]
@@ -38,7 +39,7 @@ class Printer:
         """`spell` gives the text for a variable's name, such as `name[lane]`."""
         return [
             self.assignment.format(spell(line.target), self._expression(line, spell))
-            for line in block
+            for line in (_contract(block) if "fnma" in self.fast else block)
         ]
 
     def _expression(self, statement: Statement, spell: Callable[[str], str]) -> str:
@@ -49,3 +50,22 @@ class Printer:
         return (approximation or self.templates.get(op) or _COMMON[op]).format(
             *map(spell, statement.args)
         )
+
+
+def _contract(block: Block) -> Iterator[Statement]:
+    """A product that this leaves unused is the compiler's to remove."""
+    products: dict[str, tuple[bool, tuple[str, ...]]] = {}  # Whether it is negated, and factors.
+    for line in block:
+        if line.op == "mul":
+            products[line.target] = False, line.args
+        elif line.op == "neg" and line.args[0] in products:
+            is_negated, factors = products[line.args[0]]
+            products[line.target] = not is_negated, factors
+        elif line.op in ("add", "sub") and not line.exact:
+            swap = line.op == "add" and line.args[1] not in products
+            other, product = line.args[::-1] if swap else line.args
+            if product in products:
+                is_negated, factors = products[product]
+                op = "fma" if is_negated == (line.op == "sub") else "fnma"
+                line = line._replace(op=op, args=(*factors, other))
+        yield line

@@ -14,10 +14,10 @@ def python_function(source: Source, names: Mapping[str, object]) -> Iterator[Cal
     """The kernel, with `names` as its globals. `inspect` finds its source inside the block."""
     filename = f"<snncore {source.name} {uuid.uuid4().hex}>"
     namespace: dict[str, Any] = {"__name__": __name__, **names}
-    exec(compile(source.text, filename, "exec"), namespace)
     lines = source.text.splitlines(keepends=True)
     linecache.cache[filename] = (len(source.text), None, lines, filename)
     try:
+        exec(compile(source.text, filename, "exec"), namespace)
         yield namespace[source.name]
     finally:
         linecache.cache.pop(filename, None)

@@ -1,4 +1,7 @@
-"""How a job is shared out among GPU threads, chosen from its shape."""
+"""How a job is shared out among GPU threads, chosen from its shape and the size of its program.
+
+benchmarks/tilings.py compares these rules with a search.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +10,7 @@ from snncore.program.plan import CHUNK
 
 # Fewer threads than this leave an H100's 132 multiprocessors short of loads in flight.
 _ENOUGH_THREADS = 1 << 16
-# The 32-bit registers that a thread may fill with its chunk. With more, too few threads fit.
+# The 32-bit registers that a thread may fill with its neurons. With more, too few threads fit.
 _CHUNK_REGISTERS = 128
 _WIDEST_LOAD = 16
 
@@ -30,15 +33,33 @@ class Tiling(NamedTuple):
 def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:
     # Powers of two only, so that a sweep over T compiles at most ten kernels.
     unroll = min(CHUNK, 1 << (job.steps - 1).bit_length())
-    held = len(job.reads) + (len(job.plan.states) if job.plan.backward else 0)
-    registers = unroll * held * job.dtype.itemsize // 4
+    registers = _registers(job, unroll)
     narrowest = min(series.dtype.itemsize for series in job.reads + job.writes or job.results)
     lanes = min(max_lanes, _WIDEST_LOAD // narrowest)
     while lanes > 1 and (
         lanes * registers > _CHUNK_REGISTERS or job.neurons < lanes * _ENOUGH_THREADS
     ):
         lanes //= 2
-    # A full chunk takes many registers, and smaller blocks pack a multiprocessor better. A short
-    # one is so little work that starting blocks would be the limit.
-    threads = 64 if unroll == CHUNK else 128
+    threads = 128  # A short chunk is so little work that starting blocks would be the limit.
+    if unroll == CHUNK:
+        # Backward takes many registers, so small blocks pack a multiprocessor better. Forward's
+        # steps lie far apart in memory, and gain from longer runs of it.
+        is_wide = not job.plan.backward and job.neurons >= lanes * 4 * _ENOUGH_THREADS
+        threads = 256 if is_wide else 64
     return Tiling(unroll, job.steps > CHUNK, job.steps % unroll != 0, lanes, threads)
+
+
+def should_prefetch(job: Job, tiling: Tiling) -> bool:
+    """Whether to load the next chunk during this one, at the price of its registers."""
+    if not tiling.looped or not job.reads or _registers(job, CHUNK) > _CHUNK_REGISTERS:
+        return False
+    # With few threads, or with much arithmetic for each byte, other threads do not hide the wait.
+    is_dense = job.plan.backward and all(series.dtype.itemsize <= 2 for series in job.reads)
+    return is_dense or job.neurons < 2 * _ENOUGH_THREADS
+
+
+def _registers(job: Job, unroll: int) -> int:
+    """About how many one neuron takes: its chunk, and a step's values that are live at once."""
+    kept = len(job.plan.states) * job.dtype.itemsize if job.plan.backward else 0
+    chunk = unroll * (sum(series.dtype.itemsize for series in job.reads) + kept)
+    return (chunk + len(job.plan.step) // 3 * job.dtype.itemsize) // 4

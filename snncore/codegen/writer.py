@@ -41,7 +41,7 @@ class KernelWriter(abc.ABC):
         # Steps and neurons past the end may still have their offsets computed.
         overshoot = job.neurons + tiling.block
         extents = [
-            (job.steps + tiling.unroll) * series.step_stride
+            (job.steps + 2 * tiling.unroll) * series.step_stride
             + overshoot // job.row * series.row_stride
             for series in self._series
         ]
@@ -170,6 +170,9 @@ class KernelWriter(abc.ABC):
     def _place_in_spread(self, spread: Spread) -> str:
         if spread.length == 1:
             return "0"
+        # Spreads that lie alike share their sizes, and so the compiler divides only once.
+        spreads = (other for other in self.job.constants if isinstance(other, Spread))
+        spread = next(s for s in spreads if (s.repeat, s.length) == (spread.repeat, spread.length))
         place = "n"
         if spread.repeat > 1:
             place += f" {self.quotient} {self.size(f'{spread.name}_repeat', spread.repeat)}"
@@ -196,8 +199,12 @@ class KernelWriter(abc.ABC):
             return self.under(None)
         steps, unroll = self.size("steps", self.job.steps), self.tiling.unroll
         self.emit(self.define("chunks", f"({steps} + {unroll - 1}) {self.quotient} {unroll}"))
+        self._before_chunks()
         reverse = self.job.plan.backward
         return self.under(self.loop("chunk", "chunks", reverse=reverse, unrolled=False))
+
+    def _before_chunks(self) -> None:  # noqa: B027 - Most kernels have nothing to do there.
+        pass
 
     def start_chunk(self) -> str:
         """Issue all of a chunk's loads, so that they are in flight together. Return its length."""

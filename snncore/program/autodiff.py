@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Container, Iterable
 
-from snncore.program.graph import Graph
+from snncore.program.graph import ROUNDING_OPS, Graph
 from snncore.program.symbol import Symbol, where
 
 _Gradients = tuple[Symbol | None, ...]
@@ -42,31 +42,38 @@ _RULES: dict[str, Callable[..., _Gradients]] = {
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi) * (-(a * a)).exp()),),
     "sin": lambda g, y, a: (g * a.cos(),),
     "cos": lambda g, y, a: (-g * a.sin(),),
-    "single": lambda g, y, a: (g,),
+    **dict.fromkeys(("single", *ROUNDING_OPS), lambda g, y, a: (g,)),
     "where": lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     "with_slope": lambda g, y, value, u, slope: (None, g * slope, None),
 }
 
 
 def backpropagate(
-    graph: Graph, seeds: Iterable[tuple[int, int]], stop_at: Container[int] = ()
+    graph: Graph,
+    seeds: Iterable[tuple[int, int]],
+    stop_at: Container[int] = (),
+    rounding: str | None = None,
 ) -> dict[int, int]:
     """Map each node that the seeds reach to the node that holds its gradient.
 
     A seed pairs a node with its incoming gradient. Nodes in `stop_at` receive a gradient but pass
-    none on.
+    none on. Each gradient that is passed is rounded to the format `rounding`, and so is their sum
+    at a node outside `stop_at`.
     """
     gradients: dict[int, int] = {}
 
     def receive(node: int, gradient: int) -> None:
-        earlier = gradients.get(node)
+        earlier, gradient = gradients.get(node), graph.round_to(rounding, gradient)
         gradients[node] = gradient if earlier is None else graph.apply("add", earlier, gradient)
 
     for node, gradient in seeds:
         receive(node, gradient)
     for node in reversed(graph.cone(gradients)):
         op, args, _ = graph.nodes[node]
-        if node in gradients and node not in stop_at and op in _RULES:
+        if node not in gradients or node in stop_at:
+            continue
+        gradients[node] = graph.round_to(rounding, gradients[node])
+        if op in _RULES:
             passed = _RULES[op](*(Symbol(graph, n) for n in (gradients[node], node, *args)))
             for arg, symbol in zip(args, passed, strict=True):
                 if symbol is not None:

@@ -21,6 +21,21 @@ KERNEL_OPS = {
 GRADIENT_OPS = {"detach": "r>r", "with_slope": "rrr>r"}
 OPS = KERNEL_OPS | GRADIENT_OPS
 
+# Named as torch's dtypes. The operation `to_<format>` rounds to one. It is never in a program's
+# text, which names the formats instead.
+FLOAT_FORMATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+FORMATS = (*FLOAT_FORMATS, "uint8", "bool")
+ROUNDING_OPS = tuple(f"to_{name}" for name in FORMATS)
+
+
+class Formats(NamedTuple):
+    """A `Precision`, by name. None leaves that format to the input's dtype."""
+
+    storage: str | None = None
+    forward: str | None = None
+    backward: str | None = None
+    spikes: str | None = None
+
 
 def round_to_float32(value: float) -> float:
     return ctypes.c_float(value).value
@@ -51,6 +66,10 @@ class Graph:
                 if self.constant_value(factor) == 1:
                     return other
         return self.intern(Node(op, args))
+
+    def round_to(self, name: str | None, node: int) -> int:
+        op = f"to_{name}"
+        return node if name is None or self.nodes[node].op == op else self.apply(op, node)
 
     def input(self, name: str) -> int:
         return self.intern(Node("input", label=name))
@@ -102,6 +121,7 @@ class StepGraph:
     output: int
     next_states: tuple[int, ...]
     traces: tuple[int, ...]
+    formats: Formats = Formats()  # noqa: RUF009 - It is a tuple.
 
     @property
     def roots(self) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ Every variable holds one value for each neuron. The names are all generated:
     x, y, r0      the input, output and traces at this step     t7   a temporary
     i0, s0, f0    a state's initial, current and final value    a0   a sum over time
     p0            a parameter                                   d*   the gradient of *
+    k             the input, to be kept for backward
 """
 
 from collections.abc import Collection, Iterable
@@ -12,12 +13,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snncore.program.autodiff import backpropagate
-from snncore.program.graph import KERNEL_OPS, Graph, StepGraph
+from snncore.program.graph import KERNEL_OPS, ROUNDING_OPS, Graph, StepGraph
 from snncore.program.lower import Target, lower
 
 # Steps between checkpoints. A float32 state then costs a quarter of a byte per step, and a chunk
 # still fits in registers.
 CHUNK = 16
+# The last bit of an argument can change their result by much more.
+_JUMPING = ("floor", "round", *ROUNDING_OPS)
 
 
 class Statement(NamedTuple):
@@ -65,9 +68,13 @@ class Plan:
 _Assignments = dict[str, int]
 
 
-def plan_forward(step: StepGraph, target: Target, *, final_state: bool) -> Plan:
+def plan_forward(
+    step: StepGraph, target: Target, *, final_state: bool, keeping: bool = False
+) -> Plan:
     graph = Graph(step.graph.nodes)
     series = dict(zip(step.series, (step.output, *step.traces), strict=True))
+    if keeping:
+        series["k"] = graph.input("x")
     advance = dict(zip(step.states, step.next_states, strict=True))
     finals = dict(zip(step.final_states, map(graph.input, step.states), strict=True))
     blocks = {"step": series | advance, "finish": finals}
@@ -125,7 +132,7 @@ def _derive_step(
             for state, node in zip(step.states, step.next_states, strict=True)
             if state in reached
         ]
-        gradients = backpropagate(graph, seeds + carried, stop_at=hoisted)
+        gradients = backpropagate(graph, seeds + carried, hoisted, step.formats.backward)
         found = {state for state in step.states if graph.input(state) in gradients}
         if found <= reached:
             return gradients, [state for state in step.states if state in reached]
@@ -154,7 +161,7 @@ def _schedule(
     }
     used = graph.cone(node for block in blocks.values() for node in block.values())
     hoisted = graph.computed_from(step.params).intersection(used)
-    jumps = [n for n in used if graph.is_boolean(n) or graph.nodes[n].op in ("floor", "round")]
+    jumps = [n for n in used if graph.is_boolean(n) or graph.nodes[n].op in _JUMPING]
     exact = hoisted.union(graph.cone([*(moved[root] for root in step.roots), *jumps]))
 
     def name_of(node: int) -> str:

@@ -1,6 +1,7 @@
 """A traced step, with the plans and kernels made for it so far."""
 
 import contextlib
+import dataclasses
 import functools
 from collections import deque
 from collections.abc import Hashable
@@ -8,8 +9,10 @@ from typing import Any
 
 from snncore import registry
 from snncore.program import text as text_form
+from snncore.program.graph import Formats
 from snncore.program.lower import Target
 from snncore.program.plan import Plan, plan_backward, plan_forward
+from snncore.program.rounding import with_rounding
 
 # An exported model or a throw-away lambda owns no program, and would recompile on each call.
 _recent: deque["Program"] = deque(maxlen=64)
@@ -20,8 +23,8 @@ class Program:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.step = text_form.parse(text)
-        self.launches: dict[Hashable, Any] = {}
+        self.step = with_rounding(text_form.parse(text))
+        self.passes: dict[Hashable, Any] = {}
         self._plans: dict[Hashable, Plan] = {}
 
     @staticmethod
@@ -34,10 +37,16 @@ class Program:
         _recent.append(program)
         return program
 
-    def forward_plan(self, target: Target, final_state: bool) -> Plan:
-        key = (target, final_state)
+    def with_formats(self, formats: Formats) -> "Program":
+        traced = text_form.parse(self.text)
+        return Program.load(text_form.dump(dataclasses.replace(traced, formats=formats)))
+
+    def forward_plan(self, target: Target, final_state: bool, keeping: bool) -> Plan:
+        key = (target, final_state, keeping)
         if key not in self._plans:
-            self._plans[key] = plan_forward(self.step, target, final_state=final_state)
+            self._plans[key] = plan_forward(
+                self.step, target, final_state=final_state, keeping=keeping
+            )
         return self._plans[key]
 
     def backward_plan(
@@ -59,4 +68,5 @@ class Program:
             plan_backward(step, target, incoming=incoming, wanted=wanted),
         )
         used = {line.op for plan in plans for line in plan.statements}
+        used |= {f"to_{name}" for name in step.formats if name}  # A load or a store may convert.
         return frozenset(used - {"const", "copy"})

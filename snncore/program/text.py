@@ -7,11 +7,21 @@ import math
 import re
 from collections.abc import Iterable
 
-from snncore.program.graph import OPS, Graph, Node, StepGraph, numbered
+from snncore.program.graph import (
+    FLOAT_FORMATS,
+    FORMATS,
+    OPS,
+    Formats,
+    Graph,
+    Node,
+    StepGraph,
+    numbered,
+)
 
 # Raise it when an operation's meaning or the layout of saved tensors changes: torch's own disk
-# caches are keyed by this text.
-VERSION = 1
+# caches are keyed by this text. Version 2 adds a last line of formats. A step that has none is
+# still written as version 1.
+VERSION = 2
 MAX_CHARACTERS = 1_000_000
 MAX_OPERANDS = 10_000
 
@@ -27,12 +37,16 @@ def dump(step: StepGraph) -> str:
     def line(head: str, nodes: Iterable[int]) -> str:
         return " ".join((head, *(names[node] for node in nodes)))
 
-    lines = [f"snncore-program {VERSION}", f"states {len(step.states)} params {step.param_count}"]
+    version = 2 if any(step.formats) else 1
+    lines = [f"snncore-program {version}", f"states {len(step.states)} params {step.param_count}"]
     for node, name in names.items():
         op, args, label = step.graph.nodes[node]
         lines.append(line(f"{name} = {op} {label}".rstrip(), args))
     lines += [line("output", [step.output]), line("next", step.next_states)]
-    return _SEPARATOR.join([*lines, line("traces", step.traces)])
+    lines.append(line("traces", step.traces))
+    if version == 2:
+        lines.append(" ".join(["formats", *(name or "-" for name in step.formats)]))
+    return _SEPARATOR.join(lines)
 
 
 def parse(text: str) -> StepGraph:
@@ -41,11 +55,12 @@ def parse(text: str) -> StepGraph:
     first, *lines = text.split(_SEPARATOR)
     if not (header := _HEADER.fullmatch(first)):
         raise _malformed("it does not start with 'snncore-program' and a version")
-    if int(header[1]) != VERSION:
+    if not 1 <= (version := int(header[1])) <= VERSION:
         raise ValueError(
-            f"the program text has version {header[1]}, and this snncore reads version {VERSION}. "
-            "Upgrade snncore, or export the model again."
+            f"the program text has version {version}, and this snncore reads versions 1 to "
+            f"{VERSION}. Upgrade snncore, or export the model again."
         )
+    formats = _read_formats(lines.pop()) if version == 2 and lines else Formats()
     if len(lines) < 4 or not (counts := _COUNTS.fullmatch(lines[0])):
         raise _malformed("it is cut short, or its second line does not count states and params")
     state_count, param_count = int(counts[1]), int(counts[2])
@@ -58,7 +73,16 @@ def parse(text: str) -> StepGraph:
     output, next_states, traces = map(reader.roots, ("output", "next", "traces"), lines[-3:])
     if len(output) != 1 or len(next_states) != state_count:
         raise _malformed(f"it must have one output and {state_count} next states")
-    return StepGraph(reader.graph, param_count, output[0], next_states, traces)
+    return StepGraph(reader.graph, param_count, output[0], next_states, traces, formats)
+
+
+def _read_formats(line: str) -> Formats:
+    match line.split(" "):
+        case ["formats", storage, forward, backward, spikes] if spikes in ("-", *FORMATS):
+            if all(name in ("-", *FLOAT_FORMATS) for name in (storage, forward, backward)):
+                names = (storage, forward, backward, spikes)
+                return Formats(*(None if name == "-" else name for name in names))
+    raise _malformed(f"{line!r:.80} does not name four formats")
 
 
 def _malformed(reason: str) -> ValueError:

@@ -5,12 +5,13 @@ framework, parametrise a test over `cases()` and call `case.run(backend, device)
 """
 
 from snncore.jobs import training_jobs
-from snncore.testing import layouts, neurons, operations, surrogates
+from snncore.testing import formats, layouts, neurons, operations, surrogates
 from snncore.testing.case import Case, Declined
 
 __all__ = ["Case", "Declined", "cases", "training_jobs"]
 
 
-def cases() -> list[Case]:
-    """Every case of the suite."""
-    return [case for area in (neurons, surrogates, operations, layouts) for case in area.cases()]
+def cases(*, precision: bool = False) -> list[Case]:
+    """The cases for every backend. `precision` adds those for one that lists `CONVERSIONS`."""
+    areas = (neurons, surrogates, operations, layouts, *([formats] if precision else []))
+    return [case for area in areas for case in area.cases()]

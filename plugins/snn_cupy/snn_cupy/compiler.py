@@ -1,17 +1,15 @@
-"""Compiles a job's kernel through CuPy, and launches it on torch's stream with raw pointers."""
+"""Compiles a job's kernel through CuPy."""
 
 import functools
 import shlex
 import subprocess
-import types
-from typing import Any
 
 import cupy
 from cupy.cuda import compiler, nvrtc
 
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
-from snncore.plugin import Job, Kernel, architecture, cached_kernel, current_stream, raw_arguments
+from snncore.plugin import Cubin, Job, Kernel, architecture, cuda_launcher
 
 # A fused multiply-add rounds once where torch rounds twice, which flips spikes.
 _OPTIONS = ("--fmad=false", "--std=c++17")
@@ -44,24 +42,11 @@ def compile_cubin(text: str, settings: Settings, target: int) -> bytes:
 
 def build(job: Job, settings: Settings) -> Kernel:
     writer = CudaWriter(job, settings.threads)
-    source, tiling, device = writer.write(), writer.tiling, job.device
-    target = architecture(device)
+    source, target = writer.write(), architecture(job.device)
 
-    def load(cubin: bytes) -> Any:
-        cupy.cuda.runtime.setDevice(device.index)
-        module = cupy.cuda.Module()
-        module.load(cubin)
-        return module.get_function(source.name)
+    def compile_kernel() -> Cubin:
+        return Cubin(compile_cubin(source.text, settings, target), source.name)
 
     key = ("cupy", compiler_version(settings.compiler), target, *_OPTIONS, *settings.options)
-    compile_kernel = functools.partial(compile_cubin, source.text, settings, target)
-    function = cached_kernel(job, source.text, key, compile_kernel, load)
-    grid, block, sizes = (tiling.blocks(job),), (tiling.threads,), source.sizes
-
-    def run(*arguments: Any) -> None:
-        # A thread on which torch has launched nothing yet, such as autograd's, has no context.
-        cupy.cuda.runtime.setDevice(device.index)
-        stream = types.SimpleNamespace(ptr=current_stream(device))
-        function(grid, block, (*raw_arguments(arguments), *sizes), stream=stream)
-
-    return Kernel(run, sum_width=tiling.lanes)
+    run = cuda_launcher(job, source, writer.tiling, key, compile_kernel)
+    return Kernel(run, sum_width=writer.tiling.lanes)

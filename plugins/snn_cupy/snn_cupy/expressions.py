@@ -21,12 +21,16 @@ _EXACT = {
     "not": "!{0}",
     "where": "{0} ? {1} : {2}",
     "single": "(float){0}",
+    "invert": "1 / (double){0}",
+    "times_inverse": "(real)({0} * {1})",
     "sigmoid": "1 / (1 + exp(-{0}))",
 }
 _FAST_FLOAT32 = {
-    "div": "__fdividef({0}, {1})",
-    "exp": "__expf({0})",
-    "sigmoid": "__fdividef(1.0f, 1 + __expf(-{0}))",
+    "fma": "fmaf({0}, {1}, {2})",
+    "fnma": "fmaf(-{0}, {1}, {2})",
+    "div": "{0} * fast_reciprocal({1})",
+    "exp": "fast_exp({0})",
+    "sigmoid": "fast_reciprocal(1 + fast_exp(-{0}))",
 }
 
 

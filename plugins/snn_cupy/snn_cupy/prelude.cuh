@@ -8,7 +8,7 @@ typedef double float64;
 #define UNROLLED _Pragma("unroll")
 #define EACH UNROLLED for (int j = 0; j < LANES; ++j)
 
-#ifndef CONVERSIONS_PROVIDED
+#ifndef INSTRUCTIONS_PROVIDED
 DEVICE float from_bits(unsigned bits) { return __uint_as_float(bits); }
 DEVICE unsigned to_bits(float value) { return __float_as_uint(value); }
 DEVICE float widen(float16 value) {
@@ -18,6 +18,16 @@ DEVICE float widen(float16 value) {
 }
 DEVICE void narrow(float16& out, float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(value));
+}
+// CUDA's own forms spend more instructions on subnormal numbers than on the function.
+DEVICE float fast_reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+DEVICE float fast_exp(float value) {
+    value *= 1.44269504f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
 }
 #endif
 

@@ -7,9 +7,19 @@ from importlib import resources
 import torch
 
 from snn_cupy.expressions import PRINTERS
-from snncore.plugin import Block, Job, KernelWriter, Number, Series, Spread, tile_for_gpu
+from snncore.plugin import (
+    Block,
+    GpuWriter,
+    Job,
+    Number,
+    Series,
+    Spread,
+    tile_for_gpu,
+    with_inverted_divisors,
+)
 
 _PRELUDE = resources.files("snn_cupy").joinpath("prelude.cuh").read_text()
+_RESULT_TYPES = {"invert": "double"}
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -39,17 +49,17 @@ def _aligned_lanes(job: Job) -> int:
     return math.gcd(*sizes)
 
 
-class CudaWriter(KernelWriter):
+class CudaWriter(GpuWriter):
     quotient = "/"
     closer = "}"
 
     def __init__(self, job: Job, threads: int | None = None) -> None:
         tiling = tile_for_gpu(job, _aligned_lanes(job))
-        super().__init__(job, tiling._replace(threads=threads or tiling.threads))
+        tiling = tiling._replace(threads=threads or tiling.threads)
+        super().__init__(with_inverted_divisors(job), tiling)
 
     def frame(self, body: str) -> str:
         job = self.job
-        # CuPy passes Python's floats as double, and its integers as long long.
         parameters = [
             f"double {self.parameter(argument)}"
             if isinstance(argument, Number)
@@ -78,13 +88,12 @@ class CudaWriter(KernelWriter):
             ),
             f"if (n >= {self.size('neurons', job.neurons)}) return;",
         )
-        names = dict.fromkeys(argument.name for argument in job.arguments) | dict.fromkeys(
-            statement.target for statement in plan.statements
-        )
-        booleans = {statement.target for statement in plan.statements if statement.is_boolean}
-        for kind, is_boolean in (("real", False), ("bool", True)):
-            if arrays := [f"{n}[LANES]" for n in names if (n in booleans) == is_boolean]:
-                self.emit(*textwrap.wrap(f"{kind} {', '.join(arrays)};", 96))
+        kinds = {argument.name: "real" for argument in (*job.arguments, *self.saved_ahead)}
+        for line in plan.statements:
+            kinds[line.target] = "bool" if line.is_boolean else _RESULT_TYPES.get(line.op, "real")
+        for kind in dict.fromkeys(kinds.values()):
+            arrays = [f"{name}[LANES]" for name in kinds if kinds[name] == kind]
+            self.emit(*textwrap.wrap(f"{kind} {', '.join(arrays)};", 96))
 
     def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
         v = variable
@@ -117,10 +126,12 @@ class CudaWriter(KernelWriter):
     def store_sum(self, result: Spread) -> None:
         self.emit(f"{self.parameter(result)}[n / LANES] = total({result.name});")
 
-    def open_chunk(self) -> None:
-        types = {series.name: _type(series.dtype) for series in self.job.reads}
-        for name, kind in (types | dict.fromkeys(self.kept, "real")).items():
-            self.emit(f"Pack<{kind}> {name}_chunk[{self.tiling.unroll}] = {{}};")
+    def open_buffer(self, name: str, dtype: torch.dtype) -> None:
+        self.emit(f"Pack<{_type(dtype)}> {name}_chunk[{self.tiling.unroll}] = {{}};")
+
+    def copy_buffer(self, target: str, source: str) -> None:
+        with self.under(self.loop("i", str(self.tiling.unroll), reverse=False, unrolled=True)):
+            self.emit(f"{target}_chunk[i] = {source}_chunk[i];")
 
     def fetch(self, series: Series, offset: str, exists: str | None) -> None:
         guard = f"if ({exists}) " if exists else ""

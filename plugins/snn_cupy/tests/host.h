@@ -5,11 +5,11 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
-#define __fdividef(a, b) ((a) / (b))
-#define __expf expf
 static struct { unsigned x; } blockIdx, threadIdx;
 
-#define CONVERSIONS_PROVIDED
+#define INSTRUCTIONS_PROVIDED
+#define fast_reciprocal(a) (1 / (a))
+#define fast_exp expf
 static float from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned to_bits(float value) { return __builtin_bit_cast(unsigned, value); }
 struct float16;

@@ -28,7 +28,11 @@ _FAST_FLOAT32 = {
     "sigmoid": "fast_divide(real(1), real(1) + fast_exp(-{0}))",
 }
 # NVVM would fuse a plain product into the next sum, which rounds once where torch rounds twice.
-_UNFUSED = {"mul": "multiply({0}, {1})"}
+_ON_CUDA = {
+    "mul": "multiply({0}, {1})",
+    "invert": "invert({0})",
+    "times_inverse": "real({0} * {1})",
+}
 
 
 def _constant(value: float) -> str:
@@ -38,5 +42,5 @@ def _constant(value: float) -> str:
 def printer(device_type: str, dtype: torch.dtype) -> Printer:
     fast = _FAST_FLOAT32 if dtype == torch.float32 else {}
     if device_type == "cuda":
-        return Printer(_EXACT | _UNFUSED, _constant, fast | {"mul": "{0} * {1}"})
+        return Printer(_EXACT | _ON_CUDA, _constant, fast | {"mul": "{0} * {1}"})
     return Printer(_EXACT, _constant, fast)

@@ -20,7 +20,7 @@ from snncore.plugin import Job, Number, Source
 # Part of each cache key, since a binary depends on this file as much as on its own source.
 FINGERPRINT = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 
-_F32, _I16, _I32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
+_F32, _F64, _I16, _I32 = ir.FloatType(), ir.DoubleType(), ir.IntType(16), ir.IntType(32)
 _Emit = Callable[..., Any]  # (builder, *arguments) -> value
 
 
@@ -101,8 +101,12 @@ def _cpu_instructions(double: bool) -> dict[str, _Emit]:
 def _cuda_instructions(double: bool) -> dict[str, _Emit]:
     names = {name: name + ("" if double else "f") for name in LIBM}
     names |= {"multiply": "dmul_rn" if double else "fmul_rn"}
-    names |= {"fast_divide": "fast_fdividef", "fast_exp": "fast_expf"}
+    # libdevice's fast forms spend more instructions on subnormal numbers than on the function.
+    reciprocal, exp2 = (_ptx(f"{name}.approx.ftz.f32", _F32, "=f,f") for name in ("rcp", "ex2"))
     return {name: functools.partial(_call, f"__nv_{symbol}") for name, symbol in names.items()} | {
+        "fast_divide": lambda builder, a, b: builder.fmul(a, reciprocal(builder, b)),
+        "fast_exp": lambda builder, a: exp2(builder, builder.fmul(a, _F32(math.log2(math.e)))),
+        "invert": lambda builder, a: builder.fdiv(_F64(1), builder.fpext(a, _F64)),
         "from_float16": _ptx("cvt.f32.f16", _F32, "=f,h"),
         "to_float16": _ptx("cvt.rn.f16.f32", _I16, "=h,f"),
     }
@@ -115,7 +119,8 @@ def names_for(intrinsic: Any, types: Any, device_type: str, dtype: torch.dtype) 
     real = types.float64 if double else types.float32
 
     def define(name: str, emit: _Emit) -> Any:
-        result = {"from": types.float32, "to": types.uint16}.get(name.split("_")[0], real)
+        results = {"from": types.float32, "to": types.uint16, "invert": types.float64}
+        result = results.get(name.split("_")[0], real)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return emit(builder, *arguments)
@@ -139,22 +144,27 @@ def names_for(intrinsic: Any, types: Any, device_type: str, dtype: torch.dtype) 
 
         return integer(integer), generate
 
-    def stack(context: Any, length: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            element = context.get_value_type(real)
-            with builder.goto_entry_block():
-                array = builder.alloca(ir.ArrayType(element, length.literal_value))
-            return builder.bitcast(array, element.as_pointer())
+    def stack_of(kind: Any) -> Any:
+        def stack(context: Any, length: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+                element = context.get_value_type(kind)
+                with builder.goto_entry_block():
+                    array = builder.alloca(ir.ArrayType(element, length.literal_value))
+                return builder.bitcast(array, element.as_pointer())
 
-        is_constant = isinstance(length, types.IntegerLiteral)
-        return (types.CPointer(real)(length), generate) if is_constant else None
+            is_constant = isinstance(length, types.IntegerLiteral)
+            return (types.CPointer(kind)(length), generate) if is_constant else None
+
+        return intrinsic(stack)
 
     instructions = (_cuda_instructions if device_type == "cuda" else _cpu_instructions)(double)
     instructions.update(divide=_divide, from_bfloat16=_from_bfloat16, to_bfloat16=_to_bfloat16)
     return {name: define(name, emit) for name, emit in instructions.items()} | {
         "select": intrinsic(select),
         "opaque": intrinsic(opaque),
-        "stack": intrinsic(stack),
+        "stack": stack_of(real),
+        "stack_of_bits": stack_of(types.uint16),
+        "uint16": types.uint16,
         "real": real,
         "float32": types.float32,
         "inf": math.inf,

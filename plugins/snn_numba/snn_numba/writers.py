@@ -11,6 +11,7 @@ from snn_numba.expressions import printer
 from snncore.plugin import (
     CHUNK,
     Block,
+    GpuWriter,
     Job,
     KernelWriter,
     Number,
@@ -18,6 +19,7 @@ from snncore.plugin import (
     Spread,
     Tiling,
     tile_for_gpu,
+    with_inverted_divisors,
 )
 
 # Numba has no 16-bit floats on the CPU, so those travel as uint16.
@@ -66,8 +68,11 @@ class _NumbaWriter(KernelWriter):
         self.per_neuron(f"{self.element(argument, offset)} = {value}")
 
     def fetch(self, series: Series, offset: str, exists: str | None) -> None:
-        value = self.widened(series, self.element(series, offset))
-        otherwise = f" if {exists} else real(0)" if exists else ""
+        # Bits stay as they are, since converting them here would wait for the load.
+        value, kind = self.element(series, offset), "uint16"
+        if series.dtype not in STORED_AS_BITS:
+            value, kind = self.widened(series, value), "real"
+        otherwise = f" if {exists} else {kind}(0)" if exists else ""
         self.per_neuron(f"{self.slot(series.name, 'i')} = {value}{otherwise}")
 
     def keep(self, name: str, index: str) -> None:
@@ -77,20 +82,28 @@ class _NumbaWriter(KernelWriter):
         self.per_neuron(f"{self.spell(name)} = {self.slot(name, index)}")
 
 
-class CudaWriter(_NumbaWriter):
+class CudaWriter(_NumbaWriter, GpuWriter):
     """A thread has one neuron. A whole chunk's loads in flight make up for their narrowness."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job, tile_for_gpu(job, max_lanes=1)._replace(threads=128))
+        tiling = tile_for_gpu(job, max_lanes=1)._replace(threads=128)
+        super().__init__(with_inverted_divisors(job), tiling)
 
     def begin(self) -> None:
         self.emit("n = cuda.grid(1)")
         with self.under(self.branch(f"n >= {self.size('neurons', self.job.neurons)}")):
             self.emit("return")
 
-    def open_chunk(self) -> None:
-        names = [series.name for series in self.job.reads] + list(self.kept)
-        self.emit(*(f"{name}_chunk = stack({self.tiling.unroll})" for name in names))
+    def open_buffer(self, name: str, dtype: torch.dtype) -> None:
+        stack = "stack_of_bits" if dtype in STORED_AS_BITS else "stack"
+        self.emit(f"{name}_chunk = {stack}({self.tiling.unroll})")
+
+    def read(self, series: Series) -> None:
+        self.emit(f"{series.name} = {self.widened(series, self.slot(series.name, 'i'))}")
+
+    def copy_buffer(self, target: str, source: str) -> None:
+        with self.under(self.loop("i", str(self.tiling.unroll), reverse=False, unrolled=True)):
+            self.emit(f"{self.slot(target, 'i')} = {self.slot(source, 'i')}")
 
 
 class CpuWriter(_NumbaWriter):

@@ -1,4 +1,4 @@
-"""Runs the same source under TRITON_INTERPRET=1, filling the interpreter's two gaps with torch."""
+"""Runs the same source under TRITON_INTERPRET=1, filling the interpreter's gaps with torch."""
 
 import threading
 import types
@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from snn_triton.expressions import LIBDEVICE
-from snn_triton.writer import TritonWriter
-from snncore.plugin import Job, Kernel, python_function, tile_for_gpu
+from snn_triton.expressions import EXP2, LIBDEVICE, RECIPROCAL, TYPES
+from snncore.plugin import Source, narrow, python_function
 
 # The interpreter patches triton.language while it runs, and keeps its grid position in a global.
 _running = threading.Lock()
@@ -37,24 +36,48 @@ _libdevice = types.SimpleNamespace(
 )
 
 
-def _narrow(block: Any, dtype: Any) -> Any:
-    if dtype != tl.bfloat16:
-        return block.to(dtype)
-    # The interpreter truncates to bfloat16, where a GPU rounds to nearest.
-    return _wrap(torch.tensor(block.handle.data).bfloat16().view(torch.uint16), dtype, block)
+_APPROXIMATED = {RECIPROCAL: torch.reciprocal, EXP2: torch.exp2}
+_TORCH_DTYPES = {
+    getattr(tl, kind.in_source.removeprefix("tl.")): dtype for dtype, kind in TYPES.items()
+}
 
 
-def build(job: Job) -> Kernel:
-    tiling = tile_for_gpu(job)
-    source = TritonWriter(job, tiling).write()
-    with python_function(
-        source, {"tl": tl, "libdevice": _libdevice, "narrow": _narrow}
-    ) as function:
+def _convert(block: Any, dtype: Any) -> Any:
+    """The interpreter truncates to bfloat16 and float8, where a GPU rounds to nearest."""
+    values = torch.tensor(block.handle.data).view(_TORCH_DTYPES[block.dtype])
+    values = narrow(values, _TORCH_DTYPES[dtype])
+    if values.dtype not in (torch.float32, torch.float16):  # NumPy holds the others as bits.
+        values = values.view(torch.uint8 if values.itemsize == 1 else torch.uint16)
+    return _wrap(values, dtype, block)
+
+
+class _Language:
+    """Gluon has no interpreter. It is Triton's language with layouts, which change no result."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("arange", "full"):
+            return lambda *arguments: getattr(tl, name)(*arguments[:-1])
+        if name in ("constexpr", "BlockedLayout"):
+            return lambda value, *_: value
+        return getattr(tl, name)
+
+
+def interpret(source: Source, blocks: int) -> Callable[..., None]:
+    names = {
+        "tl": _Language(),
+        "patched_by_the_interpreter": tl,
+        "jit": lambda function: function,
+        "libdevice": _libdevice,
+        "convert": _convert,
+        "rounded": lambda block, dtype: _convert(_convert(block, dtype), tl.float32),
+        "approximate": lambda code, block: _through_torch(_APPROXIMATED[code])(block),
+    }
+    with python_function(source, names) as function:
         kernel = triton.jit(function)
         kernel.rewrite()  # It would read the source at the first launch, which is too late.
 
     def run(*arguments: object) -> None:
         with _running, np.errstate(all="ignore"):  # Masked neurons compute on zeros.
-            kernel[(tiling.blocks(job),)](*arguments, *source.sizes)
+            kernel[(blocks,)](*arguments, *source.sizes)
 
-    return Kernel(run, sum_width=tiling.block)
+    return run

@@ -1,54 +1,120 @@
 """Writes a job's kernel in Triton, where each variable is a block of neurons."""
 
-from snn_triton.expressions import PRINTERS, TYPES
-from snncore.plugin import Block, KernelWriter, Number, Series, Spread
+import torch
+
+from snn_triton.expressions import PRINTERS, TYPES, narrowed, widened
+from snncore.plugin import (
+    CHUNK,
+    Block,
+    GpuWriter,
+    Job,
+    Number,
+    Series,
+    Spread,
+    tile_for_gpu,
+    with_inverted_divisors,
+)
+
+WARP = 32
+_MAX_LANES = 4  # More gain nothing, and take longer to compile.
+Signature = tuple[tuple[str, int], ...]
 
 
-class TritonWriter(KernelWriter):
-    """Its source needs `tl`, `libdevice` and `narrow`, which converts to a 16-bit type."""
+class TritonWriter(GpuWriter):
+    """Its source needs `tl`, `jit` and `libdevice`, and the functions in `helpers`."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(with_inverted_divisors(job), tile_for_gpu(job, _MAX_LANES))
+        self._functions: list[str] = []
+        # Left alone, the compiler keeps every value of the replay for the steps that follow it.
+        # Over a whole chunk, that costs more in registers than computing them again.
+        self._recomputes = bool(self.kept) and self.tiling.unroll == CHUNK
 
     def frame(self, body: str) -> str:
-        return f"def {self.name}({', '.join(self.parameters)}):\n{body}\n"
+        lanes, warps = self.tiling.lanes, self.tiling.threads // WARP
+        header = [
+            f"BLOCK = tl.constexpr({self.tiling.block})",
+            f"LAYOUT = tl.constexpr(tl.BlockedLayout([{lanes}], [{WARP}], [{warps}], [0]))",
+            f"REAL = tl.constexpr({TYPES[self.job.dtype].in_source})",
+        ]
+        kernel = f"def {self.name}({', '.join(self.parameters)}):\n{body}\n"
+        return "\n\n".join(["\n".join(header), *self._functions, kernel])
+
+    def signature(self) -> Signature:
+        """Each parameter's type, and a number that it is a multiple of. Call it after `write`."""
+        signature = [
+            ("fp64", 1)
+            if isinstance(argument, Number)
+            else ("*" + TYPES[argument.dtype].in_signature, 16 if argument.aligned else 1)
+            for argument in self.job.arguments
+        ]
+        lanes = self.tiling.lanes
+        for name, size in self.sizes.items():
+            # Triton emits a vector load only where it knows that sizes and strides are multiples.
+            is_multiple = name != "steps" and size % lanes == 0
+            signature.append(("i64" if self.wide else "i32", lanes if is_multiple else 1))
+        return tuple(signature)
 
     def begin(self) -> None:
         self.emit(
-            f"BLOCK: tl.constexpr = {self.tiling.block}",
-            f"REAL: tl.constexpr = tl.{TYPES[self.job.dtype]}",
             f"block = tl.program_id(0){'.to(tl.int64)' if self.wide else ''}",
-            "n = block * BLOCK + tl.arange(0, BLOCK)",
+            "n = block * BLOCK + tl.arange(0, BLOCK, LAYOUT)",
             f"inside = n < {self.size('neurons', self.job.neurons)}",
         )
+        if self._recomputes:
+            self.emit("unknown_one = tl.where(neurons > 0, 1.0, 2.0).to(REAL)")
 
     def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
         header = super().loop(variable, count, reverse=reverse, unrolled=unrolled)
         return header.replace("range", "tl.static_range") if unrolled else header
 
     def code(self, block: Block) -> None:
-        self.emit(*PRINTERS[self.job.dtype].lines(block))
+        lines, plan = PRINTERS[self.job.dtype].lines(block), self.job.plan
+        if not block or not (block is plan.step or block is plan.replay):
+            self.emit(*lines)
+            return
+        # Triton translates a function once, and a loop's own lines again for each unrolled step.
+        given: dict[str, bool] = {}
+        for line in block:
+            given = dict.fromkeys(line.args, True) | given
+            given.setdefault(line.target, False)
+        name = "step" if block is plan.step else "replay"
+        call = f"{name}({', '.join(sorted(filter(given.get, given)))})"
+        results = "".join(f"{line.target}, " for line in block if line.op == "copy").rstrip()
+        self._functions.append("\n    ".join([f"@jit\ndef {call}:", *lines, f"return {results}"]))
+        self.emit(f"{results} = {call}")
+
+    def _splat(self, name: str, scalar: str) -> None:
+        self.emit(f"{name} = tl.full([BLOCK], {scalar}, REAL, LAYOUT)")
 
     def load_number(self, number: Number) -> None:
-        self.emit(f"{number.name} = tl.full([BLOCK], {self.parameter(number)}, REAL)")
+        self._splat(number.name, self.parameter(number))
 
     def load(self, argument: Spread | Series, offset: str) -> None:
         pointer = self.parameter(argument)
         if offset == "0":
-            self.emit(f"{argument.name} = tl.broadcast_to(tl.load({pointer}).to(REAL), [BLOCK])")
+            self._splat(argument.name, f"tl.load({pointer}).to(REAL)")
         else:
             self.emit(f"{argument.name} = tl.load({pointer} + {offset}, inside).to(REAL)")
 
     def store(self, argument: Spread | Series, offset: str) -> None:
         value = argument.name
         if argument.dtype != self.job.dtype:
-            value = f"narrow({value}, tl.{TYPES[argument.dtype]})"
+            value = narrowed(value, argument.dtype)
         self.emit(f"tl.store({self.parameter(argument)} + {offset}, {value}, inside)")
 
     def store_sum(self, result: Spread) -> None:
-        total = f"tl.sum(tl.where(inside, {result.name}, 0.0))"
+        total = f"tl.sum(tl.where(inside, {result.name}, 0.0), 0)"
         self.emit(f"tl.store({self.parameter(result)} + block, {total})")
 
-    def open_chunk(self) -> None:
-        names = [series.name for series in self.job.reads] + list(self.kept)
-        self.emit(*(f"{name}_chunk = ()" for name in names))
+    def open_buffer(self, name: str, dtype: torch.dtype) -> None:
+        self.empty_buffer(name)
+
+    def empty_buffer(self, name: str) -> None:
+        self.emit(f"{name}_chunk = ()")
+
+    def copy_buffer(self, target: str, source: str) -> None:
+        self.emit(f"{target}_chunk = {source}_chunk")
 
     def fetch(self, series: Series, offset: str, exists: str | None) -> None:
         mask = f"inside & ({exists})" if exists else "inside"
@@ -58,4 +124,7 @@ class TritonWriter(KernelWriter):
         self.emit(f"{name}_chunk += ({name},)")
 
     def recall(self, name: str, index: str) -> None:
-        self.emit(f"{name} = {name}_chunk[{index}].to(REAL)")
+        self.emit(f"{name} = {name}_chunk[{index}]{' * unknown_one' * self._recomputes}")
+
+    def read(self, series: Series) -> None:
+        self.emit(f"{series.name} = {widened(f'{series.name}_chunk[i]', series.dtype)}")

@@ -9,19 +9,21 @@ import pytest
 
 PROGRAM = """
 import json, sys
-from triton.backends.compiler import GPUTarget
-from gpu_jobs import gpu_jobs
-from snn_triton.compiler import compile_job
-from snncore.plugin import tile_for_gpu
+from gpu_jobs import gpu_jobs, precision_jobs
+from snn_triton.compiler import compile_stages
+from snn_triton.writer import TritonWriter
 
-target = GPUTarget("cuda", int(sys.argv[1]), 32)
-built = {name: compile_job(job, tile_for_gpu(job), target)[0] for name, job in gpu_jobs().items()}
-assert all(kernel.asm["cubin"].startswith(b"\\x7fELF") for kernel in built.values())
-json.dump({name: kernel.asm["ptx"] for name, kernel in built.items()}, sys.stdout)
+architecture, kernels = int(sys.argv[1]), {}
+for name, job in (gpu_jobs() | precision_jobs(float8=architecture >= 89)).items():
+    writer = TritonWriter(job)
+    stages, _ = compile_stages(writer.write(), writer.signature(), writer.tiling, architecture)
+    assert stages["cubin"].startswith(b"\\x7fELF")
+    kernels[name] = stages["ptx"]
+json.dump(kernels, sys.stdout)
 """
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 89, 90])
 def test_compiles_with_no_gpu(architecture, tmp_path):
     # A process of its own, since Triton cannot compile once its interpreter is on.
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
@@ -36,3 +38,6 @@ def test_compiles_with_no_gpu(architecture, tmp_path):
     assert "st.global.v4" in forward
     assert "div.rn.f32" in forward
     assert "fma." not in forward
+    if architecture >= 89:  # Through float16, it would round twice.
+        assert "cvt.rn.satfinite.e4m3x2.f32" in kernels["e4m3 forward"]
+        assert "cvt.rn.satfinite.e5m2x2.f32" in kernels["e5m2 forward"]

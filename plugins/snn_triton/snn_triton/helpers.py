@@ -1,0 +1,47 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
+"""The functions that generated source calls."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as tl
+
+# Two numbers to float8 and back. On sm_89, Triton's own cast rounds twice, through float16.
+_THROUGH_FLOAT8 = """{
+.reg .b16 bytes, low, high; .reg .b32 halves;
+cvt.rn.satfinite.FORMATx2.f32 bytes, $3, $2; cvt.rn.f16x2.FORMATx2 halves, bytes;
+mov.b32 {low, high}, halves; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;
+}"""
+_E4M3, _E5M2 = (tl.constexpr(_THROUGH_FLOAT8.replace("FORMAT", name)) for name in ("e4m3", "e5m2"))
+
+
+@gluon.jit
+def rounded(value, dtype: tl.constexpr):
+    """The nearest number of a narrower type, still as a float32."""
+    if dtype == tl.float8e4nv:
+        result = tl.inline_asm_elementwise(_E4M3, "=r,=r,r,r", [value], tl.float32, True, 2)
+    elif dtype == tl.float8e5:
+        result = tl.inline_asm_elementwise(_E5M2, "=r,=r,r,r", [value], tl.float32, True, 2)
+        # The instruction stops at the largest finite number.
+        result = tl.where(tl.abs(value) >= 61440.0, value * float("inf"), result)
+    else:
+        result = value.to(dtype).to(tl.float32)
+    return result
+
+
+@gluon.jit
+def convert(value, dtype: tl.constexpr):
+    """Between float32 and a narrower type."""
+    if dtype == tl.float8e5:
+        # It is the upper half of a float16. Do not correct the instruction's own bytes instead:
+        # ptxas 12.8 miscompiles arithmetic on them.
+        half = rounded(value, dtype).to(tl.float16).to(tl.uint16, bitcast=True)
+        result = (half >> 8).to(tl.uint8).to(dtype, bitcast=True)
+    elif dtype == tl.float8e4nv:
+        result = rounded(value, dtype).to(dtype)
+    else:
+        result = value.to(dtype)
+    return result
+
+
+@gluon.jit
+def approximate(instruction: tl.constexpr, value):
+    return tl.inline_asm_elementwise(instruction, "=r,r", [value], tl.float32, True, 1)

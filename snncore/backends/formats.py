@@ -1,0 +1,50 @@
+"""What a program's formats mean for tensors."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from snncore.backends.contract import arithmetic_dtype
+from snncore.program.graph import Formats
+
+
+class Dtypes(NamedTuple):
+    """The dtype of each kind of tensor in a call."""
+
+    arithmetic: torch.dtype
+    spikes: torch.dtype
+    traces: torch.dtype
+
+    @staticmethod
+    def of(formats: Formats, input_dtype: torch.dtype) -> "Dtypes":
+        arithmetic = arithmetic_dtype(input_dtype)
+        spikes = getattr(torch, formats.spikes) if formats.spikes else input_dtype
+        traces = getattr(torch, formats.storage) if formats.storage else arithmetic
+        return Dtypes(arithmetic, spikes, traces)
+
+
+def kept_dtype(formats: Formats, x: Tensor) -> torch.dtype | None:
+    """The dtype of the copy that backward gets in place of `x`, if a copy is smaller."""
+    dtype: torch.dtype = getattr(torch, formats.storage) if formats.storage else x.dtype
+    return dtype if dtype.itemsize < x.dtype.itemsize and x.stride(0) != 0 else None
+
+
+def carries_gradient(dtype: torch.dtype) -> bool:
+    return dtype.itemsize > 1
+
+
+def narrow(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """The conversion that every backend must match."""
+    if dtype in (torch.bool, torch.float64):
+        return value.to(dtype)
+    value = value.float()
+    if dtype == torch.uint8:
+        value = value.nan_to_num(0).clamp(0, 255)
+    elif dtype == torch.float8_e4m3fn:  # It has no infinity, and some torch versions give NaN.
+        value = value.clamp(-448, 448)
+    return value.to(dtype)
+
+
+def round_to(value: Tensor, dtype: torch.dtype) -> Tensor:
+    return narrow(value, dtype).to(value.dtype)

@@ -1,0 +1,45 @@
+"""Takes the work of an exact division out of the time loop, where the divisor is constant."""
+
+import dataclasses
+
+import torch
+
+from snncore.backends.contract import Job
+from snncore.codegen.gpu import architecture
+from snncore.program.plan import Block, Statement
+
+# Other GPUs run float64 32 times slower, and are better off dividing.
+_FAST_IN_FLOAT64 = (80, 90, 100)
+
+
+def with_inverted_divisors(job: Job) -> Job:
+    """The job with two more operations, which a backend that calls this must be able to spell.
+
+    `invert(b)` is `1 / b` as a float64, and `times_inverse(a, r)` is `a * r` computed in float64.
+    That product rounds to exactly the float32 `a / b`: it is off by 2^-52 at most, and a quotient
+    of two float32 numbers is never within 2^-49 of a tie. A GPU's own exact division takes four
+    times the instructions, and far more when `a` is 0.
+    """
+    plan = job.plan
+    is_known = job.device.type == "cuda" and torch.cuda.is_available()
+    if job.dtype != torch.float32 or (
+        is_known and architecture(job.device) not in _FAST_IN_FLOAT64
+    ):
+        return job
+    constant = {argument.name for argument in job.constants} | {line.target for line in plan.setup}
+    constant -= {line.target for line in plan.step}
+    inverses: dict[str, Statement] = {}
+
+    def rewrite(line: Statement) -> Statement:
+        if line.op != "div" or not line.exact or line.args[1] not in constant:
+            return line
+        dividend, divisor = line.args
+        inverses[divisor] = Statement(f"{divisor}_inverse", "invert", (divisor,))
+        return Statement(line.target, "times_inverse", (dividend, inverses[divisor].target))
+
+    step: Block = tuple(map(rewrite, plan.step))
+    replay: Block = tuple(map(rewrite, plan.replay))
+    setup = (*plan.setup, *inverses.values())
+    return dataclasses.replace(
+        job, plan=dataclasses.replace(plan, setup=setup, step=step, replay=replay)
+    )

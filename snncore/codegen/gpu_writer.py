@@ -1,0 +1,98 @@
+"""A kernel's loops on a GPU, where the next chunk can be loaded while this one is computed."""
+
+import abc
+
+import torch
+
+from snncore.backends.contract import Argument, Job, Series
+from snncore.codegen.tiling import Tiling, should_prefetch
+from snncore.codegen.writer import KernelWriter
+from snncore.program.plan import Statement
+
+_AHEAD = "_ahead"
+
+
+def _ahead(series: Series) -> Series:
+    """The same tensor, read into variables of its own."""
+    return series._replace(name=series.name + _AHEAD)
+
+
+class GpuWriter(KernelWriter):
+    """It needs `open_buffer` and `copy_buffer` in place of `open_chunk`."""
+
+    def __init__(self, job: Job, tiling: Tiling) -> None:
+        super().__init__(job, tiling)
+        self.prefetches = should_prefetch(job, tiling)
+
+    @abc.abstractmethod
+    def open_buffer(self, name: str, dtype: torch.dtype) -> None:
+        """Make room for a chunk of this variable, for `fetch` or `keep` to fill."""
+
+    @abc.abstractmethod
+    def copy_buffer(self, target: str, source: str) -> None:
+        """Fill one variable's open chunk from another's."""
+
+    def empty_buffer(self, name: str) -> None:
+        """Prepare a full chunk to be filled again."""
+
+    @property
+    def saved_ahead(self) -> list[Series]:
+        """The checkpoints that are loaded a chunk early."""
+        is_early = self.prefetches and self.job.plan.backward
+        return [_ahead(saved) for saved in self.job.checkpoints if is_early]
+
+    @staticmethod
+    def parameter(argument: Argument) -> str:
+        return KernelWriter.parameter(argument).replace(_AHEAD, "")
+
+    def open_chunk(self) -> None:
+        for series in self.job.reads:
+            self.open_buffer(series.name, series.dtype)
+        for state in self.kept:
+            self.open_buffer(state, self.job.dtype)
+
+    def _before_chunks(self) -> None:
+        if self.prefetches:
+            for series in map(_ahead, self.job.reads):
+                self.open_buffer(series.name, series.dtype)
+            if self.job.plan.backward:
+                self._load_checkpoints_ahead("chunks - 2")
+                self._fetch_ahead("(chunks - 1)", "{} < steps" if self.tiling.ragged else None)
+            else:
+                self._fetch_ahead("0", None)
+
+    def start_chunk(self) -> str:
+        if not self.prefetches:
+            return super().start_chunk()
+        self.open_chunk()
+        for series in self.job.reads:
+            self.copy_buffer(series.name, _ahead(series).name)
+            self.empty_buffer(_ahead(series).name)
+        if self.job.plan.backward:
+            self._fetch_ahead("(chunk - 1)", "chunk > 0")
+        else:
+            self._fetch_ahead("(chunk + 1)", "{} < steps")
+        return str(self.tiling.unroll)
+
+    def _move_checkpoints(self) -> None:
+        if not self.saved_ahead:
+            super()._move_checkpoints()
+            return
+        pairs = zip(self.job.checkpoints, self.saved_ahead, strict=True)
+        with self.under(self.branch("chunk > 0")):
+            self.code(tuple(Statement(saved.name, "copy", (early.name,)) for saved, early in pairs))
+        with self.under(self.branch("chunk > 1")):
+            self._load_checkpoints_ahead("chunk - 2")
+
+    def _load_checkpoints_ahead(self, index: str) -> None:
+        for saved in self.job.checkpoints:
+            self.load(_ahead(saved), self.offset(saved, index))
+
+    def _fetch_ahead(self, chunk: str, exists: str | None) -> None:
+        """In `exists`, braces stand for the time step."""
+        time = f"{chunk} * {self.tiling.unroll} + i"
+        with self.under(self.loop("i", str(self.tiling.unroll), reverse=False, unrolled=True)):
+            for series in self.job.reads:
+                self.fetch(
+                    _ahead(series), self.offset(series, time), exists and exists.format(time)
+                )

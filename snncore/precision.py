@@ -1,0 +1,70 @@
+"""`Precision`: the number formats of a low-precision experiment."""
+
+from dataclasses import dataclass, fields
+
+import torch
+
+from snncore.backends.contract import CONVERSIONS, arithmetic_dtype
+from snncore.program.graph import FLOAT_FORMATS, FORMATS, Formats
+
+_NAMES = dict(zip(CONVERSIONS.values(), FORMATS, strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Precision:
+    """Number formats, each independent of the others. None leaves one as it would be.
+
+    Args:
+        storage: What the input is rounded to before use and kept in for backward, and the dtype
+            of traces.
+        forward: Each value and result of the forward pass is rounded to it.
+        backward: Each gradient of the backward pass is rounded to it.
+        spikes: The dtype of the output. It may also be `torch.bool` or `torch.uint8`.
+
+    Rounding in the forward pass lets gradients through unchanged. Bool, uint8 and float8 results
+    carry no gradient.
+    """
+
+    storage: torch.dtype | None = None
+    forward: torch.dtype | None = None
+    backward: torch.dtype | None = None
+    spikes: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        for role in Formats._fields:
+            dtype, accepted = getattr(self, role), FORMATS if role == "spikes" else FLOAT_FORMATS
+            is_dtype = isinstance(dtype, torch.dtype)
+            if dtype is not None and not (is_dtype and _NAMES.get(dtype) in accepted):
+                raise (ValueError if is_dtype else TypeError)(
+                    f"{role} must be None or one of torch.{', torch.'.join(accepted)}, but got "
+                    f"{dtype!r:.80}"
+                )
+
+    def __repr__(self) -> str:
+        chosen = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return f"Precision({', '.join(f'{role}={dtype}' for role, dtype in chosen if dtype)})"
+
+
+def check_precision(precision: object) -> None:
+    if precision is not None and not isinstance(precision, Precision):
+        raise TypeError(
+            "precision must be a snncore.Precision, such as Precision(storage=torch.bfloat16), or "
+            f"None, but got {precision!r:.80}"
+        )
+
+
+def format_names(precision: Precision | None, input_dtype: torch.dtype) -> tuple[str | None, ...]:
+    """The fields of `Formats`. A format that changes nothing is left out, so needs no support."""
+    if precision is None:
+        return ()
+    arithmetic, names = arithmetic_dtype(input_dtype), []
+    for role in Formats._fields:
+        dtype = getattr(precision, role)
+        if role != "spikes" and dtype == torch.float64 and dtype != arithmetic:
+            raise ValueError(
+                f"precision has {role}=torch.float64, but {input_dtype} input is computed in "
+                "float32, and a format can only narrow that. Pass x.double()."
+            )
+        default = input_dtype if role == "spikes" else arithmetic
+        names.append(None if dtype is None or dtype == default else _NAMES[dtype])
+    return tuple(names)

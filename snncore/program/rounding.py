@@ -1,0 +1,53 @@
+"""Writes a program's `storage` and `forward` formats into its graph."""
+
+import dataclasses
+
+from snncore.program.graph import Graph, StepGraph
+
+# Given values that are in a format, these give one that is too.
+_SELECTING = ("where", "neg", "abs", "minimum", "maximum", "detach")
+
+
+def with_rounding(step: StepGraph) -> StepGraph:
+    """Round the inputs and each result. Literals stay as they are, as beside torch's own halves."""
+    source, graph, formats = step.graph, Graph(), step.formats
+    if not formats.storage and not formats.forward:
+        return step
+    in_format = {graph.constant(0), graph.constant(1)}
+    moved: list[int] = []
+
+    def rounded(node: int) -> int:
+        if node not in in_format and not graph.is_boolean(node):
+            in_format.add(node := graph.round_to(formats.forward, node))
+        return node
+
+    def unrounded(slope: int, u: int) -> int:
+        """A derivative belongs to the backward pass, and takes only its argument from this one."""
+        copies = {u: moved[u]}
+        for position in source.cone([slope]):
+            node = source.nodes[position]
+            if position != u:
+                copies[position] = graph.intern(
+                    node._replace(args=tuple(map(copies.__getitem__, node.args)))
+                )
+                if node.label == "x":
+                    copies[position] = graph.round_to(formats.storage, copies[position])
+        return copies[slope]
+
+    for node in source.nodes:
+        args = [moved[arg] for arg in node.args]
+        if node.op == "with_slope":
+            args[2] = unrounded(node.args[2], node.args[1])
+        new = graph.intern(node._replace(args=tuple(args)))
+        if node.label == "x":
+            new = graph.round_to(formats.storage, new)
+        chosen = args[:1] if node.op == "with_slope" else args if node.op in _SELECTING else [new]
+        if all(value in in_format or graph.is_boolean(value) for value in chosen):
+            in_format.add(new)
+        moved.append(new if node.op == "const" else rounded(new))
+
+    output, *others = (rounded(moved[root]) for root in step.roots)
+    traces, next_states = others[: len(step.traces)], others[len(step.traces) :]
+    return dataclasses.replace(
+        step, graph=graph, output=output, next_states=tuple(next_states), traces=tuple(traces)
+    )

@@ -1,0 +1,101 @@
+"""What tuning may not change: the results, and how many kernels a sweep compiles."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import snncore
+from snn_triton.writer import TritonWriter
+from snncore.codegen import divisors, gpu_writer, tiling
+from snncore.testing import formats, training_jobs
+from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
+
+GPU = torch.device("cuda", 0)
+
+
+def jobs(layer, *shape, dtype=torch.float32):
+    return training_jobs(layer, torch.empty(shape, dtype=dtype, device="meta"), GPU)
+
+
+def test_division_by_a_parameter_is_exact(kernel_backend, device):
+    count = 1 << 22 if device.type == "cuda" else 512
+    special = torch.tensor([0.0, -0.0, 3, 6, torch.inf, -torch.inf, torch.nan, 3e38, 2e-38])
+    x = torch.randint(-(2**31), 2**31, (4, count), dtype=torch.int32).view(torch.float32)
+    by = torch.rand(count) * 10 ** torch.empty(count).uniform_(-9, 9)
+    x[0, :81], by[:81] = torch.cartesian_prod(special, special).T
+    x, by = x.to(device), by.to(device)
+    got, wanted = snncore.scan(lambda x, *, by: x / by, x, {"by": by}).spikes, x / by
+    same = (got.view(torch.int32) == wanted.view(torch.int32)) | got.isnan() & wanted.isnan()
+    is_subnormal = (wanted.abs() < torch.finfo().tiny) & (x != 0) & by.isfinite()
+    assert (same | is_subnormal).all()
+
+
+@pytest.mark.parametrize(("capability", "inverted"), [((9, 0), True), ((8, 6), False)])
+def test_only_a_gpu_that_is_fast_in_float64_inverts(monkeypatch, capability, inverted):
+    job, _ = jobs(snncore.Izhikevich(), 4, 8)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    ops = {line.op for line in divisors.with_inverted_divisors(job).plan.step}
+    assert ("times_inverse" in ops, "div" in ops) == (inverted, not inverted)
+
+
+@settings(max_examples=12)
+@given(
+    steps=st.sampled_from([17, 32, 49, 64]),
+    prefetches=st.booleans(),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+    neurons=st.sampled_from([5, 128]),
+)
+def test_prefetching_or_not(kernel_backend, device, monkeypatch, steps, prefetches, dtype, neurons):
+    monkeypatch.setattr(gpu_writer, "should_prefetch", lambda job, tiling: prefetches)
+    params = fatigue_params(neurons, device=device)
+    forget_passes(fatigue, params)
+    assert_matches(fatigue, uniform(steps, neurons, device=device, dtype=dtype), params)
+
+
+def forget_passes(step, params):
+    structure = snncore.binding.split(params, [])
+    snncore.binding.program_for(step, structure, ()).passes.clear()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", formats.NARROW, ids=str)
+@pytest.mark.parametrize("role", ["storage", "forward", "backward", "spikes"])
+@pytest.mark.parametrize("lanes", [1, 2, 4])
+def test_each_format_at_each_vector_width(device, role, dtype, lanes):
+    """Each width packs the bytes with other instructions."""
+    bits = torch.randint(-(2**31), 2**31, (2, lanes * tiling._ENOUGH_THREADS), dtype=torch.int32)
+    values = torch.stack([bits[0].view(torch.float32), 300 * torch.randn(bits.shape[1])]).to(device)
+    x, results = values.clone().requires_grad_(), []
+    for backend in ("triton", "reference"):
+        precision = snncore.Precision(**{role: dtype})
+        y = snncore.scan(absolute, x, backend=backend, precision=precision)[0]
+        gradient = torch.autograd.grad(y, x, values.to(y.dtype)) if y.requires_grad else ()
+        results.append([y.float(), *gradient])
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+def absolute(x):
+    return torch.where(x < 0, -x, x)
+
+
+def test_a_sweep_over_shapes_compiles_few_kernels():
+    layer = snncore.LIF(nn.Parameter(torch.full((1,), 2.0)))
+    by_steps = {TritonWriter(jobs(layer, t, 1024)[1]).write().text for t in range(1, 201)}
+    by_size = {TritonWriter(jobs(layer, 20, 1 << n)[1]).write().text for n in range(1, 26)}
+    assert len(by_steps) <= 10
+    assert len(by_size) <= 3
+
+
+def test_rules_follow_the_shape_and_the_program():
+    def chosen(layer, *shape, dtype=torch.float32):
+        writer = TritonWriter(jobs(layer, *shape, dtype=dtype)[1])
+        return writer.tiling.lanes, writer.prefetches
+
+    assert chosen(snncore.LIF(), 4, 1 << 20) == (4, False)
+    assert chosen(snncore.LIF(), 128, 1 << 20) == (2, False)
+    assert chosen(snncore.LIF(), 128, 1 << 20, dtype=torch.bfloat16) == (2, True)
+    assert chosen(snncore.LIF(), 1000, 1 << 15) == (1, True)
+    assert chosen(snncore.Izhikevich(), 128, 1 << 20) == (1, False)

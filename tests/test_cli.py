@@ -15,7 +15,7 @@ def test_dump_of_every_built_in(tmp_path, backend):
     for title in ("forward", "backward"):
         path = files[f"AdaptiveLIF_float32_{title}"]
         if path.suffix == ".py":
-            assert ast.parse(path.read_text()).body[0].name == title
+            assert ast.parse(path.read_text()).body[-1].name == title
         else:
             assert f" {title}(" in path.read_text()
 
@@ -29,8 +29,9 @@ def test_dump_follows_dtype_shape_and_options(capsys):
     assert "tl.bfloat16" in dump("--dtype", "bfloat16")
     assert "for chunk" in dump("--shape", "100", "8")
     assert "for chunk" not in plain
-    assert "tl.exp" in plain
-    assert "tl.exp" not in dump("--set", "surrogate=ATan")
+    assert "float8e5" in dump("--precision", "storage=float8_e5m2")
+    assert "ex2" in plain
+    assert "ex2" not in dump("--set", "surrogate=ATan")
     assert dump("--set", "v_reset=None") != plain
 
 
@@ -65,6 +66,12 @@ def test_check_fails_when_nothing_ran(capsys):
         ("dump triton --set tau=3", "no argument 'tau'"),
         ("dump triton --shape 0 4", "at least 1"),
         ("dump cupy --device cpu", "runs on ['cuda']"),
+        ("dump cupy LIF --precision storage=float16", "lacks what the Precision asks for: float16"),
+        ("bench Lif", "IF, LIF"),
+        ("bench --backend tritn", "installed backends are"),
+        ("bench --device gpu", "no torch device"),
+        ("bench --precision storage=half", "ROLE=FORMAT"),
+        ("bench --precision spikes=bool", "Add --inference"),
         ("check tritn", "installed backends are"),
         ("check reference --match nothing", "no case"),
         ("check reference --device gpu", "no torch device"),

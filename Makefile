@@ -28,21 +28,24 @@ bench-cpu: .venv/demo.installed
 ON_GPU := PYTHONPATH=$(CURDIR)/build/site $(PYTHON)
 # numba-cuda needs that NumPy.
 CARRIED := -r requirements/data.txt -r requirements/peers.txt "numpy<2.5"
+OLD_PEER := spikingjelly==0.0.0.0.14
+INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --find-links wheels
 
 test-gpu: gpu-site
 	$(ON_GPU) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(ON_GPU) -m pytest -n auto --maxprocesses 16
 
 bench: gpu-site
-	$(ON_GPU) benchmarks/lif_gpu.py
+	$(INSTALL) --upgrade --target build/spikingjelly-0.0.0.0.14 $(OLD_PEER)
+	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)
 
 gpu-site: | wheels
 	rm -rf build/site build/lib plugins/*/build
-	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --find-links wheels \
-		--target build/site . $(addprefix ./,$(wildcard plugins/*)) $(CARRIED)
+	$(INSTALL) --target build/site . $(addprefix ./,$(wildcard plugins/*)) $(CARRIED)
 
 # SpikingJelly's faster kernels are only built from source, with nvcc.
 wheels:
 	SJ_BUILD_NATIVE_CUDA=1 $(PYTHON) -m pip wheel --no-deps --no-build-isolation \
 		--no-binary spikingjelly -w build/wheels $(CARRIED)
+	$(PYTHON) -m pip download --no-deps -d build/wheels $(OLD_PEER)
 	mv build/wheels wheels

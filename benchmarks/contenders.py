@@ -1,0 +1,106 @@
+"""Who runs which case, and how close to our results it must come before it is timed."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import peers
+import torch
+import workloads
+from torch import Tensor
+from workloads import COMPARED, Case
+
+from snncore.measuring import Layer, flipped_share
+from snncore.testing.oracle import TOLERANCE
+
+BACKENDS = ("triton", "cupy", "numba")
+RELU, AUTO, COMPILED = "torch.relu", "snncore", "loop, torch.compile"
+
+
+class Limits(NamedTuple):
+    flipped: float  # The share of spikes that may differ.
+    gradient: float  # The error in the input's gradient, by relative norm.
+
+
+class Contender(NamedTuple):
+    make: Callable[[Case, Tensor], Layer]
+    cases: Sequence[Case]
+    limits: tuple[Limits, Limits] | None = None  # For float32 and 16-bit input. None: ours.
+    environment: Mapping[str, str] = {}
+    site: str = ""  # A folder in build/ that holds its own version of a package.
+
+
+_SAME = Limits(0, 1e-5), Limits(0, 1e-2)
+# These keep a 16-bit state for 16-bit input, or fuse multiply-adds. Either flips some spikes.
+_ROUNDED_APART = Limits(1e-5, 1e-2), Limits(1e-2, 0.2)
+_SPIKES_ONLY = Limits(1e-5, math.inf), Limits(1e-2, math.inf)
+
+
+def _peer(make: Callable[[str, Tensor], Layer]) -> Callable[[Case, Tensor], Layer]:
+    return lambda case, x: make(case.neuron, x)
+
+
+def _ours(backend: str | None) -> Callable[[Case, Tensor], Layer]:
+    return lambda case, x: workloads.our_layer(case, backend, x.device)
+
+
+def _only(*neurons: str, unless: Callable[[Case], bool] = lambda case: False) -> list[Case]:
+    return [case for case in COMPARED if case.neuron in neurons and not unless(case)]
+
+
+def _spikingjelly(kernels: str) -> Contender:
+    choice = {f"SJ_{name}_CUDA_IMPLEMENTATION": kernels for name in ("LIF", "PLIF")}
+    return Contender(_peer(peers.spikingjelly), _only("LIF", "PLIF"), _SAME, choice)
+
+
+OURS = {
+    AUTO: Contender(_ours(None), workloads.ALL),
+    **{name: Contender(_ours(name), workloads.ON_EACH_BACKEND) for name in BACKENDS},
+}
+PEERS = {
+    "SpikingJelly 2 CUDA": _spikingjelly("cuda"),
+    "SpikingJelly 2 Triton": _spikingjelly("triton"),
+    "SpikingJelly 2 FlexSN": Contender(
+        _peer(peers.spikingjelly_flexsn), _only("fatigue"), _ROUNDED_APART
+    ),
+    "SpikingJelly 0.0.0.0.14 CuPy": Contender(
+        _peer(peers.spikingjelly_cupy),
+        _only("LIF", "PLIF", unless=lambda case: case.dtype == "bfloat16"),  # It has no bfloat16.
+        _ROUNDED_APART,
+        site="spikingjelly-0.0.0.0.14",
+    ),
+    "snnTorch": Contender(_peer(peers.snntorch), _only("LIF"), _SPIKES_ONLY),
+    "loop": Contender(_peer(peers.eager_loop), _only("LIF", "fatigue"), _ROUNDED_APART),
+    "loop, TorchScript": Contender(_peer(peers.scripted_loop), _only("LIF"), _ROUNDED_APART),
+    COMPILED: Contender(
+        _peer(peers.compiled_loop),
+        _only("LIF", "fatigue", unless=lambda case: case == workloads.LONG),  # It unrolls T.
+        _ROUNDED_APART,
+        {"TORCHINDUCTOR_COMPILE_THREADS": "1"},  # Many of these compile at once.
+    ),
+}
+_RELU = Contender(
+    lambda case, x: workloads.as_called(case, torch.relu),
+    [case for case in workloads.ALL if not workloads.formats(case)],
+)
+CONTENDERS = {RELU: _RELU, **OURS, **PEERS}
+
+
+def differences(results: Sequence[Tensor], expected: Sequence[Tensor]) -> Limits:
+    """Over every gradient that both have."""
+    errors = [
+        float((got.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-30))
+        for got, wanted in zip(results[1:], expected[1:], strict=False)
+    ]
+    return Limits(flipped_share(results[0], expected[0]), max(errors, default=0.0))
+
+
+def require_agreement(name: str, case: Case, found: Limits) -> None:
+    exact = Limits(0, TOLERANCE[getattr(torch, case.dtype)])
+    if case.neuron in ("PLIF", "EIF") and name in OURS:  # exp promises no identical bits.
+        exact = _ROUNDED_APART[0]
+    elif "backward" in workloads.formats(case):  # A last bit can tip a rounding.
+        exact = exact._replace(gradient=1e-3)
+    limits = (CONTENDERS[name].limits or (exact, exact))[case.dtype != "float32"]
+    if not (found.flipped <= limits.flipped and found.gradient <= limits.gradient):
+        raise AssertionError(f"its results differ: {found}, where the most allowed is {limits}")

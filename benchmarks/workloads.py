@@ -1,0 +1,117 @@
+"""The layers and inputs that the GPU benchmark times."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import snncore
+from snncore import measuring
+from snncore.testing.oracle import fatigue
+
+
+class Case(NamedTuple):
+    neuron: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    is_training: bool = True
+    variant: str = ""  # One of the constants below, or a precision as "role=format ...".
+
+    def __str__(self) -> str:
+        work = "training" if self.is_training else "inference"
+        return f"{self.neuron} {shape_name(self.shape)} {self.dtype} {work} {self.variant}".strip()
+
+
+PER_FEATURE, CHANNELS_LAST, STEPPED = "per feature", "channels last", "one step a call"
+DTYPES = ("float32", "bfloat16", "float16")
+SHAPES = [(4, 1 << 24), (16, 1 << 22), (128, 1 << 20)]
+TRAINING = [Case("LIF", shape, dtype) for dtype in DTYPES for shape in SHAPES]
+INFERENCE = [case._replace(is_training=False) for case in TRAINING]
+LONG, SMALL = Case("LIF", (1000, 1 << 15)), Case("LIF", (4, 1 << 12))
+STEPS = Case("LIF", (16, 1 << 12), variant=STEPPED)
+SWEEP = [
+    Case("LIF", (1 << power, 1 << 20), dtype)
+    for dtype in ("float16", "float32")
+    for power in range(1, 8)
+]
+
+# Every argument of each neuron's own, at its default.
+_CONSTANTS = {
+    "PLIF": ["w"],
+    "QIF": ["tau", "v_c", "a0", "v_rest"],
+    "EIF": ["tau", "delta_T", "theta_rh", "v_rest"],
+    "Izhikevich": ["tau", "v_c", "a0", "v_rest", "w_rest", "tau_w", "a", "b"],
+    "AdaptiveLIF": ["alpha", "beta", "a", "b"],
+    "fatigue": ["decay", "cost"],
+}
+_FEATURES = (16, 256, 1 << 14)
+LEARNED = [Case(name, _FEATURES, variant=PER_FEATURE) for name in _CONSTANTS]
+SHARED = [Case("PLIF", _FEATURES), Case("fatigue", _FEATURES)]
+LAYOUTS = [
+    Case("LIF", (4, 64, 64, 64, 64), dtype, variant=variant)
+    for dtype in DTYPES[:2]
+    for variant in ("", CHANNELS_LAST)
+]
+
+_NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+_PLAIN = TRAINING[1]
+PRECISIONS = [
+    *(
+        _PLAIN._replace(variant=f"{role}={name}")
+        for role, name in itertools.product(("storage", "forward", "backward"), _NARROW)
+    ),
+    _PLAIN._replace(variant="spikes=bfloat16"),
+    _PLAIN._replace(variant="storage=float8_e4m3fn spikes=bfloat16"),
+    *(
+        _PLAIN._replace(is_training=False, variant=f"spikes={name}")
+        for name in ("bool", "uint8", "float8_e4m3fn")
+    ),
+]
+
+COMPARED = list(dict.fromkeys([*TRAINING, *INFERENCE, LONG, SMALL, *SHARED, *SWEEP]))
+ON_EACH_BACKEND = [*TRAINING, *INFERENCE, LONG, SMALL, *LEARNED]
+ALL = list(dict.fromkeys([*COMPARED, *LEARNED, STEPS, *LAYOUTS, *PRECISIONS]))
+
+
+def shape_name(shape: tuple[int, ...]) -> str:
+    sizes = (f"2^{n.bit_length() - 1}" if n > 1024 and n.bit_count() == 1 else n for n in shape)
+    return f"[{', '.join(map(str, sizes))}]"
+
+
+def formats(case: Case) -> dict[str, torch.dtype]:
+    pairs = (word.split("=") for word in case.variant.split() if "=" in word)
+    return {role: getattr(torch, name) for role, name in pairs}
+
+
+def draw(case: Case, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """The input, and the gradient of the spikes if the case trains."""
+    x, gradient = measuring.draw(case.shape, getattr(torch, case.dtype), device)
+    if case.variant == CHANNELS_LAST:
+        x, gradient = (t.detach().movedim(2, -1).contiguous().movedim(-1, 2) for t in (x, gradient))
+    gradient = gradient.to(formats(case).get("spikes", x.dtype))
+    return x.requires_grad_(), gradient if case.is_training else None
+
+
+def our_layer(case: Case, backend: str | None, device: torch.device) -> measuring.Layer:
+    options: dict[str, Any] = {"backend": backend, "stateful": case.variant == STEPPED}
+    options["precision"] = snncore.Precision(**formats(case)) if formats(case) else None
+    surrogate = snncore.surrogate.ATan()
+    if case.neuron == "fatigue":
+        params = {"decay": 0.5, "cost": 0.2, "surrogate": surrogate}
+        layer = snncore.Neuron(fatigue, params, **options)
+    else:
+        layer = getattr(snncore, case.neuron)(surrogate=surrogate, **options)
+    for name in _CONSTANTS[case.neuron] if case.variant == PER_FEATURE else ():
+        value = torch.as_tensor(layer.params[name]).detach()
+        layer.params[name] = nn.Parameter(value.expand(case.shape[-1]).clone())
+    return as_called(case, layer.to(device))
+
+
+def as_called(case: Case, layer: measuring.Layer) -> measuring.Layer:
+    def stepped(x: Tensor) -> Tensor:
+        if isinstance(layer, snncore.Neuron):
+            layer.reset()
+        return torch.cat([layer(current) for current in x.split(1)])
+
+    return stepped if case.variant == STEPPED else layer

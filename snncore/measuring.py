@@ -1,5 +1,6 @@
 """What `snncore bench` and the project's benchmarks measure."""
 
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
@@ -58,6 +59,8 @@ def peak_bytes(work: Work, device: torch.device) -> int | None:
     """The most that it holds at once, its results included. Only a GPU reports that."""
     if device.type != "cuda":
         return None
+    gc.collect()  # Or what the collector frees meanwhile would hide as much.
+    torch.cuda.synchronize(device)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     work()

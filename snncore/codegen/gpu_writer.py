@@ -51,6 +51,11 @@ class GpuWriter(KernelWriter):
         for state in self.kept:
             self.open_buffer(state, self.job.dtype)
 
+    def _before_setup(self) -> None:
+        # The compiler will not move a load above the branches of setup's divisions.
+        if not self.tiling.looped:
+            super().start_chunk()
+
     def _before_chunks(self) -> None:
         if self.prefetches:
             for series in map(_ahead, self.job.reads):
@@ -62,6 +67,8 @@ class GpuWriter(KernelWriter):
                 self._fetch_ahead("0", None)
 
     def start_chunk(self) -> str:
+        if not self.tiling.looped:
+            return str(self.tiling.unroll)
         if not self.prefetches:
             return super().start_chunk()
         self.open_chunk()

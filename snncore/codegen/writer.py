@@ -148,6 +148,7 @@ class KernelWriter(abc.ABC):
                 self.load_number(constant)
             else:
                 self.load(constant, self._place_in_spread(constant))
+        self._before_setup()
         self.code(plan.setup)
         if plan.backward:
             self._backward()
@@ -203,8 +204,11 @@ class KernelWriter(abc.ABC):
         reverse = self.job.plan.backward
         return self.under(self.loop("chunk", "chunks", reverse=reverse, unrolled=False))
 
-    def _before_chunks(self) -> None:  # noqa: B027 - Most kernels have nothing to do there.
-        pass
+    def _before_setup(self) -> None:  # noqa: B027
+        """A place to start loads early."""
+
+    def _before_chunks(self) -> None:  # noqa: B027
+        """Another, where `chunks` is known."""
 
     def start_chunk(self) -> str:
         """Issue all of a chunk's loads, so that they are in flight together. Return its length."""

@@ -27,7 +27,7 @@ from snncore.shortcut import Shortcuts
 from snncore.spike import Surrogate
 from snncore.values import Value, as_operand, check_value
 
-_PICKLE_VERSION = 2  # Version 1 has no "precision".
+_PICKLE_VERSION = 2  # It adds "precision". A neuron that has none is still written as version 1.
 _INITIAL_PREFIX = "initial_"
 _OPTIONS = ("stateful", "batch_first", "backend")
 
@@ -63,7 +63,8 @@ class Neuron(nn.Module):
         self.stateful = stateful
         self.batch_first = batch_first
         self.backend = backend
-        self.precision = precision
+        check_precision(precision)
+        self._precision = precision
         self._adopt(step, {}, dict.fromkeys(binding.state_names(step), 0.0))
         for name, value in binding.complete_params(step, params).items():
             parameters.assign(self, name, value)
@@ -154,6 +155,10 @@ class Neuron(nn.Module):
             state = self._with_carried(state)
 
         def add_shortcut(route: Route) -> None:
+            # A state that was given may broadcast. Its route must not serve a stale carried one.
+            shapes = (getattr(value, "shape", None) for value in (state or {}).values())
+            if self.stateful and any(shape != inputs.shape[1:] for shape in shapes):
+                return
             shortcuts = self._shortcuts = self._shortcuts or Shortcuts(self.batch_first)
             shortcuts.add(self, x, state, record if final_state else None, route)
 
@@ -226,8 +231,11 @@ class Neuron(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "precision" and name not in vars(self).get("_param_names", ()):
-            check_precision(value)
-            name = "_precision"
+            # A user's subclass may have a meaning of its own for the name.
+            if type(self).__module__ == "snncore":
+                check_precision(value)
+            if isinstance(value, Precision | None) and name not in vars(self):
+                name = "_precision"
         if name in _OPTIONS or name.startswith((_INITIAL_PREFIX, "_precision")):
             self._shortcuts = None
         if name == "backend" and value is not None:
@@ -278,7 +286,7 @@ class Neuron(nn.Module):
             module.pop(running, None)
         step, constants, initial = map(module.pop, ("_step", "_constants", "_initial"))
         return {
-            "version": _PICKLE_VERSION,
+            "version": _PICKLE_VERSION if self._precision else 1,
             "precision": self._precision,
             "step": None if self._own_step else step,
             "constants": constants,

@@ -19,7 +19,7 @@ def time_ms(fn: Callable[[], object], device: torch.device | str | int) -> float
     around each. So the result is the host's time or the device's, whichever is longer.
     """
     if not callable(fn):
-        raise TypeError(f"fn must take no arguments, as lambda: layer(x), but got {fn!r:.80}")
+        raise TypeError(f"fn must be a function, such as lambda: layer(x), but got {fn!r:.80}")
     device = available_device(device)
 
     def wait() -> None:
@@ -45,7 +45,7 @@ def available_device(name: torch.device | str | int) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError as error:
-        raise ValueError(f"{name!r} is no torch device, such as cpu or cuda") from error
+        raise ValueError(f"{name!r} is no torch device here. Try 'cpu' or 'cuda'.") from error
     if device.type != "cpu":
         found = torch.accelerator.current_accelerator(check_available=True)
         count = torch.accelerator.device_count() if found and found.type == device.type else 0

@@ -134,3 +134,25 @@ def test_gradients_that_share_one_sum(device, shapes, step_shape, last):
     x = x.movedim(-2, -1).contiguous().movedim(-1, -2) if last else x
     with snncore.use_backend("triton"):
         assert_matches(fatigue, x, fatigue_params() | {"decay": decay, "cost": cost}, {"v": v})
+
+
+@pytest.mark.parametrize("shape", [(), (5,)])
+def test_editing_one_gradient_leaves_another_usable(kernel_backend, device, shape):
+    decay, cost, weight = (uniform(*shape, high=0.9, device=device) for _ in range(3))
+    params = fatigue_params() | {"decay": decay, "cost": cost}
+    snncore.scan(fatigue, uniform(4, 3, 5, device=device), params).spikes.sum().backward()
+    loss = (weight * decay.grad).sum()
+    cost.grad.mul_(2)
+    loss.backward()
+    assert torch.equal(weight.grad, decay.grad)
+
+
+def test_parameter_that_no_gradient_reaches(kernel_backend, device):
+    def no_slope(x, v, *, threshold):
+        s = (v + x >= threshold).to(x)
+        return s, (v + x) * (1 - s)
+
+    threshold = uniform(5, device=device)
+    x = uniform(20, 3, 5, device=device).detach()
+    snncore.scan(no_slope, x, {"threshold": threshold}).spikes.sum().backward()
+    assert not threshold.grad.any()

@@ -67,6 +67,7 @@ def test_check_fails_when_nothing_ran(capsys):
         ("dump triton --shape 0 4", "at least 1"),
         ("dump cupy --device cpu", "runs on ['cuda']"),
         ("dump cupy LIF --precision storage=float16", "lacks what the Precision asks for: float16"),
+        ("bench --shape 99999999999 99999999999", "more elements"),
         ("bench Lif", "IF, LIF"),
         ("bench --backend tritn", "installed backends are"),
         ("bench --device gpu", "no torch device"),

@@ -85,9 +85,10 @@ def test_backward_keeps_only_the_stored_input(device, dtype, storage, kept):
     assert spikes.dtype == gradient.dtype == dtype
 
 
-def test_input_expanded_over_time_is_not_copied(device):
+@pytest.mark.parametrize("shape", [(1, 8), (20, 1)])
+def test_expanded_input_is_not_copied(device, shape):
     layer = snncore.LIF(precision=Precision(E4M3), backend="triton")
-    x = uniform(1, 8, device=device).expand(20, 8)
+    x = uniform(*shape, device=device).expand(20, 8)
     spikes = layer(x)
     assert spikes.grad_fn.saved_tensors[0].data_ptr() == x.data_ptr()
 
@@ -200,6 +201,19 @@ def test_saving():
     assert b"snncore.precision" not in pickle.dumps(layer)
     for other in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert other.precision == layer.precision
+
+
+def test_subclass_may_have_an_attribute_named_precision():
+    class Quantised(snncore.LIF):
+        def __init__(self):
+            super().__init__()
+            self.precision = 8
+
+    layer, x = Quantised(), torch.rand(4, 9) * 3
+    assert layer.precision == 8
+    assert torch.equal(layer(x), snncore.LIF()(x))
+    with pytest.raises(TypeError, match="Precision"):
+        snncore.LIF().precision = 8
 
 
 def test_step_may_have_a_parameter_named_precision():

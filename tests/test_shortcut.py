@@ -138,3 +138,12 @@ def test_change_to_the_environment(monkeypatch):
     assert "Scan" in layer(x).grad_fn.name()
     monkeypatch.setenv("SNN_BACKEND", "reference")
     assert "Stack" in layer(x).grad_fn.name()
+
+
+def test_route_of_a_broadcast_state_does_not_serve_a_stale_one(kernel_backend, device):
+    layer, x = snncore.LIF(stateful=True), uniform(4, 3, 5, device=device).detach()
+    layer.scan(x, {"v": torch.zeros(1, 5, device=device)})
+    layer.reset()
+    layer(x[:, :1].contiguous())
+    with pytest.raises(ValueError, match=r"snncore\.reset"):
+        layer(x)

@@ -79,3 +79,16 @@ def test_bench_fails_when_nothing_ran(bench):
 def test_bench_on_a_gpu(bench):
     report = json.loads(bench("--shape 4 1024 --json"))
     assert [row["peak_bytes"] for row in report["results"][:4]] == [2 * 4 * 4096] * 4
+
+
+def test_bench_of_a_user_layer(bench, tmp_path, monkeypatch):
+    (tmp_path / "users.py").write_text("""
+import snncore, torch
+hard = snncore.Neuron(lambda x: (x > 1).to(x))
+stored = snncore.LIF(precision=snncore.Precision(torch.bfloat16))
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    options = "--shape 2 8 --device cpu --backend"
+    assert "not run: RuntimeError" in bench(f"users:hard {options} numba,reference")
+    table = bench(f"users:stored {options} reference --precision spikes=float16")
+    assert "storage=torch.bfloat16, spikes=torch.float16" in table

@@ -27,7 +27,12 @@ class Dtypes(NamedTuple):
 def kept_dtype(formats: Formats, x: Tensor) -> torch.dtype | None:
     """The dtype of the copy that backward gets in place of `x`, if a copy is smaller."""
     dtype: torch.dtype = getattr(torch, formats.storage) if formats.storage else x.dtype
-    return dtype if dtype.itemsize < x.dtype.itemsize and x.stride(0) != 0 else None
+    if dtype.itemsize >= x.dtype.itemsize:
+        return None
+    is_expanded = any(
+        step == 0 and size != 1 for step, size in zip(x.stride(), x.shape, strict=True)
+    )
+    return None if is_expanded else dtype
 
 
 def carries_gradient(dtype: torch.dtype) -> bool:

@@ -87,8 +87,7 @@ def backward_pass(
                 variable = _sum(script, variable, each, group)
             if group.indices != (0,) and group.dtype != output.dtype:
                 variable += f".to({script.name(group.dtype)})"
-            count = output.stacked
-            parts = script.unpack(f"{variable}.unbind()", count) if count > 1 else [variable]
+            parts = _split(script, variable, group) if output.stacked > 1 else [variable]
             for index, part in zip(group.indices, parts, strict=True):
                 gradients[index] = part
         return script.returning(gradients)
@@ -110,6 +109,15 @@ def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Gro
     summed = kept if keeps_axes else kept[leading:]
     text = f"{variable}.sum({script.name(tuple(len(stack) + i for i in axes))}, {keeps_axes})"
     return text if summed == group.shape else f"{text}.view({script.name(stack + group.shape)})"
+
+
+def _split(script: Script, stack: str, group: Group) -> list[str]:
+    """Unlike unbind, it gives each part its own version, so editing one does not mark the rest."""
+    count = len(group.indices)
+    sizes = script.name([group.shape[0] if group.shape else 1] * count)
+    joined = f"{stack}.flatten(0, 1)" if group.shape else stack
+    parts = script.unpack(f"{joined}.unsafe_split_with_sizes({sizes})", count)
+    return parts if group.shape else [f"{part}.view(())" for part in parts]
 
 
 def _write(call: Call, recipe: Recipe) -> tuple[Script, list[str]]:

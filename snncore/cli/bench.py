@@ -41,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
         x, gradient = measuring.draw(like.shape, like.dtype, device)
     except RuntimeError as error:
         raise ValueError(f"--shape {options.shape} does not fit on {device}: {error}") from error
+    if layer.stateful:  # Each timed call then starts from rest.
+        layer.register_forward_pre_hook(lambda *_: layer.reset())
     layer.backend = None
     description = repr(layer)
     layer.backend = "auto"
@@ -71,10 +73,6 @@ def _rows(
     x: Tensor,
     gradient: Tensor | None,
 ) -> Iterator[_Row]:
-    def from_rest(x: Tensor) -> Tensor:
-        layer.reset()
-        return layer.forward(x)
-
     def measure(name: str, function: measuring.Layer, why: list[str]) -> _Row:
         row = dict.fromkeys(("ms", "peak_bytes")) | {"name": name, "not_run": why}
         work = measuring.work(function, x, gradient)
@@ -82,7 +80,7 @@ def _rows(
             if not why:
                 row["ms"] = snncore.time_ms(work, x.device)
                 row["peak_bytes"] = measuring.peak_bytes(work, x.device)
-        except (snncore.BackendError, torch.OutOfMemoryError) as error:
+        except (snncore.BackendError, RuntimeError) as error:  # Such as running out of memory.
             row["not_run"] = [describe(error)]
         return row
 
@@ -90,7 +88,7 @@ def _rows(
     for name in names:
         if name not in refused:
             layer.backend = name
-        yield measure(name, from_rest if layer.stateful else layer, refused.get(name, []))
+        yield measure(name, layer, refused.get(name, []))
 
 
 def _table(report: dict[str, Any]) -> str:

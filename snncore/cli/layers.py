@@ -2,6 +2,8 @@
 
 import argparse
 import ast
+import dataclasses
+import math
 import os
 import pkgutil
 import sys
@@ -57,13 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser, default_neuron: str) -> None:
 def meta_input(options: argparse.Namespace) -> torch.Tensor:
     if min(options.shape) < 1:
         raise ValueError(f"--shape must be sizes of at least 1, but got {options.shape}")
+    if math.prod(options.shape) >= 1 << 48:
+        raise ValueError(f"--shape {options.shape} has more elements than any device can hold")
     return torch.empty(options.shape, dtype=_DTYPES[options.dtype], device="meta")
 
 
 def make_layer(name: str, options: argparse.Namespace) -> snncore.Neuron:
     layer = _layer(name, dict(map(_argument, options.set)))
     if options.precision:
-        layer._precision = snncore.Precision(**dict(map(_format, options.precision)))
+        formats = dict(map(_format, options.precision))
+        layer._precision = dataclasses.replace(layer._precision or snncore.Precision(), **formats)
     return layer
 
 
@@ -105,6 +110,6 @@ def _layer(name: str, arguments: dict[str, Any]) -> snncore.Neuron:
     if not isinstance(layer, snncore.Neuron):
         raise ValueError(
             f"{name} is no neuron. Give one of {', '.join(BUILT_INS)}, or module:name of a "
-            "snncore.Neuron or a subclass of it."
+            "snncore.Neuron or a subclass of it. For a step, write layer = snncore.Neuron(step, ...)."
         )
     return layer

@@ -129,7 +129,10 @@ class KernelWriter(abc.ABC):
             return
         self.emit(header)
         self._depth += 1
+        before = len(self._lines)
         yield
+        if len(self._lines) == before and not self.closer:
+            self.emit("pass")
         self._depth -= 1
         self.emit(*filter(None, [self.closer]))
 

@@ -18,7 +18,7 @@ class Figures:
         self.rows: dict[tuple[str, Case], dict[str, Any]] = {}
         for row in self.run["rows"]:
             neuron, shape, *rest = row["case"]
-            self.rows[row["name"], Case(neuron, tuple(shape), *rest)] = row
+            self.rows.setdefault((row["name"], Case(neuron, tuple(shape), *rest)), {}).update(row)
 
     def get(self, name: str, case: Case, field: str = "us") -> float:
         """NaN if it was not measured."""

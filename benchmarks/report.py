@@ -18,7 +18,8 @@ _Columns = Mapping[str, Callable[[Case], float]]
 
 def _label(case: Case) -> str:
     neuron = "" if case.neuron == "LIF" else case.neuron
-    return " ".join(filter(None, (neuron, shape_name(case.shape), case.dtype, case.variant)))
+    work = "" if case.is_training else "inference"
+    return " ".join(filter(None, (neuron, shape_name(case.shape), case.dtype, case.variant, work)))
 
 
 def _table(title: str, cases: Sequence[Case], columns: _Columns) -> None:
@@ -38,8 +39,12 @@ def print_tables(figures: Figures) -> None:
     def per_element(field: str) -> Callable[[Case], float]:
         return lambda case: figures.get(AUTO, case, field) / math.prod(case.shape)
 
+    def over_floor(case: Case) -> float:
+        floor = figures.floor(case)
+        return figures.get(AUTO, case) / floor if floor > 1 else math.nan
+
     ours = {"floor": figures.floor, RELU: of(RELU), AUTO: of(AUTO)}
-    ours["x floor:.2f"] = lambda case: figures.get(AUTO, case) / figures.floor(case)
+    ours["x floor:.2f"] = over_floor
     compared = ours | {name: of(name) for name in PEERS}
     compared["speed-up:.2f"] = lambda case: figures.fastest_peer(case) / figures.get(AUTO, case)
     memory = {name: of(name, "peak_bytes", 1 << 20) for name in (RELU, AUTO, *PEERS)}

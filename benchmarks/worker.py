@@ -38,9 +38,9 @@ def check(name: str, case: Case, work: measuring.Work, tensors: Any) -> dict[str
     return found._asdict()
 
 
-def replay_microseconds(layer: measuring.Layer, x: torch.Tensor, gradient: Any) -> float:
+def replay_microseconds(layer: measuring.Layer, case: Case) -> float:
     """The same work from a CUDA graph, which leaves the host's time out."""
-    work = measuring.work(layer, x.detach().requires_grad_(), gradient)
+    work = measuring.work(layer, *workloads.draw(case, DEVICE))
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -70,8 +70,6 @@ def measure(case: Case, layers: dict[str, measuring.Layer]) -> dict[str, dict[st
     for (name, work), series in zip(works.items(), zip(*times, strict=True), strict=True):
         rows[name]["us"] = 1000 * statistics.median(series)
         rows[name]["peak_bytes"] = measuring.peak_bytes(work, DEVICE)
-        if name in (*OURS, COMPILED) and case in workloads.ON_EACH_BACKEND + workloads.SHARED:
-            rows[name]["replay_us"] = replay_microseconds(layers[name], x, gradient)
         if name == AUTO and case.is_training:
             rows[name]["kept_bytes"] = kept_bytes(layers[name], x)
     return rows
@@ -105,11 +103,20 @@ def main() -> None:
         torch.cuda.empty_cache()
     (folder / "ready").touch()
     input()
+    measured = {}
     for case, layers in prepared.items():
         try:
-            rows += [{"name": n, "case": case} | row for n, row in measure(case, layers).items()]
+            measured[case] = measure(case, layers)
         except Exception:
             fail(case)
+    # Last, since a capture that fails can leave the process unable to run anything.
+    for case in filter(measured.__contains__, workloads.ON_EACH_BACKEND + workloads.SHARED):
+        try:
+            for name in measured[case].keys() & {*OURS, COMPILED}:
+                measured[case][name]["replay_us"] = replay_microseconds(prepared[case][name], case)
+        except Exception:
+            fail(case)
+    rows += [{"name": n, "case": c} | row for c in measured for n, row in measured[c].items()]
     (folder / "rows.json").write_text(json.dumps(rows))
 
 

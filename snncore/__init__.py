@@ -21,7 +21,7 @@ from snncore.precision import Precision
 from snncore.spike import Surrogate
 from snncore.timing import time_ms
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EIF",
     "IF",

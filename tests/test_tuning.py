@@ -99,3 +99,4 @@ def test_rules_follow_the_shape_and_the_program():
     assert chosen(snncore.LIF(), 128, 1 << 20, dtype=torch.bfloat16) == (2, True)
     assert chosen(snncore.LIF(), 1000, 1 << 15) == (1, True)
     assert chosen(snncore.Izhikevich(), 128, 1 << 20) == (1, False)
+    assert chosen(snncore.Neuron(lambda x: x.sin()), 16, 1 << 20) == (1, False)

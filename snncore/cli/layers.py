@@ -110,6 +110,6 @@ def _layer(name: str, arguments: dict[str, Any]) -> snncore.Neuron:
     if not isinstance(layer, snncore.Neuron):
         raise ValueError(
             f"{name} is no neuron. Give one of {', '.join(BUILT_INS)}, or module:name of a "
-            "snncore.Neuron or a subclass of it. For a step, write layer = snncore.Neuron(step, ...)."
+            "snncore.Neuron or a subclass of it. Wrap a step in snncore.Neuron first."
         )
     return layer

@@ -13,6 +13,14 @@ _ENOUGH_THREADS = 1 << 16
 # The 32-bit registers that a thread may fill with its neurons. With more, too few threads fit.
 _CHUNK_REGISTERS = 128
 _WIDEST_LOAD = 16
+# Unrolled code beyond this many instructions takes seconds to compile, and waits on arithmetic.
+_MAX_LENGTH = 3000
+# About the instructions of each operation that has many.
+_LONG = {
+    **dict.fromkeys(("pow", "sin", "cos"), 100),
+    **dict.fromkeys(("log", "log1p", "erf", "tanh"), 25),
+    **dict.fromkeys(("exp", "sigmoid", "sqrt"), 10),
+}
 
 
 class Tiling(NamedTuple):
@@ -36,8 +44,11 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:
     registers = _registers(job, unroll)
     narrowest = min(series.dtype.itemsize for series in job.reads + job.writes or job.results)
     lanes = min(max_lanes, _WIDEST_LOAD // narrowest)
+    length = unroll * sum(_LONG.get(line.op, 1) for line in job.plan.step + job.plan.replay)
     while lanes > 1 and (
-        lanes * registers > _CHUNK_REGISTERS or job.neurons < lanes * _ENOUGH_THREADS
+        lanes * registers > _CHUNK_REGISTERS
+        or lanes * length > _MAX_LENGTH
+        or job.neurons < lanes * _ENOUGH_THREADS
     ):
         lanes //= 2
     threads = 128  # A short chunk is so little work that starting blocks would be the limit.

@@ -5,6 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
+import torch
+
 from snn_triton.writer import TritonWriter
 from snncore.plugin import (
     CONVERSIONS,
@@ -38,6 +40,8 @@ class TritonBackend(Backend):
 
     def problems(self, device_type: str) -> list[str]:
         problems = gpu_problems() if device_type == "cuda" else []
+        if device_type == "cuda" and torch.version.hip:
+            problems.append("its kernels are for NVIDIA GPUs: use the reference backend on ROCm")
         try:
             import triton  # noqa: F401
         except Exception as error:

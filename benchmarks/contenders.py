@@ -60,6 +60,12 @@ OURS = {
 PEERS = {
     "SpikingJelly 2 CUDA": _spikingjelly("cuda"),
     "SpikingJelly 2 Triton": _spikingjelly("triton"),
+    COMPILED: Contender(
+        _peer(peers.compiled_loop),
+        _only("LIF", "fatigue"),
+        _ROUNDED_APART,
+        {"TORCHINDUCTOR_COMPILE_THREADS": "1"},  # Many of these compile at once.
+    ),
     "SpikingJelly 2 FlexSN": Contender(
         _peer(peers.spikingjelly_flexsn), _only("fatigue"), _ROUNDED_APART
     ),
@@ -72,12 +78,6 @@ PEERS = {
     "snnTorch": Contender(_peer(peers.snntorch), _only("LIF"), _SPIKES_ONLY),
     "loop": Contender(_peer(peers.eager_loop), _only("LIF", "fatigue"), _ROUNDED_APART),
     "loop, TorchScript": Contender(_peer(peers.scripted_loop), _only("LIF"), _ROUNDED_APART),
-    COMPILED: Contender(
-        _peer(peers.compiled_loop),
-        _only("LIF", "fatigue", unless=lambda case: case == workloads.LONG),  # It unrolls T.
-        _ROUNDED_APART,
-        {"TORCHINDUCTOR_COMPILE_THREADS": "1"},  # Many of these compile at once.
-    ),
 }
 _RELU = Contender(
     lambda case, x: workloads.as_called(case, torch.relu),

@@ -1,10 +1,9 @@
 """Measures every figure in docs/performance.md on a GPU, in one run.
 
-It writes them as JSON, then reports as report.py does, and exits with 1 if a target is missed.
+It saves them as JSON as they come, reports as report.py does, and exits with 1 on a missed target.
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
@@ -24,8 +23,9 @@ from contenders import AUTO, BACKENDS, COMPILED, CONTENDERS, PEERS, RELU
 from tables import versions
 from workloads import Case
 
-import snncore
 from snncore import measuring
+from snncore.backends.selection import Preference, choose
+from snncore.plugin import OPERATIONS, Request
 
 _BUILD = Path(__file__).parents[1] / "build"
 
@@ -52,45 +52,43 @@ class Worker:
         self.process.stdin.write(json.dumps(message).encode() + b"\n")
         self.process.stdin.flush()
 
-    def is_compiling(self) -> bool:
-        return self.process.poll() is None and not (self.folder / "ready").exists()
+    def wait_until_ready(self) -> None:
+        while self.process.poll() is None and not (self.folder / "ready").exists():
+            time.sleep(0.1)
 
-    def measure(self, patience: float) -> list[dict[str, Any]]:
+    def measure(self) -> list[dict[str, Any]]:
         if self.process.poll() is None:
             self._tell("go")
         if self.process.wait() == 0:
             rows: list[dict[str, Any]] = json.loads((self.folder / "rows.json").read_text())
             return rows
-        why = {"failed": f"its process exited with {self.process.returncode}"}
-        if self.names == [COMPILED] and self.process.returncode < 0:
-            why = {"skipped": f"it did not compile in {patience:.0f} s"}
-        return [{"name": n, "case": case} | why for n in self.names for case in self.cases]
+        why = f"its process exited with {self.process.returncode}"
+        return [{"name": n, "case": case, "failed": why} for n in self.names for case in self.cases]
 
 
-def tasks(with_peers: bool) -> Iterator[tuple[list[str], list[Case]]]:
+def tasks(with_peers: bool, compiled_steps: int) -> Iterator[tuple[list[str], list[Case]]]:
     yield [RELU, AUTO], workloads.ALL
     for name in [*BACKENDS, *(PEERS if with_peers else ())]:
         cases = list(CONTENDERS[name].cases)
-        # torch.compile takes a time that grows with T, so each T and dtype gets a process.
-        share = (lambda case: (case.shape[0], case.dtype)) if name == COMPILED else (lambda _: ())
-        for _, group in itertools.groupby(sorted(cases, key=share), share):
-            yield [name], list(group)
+        if name != COMPILED:
+            yield [name], cases
+            continue
+        # It unrolls the loop, in a time that grows with T. So each T and dtype gets a process.
+        for steps, dtype in sorted({(case.shape[0], case.dtype) for case in cases}):
+            if steps <= compiled_steps:
+                yield [name], [c for c in cases if (c.shape[0], c.dtype) == (steps, dtype)]
 
 
-def measure_all(with_peers: bool, patience: float) -> list[dict[str, Any]]:
+def stages(options: argparse.Namespace, auto: str | None) -> Iterator[tuple[str, list[Any]]]:
     with tempfile.TemporaryDirectory() as folder:
-        workers = [Worker(*task, folder) for task in tasks(with_peers)]
-        deadline = time.monotonic() + patience
-        while compiling := [worker for worker in workers if worker.is_compiling()]:
-            for worker in compiling:
-                if worker.names == [COMPILED] and time.monotonic() > deadline:
-                    worker.process.kill()
-            time.sleep(0.5)
-        rows = []
+        workers = [Worker(*t, folder) for t in tasks(not options.no_peers, options.compiled_steps)]
+        for worker in workers:
+            worker.wait_until_ready()
         for worker in workers:
             print(f"{time.strftime('%X')} timing {worker.names[-1]}", file=sys.stderr)
-            rows += worker.measure(patience)
-        return rows
+            yield "rows", worker.measure()
+    yield "first_calls", first_call.measure(["auto", *(name for name in BACKENDS if name != auto)])
+    yield "tilings", tilings.measure()
 
 
 def main() -> None:
@@ -98,25 +96,30 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("outputs"), help="default: outputs")
     parser.add_argument("--no-peers", action="store_true", help="time only snncore and a ReLU")
     parser.add_argument(
-        "--patience", type=float, default=110, help="seconds for torch.compile (default: 110)"
+        "--compiled-steps",
+        type=int,
+        default=16,
+        metavar="T",
+        help="the longest loop for torch.compile (default: 16; 128 takes minutes)",
     )
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and torch sees none")
     device = torch.device("cuda")
-    rows = measure_all(not options.no_peers, options.patience)
-    auto = snncore.explain(snncore.LIF(), torch.empty(1, 1, device=device)).backend
-    figures = {
+    figures: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "versions": versions("torch", "triton", "numba-cuda", "spikingjelly", "snntorch"),
-        "auto": auto,
+        "auto": choose(
+            Preference("auto", "backend"), Request(device, torch.float32, OPERATIONS)
+        ).name,
         "copy_bytes_per_us": measuring.copy_bytes_per_ms(device) / 1000,
-        "rows": rows,
-        "tilings": tilings.measure(),
-        "first_calls": first_call.measure(["auto", *(name for name in BACKENDS if name != auto)]),
+        **{stage: [] for stage in ("rows", "first_calls", "tilings")},
     }
+    torch.cuda.empty_cache()
     options.output.mkdir(parents=True, exist_ok=True)
-    (options.output / "gpu.json").write_text(json.dumps(figures))
+    for stage, rows in stages(options, figures["auto"]):
+        figures[stage] += rows
+        (options.output / "gpu.json").write_text(json.dumps(figures))
     report.publish(options.output / "gpu.json")
 
 

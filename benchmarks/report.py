@@ -110,8 +110,6 @@ def publish(path: Path) -> None:
     print()
     missed = []
     for (name, case), row in figures.rows.items():
-        if "skipped" in row:
-            print(f"Not timed: {name}, {case}: {row['skipped']}")
         if "failed" in row:
             missed.append(f"{name}, {case}: {row['failed']}")
     unmet = [target for target in targets(figures) if not target.is_met]

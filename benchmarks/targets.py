@@ -48,6 +48,8 @@ def targets(figures: Figures) -> Iterator[Target]:
         if case.variant:
             ratio = figures.get(AUTO, case) / figures.get(AUTO, case._replace(variant=""))
             yield Target(f"{case}, over contiguous", ratio, 1.05)
+    if not figures.run["first_calls"]:
+        yield Target("first call", math.nan, 3)
     for call in figures.run["first_calls"]:
         for cache, limit in {"cold": 3, "warm": 0.5}.items() if call["backend"] == "auto" else ():
             what = f"first call at T={call['steps']}, seconds with a {cache} cache"

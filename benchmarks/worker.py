@@ -4,7 +4,9 @@ It reads its task from standard input, compiles, and waits for another line befo
 workers can compile at once, and each then has the machine to itself.
 """
 
+import gc
 import json
+import os
 import statistics
 import sys
 import traceback
@@ -101,6 +103,8 @@ def main() -> None:
         except Exception:
             fail(case)
         torch.cuda.empty_cache()
+    gc.collect()
+    gc.freeze()  # Or each later collection would walk all that the compilers left.
     (folder / "ready").touch()
     input()
     measured = {}
@@ -122,3 +126,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # An orderly exit takes seconds, for which the next worker would wait.

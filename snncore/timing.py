@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-_BATCHES = 7
+_BATCHES = 5
 # Long enough to hide the wait at its end, and a clock that has yet to ramp up.
 _BATCH_SECONDS = 0.02
 

@@ -11,7 +11,7 @@ from snncore import cli, timing
 
 
 def test_median_after_warm_up(monkeypatch):
-    now, costs = [0.0], itertools.chain([30, 5], [0.003] * 20, [9], itertools.repeat(0.003))
+    now, costs = [0.0], itertools.chain([30, 5], [0.003] * 15, [9], itertools.repeat(0.003))
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
 
     def call():

@@ -21,6 +21,7 @@ def time_ms(fn: Callable[[], object], device: torch.device | str | int) -> float
     if not callable(fn):
         raise TypeError(f"fn must be a function, such as lambda: layer(x), but got {fn!r:.80}")
     device = available_device(device)
+    torch.empty(0, device=device)  # torch skips the wait for a device that it has not used yet.
 
     def wait() -> None:
         if device.type != "cpu":

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from snncore.backends.contract import Request
 from snncore.backends.formats import kept_dtype
+from snncore.backends.gradients import write_gradients
 from snncore.backends.launch import Launch, write_launch
 from snncore.backends.recipe import (
     Call,
-    Group,
     Recipe,
     backward_recipe,
     checkpoint_count,
@@ -79,45 +79,11 @@ def backward_pass(
     def make() -> Launch:
         recipe = backward_recipe(call, saved, saved[0].device, incoming, wanted)
         script, outputs = _write(call, recipe)
-        gradients = ["None"] * len(wanted)
         groups = gradient_groups(saved, wanted)
-        for group, variable, output in zip(groups, outputs, recipe.outputs, strict=True):
-            if group.is_summed:
-                each = output.geometry[0] if output.geometry else None
-                variable = _sum(script, variable, each, group)
-            if group.indices != (0,) and group.dtype != output.dtype:
-                variable += f".to({script.name(group.dtype)})"
-            parts = _split(script, variable, group) if output.stacked > 1 else [variable]
-            for index, part in zip(group.indices, parts, strict=True):
-                gradients[index] = part
-        return script.returning(gradients)
+        gradients = write_gradients(script, groups, outputs, recipe.outputs)
+        return script.returning(gradients.get(index, "None") for index in range(len(wanted)))
 
     return _cached(call, (*saved, *incoming), (tuple(wanted), len(saved)), make)
-
-
-def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Group) -> str:
-    """Sums gradients of the shape `each`, or partial sums if that is None, to the group's shape.
-
-    torch's sums use no atomics, so the same run gives the same bits.
-    """
-    stack = (len(group.indices),) if len(group.indices) > 1 else ()
-    sizes = (0,) if each is None else each
-    kept = ((1,) * len(sizes) + group.shape)[-len(sizes) :]
-    leading = max(len(sizes) - len(group.shape), 0)
-    axes = [i for i, size in enumerate(sizes) if size != kept[i] or i < leading]
-    keeps_axes = len(axes) > leading
-    summed = kept if keeps_axes else kept[leading:]
-    text = f"{variable}.sum({script.name(tuple(len(stack) + i for i in axes))}, {keeps_axes})"
-    return text if summed == group.shape else f"{text}.view({script.name(stack + group.shape)})"
-
-
-def _split(script: Script, stack: str, group: Group) -> list[str]:
-    """Unlike unbind, it gives each part its own version, so editing one does not mark the rest."""
-    count = len(group.indices)
-    sizes = script.name([group.shape[0] if group.shape else 1] * count)
-    joined = f"{stack}.flatten(0, 1)" if group.shape else stack
-    parts = script.unpack(f"{joined}.unsafe_split_with_sizes({sizes})", count)
-    return parts if group.shape else [f"{part}.view(())" for part in parts]
 
 
 def _write(call: Call, recipe: Recipe) -> tuple[Script, list[str]]:

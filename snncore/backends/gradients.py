@@ -1,0 +1,47 @@
+"""Takes a backward kernel's outputs to the shapes and dtypes of the tensors that they belong to."""
+
+from collections.abc import Sequence
+
+from snncore.backends.recipe import Group, Output
+from snncore.backends.script import Script
+
+
+def write_gradients(
+    script: Script, groups: Sequence[Group], variables: Sequence[str], outputs: Sequence[Output]
+) -> dict[int, str]:
+    """The expression for each gradient, by its tensor's place in the call."""
+    gradients: dict[int, str] = {}
+    for group, variable, output in zip(groups, variables, outputs, strict=True):
+        if group.is_summed:
+            each = output.geometry[0] if output.geometry else None
+            variable = _sum(script, variable, each, group)
+        if group.indices != (0,) and group.dtype != output.dtype:
+            variable += f".to({script.name(group.dtype)})"
+        parts = _split(script, variable, group) if output.stacked > 1 else [variable]
+        gradients.update(zip(group.indices, parts, strict=True))
+    return gradients
+
+
+def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Group) -> str:
+    """Sums gradients of the shape `each`, or partial sums if that is None, to the group's shape.
+
+    torch's sums use no atomics, so the same run gives the same bits.
+    """
+    stack = (len(group.indices),) if len(group.indices) > 1 else ()
+    sizes = (-1,) if each is None else each  # Their count is the kernel's choice.
+    kept = ((1,) * len(sizes) + group.shape)[-len(sizes) :]
+    leading = max(len(sizes) - len(group.shape), 0)
+    axes = [i for i, size in enumerate(sizes) if size != kept[i] or i < leading]
+    keeps_axes = len(axes) > leading
+    summed = kept if keeps_axes else kept[leading:]
+    text = f"{variable}.sum({script.name(tuple(len(stack) + i for i in axes))}, {keeps_axes})"
+    return text if summed == group.shape else f"{text}.view({script.name(stack + group.shape)})"
+
+
+def _split(script: Script, stack: str, group: Group) -> list[str]:
+    """Unlike unbind, it gives each part its own version, so editing one does not mark the rest."""
+    count = len(group.indices)
+    sizes = script.name([group.shape[0] if group.shape else 1] * count)
+    joined = f"{stack}.flatten(0, 1)" if group.shape else stack
+    parts = script.unpack(f"{joined}.unsafe_split_with_sizes({sizes})", count)
+    return parts if group.shape else [f"{part}.view(())" for part in parts]

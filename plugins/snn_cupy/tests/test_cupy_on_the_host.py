@@ -1,6 +1,7 @@
 """The conformance suite on the generated CUDA C, built for the CPU."""
 
 import ctypes
+import functools
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,12 +16,32 @@ from snncore.plugin import Backend, Kernel, Number, cached_kernel, raw_arguments
 HEADER = Path(__file__).with_name("host.h").read_text()
 # A vector access that is not aligned stops the process, as it would stop a GPU.
 CHECKS = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
-COMPILER = f"c++ -x c++ - -shared -fPIC -ffp-contract=off {CHECKS}"
+COMPILER = f"c++ -fPIC -ffp-contract=off {CHECKS}"
 
 
-def compile_library(text):
+@functools.cache
+def precompiled_header(folder):
+    """Parsing math.h would take two thirds of each compilation."""
+    header = folder / "host.h"
+    header.write_text(HEADER)
+    subprocess.run(
+        [*COMPILER.split(), "-x", "c++-header", header, "-o", f"{header}.gch"], check=True
+    )
+    return header
+
+
+def compile_library(text, folder):
+    command = [
+        *COMPILER.split(),
+        "-include",
+        precompiled_header(folder),
+        "-x",
+        "c++",
+        "-",
+        "-shared",
+    ]
     with tempfile.NamedTemporaryFile() as file:
-        subprocess.run([*COMPILER.split(), "-o", file.name], input=text, text=True, check=True)
+        subprocess.run([*command, "-o", file.name], input=text, text=True, check=True)
         return Path(file.name).read_bytes()
 
 
@@ -41,13 +62,14 @@ class HostBackend(Backend):
         kinds = ["double" if isinstance(a, Number) else "Address" for a in job.arguments]
         kinds += ["long"] * len(source.sizes)
         declared = ", ".join(map(" ".join, zip(kinds, source.parameters, strict=True)))
-        text = f"""{HEADER}{source.text}
+        text = f"""{source.text}
         extern "C" void launch(long blocks, {declared}) {{
             for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
                 for (threadIdx.x = 0; threadIdx.x < {writer.tiling.threads}; ++threadIdx.x)
                     {source.name}({", ".join(source.parameters)});
         }}"""
-        launch = cached_kernel(job, text, COMPILER, lambda: compile_library(text), self.load)
+        build = functools.partial(compile_library, text, self.folder)
+        launch = cached_kernel(job, text, (COMPILER, HEADER), build, self.load)
         launch.argtypes = [
             ctypes.c_double if k == "double" else ctypes.c_long for k in ["", *kinds]
         ]

@@ -23,9 +23,8 @@ from contenders import AUTO, BACKENDS, COMPILED, CONTENDERS, PEERS, RELU
 from tables import versions
 from workloads import Case
 
+import snncore
 from snncore import measuring
-from snncore.backends.selection import Preference, choose
-from snncore.plugin import OPERATIONS, Request
 
 _BUILD = Path(__file__).parents[1] / "build"
 
@@ -109,9 +108,7 @@ def main() -> None:
     figures: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "versions": versions("torch", "triton", "numba-cuda", "spikingjelly", "snntorch"),
-        "auto": choose(
-            Preference("auto", "backend"), Request(device, torch.float32, OPERATIONS)
-        ).name,
+        "auto": snncore.explain(snncore.LIF(), torch.empty(1, 1, device=device)).backend,
         "copy_bytes_per_us": measuring.copy_bytes_per_ms(device) / 1000,
         **{stage: [] for stage in ("rows", "first_calls", "tilings")},
     }

@@ -19,7 +19,7 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def inert_results(step: StepGraph, input_dtype: torch.dtype, final_state: bool) -> list[bool]:
+def _inert_results(step: StepGraph, input_dtype: torch.dtype, final_state: bool) -> list[bool]:
     """For each of a call's results, whether its dtype rules out a gradient."""
     dtypes = Dtypes.of(step.formats, input_dtype)
     stored = [dtypes.spikes, *[dtypes.traces] * len(step.traces)]
@@ -31,7 +31,7 @@ class Route:
     """A call whose forward kernel is chosen. It serves any tensors like those it was made for."""
 
     def __init__(self, call: Call, tensors: Sequence[Tensor], final_state: bool) -> None:
-        inert = inert_results(call.program.step, call.dtype, final_state)
+        inert = _inert_results(call.program.step, call.dtype, final_state)
         # A forward-mode tangent must reach the Function, which refuses it, and not vanish.
         training = (needs_gradient(tensors) or forward_ad._current_level >= 0) and not all(inert)
         self.call = call

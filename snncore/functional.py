@@ -16,6 +16,7 @@ from snncore.backends.reference import ReferenceBackend
 from snncore.checks import check_input, check_operand, fits
 from snncore.ops import scan_forward
 from snncore.precision import Precision, check_precision, format_names
+from snncore.program.program import Program
 from snncore.program.trace import Step
 from snncore.reference import scan_emulated, scan_in_python
 from snncore.values import Value, as_operand
@@ -158,14 +159,6 @@ def _is_watched(tensors: Sequence[Tensor]) -> bool:
     return is_traced or not PLAIN_TYPES.issuperset(map(type, tensors))
 
 
-def explain_call(
-    step: Step,
-    x: Tensor,
-    params: Mapping[str, Any],
-    backend: str | None,
-    precision: Precision | None,
-) -> selection.Choice:
-    formats = format_names(precision, x.dtype)
-    program = binding.program_for(step, binding.split(params, []), (), formats)
+def explain_call(program: Program, x: Tensor, backend: str | None) -> selection.Choice:
     preference = selection.Preference.resolve(selection.preference_in_code(backend))
     return selection.explain_request(preference, Request(x.device, x.dtype, program.operations))

@@ -10,15 +10,8 @@ from snncore.backends.recipe import Call, backward_recipe, checkpoint_count, for
 from snncore.backends.selection import Preference
 from snncore.checks import check_input
 from snncore.functional import sort_operands
-from snncore.modules import Neuron
+from snncore.modules import Neuron, program_of
 from snncore.ops import new_checkpoints, new_copies, new_series
-from snncore.precision import format_names
-from snncore.program.program import Program
-
-
-def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:
-    formats = format_names(layer._precision, input_dtype)
-    return binding.program_for(layer._step, binding.split(layer.params, []), (), formats)
 
 
 def training_jobs(layer: Neuron, x: Tensor, device: torch.device) -> tuple[Job, Job]:

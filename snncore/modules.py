@@ -21,7 +21,8 @@ from snncore.functional import (
     record_names,
     run,
 )
-from snncore.precision import Precision, check_precision
+from snncore.precision import Precision, check_precision, format_names
+from snncore.program.program import Program
 from snncore.program.trace import Step, name_of
 from snncore.shortcut import Shortcuts
 from snncore.spike import Surrogate
@@ -322,9 +323,14 @@ def reset(model: nn.Module) -> None:
             module.reset()
 
 
+def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:
+    formats = format_names(layer._precision, input_dtype)
+    return binding.program_for(layer._step, binding.split(layer.params, []), (), formats)
+
+
 def explain(layer: Neuron, x: Tensor) -> selection.Choice:
     """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`."""
     if not isinstance(layer, Neuron):
         raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
     check_input(x, time_axis=int(layer.batch_first))
-    return explain_call(layer._step, x, layer.params, layer.backend, layer._precision)
+    return explain_call(program_of(layer, x.dtype), x, layer.backend)

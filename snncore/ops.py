@@ -36,6 +36,14 @@ def new_copies(program: Program, x: Tensor) -> list[Tensor]:
     return [new_series(x, x.shape[0], dtype)] if dtype else []
 
 
+def _call(
+    text: str, backend: str | None, kinds: str, numbers: Sequence[float], dtype: torch.dtype
+) -> Call:
+    return Call(
+        Program.load(text), Preference.resolve(backend), kinds, [*map(float, numbers)], dtype
+    )
+
+
 @torch.library.custom_op("snncore::scan_forward", mutates_args=())
 def _forward(
     text: str,
@@ -50,9 +58,7 @@ def _forward(
     # A loaded program reaches the kernels through here alone, with whatever input it is given.
     x, *operands = tensors
     check_input(x)
-    call = Call(
-        Program.load(text), Preference.resolve(backend), kinds, [*map(float, numbers)], x.dtype
-    )
+    call = _call(text, backend, kinds, numbers, x.dtype)
     for name, operand in zip(call.names("t"), operands, strict=True):
         check_operand(name, operand, x)
     results, checkpoints, kept = run_forward(
@@ -94,10 +100,7 @@ def _backward(
     input_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """The wanted gradients alone. `input_dtype` is given if `saved` starts with a copy of `x`."""
-    dtype = input_dtype or saved[0].dtype
-    call = Call(
-        Program.load(text), Preference.resolve(backend), kinds, [*map(float, numbers)], dtype
-    )
+    call = _call(text, backend, kinds, numbers, input_dtype or saved[0].dtype)
     tensors, checkpoints = saved[: len(wanted)], saved[len(wanted) :]
     if not checkpoint_count(tensors[0].shape[0]):
         checkpoints = []

@@ -10,11 +10,10 @@ from torch import Tensor
 
 import snncore
 from snncore import measuring
-from snncore.autograd import inert_results
 from snncore.backends.discovery import describe, installed
+from snncore.backends.formats import carries_gradient
 from snncore.backends.selection import Preference, check_preference
 from snncore.cli import layers
-from snncore.jobs import program_of
 from snncore.timing import available_device
 
 _Row = dict[str, Any]
@@ -34,7 +33,8 @@ def run(options: argparse.Namespace) -> int:
     device = available_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     like, is_training = layers.meta_input(options), not options.inference
     layer = layers.make_layer(options.neuron or "LIF", options).to(device)
-    if is_training and all(inert_results(program_of(layer, like.dtype).step, like.dtype, False)):
+    spikes = (layer._precision or snncore.Precision()).spikes or like.dtype
+    if is_training and not carries_gradient(spikes):
         raise ValueError("spikes of that dtype carry no gradient. Add --inference.")
     speed = measuring.copy_bytes_per_ms(device)
     try:

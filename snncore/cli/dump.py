@@ -9,7 +9,8 @@ from snncore.backends.discovery import missing_formats
 from snncore.backends.selection import find
 from snncore.cli import layers
 from snncore.errors import BackendError
-from snncore.jobs import program_of, training_jobs
+from snncore.jobs import training_jobs
+from snncore.modules import program_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

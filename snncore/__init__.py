@@ -1,9 +1,15 @@
 """Fused spiking-neuron kernels for PyTorch, generated from one step function."""
 
+import torch as _torch
+
 from snncore import registry, surrogate
 from snncore.backends.selection import available_backends, use_backend
 from snncore.errors import BackendError, SnnError, TraceError
 from snncore.functional import Result, scan
+from snncore.fusion.norm_neuron import NormNeuron
+from snncore.fusion.optimize import optimize
+from snncore.memory.packing import PackedSpikes, pack, unpack
+from snncore.memory.saved import packed_spikes
 from snncore.modules import Neuron, explain, reset
 from snncore.neurons import (
     EIF,
@@ -21,7 +27,7 @@ from snncore.precision import Precision
 from snncore.spike import Surrogate
 from snncore.timing import time_ms
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "EIF",
     "IF",
@@ -34,6 +40,8 @@ __all__ = [
     "Izhikevich",
     "LeakyIntegrator",
     "Neuron",
+    "NormNeuron",
+    "PackedSpikes",
     "Precision",
     "Result",
     "SnnError",
@@ -42,11 +50,15 @@ __all__ = [
     "TraceError",
     "available_backends",
     "explain",
+    "optimize",
+    "pack",
+    "packed_spikes",
     "registry",
     "reset",
     "scan",
     "surrogate",
     "time_ms",
+    "unpack",
     "use_backend",
 ]
 
@@ -54,3 +66,5 @@ __all__ = [
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__
+optimize.__module__ = __name__  # An optimized model is unpickled through it.
+_torch.serialization.add_safe_globals([PackedSpikes])

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from snncore.backends.contract import BITS, Backend, Request
 from snncore.backends.formats import Dtypes, carries_gradient
 from snncore.backends.launch import Launch
+from snncore.backends.layout import Layout
 from snncore.backends.passes import backward_pass, forward_pass, geometry_reader
 from snncore.backends.recipe import Call
+from snncore.backends.selection import choose
 from snncore.errors import SnnError
+from snncore.memory import origin
 from snncore.program.graph import StepGraph
 
 
@@ -34,6 +38,10 @@ class Route:
         inert = _inert_results(call.program.step, call.dtype, final_state)
         # A forward-mode tangent must reach the Function, which refuses it, and not vanish.
         training = (needs_gradient(tensors) or forward_ad._current_level >= 0) and not all(inert)
+        self.marks = call.program.is_binary and origin.tracking() is not None
+        if self.marks and _can_write_bits(call, tensors[0]):
+            call = call._replace(with_bits=True)
+            inert.append(True)
         self.call = call
         self.numbers = call.numbers
         self.launch, self.keeps = forward_pass(
@@ -49,7 +57,30 @@ class Route:
         results: Sequence[Tensor] = (
             self._apply(*tensors, self) if self._apply else self.launch(tensors, self.numbers)[1]
         )
-        return results[1:] if self.keeps else results
+        if self.keeps:
+            results = results[1:]
+        if self.call.with_bits:
+            *results, bits = results
+            origin.mark(results[0], bits)
+        elif self.marks:
+            origin.mark(results[0])
+        return results
+
+    def backward(
+        self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> Launch:
+        return backward_pass(self.call, saved, incoming, wanted)
+
+
+def chosen_backend(call: Call, device: torch.device) -> Backend:
+    return choose(call.preference, Request(device, call.dtype, call.program.operations))
+
+
+def _can_write_bits(call: Call, x: Tensor) -> bool:
+    is_wanted = origin.tracking() == "bits" and not call.program.step.formats.spikes
+    return (
+        is_wanted and Layout(x).row % 8 == 0 and BITS in chosen_backend(call, x.device).operations
+    )
 
 
 def saved_tensors(ctx: Any) -> tuple[Any, ...]:
@@ -94,19 +125,26 @@ class _Scan(torch.autograd.Function):
         route, saved = ctx.route, saved_tensors(ctx)
         if route.keeps:
             incoming = incoming[1:]
+        if route.call.with_bits:
+            incoming = incoming[:-1]
         # Saved-tensor hooks may give back another layout, so the saved tensors count too.
         tensors = saved + incoming
         key = geometry_reader(len(tensors))(tensors)
         launch = route.backwards.get(key)
         if launch is None:
-            launch = backward_pass(route.call, saved, incoming, ctx.needs_input_grad[:-1])
+            launch = route.backward(saved, incoming, ctx.needs_input_grad[:-1])
             route.backwards[key] = launch
-        if torch.is_grad_enabled():
-            return *_LastDerivative.apply(launch, route.numbers, *tensors), None
-        return *launch(tensors, route.numbers), None
+        return *last_derivative(launch, tensors, route.numbers), None
 
 
 _apply_directly = super(torch.autograd.Function, _Scan).apply
+
+
+def last_derivative(launch: Launch, tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:
+    """Runs a backward pass that autograd cannot follow."""
+    if torch.is_grad_enabled():
+        return _LastDerivative.apply(launch, numbers, *tensors)
+    return launch(tensors, numbers)
 
 
 class _LastDerivative(torch.autograd.Function):

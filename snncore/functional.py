@@ -1,5 +1,6 @@
 """`scan`, and the road that every call takes to its backend."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from snncore.backends.passes import PLAIN_TYPES
 from snncore.backends.recipe import Call
 from snncore.backends.reference import ReferenceBackend
 from snncore.checks import check_input, check_operand, fits
+from snncore.memory import origin
+from snncore.normalization import Normalization, NormRoute, NotFused, why_in_turn
 from snncore.ops import scan_forward
 from snncore.precision import Precision, check_precision, format_names
 from snncore.program.program import Program
@@ -110,10 +113,12 @@ def run(
     *,
     final_state: bool,
     on_route: Callable[[Route], None] | None = None,
+    norm: Normalization | None = None,
 ) -> Result:
     """`x` is checked, and `params` and `state` are complete and in the step's order.
 
-    `on_route` is told if the call goes straight to a kernel.
+    `on_route` is told if the call goes straight to a kernel. With a `norm`, which the kernel
+    applies to `x`, a call that does not raises `NotFused`.
     """
     if x.dim() == 1:  # A lone neuron gets an axis, so that a parameter of shape [1] fits it.
         spikes, *named = run(
@@ -139,6 +144,11 @@ def run(
     program = binding.program_for(step, structure, record, names)
     preference, formats = selection.Preference.resolve(backend), program.step.formats
     chosen = selection.choose(preference, Request(x.device, x.dtype, program.operations))
+    call = Call(program, preference, kinds, numbers, x.dtype)
+    if norm is not None:
+        if _is_watched(tensors) or why_in_turn(chosen, x.dtype, precision):
+            raise NotFused
+        tensors += norm.vectors
     if type(chosen) is ReferenceBackend and (formats.forward or formats.backward):
         results = scan_emulated(program.step, x, operands, final_state)
     elif type(chosen) is ReferenceBackend:
@@ -146,10 +156,13 @@ def run(
     elif _is_watched(tensors):
         results = through_op(program.text)
     else:
-        route = Route(Call(program, preference, kinds, numbers, x.dtype), tensors, final_state)
+        make = functools.partial(NormRoute, norm=norm) if norm else Route
+        route = make(call, tensors, final_state)
         if on_route:
             on_route(route)
-        results = route.run(tensors)
+        return name_results(route.run(tensors), record, state)
+    if program.is_binary and origin.tracking():
+        origin.mark(results[0])
     return name_results(results, record, state)
 
 
@@ -160,5 +173,5 @@ def _is_watched(tensors: Sequence[Tensor]) -> bool:
 
 
 def explain_call(program: Program, x: Tensor, backend: str | None) -> selection.Choice:
-    preference = selection.Preference.resolve(selection.preference_in_code(backend))
+    preference = selection.Preference.current(backend)
     return selection.explain_request(preference, Request(x.device, x.dtype, program.operations))

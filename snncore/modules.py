@@ -1,5 +1,6 @@
 """`Neuron`, the nn.Module around a step function."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -21,6 +22,8 @@ from snncore.functional import (
     record_names,
     run,
 )
+from snncore.host import current_host
+from snncore.normalization import Normalization
 from snncore.precision import Precision, check_precision, format_names
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of
@@ -30,6 +33,7 @@ from snncore.values import Value, as_operand, check_value
 
 _PICKLE_VERSION = 2  # It adds "precision". A neuron that has none is still written as version 1.
 _INITIAL_PREFIX = "initial_"
+_has_mode = torch._C._is_torch_function_mode_enabled
 _OPTIONS = ("stateful", "batch_first", "backend")
 
 
@@ -111,14 +115,19 @@ class Neuron(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the spikes, with the shape, dtype and layout of `x`."""
+        if not is_compiling() and _has_mode() and (host := current_host()):
+            return host.call_neuron(self, self._forward, x)
+        return self._forward(x, None)
+
+    def _forward(self, x: Tensor, norm: Normalization | None) -> Tensor:
         stateful = self.stateful
         if not is_compiling() and (shortcuts := self._shortcuts):
             state = self._with_carried(None) if stateful else None
-            if results := shortcuts.run(self, x, state, () if stateful else None):
+            if results := shortcuts.run(self, x, state, () if stateful else None, norm):
                 if stateful:
                     vars(self)["_carried"] = dict(zip(self._initial, results[1:], strict=True))
                 return results[0]
-        return self._run(x, None, (), final_state=stateful).spikes
+        return self._run(x, None, (), norm, final_state=stateful).spikes
 
     def scan(
         self, x: Tensor, state: Mapping[str, Value] | None = None, record: Iterable[str] = ()
@@ -128,11 +137,22 @@ class Neuron(nn.Module):
         What `state` leaves out comes from the carried state if there is one, else from `initial`.
         """
         state, record = binding.as_mapping("state", state), record_names(record)
+        if not is_compiling() and _has_mode() and (host := current_host()):
+            return host.call_neuron(self, functools.partial(self._scan, state, record), x)
+        return self._scan(state, record, x, None)
+
+    def _scan(
+        self,
+        state: Mapping[str, Value],
+        record: tuple[str, ...],
+        x: Tensor,
+        norm: Normalization | None,
+    ) -> Result:
         if not is_compiling() and (shortcuts := self._shortcuts):
             given = self._with_carried(state) if self.stateful else state
-            if results := shortcuts.run(self, x, given, record):
+            if results := shortcuts.run(self, x, given, record, norm):
                 return self._carry(name_results(results, record, self._initial))
-        return self._run(x, state, record, final_state=True)
+        return self._run(x, state, record, norm, final_state=True)
 
     def reset(self) -> None:
         """Forget the carried state, so that the next call starts from `initial`."""
@@ -147,6 +167,7 @@ class Neuron(nn.Module):
         x: Tensor,
         state: Mapping[str, Value] | None,
         record: tuple[str, ...],
+        norm: Normalization | None,
         final_state: bool,
     ) -> Result:
         check_input(x, time_axis=int(self.batch_first))
@@ -161,7 +182,7 @@ class Neuron(nn.Module):
             if self.stateful and any(shape != inputs.shape[1:] for shape in shapes):
                 return
             shortcuts = self._shortcuts = self._shortcuts or Shortcuts(self.batch_first)
-            shortcuts.add(self, x, state, record if final_state else None, route)
+            shortcuts.add(self, x, state, record if final_state else None, norm, route)
 
         result = run(
             self._step,
@@ -173,6 +194,7 @@ class Neuron(nn.Module):
             self._precision,
             final_state=final_state,
             on_route=add_shortcut,
+            norm=norm,
         )
         if self.batch_first:
             traces = {name: trace.transpose(0, 1) for name, trace in result.traces.items()}

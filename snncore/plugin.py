@@ -2,9 +2,12 @@
 
 from snncore.backends.contract import (
     API_VERSION,
+    BITS,
     CONVERSIONS,
+    FOLD,
     OPERATIONS,
     Backend,
+    Bits,
     Job,
     Kernel,
     Number,
@@ -14,8 +17,9 @@ from snncore.backends.contract import (
     hookimpl,
 )
 from snncore.backends.formats import narrow
+from snncore.backends.tasks import MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
 from snncore.codegen.cache import cached_kernel
-from snncore.codegen.cuda import Cubin, cuda_launcher
+from snncore.codegen.cuda import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.codegen.divisors import with_inverted_divisors
 from snncore.codegen.gpu import architecture, current_stream, gpu_problems, raw_arguments
 from snncore.codegen.gpu_writer import GpuWriter
@@ -27,17 +31,25 @@ from snncore.program.plan import CHUNK, Block, Plan, Statement
 
 __all__ = [
     "API_VERSION",
+    "BITS",
     "CHUNK",
     "CONVERSIONS",
+    "FOLD",
     "OPERATIONS",
     "Backend",
+    "Bits",
     "Block",
     "Cubin",
     "GpuWriter",
+    "Grid",
     "Job",
     "Kernel",
     "KernelWriter",
+    "MaxPool",
+    "MaxUnpool",
+    "Moments",
     "Number",
+    "Pack",
     "Plan",
     "Printer",
     "Request",
@@ -45,10 +57,13 @@ __all__ = [
     "Source",
     "Spread",
     "Statement",
+    "Task",
     "Tiling",
+    "Unpack",
     "architecture",
     "cached_kernel",
     "cuda_launcher",
+    "cuda_task_launcher",
     "current_stream",
     "gpu_problems",
     "hookimpl",

@@ -16,6 +16,8 @@ from snncore.autograd import Route
 from snncore.backends.passes import GEOMETRY, PLAIN_TYPES
 from snncore.backends.script import Script
 from snncore.backends.selection import ambient_preference
+from snncore.memory import origin
+from snncore.normalization import Normalization
 from snncore.spike import Surrogate
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ _MAX_ROUTES = 256
 _SURROUNDINGS = (
     ambient_preference,
     torch.is_grad_enabled,
+    origin.tracking,
     torch._C._is_tracing,
     torch._C._are_functorch_transforms_active,
     torch._C._len_torch_dispatch_stack,
@@ -42,7 +45,12 @@ class Shortcuts:
         self._kinds: dict[Hashable, tuple[_Describe, dict[Hashable, Route]]] = {}
 
     def run(
-        self, layer: "Neuron", x: Tensor, state: Mapping[str, Any] | None, record: Hashable
+        self,
+        layer: "Neuron",
+        x: Tensor,
+        state: Mapping[str, Any] | None,
+        record: Hashable,
+        norm: Normalization | None,
     ) -> Sequence[Tensor] | None:
         """The results, or None if this call must go the long way.
 
@@ -51,9 +59,11 @@ class Shortcuts:
         try:
             describe, routes = self._kinds[(record, *(state or ()))]
             tensors, key = describe(layer, x, state)
-            route = routes[key]
+            route = routes[key if norm is None else (key, norm.key)]
         except (KeyError, RuntimeError, TypeError):  # The long way explains a sparse tensor.
             return None
+        if norm is not None:
+            tensors += norm.vectors
         if not self._batch_first:
             return route.run(tensors)
         results = route.run([x.transpose(0, 1), *tensors[1:]])
@@ -66,6 +76,7 @@ class Shortcuts:
         x: Tensor,
         state: Mapping[str, Any] | None,
         record: Hashable,
+        norm: Normalization | None,
         route: Route,
     ) -> None:
         kind = (record, *(state or ()))
@@ -74,10 +85,13 @@ class Shortcuts:
         describe, routes = self._kinds[kind]
         tensors, key = describe(layer, x, state)
         # A surrogate's tensors are not gathered, so a call that has one goes the long way.
-        if tensors and len(tensors) == 1 + route.call.kinds.count("t"):
+        if (
+            tensors
+            and len(tensors + (norm.vectors if norm else ())) == route.call.kinds.count("t") + 1
+        ):
             if len(routes) >= _MAX_ROUTES:
                 routes.clear()
-            routes[key] = route
+            routes[key if norm is None else (key, norm.key)] = route
 
 
 def _write_describe(layer: "Neuron", given: list[str]) -> _Describe:

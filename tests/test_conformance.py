@@ -4,9 +4,10 @@ from snncore import testing
 
 CASES = testing.cases()
 FORMAT_CASES = testing.cases(precision=True)[len(CASES) :]
+TASK_CASES = testing.cases(tasks=True)[len(CASES) :]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES + TASK_CASES, ids=lambda case: case.name)
 def test_case(backend, device, case):
     case.run(backend, device)
 
@@ -18,4 +19,5 @@ def test_format(name, device, case):
 
 
 def test_names_are_unique():
-    assert len({case.name for case in CASES + FORMAT_CASES}) == len(CASES + FORMAT_CASES)
+    cases = CASES + FORMAT_CASES + TASK_CASES
+    assert len({case.name for case in cases}) == len(cases)

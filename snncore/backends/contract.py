@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pluggy
 import torch
 
+from snncore.backends.tasks import Task
 from snncore.program.graph import FORMATS, KERNEL_OPS
 from snncore.program.plan import Plan
 
@@ -16,6 +17,8 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 OPERATIONS = frozenset(KERNEL_OPS)
 # Optional operations, for `Precision`. A backend that lists one can also load and store its dtype.
 CONVERSIONS: dict[str, torch.dtype] = {f"to_{name}": getattr(torch, name) for name in FORMATS}
+# Optional operations, which let jobs have a `Bits` among their writes, and a `period`.
+BITS, FOLD = "bits", "fold"
 
 hookimpl = pluggy.HookimplMarker("snncore")
 
@@ -62,6 +65,13 @@ class Series(NamedTuple):
     neuron_stride: int  # 1, or 0 where a whole row shares an element.
 
 
+class Bits(Series):
+    """The plan's `y` at one bit each, where it is not 0. Offsets and strides count bits.
+
+    The first is a byte's lowest. A row's length is a multiple of 8.
+    """
+
+
 Argument = Number | Spread | Series
 
 
@@ -82,6 +92,8 @@ class Job:
     writes: tuple[Series, ...]  # Written after each step.
     # Written after `finish`, for each neuron. Where `length` is 1, see `Kernel.sum_width`.
     results: tuple[Spread, ...]
+    # If set, entry `n` of a result of this length is the sum over the neurons `n + k * period`.
+    period: int | None = None
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -138,6 +150,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def build(self, job: Job) -> Kernel:
         """Called once for each job. Jobs that share a plan should share compiled code."""
+
+    def build_task(self, task: Task) -> Callable[..., object] | None:
+        """The kernel for a task whose `operation` is in `operations`. None leaves it to torch."""
+        return None
 
     def source(self, job: Job) -> str | None:
         """The source that `build` would compile, if any, for `snncore dump`. It needs no device."""

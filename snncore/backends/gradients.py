@@ -1,5 +1,6 @@
 """Takes a backward kernel's outputs to the shapes and dtypes of the tensors that they belong to."""
 
+import math
 from collections.abc import Sequence
 
 from snncore.backends.recipe import Group, Output
@@ -12,7 +13,9 @@ def write_gradients(
     """The expression for each gradient, by its tensor's place in the call."""
     gradients: dict[int, str] = {}
     for group, variable, output in zip(groups, variables, outputs, strict=True):
-        if group.is_summed:
+        if group.is_summed and output.is_folded:
+            variable = _sum_folded(script, variable, group)
+        elif group.is_summed:
             each = output.geometry[0] if output.geometry else None
             variable = _sum(script, variable, each, group)
         if group.indices != (0,) and group.dtype != output.dtype:
@@ -36,6 +39,12 @@ def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Gro
     summed = kept if keeps_axes else kept[leading:]
     text = f"{variable}.sum({script.name(tuple(len(stack) + i for i in axes))}, {keeps_axes})"
     return text if summed == group.shape else f"{text}.view({script.name(stack + group.shape)})"
+
+
+def _sum_folded(script: Script, variable: str, group: Group) -> str:
+    stack = (len(group.indices),) if len(group.indices) > 1 else ()
+    axes = (-3, -2, -1) if math.prod(group.shape) == 1 else (-3, -1)
+    return f"{variable}.sum({script.name(axes)}).view({script.name(stack + group.shape)})"
 
 
 def _split(script: Script, stack: str, group: Group) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends import selection
-from snncore.backends.contract import Job, Kernel, Number, Request
+from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Number, Request
 from snncore.backends.discovery import describe
 from snncore.backends.recipe import Output, Recipe
 from snncore.backends.script import Script
@@ -75,7 +75,10 @@ def _build(job: Job, preference: Preference, request: Request) -> Kernel:
         return Kernel(lambda *_: None)
     failures: dict[str, list[str]] = {}
     cause = None
+    optional = {FOLD} if job.period else {BITS for write in job.writes if isinstance(write, Bits)}
     for backend in selection.accepting(preference, request):
+        if not optional.issubset(backend.operations):
+            continue
         try:
             with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
                 kernel = backend.build(job)

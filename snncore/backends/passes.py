@@ -35,7 +35,8 @@ GEOMETRY = (
 class Forward(NamedTuple):
     """`launch` returns the checkpoints, and a tuple of the results.
 
-    Those are a copy of `x` if it `keeps` one, the output, the traces, and any final states.
+    Those are a copy of `x` if it `keeps` one, the output, the traces, any final states, and
+    any bits.
     """
 
     launch: Launch
@@ -97,7 +98,8 @@ def _cached(
     x, passes = tensors[0], call.program.passes
     assert x is not None
     geometry = geometry_reader(len(tensors))(tensors)
-    key = (call.preference, call.kinds, call.dtype, x.device, options, geometry)
+    settings = (call.preference, call.kinds, call.dtype, call.with_bits, call.folded)
+    key = (settings, x.device, options, geometry)
     found: _T | None = passes.get(key)
     if found is None:
         if len(passes) >= _MAX_PASSES:

@@ -1,5 +1,6 @@
 """Describes a pass as a job, with the way from a call's values to its kernel's arguments."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from snncore.backends.contract import Job, Number, Series, Spread, arithmetic_dtype
+from snncore.backends.contract import Bits, Job, Number, Series, Spread, arithmetic_dtype
 from snncore.backends.formats import Dtypes, kept_dtype
 from snncore.backends.layout import Layout
 from snncore.backends.selection import Preference
@@ -19,7 +20,11 @@ from snncore.program.plan import CHUNK, Plan
 from snncore.program.program import Program
 
 # "each" has a value for each neuron, and "sum" has partial sums over all of them.
-_Kind = Literal["series", "checkpoint", "each", "sum"]
+# "folded" has partial sums as `[rows, length, repeat]`, for a tensor that is spread like that.
+_Kind = Literal["series", "checkpoint", "bits", "each", "sum", "folded"]
+# Folding leaves enough neurons side by side to fill a GPU. More folds than these would save little
+# traffic, and leave the last blocks running alone.
+_MIN_PERIOD, _MAX_FOLDS = 1 << 18, 32
 Copy = Callable[[Tensor], Tensor]
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -35,6 +40,8 @@ class Call(NamedTuple):
     kinds: str  # For each operand, "t" if it is a tensor and "n" if it is a number.
     numbers: Sequence[float]
     dtype: torch.dtype  # Of the input. Backward may get a narrower copy in its place.
+    with_bits: bool = False  # Forward also writes the output packed, as its last result.
+    folded: tuple[int, ...] | None = None  # The kernel sums most of a gradient of this shape.
 
     def names(self, kind: str) -> list[str]:
         operands = zip(self.program.step.operands, self.kinds, strict=True)
@@ -47,6 +54,7 @@ class Output(NamedTuple):
     geometry: Geometry | None  # Its shape and strides. The kernel decides those of a sum.
     dtype: torch.dtype
     stacked: int
+    is_folded: bool = False
 
 
 class Recipe(NamedTuple):
@@ -99,6 +107,7 @@ def forward_recipe(
         _Wanted(step.series[:1], "series", dtypes.spikes),
         *(_Wanted([name], "series", dtypes.traces) for name in step.series[1:]),
         *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states if final_state),
+        *([_Wanted(["b"], "bits", torch.uint8)] if call.with_bits else []),
     ]
     names = ("x", *call.names("t"), *call.names("n"))
     given = dict(zip(names, (*tensors, *call.numbers), strict=True))
@@ -118,17 +127,30 @@ def backward_recipe(
     results = [f"d{name}" for name in step.series + step.final_states][: len(incoming)]
     values = (*saved, *incoming, *call.numbers)
     given: dict[str, Any] = dict(zip(sources + results + call.names("n"), values, strict=True))
-    outputs = []
-    for group in gradient_groups(saved, wanted):
+    groups, outputs = gradient_groups(saved, wanted), []
+    foldable = [saved[g.indices[0]] for g in groups if g.is_summed and g.shape == call.folded]
+    fold = _fold(Layout(saved[0]), foldable[0]) if foldable else None
+    for group in groups:
         names = [f"d{sources[index]}" for index in group.indices]
-        kind: _Kind = "sum" if math.prod(group.shape) == 1 else "each"
+        kind: _Kind = "folded" if fold and group.shape == call.folded else "each"
+        kind = "sum" if math.prod(group.shape) == 1 else kind
         outputs.append(
             _Wanted(names, "series", call.dtype) if names == ["dx"] else _Wanted(names, kind, dtype)
         )
     arriving = tuple(name for name in results if given[name] is not None)
     leaving = tuple(sorted(name for output in outputs for name in output.names))
     plan = call.program.backward_plan(_target(device, call), arriving, leaving)
-    return _recipe(plan, device, dtype, given, outputs)
+    return _recipe(plan, device, dtype, given, outputs, fold)
+
+
+def _fold(layout: Layout, tensor: Tensor) -> tuple[int, int, int] | None:
+    """The shape of the partial sums of its gradient, if those are fewer than the neurons."""
+    spread = layout.as_spread("", tensor)
+    if spread is None or spread.length == 1:
+        return None
+    unit = spread.length * spread.repeat
+    rows = -(-max(_MIN_PERIOD, layout.neurons // _MAX_FOLDS) // unit)
+    return (rows, spread.length, spread.repeat) if rows * unit < layout.neurons else None
 
 
 def _target(device: torch.device, call: Call) -> Target:
@@ -141,9 +163,10 @@ def _recipe(
     dtype: torch.dtype,
     given: Mapping[str, Any],
     wanted: Sequence[_Wanted],
+    fold: tuple[int, int, int] | None = None,
 ) -> Recipe:
     x = given["x"]
-    layout = Layout(x)
+    layout, period = Layout(x), math.prod(fold) if fold else None
     inputs: list[tuple[int, Copy | None]] = []
 
     def take(name: str, *, timed: bool) -> Any:
@@ -176,12 +199,18 @@ def _recipe(
             series = layout.new_series(names[0], stored, steps)
             (writes if kind == "series" else checkpoints).append(series)
             geometry = layout.series_geometry(steps)
+        elif kind == "bits":
+            writes.append(Bits(*layout.new_series(names[0], stored, len(x))))
+            geometry = (x.numel() // 8,), (1,)
+        elif fold and period and kind != "each":
+            results += [Spread(name, stored, True, 1, period) for name in names]
+            geometry = fold, (fold[1] * fold[2], fold[2], 1)
         else:
             length = 1 if kind == "sum" else layout.neurons
             results += [Spread(name, stored, True, 1, length) for name in names]
             geometry = None if kind == "sum" else layout.step_geometry()
-        outputs.append(Output(geometry, stored, len(names)))
+        outputs.append(Output(geometry, stored, len(names), bool(fold) and kind != "each"))
 
     arguments: Any = map(tuple, (constants, reads, checkpoints, writes, results))
     job = Job(plan, device, dtype, len(x), layout.neurons, layout.row, *arguments)
-    return Recipe(job, inputs, outputs)
+    return Recipe(dataclasses.replace(job, period=period), inputs, outputs)

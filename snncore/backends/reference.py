@@ -14,10 +14,13 @@ from torch import Tensor
 
 from snncore.backends.contract import (
     API_VERSION,
+    BITS,
     CONVERSIONS,
+    FOLD,
     OPERATIONS,
     Argument,
     Backend,
+    Bits,
     Job,
     Kernel,
     Number,
@@ -25,6 +28,7 @@ from snncore.backends.contract import (
     hookimpl,
 )
 from snncore.backends.formats import narrow, round_to
+from snncore.backends.torch_tasks import to_bits
 from snncore.program.plan import CHUNK, Block
 
 # Every other operation has torch's name.
@@ -46,7 +50,7 @@ def function_for(op: str) -> Callable[..., Tensor]:
 class ReferenceBackend(Backend):
     name = "reference"
     api_version = API_VERSION
-    operations = OPERATIONS.union(CONVERSIONS)
+    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD))
 
     def build(self, job: Job) -> Kernel:
         return Kernel(functools.partial(_run, job))
@@ -60,6 +64,7 @@ def snncore_backends() -> list[Backend]:
 def _run(job: Job, *arguments: Any) -> None:
     plan = job.plan
     given = dict(zip(job.arguments, arguments, strict=True))
+    bits = next((given.pop(write) for write in job.writes if isinstance(write, Bits)), None)
     views = {a.name: _view(job, a, value) for a, value in given.items() if a not in job.results}
     variables = {constant.name: views[constant.name] for constant in job.constants}
 
@@ -74,7 +79,8 @@ def _run(job: Job, *arguments: Any) -> None:
         variables.update({read.name: views[read.name][t].to(job.dtype) for read in job.reads})
         execute(block)
         for write in writes:
-            views[write.name][t].copy_(narrow(variables[write.name], write.dtype))
+            if not isinstance(write, Bits):
+                views[write.name][t].copy_(narrow(variables[write.name], write.dtype))
 
     execute(plan.setup)
     chunks = [range(t, min(t + CHUNK, job.steps)) for t in range(0, job.steps, CHUNK)]
@@ -98,9 +104,14 @@ def _run(job: Job, *arguments: Any) -> None:
             for t in chunk:
                 step(plan.step, t, job.writes)
     execute(plan.finish)
+    if bits is not None:
+        bits.copy_(to_bits(views["y"].transpose(0, 1).flatten() != 0))
     for result in job.results:
-        rows = given[result].as_strided((job.neurons // job.row, job.row), (job.row, 1))
-        rows.copy_(variables[result.name])
+        values = variables[result.name].expand(job.neurons // job.row, job.row).flatten()
+        if result.length == job.period:
+            padded = torch.nn.functional.pad(values, (0, -job.neurons % result.length))
+            values = padded.view(-1, result.length).sum(0)
+        given[result].as_strided(values.shape, (1,)).copy_(values)
 
 
 def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -38,6 +38,11 @@ class Preference(NamedTuple):
             return Preference(os.environ.get("SNN_BACKEND", ""), "SNN_BACKEND")
         return Preference(in_code, "backend")
 
+    @staticmethod
+    def current(argument: str | None = None) -> "Preference":
+        """What decides on this thread, for a call with that `backend=`."""
+        return Preference.resolve(preference_in_code(argument))
+
     @property
     def names(self) -> list[str]:
         return [name for name in "".join(self.text.lower().split()).split(",") if name] or [_AUTO]
@@ -115,6 +120,11 @@ def accepting(preference: Preference, request: Request) -> Iterator[Backend]:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def first_accepting(preference: Preference, request: Request) -> Backend | None:
+    return next(accepting(preference, request), None)
+
+
 def explain_request(preference: Preference, request: Request) -> Choice:
     best = next(accepting(preference, request), None)
     reasons = {
@@ -128,7 +138,7 @@ def explain_request(preference: Preference, request: Request) -> Choice:
 @functools.lru_cache(maxsize=1024)
 def choose(preference: Preference, request: Request) -> Backend:
     """The best backend that accepts the request. Raises if there is none."""
-    best = next(accepting(preference, request), None)
+    best = first_accepting(preference, request)
     if best is None:
         refused = explain_request(preference, request).refused
         asked = {entry.name: refused[entry.name] for entry in _named(preference)}

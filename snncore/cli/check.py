@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from snncore import testing
-from snncore.backends.contract import CONVERSIONS
+from snncore.backends.contract import CONVERSIONS, OPERATIONS
 from snncore.backends.discovery import describe
 from snncore.backends.selection import find, list_reasons
 from snncore.errors import BackendError
@@ -26,8 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     backend = find(options.backend).backend
-    has_formats = backend is not None and not CONVERSIONS.keys().isdisjoint(backend.operations)
-    cases = [case for case in testing.cases(precision=has_formats) if options.match in case.name]
+    optional = set(backend.operations if backend else ()).difference(OPERATIONS)
+    has_formats, has_tasks = (
+        bool(optional & CONVERSIONS.keys()),
+        bool(optional - CONVERSIONS.keys()),
+    )
+    cases = testing.cases(precision=has_formats, tasks=has_tasks)
+    cases = [case for case in cases if options.match in case.name]
     if not cases:
         raise ValueError(f"no case has {options.match!r} in its name. Try LIF or odd_sizes.")
     status = 0
@@ -76,7 +81,7 @@ def _outcomes(names: list[str], backend: str, device: str, jobs: int) -> Iterato
 
 def _run_case(backend: str, device: str, name: str) -> tuple[str, str]:
     try:
-        cases = testing.cases(precision=True)
+        cases = testing.cases(precision=True, tasks=True)
         next(case for case in cases if case.name == name).run(backend, device)
     except testing.Declined as reason:
         return "declined", f": {str(reason).splitlines()[1].strip()}"

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from snncore.backends.contract import Job
+from snncore.backends.tasks import Task
 from snncore.program.plan import Plan
 
 _T = TypeVar("_T")
 _DIGEST_BYTES = 32
 
 _loaded: weakref.WeakKeyDictionary[Plan, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_loaded_for_tasks: dict[Hashable, Any] = {}
 # One compilation at a time: the compilers are not all thread-safe, and two threads that want the
 # same kernel then compile it once. A fork waits too, or its child would inherit held locks.
 _compiling = threading.RLock()
@@ -40,7 +42,7 @@ def cache_folder() -> Path:
 
 
 def cached_kernel(
-    job: Job,
+    job: Job | Task,
     source: str,
     options: Hashable,
     compile: Callable[[], bytes],
@@ -53,7 +55,7 @@ def cached_kernel(
     """
     key = (source, options, job.device)
     with _compiling:
-        kernels = _loaded.setdefault(job.plan, {})
+        kernels = _loaded_for_tasks if isinstance(job, Task) else _loaded.setdefault(job.plan, {})
         if key not in kernels:
             kernels[key] = load(_from_disk(source, options, compile))
         kernel: _T = kernels[key]

@@ -10,13 +10,14 @@ import hashlib
 import json
 import struct
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from snncore.backends.contract import Job, Number
 from snncore.backends.script import Script
+from snncore.backends.tasks import Task
 from snncore.codegen.cache import cached_kernel
 from snncore.codegen.tiling import Tiling
 from snncore.codegen.writer import Source
@@ -25,6 +26,7 @@ from snncore.codegen.writer import Source
 _SHAPE, _STREAM = "7I4x", "Q16x"
 # Triton appends pointers to scratch memory that these kernels never use. They are given as null.
 _SPARE_PARAMETERS = 4
+_Loaded = tuple[ctypes.c_void_p, int]  # A function, and the bytes of shared memory that it needs.
 
 
 class Cubin(NamedTuple):
@@ -35,6 +37,16 @@ class Cubin(NamedTuple):
     shared_bytes: int = 0
 
 
+class Grid(NamedTuple):
+    """How a task's kernel is launched. It takes pointers, then doubles, and then `sizes`."""
+
+    blocks: int
+    threads: int
+    tensors: int
+    numbers: int
+    sizes: tuple[int, ...]
+
+
 def cuda_launcher(
     job: Job, source: Source, tiling: Tiling, options: Hashable, compile: Callable[[], Cubin]
 ) -> Callable[..., object]:
@@ -42,32 +54,51 @@ def cuda_launcher(
 
     `options` and `compile` are as in `cached_kernel`.
     """
+    kernel, shape = _load(job, source.text, options, compile), (tiling.blocks(job), tiling.threads)
+    numbers = [isinstance(argument, Number) for argument in job.arguments]
+    return _write_run(job.device, kernel, *shape, numbers, source.sizes)
 
+
+def cuda_task_launcher(
+    task: Task, source: str, grid: Grid, options: Hashable, compile: Callable[[], Cubin]
+) -> Callable[..., object]:
+    """The same for a task. It is called with the tensors and numbers that `grid` counts."""
+    kernel = _load(task, source, options, compile)
+    numbers = [False] * grid.tensors + [True] * grid.numbers
+    return _write_run(task.device, kernel, grid.blocks, grid.threads, numbers, grid.sizes)
+
+
+def _load(job: Job | Task, source: str, options: Hashable, compile: Callable[[], Cubin]) -> _Loaded:
     def serialised() -> bytes:
         code, *about = compile()
         return json.dumps(about).encode() + b"\0" + code
 
-    def load(stored: bytes) -> tuple[ctypes.c_void_p, int]:
+    def load(stored: bytes) -> _Loaded:
         about, code = stored.split(b"\0", 1)
         name, shared_bytes = json.loads(about)
         return _function(code, name, job.device.index), shared_bytes
 
-    function, shared_bytes = cached_kernel(job, source.text, ("cubin", options), serialised, load)
-    shape = (tiling.blocks(job), 1, 1, tiling.threads, 1, 1, shared_bytes)
-    return _write_run(job, function, lambda: _new_buffer(shape, len(job.arguments), source.sizes))
+    return cached_kernel(job, source, ("cubin", options), serialised, load)
 
 
 def _write_run(
-    job: Job, function: ctypes.c_void_p, new_buffer: Callable[[], object]
+    device: torch.device,
+    kernel: _Loaded,
+    blocks: int,
+    threads: int,
+    numbers: Sequence[bool],
+    sizes: tuple[int, ...],
 ) -> Callable[..., Any]:
-    index, launch = job.device.index, _driver().cuLaunchKernelEx
+    index, launch, (function, shared_bytes) = device.index, _driver().cuLaunchKernelEx, kernel
+    shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
+    new_buffer = functools.partial(_new_buffer, shape, len(numbers), sizes)
 
     def launch_again(buffer: Any, addresses: Any) -> None:
         # A thread on which torch has launched nothing yet, such as autograd's, has no context.
         _enter_context(index)
         _check(launch(buffer, function, addresses, None))
 
-    is_number = {f"a{i}": isinstance(argument, Number) for i, argument in enumerate(job.arguments)}
+    is_number = {f"a{i}": flag for i, flag in enumerate(numbers)}
     layout = struct.Struct(_STREAM + "".join("d" if flag else "Q" for flag in is_number.values()))
     values = (name if flag else f"{name}.data_ptr()" for name, flag in is_number.items())
     script = Script(is_number)

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
         return self.lanes * self.threads
 
     def blocks(self, job: Job) -> int:
-        return -(-job.neurons // self.block)
+        return -(-(job.period or job.neurons) // self.block)
 
 
 def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:

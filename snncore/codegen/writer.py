@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from snncore.backends.contract import Argument, Job, Number, Series, Spread
@@ -39,7 +39,7 @@ class KernelWriter(abc.ABC):
         self._depth = 1
         self._series = job.reads + job.checkpoints + job.writes
         # Steps and neurons past the end may still have their offsets computed.
-        overshoot = job.neurons + tiling.block
+        overshoot = job.neurons + (job.period or 0) + tiling.block
         extents = [
             (job.steps + 2 * tiling.unroll) * series.step_stride
             + overshoot // job.row * series.row_stride
@@ -142,15 +142,21 @@ class KernelWriter(abc.ABC):
         return Source(text, self.name, self.parameters, tuple(self.sizes.values()), self.wide)
 
     def write_body(self) -> None:
-        job, plan = self.job, self.job.plan
         self.begin()
-        for series in self._series:
-            self.emit(self.define(f"{series.name}_at", self._place_in_step(series)))
-        for constant in job.constants:
+        self._write_group(self.job.constants, self.job.results)
+
+    def _load_constants(self, constants: Iterable[Number | Spread]) -> None:
+        for constant in constants:
             if isinstance(constant, Number):
                 self.load_number(constant)
             else:
                 self.load(constant, self._place_in_spread(constant))
+
+    def _write_group(self, constants: Iterable[Number | Spread], results: Iterable[Spread]) -> None:
+        plan = self.job.plan
+        for series in self._series:
+            self.emit(self.define(f"{series.name}_at", self._place_in_step(series)))
+        self._load_constants(constants)
         self._before_setup()
         self.code(plan.setup)
         if plan.backward:
@@ -158,7 +164,7 @@ class KernelWriter(abc.ABC):
         else:
             self._forward()
         self.code(plan.finish)
-        for result in job.results:
+        for result in results:
             if result.length == 1:
                 self.store_sum(result)
             else:

@@ -122,6 +122,7 @@ class StepGraph:
     next_states: tuple[int, ...]
     traces: tuple[int, ...]
     formats: Formats = Formats()  # noqa: RUF009 - It is a tuple.
+    added_gradient: int | None = None  # Added to that of `x`. No text holds it.
 
     @property
     def roots(self) -> tuple[int, ...]:

@@ -107,6 +107,8 @@ def plan_backward(
     setup = {f"d{state}": arriving.get(state, zero) for state in carried}
     setup |= dict.fromkeys(summed, zero)
     retreat = {f"d{name}": gradient_of(name, gradients) for name in ("x", *carried)}
+    if step.added_gradient is not None:
+        retreat["dx"] = graph.apply("add", retreat["dx"], step.added_gradient)
     for name, node in summed.items():
         retreat[name] = graph.apply("add", graph.input(name), gradients[node])
     finish = {f"d{param}": gradient_of(param, totals) for param in step.params}

@@ -9,8 +9,10 @@ from typing import Any
 
 from snncore import registry
 from snncore.program import text as text_form
-from snncore.program.graph import Formats
+from snncore.program.binary import has_binary_output
+from snncore.program.graph import Formats, StepGraph
 from snncore.program.lower import Target
+from snncore.program.normalized import after_batch_norm
 from snncore.program.plan import Plan, plan_backward, plan_forward
 from snncore.program.rounding import with_rounding
 
@@ -21,9 +23,12 @@ _recent: deque["Program"] = deque(maxlen=64)
 class Program:
     """Get one from `Program.load`, so that equal steps share their kernels."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, step: StepGraph | None = None) -> None:
+        """A `step` is given for a program that is derived from the text's, and never exported."""
         self.text = text
-        self.step = with_rounding(text_form.parse(text))
+        self.step = step or with_rounding(text_form.parse(text))
+        self.is_binary = has_binary_output(self.step)
+        self._normalized: dict[Hashable, Program] = {}
         self.passes: dict[Hashable, Any] = {}
         self._plans: dict[Hashable, Plan] = {}
 
@@ -40,6 +45,12 @@ class Program:
     def with_formats(self, formats: Formats) -> "Program":
         traced = text_form.parse(self.text)
         return Program.load(text_form.dump(dataclasses.replace(traced, formats=formats)))
+
+    def after_batch_norm(self, rounding: str | None, *, corrected: bool) -> "Program":
+        if (rounding, corrected) not in self._normalized:
+            step = after_batch_norm(self.step, rounding, corrected=corrected)
+            self._normalized[rounding, corrected] = Program(self.text, step)
+        return self._normalized[rounding, corrected]
 
     def forward_plan(self, target: Target, final_state: bool, keeping: bool) -> Plan:
         key = (target, final_state, keeping)

@@ -5,13 +5,14 @@ framework, parametrise a test over `cases()` and call `case.run(backend, device)
 """
 
 from snncore.jobs import training_jobs
-from snncore.testing import formats, layouts, neurons, operations, surrogates
+from snncore.testing import formats, layouts, networks, neurons, operations, surrogates
 from snncore.testing.case import Case, Declined
 
 __all__ = ["Case", "Declined", "cases", "training_jobs"]
 
 
-def cases(*, precision: bool = False) -> list[Case]:
-    """The cases for every backend. `precision` adds those for one that lists `CONVERSIONS`."""
-    areas = (neurons, surrogates, operations, layouts, *([formats] if precision else []))
+def cases(*, precision: bool = False, tasks: bool = False) -> list[Case]:
+    """The cases for every backend. `precision` adds those for one that lists `CONVERSIONS`, and
+    `tasks` those for one that lists a task, `BITS` or `FOLD`."""
+    areas = [neurons, surrogates, operations, layouts, *[formats] * precision, *[networks] * tasks]
     return [case for area in areas for case in area.cases()]

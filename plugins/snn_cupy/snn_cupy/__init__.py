@@ -1,11 +1,22 @@
 """The CuPy backend of snncore. Importing this module does not import CuPy."""
 
 import functools
+from collections.abc import Callable
 
 from snn_cupy.diagnosis import installation_problems
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
-from snncore.plugin import Backend, Job, Kernel, gpu_problems, hookimpl
+from snncore.plugin import (
+    OPERATIONS,
+    Backend,
+    Job,
+    Kernel,
+    Pack,
+    Task,
+    Unpack,
+    gpu_problems,
+    hookimpl,
+)
 
 
 class CupyBackend(Backend):
@@ -13,6 +24,7 @@ class CupyBackend(Backend):
     api_version = 1
     priority = 20
     devices: tuple[str, ...] = ("cuda",)
+    operations = OPERATIONS | {Pack.operation, Unpack.operation}
     source_suffix = ".cu"
 
     @functools.cached_property
@@ -29,6 +41,11 @@ class CupyBackend(Backend):
         from snn_cupy.compiler import build
 
         return build(job, self.settings)
+
+    def build_task(self, task: Task) -> Callable[..., object] | None:
+        from snn_cupy.compiler import build_packing
+
+        return build_packing(task, self.settings) if isinstance(task, Pack | Unpack) else None
 
 
 @hookimpl

@@ -3,13 +3,25 @@
 import functools
 import shlex
 import subprocess
+from collections.abc import Callable, Hashable
 
 import cupy
+import torch
 from cupy.cuda import compiler, nvrtc
 
+from snn_cupy.packing import packing_grid, packing_source
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
-from snncore.plugin import Cubin, Job, Kernel, architecture, cuda_launcher
+from snncore.plugin import (
+    Cubin,
+    Job,
+    Kernel,
+    Pack,
+    Unpack,
+    architecture,
+    cuda_launcher,
+    cuda_task_launcher,
+)
 
 # A fused multiply-add rounds once where torch rounds twice, which flips spikes.
 _OPTIONS = ("--fmad=false", "--std=c++17")
@@ -40,13 +52,23 @@ def compile_cubin(text: str, settings: Settings, target: int) -> bytes:
         nvrtc.destroyProgram(program)
 
 
+def _recipe(
+    text: str, name: str, settings: Settings, device: torch.device
+) -> tuple[Hashable, Callable[[], Cubin]]:
+    """A kernel's key in the cache, and how to compile it."""
+    target, version = architecture(device), compiler_version(settings.compiler)
+    key = ("cupy", version, target, name, *_OPTIONS, *settings.options)
+    return key, lambda: Cubin(compile_cubin(text, settings, target), name)
+
+
 def build(job: Job, settings: Settings) -> Kernel:
     writer = CudaWriter(job, settings.threads)
-    source, target = writer.write(), architecture(job.device)
+    source = writer.write()
+    recipe = _recipe(source.text, source.name, settings, job.device)
+    return Kernel(cuda_launcher(job, source, writer.tiling, *recipe), sum_width=writer.tiling.lanes)
 
-    def compile_kernel() -> Cubin:
-        return Cubin(compile_cubin(source.text, settings, target), source.name)
 
-    key = ("cupy", compiler_version(settings.compiler), target, *_OPTIONS, *settings.options)
-    run = cuda_launcher(job, source, writer.tiling, key, compile_kernel)
-    return Kernel(run, sum_width=writer.tiling.lanes)
+def build_packing(task: Pack | Unpack, settings: Settings) -> Callable[..., object]:
+    text = packing_source(task)
+    recipe = _recipe(text, task.operation, settings, task.device)
+    return cuda_task_launcher(task, text, packing_grid(task), *recipe)

@@ -1,11 +1,22 @@
 """The Numba backend of snncore. Importing this module does not import Numba."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
 from snn_numba.writers import CpuWriter, CudaWriter
-from snncore.plugin import Backend, Job, Kernel, gpu_problems, hookimpl
+from snncore.plugin import (
+    OPERATIONS,
+    Backend,
+    Job,
+    Kernel,
+    Pack,
+    Task,
+    Unpack,
+    gpu_problems,
+    hookimpl,
+)
 
 
 class NumbaBackend(Backend):
@@ -13,6 +24,7 @@ class NumbaBackend(Backend):
     api_version = 1
     priority = 10
     devices: tuple[str, ...] = ("cpu", "cuda")
+    operations = OPERATIONS | {Pack.operation, Unpack.operation}
 
     def problems(self, device_type: str) -> list[str]:
         return _cuda_problems() + gpu_problems() if device_type == "cuda" else _cpu_problems()
@@ -26,6 +38,13 @@ class NumbaBackend(Backend):
         else:
             from snn_numba.cpu import build
         return build(job)
+
+    def build_task(self, task: Task) -> Callable[..., object] | None:
+        if task.device.type == "cuda":
+            from snn_numba.gpu import build_packing
+        else:
+            from snn_numba.cpu import build_packing
+        return build_packing(task) if isinstance(task, Pack | Unpack) else None
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -11,14 +12,17 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from snn_numba import memory
-from snn_numba.intrinsics import FINGERPRINT, names_for, parameter_types
+from snn_numba.intrinsics import FINGERPRINT, Work, arithmetic_dtype, names_for, parameter_types
+from snn_numba.packing import byte_count, packing_source
 from snn_numba.threads import run_tiles
 from snn_numba.writers import CpuWriter
 from snncore.plugin import (
     Job,
     Kernel,
     Number,
+    Pack,
     Source,
+    Unpack,
     cached_kernel,
     python_function,
     raw_arguments,
@@ -41,9 +45,10 @@ def _machine() -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(name, features, opt=3, jit=True)
 
 
-def optimized_ir(job: Job, source: Source) -> Any:
+def optimized_ir(job: Work, source: Source) -> Any:
     signature = numba.types.void(*parameter_types(numba.types, job, source))
-    with python_function(source, names_for(intrinsic, numba.types, "cpu", job.dtype)) as function:
+    names = names_for(intrinsic, numba.types, "cpu", arithmetic_dtype(job))
+    with python_function(source, names) as function:
         compiled = numba.cfunc(signature, error_model="numpy")(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = _SYMBOL
@@ -55,9 +60,22 @@ def build(job: Job) -> Kernel:
     if torch.float16 in stored and "-f16c" in _processor()[2]:
         raise RuntimeError("this CPU cannot convert float16: use bfloat16 or float32")
     writer = CpuWriter(job)
-    source, tiles = writer.write(), writer.tiles
-    given = [ctypes.c_double if isinstance(a, Number) else ctypes.c_void_p for a in job.arguments]
-    sizes = [ctypes.c_int64] * (len(source.parameters) - len(given))
+    return Kernel(
+        _runner(job, writer.write(), writer.tiles, job.neurons * job.steps), empty=memory.empty
+    )
+
+
+def build_packing(task: Pack | Unpack) -> Callable[..., None]:
+    return _runner(task, packing_source(task), byte_count(task), task.count)
+
+
+def _runner(job: Work, source: Source, tiles: int, work: int) -> Callable[..., None]:
+    types = parameter_types(numba.types, job, source)
+    scalars: dict[Any, Any] = {
+        numba.types.float64: ctypes.c_double,
+        numba.types.int64: ctypes.c_int64,
+    }
+    prototype = ctypes.CFUNCTYPE(None, *(scalars.get(kind, ctypes.c_void_p) for kind in types))
 
     # Machine code of our own keeping, since Numba's cache does not notice a damaged file.
     def compile_kernel() -> bytes:
@@ -68,12 +86,11 @@ def build(job: Job) -> Kernel:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         engine.finalize_object()
-        function: Any = ctypes.CFUNCTYPE(None, *given, *sizes)(engine.get_function_address(_SYMBOL))
+        function: Any = prototype(engine.get_function_address(_SYMBOL))
         function.owner = engine
         return function
 
-    types = str(parameter_types(numba.types, job, source))
-    key = ("numba", numba.__version__, FINGERPRINT, _processor(), job.dtype, types)
+    key = ("numba", numba.__version__, FINGERPRINT, _processor(), arithmetic_dtype(job), str(types))
     function = cached_kernel(job, source.text, key, compile_kernel, load)
 
     def run(*arguments: Any) -> None:
@@ -83,6 +100,6 @@ def build(job: Job) -> Kernel:
         def run_range(first: int, last: int, held: object = arguments) -> None:
             function(*raw, *source.sizes, first, last)
 
-        run_tiles(run_range, tiles, job.neurons * job.steps)
+        run_tiles(run_range, tiles, work)
 
-    return Kernel(run, empty=memory.empty)
+    return run

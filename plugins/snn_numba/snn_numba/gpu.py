@@ -5,6 +5,7 @@ This module cannot be named `cuda`: numba-cuda redirects each import with "numba
 
 import functools
 import re
+from collections.abc import Callable, Hashable
 
 import numba_cuda
 from cuda.bindings import nvjitlink
@@ -13,9 +14,24 @@ from numba.cuda import types
 from numba.cuda.cudadrv.nvvm import NVVM
 from numba.cuda.extending import intrinsic
 
-from snn_numba.intrinsics import FINGERPRINT, names_for, parameter_types
+from snn_numba.intrinsics import FINGERPRINT, Work, arithmetic_dtype, names_for, parameter_types
+from snn_numba.packing import byte_count, packing_source
 from snn_numba.writers import CudaWriter
-from snncore.plugin import Cubin, Job, Kernel, Source, architecture, cuda_launcher, python_function
+from snncore.plugin import (
+    Cubin,
+    Grid,
+    Job,
+    Kernel,
+    Pack,
+    Source,
+    Unpack,
+    architecture,
+    cuda_launcher,
+    cuda_task_launcher,
+    python_function,
+)
+
+_PACKING_THREADS = 256
 
 
 @functools.cache
@@ -26,8 +42,8 @@ def compiler_versions() -> tuple[object, ...]:
     return numba_cuda.__version__, NVVM().get_version(), nvjitlink.version()
 
 
-def compile_ptx(job: Job, source: Source, target: int) -> str:
-    names = {"cuda": cuda, **names_for(intrinsic, types, "cuda", job.dtype)}
+def compile_ptx(job: Work, source: Source, target: int) -> str:
+    names = {"cuda": cuda, **names_for(intrinsic, types, "cuda", arithmetic_dtype(job))}
     with python_function(source, names) as function:
         signature = tuple(parameter_types(types, job, source))
         ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(target, 10))
@@ -48,15 +64,26 @@ def assemble(ptx: str, target: int) -> bytes:
         nvjitlink.destroy(linker)
 
 
-def build(job: Job) -> Kernel:
-    writer = CudaWriter(job)
-    source, target = writer.write(), architecture(job.device)
+def _recipe(job: Work, source: Source) -> tuple[Hashable, Callable[[], Cubin]]:
+    """A kernel's key in the cache, and how to compile it."""
+    target, signature = architecture(job.device), str(parameter_types(types, job, source))
 
     def compile_kernel() -> Cubin:
         ptx = compile_ptx(job, source, target)
         (name,) = re.findall(r"\.entry (\w+)", ptx)
         return Cubin(assemble(ptx, target), name)
 
-    signature = str(parameter_types(types, job, source))
-    key = ("numba-cuda", compiler_versions(), FINGERPRINT, target, job.dtype, signature)
-    return Kernel(cuda_launcher(job, source, writer.tiling, key, compile_kernel))
+    key = ("numba-cuda", compiler_versions(), FINGERPRINT, target, arithmetic_dtype(job), signature)
+    return key, compile_kernel
+
+
+def build(job: Job) -> Kernel:
+    writer = CudaWriter(job)
+    source = writer.write()
+    return Kernel(cuda_launcher(job, source, writer.tiling, *_recipe(job, source)))
+
+
+def build_packing(task: Pack | Unpack) -> Callable[..., object]:
+    source, blocks = packing_source(task), -(-byte_count(task) // _PACKING_THREADS)
+    grid = Grid(blocks, _PACKING_THREADS, len(source.parameters) - 1, 0, source.sizes)
+    return cuda_task_launcher(task, source.text, grid, *_recipe(task, source))

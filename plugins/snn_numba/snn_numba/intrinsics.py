@@ -15,17 +15,29 @@ from llvmlite import ir
 
 from snn_numba.expressions import LIBM
 from snn_numba.writers import STORED_AS_BITS
-from snncore.plugin import Job, Number, Source
+from snncore.plugin import Job, Number, Pack, Source, Unpack
 
 # Part of each cache key, since a binary depends on this file as much as on its own source.
 FINGERPRINT = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 
 _F32, _F64, _I16, _I32 = ir.FloatType(), ir.DoubleType(), ir.IntType(16), ir.IntType(32)
+Work = Job | Pack | Unpack
 _Emit = Callable[..., Any]  # (builder, *arguments) -> value
 
 
-def parameter_types(types: Any, job: Job, source: Source) -> list[Any]:
+def arithmetic_dtype(job: Work) -> torch.dtype:
+    return job.dtype if isinstance(job, Job) else torch.float32
+
+
+def parameter_types(types: Any, job: Work, source: Source) -> list[Any]:
     """Numbers are float64, and sizes int64."""
+    if not isinstance(job, Job):
+        words = types.CPointer(getattr(types, f"int{8 * job.word.itemsize}"))
+        pointers = {
+            "words": words,
+            **dict.fromkeys(("bits", "invalid"), types.CPointer(types.uint8)),
+        }
+        return [pointers.get(name, types.int64) for name in source.parameters]
     stored = {torch.float32: types.float32, torch.float64: types.float64}
     stored |= dict.fromkeys(STORED_AS_BITS, types.uint16)
     given = [

@@ -98,7 +98,7 @@ snncore.cli.main(["info"])
 print(snncore.IF(backend="numba")(torch.ones(2, 3)).sum().item())
 """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "numba (snn-numba 0.2.0): usable" in printed
+    assert "numba (snn-numba 0.3.0): usable" in printed
     assert "runs on cuda: no, numba-cuda does not load (ModuleNotFoundError" in printed
     assert 'pip install "snncore[numba' in printed
     assert printed.endswith("6.0\n")

@@ -3,34 +3,45 @@
 import functools
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from snn_triton.writer import TritonWriter
 from snncore.plugin import (
+    BITS,
     CONVERSIONS,
+    FOLD,
     OPERATIONS,
     Backend,
     Cubin,
     Job,
     Kernel,
+    MaxPool,
+    MaxUnpool,
+    Moments,
+    Pack,
     Request,
+    Task,
+    Unpack,
     architecture,
     cuda_launcher,
+    cuda_task_launcher,
     gpu_problems,
     hookimpl,
 )
 
 _FLOAT8 = {"to_float8_e4m3fn", "to_float8_e5m2"}
 _FIRST_WITH_FLOAT8 = 89
+_TASKS = (Pack, Unpack, Moments, MaxPool, MaxUnpool)
 
 
 class TritonBackend(Backend):
     name = "triton"
     api_version = 1
     priority = 30
-    operations = OPERATIONS.union(CONVERSIONS)
+    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD), (task.operation for task in _TASKS))
 
     def __init__(self) -> None:
         # Triton's interpreter runs the kernels with NumPy, for tests and debugging.
@@ -64,8 +75,6 @@ class TritonBackend(Backend):
         return TritonWriter(job).write().text
 
     def build(self, job: Job) -> Kernel:
-        import triton
-
         writer = TritonWriter(job)
         source, tiling = writer.write(), writer.tiling
         if self._interpreted:
@@ -79,16 +88,49 @@ class TritonBackend(Backend):
 
             return compile_cubin(source, signature, tiling, target)
 
-        key = ("triton", triton.__version__, _fingerprint(), target, signature)
+        key = (_toolchain(), target, signature)
         run = cuda_launcher(job, source, tiling, key, compile_kernel)
         return Kernel(run, sum_width=tiling.block)
 
+    def build_task(self, task: Task) -> Callable[..., object] | None:
+        from snn_triton import tasks
+
+        def prepare(launch: tasks.Launch) -> Callable[..., object]:
+            if self._interpreted:
+                from snn_triton.interpreter import interpreted
+
+                return interpreted(
+                    launch.kernel, launch.grid.blocks, launch.grid.sizes, launch.constants
+                )
+            given = (
+                launch.signature,
+                launch.constants,
+                launch.grid.threads,
+                architecture(task.device),
+            )
+
+            def compile_kernel() -> Cubin:
+                from snn_triton.compiler import as_cubin, compile_written
+
+                return as_cubin(compile_written(launch.kernel, *given))
+
+            key = (_toolchain(), repr(given))
+            return cuda_task_launcher(task, launch.kernel.src, launch.grid, key, compile_kernel)
+
+        return tasks.build(task, prepare)
+
 
 @functools.cache
-def _fingerprint() -> str:
+def _toolchain() -> tuple[str, ...]:
     """A binary depends on these files as much as on its own source."""
-    paths = (Path(__file__).with_name(name) for name in ("compiler.py", "helpers.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()
+    import triton
+
+    paths = (Path(__file__).with_name(name) for name in ("compiler.py", "helpers.py", "kernels.py"))
+    return (
+        "triton",
+        triton.__version__,
+        hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest(),
+    )
 
 
 @hookimpl

@@ -8,7 +8,7 @@ from typing import Any
 
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler.compiler import make_backend
+from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental import gluon
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra import libdevice
@@ -19,25 +19,47 @@ from snncore.plugin import Cubin, Source, Tiling, python_function
 
 _NAMES = {name: getattr(helpers, name) for name in ("tl", "rounded", "convert", "approximate")}
 _NAMES |= {"jit": gluon.jit, "libdevice": libdevice}
+# The result of each stage, such as "ptx" and "cubin", and Triton's metadata.
+Stages = tuple[dict[str, Any], dict[str, Any]]
 
 
 def compile_stages(
     source: Source, signature: Signature, tiling: Tiling, architecture: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The result of each stage, such as "ptx" and "cubin", and Triton's metadata."""
+) -> Stages:
+    with python_function(source, _NAMES) as function:
+        parsed = _parse(GluonASTSource, gluon.jit(function), signature, {})
+    return _run_stages(parsed, tiling.threads, architecture)
+
+
+def compile_written(
+    kernel: Any, signature: Signature, constants: dict[str, Any], threads: int, architecture: int
+) -> Stages:
+    """The same for a kernel in Triton's own language, whose last parameters are `constants`."""
+    return _run_stages(_parse(ASTSource, kernel, signature, constants), threads, architecture)
+
+
+def compile_cubin(source: Source, signature: Signature, tiling: Tiling, architecture: int) -> Cubin:
+    return as_cubin(compile_stages(source, signature, tiling, architecture))
+
+
+def as_cubin(compiled: Stages) -> Cubin:
+    stages, metadata = compiled
+    return Cubin(stages["cubin"], metadata["name"], metadata["shared"])
+
+
+def _parse(kind: Any, kernel: Any, signature: Signature, constants: dict[str, Any]) -> Any:
+    kinds, multiples = zip(*signature, *[("constexpr", 1)] * len(constants), strict=True)
+    hints = {(i,): [["tt.divisibility", m]] for i, m in enumerate(multiples) if m > 1}
+    return kind(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants, hints)
+
+
+def _run_stages(parsed: Any, threads: int, architecture: int) -> Stages:
     target = GPUTarget("cuda", architecture, WARP)
     backend = make_backend(target)
     # A fused multiply-add rounds once where torch rounds twice, which flips spikes.
     options = backend.parse_options(
-        {"num_warps": tiling.threads // WARP, "enable_fp_fusion": False, "sanitize_overflow": False}
+        {"num_warps": threads // WARP, "enable_fp_fusion": False, "sanitize_overflow": False}
     )
-    with python_function(source, _NAMES) as function:
-        kinds, multiples = zip(*signature, strict=True)
-        parsed = GluonASTSource(
-            gluon.jit(function),
-            dict(zip(source.parameters, kinds, strict=True)),
-            attrs={(i,): [["tt.divisibility", m]] for i, m in enumerate(multiples) if m > 1},
-        )
     context = ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
@@ -49,8 +71,3 @@ def compile_stages(
     for name, stage in stages.items():
         module = stages[name] = stage(module, metadata)
     return {name: stages[name] for name in ("ptx", "cubin")}, metadata
-
-
-def compile_cubin(source: Source, signature: Signature, tiling: Tiling, architecture: int) -> Cubin:
-    stages, metadata = compile_stages(source, signature, tiling, architecture)
-    return Cubin(stages["cubin"], metadata["name"], metadata["shared"])

@@ -75,9 +75,14 @@ def interpret(source: Source, blocks: int) -> Callable[..., None]:
     with python_function(source, names) as function:
         kernel = triton.jit(function)
         kernel.rewrite()  # It would read the source at the first launch, which is too late.
+    return interpreted(kernel, blocks, source.sizes, {})
 
+
+def interpreted(
+    kernel: Any, blocks: int, sizes: tuple[int, ...], constants: dict[str, Any]
+) -> Callable[..., None]:
     def run(*arguments: object) -> None:
         with _running, np.errstate(all="ignore"):  # Masked neurons compute on zeros.
-            kernel[(blocks,)](*arguments, *source.sizes)
+            kernel[(blocks,)](*arguments, *sizes, **constants)
 
     return run

@@ -5,6 +5,7 @@ import torch
 from snn_triton.expressions import PRINTERS, TYPES, narrowed, widened
 from snncore.plugin import (
     CHUNK,
+    Bits,
     Block,
     GpuWriter,
     Job,
@@ -18,6 +19,10 @@ from snncore.plugin import (
 WARP = 32
 _MAX_LANES = 4  # More gain nothing, and take longer to compile.
 Signature = tuple[tuple[str, int], ...]
+
+
+def _in_eights(block: str) -> str:
+    return f"tl.reshape({block}, [BLOCK // 8, 8])"
 
 
 class TritonWriter(GpuWriter):
@@ -64,6 +69,33 @@ class TritonWriter(GpuWriter):
         if self._recomputes:
             self.emit("unknown_one = tl.where(neurons > 0, 1.0, 2.0).to(REAL)")
 
+    def write_body(self) -> None:
+        """With a `period`, a thread takes one neuron from each, and so needs no other's sums."""
+        job, period = self.job, self.job.period
+        if period is None:
+            super().write_body()
+            return
+        shared = [
+            constant
+            for constant in job.constants
+            if isinstance(constant, Number) or period % (constant.repeat * constant.length) == 0
+        ]
+        summed = [result for result in job.results if result.length == period]
+        self.begin()
+        self.emit("first = n", f"in_period = n < {self.size('period', period)}")
+        self._load_constants(shared)
+        for result in summed:
+            self._splat(f"{result.name}_total", "0.0")
+        with self.under("for fold in range((neurons + period - 1) // period):"):
+            self.emit("n = first + fold * period", "inside = in_period & (n < neurons)")
+            self._write_group(
+                (constant for constant in job.constants if constant not in shared),
+                (result for result in job.results if result not in summed),
+            )
+            self.emit(*(f"{r.name}_total += tl.where(inside, {r.name}, 0.0)" for r in summed))
+        for result in summed:
+            self.emit(f"tl.store({self.parameter(result)} + first, {result.name}_total, in_period)")
+
     def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
         header = super().loop(variable, count, reverse=reverse, unrolled=unrolled)
         return header.replace("range", "tl.static_range") if unrolled else header
@@ -98,10 +130,27 @@ class TritonWriter(GpuWriter):
             self.emit(f"{argument.name} = tl.load({pointer} + {offset}, inside).to(REAL)")
 
     def store(self, argument: Spread | Series, offset: str) -> None:
+        if isinstance(argument, Bits):
+            self._store_bits(argument)
+            return
         value = argument.name
         if argument.dtype != self.job.dtype:
             value = narrowed(value, argument.dtype)
         self.emit(f"tl.store({self.parameter(argument)} + {offset}, {value}, inside)")
+
+    def _before_setup(self) -> None:
+        super()._before_setup()
+        for bits in (write for write in self.job.writes if isinstance(write, Bits)):
+            self.emit(
+                f"byte_at = tl.max({_in_eights(f'{bits.name}_at')}, 1) >> 3",
+                f"byte_inside = tl.max({_in_eights('n')}, 1) < neurons",
+                "bit = 1 << (n & 7).to(tl.int32)",
+            )
+
+    def _store_bits(self, bits: Bits) -> None:
+        byte = f"tl.sum({_in_eights('tl.where(y != 0, bit, 0)')}, 1).to(tl.uint8)"
+        place = f"byte_at + ({self._time}) * {self.size('byte_step', bits.step_stride // 8)}"
+        self.emit(f"tl.store({self.parameter(bits)} + {place}, {byte}, byte_inside)")
 
     def store_sum(self, result: Spread) -> None:
         total = f"tl.sum(tl.where(inside, {result.name}, 0.0), 0)"

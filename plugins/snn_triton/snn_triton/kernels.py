@@ -1,0 +1,264 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
+"""The kernels of the tasks. `tasks` chooses their constants, and the core's `Task`s define them."""
+
+import triton
+import triton.language as tl
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _block(WIDE: tl.constexpr):
+    return tl.program_id(0).to(tl.int64 if WIDE else tl.int32)
+
+
+@triton.jit
+def _widen(value):
+    return value if value.dtype == tl.float64 else value.to(tl.float32)
+
+
+@triton.jit
+def _narrow(value, dtype: tl.constexpr):
+    if _INTERPRETED and dtype == tl.bfloat16:  # It would truncate.
+        bits = value.to(tl.uint32, bitcast=True)
+        rounded = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        return rounded.to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        return value.to(dtype)
+
+
+@triton.jit
+def pack(
+    words, bits, invalid, count,
+    ONE: tl.constexpr, MAGNITUDE: tl.constexpr, CHECKED: tl.constexpr,
+    BYTES: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    byte, place = _block(WIDE) * BYTES + tl.arange(0, BYTES), tl.arange(0, 8)[None, :]
+    at = byte[:, None] * 8 + place
+    # A mask that may end anywhere rules out vector loads, so only the last block has one.
+    if (_block(WIDE) + 1) * BYTES * 8 <= count:
+        word = tl.load(words + at)
+    else:
+        word = tl.load(words + at, at < count, 0)
+    fired = (word & MAGNITUDE) != 0
+    tl.store(bits + byte, tl.sum(tl.where(fired, 1 << place, 0), 1).to(tl.uint8), byte * 8 < count)
+    if CHECKED:
+        is_wrong = tl.max((fired & (word != ONE)).to(tl.int32), 1) > 0
+        tl.store(invalid + byte * 0, 1, is_wrong)
+
+
+@triton.jit
+def unpack(bits, words, count, ONE: tl.constexpr, BYTES: tl.constexpr, WIDE: tl.constexpr):
+    at = _block(WIDE) * BYTES * 8 + tl.arange(0, BYTES * 8)
+    byte = tl.load(bits + (at >> 3), (at >> 3) < (count + 7) >> 3).to(tl.int32)
+    one = tl.full([BYTES * 8], ONE, words.dtype.element_ty)
+    word = tl.where(byte & (1 << (tl.arange(0, BYTES * 8) & 7)) != 0, one, tl.zeros_like(one))
+    if (_block(WIDE) + 1) * BYTES * 8 <= count:
+        tl.store(words + at, word)
+    else:
+        tl.store(words + at, word, at < count)
+
+
+@triton.jit
+def partial_moments(
+    x, partials, rows, columns, inner, span,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """For each `span` rows of a column: their mean, less the channel's first element, and their
+    squared distances from that mean.
+
+    Sums are of distances from a nearby element, so a large mean cancels no digits.
+    """
+    tiles = tl.cdiv(columns, COLUMNS)
+    group = _block(WIDE) // tiles
+    column = _block(WIDE) % tiles * COLUMNS + tl.arange(0, COLUMNS)
+    in_row, end = column < columns, tl.minimum(rows, (group + 1) * span)
+    row = group * span + tl.arange(0, ROWS)[:, None]
+    pointers = x + row * columns + column[None, :]
+    nearby = _widen(tl.load(pointers, (row < end) & in_row[None, :], 0))
+    total, squares = tl.zeros_like(nearby), tl.zeros_like(nearby)
+    for start in range(0, end - group * span, ROWS * UNROLL):
+        for step in tl.static_range(UNROLL):
+            ahead = start + step * ROWS
+            inside = (row + ahead < end) & in_row[None, :]
+            distance = _widen(tl.load(pointers + ahead * columns, inside)) - nearby
+            distance = tl.where(inside, distance, 0)
+            total += distance
+            squares = tl.fma(distance, distance, squares)
+    count = ((tl.maximum(end - row, 0) + ROWS - 1) // ROWS).to(total.dtype)
+    shift = total / tl.maximum(count, 1)
+    first = _widen(tl.load(x + column // inner * inner, in_row))
+    own_mean = tl.where(count > 0, nearby - first[None, :] + shift, 0)
+    mean = tl.sum(own_mean * count, 0) / (end - group * span).to(total.dtype)
+    apart = own_mean - mean[None, :]
+    spread = tl.sum(squares - total * shift + count * apart * apart, 0)
+    tl.store(partials + 2 * group * columns + column, mean, in_row)
+    tl.store(partials + (2 * group + 1) * columns + column, spread, in_row)
+
+
+@triton.jit
+def _partials(partials, at, rows, columns, inner, span, WIDE: tl.constexpr):
+    """Where some of this channel's partial moments are, and how many elements each stands for."""
+    group = at // inner
+    count = tl.maximum(tl.minimum(rows - group * span, span), 0)
+    return partials + 2 * group * columns + _block(WIDE) * inner + at % inner, count
+
+
+@triton.jit
+def moments(
+    x, partials, mean, invstd, running_mean, running_var, eps, momentum, rows, columns, inner, span,
+    UPDATES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    channel, length = _block(WIDE), tl.cdiv(rows, span) * inner
+    real: tl.constexpr = mean.dtype.element_ty
+    elements = rows * tl.full([], 1, real) * inner
+    total, spread = tl.zeros([BLOCK], real), tl.zeros([BLOCK], real)
+    for start in range(0, length, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        pointers, count = _partials(
+            partials, tl.minimum(at, length), rows, columns, inner, span, WIDE
+        )
+        total += tl.load(pointers, at < length, 0) * count.to(real)
+    shift = tl.sum(total, 0) / elements
+    for start in range(0, length, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        pointers, count = _partials(
+            partials, tl.minimum(at, length), rows, columns, inner, span, WIDE
+        )
+        apart = tl.load(pointers, at < length, 0) - shift
+        spread += tl.load(pointers + columns, at < length, 0) + count.to(real) * apart * apart
+    average = _widen(tl.load(x + channel * inner)) + shift
+    variance = tl.maximum(tl.sum(spread, 0) / elements, 0, tl.PropagateNan.ALL)
+    tl.store(mean + channel, average)
+    padded = variance.to(tl.float64) + tl.full([], eps, tl.float64)
+    tl.store(invstd + channel, (1 / tl.sqrt(padded)).to(real))
+    if UPDATES:
+        share = tl.full([], momentum, real)
+        _update(running_mean + channel, average, share)
+        _update(running_var + channel, variance * elements / (elements - 1), share)
+
+
+@triton.jit
+def _update(running, new, share):
+    mixed = (1 - share) * _widen(tl.load(running)) + share * new
+    tl.store(running, _narrow(mixed, running.dtype.element_ty))
+
+
+@triton.jit
+def _locate(vector, depth, height, width, channels, LAST: tl.constexpr, LANES: tl.constexpr):
+    """The image, place and channels of each group of `LANES` elements, and a pixel's groups."""
+    groups = channels // LANES if LAST else 1
+    pixel = vector // groups
+    line = pixel // width
+    plane = line // height
+    image = plane if depth is None else plane // depth
+    d = 0 if depth is None else plane - image * depth
+    group = vector - pixel * groups
+    channel = (group if LAST else image % channels) * LANES + tl.arange(0, LANES)[None, :]
+    return image, d, line - plane * height, pixel - line * width, group, groups, channel
+
+
+@triton.jit
+def max_pool(
+    x, pooled, taps, mean, invstd, weight, bias,
+    vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+    FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
+    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    lane, inside = tl.arange(0, LANES)[None, :], vector < vectors
+    image, d, h, w, group, groups, channel = _locate(
+        vector, None if FLAT else pooled_depth, pooled_height, pooled_width, channels, LAST, LANES
+    )
+    if NORMALIZED:
+        centre, shift = tl.load(mean + channel), tl.load(bias + channel)
+        scale = tl.load(invstd + channel) * tl.load(weight + channel)
+    d, h, w = d * STRIDE[0] - PADDING[0], h * STRIDE[1] - PADDING[1], w * STRIDE[2] - PADDING[2]
+    corner = (((image * depth + d) * height + h) * width + w) * groups + group
+    picked = _widen(tl.zeros([BLOCK, LANES], x.dtype.element_ty))
+    largest, tap = picked, tl.zeros([BLOCK, LANES], tl.int32)
+    is_empty = inside
+    for i in tl.static_range(KERNEL[0]):
+        for j in tl.static_range(KERNEL[1]):
+            for k in tl.static_range(KERNEL[2]):
+                exists = inside & _within(h + j * DILATION[1], height)
+                exists &= _within(w + k * DILATION[2], width)
+                if not FLAT:
+                    exists &= _within(d + i * DILATION[0], depth)
+                away = (i * DILATION[0] * height + j * DILATION[1]) * width + k * DILATION[2]
+                value = _widen(tl.load(x + (corner + away * groups) * LANES + lane, exists))
+                compared = value
+                if NORMALIZED:
+                    compared = _widen(_narrow((value - centre) * scale + shift, x.dtype.element_ty))
+                # As in torch, the first of equal values wins, and the last NaN.
+                wins = exists & (is_empty | (compared > largest) | (compared != compared))
+                largest = tl.where(wins, compared, largest)
+                picked = tl.where(wins, value, picked) if NORMALIZED else largest
+                tap = tl.where(wins, (i * KERNEL[1] + j) * KERNEL[2] + k, tap)
+                is_empty &= ~exists
+    tl.store(pooled + vector * LANES + lane, _narrow(picked, x.dtype.element_ty), inside)
+    tl.store(taps + vector * LANES + lane, tap.to(tl.uint8), inside)
+
+
+@triton.jit
+def _within(place, size):
+    return (place >= 0) & (place < size)
+
+
+@triton.jit
+def _window(
+    place, back, pooled,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+):  # fmt: skip
+    """The window `back` before the last that starts by `place`, the tap there, and if it exists."""
+    window = (place + PADDING) // STRIDE - back
+    distance = place + PADDING - window * STRIDE
+    tap = distance // DILATION
+    return window, tap, _within(window, pooled) & (tap < KERNEL) & (tap * DILATION == distance)
+
+
+@triton.jit
+def max_unpool(
+    dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share,
+    vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width,
+    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
+    OVERLAP: tl.constexpr, FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
+    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """Each element looks into the windows that hold it, so no two threads write one place."""
+    vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    lane, inside = tl.arange(0, LANES)[None, :], vector < vectors
+    if NORMALIZED:
+        value = tl.load(x + vector * LANES + lane, inside)
+    image, d, h, w, group, groups, channel = _locate(
+        vector, None if FLAT else depth, height, width, channels, LAST, LANES
+    )
+    total = _widen(tl.zeros([BLOCK, LANES], dx.dtype.element_ty))
+    for i in tl.static_range(OVERLAP[0] - 1, -1, -1):
+        plane, tap_d, in_d = image, 0, inside
+        if not FLAT:
+            at_d, tap_d, in_d = _window(
+                d, i, pooled_depth, KERNEL[0], STRIDE[0], PADDING[0], DILATION[0]
+            )
+            plane, in_d = image * pooled_depth + at_d, in_d & inside
+        for j in tl.static_range(OVERLAP[1] - 1, -1, -1):
+            at_h, tap_h, in_h = _window(
+                h, j, pooled_height, KERNEL[1], STRIDE[1], PADDING[1], DILATION[1]
+            )
+            for k in tl.static_range(OVERLAP[2] - 1, -1, -1):
+                at_w, tap_w, in_w = _window(
+                    w, k, pooled_width, KERNEL[2], STRIDE[2], PADDING[2], DILATION[2]
+                )
+                exists, tap = in_d & in_h & in_w, (tap_d * KERNEL[1] + tap_h) * KERNEL[2] + tap_w
+                pixel = (plane * pooled_height + at_h) * pooled_width + at_w
+                at = (pixel * groups + group) * LANES + lane
+                is_picked = tl.load(taps + at, exists).to(tl.int32) == tl.where(exists, tap, -1)
+                total = tl.where(is_picked, total + _widen(tl.load(dpooled + at, exists)), total)
+    if NORMALIZED:
+        inverse = tl.load(invstd + channel)
+        factor = inverse * tl.load(weight + channel) * tl.full([], -share, total.dtype)
+        slope = factor * inverse * tl.load(dweight + channel)
+        offset = tl.fma(factor, tl.load(dbias + channel), total)
+        total = tl.fma(_widen(value) - tl.load(mean + channel), slope, offset)
+    tl.store(dx + vector * LANES + lane, _narrow(total, dx.dtype.element_ty), inside)

@@ -1,0 +1,161 @@
+"""Shares each task out among GPU threads."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from snn_triton import kernels
+from snn_triton.expressions import TYPES
+from snn_triton.writer import Signature
+from snncore.plugin import Grid, MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
+
+_THREADS = 128
+_WIDEST_LOAD = 16
+_WORDS = {torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
+# Each thread moves this many bytes, to keep enough loads in flight.
+_BYTES_PER_THREAD = 64
+# Several waves on an H100's 132 multiprocessors, so that the last is a small part.
+_ENOUGH_BLOCKS = 4096
+# Of each partial moment, at the least, so that they are few beside the input.
+_ELEMENTS_PER_PARTIAL = 32
+_Run = Callable[..., object]
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    signature: Signature
+    constants: dict[str, Any]
+    grid: Grid
+
+
+def build(task: Task, prepare: Callable[[Launch], _Run]) -> _Run | None:
+    if isinstance(task, Pack | Unpack):
+        return prepare(_packing(task))
+    if isinstance(task, MaxPool | MaxUnpool):
+        return _pooling(task, prepare)
+    return _moments(task, prepare) if isinstance(task, Moments) else None
+
+
+def _pointers(*dtypes: torch.dtype, alignment: int = _WIDEST_LOAD) -> list[tuple[str, int]]:
+    return [("*" + (_WORDS.get(dtype) or TYPES[dtype].in_signature), alignment) for dtype in dtypes]
+
+
+def _real(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _launch(
+    kernel: Any,
+    blocks: int,
+    elements: int,
+    pointers: list[tuple[str, int]],
+    sizes: Sequence[int],
+    constants: dict[str, Any],
+    *,
+    numbers: int = 0,
+    multiples: Sequence[int] = (),
+    threads: int = _THREADS,
+) -> Launch:
+    """`multiples` has, for the first sizes, a number that each is a multiple of."""
+    wide = elements >= 1 << 30  # It leaves room for the offsets of masked elements.
+    hints = [*multiples, *[1] * (len(sizes) - len(multiples))]
+    integers = [("i64" if wide else "i32", hint) for hint in hints]
+    signature = (*pointers, *[("fp64", 1)] * numbers, *integers)
+    grid = Grid(blocks, threads, len(pointers), numbers, tuple(sizes))
+    return Launch(kernel, signature, constants | {"WIDE": wide}, grid)
+
+
+def _packing(task: Pack | Unpack) -> Launch:
+    size = _THREADS * _BYTES_PER_THREAD // (8 * task.word.itemsize)
+    constants: dict[str, Any] = {"ONE": task.one}
+    kernel, pointers = kernels.unpack, _pointers(torch.uint8, task.word)
+    if isinstance(task, Pack):
+        constants |= {"MAGNITUDE": task.magnitude, "CHECKED": task.checked}
+        kernel, pointers = kernels.pack, _pointers(task.word, torch.uint8, torch.uint8)
+    blocks = cdiv(task.count, 8 * size)
+    return _launch(kernel, blocks, task.count, pointers, [task.count], constants | {"BYTES": size})
+
+
+def _moments(task: Moments, prepare: Callable[[Launch], _Run]) -> _Run:
+    rows, columns, real = task.outer, task.channels * task.inner, _real(task.dtype)
+    lanes = _WIDEST_LOAD // task.dtype.itemsize
+    width = min(next_power_of_2(columns), _THREADS * lanes)
+    height, tiles, unroll = _THREADS * lanes // width, cdiv(columns, width), 4
+    span = max(cdiv(rows, cdiv(_ENOUGH_BLOCKS, tiles)), _ELEMENTS_PER_PARTIAL, 4 * height * unroll)
+    span = min(cdiv(span, height * unroll) * height * unroll, rows)
+    groups, sizes = cdiv(rows, span), (rows, columns, task.inner, span)
+    given, elements = _pointers(task.dtype, real), 2 * rows * columns
+    tile = {"ROWS": height, "COLUMNS": width, "UNROLL": unroll}
+    multiples = (1, math.gcd(columns, lanes))
+    measure = prepare(
+        _launch(
+            kernels.partial_moments,
+            groups * tiles,
+            elements,
+            given,
+            sizes,
+            tile,
+            multiples=multiples,
+        )
+    )
+    given = given + _pointers(real, real) + _pointers(task.running or real, alignment=1) * 2
+    constants = {"UPDATES": task.running is not None, "BLOCK": 2048}
+    merge = prepare(
+        _launch(
+            kernels.moments,
+            task.channels,
+            elements,
+            given,
+            sizes,
+            constants,
+            numbers=2,
+            threads=256,
+        )
+    )
+
+    def run(x: Tensor, *others: Tensor | float) -> None:
+        partials = x.new_empty(2 * groups * columns, dtype=real)
+        measure(x, partials)
+        merge(x, partials, *others)
+
+    return run
+
+
+def _pooling(task: MaxPool | MaxUnpool, prepare: Callable[[Launch], _Run]) -> _Run:
+    is_flat, is_forward = len(task.axes) == 2, isinstance(task, MaxPool)
+    axes = [*[(1, 1, 1, 1, 0, 1)] * is_flat, *task.axes]
+    inputs, outputs, kernel, stride, padding, dilation = zip(*axes, strict=True)
+    lanes = (
+        math.gcd(task.channels, _WIDEST_LOAD // task.dtype.itemsize) if task.channels_last else 1
+    )
+    constants = {"KERNEL": kernel, "STRIDE": stride, "PADDING": padding, "DILATION": dilation}
+    dtype, real = task.dtype, _real(task.dtype)
+    pointers = _pointers(dtype, dtype, torch.uint8, *[real] * 4)
+    if not is_forward:
+        spans = zip(kernel, stride, dilation, strict=True)
+        constants["OVERLAP"] = tuple(cdiv((k - 1) * d + 1, s) for k, s, d in spans)
+        pointers = _pointers(dtype, torch.uint8, dtype, dtype, *[real] * 5)
+    block = _THREADS * (1 if lanes >= 4 else 4)
+    modes = {"FLAT": is_flat, "LAST": task.channels_last, "NORMALIZED": task.normalized}
+    images = task.batch * task.channels
+    vectors = images * math.prod(outputs if is_forward else inputs) // lanes
+    run = prepare(
+        _launch(
+            kernels.max_pool if is_forward else kernels.max_unpool,
+            cdiv(vectors, block),
+            images * max(math.prod(inputs), math.prod(outputs)),
+            pointers,
+            (vectors, task.channels, *inputs, *outputs),
+            constants | modes | {"LANES": lanes, "BLOCK": block},
+            numbers=int(not is_forward),
+        )
+    )
+    if task.normalized:
+        return run
+    # It never reads the normalisation's tensors, so any will do in their place.
+    spare, numbers = len(pointers) - 3, [0.0] * (not is_forward)
+    return lambda *tensors: run(*tensors, *tensors[:1] * spare, *numbers)

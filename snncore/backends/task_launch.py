@@ -1,0 +1,48 @@
+"""Runs a task on the preferred backend's kernel, or with torch where that has none."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from snncore.backends import selection
+from snncore.backends.contract import Request
+from snncore.backends.discovery import describe
+from snncore.backends.layout import is_aligned, is_in_memory
+from snncore.backends.selection import Preference
+from snncore.backends.tasks import Task
+from snncore.backends.torch_tasks import torch_kernel
+from snncore.errors import BackendError
+
+
+def run_task(task: Task, preference: Preference, *arguments: Tensor | float) -> None:
+    kernel, device = _kernel(task, preference), task.device
+    if device.type == "cuda" and torch._C._cuda_getDevice() != device.index:
+        with torch.cuda.device(device):
+            kernel(*arguments)
+    else:
+        kernel(*arguments)
+
+
+def addressable(tensor: Tensor) -> Tensor:
+    """The dense tensor, or a copy of it where a task's kernel could not read it."""
+    return tensor if is_aligned(tensor) and is_in_memory(tensor) else tensor.clone()
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(task: Task, preference: Preference) -> Callable[..., object]:
+    device = task.device
+    request = Request(device, getattr(task, "dtype", torch.float32), frozenset())
+    backend = selection.first_accepting(preference, request)
+    if backend is None or task.operation not in backend.operations:
+        return torch_kernel(task)
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return backend.build_task(task) or torch_kernel(task)
+    except Exception as error:
+        failure = {backend.name: [f"its {task.operation} failed to compile: {describe(error)}"]}
+        if not {"auto", "reference"}.intersection(preference.names):
+            raise BackendError(selection.cannot_run(preference, failure)) from error
+        selection.warn_once(f"snncore fell back to torch:{selection.list_reasons(failure)}")
+        return torch_kernel(task)

@@ -1,0 +1,103 @@
+"""Work beside the neurons, for which a backend may have a kernel. torch does what it leaves.
+
+A task's kernel is called with the arguments that its docstring lists, and does not wait. Tensors
+are dense and start at a multiple of 16 bytes, unless it says otherwise.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+
+@dataclass(frozen=True)
+class Task:
+    operation: ClassVar[str]  # A backend lists it in `operations` to be given such tasks.
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Pack(Task):
+    """`(words, bits, invalid)`: sets bit `i % 8` of byte `i // 8` where `words[i] & magnitude`.
+
+    `words` are the spikes, read as integers. The last byte is padded with zeros. If `checked`, it
+    stores 1 in the byte `invalid` when a word that sets its bit is not `one`.
+    """
+
+    operation = "pack"
+    count: int
+    word: torch.dtype
+    one: int
+    magnitude: int
+    checked: bool
+
+
+@dataclass(frozen=True)
+class Unpack(Task):
+    """`(bits, words)`: writes `one` for each bit that is set, and 0 for the others."""
+
+    operation = "unpack"
+    count: int
+    word: torch.dtype
+    one: int
+
+
+@dataclass(frozen=True)
+class Moments(Task):
+    """`(x, mean, invstd, running_mean, running_var, eps, momentum)`: BatchNorm's statistics.
+
+    `x` has its channels on axis 1, and lies in memory as `[outer, channels, inner]`. The running
+    statistics may start at any address. If `running` is None, they are stand-ins to leave alone.
+    """
+
+    operation = "moments"
+    dtype: torch.dtype
+    outer: int
+    channels: int
+    inner: int
+    running: torch.dtype | None
+
+
+class PooledAxis(NamedTuple):
+    size: int
+    pooled: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+
+@dataclass(frozen=True)
+class Pooling(Task):
+    """Tensors are `[batch, channels, ...]` with two or three more `axes`, all in one layout.
+
+    A tap is a uint8 that gives a place in the window, counted in row-major order.
+    """
+
+    dtype: torch.dtype
+    batch: int
+    channels: int
+    channels_last: bool
+    axes: tuple[PooledAxis, ...]
+    normalized: bool  # Only then does the kernel get the arguments after the third.
+
+
+@dataclass(frozen=True)
+class MaxPool(Pooling):
+    """`(x, pooled, taps, mean, invstd, weight, bias)`: picks an element of `x` in each window.
+
+    It is the one that torch would pick, after BatchNorm if `normalized`, and is stored as it was.
+    """
+
+    operation = "max_pool"
+
+
+@dataclass(frozen=True)
+class MaxUnpool(Pooling):
+    """`(dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share)`: its gradient.
+
+    If `normalized`, it adds the gradient that reaches `x` through the batch's statistics. `share`
+    is 1 over the number of elements in a channel.
+    """
+
+    operation = "max_unpool"

@@ -1,0 +1,70 @@
+"""The torch functions that a fusing model treats apart, and how to read their arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snncore.memory.pooling import Window
+
+
+def _spellings(*names: str) -> frozenset[Callable[..., Any]]:
+    owners = (torch, Tensor, functional)
+    return frozenset(getattr(o, name) for o in owners for name in names if hasattr(o, name))
+
+
+# They keep every element once.
+REARRANGING = _spellings(
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("transpose", "permute", "movedim", "swapaxes"),
+)
+# Each with the function that copies where it would fail.
+STRICT_VIEWS: dict[Callable[..., Any], Callable[..., Any]] = {
+    Tensor.view: Tensor.reshape,
+    Tensor.view_as: Tensor.reshape_as,
+}
+# Their results are new tensors, whose values do not depend on the layout of their inputs.
+LAYOUT_BLIND = _spellings(
+    *("add", "sub", "mul", "mean", "sum", "matmul", "linear", "conv1d"),
+    *("avg_pool2d", "adaptive_avg_pool2d"),
+)
+# They watch a gradient, which a neuron that looked through the tensor would not send there.
+GRADIENT_WATCHERS = _spellings("register_hook", "retain_grad")
+POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in _spellings(f"max_pool{axes}d")}
+
+
+def read_window(
+    axes: int,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Window | None:
+    """The window of a max-pooling, with an axis in front if it has only one."""
+    settings = []
+    for given, neutral in (
+        (kernel_size, 1),
+        (stride or kernel_size, 1),
+        (padding, 0),
+        (dilation, 1),
+    ):
+        values = tuple(given) if isinstance(given, tuple | list) else (given,)
+        values = values * axes if len(values) == 1 else values
+        if len(values) != axes or any(type(value) is not int for value in values):
+            return None
+        settings.append((neutral, *values) if axes == 1 else values)
+    kernel, stride, padding, dilation = settings
+    return None if return_indices else Window(kernel, stride, padding, dilation, bool(ceil_mode))
+
+
+def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What the call changes, or None."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    is_marked = name.endswith("_") and not name.endswith("__")
+    if args and (is_marked or name == "__setitem__" or kwargs.get("inplace")):
+        return args[0]
+    return kwargs.get("out")

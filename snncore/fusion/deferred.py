@@ -1,0 +1,201 @@
+"""A tensor whose values are computed only if something reads them.
+
+A neuron looks through it, at the BatchNorm input that it stands for. To all else it is an ordinary
+tensor with an ordinary gradient, so no branch that a model takes can make fusion wrong.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from snncore.autograd import last_derivative
+from snncore.errors import SnnError
+from snncore.fusion import batch_norm
+from snncore.normalization import Normalization
+
+
+class Trail:
+    """What became of one output of a BatchNorm."""
+
+    def __init__(self) -> None:
+        self.readers: list[str] = []
+        self.neurons: list[nn.Module] = []
+        self.is_pooled = False
+
+
+class Pending:
+    """The values that a deferred tensor and its views share."""
+
+    def __init__(self, inputs: Sequence[Tensor], compute: Callable[[], Tensor], trail: Trail):
+        self.inputs, self.trail = inputs, trail
+        self.values: Tensor | None = None
+        self._compute: Any = compute
+        self._versions = _versions(inputs)
+
+    def is_unread(self) -> bool:
+        return self.values is None and _versions(self.inputs) == self._versions
+
+    def read(self, reader: str) -> Tensor:
+        if self.values is None:
+            _check_unchanged(self.inputs, self._versions)
+            self.trail.readers.append(reader)
+            with torch.no_grad(), torch._C.DisableTorchFunction():
+                self.values = self._compute()
+            self.inputs, self._compute = (), None
+        return self.values
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    with torch._C.DisableTorchFunction():
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _check_unchanged(tensors: Sequence[Tensor], versions: list[int]) -> None:
+    if _versions(tensors) != versions:
+        raise SnnError(
+            "the input or weight of a fused BatchNorm has been modified by an inplace operation "
+            "before its last use. Write that operation out of place."
+        )
+
+
+class Source(NamedTuple):
+    """A deferred tensor equals `tensor` after `norm`, while nothing has read any of `chain`."""
+
+    tensor: Tensor
+    norm: Normalization | None  # None for a copy that only changes the layout.
+    channel_stride: int
+    chain: tuple[Pending, ...]
+
+
+def _on_values(name: str) -> Callable[..., Any]:
+    """For a method that does not go through torch's dispatcher."""
+
+    def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.read(name), name)(*args, **kwargs)
+
+    return method
+
+
+class Deferred(Tensor):
+    """It has a shape and strides, and no memory."""
+
+    pending: Pending
+    # Set only where the way from the BatchNorm is known to leave values and gradients alone.
+    source: Source | None = None
+
+    @staticmethod
+    def like(x: Tensor, strides: Sequence[int], pending: Pending) -> "Deferred":
+        deferred = Tensor._make_wrapper_subclass(
+            Deferred, x.shape, strides, dtype=x.dtype, device=x.device
+        )
+        deferred.pending = pending
+        return deferred
+
+    def read(self, reader: str) -> Tensor:
+        """Its values, outside autograd."""
+        with torch._C.DisableTorchFunction():
+            values = self.pending.read(reader)
+            return values.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def look_through(self) -> Source | None:
+        source = self.source
+        return source if source and all(map(Pending.is_unread, source.chain)) else None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_view = func.is_view and func is not torch.ops.aten.view.dtype
+        if is_view and func._can_decompose():  # Only inference mode lets these through whole.
+            return func.decompose(*args, **kwargs)
+        if (is_view or torch.Tag.inplace_view in func.tags) and isinstance(args[0], Deferred):
+            with torch._C._DisableTorchDispatch():
+                views = func(*args, **kwargs)
+                if isinstance(views, Tensor):
+                    return args[0]._adopt(views)
+                return [args[0]._adopt(view) for view in views]
+        reader = func.overloadpacket.__name__
+        args, kwargs = tree_map_only(Deferred, lambda tensor: tensor.read(reader), (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _adopt(self, view: Tensor) -> "Deferred":
+        if view is self:  # Its shape has changed in place.
+            self.source = None
+            return self
+        deferred = Tensor._make_subclass(Deferred, view)
+        deferred.pending = self.pending
+        return deferred
+
+    data_ptr, untyped_storage = _on_values("data_ptr"), _on_values("untyped_storage")
+    numpy, tolist, __dlpack__ = _on_values("numpy"), _on_values("tolist"), _on_values("__dlpack__")
+    __deepcopy__, __reduce_ex__ = _on_values("__deepcopy__"), _on_values("__reduce_ex__")
+    __repr__ = _on_values("__repr__")  # type: ignore[assignment]
+
+
+def defer_output(x: Tensor, norm: Normalization, trail: Trail) -> Deferred:
+    """BatchNorm's output for the dense `x`."""
+    deferred: Deferred = _Normalize.apply(x, norm.weight, norm.bias, norm, trail)
+    deferred.source = Source(x, norm, x.stride(norm.axis), (deferred.pending,))
+    return deferred
+
+
+def defer_contiguous(x: Tensor, source: Source | None) -> Deferred:
+    """`x.contiguous()`. If `x` is itself deferred, `source` is its own."""
+    deferred: Deferred = _Contiguous.apply(x, source.chain[0].trail if source else Trail())
+    source = source or Source(x, None, 0, ())
+    deferred.source = source._replace(chain=(*source.chain, deferred.pending))
+    return deferred
+
+
+def reveal(deferred: Deferred, reader: str) -> Tensor:
+    """An ordinary tensor in its place."""
+    revealed: Tensor = _Reveal.apply(deferred, reader)
+    return revealed
+
+
+class _Normalize(torch.autograd.Function):
+    """It saves nothing through torch, whose hooks would copy it for a node that is rarely used."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Any, trail: Trail) -> Tensor:
+        def compute() -> Tensor:
+            values = batch_norm.output(x, norm)
+            if values.stride() == x.stride():
+                return values
+            return x.new_empty_strided(x.shape, x.stride()).copy_(values)
+
+        ctx.inputs, ctx.norm, ctx.versions = (x, weight), norm, _versions((x, weight))
+        return Deferred.like(x, x.stride(), Pending((x, weight, bias), compute, trail))
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Any:
+        def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Sequence[Tensor]:
+            return batch_norm.gradients(tensors[1], ctx.norm, tensors[0])
+
+        _check_unchanged(ctx.inputs, ctx.versions)
+        return *last_derivative(launch, (incoming, *ctx.inputs)), None, None
+
+
+class _Contiguous(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, trail: Trail) -> Tensor:
+        strides = torch._prims_common.make_contiguous_strides_for(x.shape)
+        return Deferred.like(x, strides, Pending((x,), x.contiguous, trail))
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Any:
+        return incoming, None
+
+
+class _Reveal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, deferred: Deferred, reader: str) -> Tensor:
+        return deferred.read(reader).detach()
+
+    backward = _Contiguous.backward

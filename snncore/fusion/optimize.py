@@ -1,0 +1,151 @@
+"""`optimize`: makes a model's own `forward` run in a fusing session."""
+
+import contextlib
+import copyreg
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from snncore.fusion.example_run import leaving_no_trace
+from snncore.fusion.session import Session, is_hooked, is_transformed, norm_keys
+from snncore.fusion.survey import Survey
+from snncore.memory.saved import packed_spikes
+from snncore.modules import Neuron
+
+_M = TypeVar("_M", bound=nn.Module)
+_log = logging.getLogger("snncore")
+# The model's attribute for what the example run found. It is pickled, so it is plain data.
+_PLAN, _PLAN_VERSION = "_snncore_plan", 1
+
+
+def optimize(model: _M, *example_inputs: Any) -> _M:
+    """Make the model's training step faster and smaller, in place, with the same mathematics.
+
+    It fuses each BatchNorm with its neuron, keeps spikes as bits, max-pools without indices, and
+    runs convolutions channels-last where that pays. It runs `model(*example_inputs)` once, to see
+    what can fuse, and logs that to the logger "snncore" at level INFO.
+    """
+    if isinstance(model, _Blank):  # From copy.copy, which does not rebuild its arguments.
+        model = object.__new__(model.cls)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but got a {type(model).__name__}")
+    if vars(model):  # Otherwise it is being unpickled, and its state follows.
+        _check(model, example_inputs)
+        vars(model)[_PLAN] = _make_plan(model, example_inputs)
+    model.__class__ = _optimized(_plain_class(model))
+    return model
+
+
+def _check(model: nn.Module, example_inputs: tuple[Any, ...]) -> None:
+    if not example_inputs:
+        raise TypeError("optimize needs the inputs of one call, as in optimize(model, images)")
+    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
+    if "forward" in vars(model) or isinstance(model, wrappers):
+        raise TypeError(
+            f"this {type(model).__name__} is wrapped, compiled, or has had its forward replaced. "
+            "Call optimize on the model first."
+        )
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy layers with no parameters yet. Call it once first.")
+
+
+def _make_plan(model: nn.Module, example_inputs: tuple[Any, ...]) -> dict[str, Any]:
+    def run_survey(channels_last: bool) -> Survey:
+        inputs = tree_map_only(Tensor, Tensor.clone, example_inputs)
+        with leaving_no_trace(model), _packing():
+            survey = Survey(model, channels_last=channels_last)
+            survey.watch(lambda: _plain_class(model).forward(model, *inputs))
+        return survey
+
+    objection = None
+    try:
+        survey = run_survey(channels_last=True)
+    except RuntimeError as error:
+        objection = f"the model fails with it ({error})"
+    if objection:
+        survey = run_survey(channels_last=False)
+    elif survey.has_checkpoints:
+        objection = "a part that checkpointing runs again may rely on the layout"
+    findings = survey.findings()
+    for name, finding in findings.items():
+        _log.info("BatchNorm %r %s", name, finding.verdict)
+    norms = {name: finding.chain for name, finding in findings.items() if finding.chain}
+    layout = f"off: {objection}" if objection else "on for 16-bit convolutions on a GPU"
+    _log.info("Spikes are kept as bits, and channels-last is %s", layout)
+    return {"version": _PLAN_VERSION, "channels_last": not objection, "norms": norms}
+
+
+def _packing() -> contextlib.AbstractContextManager[None]:
+    is_possible = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    return packed_spikes() if is_possible else contextlib.nullcontext()
+
+
+def _session(model: nn.Module, plan: dict[str, Any]) -> Session:
+    """Hooks come and go, and layers may be replaced, so each call looks again."""
+    if plan["version"] > _PLAN_VERSION:
+        raise ValueError(
+            f"this model was optimized in format {plan['version']}, and this snncore reads formats "
+            f"up to {_PLAN_VERSION}. Upgrade snncore, or call optimize on it again."
+        )
+    neurons: dict[int, Neuron] = {}
+    for name, chain in plan["norms"].items():
+        try:
+            norm, neuron, *passed = (_submodule(model, path) for path in (name, *chain))
+        except (KeyError, AttributeError):
+            continue
+        is_pair = isinstance(neuron, Neuron) and not isinstance(norm, nn.SyncBatchNorm)
+        if is_pair and norm is not None and not is_hooked(neuron, *filter(_exists, passed)):
+            neurons |= dict.fromkeys(norm_keys(norm), neuron)
+    return Session(neurons, channels_last=plan["channels_last"])
+
+
+def _exists(module: nn.Module | None) -> bool:
+    return module is not None
+
+
+def _submodule(module: Any, path: str) -> Any:
+    for name in path.split(".") if path else ():
+        module = module._modules[name]
+    return module
+
+
+class _Blank:
+    """Unpickles as an instance of the class with no state yet."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copyreg._reconstructor, (self.cls, object, None)  # type: ignore[attr-defined]
+
+
+def _plain_class(model: nn.Module) -> Any:
+    return vars(type(model)).get("_plain_class", type(model))
+
+
+@functools.cache
+def _optimized(cls: type[nn.Module]) -> Any:
+    """A subclass, since hooks could not close the session after a KeyboardInterrupt."""
+    plain_forward: Callable[..., Any] = cls.forward
+
+    @functools.wraps(plain_forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A slice of an nn.Sequential has its class, and no plan.
+        if is_transformed() or (plan := vars(self).get(_PLAN)) is None:
+            return plain_forward(self, *args, **kwargs)
+        with _packing():
+            return _session(self, plan).run(lambda: plain_forward(self, *args, **kwargs))
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        reduced: Any = cls.__reduce_ex__(self, max(protocol, 2))
+        is_default = reduced[0] is copyreg.__newobj__  # type: ignore[attr-defined]
+        return (optimize, (_Blank(cls),), *reduced[2:]) if is_default else reduced
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "_plain_class": cls}
+    members |= {"__module__": cls.__module__, "__doc__": cls.__doc__}
+    return type(cls.__name__, (cls,), members)

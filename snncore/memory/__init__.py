@@ -1,0 +1,1 @@
+"""Keeps spikes small between the forward and the backward pass."""

@@ -1,0 +1,129 @@
+"""Knows which tensors are spikes from where they came from, with no look at their values."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore.backends.contract import DTYPES
+
+# An attribute of a storage, and a key of an autograd node's metadata. Both die with their owner.
+_KEY = "_snncore_spikes"
+# Autograd's nodes, by name. All that their results hold comes from their first input.
+_VIEWS = frozenset(
+    f"{name}Backward{overload}"
+    for name in (
+        *("View", "UnsafeView", "ReshapeAlias", "Alias", "Expand", "Squeeze", "Unsqueeze"),
+        *("T", "Transpose", "Permute", "Select", "Slice", "Split", "SplitWithSizes", "Unbind"),
+    )
+    for overload in range(3)
+)
+_POOLS = ("MaxPool2DWithIndicesBackward0", "MaxPool3DWithIndicesBackward0")
+_COPIES = frozenset(("CloneBackward0", "ToCopyBackward0", *_POOLS))
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class _Scope(threading.local):
+    kept_as: str | None = None  # "bits" or "bool", inside `packed_spikes`.
+
+
+scope = _Scope()
+
+
+def tracking() -> str | None:
+    """How this thread keeps the spikes that are saved for backward, if it does."""
+    return scope.kept_as if torch.is_grad_enabled() else None
+
+
+class _Witness:
+    """Tells whether a tensor was changed in place, even after it is gone."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._alias = tensor.detach()
+        self._alias.data = _NOTHING  # It lets go of the memory, and still shares the version.
+        self.version = tensor._version
+
+    def saw_no_change(self) -> bool:
+        return self._alias._version == self.version
+
+
+class Spikes:
+    """A storage whose first `count` elements are spikes, and its compact copies."""
+
+    def __init__(self, tensor: Tensor, count: int, bits: Tensor | None) -> None:
+        self.count, self.dtype, self.witness = count, tensor.dtype, _Witness(tensor)
+        self._unclaimed = bits
+        self._copies: dict[str, weakref.ref[Tensor]] = {}
+
+    def shared_copy(self, kept_as: str, make: Callable[[], Tensor]) -> Tensor:
+        """It lives only as long as a layer that saved it."""
+        copy = self._copies[kept_as]() if kept_as in self._copies else None
+        if copy is None and kept_as == "bits":
+            copy, self._unclaimed = self._unclaimed, None
+        if copy is None:
+            copy = make()
+        self._copies[kept_as] = weakref.ref(copy)
+        return copy
+
+
+def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
+    """`spikes` is new, dense, and only 0 and 1. `bits` has them in the order of memory."""
+    if not _is_ordinary(spikes) or spikes.storage_offset():
+        return
+    found = Spikes(spikes, spikes.numel(), bits)
+    setattr(spikes.untyped_storage(), _KEY, found)
+    if (node := spikes.grad_fn) is not None:
+        node.metadata[_KEY, spikes.output_nr] = found.witness  # type: ignore[index]
+
+
+def identify(tensor: Tensor) -> Spikes | None:
+    """The spikes that `tensor` is a view of, if they are as their neuron left them."""
+    if not _is_ordinary(tensor):
+        return None
+    storage = tensor.untyped_storage()
+    found: Spikes | None = getattr(storage, _KEY, None)
+    if found is None and tensor._version == 0 and _is_copy_of_spikes(tensor):
+        found = Spikes(tensor, storage.nbytes() // tensor.itemsize, None)
+        setattr(storage, _KEY, found)
+    if found is None or tensor.dtype != found.dtype or tensor._version != found.witness.version:
+        return None
+    return found if found.witness.saw_no_change() and end_of(tensor) <= found.count else None
+
+
+def end_of(tensor: Tensor) -> int:
+    """The place in its storage after its last element."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.storage_offset()) + 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return (
+        type(tensor) is Tensor
+        and tensor.dtype in DTYPES
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_inference() or tensor.is_neg())
+        and torch._C._has_storage(tensor)
+        and tensor.numel() > 0
+    )
+
+
+def _is_copy_of_spikes(tensor: Tensor) -> bool:
+    """It follows one copy at most, since a change to a copy on the way would leave no trace."""
+    node: Any = tensor.grad_fn
+    is_copied = False
+    while node is not None:
+        name = type(node).__name__
+        if name in _COPIES and not is_copied:
+            # A dilated window may hold only padding, and then gives -inf.
+            if name in _POOLS and max(node._saved_dilation) > 1:
+                return False
+            is_copied = True
+        elif name not in _VIEWS:
+            return False
+        node, output = node.next_functions[0]
+        if node is not None and (witness := node.metadata.get((_KEY, output))):
+            return bool(is_copied and witness.saw_no_change())
+    return False

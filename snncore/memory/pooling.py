@@ -1,0 +1,134 @@
+"""Max-pooling that keeps one byte for each output, and neither its input nor int64 indices."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from snncore.autograd import last_derivative
+from snncore.backends.selection import Preference
+from snncore.backends.task_launch import addressable, run_task
+from snncore.backends.tasks import MaxPool, MaxUnpool, PooledAxis
+from snncore.backends.torch_tasks import route_gradient
+from snncore.memory import origin
+from snncore.normalization import Normalization
+
+_MAX_TAPS = 64  # A kernel unrolls its window.
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Window(NamedTuple):
+    """torch's arguments, with a value for each of two or three axes."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    ceil_mode: bool
+
+
+class Pool(NamedTuple):
+    """A pooling of one kind of tensor. Each pair of tasks is plain, and then normalised."""
+
+    forward: tuple[MaxPool, MaxPool]
+    backward: tuple[MaxUnpool, MaxUnpool]
+    input_shape: torch.Size
+    pooled_shape: torch.Size
+    layout: torch.memory_format
+
+    def empty(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        device = self.forward[0].device
+        return torch.empty(shape, dtype=dtype, device=device, memory_format=self.layout)
+
+
+def find_pool(x: Tensor, window: Window) -> Pool | None:
+    """None leaves it to torch, which also explains what is wrong with a window."""
+    if x.dim() != 2 + len(window.kernel) or not x.numel() or math.prod(window.kernel) > _MAX_TAPS:
+        return None
+    for layout in (torch.contiguous_format, _CHANNELS_LAST[x.dim()]):
+        if x.is_contiguous(memory_format=layout):
+            return _describe(x.shape, x.dtype, x.device, layout, window)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _describe(
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    layout: torch.memory_format,
+    window: Window,
+) -> Pool | None:
+    if min(*window.kernel, *window.stride, *window.dilation) < 1:
+        return None
+    axes = []
+    for size, kernel, stride, padding, dilation in zip(shape[2:], *window[:4], strict=True):
+        slack = size + 2 * padding - (kernel - 1) * dilation - 1
+        pooled = (slack + (stride - 1) * window.ceil_mode) // stride + 1
+        pooled -= window.ceil_mode and (pooled - 1) * stride >= size + padding
+        # With a dilation that steps over the whole axis, a window may hold only padding.
+        if pooled < 1 or not 0 <= padding <= kernel // 2 or dilation > size:
+            return None
+        axes.append(PooledAxis(size, pooled, kernel, stride, padding, dilation))
+    fields = (device, dtype, shape[0], shape[1], layout != torch.contiguous_format, tuple(axes))
+    return Pool(
+        (MaxPool(*fields, False), MaxPool(*fields, True)),
+        (MaxUnpool(*fields, False), MaxUnpool(*fields, True)),
+        shape,
+        torch.Size((*shape[:2], *(axis.pooled for axis in axes))),
+        layout,
+    )
+
+
+def max_pool(pool: Pool, x: Tensor) -> Tensor:
+    pooled: Tensor = _MaxPool.apply(pool, None, x)
+    if origin.tracking() and origin.identify(x):
+        origin.mark(pooled)
+    return pooled
+
+
+def max_pool_normalized(pool: Pool, x: Tensor, norm: Normalization) -> tuple[Tensor, Normalization]:
+    """The elements of `x` that are largest after `norm`, and the normalisation that they await.
+
+    That one has fixed statistics. Its weight's and bias's gradients come back through the pooling,
+    which needs just those two sums for the gradient through the batch's statistics.
+    """
+    if not (norm.follows_batch and x.requires_grad):
+        return _MaxPool.apply(pool, norm, x), norm._replace(follows_batch=False)
+    pooled, weight, bias = _MaxPool.apply(pool, norm, x, norm.weight, norm.bias)
+    return pooled, norm._replace(weight=weight, bias=bias, follows_batch=False)
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pool: Pool, norm: Any, x: Tensor, *affine: Tensor) -> Any:
+        pooled, taps = (pool.empty(pool.pooled_shape, dtype) for dtype in (x.dtype, torch.uint8))
+        ctx.pool, ctx.preference = pool, Preference.current()
+        vectors = norm.vectors if norm else ()
+        run_task(pool.forward[bool(norm)], ctx.preference, addressable(x), pooled, taps, *vectors)
+        ctx.save_for_backward(taps, *((x, *vectors[:3]) if affine else ()))
+        return (pooled, *affine) if affine else pooled
+
+    @staticmethod
+    def backward(ctx: Any, dpooled: Tensor, *sums: Tensor) -> Any:
+        pool, (taps, *saved) = ctx.pool, ctx.saved_tensors
+        dx: Tensor = pool.empty(pool.input_shape, dpooled.dtype)
+        if torch.is_grad_enabled() and not sums:
+            return None, None, route_gradient(pool.backward[0], dpooled, taps, dx)
+
+        def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Tensor:
+            incoming, picked, *norm = (_laid_out(tensor, pool) for tensor in tensors)
+            task = pool.backward[bool(norm)]
+            run_task(task, ctx.preference, incoming, picked, dx, *norm, *numbers)
+            return dx
+
+        share = [dx.shape[1] / dx.numel()] if sums else []
+        return None, None, last_derivative(launch, (dpooled, taps, *saved, *sums), share), *sums
+
+
+def _laid_out(tensor: Tensor, pool: Pool) -> Tensor:
+    layout = pool.layout if tensor.dim() > 1 else torch.contiguous_format
+    return addressable(tensor.contiguous(memory_format=layout))

@@ -1,0 +1,46 @@
+"""BatchNorm's equations, for tensors and symbols alike, and a step that begins with them."""
+
+import dataclasses
+from typing import Any
+
+from snncore.program.graph import Graph, StepGraph, numbered
+from snncore.program.symbol import Symbol
+
+
+def normalize(x: Any, mean: Any, invstd: Any, weight: Any, bias: Any) -> Any:
+    # Folding the mean into the bias would cancel digits when it is far from zero.
+    return (x - mean) * (invstd * weight) + bias
+
+
+def through_statistics(
+    x: Any, mean: Any, invstd: Any, weight: Any, dweight: Any, dbias: Any, share: Any
+) -> Any:
+    """The gradient that reaches `x` through the batch's mean and variance."""
+    factor = -(invstd * weight) * share
+    return (x - mean) * (factor * invstd * dweight) + factor * dbias
+
+
+def after_batch_norm(step: StepGraph, rounding: str | None, *, corrected: bool) -> StepGraph:
+    """The step, on an input that is normalised and then rounded to the format `rounding`.
+
+    It gains the parameters of `normalize`. If `corrected`, it gains the rest of those of
+    `through_statistics` too, and adds that to the input's gradient.
+    """
+    graph = Graph()
+    count = step.param_count + (7 if corrected else 4)
+    names = ("x", *numbered("p", count)[step.param_count :])
+    x, mean, invstd, weight, bias, *sums = (Symbol(graph, graph.input(name)) for name in names)
+    normalized = graph.round_to(rounding, normalize(x, mean, invstd, weight, bias).node)
+    moved: list[int] = []
+    for node in step.graph.nodes:
+        copy = node._replace(args=tuple(moved[arg] for arg in node.args))
+        moved.append(normalized if node.label == "x" else graph.intern(copy))
+    return dataclasses.replace(
+        step,
+        graph=graph,
+        param_count=count,
+        output=moved[step.output],
+        next_states=tuple(moved[state] for state in step.next_states),
+        traces=tuple(moved[trace] for trace in step.traces),
+        added_gradient=through_statistics(x, mean, invstd, weight, *sums).node if sums else None,
+    )

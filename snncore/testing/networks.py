@@ -1,0 +1,171 @@
+"""Packing, pooling and fused BatchNorm, against torch's own layers."""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import snncore
+from snncore.testing.case import Case, case
+from snncore.testing.oracle import (
+    DTYPES,
+    assert_close,
+    fatigue,
+    fatigue_params,
+    loop,
+    real_dtype,
+    require,
+    uniform,
+)
+
+_LAYOUTS = ("channels first", "channels last")
+_WINDOWS: dict[str, nn.Module] = {
+    "halving": nn.MaxPool2d(2),
+    "overlapping": nn.MaxPool2d(3, 2, 1),
+    "uneven": nn.MaxPool2d((2, 3), (1, 3), (0, 1), (2, 1), ceil_mode=True),
+    "1d": nn.MaxPool1d(3, 2, 1, ceil_mode=True),
+    "3d": nn.MaxPool3d((2, 1, 3), (1, 2, 2), (1, 0, 1)),
+}
+_NORMS: dict[int, Any] = {
+    0: nn.BatchNorm1d,
+    1: nn.BatchNorm1d,
+    2: nn.BatchNorm2d,
+    3: nn.BatchNorm3d,
+}
+
+
+def cases() -> Iterator[Case]:
+    for dtype in (*DTYPES, torch.bool):
+        yield case(_packing, dtype)
+    for shape in ((3, 5, 24), (17, 8), (2, 7)):
+        yield case(_packed_spikes, shape)
+    for layout in _LAYOUTS:
+        yield from (case(_pooling, window, layout, torch.float32) for window in _WINDOWS)
+        yield case(_pooling, "overlapping", layout, torch.bfloat16)
+        yield from (case(_norm_neuron, (3, 2, 8, 3, 4), layout, dtype) for dtype in DTYPES)
+        yield case(_far_from_zero, layout)
+        yield case(_pooling_after_norm, layout, torch.float64)
+    yield case(_pooling_after_norm, "channels last", torch.bfloat16)
+    for shape in ((17, 3, 5), (3, 2, 1, 7), (3, 2, 3, 2, 1, 3)):
+        yield case(_norm_neuron, shape, "channels first", torch.float32)
+
+
+def laid_out(x: Tensor, layout: str, axis: int) -> Tensor:
+    is_last = layout == "channels last"
+    moved = x.detach().movedim(axis, -1).contiguous().movedim(-1, axis) if is_last else x.detach()
+    return moved.requires_grad_()
+
+
+def _packing(dtype: torch.dtype, device: torch.device) -> None:
+    for count in (1, 7, 8, 9, 8200, 16389):
+        flags = (torch.rand(count) < 0.5).tolist()
+        spikes = torch.tensor(flags).to(device, dtype)
+        packed = snncore.pack(spikes)
+        eights = (flags[start : start + 8] for start in range(0, count, 8))
+        expected = [sum(flag << place for place, flag in enumerate(eight)) for eight in eights]
+        require(packed.bits.tolist() == expected, f"the bits of {count} spikes are wrong")
+        require(torch.equal(snncore.unpack(packed), spikes), f"{count} spikes come back changed")
+    for place, value in ((0, 2.0), (8191, -1.0), (-1, math.nan)) if dtype != torch.bool else ():
+        wrong = spikes.clone()
+        wrong[place] = value
+        try:
+            snncore.pack(wrong)
+        except ValueError:
+            continue
+        raise AssertionError(f"pack accepts {value}")
+
+
+def _packed_spikes(shape: tuple[int, ...], device: torch.device) -> None:
+    x, linear = uniform(*shape, device=device), nn.Linear(shape[-1], 3, device=device)
+
+    def gradients(inputs: Tensor, as_given: bool) -> tuple[Tensor, ...]:
+        spikes = snncore.IF()(inputs if as_given else inputs.transpose(0, 1))
+        outputs = linear(spikes if as_given else spikes.transpose(0, 1))
+        return torch.autograd.grad(outputs.square().sum(), (inputs, linear.weight))
+
+    for as_given in (True, False) if len(shape) > 2 else (True,):
+        expected = gradients(x, as_given)
+        with snncore.packed_spikes():
+            found = gradients(x, as_given)
+        require(all(map(torch.equal, found, expected)), "packing changes a gradient")
+
+
+def _pooling(window: str, layout: str, dtype: torch.dtype, device: torch.device) -> None:
+    pool = _WINDOWS[window]
+    sizes = {"1d": (10,), "3d": (3, 4, 5)}.get(window, (7, 9))
+    x = laid_out((torch.rand(2, 8, *sizes) < 0.3).to(device, dtype), layout, 1)
+    actual, expected = snncore.optimize(copy.deepcopy(pool), x)(x), pool(x)
+    require(torch.equal(actual, expected), "the pooled spikes are wrong")
+    incoming = torch.randint(-8, 8, expected.shape).to(expected)  # Their sums are exact.
+    got, wanted = (torch.autograd.grad(y, x, incoming)[0] for y in (actual, expected))
+    require(torch.equal(got, wanted), "a gradient goes to another element than torch's")
+
+
+def _random_norm(x: Tensor) -> nn.Module:
+    norm: nn.Module = _NORMS[x.dim() - 3](x.shape[2], device=x.device, dtype=real_dtype(x.dtype))
+    for parameter in norm.parameters():
+        parameter.data.copy_(torch.rand(x.shape[2]) + 0.5)
+    norm.get_parameter("weight").data[1::2] *= -1
+    return norm
+
+
+class _InTurn(nn.Module):
+    def __init__(self, layers: nn.Module, neuron: Any) -> None:
+        super().__init__()
+        self.layers, self.neuron = layers, neuron
+
+    def forward(self, x: Tensor) -> Any:
+        return self.neuron(self.layers(x.flatten(0, 1)).unflatten(0, x.shape[:2]))
+
+
+def _compare(model: nn.Module, layers: nn.Module, x: Tensor, neuron: snncore.Neuron) -> None:
+    """The model is `layers` and then `neuron`. It is run in both modes."""
+    twins = copy.deepcopy(layers)
+    oracle = _InTurn(twins, lambda z: loop(fatigue, z, neuron.params).spikes)
+    for is_training in (True, False):
+        actual, expected = (each.train(is_training)(x) for each in (model, oracle))
+        require(torch.equal(actual, expected), "the spikes differ")
+        incoming = torch.rand(expected.shape).to(expected)
+        got, wanted = (
+            torch.autograd.grad(y, [x, *own.parameters(), *neuron.parameters()], incoming)
+            for y, own in ((actual, layers), (expected, twins))
+        )
+        # torch rounds the gradient between the two layers to the input's dtype, and a kernel not.
+        for name, a, b in zip(("x", "weight", "bias", "decay"), got, wanted, strict=True):
+            assert_close(a.to(x.dtype), b.to(x.dtype), f"the gradient of {name}")
+        for (name, a), b in zip(layers.named_buffers(), twins.buffers(), strict=True):
+            assert_close(a.to(real_dtype(x.dtype)), b.to(real_dtype(x.dtype)), name)
+
+
+def _user_neuron(x: Tensor) -> snncore.Neuron:
+    shape = (x.shape[2], *[1] * (x.dim() - 3))
+    return snncore.Neuron(
+        fatigue, fatigue_params(*shape, device=x.device, dtype=real_dtype(x.dtype))
+    )
+
+
+def _norm_neuron(
+    shape: tuple[int, ...], layout: str, dtype: torch.dtype, device: torch.device
+) -> None:
+    x = laid_out(uniform(*shape, device=device, dtype=dtype), layout, 2)
+    norm: Any = _random_norm(x)
+    neuron = _user_neuron(x)
+    _compare(snncore.NormNeuron(norm, neuron), norm, x, neuron)
+
+
+def _pooling_after_norm(layout: str, dtype: torch.dtype, device: torch.device) -> None:
+    x = laid_out(uniform(3, 2, 8, 5, 6, device=device, dtype=dtype), layout, 2)
+    layers, neuron = nn.Sequential(_random_norm(x), nn.MaxPool2d(3, 2, 1)), _user_neuron(x)
+    _compare(snncore.optimize(_InTurn(layers, neuron), x), layers, x, neuron)
+
+
+def _far_from_zero(layout: str, device: torch.device) -> None:
+    x = laid_out(torch.randn(3, 24, 4, 10, 10).to(device) + 1000, layout, 2)
+    norm = nn.BatchNorm2d(4, momentum=1.0, device=device)
+    snncore.NormNeuron(norm, snncore.IF())(x)
+    variance, mean = torch.var_mean(x.detach().double(), (0, 1, 3, 4))
+    assert_close(norm.get_buffer("running_mean"), mean.float(), "the mean")
+    assert_close(norm.get_buffer("running_var"), variance.float(), "the variance")

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.txt)
 
-.PHONY: demo test test-gpu bench bench-cpu gpu-site
+.PHONY: demo test test-gpu bench bench-networks bench-cpu gpu-site
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/spoken_digits.py
@@ -38,6 +38,9 @@ test-gpu: gpu-site
 bench: gpu-site
 	$(INSTALL) --upgrade --target build/spikingjelly-0.0.0.0.14 $(OLD_PEER)
 	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)
+
+bench-networks: gpu-site
+	$(ON_GPU) benchmarks/networks.py $(BENCH_OPTIONS)
 
 gpu-site: | wheels
 	rm -rf build/site build/lib plugins/*/build

@@ -140,3 +140,37 @@ def scripted_loop(neuron: str, x: Tensor) -> Layer:
 
     scripted: Layer = torch.jit.script(loop)
     return scripted
+
+
+class _FastLif(nn.Module):
+    """A SpikingJelly 2.0.0 LIFNode with the float32 state that its kernels need."""
+
+    def __init__(self, node: Any) -> None:
+        from spikingjelly.activation_based import functional
+
+        super().__init__()
+        self.run, self.surrogate = functional.lif_multi_step, node.surrogate_function
+        self.settings = (node.tau, node.decay_input, node.v_threshold, node.v_reset)
+        self.detach_reset = node.detach_reset
+
+    def forward(self, x: Tensor) -> Any:
+        v = torch.zeros_like(x[0], dtype=torch.float32)
+        return self.run(x, v, *self.settings, self.surrogate, self.detach_reset)[0]
+
+
+def spikingjelly_network(name: str) -> nn.Module:
+    """Version 2.0.0's own model."""
+    from spikingjelly.activation_based import functional, neuron, surrogate
+    from spikingjelly.activation_based.model import sew_resnet, spikformer
+
+    model: nn.Module
+    if name == "Spikformer":
+        model = spikformer.spikformer_s()
+    else:
+        settings = {"surrogate_function": surrogate.ATan(), "detach_reset": True}
+        model = sew_resnet.sew_resnet18(cnf="ADD", spiking_neuron=neuron.LIFNode, **settings)
+    functional.set_step_mode(model, "m")
+    for path, module in list(model.named_modules()):
+        if isinstance(module, neuron.LIFNode):
+            model.set_submodule(path, _FastLif(module))
+    return model

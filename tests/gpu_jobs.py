@@ -1,11 +1,16 @@
 """A spread of jobs for the plugins to compile with no GPU."""
 
+import dataclasses
+from unittest import mock
+
 import torch
+from models import EachStep
 from torch import nn
 
 import snncore
+from snncore.backends import discovery
 from snncore.cli.layers import BUILT_INS
-from snncore.plugin import OPERATIONS
+from snncore.plugin import OPERATIONS, Backend, Kernel
 from snncore.testing import training_jobs
 from snncore.testing.oracle import DTYPES
 
@@ -58,3 +63,38 @@ def precision_jobs(float8):
         (name, snncore.LIF(precision=precision), (2, 1 << 20), dtype)
         for name, (precision, dtype) in chosen.items()
     )
+
+
+def network_work(backend):
+    """The jobs and tasks that an optimized network gives a backend like this one."""
+    found = {}
+
+    class Recorder(Backend):
+        name, api_version, operations = "recorder", 1, backend.operations
+
+        def build(self, job):
+            found[f"job {len(found)}"] = dataclasses.replace(job, device=torch.device("cuda", 0))
+            return Kernel(lambda *arguments: None)
+
+        def build_task(self, task):
+            on_gpu = dataclasses.replace(task, device=torch.device("cuda", 0))
+            found[f"{task.operation} {len(found)}"] = on_gpu
+            return lambda *arguments: None
+
+    entry = discovery.Installed("recorder", "a test", Recorder())
+    with mock.patch.dict(discovery.installed(), recorder=entry), snncore.use_backend("recorder"):
+        for dtype, layout in (
+            (torch.bfloat16, torch.channels_last),
+            (torch.float64, torch.contiguous_format),
+        ):
+            x = torch.empty(64, 16, 48, 48, dtype=dtype, memory_format=layout).unflatten(0, (4, 16))
+            pool = nn.MaxPool2d(3, 2, 1)
+            model = nn.Sequential(
+                *(EachStep(nn.BatchNorm2d(16)), snncore.PLIF(), EachStep(pool)),
+                *(EachStep(nn.BatchNorm2d(16), pool), snncore.LIF()),
+            ).to(torch.promote_types(dtype, torch.float32))
+            spikes = snncore.optimize(model, x.requires_grad_())(x)
+            spikes.backward(spikes.detach())
+        for dtype in (torch.bool, torch.bfloat16, torch.float32, torch.float64):
+            snncore.unpack(snncore.pack(torch.zeros(77, dtype=dtype)))
+    return found

@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.experimental import gluon
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.language import constexpr
 from triton.language.extra import libdevice
 
 from snn_triton import helpers
@@ -35,6 +36,10 @@ def compile_written(
     kernel: Any, signature: Signature, constants: dict[str, Any], threads: int, architecture: int
 ) -> Stages:
     """The same for a kernel in Triton's own language, whose last parameters are `constants`."""
+    constants = {  # Or an element of a tuple could not bound a static loop.
+        name: tuple(map(constexpr, value)) if isinstance(value, tuple) else value
+        for name, value in constants.items()
+    }
     return _run_stages(_parse(ASTSource, kernel, signature, constants), threads, architecture)
 
 

@@ -28,35 +28,50 @@ def _narrow(value, dtype: tl.constexpr):
 
 
 @triton.jit
+def _pack_bytes(
+    words, bits, invalid, byte, is_byte, is_word,
+    ONE: tl.constexpr, MAGNITUDE: tl.constexpr, CHECKED: tl.constexpr,
+):  # fmt: skip
+    place = tl.arange(0, 8)[None, :]
+    word = tl.load(words + byte[:, None] * 8 + place, is_word, 0)
+    fired = (word & MAGNITUDE) != 0
+    tl.store(bits + byte, tl.sum(tl.where(fired, 1 << place, 0), 1).to(tl.uint8), is_byte)
+    if CHECKED:  # noqa: SIM102 - Only the outer condition is a constant.
+        if tl.max((fired & (word != ONE)).to(tl.int32)) > 0:
+            tl.store(invalid, 1)
+
+
+@triton.jit
 def pack(
     words, bits, invalid, count,
     ONE: tl.constexpr, MAGNITUDE: tl.constexpr, CHECKED: tl.constexpr,
     BYTES: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    byte, place = _block(WIDE) * BYTES + tl.arange(0, BYTES), tl.arange(0, 8)[None, :]
-    at = byte[:, None] * 8 + place
-    # A mask that may end anywhere rules out vector loads, so only the last block has one.
-    if (_block(WIDE) + 1) * BYTES * 8 <= count:
-        word = tl.load(words + at)
-    else:
-        word = tl.load(words + at, at < count, 0)
-    fired = (word & MAGNITUDE) != 0
-    tl.store(bits + byte, tl.sum(tl.where(fired, 1 << place, 0), 1).to(tl.uint8), byte * 8 < count)
-    if CHECKED:
-        is_wrong = tl.max((fired & (word != ONE)).to(tl.int32), 1) > 0
-        tl.store(invalid + byte * 0, 1, is_wrong)
+    """A mask that may end within a byte rules out vector loads, so such a byte is done apart."""
+    byte = _block(WIDE) * BYTES + tl.arange(0, BYTES)
+    is_whole = byte < count // 8
+    _pack_bytes(words, bits, invalid, byte, is_whole, is_whole[:, None], ONE, MAGNITUDE, CHECKED)
+    if _block(WIDE) == 0:
+        last, in_last = count // 8 + tl.arange(0, 1), tl.arange(0, 8)[None, :] < count % 8
+        _pack_bytes(words, bits, invalid, last, count % 8 > 0, in_last, ONE, MAGNITUDE, CHECKED)
+
+
+@triton.jit
+def _unpack_bytes(bits, words, byte, is_byte, is_word, ONE: tl.constexpr):
+    place = tl.arange(0, 8)[None, :]
+    kind: tl.constexpr = words.dtype.element_ty
+    fired = tl.load(bits + byte, is_byte).to(tl.int32) & (1 << place) != 0
+    word = tl.where(fired, tl.full([], ONE, kind), tl.full([], 0, kind))
+    tl.store(words + byte * 8 + place, word, is_word)
 
 
 @triton.jit
 def unpack(bits, words, count, ONE: tl.constexpr, BYTES: tl.constexpr, WIDE: tl.constexpr):
-    at = _block(WIDE) * BYTES * 8 + tl.arange(0, BYTES * 8)
-    byte = tl.load(bits + (at >> 3), (at >> 3) < (count + 7) >> 3).to(tl.int32)
-    one = tl.full([BYTES * 8], ONE, words.dtype.element_ty)
-    word = tl.where(byte & (1 << (tl.arange(0, BYTES * 8) & 7)) != 0, one, tl.zeros_like(one))
-    if (_block(WIDE) + 1) * BYTES * 8 <= count:
-        tl.store(words + at, word)
-    else:
-        tl.store(words + at, word, at < count)
+    byte = _block(WIDE) * BYTES + tl.arange(0, BYTES)[:, None]
+    _unpack_bytes(bits, words, byte, byte < count // 8, byte < count // 8, ONE)
+    if _block(WIDE) == 0:
+        last, in_last = count // 8 + tl.arange(0, 1)[:, None], tl.arange(0, 8)[None, :] < count % 8
+        _unpack_bytes(bits, words, last, count % 8 > 0, in_last, ONE)
 
 
 @triton.jit
@@ -169,41 +184,43 @@ def max_pool(
     vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane, inside = tl.arange(0, LANES)[None, :], vector < vectors
     image, d, h, w, group, groups, channel = _locate(
-        vector, None if FLAT else pooled_depth, pooled_height, pooled_width, channels, LAST, LANES
-    )
+        tl.minimum(vector, vectors - 1),
+        None if FLAT else pooled_depth, pooled_height, pooled_width, channels, LAST, LANES,
+    )  # fmt: skip
     if NORMALIZED:
         centre, shift = tl.load(mean + channel), tl.load(bias + channel)
         scale = tl.load(invstd + channel) * tl.load(weight + channel)
-    d, h, w = d * STRIDE[0] - PADDING[0], h * STRIDE[1] - PADDING[1], w * STRIDE[2] - PADDING[2]
-    corner = (((image * depth + d) * height + h) * width + w) * groups + group
-    picked = _widen(tl.zeros([BLOCK, LANES], x.dtype.element_ty))
-    largest, tap = picked, tl.zeros([BLOCK, LANES], tl.int32)
-    is_empty = inside
     for i in tl.static_range(KERNEL[0]):
+        plane, tap_d = image, 0
+        if not FLAT:
+            at_d, tap_d = _tap(d, i, depth, STRIDE[0], PADDING[0], DILATION[0])
+            plane = image * depth + at_d
         for j in tl.static_range(KERNEL[1]):
+            at_h, tap_h = _tap(h, j, height, STRIDE[1], PADDING[1], DILATION[1])
             for k in tl.static_range(KERNEL[2]):
-                exists = inside & _within(h + j * DILATION[1], height)
-                exists &= _within(w + k * DILATION[2], width)
-                if not FLAT:
-                    exists &= _within(d + i * DILATION[0], depth)
-                away = (i * DILATION[0] * height + j * DILATION[1]) * width + k * DILATION[2]
-                value = _widen(tl.load(x + (corner + away * groups) * LANES + lane, exists))
-                compared = value
+                at_w, tap_w = _tap(w, k, width, STRIDE[2], PADDING[2], DILATION[2])
+                pixel = (plane * height + at_h) * width + at_w
+                value = _widen(tl.load(x + (pixel * groups + group) * LANES + lane))
+                compared, here = value, (tap_d * KERNEL[1] + tap_h) * KERNEL[2] + tap_w
                 if NORMALIZED:
                     compared = _widen(_narrow((value - centre) * scale + shift, x.dtype.element_ty))
-                # As in torch, the first of equal values wins, and the last NaN.
-                wins = exists & (is_empty | (compared > largest) | (compared != compared))
-                largest = tl.where(wins, compared, largest)
-                picked = tl.where(wins, value, picked) if NORMALIZED else largest
-                tap = tl.where(wins, (i * KERNEL[1] + j) * KERNEL[2] + k, tap)
-                is_empty &= ~exists
+                if i + j + k == 0:
+                    largest, picked, tap = compared, value, tl.broadcast_to(here, value.shape)
+                else:  # As in torch, the first of equal values wins, and the last NaN.
+                    wins = (compared > largest) | (compared != compared)
+                    largest, tap = tl.where(wins, compared, largest), tl.where(wins, here, tap)
+                    picked = tl.where(wins, value, picked) if NORMALIZED else largest
     tl.store(pooled + vector * LANES + lane, _narrow(picked, x.dtype.element_ty), inside)
     tl.store(taps + vector * LANES + lane, tap.to(tl.uint8), inside)
 
 
 @triton.jit
-def _within(place, size):
-    return (place >= 0) & (place < size)
+def _tap(window, tap, size, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr):
+    """Its place and number. One in the padding repeats its neighbour, which changes no winner."""
+    start = window * STRIDE - PADDING
+    first, last = (tl.maximum(-start, 0) + DILATION - 1) // DILATION, (size - 1 - start) // DILATION
+    nearest = tl.minimum(tl.maximum(first, tap), last)
+    return start + nearest * DILATION, nearest
 
 
 @triton.jit
@@ -215,7 +232,8 @@ def _window(
     window = (place + PADDING) // STRIDE - back
     distance = place + PADDING - window * STRIDE
     tap = distance // DILATION
-    return window, tap, _within(window, pooled) & (tap < KERNEL) & (tap * DILATION == distance)
+    exists = (window >= 0) & (window < pooled) & (tap < KERNEL) & (tap * DILATION == distance)
+    return window, tap, exists
 
 
 @triton.jit

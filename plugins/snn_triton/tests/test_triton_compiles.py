@@ -9,12 +9,21 @@ import pytest
 
 PROGRAM = """
 import json, sys
-from gpu_jobs import gpu_jobs, precision_jobs
-from snn_triton.compiler import compile_stages
+from gpu_jobs import gpu_jobs, network_work, precision_jobs
+from snn_triton import TritonBackend, tasks
+from snn_triton.compiler import compile_stages, compile_written
+from snncore.plugin import Task
 from snn_triton.writer import TritonWriter
 
 architecture, kernels = int(sys.argv[1]), {}
-for name, job in (gpu_jobs() | precision_jobs(float8=architecture >= 89)).items():
+work = gpu_jobs() | precision_jobs(float8=architecture >= 89)
+for name, job in (work | (network_work(TritonBackend()) if architecture == 90 else {})).items():
+    if isinstance(job, Task):
+        def prepare(launch):
+            given = (launch.signature, launch.constants, launch.grid.threads, architecture)
+            kernels.setdefault(name, compile_written(launch.kernel, *given)[0]["ptx"])
+        tasks.build(job, prepare)
+        continue
     writer = TritonWriter(job)
     stages, _ = compile_stages(writer.write(), writer.signature(), writer.tiling, architecture)
     assert stages["cubin"].startswith(b"\\x7fELF")
@@ -38,6 +47,9 @@ def test_compiles_with_no_gpu(architecture, tmp_path):
     assert "st.global.v4" in forward
     assert "div.rn.f32" in forward
     assert "fma." not in forward
+    if architecture == 90:
+        for task in ("moments", "max_pool", "max_unpool"):  # The first of each is channels-last.
+            assert "ld.global.v4" in next(kernels[k] for k in kernels if k.startswith(task)), task
     if architecture >= 89:  # Through float16, it would round twice.
         assert "cvt.rn.satfinite.e4m3x2.f32" in kernels["e4m3 forward"]
         assert "cvt.rn.satfinite.e5m2x2.f32" in kernels["e5m2 forward"]

@@ -20,6 +20,11 @@ def _row(name: str, work: Any, moved: int, limit: float | None) -> dict[str, Any
     return {"name": name, "bytes": moved, "limit": limit, **measured}
 
 
+def host_microseconds() -> float:
+    work = measuring.work(torch.relu, *measuring.draw((4, 1 << 12), torch.float32, DEVICE))
+    return 1000 * snncore.time_ms(work, DEVICE)
+
+
 def norm_neuron() -> Iterator[dict[str, Any]]:
     for dtype in (torch.bfloat16, torch.float32):
         drawn = measuring.draw(NORMALIZED_SHAPE, dtype, DEVICE)

@@ -1,6 +1,8 @@
 """Times one network's training step, in a process of its own, for networks.py."""
 
 import os
+import statistics
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from snncore import measuring
 STEPS, SIDE = 4, 224
 BATCHES = {"SEW-ResNet-18": 128, "Spikformer": 32}
 DEVICE = torch.device("cuda", 0)
-_WARM_UPS = 3
+_WARM_UPS, _BACK_TO_BACK = 3, 7
 
 
 class Setup(NamedTuple):
@@ -65,6 +67,22 @@ def training_step(network: str, setup: Setup) -> tuple[Callable[[], Any], nn.Mod
     return step, model
 
 
+def step_ms(step: Callable[[], Any]) -> float:
+    """Back to back, as in training, where the host starts a step while the GPU ends the last."""
+    return snncore.time_ms(lambda: [step() for _ in range(_BACK_TO_BACK)], DEVICE) / _BACK_TO_BACK
+
+
+def host_ms(step: Callable[[], Any]) -> float:
+    """How long the host takes to issue one step to an idle GPU."""
+    times = []
+    for _ in range(_BACK_TO_BACK):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    return 1000 * statistics.median(times)
+
+
 def kernel_times(work: Callable[[], Any]) -> dict[str, float]:
     """The milliseconds that the GPU spends in each kernel."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -82,7 +100,7 @@ def main(network: str, setup: Setup, warming: Any, pipe: Any) -> None:
         torch.cuda.empty_cache()
     pipe.send("ready")
     pipe.recv()
-    row: dict[str, Any] = {"ms": snncore.time_ms(step, DEVICE)}
+    row: dict[str, Any] = {"ms": step_ms(step), "host_ms": host_ms(step)}
     model.zero_grad()
     row["peak_bytes"] = torch.cuda.memory_allocated() + (measuring.peak_bytes(step, DEVICE) or 0)
     assert step().isfinite(), "the loss is not finite"

@@ -77,11 +77,12 @@ def _floor(figures: dict[str, Any], part: dict[str, Any]) -> float:
 
 def publish(figures: dict[str, Any]) -> None:
     print(
-        f"{figures['gpu']}; {figures['versions']}; copy {figures['copy_bytes_per_us'] / 1e6:.2f} TB/s\n"
+        f"{figures['gpu']}; {figures['versions']}; copy {figures['copy_bytes_per_us'] / 1e6:.2f} "
+        f"TB/s; a tiny ReLU and its backward take the host {figures['relu_us']:.0f} µs\n"
     )
-    print_row(["Network", "Set-up", "ms", "GPU busy, ms", "Peak GiB"], header=True)
+    print_row(["Network", "Set-up", "ms", "Host, ms", "GPU busy, ms", "Peak GiB"], header=True)
     for row in figures["networks"]:
-        times = (f"{ms:.1f}" for ms in (row["ms"], sum(row["kernel_ms"].values())))
+        times = (f"{ms:.1f}" for ms in (row["ms"], row["host_ms"], sum(row["kernel_ms"].values())))
         print_row([row["network"], row["name"], *times, f"{row['peak_bytes'] / 2**30:.2f}"])
     print()
     print_row(["Work", "µs", "Floor, µs", "Over the floor"], header=True)
@@ -112,6 +113,7 @@ def main() -> None:
     saved = options.output / "networks.json"
     saved.write_text(json.dumps(figures))
     figures["copy_bytes_per_us"] = measuring.copy_bytes_per_ms(DEVICE) / 1000
+    figures["relu_us"] = network_parts.host_microseconds()
     figures["parts"] = network_parts.measure()
     saved.write_text(json.dumps(figures))
     publish(figures)

@@ -1,6 +1,6 @@
 """Joins the two passes to autograd in eager mode, where a torch.library op costs too much."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,6 @@ class Route:
         )
         self.inert = [index - len(inert) for index, is_inert in enumerate(inert) if is_inert]
         self.backwards: dict[Hashable, Launch] = {}
-        # Function.apply adds only its checks for torch.func, which take longer than a launch.
         apply = _Scan.apply if torch._C._are_functorch_transforms_active() else _apply_directly
         self._apply = apply if training else None
 
@@ -137,7 +136,13 @@ class _Scan(torch.autograd.Function):
         return *last_derivative(launch, tensors, route.numbers), None
 
 
-_apply_directly = super(torch.autograd.Function, _Scan).apply
+def without_checks(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` less the checks for torch.func, which take longer than a launch."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+_apply_directly = without_checks(_Scan)
 
 
 def last_derivative(launch: Launch, tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:

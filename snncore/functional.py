@@ -146,7 +146,7 @@ def run(
     chosen = selection.choose(preference, Request(x.device, x.dtype, program.operations))
     call = Call(program, preference, kinds, numbers, x.dtype)
     if norm is not None:
-        if _is_watched(tensors) or why_in_turn(chosen, x.dtype, precision):
+        if _is_watched(tensors) or why_in_turn(chosen, x.dtype, precision is not None):
             raise NotFused
         tensors += norm.vectors
     if type(chosen) is ReferenceBackend and (formats.forward or formats.backward):

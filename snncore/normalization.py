@@ -18,7 +18,6 @@ from snncore.backends.passes import backward_pass
 from snncore.backends.recipe import Call
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.torch_tasks import along
-from snncore.precision import Precision
 
 # BatchNorm's output is rounded as if it were stored, so that the neuron gets what it would unfused.
 _ROUNDING = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
@@ -48,12 +47,12 @@ class Normalization(NamedTuple):
         return self.follows_batch, self.axis, self.weight.requires_grad, self.bias.requires_grad
 
 
-def why_in_turn(backend: Backend, dtype: torch.dtype, precision: Precision | None) -> str | None:
+def why_in_turn(backend: Backend, dtype: torch.dtype, has_precision: bool) -> str | None:
     if type(backend) is ReferenceBackend:
         return "the reference backend has no kernels"
     if dtype in _ROUNDING and f"to_{_ROUNDING[dtype]}" not in backend.operations:
         return f"the {backend.name} backend fuses only float32 and float64"
-    return "the neuron has a Precision" if precision else None
+    return "the neuron has a Precision" if has_precision else None
 
 
 class NormRoute(Route):

@@ -1,6 +1,5 @@
 """Builds a recipe's kernel once. Each call then only allocates and launches."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,13 +26,7 @@ def write_launch(
     """The start of a `Launch`, and the variable that holds each of the recipe's outputs."""
     job, script = recipe.job, Script(["tensors", "numbers"])
     kernel = _build(job, preference, request)
-    if job.device.type == "cuda":
-        index = script.name(job.device.index)
-        script.add(
-            f"if {script.call(torch._C._cuda_getDevice)} != {index}:",
-            f"    with {script.call(torch.cuda.device, index)}:",
-            "        return script(tensors, numbers)",
-        )
+    write_device_guard(script, job.device, "tensors, numbers")
     arguments = []
     for argument, (at, copy) in zip(job.arguments, recipe.inputs, strict=False):
         place = f"{'numbers' if isinstance(argument, Number) else 'tensors'}[{at}]"
@@ -48,14 +41,34 @@ def write_launch(
     return script, outputs
 
 
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """It takes a shape, strides and a dtype. A GPU must be the current one when it is called."""
+    if device.type == "cuda":
+        guards: Any = torch._C._dynamo.guards  # Inductor's allocator skips the dispatcher.
+        allocate: Callable[..., Tensor] = guards._empty_strided_cuda
+        return allocate
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
+
+
+def write_device_guard(script: Script, device: torch.device, arguments: str) -> None:
+    """What follows in the script runs with that device current."""
+    if device.type == "cuda":
+        index = script.name(device.index)
+        script.add(
+            f"if {script.call(torch._C._cuda_getDevice)} != {index}:",
+            f"    with {script.call(torch.cuda.device, index)}:",
+            f"        return script({arguments})",
+        )
+
+
 def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> str:
     def empty(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
         sizes, dtype = map(script.name, (shape, strides)), script.name(output.dtype)
-        if job.device.type == "cuda" and not kernel.empty:
-            guards: Any = torch._C._dynamo.guards  # Inductor's allocator skips the dispatcher.
-            return script.call(guards._empty_strided_cuda, *sizes, dtype)
-        allocate = kernel.empty or functools.partial(torch.empty_strided, device=job.device)
-        return script.call(allocate, *sizes, f"dtype={dtype}")
+        if kernel.empty:
+            return script.call(kernel.empty, *sizes, f"dtype={dtype}")
+        return script.call(allocator(job.device), *sizes, dtype)
 
     shape, strides = output.geometry or ((math.ceil(job.neurons / kernel.sum_width),), (1,))
     if output.stacked == 1:

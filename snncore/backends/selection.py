@@ -15,6 +15,7 @@ from snncore.backends.discovery import Installed, installed
 from snncore.errors import RefusedError, UnknownBackendError
 
 _AUTO = "auto"
+# os.environ.get takes as long as a kernel's launch to report that a variable is not set.
 _ENVIRONMENT = getattr(os.environ, "_data", os.environ)
 _VARIABLE = getattr(os.environ, "encodekey", str)("SNN_BACKEND")
 
@@ -35,7 +36,7 @@ class Preference(NamedTuple):
     @staticmethod
     def resolve(in_code: str | None) -> "Preference":
         if in_code is None:
-            return Preference(os.environ.get("SNN_BACKEND", ""), "SNN_BACKEND")
+            return _from_environment(_ENVIRONMENT.get(_VARIABLE))
         return Preference(in_code, "backend")
 
     @staticmethod
@@ -46,6 +47,11 @@ class Preference(NamedTuple):
     @property
     def names(self) -> list[str]:
         return [name for name in "".join(self.text.lower().split()).split(",") if name] or [_AUTO]
+
+
+@functools.lru_cache(maxsize=16)
+def _from_environment(value: str | bytes | None) -> Preference:
+    return Preference(os.fsdecode(value or ""), "SNN_BACKEND")
 
 
 _scope = threading.local()
@@ -80,7 +86,6 @@ def preference_in_code(argument: str | None) -> str | None:
 
 def ambient_preference() -> tuple[object, object]:
     """Changes whenever anything changes that decides beside the `backend=` argument."""
-    # os.environ.get takes as long as a kernel's launch to report that a variable is not set.
     return _scope.__dict__.get("name"), _ENVIRONMENT.get(_VARIABLE)
 
 

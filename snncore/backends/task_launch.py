@@ -16,13 +16,19 @@ from snncore.backends.torch_tasks import torch_kernel
 from snncore.errors import BackendError
 
 
-def run_task(task: Task, preference: Preference, *arguments: Tensor | float) -> None:
-    kernel, device = _kernel(task, preference), task.device
-    if device.type == "cuda" and torch._C._cuda_getDevice() != device.index:
+@functools.lru_cache(maxsize=1024)
+def task_kernel(task: Task, preference: Preference) -> Callable[..., object]:
+    kernel, device = _build(task, preference), task.device
+    if device.type != "cuda":
+        return kernel
+
+    def on_its_device(*arguments: Tensor | float) -> object:
+        if torch._C._cuda_getDevice() == device.index:
+            return kernel(*arguments)
         with torch.cuda.device(device):
-            kernel(*arguments)
-    else:
-        kernel(*arguments)
+            return kernel(*arguments)
+
+    return on_its_device
 
 
 def addressable(tensor: Tensor) -> Tensor:
@@ -30,8 +36,7 @@ def addressable(tensor: Tensor) -> Tensor:
     return tensor if is_aligned(tensor) and is_in_memory(tensor) else tensor.clone()
 
 
-@functools.lru_cache(maxsize=1024)
-def _kernel(task: Task, preference: Preference) -> Callable[..., object]:
+def _build(task: Task, preference: Preference) -> Callable[..., object]:
     device = task.device
     request = Request(device, getattr(task, "dtype", torch.float32), frozenset())
     backend = selection.first_accepting(preference, request)

@@ -17,29 +17,34 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Pack(Task):
-    """`(words, bits, invalid)`: sets bit `i % 8` of byte `i // 8` where `words[i] & magnitude`.
-
-    `words` are the spikes, read as integers. The last byte is padded with zeros. If `checked`, it
-    stores 1 in the byte `invalid` when a word that sets its bit is not `one`.
-    """
-
-    operation = "pack"
+class Packing(Task):
     count: int
     word: torch.dtype
     one: int
+
+    def words(self, spikes: torch.Tensor) -> torch.Tensor:
+        return spikes.detach().as_strided((self.count,), (1,)).view(self.word)
+
+
+@dataclass(frozen=True)
+class Pack(Packing):
+    """`(spikes, bits, invalid)`: sets bit `i % 8` of byte `i // 8` where `word[i] & magnitude`.
+
+    The words are the memory of `spikes`, read as integers. The last byte is padded with zeros. If
+    `checked`, it stores 1 in the byte `invalid` when such a word is not `one`, and may then write
+    any bits.
+    """
+
+    operation = "pack"
     magnitude: int
     checked: bool
 
 
 @dataclass(frozen=True)
-class Unpack(Task):
-    """`(bits, words)`: writes `one` for each bit that is set, and 0 for the others."""
+class Unpack(Packing):
+    """`(bits, spikes)`: writes the word `one` for each bit that is set, and 0 for the others."""
 
     operation = "unpack"
-    count: int
-    word: torch.dtype
-    one: int
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,22 @@
 """Each task with torch's operations: what it means, and the fallback for a missing kernel."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snncore.backends.tasks import MaxPool, MaxUnpool, Moments, Pack, Pooling, Task, Unpack
+from snncore.backends.tasks import (
+    MaxPool,
+    MaxUnpool,
+    Moments,
+    Pack,
+    PooledAxis,
+    Pooling,
+    Task,
+    Unpack,
+)
 from snncore.program.normalized import normalize, through_statistics
 
 
@@ -36,20 +44,22 @@ def _places(device: torch.device) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=device)
 
 
-def _pack(task: Pack, words: Tensor, bits: Tensor, invalid: Tensor) -> None:
+def _pack(task: Pack, spikes: Tensor, bits: Tensor, invalid: Tensor) -> None:
+    words = task.words(spikes)
     fired = (words & task.magnitude) != 0
     bits.copy_(to_bits(fired))
     if task.checked:
         invalid.copy_((fired & (words != task.one)).any())
 
 
-def _unpack(task: Unpack, bits: Tensor, words: Tensor) -> None:
+def _unpack(task: Unpack, bits: Tensor, spikes: Tensor) -> None:
     flags = (bits[:, None] >> _places(task.device)).bitwise_and_(1)
-    words.copy_(flags.view(-1)[: task.count]).mul_(task.one)
+    task.words(spikes).copy_(flags.view(-1)[: task.count]).mul_(task.one)
 
 
 def _moments(task: Moments, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any) -> None:
     running_mean, running_var, eps, momentum = rest
+    x = x.detach()
     mean.copy_(x.mean(other_axes(x), dtype=mean.dtype))
     variance = (x - along(1, x, mean)[0]).square_().mean(other_axes(x))
     torch.rsqrt(variance + eps, out=invstd)
@@ -72,17 +82,16 @@ def _has_partial_windows(task: Pooling) -> bool:
     )
 
 
-def _window_starts(task: Pooling) -> list[Tensor]:
-    ranges = [
-        torch.arange(axis.pooled, device=task.device) * axis.stride - axis.padding
-        for axis in task.axes
-    ]
-    return list(torch.meshgrid(ranges, indexing="ij"))
+def _indices(task: Pooling, places: Iterable[Tensor], sizes: Iterable[int]) -> Tensor:
+    """The row-major index of each combination of places along axes of these sizes."""
+    index = torch.zeros((), dtype=torch.int64, device=task.device)
+    for along_axis, size in zip(places, sizes, strict=True):
+        index = index[..., None] * size + along_axis
+    return index
 
 
-def _regroup(index: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """A row-major index, as one for each axis."""
-    return [index // math.prod(sizes[at + 1 :]) % size for at, size in enumerate(sizes)]
+def _starts(task: Pooling, axis: PooledAxis) -> Tensor:
+    return torch.arange(axis.pooled, device=task.device) * axis.stride - axis.padding
 
 
 def _max_pool(task: MaxPool, x: Tensor, pooled: Tensor, taps: Tensor, *norm: Tensor) -> None:
@@ -92,19 +101,20 @@ def _max_pool(task: MaxPool, x: Tensor, pooled: Tensor, taps: Tensor, *norm: Ten
     if task.normalized:
         largest = x.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
     pooled.copy_(largest)
-    tap: Any = 0
-    places = _regroup(indices, x.shape[2:])
-    for axis, start, place in zip(task.axes, _window_starts(task), places, strict=True):
-        tap = tap * axis.kernel + (place - start).clamp_(min=0) // axis.dilation
-    taps.copy_(tap)
+    # A tap is the element's code less that of its window's start. Bytes wrap, and still give it.
+    kernels = [axis.kernel for axis in task.axes]
+    places = [torch.arange(a.size, device=task.device) // a.dilation for a in task.axes]
+    starts = [_starts(task, axis) // axis.dilation for axis in task.axes]
+    of_element, of_start = (_indices(task, each, kernels).byte() for each in (places, starts))
+    torch.sub(of_element.flatten()[indices], of_start, out=taps)
 
 
 def route_gradient(task: Pooling, dpooled: Tensor, taps: Tensor, like: Tensor) -> Tensor:
     """The gradient of a plain max-pooling. It can be differentiated again."""
-    indices: Any = 0
-    steps = _regroup(taps.long(), [axis.kernel for axis in task.axes])
-    for axis, start, step in zip(task.axes, _window_starts(task), steps, strict=True):
-        indices = indices * axis.size + (start + step * axis.dilation).clamp_(0, axis.size - 1)
+    window = [torch.arange(axis.kernel, device=task.device) * axis.dilation for axis in task.axes]
+    starts = [_starts(task, axis) for axis in task.axes]
+    of_tap, of_start = (_indices(task, each, like.shape[2:]) for each in (window, starts))
+    indices = of_tap.flatten()[taps.int()].add_(of_start)
     unpool = getattr(torch.ops.aten, f"max_pool{len(task.axes)}d_with_indices_backward")
     dx: Tensor = unpool(dpooled, like, *_window(task), _has_partial_windows(task), indices)
     return dx

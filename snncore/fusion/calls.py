@@ -27,7 +27,7 @@ STRICT_VIEWS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 # Their results are new tensors, whose values do not depend on the layout of their inputs.
 LAYOUT_BLIND = _spellings(
-    *("add", "sub", "mul", "mean", "sum", "matmul", "linear", "conv1d"),
+    *("add", "sub", "mul", "mean", "sum", "matmul", "linear"),
     *("avg_pool2d", "adaptive_avg_pool2d"),
 )
 # They watch a gradient, which a neuron that looked through the tensor would not send there.
@@ -59,6 +59,16 @@ def read_window(
         settings.append((neutral, *values) if axes == 1 else values)
     kernel, stride, padding, dilation = settings
     return None if return_indices else Window(kernel, stride, padding, dilation, bool(ceil_mode))
+
+
+def view_or_copy(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A model's `view` may rely on a layout that a session has changed."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if func not in STRICT_VIEWS or "view size is not compatible" not in str(error):
+            raise
+    return STRICT_VIEWS[func](*args, *kwargs.values())
 
 
 def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

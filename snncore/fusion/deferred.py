@@ -4,17 +4,22 @@ A neuron looks through it, at the BatchNorm input that it stands for. To all els
 tensor with an ordinary gradient, so no branch that a model takes can make fusion wrong.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from snncore.autograd import last_derivative
+from snncore.autograd import last_derivative, without_checks
 from snncore.errors import SnnError
 from snncore.fusion import batch_norm
-from snncore.normalization import Normalization
+from snncore.memory import saved
+from snncore.normalization import Normalization, NotFused
+
+_T = TypeVar("_T")
+_version_of = operator.attrgetter("_version")
 
 
 class Trail:
@@ -29,27 +34,29 @@ class Trail:
 class Pending:
     """The values that a deferred tensor and its views share."""
 
-    def __init__(self, inputs: Sequence[Tensor], compute: Callable[[], Tensor], trail: Trail):
-        self.inputs, self.trail = inputs, trail
-        self.values: Tensor | None = None
-        self._compute: Any = compute
-        self._versions = _versions(inputs)
+    values: Tensor | None = None
 
-    def is_unread(self) -> bool:
-        return self.values is None and _versions(self.inputs) == self._versions
+    def __init__(self, x: Tensor, norm: Normalization | None, trail: Trail) -> None:
+        """They are `x` after `norm`, or else a contiguous copy of it."""
+        self.inputs: tuple[Tensor, ...] = (x, norm.weight, norm.bias) if norm else (x,)
+        self.trail, self._norm = trail, norm
+        self.versions = _versions(self.inputs)
 
     def read(self, reader: str) -> Tensor:
         if self.values is None:
-            _check_unchanged(self.inputs, self._versions)
-            self.trail.readers.append(reader)
             with torch.no_grad(), torch._C.DisableTorchFunction():
-                self.values = self._compute()
-            self.inputs, self._compute = (), None
+                _check_unchanged(self.inputs, self.versions)
+                self.trail.readers.append(reader)
+                x = self.inputs[0]
+                self.values = batch_norm.output(x, self._norm) if self._norm else x.contiguous()
+            self.inputs = ()
         return self.values
 
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    with torch._C.DisableTorchFunction():
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:  # An inference tensor has none.
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
@@ -68,6 +75,17 @@ class Source(NamedTuple):
     norm: Normalization | None  # None for a copy that only changes the layout.
     channel_stride: int
     chain: tuple[Pending, ...]
+
+    def along_its_axis(self) -> Normalization | None:
+        """The normalisation for the rearranged tensor, if its channels are still one axis."""
+        if (norm := self.norm) is not None:
+            (channels,), shape, strides = norm.mean.shape, self.tensor.shape, self.tensor.stride()
+            for axis in range(1, len(shape)):
+                if shape[axis] == channels and (
+                    strides[axis] == self.channel_stride or channels == 1
+                ):
+                    return Normalization(*norm[:5], axis)
+        return None
 
 
 def _on_values(name: str) -> Callable[..., Any]:
@@ -101,8 +119,17 @@ class Deferred(Tensor):
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def look_through(self) -> Source | None:
-        source = self.source
-        return source if source and all(map(Pending.is_unread, source.chain)) else None
+        for pending in self.source.chain if self.source else ():
+            if pending.values is not None or _versions(pending.inputs) != pending.versions:
+                return None
+        return self.source
+
+    def rearranged(self, view: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """`view(self, ...)` without the slow way through `__torch_dispatch__`. It must not copy."""
+        with torch._C._DisableTorchDispatch():
+            deferred = view(self, *args, **kwargs).as_subclass(Deferred)
+        deferred.pending = self.pending
+        return deferred
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -140,7 +167,7 @@ class Deferred(Tensor):
 
 def defer_output(x: Tensor, norm: Normalization, trail: Trail) -> Deferred:
     """BatchNorm's output for the dense `x`."""
-    deferred: Deferred = _Normalize.apply(x, norm.weight, norm.bias, norm, trail)
+    deferred: Deferred = _normalize(x, norm.weight, norm.bias, norm, trail)
     deferred.source = Source(x, norm, x.stride(norm.axis), (deferred.pending,))
     return deferred
 
@@ -159,19 +186,27 @@ def reveal(deferred: Deferred, reader: str) -> Tensor:
     return revealed
 
 
+def fire(run: Callable[[Tensor, Normalization | None], _T], x: Tensor, norm: Normalization) -> _T:
+    """Runs a neuron on `x` after `norm`, in one kernel if it can."""
+    hooks = saved.pop_idle_hooks(x)
+    try:
+        return run(x, norm)
+    except NotFused:
+        pass
+    finally:
+        if hooks:
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+    return run(reveal(defer_output(x.clone(), norm, Trail()), ""), None)
+
+
 class _Normalize(torch.autograd.Function):
     """It saves nothing through torch, whose hooks would copy it for a node that is rarely used."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Any, trail: Trail) -> Tensor:
-        def compute() -> Tensor:
-            values = batch_norm.output(x, norm)
-            if values.stride() == x.stride():
-                return values
-            return x.new_empty_strided(x.shape, x.stride()).copy_(values)
-
-        ctx.inputs, ctx.norm, ctx.versions = (x, weight), norm, _versions((x, weight))
-        return Deferred.like(x, x.stride(), Pending((x, weight, bias), compute, trail))
+        pending = Pending(x, norm, trail)
+        ctx.inputs, ctx.norm, ctx.versions = pending.inputs, norm, pending.versions
+        return Deferred.like(x, x.stride(), pending)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:
@@ -182,11 +217,14 @@ class _Normalize(torch.autograd.Function):
         return *last_derivative(launch, (incoming, *ctx.inputs)), None, None
 
 
+_normalize = without_checks(_Normalize)
+
+
 class _Contiguous(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, trail: Trail) -> Tensor:
         strides = torch._prims_common.make_contiguous_strides_for(x.shape)
-        return Deferred.like(x, strides, Pending((x,), x.contiguous, trail))
+        return Deferred.like(x, strides, Pending(x, None, trail))
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:

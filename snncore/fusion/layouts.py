@@ -1,27 +1,65 @@
-"""When convolutions run channels-last."""
+"""Runs convolutions channels-last, and leaves their weights as they are."""
+
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from snncore.memory import origin
 
 _FIRST_WITH_TENSOR_CORES = 7
 
 
-def convolution_dtype(x: Tensor) -> torch.dtype:
-    is_cast = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+def _convolution_dtype(x: Tensor) -> torch.dtype:
+    device = "cuda" if x.is_cuda else "cpu"
+    is_cast = x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else x.dtype
 
 
 def channels_last_pays(x: Tensor) -> bool:
     """cuDNN's 16-bit kernels are channels-last, and it transposes any other tensor."""
-    return (
-        x.is_cuda
-        and convolution_dtype(x).itemsize == 2
-        and torch._C._get_cudnn_enabled()
-        and torch.cuda.get_device_capability(x.device)[0] >= _FIRST_WITH_TENSOR_CORES
-    )
+    is_narrow = x.is_cuda and _convolution_dtype(x).itemsize == 2
+    return is_narrow and torch._C._get_cudnn_enabled() and _has_tensor_cores(x.get_device())
+
+
+@functools.cache
+def _has_tensor_cores(index: int) -> bool:
+    return torch.cuda.get_device_capability(index)[0] >= _FIRST_WITH_TENSOR_CORES
 
 
 def is_channels_last(x: Tensor) -> bool:
-    """Of images, after any number of axes for time and batch."""
-    is_strided = x.layout == torch.strided and not x.is_nested
-    return is_strided and x.dim() >= 4 and x.stride(-3) == 1 and not x.is_contiguous()
+    """Of sequences or images, after any number of axes for time and batch."""
+    is_strided = x.layout == torch.strided and not x.is_nested and x.dim() >= 3
+    return is_strided and 1 in x.stride()[-3:-1] and not x.is_contiguous()
+
+
+def to_channels_last(x: Tensor) -> Tensor:
+    if x.stride(1) == 1:
+        return x
+    converted = x.to(_convolution_dtype(x), copy=True, memory_format=torch.channels_last)
+    if origin.tracking() and origin.identify(x):
+        origin.mark(converted)
+    return converted
+
+
+def conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """torch's own makes its input contiguous."""
+
+    def in_2d(setting: Any, neutral: int) -> Any:
+        if isinstance(setting, str):
+            return setting
+        return (neutral, setting) if isinstance(setting, int) else (neutral, *setting)
+
+    settings = (in_2d(stride, 1), in_2d(padding, 0), in_2d(dilation, 1), groups)
+    images = to_channels_last(x.unsqueeze(2))
+    return functional.conv2d(images, weight.unsqueeze(2), bias, *settings).squeeze(2)

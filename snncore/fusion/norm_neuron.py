@@ -3,15 +3,21 @@
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from snncore.backends.passes import PLAIN_TYPES
+from snncore.backends.selection import Preference
 from snncore.checks import check_input
-from snncore.fusion.session import Session, is_hooked, is_transformed, norm_keys
+from snncore.fusion.batch_norm import BatchNormCall
+from snncore.fusion.conditions import is_hooked, is_transformed, why_not_fused
+from snncore.fusion.deferred import fire
+from snncore.host import current_host
 from snncore.modules import Neuron
+from snncore.normalization import Normalization, NotFused
 
-# The axes after the channels.
-_SPATIAL = {
-    nn.BatchNorm1d: ("", ", L"),
-    nn.BatchNorm2d: (", H, W",),
-    nn.BatchNorm3d: (", D, H, W",),
+# For each number of axes that the input may have, those after the channels.
+_FORMS: dict[type, dict[int, str]] = {
+    nn.BatchNorm1d: {3: "", 4: ", L"},
+    nn.BatchNorm2d: {5: ", H, W"},
+    nn.BatchNorm3d: {6: ", D, H, W"},
 }
 
 
@@ -38,33 +44,78 @@ class NormNeuron(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Return the spikes, with the shape, dtype and layout of `x`."""
         self._check(x)
-        norm, neuron = self.norm, self.neuron
-        if is_transformed() or is_hooked(norm, neuron) or isinstance(norm, nn.SyncBatchNorm):
+        if not self._has_plain_layers():
             return self._in_turn(x)
-        return Session(dict.fromkeys(norm_keys(norm), neuron)).run(lambda: self._in_turn(x))
+        host = current_host()
+        return host.call_neuron(self.neuron, self._fused, x) if host else self._fused(x, None)
+
+    def _has_plain_layers(self) -> bool:
+        """Whether nothing would miss a call of their own `forward`."""
+        norm, neuron = self.norm, self.neuron
+        return (
+            not is_transformed()
+            and getattr(norm.forward, "__func__", None) is _BatchNorm.forward
+            and getattr(neuron.forward, "__func__", None) is Neuron.forward
+            and not is_hooked(norm, neuron)
+        )
 
     def _in_turn(self, x: Tensor) -> Tensor:
-        if 0 < x.stride(0) < x.stride(1):  # The other order needs no copy.
-            normalized = self._normalize(x.transpose(0, 1)).transpose(0, 1)
-        else:
-            normalized = self._normalize(x)
-        spikes: Tensor = self.neuron(normalized)
+        normalized = self.norm(_merged(x)).unflatten(0, _in_memory_order(x).shape[:2])
+        spikes: Tensor = self.neuron(normalized.transpose(0, 1) if _is_swapped(x) else normalized)
         return spikes
 
-    def _normalize(self, x: Tensor) -> Tensor:
-        normalized: Tensor = self.norm(x.flatten(0, 1)).view(x.shape)
-        return normalized
+    def _fused(self, x: Tensor, earlier: Normalization | None) -> Tensor:
+        if earlier is not None:
+            raise NotFused
+        norm, neuron, preference = self.norm, self.neuron, Preference.current(self.neuron.backend)
+        if type(x) not in PLAIN_TYPES or why_not_fused(neuron, preference, x.device, x.dtype):
+            return self._in_turn(x)
+        is_tracking = norm.training and norm.track_running_stats
+        has_running = is_tracking or not norm.training
+        running = (norm.running_mean, norm.running_var) if has_running else (None, None)
+        training, momentum = norm.training or running[0] is None, norm.momentum
+        call = BatchNormCall(
+            _merged(x.detach()),
+            *running,
+            norm.weight,
+            norm.bias,
+            training,
+            momentum or 0.0,
+            norm.eps,
+        )
+        if (measure := call.measurer(preference)) is None:
+            return self._in_turn(x)
+        if is_tracking and (batches := norm.num_batches_tracked) is not None:
+            batches.add_(1)
+            if momentum is None:  # It waits for the GPU, as torch's own does.
+                call = call._replace(momentum=1 / float(batches))
+        return fire(neuron._forward, x, Normalization(*measure(call)[0][:5], axis=2))
 
     def _check(self, x: Tensor) -> None:
         check_input(x, time_axis=int(self.neuron.batch_first))
         norm, channels = self.norm, self.norm.num_features
-        forms = next((_SPATIAL[kind] for kind in _SPATIAL if isinstance(norm, kind)), (", ...",))
-        has_axes = x.dim() - 3 in [form.count(",") for form in forms] or forms == (", ...",)
+        forms = _FORMS.get(type(norm))
+        has_axes = x.dim() in forms if forms else x.dim() >= 3
         # A lazy BatchNorm has no channels yet.
-        if x.dim() < 3 or not has_axes or (channels != 0 and x.shape[2] != channels):
+        if not has_axes or (channels != 0 and x.shape[2] != channels):
             first = "batch, T" if self.neuron.batch_first else "T, batch"
-            shapes = " or ".join(f"[{first}, {channels}{form}]" for form in forms)
+            shapes = " or ".join(
+                f"[{first}, {channels}{form}]" for form in (forms or {0: ", ..."}).values()
+            )
             raise ValueError(
                 f"x must have the shape {shapes} for this {type(norm).__name__}, but got "
                 f"{list(x.shape)}. For channels-last, keep that shape and change only the strides."
             )
+
+
+def _is_swapped(x: Tensor) -> bool:
+    return 0 < x.stride(0) < x.stride(1)
+
+
+def _in_memory_order(x: Tensor) -> Tensor:
+    return x.transpose(0, 1) if _is_swapped(x) else x
+
+
+def _merged(x: Tensor) -> Tensor:
+    """Time and batch as one axis, in the order that needs no copy."""
+    return _in_memory_order(x).flatten(0, 1)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from snncore.fusion.conditions import is_hooked, is_transformed
 from snncore.fusion.example_run import leaving_no_trace
-from snncore.fusion.session import Session, is_hooked, is_transformed, norm_keys
+from snncore.fusion.session import Session, norm_keys
 from snncore.fusion.survey import Survey
 from snncore.memory.saved import packed_spikes
 from snncore.modules import Neuron
@@ -139,7 +140,7 @@ def _optimized(cls: type[nn.Module]) -> Any:
         if is_transformed() or (plan := vars(self).get(_PLAN)) is None:
             return plain_forward(self, *args, **kwargs)
         with _packing():
-            return _session(self, plan).run(lambda: plain_forward(self, *args, **kwargs))
+            return _session(self, plan).run(plain_forward, self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         reduced: Any = cls.__reduce_ex__(self, max(protocol, 2))

@@ -11,10 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from snncore.backends.selection import Preference
-from snncore.fusion.batch_norm import BatchNormCall
+from snncore.fusion.batch_norm import BatchNormCall, Measure
+from snncore.fusion.conditions import is_hooked, why_not_fused
 from snncore.fusion.deferred import Deferred, Trail
 from snncore.fusion.norm_neuron import NormNeuron
-from snncore.fusion.session import Session, is_hooked, why_not_fused
+from snncore.fusion.session import Session
 from snncore.modules import Neuron
 
 
@@ -71,7 +72,7 @@ class Survey(Session):
             if isinstance(value, Deferred):
                 self._passed[value.pending.trail].append(module)
 
-    def trail_for(self, call: BatchNormCall) -> tuple[Trail, Preference] | None:
+    def admit(self, call: BatchNormCall) -> tuple[Measure, Trail] | None:
         norm, x = self._running, call.input
         if norm is None or isinstance(norm, nn.SyncBatchNorm) or norm in self._paired:
             return None
@@ -79,12 +80,12 @@ class Survey(Session):
             self._refused[norm] = _hook_on("it")
         elif self.is_recomputed():
             self._refused[norm] = "it runs under checkpointing, or inside an autograd.Function"
-        elif not self._is_ours(x) or not call.is_ordinary():
+        elif not self._is_ours(x) or not (measure := call.measurer(Preference.current())):
             self._refused[norm] = "its input is not a plain, dense tensor"
         else:
             trail = Trail()
             self._calls.setdefault(norm, []).append((trail, x.device, x.dtype))
-            return trail, Preference.current()
+            return measure, trail
         return None
 
     def findings(self) -> dict[str, Finding]:
@@ -103,7 +104,7 @@ class Survey(Session):
         passed = (neuron, *(module for trail in trails for module in self._passed[trail]))
         chain = [self._names[module] for module in dict.fromkeys(passed)]
         partners = f"{'a max-pooling and ' * first.is_pooled}the neuron {chain[0]!r}"
-        if reason := why_not_fused(neuron, device, dtype):
+        if reason := why_not_fused(neuron, Preference.current(neuron.backend), device, dtype):
             return Finding(chain, f"can fuse with {partners}, but runs before it here: {reason}")
         return Finding(chain, f"is fused with {partners}")
 

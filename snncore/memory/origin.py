@@ -51,7 +51,7 @@ class _Witness:
 
 
 class Spikes:
-    """A storage whose first `count` elements are spikes, and its compact copies."""
+    """A storage that holds `count` spikes and nothing else, and its compact copies."""
 
     def __init__(self, tensor: Tensor, count: int, bits: Tensor | None) -> None:
         self.count, self.dtype, self.witness = count, tensor.dtype, _Witness(tensor)
@@ -71,32 +71,31 @@ class Spikes:
 
 def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
     """`spikes` is new, dense, and only 0 and 1. `bits` has them in the order of memory."""
-    if not _is_ordinary(spikes) or spikes.storage_offset():
-        return
-    found = Spikes(spikes, spikes.numel(), bits)
-    setattr(spikes.untyped_storage(), _KEY, found)
-    if (node := spikes.grad_fn) is not None:
-        node.metadata[_KEY, spikes.output_nr] = found.witness  # type: ignore[index]
+    if _is_ordinary(spikes) and spikes.untyped_storage().nbytes() == spikes.nbytes:
+        found = Spikes(spikes, spikes.numel(), bits)
+        setattr(spikes.untyped_storage(), _KEY, found)
+        if (node := spikes.grad_fn) is not None:
+            node.metadata[_KEY, spikes.output_nr] = found.witness  # type: ignore[index]
 
 
 def identify(tensor: Tensor) -> Spikes | None:
     """The spikes that `tensor` is a view of, if they are as their neuron left them."""
-    if not _is_ordinary(tensor):
+    if type(tensor) is not Tensor or not torch._C._has_storage(tensor):
         return None
     storage = tensor.untyped_storage()
     found: Spikes | None = getattr(storage, _KEY, None)
-    if found is None and tensor._version == 0 and _is_copy_of_spikes(tensor):
+    if found is None:
+        if not (_is_copy_of_spikes(tensor) and _is_ordinary(tensor) and tensor._version == 0):
+            return None
         found = Spikes(tensor, storage.nbytes() // tensor.itemsize, None)
         setattr(storage, _KEY, found)
-    if found is None or tensor.dtype != found.dtype or tensor._version != found.witness.version:
+    elif not _is_ordinary(tensor) or tensor.dtype != found.dtype:
         return None
-    return found if found.witness.saw_no_change() and end_of(tensor) <= found.count else None
-
-
-def end_of(tensor: Tensor) -> int:
-    """The place in its storage after its last element."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return int(tensor.storage_offset()) + 1 + sum((size - 1) * stride for size, stride in steps)
+    return (
+        found
+        if tensor._version == found.witness.version and found.witness.saw_no_change()
+        else None
+    )
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -124,6 +123,6 @@ def _is_copy_of_spikes(tensor: Tensor) -> bool:
         elif name not in _VIEWS:
             return False
         node, output = node.next_functions[0]
-        if node is not None and (witness := node.metadata.get((_KEY, output))):
-            return bool(is_copied and witness.saw_no_change())
+        if is_copied and node is not None and (witness := node.metadata.get((_KEY, output))):
+            return bool(witness.saw_no_change())
     return False

@@ -1,6 +1,8 @@
 """`pack` and `unpack`: eight spikes to a byte."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from snncore.backends.selection import Preference
-from snncore.backends.task_launch import addressable, run_task
+from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Pack, Unpack
 
 _PICKLE_VERSION = 1
@@ -81,17 +83,32 @@ def pack(spikes: Tensor, *, check: bool = True) -> PackedSpikes:
         found = getattr(spikes, "layout", type(spikes).__name__)
         raise TypeError(f"spikes must be a dense tensor, but got {found}")
     _check_dtype(spikes.dtype)
-    flat = spikes.detach().contiguous().view(-1)
+    dense, count = addressable(spikes.contiguous()), spikes.numel()
     check = check and spikes.dtype != torch.bool and not spikes.is_meta
-    invalid = flat.new_zeros(1, dtype=torch.uint8) if check else None
-    bits = pack_vector(flat, Preference.current(), invalid)
-    if invalid is not None and invalid.item():
-        values = flat if flat.itemsize > 1 else flat.float()
-        raise ValueError(
-            f"spikes must hold only 0 and 1, but holds {values[(values != 0) & (values != 1)][0]}. "
-            "Counts do not fit in a bit. To store all but 0 as 1, pass check=False."
-        )
+    invalid = _take_clear_flag(dense.device) if check else None
+    bits = pack_memory(dense, count, Preference.current(), invalid)
+    if invalid is not None:
+        if invalid.item():
+            values = dense.detach() if dense.itemsize > 1 else dense.float()
+            first = values[(values != 0) & (values != 1)][0]
+            raise ValueError(
+                f"spikes must hold only 0 and 1, but holds {first}. Other values do not fit in a "
+                "bit. To store all but 0 as 1, pass check=False."
+            )
+        _clear_flags[dense.device] = invalid
     return PackedSpikes(bits, spikes.shape, spikes.dtype)
+
+
+# The GPU idles while a checked call starts, so a flag that stayed clear serves again.
+_clear_flags: dict[torch.device, Tensor] = {}
+
+
+def _take_clear_flag(device: torch.device) -> Tensor:
+    flag = _clear_flags.pop(device, None)
+    if flag is None:
+        with torch.inference_mode(False):
+            return torch.zeros(1, dtype=torch.uint8, device=device)
+    return flag
 
 
 @_disable_dynamo
@@ -99,27 +116,40 @@ def unpack(packed: PackedSpikes) -> Tensor:
     """The spikes that `pack` was given, as a contiguous tensor on the device of `packed.bits`."""
     if not isinstance(packed, PackedSpikes):
         raise TypeError(f"packed must be what pack returns, but got a {type(packed).__name__}")
-    bits, count = packed.bits.contiguous(), packed.shape.numel()
-    return unpack_vector(bits, count, packed.dtype, Preference.current()).view(packed.shape)
+    spikes = packed.bits.new_empty(packed.shape, dtype=packed.dtype)
+    unpack_into(spikes, spikes.numel(), packed.bits.contiguous(), Preference.current())
+    return spikes
 
 
-def pack_vector(spikes: Tensor, preference: Preference, invalid: Tensor | None = None) -> Tensor:
-    encoding, count = _ENCODINGS[spikes.dtype], len(spikes)
+def pack_memory(
+    spikes: Tensor, count: int, preference: Preference, invalid: Tensor | None = None
+) -> Tensor:
+    """The bits of the `count` elements in memory from where the addressable `spikes` starts."""
     bits = spikes.new_empty(_byte_count(count), dtype=torch.uint8)
     if count:
-        task = Pack(spikes.device, count, *encoding, checked=invalid is not None)
-        words = addressable(spikes).view(encoding.word)
-        run_task(task, preference, words, bits, bits if invalid is None else invalid)
+        kernel = _packer(spikes.device, count, spikes.dtype, invalid is not None, preference)
+        kernel(spikes, bits, bits if invalid is None else invalid)
     return bits
 
 
-def unpack_vector(bits: Tensor, count: int, dtype: torch.dtype, preference: Preference) -> Tensor:
-    word, one, _ = _ENCODINGS[dtype]
-    spikes = bits.new_empty(count, dtype=dtype)
+def unpack_into(spikes: Tensor, count: int, bits: Tensor, preference: Preference) -> None:
     if count:
-        task = Unpack(bits.device, count, word, one)
-        run_task(task, preference, addressable(bits), spikes.view(word))
-    return spikes
+        _unpacker(bits.device, count, spikes.dtype, preference)(addressable(bits), spikes)
+
+
+# Making and hashing a task takes longer than its launch.
+@functools.lru_cache(maxsize=1024)
+def _packer(
+    device: torch.device, count: int, dtype: torch.dtype, checked: bool, preference: Preference
+) -> Callable[..., object]:
+    return task_kernel(Pack(device, count, *_ENCODINGS[dtype], checked), preference)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unpacker(
+    device: torch.device, count: int, dtype: torch.dtype, preference: Preference
+) -> Callable[..., object]:
+    return task_kernel(Unpack(device, count, *_ENCODINGS[dtype][:2]), preference)
 
 
 def _byte_count(count: int) -> int:

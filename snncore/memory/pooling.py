@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snncore.autograd import last_derivative
 from snncore.backends.selection import Preference
-from snncore.backends.task_launch import addressable, run_task
+from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import MaxPool, MaxUnpool, PooledAxis
 from snncore.backends.torch_tasks import route_gradient
 from snncore.memory import origin
@@ -108,7 +108,9 @@ class _MaxPool(torch.autograd.Function):
         pooled, taps = (pool.empty(pool.pooled_shape, dtype) for dtype in (x.dtype, torch.uint8))
         ctx.pool, ctx.preference = pool, Preference.current()
         vectors = norm.vectors if norm else ()
-        run_task(pool.forward[bool(norm)], ctx.preference, addressable(x), pooled, taps, *vectors)
+        task_kernel(pool.forward[bool(norm)], ctx.preference)(
+            addressable(x), pooled, taps, *vectors
+        )
         ctx.save_for_backward(taps, *((x, *vectors[:3]) if affine else ()))
         return (pooled, *affine) if affine else pooled
 
@@ -122,7 +124,7 @@ class _MaxPool(torch.autograd.Function):
         def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Tensor:
             incoming, picked, *norm = (_laid_out(tensor, pool) for tensor in tensors)
             task = pool.backward[bool(norm)]
-            run_task(task, ctx.preference, incoming, picked, dx, *norm, *numbers)
+            task_kernel(task, ctx.preference)(incoming, picked, dx, *norm, *numbers)
             return dx
 
         share = [dx.shape[1] / dx.numel()] if sums else []

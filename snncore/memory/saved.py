@@ -1,15 +1,16 @@
 """`packed_spikes`: saved-tensor hooks that keep spikes compact, and all else as it is."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snncore.backends.selection import Preference
 from snncore.memory import origin
-from snncore.memory.packing import pack_vector, unpack_vector
+from snncore.memory.packing import pack_memory, unpack_into
 
 # A restored view keeps its offset modulo this. Libraries choose their kernels by alignment, and
 # another kernel may round differently.
@@ -38,7 +39,7 @@ class packed_spikes:
     def __enter__(self) -> None:
         if not torch.compiler.is_compiling():  # The compiler decides for itself what to save.
             saver = _Saver(self._kept_as, origin.scope.kept_as, _current_hooks())
-            torch._C._autograd._push_saved_tensors_default_hooks(saver, _restore)
+            torch._C._autograd._push_saved_tensors_default_hooks(saver, operator.call)
             origin.scope.kept_as = self._kept_as
 
     def __exit__(self, *error: object) -> None:
@@ -53,11 +54,17 @@ def foreign_hook() -> object:
     hooks = _current_hooks()
     while hooks and isinstance(hooks[0], _Saver):
         hooks = hooks[0].outer
-    return hooks and hooks[0]
+    return hooks[0] if hooks else None
 
 
-def _restore(restore: _Restore) -> Tensor:
-    return restore()
+def pop_idle_hooks(tensor: Tensor) -> _Hooks | None:
+    """Takes the packing hooks off if they would do nothing for a layer that saves this tensor and
+    no other spikes. Each saved tensor costs them two calls into Python."""
+    hooks = _current_hooks()
+    if not hooks or type(hooks[0]) is not _Saver or hooks[0].outer or origin.identify(tensor):
+        return None
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    return hooks
 
 
 class _Saver:
@@ -67,39 +74,56 @@ class _Saver:
         self.kept_as, self.kept_outside, self.outer = kept_as, kept_outside, outer
 
     def __call__(self, tensor: Tensor) -> _Restore:
-        # torch may save from inside a function that an optimized model's mode has not seen.
-        with torch._C.DisableTorchFunction():
-            spikes = origin.identify(tensor)
-            return self._keep(tensor) if spikes is None else self._keep_spikes(tensor, spikes)
-
-    def _keep(self, tensor: Tensor) -> _Restore:
-        if self.outer:
-            return functools.partial(self.outer[1], self.outer[0](tensor))
-        # Detached, or an op that saves its own result would hold itself alive.
-        return functools.partial(_unchanged, tensor.detach(), tensor._version)
+        with torch._C.DisableTorchFunction():  # An optimized model's mode need not see this.
+            if spikes := origin.identify(tensor):
+                return self._keep_spikes(tensor, spikes)
+            if self.outer:
+                return functools.partial(self.outer[1], self.outer[0](tensor))
+            # Detached, or an op that saves its own result would hold itself alive.
+            return functools.partial(_unchanged, tensor.detach(), tensor._version)
 
     def _keep_spikes(self, tensor: Tensor, spikes: origin.Spikes) -> _Restore:
-        preference, is_bits, dtype = Preference.current(), self.kept_as == "bits", tensor.dtype
+        preference = Preference.current() if self.kept_as == "bits" else None
+        offset, count = int(tensor.storage_offset()), spikes.count
 
         def compact() -> Tensor:
-            whole = tensor.detach().as_strided((spikes.count,), (1,), 0)
-            return pack_vector(whole, preference) if is_bits else whole.bool()
+            if preference and not offset:
+                return pack_memory(tensor, count, preference)
+            whole = tensor.detach().as_strided((count,), (1,), 0)
+            return pack_memory(whole, count, preference) if preference else whole.bool()
 
         kept = spikes.shared_copy(self.kept_as, compact)
-        fetch = self._keep(kept) if self.outer else lambda: kept
-        shape, strides, end = tensor.shape, tensor.stride(), origin.end_of(tensor)
-        offset = int(tensor.storage_offset()) % _ALIGNED_ELEMENTS
-        start = int(tensor.storage_offset()) - offset
+        view = _View(tensor.shape, tensor.stride(), offset, tensor.dtype, count, preference)
+        if self.outer is None:
+            return functools.partial(view.restore, kept)
+        unpack, packed = self.outer[1], self.outer[0](kept)
+        return lambda: view.restore(unpack(packed))
 
-        def restore() -> Tensor:
-            if is_bits:
-                bits = fetch()[start // 8 : (end + 7) // 8]
-                part = unpack_vector(bits, end - start, dtype, preference)
-            else:
-                part = fetch()[start:end].to(dtype)
-            return part.as_strided(shape, strides, offset)
 
-        return restore
+class _View(NamedTuple):
+    """Where a saved tensor lay among `count` spikes. With no `preference`, those are bools."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    count: int  # type: ignore[assignment]
+    preference: Preference | None
+
+    def restore(self, kept: Tensor) -> Tensor:
+        shape, strides, offset, dtype, count, preference = self
+        end = offset + 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
+        if preference and not offset and end == count:
+            spikes = kept.new_empty_strided(shape, strides, dtype=dtype)
+            unpack_into(spikes, count, kept, preference)
+            return spikes
+        start = offset - offset % _ALIGNED_ELEMENTS
+        if preference:
+            spikes = kept.new_empty(end - start, dtype=dtype)
+            unpack_into(spikes, end - start, kept[start // 8 : (end + 7) // 8], preference)
+        else:
+            spikes = kept[start:end].to(dtype)
+        return spikes.as_strided(shape, strides, offset - start)
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:

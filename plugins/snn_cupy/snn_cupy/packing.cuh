@@ -1,12 +1,13 @@
-// Follows definitions of word_t, ONE, MAGNITUDE and CHECKED. A thread has one byte of bits.
-struct alignas(sizeof(word_t) < 2 ? 8 : 16) Eight { word_t word[8]; };
+// packing.py defines word_t and the constants.
+#define THREAD ((long long)blockIdx.x * THREADS + threadIdx.x)
 
-#define FIRST_WORD (((long long)blockIdx.x * THREADS + threadIdx.x) * 8)
+// A thread writes one byte.
+struct alignas(sizeof(word_t) < 2 ? 8 : 16) Eight { word_t word[8]; };
 
 extern "C" __global__ void pack(
     const word_t* words, unsigned char* bits, unsigned char* invalid, long long count
 ) {
-    const long long first = FIRST_WORD;
+    const long long first = THREAD * 8;
     if (first >= count) return;
     Eight eight;
     if (first + 8 <= count) eight = *(const Eight*)(words + first);
@@ -22,12 +23,15 @@ extern "C" __global__ void pack(
     if (CHECKED && is_wrong) *invalid = 1;
 }
 
+// A thread writes SHARE words, which fill one store, so that a warp's stores leave no gaps.
+struct alignas(sizeof(word_t) * SHARE) Share { word_t word[SHARE]; };
+
 extern "C" __global__ void unpack(const unsigned char* bits, word_t* words, long long count) {
-    const long long first = FIRST_WORD;
+    const long long first = THREAD * SHARE;
     if (first >= count) return;
-    const int byte = bits[first / 8];
-    Eight eight;
-    for (int j = 0; j < 8; ++j) eight.word[j] = byte >> j & 1 ? ONE : 0;
-    if (first + 8 <= count) *(Eight*)(words + first) = eight;
-    else for (int j = 0; j < 8; ++j) if (first + j < count) words[first + j] = eight.word[j];
+    const int byte = bits[first / 8] >> first % 8;
+    Share share;
+    for (int j = 0; j < SHARE; ++j) share.word[j] = byte >> j & 1 ? ONE : 0;
+    if (first + SHARE <= count) *(Share*)(words + first) = share;
+    else for (int j = 0; j < SHARE; ++j) if (first + j < count) words[first + j] = share.word[j];
 }

@@ -15,7 +15,7 @@ from numba.cuda.cudadrv.nvvm import NVVM
 from numba.cuda.extending import intrinsic
 
 from snn_numba.intrinsics import FINGERPRINT, Work, arithmetic_dtype, names_for, parameter_types
-from snn_numba.packing import byte_count, packing_source
+from snn_numba.packing import THREADS, byte_count, packing_source
 from snn_numba.writers import CudaWriter
 from snncore.plugin import (
     Cubin,
@@ -30,8 +30,6 @@ from snncore.plugin import (
     cuda_task_launcher,
     python_function,
 )
-
-_PACKING_THREADS = 256
 
 
 @functools.cache
@@ -84,6 +82,6 @@ def build(job: Job) -> Kernel:
 
 
 def build_packing(task: Pack | Unpack) -> Callable[..., object]:
-    source, blocks = packing_source(task), -(-byte_count(task) // _PACKING_THREADS)
-    grid = Grid(blocks, _PACKING_THREADS, len(source.parameters) - 1, 0, source.sizes)
+    source, blocks = packing_source(task), -(-byte_count(task) // THREADS)
+    grid = Grid(blocks, THREADS, len(source.parameters) - 1, 0, source.sizes)
     return cuda_task_launcher(task, source.text, grid, *_recipe(task, source))

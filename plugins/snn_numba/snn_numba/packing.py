@@ -4,6 +4,7 @@ import textwrap
 
 from snncore.plugin import Pack, Source, Unpack
 
+THREADS = 256
 _PACK = """\
 byte, is_wrong = 0, False
 for place in range(8):
@@ -21,6 +22,14 @@ for place in range(8):
     if at * 8 + place < count:
         words[at * 8 + place] = (byte >> place & 1) * {one}
 """
+# On a GPU, neighbouring threads must write neighbouring words.
+_UNPACK_ON_A_GPU = f"""\
+first = cuda.blockIdx.x * {8 * THREADS} + cuda.threadIdx.x
+for turn in range(8):
+    at = first + turn * {THREADS}
+    if at < count:
+        words[at] = (bits[at >> 3] >> (at & 7) & 1) * {{one}}
+"""
 
 
 def byte_count(task: Pack | Unpack) -> int:
@@ -29,11 +38,17 @@ def byte_count(task: Pack | Unpack) -> int:
 
 def packing_source(task: Pack | Unpack) -> Source:
     is_pack = isinstance(task, Pack)
-    parameters: tuple[str, ...] = ("words", "bits", "invalid") if is_pack else ("bits", "words")
-    parameters += ("count",)
-    header = "at = cuda.grid(1)\nif at * 8 < count:\n"
+    parameters = [*(("words", "bits", "invalid") if is_pack else ("bits", "words")), "count"]
     if task.device.type == "cpu":
-        parameters, header = (*parameters, "first", "last"), "for at in range(first, last):\n"
-    body = header + textwrap.indent((_PACK if is_pack else _UNPACK).format(**vars(task)), "    ")
-    text = f"def {task.operation}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}"
-    return Source(text, task.operation, parameters, (task.count,), wide=True)
+        parameters += ["first", "last"]
+        body = "for at in range(first, last):\n" + _indent(_PACK if is_pack else _UNPACK)
+    elif is_pack:
+        body = "at = cuda.grid(1)\nif at * 8 < count:\n" + _indent(_PACK)
+    else:
+        body = _UNPACK_ON_A_GPU
+    text = f"def {task.operation}({', '.join(parameters)}):\n{_indent(body.format(**vars(task)))}"
+    return Source(text, task.operation, tuple(parameters), (task.count,), wide=True)
+
+
+def _indent(lines: str) -> str:
+    return textwrap.indent(lines, "    ")

@@ -117,7 +117,12 @@ class TritonBackend(Backend):
             key = (_toolchain(), repr(given))
             return cuda_task_launcher(task, launch.kernel.src, launch.grid, key, compile_kernel)
 
-        return tasks.build(task, prepare)
+        run = tasks.build(task, prepare)
+        if run and self._interpreted and isinstance(task, Pack | Unpack):
+            from snn_triton.interpreter import on_words
+
+            return on_words(task, run)
+        return run
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from snn_triton.expressions import EXP2, LIBDEVICE, RECIPROCAL, TYPES
-from snncore.plugin import Source, narrow, python_function
+from snncore.plugin import Pack, Source, Unpack, narrow, python_function
 
 # The interpreter patches triton.language while it runs, and keeps its grid position in a global.
 _running = threading.Lock()
@@ -86,3 +86,10 @@ def interpreted(
             kernel[(blocks,)](*arguments, *sizes, **constants)
 
     return run
+
+
+def on_words(task: Pack | Unpack, run: Callable[..., object]) -> Callable[..., object]:
+    """The interpreter takes a pointer's type from its tensor."""
+    if isinstance(task, Pack):
+        return lambda spikes, *others: run(task.words(spikes), *others)
+    return lambda bits, spikes: run(bits, task.words(spikes))

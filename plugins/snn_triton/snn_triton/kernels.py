@@ -34,11 +34,11 @@ def _pack_bytes(
 ):  # fmt: skip
     place = tl.arange(0, 8)[None, :]
     word = tl.load(words + byte[:, None] * 8 + place, is_word, 0)
-    fired = (word & MAGNITUDE) != 0
-    tl.store(bits + byte, tl.sum(tl.where(fired, 1 << place, 0), 1).to(tl.uint8), is_byte)
-    if CHECKED:  # noqa: SIM102 - Only the outer condition is a constant.
-        if tl.max((fired & (word != ONE)).to(tl.int32)) > 0:
-            tl.store(invalid, 1)
+    share = tl.where(word == ONE, 1 << place, 1 << 8) if CHECKED else 1 << place
+    total = tl.sum(tl.where((word & MAGNITUDE) != 0, share, 0), 1)
+    tl.store(bits + byte, total.to(tl.uint8), is_byte)
+    if CHECKED:
+        tl.store(invalid + byte * 0, 1, total >= 1 << 8)
 
 
 @triton.jit

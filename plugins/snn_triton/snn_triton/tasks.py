@@ -18,8 +18,8 @@ _WIDEST_LOAD = 16
 _WORDS = {torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 # Each thread moves this many bytes, to keep enough loads in flight.
 _BYTES_PER_THREAD = 64
-# Several waves on an H100's 132 multiprocessors, so that the last is a small part.
-_ENOUGH_BLOCKS = 4096
+# About what an H100 runs at once. Each block ends in a reduction, so more would only add those.
+_ENOUGH_BLOCKS = 1024
 # Of each partial moment, at the least, so that they are few beside the input.
 _ELEMENTS_PER_PARTIAL = 32
 _Run = Callable[..., object]

@@ -52,6 +52,12 @@ kernel_backend = pytest.fixture(_use, params=KERNEL_BACKENDS, name="kernel_backe
 
 
 @pytest.fixture
+def fast_auto(monkeypatch):
+    """With no GPU, `auto` would pick Triton's interpreter, which is too slow for a network."""
+    monkeypatch.setenv("SNN_BACKEND", "auto" if HAS_GPU else "numba")
+
+
+@pytest.fixture
 def add_backend(monkeypatch):
     """Makes a backend object available under its name, for one test."""
     from snncore.backends import discovery

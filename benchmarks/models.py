@@ -5,6 +5,7 @@ They have the layers of SpikingJelly's `sew_resnet18` and `spikformer_s`, in the
 
 import itertools
 
+import torch
 from torch import Tensor, nn
 
 import snncore
@@ -15,7 +16,7 @@ class EachStep(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         outputs: Tensor = super().forward(input.flatten(0, 1))
-        return outputs.unflatten(0, input.shape[:2])
+        return torch.unflatten(outputs, 0, input.shape[:2])
 
 
 def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
@@ -92,7 +93,7 @@ class TransformerBlock(nn.Module):
         tokens = x.flatten(3)
         tokens = tokens + self.attention(tokens)
         tokens = tokens + self.mlp(tokens)
-        return tokens.reshape(x.shape).contiguous()
+        return torch.reshape(tokens, x.shape).contiguous()
 
 
 class Spikformer(nn.Module):

@@ -41,7 +41,7 @@ class Block(nn.Module):
         steps, batch, _, height, width = x.shape
         x = self.norm(self.conv(x.flatten(0, 1))).reshape(steps, batch, -1, height, width)
         pooled: Tensor = self.pool(self.lif(x.contiguous()).flatten(0, 1))
-        return pooled.unflatten(0, (steps, batch))
+        return pooled.reshape(steps, batch, *pooled.shape[1:])
 
 
 class Network(nn.Module):

@@ -62,7 +62,7 @@ class BatchNormCall(NamedTuple):
             return None
         devices = [tensor.device for tensor in tensors if tensor is not None]
         settings = (self.training, type(self.momentum), self.eps, preference)
-        key = (_geometry(tensors), *devices, *settings)
+        key: Any = (_geometry(tensors), *devices, *settings)
         try:
             return _measurers[key]
         except KeyError:

@@ -17,7 +17,7 @@ def _spellings(*names: str) -> frozenset[Callable[..., Any]]:
 
 # They keep every element once.
 REARRANGING = _spellings(
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("transpose", "permute", "movedim", "swapaxes"),
 )
 # Each with the function that copies where it would fail.
@@ -30,8 +30,9 @@ LAYOUT_BLIND = _spellings(
     *("add", "sub", "mul", "mean", "sum", "matmul", "linear"),
     *("avg_pool2d", "adaptive_avg_pool2d"),
 )
-# They watch a gradient, which a neuron that looked through the tensor would not send there.
-GRADIENT_WATCHERS = _spellings("register_hook", "retain_grad")
+# They give a way to change a tensor that leaves its version as it is.
+UNVERSIONED: tuple[Callable[..., Any], ...] = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
+RAW_ACCESS = _spellings("as_strided", "data_ptr")
 POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in _spellings(f"max_pool{axes}d")}
 
 
@@ -61,14 +62,8 @@ def read_window(
     return None if return_indices else Window(kernel, stride, padding, dilation, bool(ceil_mode))
 
 
-def view_or_copy(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A model's `view` may rely on a layout that a session has changed."""
-    try:
-        return func(*args, **kwargs)
-    except RuntimeError as error:
-        if func not in STRICT_VIEWS or "view size is not compatible" not in str(error):
-            raise
-    return STRICT_VIEWS[func](*args, *kwargs.values())
+def is_refused_for_its_layout(func: Callable[..., Any], error: RuntimeError) -> bool:
+    return func in STRICT_VIEWS and "view size is not compatible" in str(error)
 
 
 def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

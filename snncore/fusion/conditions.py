@@ -24,8 +24,10 @@ def is_transformed() -> bool:
 
 
 def is_hooked(*modules: nn.Module) -> bool:
-    """Whether a hook would be given what goes into or comes out of one of them."""
+    """Whether a hook or a compiler would be given what goes into or comes out of one of them."""
     for m in modules:
+        if m._compiled_call_impl is not None:
+            return True
         if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
             return True
     return bool(nn.modules.module._has_any_global_hook())

@@ -4,6 +4,7 @@ A neuron looks through it, at the BatchNorm input that it stands for. To all els
 tensor with an ordinary gradient, so no branch that a model takes can make fusion wrong.
 """
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -15,32 +16,45 @@ from torch.utils._pytree import tree_map_only
 from snncore.autograd import last_derivative, without_checks
 from snncore.errors import SnnError
 from snncore.fusion import batch_norm
+from snncore.fusion.compiler import never_compiled
 from snncore.memory import saved
 from snncore.normalization import Normalization, NotFused
 
 _T = TypeVar("_T")
-_version_of = operator.attrgetter("_version")
+BYPASSED = (
+    "an optimized model has fused this tensor away, so its own gradient is incomplete. The "
+    "parameters' and the inputs' gradients are right. To get this one, call optimize again with "
+    "example inputs that take this branch, and with channels_last=False."
+)
+_version_of, _requires_grad = map(operator.attrgetter, ("_version", "requires_grad"))
 
 
 class Trail:
     """What became of one output of a BatchNorm."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_example: bool = False) -> None:
         self.readers: list[str] = []
         self.neurons: list[nn.Module] = []
         self.is_pooled = False
+        self.is_example = is_example
 
 
 class Pending:
     """The values that a deferred tensor and its views share."""
 
     values: Tensor | None = None
+    is_bypassed = False  # A gradient takes another way to its inputs.
 
     def __init__(self, x: Tensor, norm: Normalization | None, trail: Trail) -> None:
         """They are `x` after `norm`, or else a contiguous copy of it."""
         self.inputs: tuple[Tensor, ...] = (x, norm.weight, norm.bias) if norm else (x,)
         self.trail, self._norm = trail, norm
         self.versions = _versions(self.inputs)
+        self.needs_gradient = True in map(_requires_grad, self.inputs)
+
+    def misses_gradient(self) -> bool:
+        """In an example run it does no harm, since it shows what to leave alone."""
+        return self.is_bypassed and self.needs_gradient and not self.trail.is_example
 
     def read(self, reader: str) -> Tensor:
         if self.values is None:
@@ -76,6 +90,12 @@ class Source(NamedTuple):
     channel_stride: int
     chain: tuple[Pending, ...]
 
+    def bypass(self) -> Tensor:
+        """`tensor`, for a layer that takes it in the deferred tensor's place."""
+        for pending in self.chain:
+            pending.is_bypassed = True
+        return self.tensor
+
     def along_its_axis(self) -> Normalization | None:
         """The normalisation for the rearranged tensor, if its channels are still one axis."""
         if (norm := self.norm) is not None:
@@ -93,6 +113,18 @@ def _on_values(name: str) -> Callable[..., Any]:
 
     def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
         return getattr(self.read(name), name)(*args, **kwargs)
+
+    return method
+
+
+def _watching(name: str) -> Callable[..., Any]:
+    """For a method that asks for the tensor's gradient, which must then pass through it."""
+
+    def method(self: "Deferred", *args: Any) -> Any:
+        if self.pending.misses_gradient():
+            raise SnnError(f"{name} comes too late: {BYPASSED}")
+        self.read(name)
+        return getattr(Tensor, name)(self, *args)
 
     return method
 
@@ -119,10 +151,16 @@ class Deferred(Tensor):
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def look_through(self) -> Source | None:
-        for pending in self.source.chain if self.source else ():
+        if (source := self.source) is None:
+            return None
+        for pending in source.chain:
             if pending.values is not None or _versions(pending.inputs) != pending.versions:
                 return None
-        return self.source
+        # It may have been made under no_grad, or detached since.
+        is_attached = (
+            self.grad_fn is not None if source.chain[0].needs_gradient else not self.requires_grad
+        )
+        return source if is_attached or not torch.is_grad_enabled() else None
 
     def rearranged(self, view: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """`view(self, ...)` without the slow way through `__torch_dispatch__`. It must not copy."""
@@ -134,6 +172,7 @@ class Deferred(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -162,7 +201,22 @@ class Deferred(Tensor):
     data_ptr, untyped_storage = _on_values("data_ptr"), _on_values("untyped_storage")
     numpy, tolist, __dlpack__ = _on_values("numpy"), _on_values("tolist"), _on_values("__dlpack__")
     __deepcopy__, __reduce_ex__ = _on_values("__deepcopy__"), _on_values("__reduce_ex__")
-    __repr__ = _on_values("__repr__")  # type: ignore[assignment]
+    __repr__, __format__ = _on_values("__repr__"), _on_values("__format__")  # type: ignore[assignment]
+    register_hook, retain_grad = _watching("register_hook"), _watching("retain_grad")
+
+    @property
+    def data(self) -> Tensor:
+        return self.read("data")
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.read("data")
+        shaped = Deferred.like(values, values.stride(), self.pending)
+        torch._C.TensorBase.data.__set__(self, shaped)  # type: ignore[attr-defined]
+        self.pending = copy.copy(self.pending)
+        self.pending.values = values.new_empty_strided(values.shape, values.stride()).copy_(
+            values.detach()
+        )
 
 
 def defer_output(x: Tensor, norm: Normalization, trail: Trail) -> Deferred:
@@ -172,9 +226,9 @@ def defer_output(x: Tensor, norm: Normalization, trail: Trail) -> Deferred:
     return deferred
 
 
-def defer_contiguous(x: Tensor, source: Source | None) -> Deferred:
+def defer_contiguous(x: Tensor, source: Source | None, trail: Trail) -> Deferred:
     """`x.contiguous()`. If `x` is itself deferred, `source` is its own."""
-    deferred: Deferred = _Contiguous.apply(x, source.chain[0].trail if source else Trail())
+    deferred: Deferred = _Contiguous.apply(x, source.chain[0].trail if source else trail)
     source = source or Source(x, None, 0, ())
     deferred.source = source._replace(chain=(*source.chain, deferred.pending))
     return deferred
@@ -182,7 +236,8 @@ def defer_contiguous(x: Tensor, source: Source | None) -> Deferred:
 
 def reveal(deferred: Deferred, reader: str) -> Tensor:
     """An ordinary tensor in its place."""
-    revealed: Tensor = _Reveal.apply(deferred, reader)
+    with torch._C.DisableTorchFunction():
+        revealed: Tensor = _Reveal.apply(deferred, reader)
     return revealed
 
 
@@ -213,8 +268,14 @@ class _Normalize(torch.autograd.Function):
         def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Sequence[Tensor]:
             return batch_norm.gradients(tensors[1], ctx.norm, tensors[0])
 
-        _check_unchanged(ctx.inputs, ctx.versions)
-        return *last_derivative(launch, (incoming, *ctx.inputs)), None, None
+        if (inputs := ctx.inputs) is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Pass retain_graph=True."
+            )
+        _check_unchanged(inputs, ctx.versions)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.inputs = None
+        return *last_derivative(launch, (incoming, *inputs)), None, None
 
 
 _normalize = without_checks(_Normalize)

@@ -4,48 +4,55 @@ import contextlib
 import copy
 import random
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
+
 
 @contextlib.contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Restores buffers, attributes such as a carried state, and the random generators."""
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    containers = [
-        (value, copy.copy(value))
-        for _, before in attributes
-        for value in before.values()
-        if isinstance(value, dict | list | set)
-    ]
-    # The run gets copies, so the model's own tensors keep their values and their versions.
-    copies: dict[int, Tensor] = {}
-    for module in model.modules():
-        for home in (module._buffers, vars(module)):
-            for name, value in home.items():
-                if isinstance(value, Tensor) and not value.requires_grad:
-                    home[name] = copies.setdefault(id(value), value.clone())
-    try:
-        with _forked_generators():
-            yield
-    finally:
-        for container, before in (*attributes, *containers):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
+    """Restores tensors, attributes such as a carried state, and the random generators."""
+    with contextlib.ExitStack() as undo:
+        _fork_generators(undo)
+        seen: dict[int, Any] = {}
+        for module in model.modules():
+            _protect(vars(module), seen, undo)
+        yield
 
 
-@contextlib.contextmanager
-def _forked_generators() -> Iterator[None]:
-    numpy: Any = sys.modules.get("numpy")
-    states = random.getstate(), numpy and numpy.random.get_state()
+def _protect(value: Any, seen: dict[int, Any], undo: contextlib.ExitStack) -> Any:
+    """What the run gets in its place. The model's own tensors keep their values."""
+    if id(value) in seen:
+        return seen[id(value)]
+    seen[id(value)] = value
+    if type(value) is nn.Parameter:
+        undo.callback(setattr, value, "data", value.data)
+        value.data = value.data.clone()
+    elif type(value) is Tensor and not value.requires_grad:
+        seen[id(value)] = value.clone()
+    elif isinstance(value, torch.Generator):
+        undo.callback(value.set_state, value.get_state())
+    elif type(value) in _CONTAINERS:
+        undo.callback(_refill, value, copy.copy(value))
+        if not isinstance(value, set):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                value[key] = _protect(item, seen, undo)
+    return seen[id(value)]
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _fork_generators(undo: contextlib.ExitStack) -> None:
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        random.setstate(states[0])
-        if numpy:
-            numpy.random.set_state(states[1])
+    undo.enter_context(torch.random.fork_rng(gpus))
+    undo.callback(random.setstate, random.getstate())
+    if numpy := sys.modules.get("numpy"):
+        undo.callback(numpy.random.set_state, numpy.random.get_state())

@@ -35,13 +35,23 @@ def is_channels_last(x: Tensor) -> bool:
     return is_strided and 1 in x.stride()[-3:-1] and not x.is_contiguous()
 
 
+def has_a_memory_format(x: Tensor) -> bool:
+    """torch's BatchNorm makes any other layout contiguous."""
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
+    return x.is_contiguous() or (last is not None and x.is_contiguous(memory_format=last))
+
+
+def laid_out_as(model: Tensor, x: Tensor) -> Tensor:
+    if x.shape != model.shape or x.stride() == model.stride():
+        return x
+    return origin.pass_on(x, x.new_empty_strided(x.shape, model.stride()).copy_(x))
+
+
 def to_channels_last(x: Tensor) -> Tensor:
     if x.stride(1) == 1:
         return x
     converted = x.to(_convolution_dtype(x), copy=True, memory_format=torch.channels_last)
-    if origin.tracking() and origin.identify(x):
-        origin.mark(converted)
-    return converted
+    return origin.pass_on(x, converted)
 
 
 def conv1d(

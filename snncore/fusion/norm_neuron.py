@@ -42,7 +42,7 @@ class NormNeuron(nn.Module):
         self.norm, self.neuron = norm, neuron
 
     def forward(self, x: Tensor) -> Tensor:
-        """Return the spikes, with the shape, dtype and layout of `x`."""
+        """Return the spikes, with the shape and dtype of `x`."""
         self._check(x)
         if not self._has_plain_layers():
             return self._in_turn(x)

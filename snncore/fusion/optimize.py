@@ -24,25 +24,31 @@ _log = logging.getLogger("snncore")
 _PLAN, _PLAN_VERSION = "_snncore_plan", 1
 
 
-def optimize(model: _M, *example_inputs: Any) -> _M:
+def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None) -> _M:
     """Make the model's training step faster and smaller, in place, with the same mathematics.
 
     It fuses each BatchNorm with its neuron, keeps spikes as bits, max-pools without indices, and
     runs convolutions channels-last where that pays. It runs `model(*example_inputs)` once, to see
     what can fuse, and logs that to the logger "snncore" at level INFO.
+
+    `channels_last` overrules its judgement of whether the model can take that layout.
     """
     if isinstance(model, _Blank):  # From copy.copy, which does not rebuild its arguments.
         model = object.__new__(model.cls)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but got a {type(model).__name__}")
     if vars(model):  # Otherwise it is being unpickled, and its state follows.
-        _check(model, example_inputs)
-        vars(model)[_PLAN] = _make_plan(model, example_inputs)
+        _check(model, example_inputs, channels_last)
+        vars(model)[_PLAN] = _make_plan(model, example_inputs, channels_last)
     model.__class__ = _optimized(_plain_class(model))
     return model
 
 
-def _check(model: nn.Module, example_inputs: tuple[Any, ...]) -> None:
+def _check(model: nn.Module, example_inputs: tuple[Any, ...], channels_last: object) -> None:
+    if not isinstance(channels_last, bool | None):
+        raise TypeError(f"channels_last must be True, False or None, but got {channels_last!r:.80}")
+    if isinstance(model, torch.fx.GraphModule):
+        raise TypeError("a GraphModule rewrites its own class. Pass nn.Sequential(model) instead.")
     if not example_inputs:
         raise TypeError("optimize needs the inputs of one call, as in optimize(model, images)")
     wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
@@ -55,30 +61,39 @@ def _check(model: nn.Module, example_inputs: tuple[Any, ...]) -> None:
         raise ValueError("the model has lazy layers with no parameters yet. Call it once first.")
 
 
-def _make_plan(model: nn.Module, example_inputs: tuple[Any, ...]) -> dict[str, Any]:
-    def run_survey(channels_last: bool) -> Survey:
+def _make_plan(
+    model: nn.Module, example_inputs: tuple[Any, ...], channels_last: bool | None
+) -> dict[str, Any]:
+    def run_survey(channels_last: bool, fuses: bool) -> Survey:
         inputs = tree_map_only(Tensor, Tensor.clone, example_inputs)
         with leaving_no_trace(model), _packing():
-            survey = Survey(model, channels_last=channels_last)
+            survey = Survey(model, channels_last=channels_last, fuses=fuses)
             survey.watch(lambda: _plain_class(model).forward(model, *inputs))
         return survey
 
-    objection = None
-    try:
-        survey = run_survey(channels_last=True)
-    except RuntimeError as error:
-        objection = f"the model fails with it ({error})"
-    if objection:
-        survey = run_survey(channels_last=False)
-    elif survey.has_checkpoints:
-        objection = "a part that checkpointing runs again may rely on the layout"
+    # From the most to the least. If that fails too, the error is the model's own.
+    layouts = (True, False) if channels_last is None else (channels_last,)
+    *attempts, last = ((converts, fuses) for fuses in (True, False) for converts in layouts)
+    for attempt in attempts:
+        try:
+            survey = run_survey(*attempt)
+            break
+        except RuntimeError as error:
+            _log.info(
+                "The model fails with channels-last=%s and fusion=%s: %s", *attempt, str(error)
+            )
+    else:
+        survey = run_survey(*(attempt := last))
     findings = survey.findings()
     for name, finding in findings.items():
         _log.info("BatchNorm %r %s", name, finding.verdict)
-    norms = {name: finding.chain for name, finding in findings.items() if finding.chain}
-    layout = f"off: {objection}" if objection else "on for 16-bit convolutions on a GPU"
+    converts, layout = attempt[0], "on for 16-bit convolutions on a GPU" if attempt[0] else "off"
+    if converts and channels_last is None and survey.has_unwatched_code:
+        converts = False
+        layout = "off: checkpointed code, an autograd.Function or raw access may rely on the layout"
     _log.info("Spikes are kept as bits, and channels-last is %s", layout)
-    return {"version": _PLAN_VERSION, "channels_last": not objection, "norms": norms}
+    norms = {name: finding.chain for name, finding in findings.items() if finding.chain}
+    return {"version": _PLAN_VERSION, "channels_last": converts, "norms": norms}
 
 
 def _packing() -> contextlib.AbstractContextManager[None]:

@@ -3,9 +3,10 @@
 All of this runs for every layer of every step, often on a host that can barely feed its GPU.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,13 @@ from torch.nn import functional
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from snncore.backends.contract import DTYPES
-from snncore.backends.selection import Preference
+from snncore.backends.selection import Preference, warn_once
 from snncore.fusion import calls, layouts
 from snncore.fusion.batch_norm import BatchNormCall, Measure
+from snncore.fusion.compiler import never_compiled
 from snncore.fusion.conditions import is_transformed, why_not_fused
 from snncore.fusion.deferred import (
+    BYPASSED,
     Deferred,
     Pending,
     Source,
@@ -29,7 +32,7 @@ from snncore.fusion.deferred import (
     reveal,
 )
 from snncore.host import Host, current_host
-from snncore.memory import pooling, saved
+from snncore.memory import origin, pooling, saved
 from snncore.modules import Neuron
 from snncore.normalization import Normalization
 
@@ -46,21 +49,26 @@ class Session(Host):
         self._neurons, self._channels_last = neurons, channels_last
         self._has_converted = False
         self._deferred: set[weakref.ref[Pending]] = set()
+        # For each `view` that had to copy: the copy's memory, and the original to write back to.
+        self._copied_views: dict[weakref.ref[Any], Tensor] = {}
 
     def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         outer = current_host() and torch._C._pop_torch_function_stack()
         try:
             self._hook, self._has_tangents = saved.foreign_hook(), torch._C._is_fwd_grad_enabled()
             with self:
-                outputs = forward(*args, **kwargs)
-            if type(outputs) is Tensor:
-                outputs = self._hand_over(outputs)  # type: ignore[assignment]
-            elif tree_any_only(Tensor, self._needs_handing_over, outputs):
-                outputs = tree_map_only(Tensor, self._hand_over, outputs)
+                outputs: Any = forward(*args, **kwargs)
             for pending in self._unread():  # Nothing will watch their inputs any more.
                 pending.read(_KEPT)
-            return outputs
+                if pending.misses_gradient() and torch.is_grad_enabled():
+                    warn_once(f"the model keeps or returns an intermediate tensor, but {BYPASSED}")
+            if type(outputs) is Tensor:
+                outputs = self._hand_over(outputs)
+            elif tree_any_only(Tensor, self._needs_handing_over, outputs):
+                outputs = tree_map_only(Tensor, self._hand_over, outputs)
+            return cast("_T", outputs)
         finally:
+            self._copied_views.clear()
             if outer:
                 torch._C._push_on_torch_function_stack(outer)
 
@@ -84,6 +92,7 @@ class Session(Host):
             or is_transformed()
         )
 
+    @never_compiled
     def __torch_function__(
         self, func: _Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -92,9 +101,13 @@ class Session(Host):
             return func(*args, **kwargs)
         if func in _HANDLERS and args:
             return _HANDLERS[func](self, func, *args, **kwargs)
-        if self._deferred and (written := calls.written_in_place(func, args, kwargs)) is not None:
-            self._read_before_writing(written)
+        is_watching = self._deferred or self._copied_views
+        if is_watching and (written := calls.written_in_place(func, args, kwargs)) is not None:
+            return self._write(written, func, args, kwargs)
         return func(*args, **kwargs)
+
+    def new_trail(self) -> Trail:
+        return Trail()
 
     def _watch(self, deferred: Deferred) -> Deferred:
         self._deferred.add(weakref.ref(deferred.pending, self._deferred.discard))
@@ -103,6 +116,15 @@ class Session(Host):
     def _unread(self) -> list[Pending]:
         alive = [reference() for reference in list(self._deferred)]
         return [pending for pending in alive if pending and pending.values is None]
+
+    def _write(self, written: Any, func: _Function, args: Any, kwargs: Any) -> Any:
+        self._read_before_writing(written)
+        result = func(*args, **kwargs)
+        for storage, original in list(self._copied_views.items()):
+            if type(written) is Tensor and written.untyped_storage() is storage():
+                whole = written if written._base is None else written._base
+                original.copy_(whole.reshape(original.shape))
+        return result
 
     def _read_before_writing(self, written: Any) -> None:
         for pending in self._unread():
@@ -115,7 +137,7 @@ class Session(Host):
 
     def _uncopied(self, x: Any) -> Any:
         source = type(x) is Deferred and self._source(x)
-        return source.tensor if source and source.norm is None else x
+        return source.bypass() if source and source.norm is None else x
 
     def _is_ours(self, x: Any) -> bool:
         is_plain = type(x) is Tensor and x.dtype in DTYPES and x.layout is torch.strided
@@ -138,18 +160,36 @@ class Session(Host):
         if (admitted := self.admit(call)) is None:
             return func(*call)
         measure, trail = admitted
-        return self._watch(defer_output(call.input, *measure(call), trail))
+        output = self._watch(defer_output(call.input, *measure(call), trail))
+        if self._has_converted or layouts.has_a_memory_format(call.input):
+            return output
+        return self._watch(defer_contiguous(output, output.source, trail))
+
+    def _view(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """A model's `view` may rely on a layout that this session has changed."""
+        try:
+            result = func(x, *args, **kwargs)
+        except RuntimeError as error:
+            if not calls.is_refused_for_its_layout(func, error):
+                raise
+            result, copies = (
+                calls.STRICT_VIEWS[func](x, *args, *kwargs.values()),
+                self._copied_views,
+            )
+            copies[weakref.ref(result.untyped_storage(), lambda dead: copies.pop(dead, None))] = x
+        is_copy = type(x) is Tensor and result is not x and result._base is None
+        return origin.pass_on(x, result) if is_copy and not _share_memory(x, result) else result
 
     def _rearrange(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         if type(x) is not Deferred or (source := self._source(x)) is None:
-            return calls.view_or_copy(func, x, *args, **kwargs)
+            return self._view(func, x, *args, **kwargs)
         before = source.tensor
-        after = calls.view_or_copy(func, before, *args, **kwargs)
+        after = self._view(func, before, *args, **kwargs)
         is_view = after.dtype is before.dtype and _share_memory(after, before)
         if is_view and len(source.chain) == 1 and source.norm:  # So they have the same strides.
             result = x.rearranged(func, *args, **kwargs)
         else:
-            result = calls.view_or_copy(func, x, *args, **kwargs)
+            result = self._view(func, x, *args, **kwargs)
         if type(result) is Deferred and (is_view or source.norm is None):
             result.source = Source(after, *source[1:])
         return result
@@ -158,20 +198,21 @@ class Session(Host):
         if not args and not kwargs and not x.is_contiguous():
             source = self._source(x)
             if source or (self._has_converted and self._is_ours(x) and layouts.is_channels_last(x)):
-                return self._watch(defer_contiguous(x, source))
-        return func(x, *args, **kwargs)
+                return self._watch(defer_contiguous(x, source, self.new_trail()))
+        result = func(x, *args, **kwargs)
+        return result if result is x else origin.pass_on(x, result)
 
     def _layout_blind(self, func: _Function, *args: Any, **kwargs: Any) -> Any:
-        if not self._deferred:
+        if not self._deferred and not kwargs:
             return func(*args, **kwargs)
         if "out" in kwargs:
-            self._read_before_writing(kwargs["out"])
+            return self._write(kwargs["out"], func, args, kwargs)
         return func(*map(self._uncopied, args), **kwargs)
 
-    def _watch_gradient(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(x) is Deferred:
-            x.read(func.__name__)
-        return func(x, *args, **kwargs)
+    def _expose(self, func: _Function, x: Tensor, *args: Any) -> Any:
+        self._read_before_writing(x)
+        origin.disown(x)
+        return func(x, *args)
 
     def _convolve(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         x, is_flat = self._uncopied(x), func is functional.conv1d
@@ -187,12 +228,15 @@ class Session(Host):
         axes, source = calls.POOLED_AXES[func], self._source(x)
         tensor, norm = (source.tensor, source.along_its_axis()) if source else (x, None)
         is_possible = self._is_ours(tensor) and (source is None or source.norm is None or norm)
+        is_possible = is_possible and not (axes == 3 and torch.is_autocast_enabled("cpu"))
         window = calls.read_window(axes, *args, **kwargs) if is_possible else None
         if window is None or tensor.dim() != axes + 2 or (norm and norm.axis != 1):
             return func(self._uncopied(x), *args, **kwargs)
         tensor = tensor.unsqueeze(2) if axes == 1 else tensor
         if (pool := pooling.find_pool(tensor, window)) is None:
             return func(self._uncopied(x), *args, **kwargs)
+        if source:
+            source.bypass()
         if not (source and norm):
             pooled = pooling.max_pool(pool, tensor)
             return pooled.squeeze(2) if axes == 1 else pooled
@@ -208,14 +252,14 @@ class Session(Host):
         try:
             source = self._source(x)
             if source is None or source.norm is None:
-                return run(source.tensor if source else x, None)
+                return run(source.bypass() if source else x, None)
             norm = source.along_its_axis()
             if norm is None or norm.axis <= neuron.batch_first:
                 return run(x, None)
             source.chain[0].trail.neurons.append(neuron)
-            results = fire(run, source.tensor, norm)
+            results = fire(run, source.bypass(), norm)
             if len(source.chain) > 1 and not self._has_converted:  # The model asked for a layout.
-                results = tree_map_only(Tensor, Tensor.contiguous, results)
+                results = tree_map_only(Tensor, functools.partial(layouts.laid_out_as, x), results)
             return results
         finally:
             torch._C._push_on_torch_function_stack(self)
@@ -230,7 +274,7 @@ def norm_keys(norm: nn.Module) -> list[int]:
 _HANDLERS: dict[_Function, _Function] = {
     **dict.fromkeys((*calls.REARRANGING, *calls.STRICT_VIEWS), Session._rearrange),
     **dict.fromkeys(calls.LAYOUT_BLIND, Session._layout_blind),
-    **dict.fromkeys(calls.GRADIENT_WATCHERS, Session._watch_gradient),
+    **dict.fromkeys(calls.UNVERSIONED, Session._expose),
     **dict.fromkeys(calls.POOLED_AXES, Session._max_pool),
     **dict.fromkeys((functional.conv1d, functional.conv2d), Session._convolve),
     functional.batch_norm: Session._batch_norm,

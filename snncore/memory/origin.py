@@ -46,6 +46,9 @@ class _Witness:
         self._alias.data = _NOTHING  # It lets go of the memory, and still shares the version.
         self.version = tensor._version
 
+    def assume_a_change(self) -> None:
+        self.version = -1
+
     def saw_no_change(self) -> bool:
         return self._alias._version == self.version
 
@@ -96,6 +99,18 @@ def identify(tensor: Tensor) -> Spikes | None:
         if tensor._version == found.witness.version and found.witness.saw_no_change()
         else None
     )
+
+
+def pass_on(spikes: Tensor, copy: Tensor) -> Tensor:
+    """Marks the new tensor `copy`, whose values all come from `spikes`, if those are spikes."""
+    if tracking() and identify(spikes):
+        mark(copy)
+    return copy
+
+
+def disown(tensor: Tensor) -> None:
+    if found := identify(tensor):
+        found.witness.assume_a_change()
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

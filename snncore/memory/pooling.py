@@ -84,10 +84,7 @@ def _describe(
 
 
 def max_pool(pool: Pool, x: Tensor) -> Tensor:
-    pooled: Tensor = _MaxPool.apply(pool, None, x)
-    if origin.tracking() and origin.identify(x):
-        origin.mark(pooled)
-    return pooled
+    return origin.pass_on(x, _MaxPool.apply(pool, None, x))
 
 
 def max_pool_normalized(pool: Pool, x: Tensor, norm: Normalization) -> tuple[Tensor, Normalization]:

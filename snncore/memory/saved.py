@@ -80,7 +80,8 @@ class _Saver:
             if self.outer:
                 return functools.partial(self.outer[1], self.outer[0](tensor))
             # Detached, or an op that saves its own result would hold itself alive.
-            return functools.partial(_unchanged, tensor.detach(), tensor._version)
+            kept = tensor if tensor.is_leaf else tensor.detach()
+            return functools.partial(_unchanged, kept, tensor._version)
 
     def _keep_spikes(self, tensor: Tensor, spikes: origin.Spikes) -> _Restore:
         preference = Preference.current() if self.kept_as == "bits" else None

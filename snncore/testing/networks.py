@@ -40,6 +40,7 @@ _NORMS: dict[int, Any] = {
 def cases() -> Iterator[Case]:
     for dtype in (*DTYPES, torch.bool):
         yield case(_packing, dtype)
+    shape: tuple[int, ...]
     for shape in ((3, 5, 24), (17, 8), (2, 7)):
         yield case(_packed_spikes, shape)
     for layout in _LAYOUTS:

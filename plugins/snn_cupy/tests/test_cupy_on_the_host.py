@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from snn_cupy.packing import packing_grid, packing_source
 from snn_cupy.writer import CudaWriter
 from snncore import testing
 from snncore.codegen import tiling
-from snncore.plugin import Backend, Kernel, Number, cached_kernel, raw_arguments
+from snncore.plugin import OPERATIONS, Backend, Kernel, Number, cached_kernel, raw_arguments
 
 HEADER = Path(__file__).with_name("host.h").read_text()
 # A vector access that is not aligned stops the process, as it would stop a GPU.
@@ -48,6 +49,8 @@ def compile_library(text, folder):
 class HostBackend(Backend):
     name, api_version, devices = "cupy-on-the-host", 1, ("cpu",)
 
+    operations = OPERATIONS | {"pack", "unpack"}
+
     def __init__(self, folder):
         self.folder = folder
 
@@ -56,31 +59,41 @@ class HostBackend(Backend):
             file.write(library)
         return ctypes.CDLL(file.name).launch
 
-    def build(self, job):
-        writer = CudaWriter(job)
-        source = writer.write()
-        kinds = ["double" if isinstance(a, Number) else "Address" for a in job.arguments]
-        kinds += ["long"] * len(source.sizes)
-        declared = ", ".join(map(" ".join, zip(kinds, source.parameters, strict=True)))
-        text = f"""{source.text}
+    def launcher(self, work, source, name, kinds, blocks, threads, sizes):
+        kinds = [*kinds, *["long"] * len(sizes)]
+        names = [f"a{index}" for index in range(len(kinds))]
+        declared = ", ".join(map(" ".join, zip(kinds, names, strict=True)))
+        text = f"""{source}
         extern "C" void launch(long blocks, {declared}) {{
             for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
-                for (threadIdx.x = 0; threadIdx.x < {writer.tiling.threads}; ++threadIdx.x)
-                    {source.name}({", ".join(source.parameters)});
+                for (threadIdx.x = 0; threadIdx.x < {threads}; ++threadIdx.x)
+                    {name}({", ".join(names)});
         }}"""
         build = functools.partial(compile_library, text, self.folder)
-        launch = cached_kernel(job, text, (COMPILER, HEADER), build, self.load)
+        launch = cached_kernel(work, text, (COMPILER, HEADER), build, self.load)
         launch.argtypes = [
             ctypes.c_double if k == "double" else ctypes.c_long for k in ["", *kinds]
         ]
-        blocks = writer.tiling.blocks(job)
-        return Kernel(
-            lambda *arguments: launch(blocks, *raw_arguments(arguments), *source.sizes),
-            sum_width=writer.tiling.lanes,
-        )
+        return lambda *arguments: launch(blocks, *raw_arguments(arguments), *sizes)
+
+    def build(self, job):
+        writer = CudaWriter(job)
+        source, tiling = writer.write(), writer.tiling
+        kinds = ["double" if isinstance(a, Number) else "Address" for a in job.arguments]
+        grid = (tiling.blocks(job), tiling.threads, source.sizes)
+        run = self.launcher(job, source.text, source.name, kinds, *grid)
+        return Kernel(run, sum_width=tiling.lanes)
+
+    def build_task(self, task):
+        blocks, threads, tensors, _, sizes = packing_grid(task)
+        source, kinds = packing_source(task), ["Address"] * tensors
+        return self.launcher(task, source, task.operation, kinds, blocks, threads, sizes)
 
 
-@pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
+CASES = [*testing.cases(), *(c for c in testing.cases(tasks=True) if c.name.startswith("packing"))]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case(add_backend, monkeypatch, tmp_path_factory, case):
     monkeypatch.setattr(tiling, "_ENOUGH_THREADS", 1)  # So that small layers get vectors too.
     case.run(add_backend(HostBackend(tmp_path_factory.getbasetemp())))

@@ -13,9 +13,10 @@ import torch
 from gpu_jobs import gpu_jobs
 from snn_numba import gpu
 from snn_numba.expressions import LIBM
+from snn_numba.packing import packing_source
 from snn_numba.writers import STORED_AS_BITS, CudaWriter
 from snncore import testing
-from snncore.plugin import Backend, Kernel, python_function
+from snncore.plugin import Backend, Kernel, Pack, Unpack, python_function
 
 JOBS = gpu_jobs()
 
@@ -29,6 +30,13 @@ def test_compiles_with_no_gpu(name):
     if name == "large forward":
         assert "mul.rn.f32" in ptx  # ptxas may fuse a plain mul.f32.
         assert not any(word in ptx for word in ("fma.", "mul.f32", "add.f64", "mul.f64", ".local"))
+
+
+@pytest.mark.parametrize("word", [torch.int8, torch.int64], ids=str)
+def test_packing_compiles_with_no_gpu(word):
+    fields = (torch.device("cuda"), 77, word, 1)
+    for task in (Pack(*fields, magnitude=-1, checked=True), Unpack(*fields)):
+        assert gpu.assemble(gpu.compile_ptx(task, packing_source(task), 90), 90)[1:4] == b"ELF"
 
 
 def to_bfloat16(value):

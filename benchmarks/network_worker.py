@@ -106,4 +106,6 @@ def main(network: str, setup: Setup, warming: Any, pipe: Any) -> None:
     assert step().isfinite(), "the loss is not finite"
     row["parameters"] = [list(parameter.shape) for parameter in model.parameters()]
     row["kernel_ms"] = kernel_times(step)
+    if setup.optimized:
+        row["replay_ms"] = measuring.replay_ms(step, DEVICE)
     pipe.send(row)

@@ -51,7 +51,7 @@ def network_rows(setups: list[Setup]) -> Iterator[dict[str, Any]]:
 def targets(figures: dict[str, Any]) -> Iterator[Target]:
     rows = {(row["network"], row["name"]): row for row in figures["networks"]}
     failed = dict.fromkeys(("ms", "peak_bytes"), float("nan"))
-    for network, (over_eager, over_compiled, share) in _LIMITS.items():
+    for network, (over_eager, over_compiled, share) in _LIMITS.items() if figures["peers"] else ():
         ours, *peers = (rows.get((network, setup.name), failed) for setup in (OPTIMIZED, *PEERS))
         if any(
             peer.get("parameters", ours.get("parameters")) != ours.get("parameters")
@@ -84,6 +84,15 @@ def publish(figures: dict[str, Any]) -> None:
     for row in figures["networks"]:
         times = (f"{ms:.1f}" for ms in (row["ms"], row["host_ms"], sum(row["kernel_ms"].values())))
         print_row([row["network"], row["name"], *times, f"{row['peak_bytes'] / 2**30:.2f}"])
+        if "replay_ms" in row:
+            print_row(
+                [
+                    row["network"],
+                    "the same, from a CUDA graph",
+                    f"{row['replay_ms']:.1f}",
+                    *[""] * 3,
+                ]
+            )
     print()
     print_row(["Work", "µs", "Floor, µs", "Over the floor"], header=True)
     for part in figures["parts"]:
@@ -107,6 +116,7 @@ def main() -> None:
     figures: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "versions": versions("torch", "triton", "spikingjelly"),
+        "peers": not options.no_peers,
         "networks": list(network_rows([OPTIMIZED, PLAIN, *([] if options.no_peers else PEERS)])),
     }
     options.output.mkdir(parents=True, exist_ok=True)

@@ -41,15 +41,7 @@ def check(name: str, case: Case, work: measuring.Work, tensors: Any) -> dict[str
 
 
 def replay_microseconds(layer: measuring.Layer, case: Case) -> float:
-    """The same work from a CUDA graph, which leaves the host's time out."""
-    work = measuring.work(layer, *workloads.draw(case, DEVICE))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        work()
-    with torch.cuda.graph(graph, stream=stream):
-        work()
-    return 1000 * snncore.time_ms(graph.replay, DEVICE)
+    return 1000 * measuring.replay_ms(measuring.work(layer, *workloads.draw(case, DEVICE)), DEVICE)
 
 
 def kept_bytes(layer: measuring.Layer, x: torch.Tensor) -> int:

@@ -55,6 +55,17 @@ def copy_bytes_per_ms(device: torch.device) -> float:
     return 2 * source.nbytes / time_ms(lambda: target.copy_(source), device)
 
 
+def replay_ms(work: Callable[[], object], device: torch.device) -> float:
+    """The same work from a CUDA graph, which leaves the host's time out."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        work()
+    return time_ms(graph.replay, device)
+
+
 def peak_bytes(work: Work, device: torch.device) -> int | None:
     """The most that it holds at once, its results included. Only a GPU reports that."""
     if device.type != "cuda":

@@ -249,17 +249,17 @@ def test_a_gradient_hook_after_the_neuron(device, log, monkeypatch):
 def test_channels_last_can_be_overruled(device, log, monkeypatch):
     monkeypatch.setattr(layouts, "channels_last_pays", lambda x: True)
     model, x, strides = Net().to(device, torch.float64), images(device), []
-    model.head.register_forward_hook(
-        lambda module, inputs, output: strides.append(output.stride(1))
-    )
+    monkeypatch.setattr(layouts, "to_channels_last", lambda x: strides.append(x.stride()) or x)
     for branch, choice in (
         ("plain", None),
         ("plain", False),
         ("own function", None),
         ("own function", True),
     ):
-        snncore.optimize(model, x, branch, channels_last=choice)(x)
-    assert [stride == 1 for stride in strides[1::2]] == [True, False, False, True]
+        snncore.optimize(model, x, branch, channels_last=choice)
+        strides.clear()
+        model(x)
+        assert bool(strides) == (choice or (branch, choice) == ("plain", None))
     assert (
         "off: checkpointed code, an autograd.Function or raw access may rely on the layout"
         in log.text

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -56,7 +56,7 @@ class Layout:
         return Series(name, dtype, True, self.row, steps * self.row if self._outer else 0, 1)
 
     def as_series(self, name: str, tensor: torch.Tensor) -> Series | None:
-        """How a kernel can address `tensor`, or None if it needs `copy_series` first."""
+        """How a kernel can address `tensor`, or None if it needs a `series_copier` first."""
         strides = tensor.stride()
         row_stride = self._common_stride(strides, self._outer, default=0)
         neuron_stride = self._common_stride(strides, self._inner, default=1)
@@ -67,8 +67,9 @@ class Layout:
             name, tensor.dtype, is_aligned(tensor), step_stride, row_stride, neuron_stride
         )
 
-    def copy_series(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.new_empty_strided(*self.series_geometry(len(tensor))).copy_(tensor)
+    def series_copier(self, steps: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        shape, strides = self.series_geometry(steps)
+        return lambda tensor: tensor.new_empty_strided(shape, strides).copy_(tensor)
 
     def as_spread(self, name: str, tensor: torch.Tensor) -> Spread | None:
         """How a kernel can address `tensor`, or None if it needs `copy_spread` first."""

@@ -54,7 +54,8 @@ def forward_pass(
         recipe = forward_recipe(call, tensors, x.device, final_state, saves)
         script, outputs = _write(call, recipe)
         count = len(recipe.job.checkpoints)
-        groups = (outputs[:count], outputs[count:])
+        results = count + call.with_bits
+        groups = (outputs[:count], outputs[results:] + outputs[count:results])
         return Forward(script.returning(map(script.as_tuple, groups)), keeps)
 
     return _cached(call, tensors, (final_state, saves), make)

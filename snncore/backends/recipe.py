@@ -103,11 +103,11 @@ def forward_recipe(
     saved = step.states if training and checkpoint_count(len(x)) else ()
     outputs = [
         *(_Wanted([name], "checkpoint", dtypes.arithmetic) for name in saved),
+        *([_Wanted(["b"], "bits", torch.uint8)] if call.with_bits else []),
         *([_Wanted(["k"], "series", kept)] if kept else []),
         _Wanted(step.series[:1], "series", dtypes.spikes),
         *(_Wanted([name], "series", dtypes.traces) for name in step.series[1:]),
         *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states if final_state),
-        *([_Wanted(["b"], "bits", torch.uint8)] if call.with_bits else []),
     ]
     names = ("x", *call.names("t"), *call.names("n"))
     given = dict(zip(names, (*tensors, *call.numbers), strict=True))
@@ -177,7 +177,7 @@ def _recipe(
             address = layout.as_series if timed else layout.as_spread
             if (argument := address(name, value)) is None:
                 spread = functools.partial(layout.copy_spread, dtype=dtype)
-                copy = layout.copy_series if timed else spread
+                copy = layout.series_copier(len(value)) if timed else spread
                 argument = address(name, copy(value))
         alike = [n for n in given if isinstance(given[n], float) == isinstance(value, float)]
         inputs.append((alike.index(name), copy))

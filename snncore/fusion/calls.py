@@ -32,6 +32,7 @@ LAYOUT_BLIND = _spellings(
 )
 # They give a way to change a tensor that leaves its version as it is.
 UNVERSIONED: tuple[Callable[..., Any], ...] = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
+HARMLESS = frozenset((Tensor.shape.__get__, Tensor.dim, Tensor.size))  # type: ignore[attr-defined]
 RAW_ACCESS = _spellings("as_strided", "data_ptr")
 POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in _spellings(f"max_pool{axes}d")}
 

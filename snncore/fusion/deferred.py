@@ -137,7 +137,7 @@ class Deferred(Tensor):
     source: Source | None = None
 
     @staticmethod
-    def like(x: Tensor, strides: Sequence[int], pending: Pending) -> "Deferred":
+    def like(x: Tensor, strides: Sequence[int] | None, pending: Pending) -> "Deferred":
         deferred = Tensor._make_wrapper_subclass(
             Deferred, x.shape, strides, dtype=x.dtype, device=x.device
         )
@@ -228,7 +228,7 @@ def defer_output(x: Tensor, norm: Normalization, trail: Trail) -> Deferred:
 
 def defer_contiguous(x: Tensor, source: Source | None, trail: Trail) -> Deferred:
     """`x.contiguous()`. If `x` is itself deferred, `source` is its own."""
-    deferred: Deferred = _Contiguous.apply(x, source.chain[0].trail if source else trail)
+    deferred: Deferred = _contiguous(x, source.chain[0].trail if source else trail)
     source = source or Source(x, None, 0, ())
     deferred.source = source._replace(chain=(*source.chain, deferred.pending))
     return deferred
@@ -243,14 +243,10 @@ def reveal(deferred: Deferred, reader: str) -> Tensor:
 
 def fire(run: Callable[[Tensor, Normalization | None], _T], x: Tensor, norm: Normalization) -> _T:
     """Runs a neuron on `x` after `norm`, in one kernel if it can."""
-    hooks = saved.pop_idle_hooks(x)
     try:
-        return run(x, norm)
+        return saved.saving_only(x, run, x, norm)
     except NotFused:
         pass
-    finally:
-        if hooks:
-            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
     return run(reveal(defer_output(x.clone(), norm, Trail()), ""), None)
 
 
@@ -284,12 +280,14 @@ _normalize = without_checks(_Normalize)
 class _Contiguous(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, trail: Trail) -> Tensor:
-        strides = torch._prims_common.make_contiguous_strides_for(x.shape)
-        return Deferred.like(x, strides, Pending(x, None, trail))
+        return Deferred.like(x, None, Pending(x, None, trail))
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:
         return incoming, None
+
+
+_contiguous = without_checks(_Contiguous)
 
 
 class _Reveal(torch.autograd.Function):

@@ -55,7 +55,7 @@ def to_channels_last(x: Tensor) -> Tensor:
 
 
 def conv1d(
-    x: Tensor,
+    images: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Any = 1,
@@ -63,7 +63,7 @@ def conv1d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    """torch's own makes its input contiguous."""
+    """On images of height 1, since torch's own makes its input contiguous."""
 
     def in_2d(setting: Any, neutral: int) -> Any:
         if isinstance(setting, str):
@@ -71,5 +71,4 @@ def conv1d(
         return (neutral, setting) if isinstance(setting, int) else (neutral, *setting)
 
     settings = (in_2d(stride, 1), in_2d(padding, 0), in_2d(dilation, 1), groups)
-    images = to_channels_last(x.unsqueeze(2))
     return functional.conv2d(images, weight.unsqueeze(2), bias, *settings).squeeze(2)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.utils._pytree import tree_any_only, tree_map_only
 
@@ -97,7 +97,7 @@ class Session(Host):
         self, func: _Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling():
+        if is_dynamo_compiling() or func in calls.HARMLESS:
             return func(*args, **kwargs)
         if func in _HANDLERS and args:
             return _HANDLERS[func](self, func, *args, **kwargs)
@@ -186,7 +186,7 @@ class Session(Host):
         before = source.tensor
         after = self._view(func, before, *args, **kwargs)
         is_view = after.dtype is before.dtype and _share_memory(after, before)
-        if is_view and len(source.chain) == 1 and source.norm:  # So they have the same strides.
+        if is_view and (x.stride() == before.stride() or x.is_contiguous()):  # It cannot copy.
             result = x.rearranged(func, *args, **kwargs)
         else:
             result = self._view(func, x, *args, **kwargs)
@@ -220,9 +220,8 @@ class Session(Host):
         if not (is_eligible and layouts.channels_last_pays(x)):
             return func(x, *args, **kwargs)
         self._has_converted |= is_flat or x.stride(1) != 1
-        if is_flat:
-            return layouts.conv1d(x, *args, **kwargs)
-        return func(layouts.to_channels_last(x), *args, **kwargs)
+        x = layouts.to_channels_last(x.unsqueeze(2) if is_flat else x)
+        return saved.saving_only(x, layouts.conv1d if is_flat else func, x, *args, **kwargs)
 
     def _max_pool(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         axes, source = calls.POOLED_AXES[func], self._source(x)

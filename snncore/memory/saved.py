@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from snncore.memory.packing import pack_memory, unpack_into
 # A restored view keeps its offset modulo this. Libraries choose their kernels by alignment, and
 # another kernel may round differently.
 _ALIGNED_ELEMENTS = 512
+_T = TypeVar("_T")
 _Restore = Callable[[], Tensor]
 _Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -57,14 +58,19 @@ def foreign_hook() -> object:
     return hooks[0] if hooks else None
 
 
-def pop_idle_hooks(tensor: Tensor) -> _Hooks | None:
-    """Takes the packing hooks off if they would do nothing for a layer that saves this tensor and
-    no other spikes. Each saved tensor costs them two calls into Python."""
+def saving_only(tensor: Tensor, layer: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    """Calls a layer that saves no spikes, unless `tensor` is some.
+
+    If it is not, the layer runs without the hooks, which cost two calls into Python a tensor.
+    """
     hooks = _current_hooks()
     if not hooks or type(hooks[0]) is not _Saver or hooks[0].outer or origin.identify(tensor):
-        return None
+        return layer(*args, **kwargs)
     torch._C._autograd._pop_saved_tensors_default_hooks()
-    return hooks
+    try:
+        return layer(*args, **kwargs)
+    finally:
+        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 class _Saver:

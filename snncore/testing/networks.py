@@ -83,9 +83,12 @@ def _packed_spikes(shape: tuple[int, ...], device: torch.device) -> None:
     x, linear = uniform(*shape, device=device), nn.Linear(shape[-1], 3, device=device)
 
     def gradients(inputs: Tensor, as_given: bool) -> tuple[Tensor, ...]:
-        spikes = snncore.IF()(inputs if as_given else inputs.transpose(0, 1))
+        spikes, state, traces = snncore.IF().scan(
+            inputs if as_given else inputs.transpose(0, 1), record="h"
+        )
         outputs = linear(spikes if as_given else spikes.transpose(0, 1))
-        return torch.autograd.grad(outputs.square().sum(), (inputs, linear.weight))
+        loss = outputs.square().sum() + state["v"].square().sum() + traces["h"].square().sum()
+        return torch.autograd.grad(loss, (inputs, linear.weight))
 
     for as_given in (True, False) if len(shape) > 2 else (True,):
         expected = gradients(x, as_given)

@@ -224,6 +224,22 @@ def test_with_checkpointing(device, is_inside):
     assert all(map(torch.equal, found, expected))
 
 
+@pytest.mark.parametrize("breaks", [False, True])
+def test_inside_compiled_code(device, breaks):
+    def forward(x, w):
+        with snncore.packed_spikes():
+            spikes = layer(x)
+            if breaks:
+                torch._dynamo.graph_break()
+            return spikes @ w
+
+    torch.compiler.reset()
+    layer, x = snncore.IF(), uniform(*SHAPE, device=device)
+    compiled = torch.compile(forward, backend="aot_eager", fullgraph=not breaks)
+    assert all(map(torch.equal, gradients(compiled, x)[0], gradients(forward, x)[0]))
+    assert saving.foreign_hook() is saving.origin.tracking() is None
+
+
 def test_each_thread_has_its_own(device):
     layer = snncore.IF()
 

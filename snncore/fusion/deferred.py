@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_map_only
 from snncore.autograd import last_derivative, without_checks
 from snncore.errors import SnnError
 from snncore.fusion import batch_norm
-from snncore.fusion.compiler import never_compiled
 from snncore.memory import saved
 from snncore.normalization import Normalization, NotFused
+from snncore.uncompiled import never_compiled
 
 _T = TypeVar("_T")
 BYPASSED = (

@@ -18,7 +18,6 @@ from snncore.backends.contract import DTYPES
 from snncore.backends.selection import Preference, warn_once
 from snncore.fusion import calls, layouts
 from snncore.fusion.batch_norm import BatchNormCall, Measure
-from snncore.fusion.compiler import never_compiled
 from snncore.fusion.conditions import is_transformed, why_not_fused
 from snncore.fusion.deferred import (
     BYPASSED,
@@ -35,6 +34,7 @@ from snncore.host import Host, current_host
 from snncore.memory import origin, pooling, saved
 from snncore.modules import Neuron
 from snncore.normalization import Normalization
+from snncore.uncompiled import never_compiled
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
@@ -172,10 +172,8 @@ class Session(Host):
         except RuntimeError as error:
             if not calls.is_refused_for_its_layout(func, error):
                 raise
-            result, copies = (
-                calls.STRICT_VIEWS[func](x, *args, *kwargs.values()),
-                self._copied_views,
-            )
+            result = calls.STRICT_VIEWS[func](x, *args, *kwargs.values())
+            copies = self._copied_views
             copies[weakref.ref(result.untyped_storage(), lambda dead: copies.pop(dead, None))] = x
         is_copy = type(x) is Tensor and result is not x and result._base is None
         return origin.pass_on(x, result) if is_copy and not _share_memory(x, result) else result

@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from snncore.backends.selection import Preference
 from snncore.fusion import calls
 from snncore.fusion.batch_norm import BatchNormCall, Measure
-from snncore.fusion.compiler import never_compiled
 from snncore.fusion.conditions import is_hooked, why_not_fused
 from snncore.fusion.deferred import Deferred, Trail, reveal
 from snncore.fusion.norm_neuron import NormNeuron
 from snncore.fusion.session import Session
 from snncore.modules import Neuron
+from snncore.uncompiled import never_compiled
 
 
 class Finding(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from snncore.backends.selection import Preference
 from snncore.memory import origin
 from snncore.memory.packing import pack_memory, unpack_into
+from snncore.uncompiled import never_compiled
 
 # A restored view keeps its offset modulo this. Libraries choose their kernels by alignment, and
 # another kernel may round differently.
@@ -37,12 +38,14 @@ class packed_spikes:
             raise TypeError(f"as_bool must be True or False, but got {as_bool!r:.80}")
         self._kept_as = "bool" if as_bool else "bits"
 
+    @never_compiled
     def __enter__(self) -> None:
         if not torch.compiler.is_compiling():  # The compiler decides for itself what to save.
             saver = _Saver(self._kept_as, origin.scope.kept_as, _current_hooks())
             torch._C._autograd._push_saved_tensors_default_hooks(saver, operator.call)
             origin.scope.kept_as = self._kept_as
 
+    @never_compiled
     def __exit__(self, *error: object) -> None:
         if not torch.compiler.is_compiling():
             hooks: Any = _current_hooks()

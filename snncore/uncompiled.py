@@ -1,4 +1,4 @@
-"""Keeps torch.compile away from the code that intercepts torch's functions."""
+"""Keeps torch.compile away from the code that stands between a model and torch."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,8 +9,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def never_compiled(function: _F) -> _F:
-    """After a graph break, torch.compile would take it for a function of the model's, and run the
-    graph of one intercepted call for another. Unlike torch.compiler.disable, this costs no time."""
+    """After a graph break, torch.compile would compile it as a function of the model's, and could
+    then run the graph of one intercepted call for another. It may still be inlined into a graph.
+    Unlike torch.compiler.disable, this costs no time."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function

@@ -1,6 +1,7 @@
 """Fusion and packing at sizes that fill a GPU, with its streams, graphs and 64-bit offsets."""
 
 import copy
+import gc
 
 import models
 import pytest
@@ -125,6 +126,8 @@ def test_memory_falls_and_returns(device, name):
     works = [lambda model=model: training_step(model, x) for model in (optimized, plain)] * 2
     *_, small, full = (measuring.peak_bytes(work, device) for work in works)
     assert small < 0.7 * full
+    gc.collect()  # Autograd's thread may still be letting go of the last gradients.
+    torch.cuda.synchronize()
     before = torch.cuda.memory_allocated()
     optimized(x)
     assert torch.cuda.memory_allocated() == before

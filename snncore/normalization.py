@@ -68,7 +68,8 @@ class NormRoute(Route):
         self._neuron, self._rounding = call.program, _ROUNDING.get(call.dtype)
         shaped = self._shaped(tensors)
         program = call.program.after_batch_norm(self._rounding, corrected=False)
-        call = call._replace(program=program, kinds=call.kinds + "tttt")
+        affine = (self._count - 2, self._count - 1)
+        call = call._replace(program=program, kinds=call.kinds + "tttt", flat=affine)
         if FOLD in chosen_backend(call, tensors[0].device).operations:
             call = call._replace(folded=tuple(shaped[-1].shape))
         super().__init__(call, shaped, final_state)
@@ -85,16 +86,15 @@ class NormRoute(Route):
         is_corrected = self._follows_batch and wanted[0]
         summed = [False, *wanted[1:-2], True, True] if is_corrected else wanted
         first = backward_pass(self.call, saved, incoming, summed)
-        second = self._corrected_pass(saved, incoming) if is_corrected else None
+        if not is_corrected:
+            return first
+        second = self._corrected_pass(saved, incoming)
         share = saved[0].shape[self._axis] / saved[0].numel()
 
         def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
-            dx, *others, dweight, dbias = first(tensors, numbers)
-            if second:
-                sums = dweight, dbias
-                dx = second((*tensors[:count], *sums, *tensors[count:]), (*numbers, share))[0]
-            pairs = zip((dweight, dbias), wanted[-2:], strict=True)
-            return dx, *others, *(total.view(-1) if kept else None for total, kept in pairs)
+            _, *others, dweight, dbias = first(tensors, numbers)
+            dx = second((*tensors[:count], dweight, dbias, *tensors[count:]), (*numbers, share))[0]
+            return dx, *others, dweight if wanted[-2] else None, dbias if wanted[-1] else None
 
         return launch
 

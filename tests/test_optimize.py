@@ -384,6 +384,14 @@ def test_torch_compile(device, part):
         assert_same_step(optimized, plain, images(device))
 
 
+def test_layers_replaced_afterwards(device):
+    optimized, plain = pair(device)
+    for name, layer in (("lif", snncore.IF()), ("lif", nn.Tanh()), ("bn", nn.Identity())):
+        for model in (optimized, plain):
+            model.set_submodule(name, layer)
+        assert_same_step(optimized, plain, images(device))
+
+
 def test_export(device):
     (optimized, plain), x = pair(device), images(device)
     exported = torch.export.export(optimized.eval(), (x,))

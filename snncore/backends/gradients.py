@@ -1,19 +1,28 @@
 """Takes a backward kernel's outputs to the shapes and dtypes of the tensors that they belong to."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from snncore.backends.recipe import Group, Output
 from snncore.backends.script import Script
 
 
 def write_gradients(
-    script: Script, groups: Sequence[Group], variables: Sequence[str], outputs: Sequence[Output]
+    script: Script,
+    groups: Sequence[Group],
+    variables: Sequence[str],
+    outputs: Sequence[Output],
+    flat: Collection[int],
 ) -> dict[int, str]:
-    """The expression for each gradient, by its tensor's place in the call."""
+    """The expression for each gradient, by its tensor's place in the call.
+
+    Those at the places in `flat` are vectors, whatever the shape of their tensors.
+    """
     gradients: dict[int, str] = {}
     for group, variable, output in zip(groups, variables, outputs, strict=True):
         if group.is_summed and output.is_folded:
+            if set(group.indices).issubset(flat):  # Its sum is flat already.
+                group = group._replace(shape=(math.prod(group.shape),))
             variable = _sum_folded(script, variable, group)
         elif group.is_summed:
             each = output.geometry[0] if output.geometry else None
@@ -21,7 +30,10 @@ def write_gradients(
         if group.indices != (0,) and group.dtype != output.dtype:
             variable += f".to({script.name(group.dtype)})"
         parts = _split(script, variable, group) if output.stacked > 1 else [variable]
-        gradients.update(zip(group.indices, parts, strict=True))
+        for index, part in zip(group.indices, parts, strict=True):
+            gradients[index] = (
+                f"{part}.view(-1)" if index in flat and len(group.shape) > 1 else part
+            )
     return gradients
 
 
@@ -43,8 +55,10 @@ def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Gro
 
 def _sum_folded(script: Script, variable: str, group: Group) -> str:
     stack = (len(group.indices),) if len(group.indices) > 1 else ()
-    axes = (-3, -2, -1) if math.prod(group.shape) == 1 else (-3, -1)
-    return f"{variable}.sum({script.name(axes)}).view({script.name(stack + group.shape)})"
+    size = math.prod(group.shape)
+    text = f"{variable}.sum({script.name((-3, -2, -1) if size == 1 else (-3, -1))})"
+    is_vector = size > 1 and len(group.shape) == 1
+    return text if is_vector else f"{text}.view({script.name(stack + group.shape)})"
 
 
 def _split(script: Script, stack: str, group: Group) -> list[str]:

@@ -82,7 +82,7 @@ def backward_pass(
         recipe = backward_recipe(call, saved, saved[0].device, incoming, wanted)
         script, outputs = _write(call, recipe)
         groups = gradient_groups(saved, wanted)
-        gradients = write_gradients(script, groups, outputs, recipe.outputs)
+        gradients = write_gradients(script, groups, outputs, recipe.outputs, call.flat)
         return script.returning(gradients.get(index, "None") for index in range(len(wanted)))
 
     return _cached(call, (*saved, *incoming), (tuple(wanted), len(saved)), make)
@@ -99,7 +99,7 @@ def _cached(
     x, passes = tensors[0], call.program.passes
     assert x is not None
     geometry = geometry_reader(len(tensors))(tensors)
-    settings = (call.preference, call.kinds, call.dtype, call.with_bits, call.folded)
+    settings = (call.preference, call.kinds, call.dtype, call.with_bits, call.folded, call.flat)
     key = (settings, x.device, options, geometry)
     found: _T | None = passes.get(key)
     if found is None:

@@ -42,6 +42,7 @@ class Call(NamedTuple):
     dtype: torch.dtype  # Of the input. Backward may get a narrower copy in its place.
     with_bits: bool = False  # Forward also writes the output packed, as its last result.
     folded: tuple[int, ...] | None = None  # The kernel sums most of a gradient of this shape.
+    flat: tuple[int, ...] = ()  # The places of the tensors whose gradients must be vectors.
 
     def names(self, kind: str) -> list[str]:
         operands = zip(self.program.step.operands, self.kinds, strict=True)

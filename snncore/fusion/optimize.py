@@ -109,25 +109,28 @@ def _session(model: nn.Module, plan: dict[str, Any]) -> Session:
             f"up to {_PLAN_VERSION}. Upgrade snncore, or call optimize on it again."
         )
     neurons: dict[int, Neuron] = {}
+    submodule = _Submodules({"": model}).__getitem__
     for name, chain in plan["norms"].items():
-        try:
-            norm, neuron, *passed = (_submodule(model, path) for path in (name, *chain))
-        except (KeyError, AttributeError):
-            continue
-        is_pair = isinstance(neuron, Neuron) and not isinstance(norm, nn.SyncBatchNorm)
-        if is_pair and norm is not None and not is_hooked(neuron, *filter(_exists, passed)):
+        norm, neuron, *passed = map(submodule, (name, *chain))
+        is_pair = isinstance(neuron, Neuron) and isinstance(norm, nn.Module)
+        if (
+            is_pair
+            and not isinstance(norm, nn.SyncBatchNorm)
+            and None not in passed
+            and not is_hooked(neuron, *passed)
+        ):
             neurons |= dict.fromkeys(norm_keys(norm), neuron)
     return Session(neurons, channels_last=plan["channels_last"])
 
 
-def _exists(module: nn.Module | None) -> bool:
-    return module is not None
+class _Submodules(dict[str, Any]):
+    """Finds each by its path from its parent's entry. One that is gone is None."""
 
-
-def _submodule(module: Any, path: str) -> Any:
-    for name in path.split(".") if path else ():
-        module = module._modules[name]
-    return module
+    def __missing__(self, path: str) -> Any:
+        above, _, name = path.rpartition(".")
+        parent = self[above]
+        found = self[path] = None if parent is None else parent._modules.get(name)
+        return found
 
 
 class _Blank:

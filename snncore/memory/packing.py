@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
+from snncore.backends.launch import allocator, write_device_guard
+from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Pack, Unpack
@@ -116,40 +118,57 @@ def unpack(packed: PackedSpikes) -> Tensor:
     """The spikes that `pack` was given, as a contiguous tensor on the device of `packed.bits`."""
     if not isinstance(packed, PackedSpikes):
         raise TypeError(f"packed must be what pack returns, but got a {type(packed).__name__}")
-    spikes = packed.bits.new_empty(packed.shape, dtype=packed.dtype)
-    unpack_into(spikes, spikes.numel(), packed.bits.contiguous(), Preference.current())
-    return spikes
+    bits, count = packed.bits.contiguous(), packed.shape.numel()
+    spikes = unpack_memory(bits, count, packed.dtype, Preference.current(), (count,), (1,))
+    return spikes.view(packed.shape)
 
 
 def pack_memory(
     spikes: Tensor, count: int, preference: Preference, invalid: Tensor | None = None
 ) -> Tensor:
     """The bits of the `count` elements in memory from where the addressable `spikes` starts."""
-    bits = spikes.new_empty(_byte_count(count), dtype=torch.uint8)
-    if count:
-        kernel = _packer(spikes.device, count, spikes.dtype, invalid is not None, preference)
-        kernel(spikes, bits, bits if invalid is None else invalid)
-    return bits
+    packer = _packer(spikes.device, count, spikes.dtype, invalid is not None, preference)
+    return packer(spikes, invalid)[0]
 
 
-def unpack_into(spikes: Tensor, count: int, bits: Tensor, preference: Preference) -> None:
-    if count:
-        _unpacker(bits.device, count, spikes.dtype, preference)(addressable(bits), spikes)
+def unpack_memory(
+    bits: Tensor,
+    count: int,
+    dtype: torch.dtype,
+    preference: Preference,
+    shape: Sequence[int],
+    strides: Sequence[int],
+) -> Tensor:
+    """A new tensor of that shape and those strides, which spans `count` elements."""
+    return _unpacker(bits.device, count, dtype, preference)(addressable(bits), shape, strides)[0]
 
 
-# Making and hashing a task takes longer than its launch.
+# Making a task, and allocating through torch's dispatcher, each take longer than a launch.
 @functools.lru_cache(maxsize=1024)
 def _packer(
     device: torch.device, count: int, dtype: torch.dtype, checked: bool, preference: Preference
-) -> Callable[..., object]:
-    return task_kernel(Pack(device, count, *_ENCODINGS[dtype], checked), preference)
+) -> Callable[..., tuple[Tensor]]:
+    script = Script(["spikes", "invalid"])
+    write_device_guard(script, device, "spikes, invalid")
+    geometry = map(script.name, ((_byte_count(count),), (1,), torch.uint8))
+    bits = script.assign(script.call(allocator(device), *geometry))
+    if count:
+        kernel = task_kernel(Pack(device, count, *_ENCODINGS[dtype], checked), preference)
+        script.add(script.call(kernel, "spikes", bits, "invalid" if checked else bits))
+    return script.returning([bits])
 
 
 @functools.lru_cache(maxsize=1024)
 def _unpacker(
     device: torch.device, count: int, dtype: torch.dtype, preference: Preference
-) -> Callable[..., object]:
-    return task_kernel(Unpack(device, count, *_ENCODINGS[dtype][:2]), preference)
+) -> Callable[..., tuple[Tensor]]:
+    script = Script(["bits", "shape", "strides"])
+    write_device_guard(script, device, "bits, shape, strides")
+    spikes = script.assign(script.call(allocator(device), "shape, strides", script.name(dtype)))
+    if count:
+        kernel = task_kernel(Unpack(device, count, *_ENCODINGS[dtype][:2]), preference)
+        script.add(script.call(kernel, "bits", spikes))
+    return script.returning([spikes])
 
 
 def _byte_count(count: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snncore.backends.selection import Preference
 from snncore.memory import origin
-from snncore.memory.packing import pack_memory, unpack_into
+from snncore.memory.packing import pack_memory, unpack_memory
 from snncore.uncompiled import never_compiled
 
 # A restored view keeps its offset modulo this. Libraries choose their kernels by alignment, and
@@ -103,7 +103,7 @@ class _Saver:
             return pack_memory(whole, count, preference) if preference else whole.bool()
 
         kept = spikes.shared_copy(self.kept_as, compact)
-        view = _View(tensor.shape, tensor.stride(), offset, tensor.dtype, count, preference)
+        view = _View(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, count, preference)
         if self.outer is None:
             return functools.partial(view.restore, kept)
         unpack, packed = self.outer[1], self.outer[0](kept)
@@ -113,7 +113,7 @@ class _Saver:
 class _View(NamedTuple):
     """Where a saved tensor lay among `count` spikes. With no `preference`, those are bools."""
 
-    shape: torch.Size
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
@@ -124,13 +124,11 @@ class _View(NamedTuple):
         shape, strides, offset, dtype, count, preference = self
         end = offset + 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
         if preference and not offset and end == count:
-            spikes = kept.new_empty_strided(shape, strides, dtype=dtype)
-            unpack_into(spikes, count, kept, preference)
-            return spikes
+            return unpack_memory(kept, count, dtype, preference, shape, strides)
         start = offset - offset % _ALIGNED_ELEMENTS
         if preference:
-            spikes = kept.new_empty(end - start, dtype=dtype)
-            unpack_into(spikes, end - start, kept[start // 8 : (end + 7) // 8], preference)
+            bits, length = kept[start // 8 : (end + 7) // 8], end - start
+            spikes = unpack_memory(bits, length, dtype, preference, (length,), (1,))
         else:
             spikes = kept[start:end].to(dtype)
         return spikes.as_strided(shape, strides, offset - start)

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -28,6 +29,20 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))
+
+
+def _in_a_large_frame(run):
+    run()
+
+
+# CPython maps its frames in small blocks, and unmaps one whenever a call returns out of it. Numba's
+# compiler does that all the time. This frame gets a large block, half of which is left for those.
+_in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=1 << 15)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    item.runtest = functools.partial(_in_a_large_frame, item.runtest)
 
 
 @pytest.fixture(autouse=True)

@@ -46,6 +46,7 @@ def network_rows(setups: list[Setup]) -> Iterator[dict[str, Any]]:
             pipe.send("go")
             yield {"network": network, "name": setup.name, **pipe.recv()}
         process.kill()
+        process.join()
 
 
 def targets(figures: dict[str, Any]) -> Iterator[Target]:

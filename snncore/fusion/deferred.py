@@ -1,7 +1,7 @@
 """A tensor whose values are computed only if something reads them.
 
 A neuron looks through it, at the BatchNorm input that it stands for. To all else it is an ordinary
-tensor with an ordinary gradient, so no branch that a model takes can make fusion wrong.
+tensor that passes gradients on, so a branch that the example run missed still trains correctly.
 """
 
 import copy

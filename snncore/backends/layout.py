@@ -18,6 +18,14 @@ def is_in_memory(tensor: torch.Tensor) -> bool:
     return not (tensor.is_neg() or tensor._is_zerotensor())
 
 
+def memory_format(tensor: torch.Tensor) -> torch.memory_format | None:
+    """The one of torch's named layouts that it has, if any."""
+    if tensor.is_contiguous():
+        return torch.contiguous_format
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    return last if last and tensor.is_contiguous(memory_format=last) else None
+
+
 class Layout:
     """The order of a `[T, ...]` input's axes in memory, which every output shares.
 

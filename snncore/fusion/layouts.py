@@ -35,12 +35,6 @@ def is_channels_last(x: Tensor) -> bool:
     return is_strided and 1 in x.stride()[-3:-1] and not x.is_contiguous()
 
 
-def has_a_memory_format(x: Tensor) -> bool:
-    """torch's BatchNorm makes any other layout contiguous."""
-    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim())
-    return x.is_contiguous() or (last is not None and x.is_contiguous(memory_format=last))
-
-
 def laid_out_as(model: Tensor, x: Tensor) -> Tensor:
     if x.shape != model.shape or x.stride() == model.stride():
         return x

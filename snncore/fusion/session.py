@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from snncore.backends.contract import DTYPES
+from snncore.backends.layout import memory_format
 from snncore.backends.selection import Preference, warn_once
 from snncore.fusion import calls, layouts
 from snncore.fusion.batch_norm import BatchNormCall, Measure
@@ -161,8 +162,9 @@ class Session(Host):
             return func(*call)
         measure, trail = admitted
         output = self._watch(defer_output(call.input, *measure(call), trail))
-        if self._has_converted or layouts.has_a_memory_format(call.input):
+        if self._has_converted or memory_format(call.input) is not None:
             return output
+        # torch's BatchNorm makes any other layout contiguous.
         return self._watch(defer_contiguous(output, output.source, trail))
 
     def _view(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:

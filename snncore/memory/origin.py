@@ -56,8 +56,9 @@ class _Witness:
 class Spikes:
     """A storage that holds `count` spikes and nothing else, and its compact copies."""
 
-    def __init__(self, tensor: Tensor, count: int, bits: Tensor | None) -> None:
-        self.count, self.dtype, self.witness = count, tensor.dtype, _Witness(tensor)
+    def __init__(self, tensor: Tensor, bits: Tensor | None) -> None:
+        self.count = tensor.untyped_storage().nbytes() // tensor.itemsize
+        self.dtype, self.witness = tensor.dtype, _Witness(tensor)
         self._unclaimed = bits
         self._copies: dict[str, weakref.ref[Tensor]] = {}
 
@@ -75,7 +76,7 @@ class Spikes:
 def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
     """`spikes` is new, dense, and only 0 and 1. `bits` has them in the order of memory."""
     if _is_ordinary(spikes) and spikes.untyped_storage().nbytes() == spikes.nbytes:
-        found = Spikes(spikes, spikes.numel(), bits)
+        found = Spikes(spikes, bits)
         setattr(spikes.untyped_storage(), _KEY, found)
         if (node := spikes.grad_fn) is not None:
             node.metadata[_KEY, spikes.output_nr] = found.witness  # type: ignore[index]
@@ -90,7 +91,7 @@ def identify(tensor: Tensor) -> Spikes | None:
     if found is None:
         if not (_is_copy_of_spikes(tensor) and _is_ordinary(tensor) and tensor._version == 0):
             return None
-        found = Spikes(tensor, storage.nbytes() // tensor.itemsize, None)
+        found = Spikes(tensor, None)
         setattr(storage, _KEY, found)
     elif not _is_ordinary(tensor) or tensor.dtype != found.dtype:
         return None

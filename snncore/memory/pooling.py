@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snncore.autograd import last_derivative
+from snncore.backends.layout import memory_format
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import MaxPool, MaxUnpool, PooledAxis
@@ -17,7 +18,6 @@ from snncore.memory import origin
 from snncore.normalization import Normalization
 
 _MAX_TAPS = 64  # A kernel unrolls its window.
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Window(NamedTuple):
@@ -48,10 +48,8 @@ def find_pool(x: Tensor, window: Window) -> Pool | None:
     """None leaves it to torch, which also explains what is wrong with a window."""
     if x.dim() != 2 + len(window.kernel) or not x.numel() or math.prod(window.kernel) > _MAX_TAPS:
         return None
-    for layout in (torch.contiguous_format, _CHANNELS_LAST[x.dim()]):
-        if x.is_contiguous(memory_format=layout):
-            return _describe(x.shape, x.dtype, x.device, layout, window)
-    return None
+    layout = memory_format(x)
+    return None if layout is None else _describe(x.shape, x.dtype, x.device, layout, window)
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,6 +18,11 @@ from snncore.errors import SnnError
 from snncore.memory import origin
 from snncore.program.graph import StepGraph
 
+SPENT_STATE = (
+    "A stateful neuron's state leads back into its earlier calls. After each backward, call "
+    "snncore.reset(model), or the neuron's detach() to keep its state."
+)
+
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
@@ -49,6 +54,7 @@ class Route:
         )
         self.inert = [index - len(inert) for index, is_inert in enumerate(inert) if is_inert]
         self.backwards: dict[Hashable, Launch] = {}
+        self._states_launch: Launch | None = None
         apply = _Scan.apply if torch._C._are_functorch_transforms_active() else _apply_directly
         self._apply = apply if training else None
 
@@ -64,6 +70,19 @@ class Route:
         elif self.marks:
             origin.mark(results[0])
         return results
+
+    def final_states(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Another forward pass, outside autograd, that writes nothing else."""
+        if self._states_launch is None:
+            call = self.call._replace(with_bits=False, states_only=True)
+            shaped = self._shaped(tensors)
+            self._states_launch = forward_pass(call, shaped, final_state=True, training=False)[0]
+        states: Sequence[Tensor] = self._states_launch(tensors, self.numbers)[1]
+        return states
+
+    def _shaped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors as a job describes them."""
+        return list(tensors)
 
     def backward(
         self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None], wanted: Sequence[bool]
@@ -89,10 +108,7 @@ def saved_tensors(ctx: Any) -> tuple[Any, ...]:
     except RuntimeError as error:
         if "a second time" not in str(error):
             raise
-        raise RuntimeError(
-            f"{error}\nA stateful neuron's state leads back into its earlier calls. After each "
-            "backward, call snncore.reset(model), or the neuron's detach() to keep its state."
-        ) from None
+        raise RuntimeError(f"{error}\n{SPENT_STATE}") from None
     return saved
 
 

@@ -36,7 +36,7 @@ class _Signature(NamedTuple):
     defaults: dict[str, Any]
 
 
-def _constant_under_compile(function: _F) -> _F:
+def constant_under_compile(function: _F) -> _F:
     # What torch.compiler.assume_constant_result does, without its import of the whole compiler.
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -86,17 +86,17 @@ def _lookup(step: Step) -> _Traced:
         return _Traced(step)
 
 
-@_constant_under_compile
+@constant_under_compile
 def state_names(step: Step) -> tuple[str, ...]:
     return _lookup(step).signature.states
 
 
-@_constant_under_compile
+@constant_under_compile
 def param_names(step: Step) -> tuple[str, ...]:
     return _lookup(step).signature.params
 
 
-@_constant_under_compile
+@constant_under_compile
 def _default(step: Step, name: str) -> Any:
     _, names, defaults = _lookup(step).signature
     if name not in defaults:
@@ -120,7 +120,7 @@ def text_for(
     return _constant_text(step, getattr(step, _STAMP, None), structure, record, formats)
 
 
-@_constant_under_compile
+@constant_under_compile
 def _constant_text(step: Step, stamp: object, *arguments: Any) -> str:
     return program_for(step, *arguments).text
 
@@ -209,6 +209,10 @@ def value_names(structure: Structure) -> list[str]:
         elif kind != _FIXED:
             names += [f"{name}.{inner}" for inner in value_names(detail)]
     return names
+
+
+def operand_names(states: Iterable[str], structure: Structure) -> list[str]:
+    return [f"state {name!r}" for name in states] + value_names(structure)
 
 
 def _assemble(structure: Structure, values: Iterator[Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from snncore.memory import origin
 from snncore.normalization import Normalization, NormRoute, NotFused, why_in_turn
 from snncore.ops import scan_forward
 from snncore.precision import Precision, check_precision, format_names
+from snncore.program.graph import Formats
 from snncore.program.program import Program
 from snncore.program.trace import Step
 from snncore.reference import scan_emulated, scan_in_python
@@ -84,22 +85,30 @@ def name_results(results: Sequence[Tensor], record: Sequence[str], states: Itera
     return Result(results[0], dict(zip(states, results[1 + len(record) :], strict=False)), traces)
 
 
+class Operands(NamedTuple):
+    """A call's tensors, kinds and numbers as `Call` has them, and its `values` in order."""
+
+    tensors: list[Tensor]
+    kinds: str
+    numbers: list[float]
+    values: Sequence[Value]
+
+
 def sort_operands(
-    x: Tensor, operands: list[Value], states: Iterable[str], structure: binding.Structure
-) -> tuple[list[Tensor], str, list[float]]:
-    """A call's tensors, kinds and numbers, with each tensor checked against `x`."""
+    x: Tensor, values: Sequence[Value], names: Callable[[], Sequence[str]]
+) -> Operands:
+    """It checks each tensor against `x`, and asks for `names` only to explain a misfit."""
     tensors, kinds, numbers = [x], "", []
-    for operand in operands:
+    for operand in values:
         if isinstance(operand, float):
             kinds += "n"
             numbers.append(operand)
             continue
         if not fits(operand, x):
-            names = [f"state {name!r}" for name in states] + binding.value_names(structure)
-            check_operand(names[len(kinds)], operand, x)
+            check_operand(names()[len(kinds)], operand, x)
         kinds += "t"
         tensors.append(operand)
-    return tensors, kinds, numbers
+    return Operands(tensors, kinds, numbers, values)
 
 
 def run(
@@ -125,45 +134,76 @@ def run(
             step, x[:, None], params, state, record, backend, precision, final_state=final_state
         )
         return Result(spikes[:, 0], *({k: v[..., 0] for k, v in group.items()} for group in named))
-    operands = list(state.values())
-    structure = binding.split(params, operands)
-    tensors, kinds, numbers = sort_operands(x, operands, state, structure)
-
-    def through_op(text: str) -> Sequence[Tensor]:
-        # Export would tie T to the count of checkpoints. Backward then makes them itself.
-        options = (backend, final_state, needs_gradient(tensors) and not is_exporting())
-        results: Sequence[Tensor] = scan_forward(text, tensors, kinds, numbers, *options)
-        return results
-
-    backend = selection.preference_in_code(backend)
+    values = list(state.values())
+    structure = binding.split(params, values)
+    operands = sort_operands(x, values, lambda: binding.operand_names(state, structure))
     names = format_names(precision, x.dtype)
     if torch.compiler.is_compiling():
-        results = through_op(binding.text_for(step, structure, record, names))
-        return name_results(results, record, state)
-
+        text = binding.text_for(step, structure, record, names)
+        return name_results(run_op(text, operands, backend, final_state), record, state)
     program = binding.program_for(step, structure, record, names)
-    preference, formats = selection.Preference.resolve(backend), program.step.formats
+    in_python = functools.partial(scan_in_python, step, x, params, state, record, final_state)
+    results = run_program(
+        program,
+        operands,
+        backend,
+        final_state,
+        in_python=in_python,
+        on_route=on_route,
+        norm=norm,
+        has_precision=precision is not None,
+    )
+    return name_results(results, record, state)
+
+
+def run_op(
+    text: str, operands: Operands, backend: str | None, final_state: bool
+) -> Sequence[Tensor]:
+    # Export would tie T to the count of checkpoints. Backward then makes them itself.
+    training = needs_gradient(operands.tensors) and not is_exporting()
+    backend = selection.preference_in_code(backend)
+    tensors, kinds, numbers, _ = operands
+    results: Sequence[Tensor] = scan_forward(
+        text, tensors, kinds, numbers, backend, final_state, training
+    )
+    return results
+
+
+def run_program(
+    program: Program,
+    operands: Operands,
+    backend: str | None,
+    final_state: bool,
+    *,
+    in_python: Callable[[Formats], Sequence[Tensor]] | None = None,
+    on_route: Callable[[Route], None] | None = None,
+    norm: Normalization | None = None,
+    has_precision: bool = False,
+) -> Sequence[Tensor]:
+    """The eager part of `run`. The reference calls `in_python`, or else follows the graph."""
+    tensors, kinds, numbers, values = operands
+    x, preference, formats = tensors[0], selection.Preference.current(backend), program.step.formats
     chosen = selection.choose(preference, Request(x.device, x.dtype, program.operations))
-    call = Call(program, preference, kinds, numbers, x.dtype)
     if norm is not None:
-        if _is_watched(tensors) or why_in_turn(chosen, x.dtype, precision is not None):
+        if _is_watched(tensors) or why_in_turn(chosen, x.dtype, has_precision):
             raise NotFused
-        tensors += norm.vectors
-    if type(chosen) is ReferenceBackend and (formats.forward or formats.backward):
-        results = scan_emulated(program.step, x, operands, final_state)
-    elif type(chosen) is ReferenceBackend:
-        results = scan_in_python(step, x, params, state, record, final_state, formats)
+        tensors = [*tensors, *norm.vectors]
+    if type(chosen) is ReferenceBackend:
+        if in_python is None or formats.forward or formats.backward:
+            results = scan_emulated(program.step, x, values, final_state)
+        else:
+            results = in_python(formats)
     elif _is_watched(tensors):
-        results = through_op(program.text)
+        results = run_op(program.text, operands, backend, final_state)
     else:
         make = functools.partial(NormRoute, norm=norm) if norm else Route
-        route = make(call, tensors, final_state)
+        route = make(Call(program, preference, kinds, numbers, x.dtype), tensors, final_state)
         if on_route:
             on_route(route)
-        return name_results(route.run(tensors), record, state)
+        return route.run(tensors)
     if program.is_binary and origin.tracking():
         origin.mark(results[0])
-    return name_results(results, record, state)
+    return results
 
 
 def _is_watched(tensors: Sequence[Tensor]) -> bool:

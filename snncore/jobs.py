@@ -22,7 +22,8 @@ def training_jobs(layer: Neuron, x: Tensor, device: torch.device) -> tuple[Job, 
     operands = list(state.values())
     structure = binding.split(layer.params, operands)
     operands = [value.to("meta") if isinstance(value, Tensor) else value for value in operands]
-    tensors, kinds, numbers = sort_operands(x, operands, state, structure)
+    names = binding.operand_names(state, structure)
+    tensors, kinds, numbers, _ = sort_operands(x, operands, lambda: names)
     program = program_of(layer, x.dtype)
     call = Call(program, Preference("", "backend"), kinds, numbers, x.dtype)
 

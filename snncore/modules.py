@@ -22,7 +22,7 @@ from snncore.functional import (
     record_names,
     run,
 )
-from snncore.host import current_host
+from snncore.host import SpikingLayer, current_host
 from snncore.normalization import Normalization
 from snncore.precision import Precision, check_precision, format_names
 from snncore.program.program import Program
@@ -37,7 +37,7 @@ _has_mode = torch._C._is_torch_function_mode_enabled
 _OPTIONS = ("stateful", "batch_first", "backend")
 
 
-class Neuron(nn.Module):
+class Neuron(SpikingLayer):
     """A layer of neurons that follow `step`, over the first axis of the input (see `scan`).
 
     Args:
@@ -87,7 +87,7 @@ class Neuron(nn.Module):
 
     _step: Step
     _shortcuts: Shortcuts | None = None
-    _precision: Precision | None = None  # `precision`, unless the step has a parameter so named.
+    _precision: Precision | None  # `precision`, unless the step has a parameter so named.
     _constants: dict[str, Any]
     _initial: dict[str, float | str | None]  # None: it is a tensor, stored under _INITIAL_PREFIX.
     _carried: dict[str, Tensor]
@@ -161,6 +161,16 @@ class Neuron(nn.Module):
     def detach(self) -> None:
         """Keep the carried state, but let no gradient flow back into earlier calls."""
         self._carried = {name: value.detach() for name, value in self._carried.items()}
+
+    def _forget(self) -> None:
+        self.reset()
+
+    def _preference(self) -> selection.Preference:
+        return selection.Preference.current(self.backend)
+
+    def _explain(self, x: Tensor) -> selection.Choice:
+        check_input(x, time_axis=int(self.batch_first))
+        return explain_call(program_of(self, x.dtype), x, self.backend)
 
     def _run(
         self,
@@ -341,8 +351,8 @@ def reset(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but got a {type(model).__name__}")
     for module in model.modules():
-        if isinstance(module, Neuron):
-            module.reset()
+        if isinstance(module, SpikingLayer):
+            module._forget()
 
 
 def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:
@@ -350,9 +360,8 @@ def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:
     return binding.program_for(layer._step, binding.split(layer.params, []), (), formats)
 
 
-def explain(layer: Neuron, x: Tensor) -> selection.Choice:
+def explain(layer: SpikingLayer, x: Tensor) -> selection.Choice:
     """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`."""
-    if not isinstance(layer, Neuron):
+    if not isinstance(layer, SpikingLayer):
         raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
-    check_input(x, time_axis=int(layer.batch_first))
-    return explain_call(program_of(layer, x.dtype), x, layer.backend)
+    return layer._explain(x)

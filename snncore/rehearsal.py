@@ -52,9 +52,13 @@ def rehearse(
                 "type (torch.is_tensor, isinstance), draw random numbers, or count its calls."
             )
 
-    # A new thread is free of the caller's modes: no_grad, fake tensors, saved-tensor hooks.
+    run_apart(step, compare)
+
+
+def run_apart(step: Step, check: Callable[[], None]) -> None:
+    """A new thread is free of the caller's modes: no_grad, fake tensors, saved-tensor hooks."""
     with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(compare).exception()
+        error = thread.submit(check).exception()
     if isinstance(error, Exception):
         raise explain_failure(step, error) from error
 

@@ -4,6 +4,7 @@ Binding parameters and choosing a backend cost more than a kernel's launch, and 
 than a large kernel. Their outcome depends only on what the key holds, and on the layer's settings.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ from snncore.spike import Surrogate
 if TYPE_CHECKING:
     from snncore.modules import Neuron
 
-_MAX_ROUTES = 256
+MAX_ROUTES = 256
 _SURROUNDINGS = (
     ambient_preference,
     torch.is_grad_enabled,
@@ -89,7 +90,7 @@ class Shortcuts:
             tensors
             and len(tensors + (norm.vectors if norm else ())) == route.call.kinds.count("t") + 1
         ):
-            if len(routes) >= _MAX_ROUTES:
+            if len(routes) >= MAX_ROUTES:
                 routes.clear()
             routes[key if norm is None else (key, norm.key)] = route
 
@@ -108,12 +109,25 @@ def _write_describe(layer: "Neuron", given: list[str]) -> _Describe:
     for name, value in layer.params.items():
         if isinstance(value, Tensor):
             read(name)
-    plain = script.name(PLAIN_TYPES)
-    script.add(f"if {' or '.join(f'type({t}) not in {plain}' for t in tensors)}: return None, None")
-
-    key = [script.call(function) for function in _SURROUNDINGS]
-    key += [f"{script.name(Surrogate._edits)}[0]", f"{script.name(forward_ad)}._current_level"]
+    key = [*_write_key(script, tensors, "None, None"), f"{script.name(Surrogate._edits)}[0]"]
     if (captured := binding.captured_values(layer._step)).exist():
         key.append(script.call(captured.read, "layer._step"))
-    key += (f"{t}.device, {t}.requires_grad, {GEOMETRY.format(t)}" for t in tensors)
     return script.returning(map(script.as_tuple, (tensors, key)))
+
+
+@functools.cache
+def key_reader(count: int) -> Callable[[Sequence[Tensor]], Hashable]:
+    """For that many tensors, all that a route depends on in and around them. It may be None."""
+    script = Script(["tensors"])
+    return script.returning(_write_key(script, script.unpack("tensors", count), "None"))
+
+
+def _write_key(script: Script, tensors: list[str], unless_plain: str) -> list[str]:
+    plain = script.name(PLAIN_TYPES)
+    script.add(f"if {' or '.join(f'type({t}) not in {plain}' for t in tensors)}:")
+    script.add(f"    return {unless_plain}")
+    return [
+        *map(script.call, _SURROUNDINGS),
+        f"{script.name(forward_ad)}._current_level",
+        *(f"{t}.device, {t}.requires_grad, {GEOMETRY.format(t)}" for t in tensors),
+    ]

@@ -1,5 +1,6 @@
 """The equations of the built-in neurons. Each is a step function like any user's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,18 +14,45 @@ def _for_reset(s: Tensor, detach_reset: bool) -> Tensor:
     return s.detach() if detach_reset else s
 
 
+def hard_reset(h: Tensor, s: Tensor, v_reset: Any) -> Any:
+    return s * v_reset + (1 - s) * h
+
+
+def soft_reset(h: Tensor, s: Tensor, v_threshold: Any) -> Any:
+    return h - s * v_threshold
+
+
 def _fire(
     h: Tensor, v_threshold: Tensor, v_reset: Tensor | None, surrogate: Any, detach_reset: bool
 ) -> tuple[Tensor, Tensor]:
     """The spike, and the membrane after its reset."""
     s = surrogate(h - v_threshold)
     fired = _for_reset(s, detach_reset)
-    return s, h - fired * v_threshold if v_reset is None else fired * v_reset + (1 - fired) * h
+    v = soft_reset(h, fired, v_threshold) if v_reset is None else hard_reset(h, fired, v_reset)
+    return s, v
 
 
-def _leak(x: Tensor, v: Tensor, k: Tensor, v_reset: Tensor | None, decay_input: bool) -> Tensor:
+def leak(
+    x: Tensor, v: Tensor, over_tau: Callable[[Tensor], Any], v_reset: Any, decay_input: bool
+) -> Any:
     above_rest = v if v_reset is None else v - v_reset
-    return v + (x - above_rest) * k if decay_input else v - above_rest * k + x
+    return v + over_tau(x - above_rest) if decay_input else v - over_tau(above_rest) + x
+
+
+def _times(k: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda value: value * k
+
+
+def quadratic_drive(x: Tensor, v: Tensor, v_c: Any, a0: Any, v_rest: Any) -> Any:
+    return x + a0 * (v - v_rest) * (v - v_c)
+
+
+def exponential_drive(x: Tensor, v: Tensor, delta_T: Any, theta_rh: Any, v_rest: Any) -> Any:
+    return x + v_rest - v + delta_T * torch.exp((v - theta_rh) / delta_T)
+
+
+def recovery(h: Tensor, w: Tensor, v_rest: Any, tau_w: Any, a: Any) -> Any:
+    return w + (a * (h - v_rest) - w) / tau_w
 
 
 def integrate_and_fire(
@@ -38,7 +66,7 @@ def leaky(
     x: Tensor, v: Tensor, *, tau: Tensor, decay_input: bool,
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
-    h = _leak(x, v, 1 / tau, v_reset, decay_input)
+    h = leak(x, v, _times(1 / tau), v_reset, decay_input)
     return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
@@ -46,7 +74,7 @@ def parametric_leaky(
     x: Tensor, v: Tensor, *, w: Tensor, decay_input: bool,
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
-    h = _leak(x, v, torch.sigmoid(w), v_reset, decay_input)
+    h = leak(x, v, _times(torch.sigmoid(w)), v_reset, decay_input)
     return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
@@ -54,7 +82,7 @@ def quadratic(
     x: Tensor, v: Tensor, *, tau: Tensor, v_c: Tensor, a0: Tensor, v_rest: Tensor,
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
-    h = v + (x + a0 * (v - v_rest) * (v - v_c)) * (1 / tau)
+    h = v + quadratic_drive(x, v, v_c, a0, v_rest) * (1 / tau)
     return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
@@ -62,7 +90,7 @@ def exponential(
     x: Tensor, v: Tensor, *, tau: Tensor, delta_T: Tensor, theta_rh: Tensor, v_rest: Tensor,
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
-    h = v + (x + v_rest - v + delta_T * torch.exp((v - theta_rh) / delta_T)) * (1 / tau)
+    h = v + exponential_drive(x, v, delta_T, theta_rh, v_rest) * (1 / tau)
     return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
@@ -71,9 +99,9 @@ def izhikevich(
     w_rest: Tensor, tau_w: Tensor, a: Tensor, b: Tensor,
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
-    h = v + (x + a0 * (v - v_rest) * (v - v_c) - w) * (1 / tau)
+    h = v + (quadratic_drive(x, v, v_c, a0, v_rest) - w) * (1 / tau)
     s, v = _fire(h, v_threshold, v_reset, surrogate, detach_reset)
-    return s, v, w + (a * (h - v_rest) - w) / tau_w + b * s, {"h": h}
+    return s, v, recovery(h, w, v_rest, tau_w, a) + b * s, {"h": h}
 
 
 def synaptic(

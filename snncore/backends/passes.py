@@ -58,7 +58,7 @@ def forward_pass(
         groups = (outputs[:count], outputs[results:] + outputs[count:results])
         return Forward(script.returning(map(script.as_tuple, groups)), keeps)
 
-    return _cached(call, tensors, (final_state, saves), make)
+    return _cached(call, tensors, (final_state, saves, call.states_only), make)
 
 
 def run_forward(

@@ -41,6 +41,7 @@ class Call(NamedTuple):
     numbers: Sequence[float]
     dtype: torch.dtype  # Of the input. Backward may get a narrower copy in its place.
     with_bits: bool = False  # Forward also writes the output packed, as its last result.
+    states_only: bool = False  # Forward writes no output and no traces.
     folded: tuple[int, ...] | None = None  # The kernel sums most of a gradient of this shape.
     flat: tuple[int, ...] = ()  # The places of the tensors whose gradients must be vectors.
 
@@ -102,12 +103,13 @@ def forward_recipe(
     dtypes = Dtypes.of(step.formats, call.dtype)
     kept = kept_dtype(step.formats, x) if training else None
     saved = step.states if training and checkpoint_count(len(x)) else ()
+    series = () if call.states_only else step.series
     outputs = [
         *(_Wanted([name], "checkpoint", dtypes.arithmetic) for name in saved),
         *([_Wanted(["b"], "bits", torch.uint8)] if call.with_bits else []),
         *([_Wanted(["k"], "series", kept)] if kept else []),
-        _Wanted(step.series[:1], "series", dtypes.spikes),
-        *(_Wanted([name], "series", dtypes.traces) for name in step.series[1:]),
+        *(_Wanted([name], "series", dtypes.spikes) for name in series[:1]),
+        *(_Wanted([name], "series", dtypes.traces) for name in series[1:]),
         *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states if final_state),
     ]
     names = ("x", *call.names("t"), *call.names("n"))

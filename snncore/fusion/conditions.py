@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from snncore.backends.contract import Request
 from snncore.backends.selection import Preference, first_accepting
-from snncore.modules import Neuron
+from snncore.host import SpikingLayer
 from snncore.normalization import why_in_turn
 
 
@@ -34,7 +34,7 @@ def is_hooked(*modules: nn.Module) -> bool:
 
 
 def why_not_fused(
-    neuron: Neuron, preference: Preference, device: torch.device, dtype: torch.dtype
+    neuron: SpikingLayer, preference: Preference, device: torch.device, dtype: torch.dtype
 ) -> str | None:
     return _why_not_fused(preference, device, dtype, neuron._precision is not None)
 

@@ -4,7 +4,6 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from snncore.backends.passes import PLAIN_TYPES
-from snncore.backends.selection import Preference
 from snncore.checks import check_input
 from snncore.fusion.batch_norm import BatchNormCall
 from snncore.fusion.conditions import is_hooked, is_transformed, why_not_fused
@@ -67,7 +66,7 @@ class NormNeuron(nn.Module):
     def _fused(self, x: Tensor, earlier: Normalization | None) -> Tensor:
         if earlier is not None:
             raise NotFused
-        norm, neuron, preference = self.norm, self.neuron, Preference.current(self.neuron.backend)
+        norm, neuron, preference = self.norm, self.neuron, self.neuron._preference()
         if type(x) not in PLAIN_TYPES or why_not_fused(neuron, preference, x.device, x.dtype):
             return self._in_turn(x)
         is_tracking = norm.training and norm.track_running_stats

@@ -1,7 +1,6 @@
 """`optimize`: makes a model's own `forward` run in a fusing session."""
 
 import contextlib
-import copyreg
 import functools
 import logging
 from collections.abc import Callable
@@ -15,8 +14,9 @@ from snncore.fusion.conditions import is_hooked, is_transformed
 from snncore.fusion.example_run import leaving_no_trace
 from snncore.fusion.session import Session, norm_keys
 from snncore.fusion.survey import Survey
+from snncore.host import SpikingLayer
 from snncore.memory.saved import packed_spikes
-from snncore.modules import Neuron
+from snncore.subclassing import subclass, unwrapped
 
 _M = TypeVar("_M", bound=nn.Module)
 _log = logging.getLogger("snncore")
@@ -33,8 +33,7 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
 
     `channels_last` overrules its judgement of whether the model can take that layout.
     """
-    if isinstance(model, _Blank):  # From copy.copy, which does not rebuild its arguments.
-        model = object.__new__(model.cls)
+    model = unwrapped(model)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but got a {type(model).__name__}")
     if vars(model):  # Otherwise it is being unpickled, and its state follows.
@@ -108,11 +107,11 @@ def _session(model: nn.Module, plan: dict[str, Any]) -> Session:
             f"this model was optimized in format {plan['version']}, and this snncore reads formats "
             f"up to {_PLAN_VERSION}. Upgrade snncore, or call optimize on it again."
         )
-    neurons: dict[int, Neuron] = {}
+    neurons: dict[int, SpikingLayer] = {}
     submodule = _Submodules({"": model}).__getitem__
     for name, chain in plan["norms"].items():
         norm, neuron, *passed = map(submodule, (name, *chain))
-        is_pair = isinstance(neuron, Neuron) and isinstance(norm, nn.Module)
+        is_pair = isinstance(neuron, SpikingLayer) and isinstance(norm, nn.Module)
         if (
             is_pair
             and not isinstance(norm, nn.SyncBatchNorm)
@@ -133,16 +132,6 @@ class _Submodules(dict[str, Any]):
         return found
 
 
-class _Blank:
-    """Unpickles as an instance of the class with no state yet."""
-
-    def __init__(self, cls: type) -> None:
-        self.cls = cls
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return copyreg._reconstructor, (self.cls, object, None)  # type: ignore[attr-defined]
-
-
 def _plain_class(model: nn.Module) -> Any:
     return vars(type(model)).get("_plain_class", type(model))
 
@@ -160,11 +149,4 @@ def _optimized(cls: type[nn.Module]) -> Any:
         with _packing():
             return _session(self, plan).run(plain_forward, self, *args, **kwargs)
 
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        reduced: Any = cls.__reduce_ex__(self, max(protocol, 2))
-        is_default = reduced[0] is copyreg.__newobj__  # type: ignore[attr-defined]
-        return (optimize, (_Blank(cls),), *reduced[2:]) if is_default else reduced
-
-    members = {"forward": forward, "__reduce_ex__": reduce, "_plain_class": cls}
-    members |= {"__module__": cls.__module__, "__doc__": cls.__doc__}
-    return type(cls.__name__, (cls,), members)
+    return subclass(cls, (cls,), optimize, forward=forward, _plain_class=cls)

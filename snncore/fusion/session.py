@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from snncore.backends.contract import DTYPES
 from snncore.backends.layout import memory_format
-from snncore.backends.selection import Preference, warn_once
+from snncore.backends.selection import warn_once
 from snncore.fusion import calls, layouts
 from snncore.fusion.batch_norm import BatchNormCall, Measure
 from snncore.fusion.conditions import is_transformed, why_not_fused
@@ -31,9 +31,8 @@ from snncore.fusion.deferred import (
     fire,
     reveal,
 )
-from snncore.host import Host, current_host
+from snncore.host import Host, SpikingLayer, current_host
 from snncore.memory import origin, pooling, saved
-from snncore.modules import Neuron
 from snncore.normalization import Normalization
 from snncore.uncompiled import never_compiled
 
@@ -46,7 +45,7 @@ _KEPT = "code that keeps or returns it"
 class Session(Host):
     """`neurons` has the neuron after each BatchNorm that may fuse, under its `norm_keys`."""
 
-    def __init__(self, neurons: Mapping[int, Neuron], *, channels_last: bool = False) -> None:
+    def __init__(self, neurons: Mapping[int, SpikingLayer], *, channels_last: bool = False) -> None:
         self._neurons, self._channels_last = neurons, channels_last
         self._has_converted = False
         self._deferred: set[weakref.ref[Pending]] = set()
@@ -150,7 +149,7 @@ class Session(Host):
         neuron = self._neurons.get(id(known_by))
         if neuron is None or not self._is_ours(x):
             return None
-        preference = Preference.current(neuron.backend)
+        preference = neuron._preference()
         if why_not_fused(neuron, preference, x.device, x.dtype):
             return None
         measure = call.measurer(preference)
@@ -245,7 +244,7 @@ class Session(Host):
         return self._watch(defer_output(pooled.squeeze(2) if axes == 1 else pooled, norm, trail))
 
     def call_neuron(
-        self, neuron: Neuron, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
+        self, neuron: SpikingLayer, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
     ) -> _T:
         torch._C._pop_torch_function_stack()  # snncore's own use of torch needs no watching.
         try:

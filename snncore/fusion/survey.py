@@ -18,7 +18,7 @@ from snncore.fusion.conditions import is_hooked, why_not_fused
 from snncore.fusion.deferred import Deferred, Trail, reveal
 from snncore.fusion.norm_neuron import NormNeuron
 from snncore.fusion.session import Session
-from snncore.modules import Neuron
+from snncore.host import SpikingLayer
 from snncore.uncompiled import never_compiled
 
 
@@ -119,11 +119,11 @@ class Survey(Session):
         trails = [trail for trail, *_ in self._calls[norm]]
         first, device, dtype = self._calls[norm][0]
         neuron = first.neurons[0]
-        assert isinstance(neuron, Neuron)
+        assert isinstance(neuron, SpikingLayer)
         passed = (neuron, *(module for trail in trails for module in self._passed[trail]))
         chain = [self._names[module] for module in dict.fromkeys(passed)]
         partners = f"{'a max-pooling and ' * first.is_pooled}the neuron {chain[0]!r}"
-        if reason := why_not_fused(neuron, Preference.current(neuron.backend), device, dtype):
+        if reason := why_not_fused(neuron, neuron._preference(), device, dtype):
             return Finding(chain, f"can fuse with {partners}, but runs before it here: {reason}")
         return Finding(chain, f"is fused with {partners}")
 

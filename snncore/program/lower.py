@@ -11,6 +11,13 @@ class Target(NamedTuple):
     double: bool
 
 
+def multiplier_for(divisor: float | None, device_type: str) -> float | None:
+    """On a GPU, torch multiplies by a literal's reciprocal, and one bit can flip a spike."""
+    if divisor is None or device_type != "cuda":
+        return None
+    return 1 / divisor if divisor else math.copysign(math.inf, divisor)
+
+
 def lower(source: Graph, target: Target) -> tuple[Graph, list[int]]:
     """Return the new graph, and where each node of `source` is in it."""
     graph = Graph()
@@ -27,9 +34,7 @@ def lower(source: Graph, target: Target) -> tuple[Graph, list[int]]:
             node = constant(float(label))
         elif op in GRADIENT_OPS or (op == "single" and not target.double):
             node = moved[args[0]]
-        elif divisor is not None and target.device_type == "cuda":
-            # There, torch multiplies by a literal's reciprocal, and one bit can flip a spike.
-            reciprocal = 1 / divisor if divisor else math.copysign(math.inf, divisor)
+        elif (reciprocal := multiplier_for(divisor, target.device_type)) is not None:
             node = graph.apply("mul", moved[args[0]], constant(reciprocal))
         else:
             node = graph.apply(op, *(moved[arg] for arg in args))

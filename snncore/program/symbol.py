@@ -62,7 +62,7 @@ def _binary(op: str, *, swap: bool = False) -> Callable[["Symbol", Any], "Symbol
 
 def _logical(op: str) -> Callable[..., "Symbol"]:
     def combine(self: "Symbol", *others: Any) -> "Symbol":
-        return Symbol(self.graph, self.graph.apply(op, *map(self._condition, (self, *others))))
+        return type(self)(self.graph, self.graph.apply(op, *map(self._condition, (self, *others))))
 
     return combine
 
@@ -113,7 +113,7 @@ class Symbol:
 
     def lift(self, value: Any) -> "Symbol":
         """A symbol or a literal, as a value of the arithmetic's dtype."""
-        return Symbol(self.graph, self.real(value))
+        return type(self)(self.graph, self.real(value))
 
     def compute(self, op: str, *operands: Any, condition: Any = None) -> "Symbol":
         narrow = all(value.narrow for value in operands if isinstance(value, Symbol))
@@ -123,7 +123,7 @@ class Symbol:
         node = self.graph.apply(op, *args)
         if narrow and op != "where" and not self.graph.is_boolean(node):
             node = self.graph.apply("single", node)
-        return Symbol(self.graph, node, narrow=narrow)
+        return type(self)(self.graph, node, narrow=narrow)
 
     def _condition(self, value: Any) -> int:
         if isinstance(value, Symbol) and value.is_boolean:
@@ -194,9 +194,10 @@ class Symbol:
             raise UntraceableError("`.to` takes another value of the step. Write .to(x).")
         if other.is_boolean:
             return self if self.is_boolean else self != 0
-        if other.narrow:
-            return Symbol(self.graph, self.graph.apply("single", self.real(self)), narrow=True)
-        return self.lift(self)
+        return self.as_float32() if other.narrow else self.lift(self)
+
+    def as_float32(self) -> "Symbol":
+        return type(self)(self.graph, self.graph.apply("single", self.real(self)), narrow=True)
 
     def with_slope(self, u: "Symbol", slope: Any) -> "Symbol":
         """This value, with `slope` as its derivative by `u` and no other gradient."""

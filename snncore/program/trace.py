@@ -52,7 +52,7 @@ def split_outputs(returned: Any, states: Sequence[str]) -> StepOutputs:
     return StepOutputs(values[0], values[1:], dict(zip(states, values[1:], strict=True)) | extras)
 
 
-class _StepRecorder(Graph):
+class StepRecorder(Graph):
     def intern(self, node: Node) -> int:
         if not torch.is_grad_enabled():
             raise UntraceableError(OWN_GRADIENT)
@@ -68,7 +68,7 @@ def trace(
     record: Sequence[str],
 ) -> Program:
     """`make_keywords` builds the step's keyword arguments from a symbol for each parameter."""
-    graph = _StepRecorder()
+    graph = StepRecorder()
 
     def symbols(names: Sequence[str]) -> list[Symbol]:
         return [Symbol(graph, graph.input(name)) for name in names]

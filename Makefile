@@ -1,34 +1,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each gets a folder of its own, beside the version in requirements/peers.txt.
+OLD_PEERS := 0.0.0.0.12 0.0.0.0.14
 METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.txt)
 
-.PHONY: demo test test-gpu bench bench-networks bench-cpu gpu-site
+.PHONY: demo test test-gpu bench bench-networks bench-compat bench-cpu gpu-site
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/spoken_digits.py
 
-test: .venv/test.installed
+test: .venv/test.installed $(OLD_PEERS:%=build/spikingjelly-%)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 16
 
 bench-cpu: .venv/demo.installed
-	$(BIN)/python -m pip install -q --no-deps -r requirements/peers.txt
 	$(BIN)/python benchmarks/lif_cpu.py
 
 .venv/%.installed: $(METADATA)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -c requirements/constraints.txt -r requirements/$*.txt
-	$(BIN)/python -m pip install --no-deps -r requirements/data.txt
+	$(BIN)/python -m pip install --no-deps -r requirements/data.txt -r requirements/peers.txt
 	touch $@
+
+build/spikingjelly-%: | .venv/test.installed
+	$(BIN)/python -m pip install -q --no-deps --target $@ spikingjelly==$*
 
 # The GPU targets use $(PYTHON) as it is, with its own CUDA torch, CuPy, numba-cuda and test
 # tools. They install only into build/site, and need no network once wheels/ exists.
 ON_GPU := PYTHONPATH=$(CURDIR)/build/site $(PYTHON)
 # numba-cuda needs that NumPy.
 CARRIED := -r requirements/data.txt -r requirements/peers.txt "numpy<2.5"
-OLD_PEER := spikingjelly==0.0.0.0.14
 INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --find-links wheels
 
 test-gpu: gpu-site
@@ -36,19 +39,22 @@ test-gpu: gpu-site
 	$(ON_GPU) -m pytest -n auto --maxprocesses 16
 
 bench: gpu-site
-	$(INSTALL) --upgrade --target build/spikingjelly-0.0.0.0.14 $(OLD_PEER)
 	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)
 
 bench-networks: gpu-site
 	$(ON_GPU) benchmarks/networks.py $(BENCH_OPTIONS)
 
+bench-compat: gpu-site
+	$(ON_GPU) benchmarks/compat.py
+
 gpu-site: | wheels
-	rm -rf build/site build/lib plugins/*/build
+	rm -rf build/site build/lib build/spikingjelly-* plugins/*/build
 	$(INSTALL) --target build/site . $(addprefix ./,$(wildcard plugins/*)) $(CARRIED)
+	$(foreach v,$(OLD_PEERS),$(INSTALL) --target build/spikingjelly-$v spikingjelly==$v &&) true
 
 # SpikingJelly's faster kernels are only built from source, with nvcc.
 wheels:
 	SJ_BUILD_NATIVE_CUDA=1 $(PYTHON) -m pip wheel --no-deps --no-build-isolation \
 		--no-binary spikingjelly -w build/wheels $(CARRIED)
-	$(PYTHON) -m pip download --no-deps -d build/wheels $(OLD_PEER)
+	$(foreach v,$(OLD_PEERS),$(PYTHON) -m pip download --no-deps -d build/wheels spikingjelly==$v &&) true
 	mv build/wheels wheels

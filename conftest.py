@@ -83,3 +83,14 @@ def add_backend(monkeypatch):
         return backend.name
 
     return add
+
+
+@pytest.fixture
+def quick_kernels(add_backend, monkeypatch):
+    """For tests of many programs. With no GPU, it follows each kernel's plan with torch."""
+    from snncore.backends.reference import ReferenceBackend
+
+    class Planned(ReferenceBackend):
+        name = "planned"
+
+    monkeypatch.setenv("SNN_BACKEND", "auto" if HAS_GPU else add_backend(Planned()))

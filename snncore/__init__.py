@@ -4,6 +4,7 @@ import torch as _torch
 
 from snncore import registry, surrogate
 from snncore.backends.selection import available_backends, use_backend
+from snncore.compat.conversion import convert
 from snncore.errors import BackendError, SnnError, TraceError
 from snncore.functional import Result, scan
 from snncore.fusion.norm_neuron import NormNeuron
@@ -49,6 +50,7 @@ __all__ = [
     "SynapticLIF",
     "TraceError",
     "available_backends",
+    "convert",
     "explain",
     "optimize",
     "pack",
@@ -66,5 +68,5 @@ __all__ = [
 for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__
-optimize.__module__ = __name__  # An optimized model is unpickled through it.
+optimize.__module__ = convert.__module__ = __name__  # Their modules are unpickled through them.
 _torch.serialization.add_safe_globals([PackedSpikes])

@@ -1,0 +1,1 @@
+"""Other libraries' neurons and names, on snncore's kernels."""

@@ -1,0 +1,74 @@
+"""What converting a neuron takes, whichever library it is from."""
+
+import abc
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.rehearsal import shallow_copy
+from snncore.subclassing import subclass
+
+# A subclass's own version of these works the same after conversion.
+_HARMLESS = {*dir(nn.Module), "reset", "detach", "supported_backends"} - {"forward", "__call__"}
+
+
+class Converter(abc.ABC):
+    """For one class of neuron. `theirs` is the nearest of its bases that we have a version of."""
+
+    _packages: ClassVar[tuple[str, ...]]
+    _ours: ClassVar[Mapping[str, type[TracedModule]]]
+
+    def __init__(self, cls: type, remake: Callable[[Any], Any]) -> None:
+        self.cls, self._remake = cls, remake
+        known = (c for c in cls.__mro__ if self._defines(c) and c.__name__ in self._ours)
+        self.theirs: Any = next(known, None)
+
+    @classmethod
+    def _defines(cls, other: type) -> bool:
+        return other.__module__.startswith(cls._packages)
+
+    @classmethod
+    def has_neuron(cls, other: type) -> bool:
+        return any(map(cls._defines, other.__mro__))
+
+    def _bases(self) -> tuple[type, ...]:
+        """Our classes, which come between a subclass of the user's and `theirs`."""
+        return (self._ours[self.theirs.__name__],)
+
+    def _overrides(self, module: nn.Module) -> list[str]:
+        """What it defines in place of the library's code, or ours."""
+        classes = (cls for cls in self.cls.__mro__ if cls not in self.theirs.__mro__)
+        own = {name for cls in classes for name in vars(cls)}
+        own |= {name for name, value in vars(module).items() if callable(value)}
+        owners = (self.theirs, *self._bases())
+        return sorted(name for name in own - _HARMLESS if any(hasattr(c, name) for c in owners))
+
+    @abc.abstractmethod
+    def _known_objection(self, module: Any) -> str | None:
+        """What rules it out, short of tracing it."""
+
+    def _rehearse(self, candidate: Any, module: Any) -> str | None:
+        failure: str | None = candidate._current_trace()[0].failure
+        return failure
+
+    def objection(self, module: nn.Module) -> str | None:
+        if self.theirs is None:
+            return f"snncore converts only {', '.join(self._ours)} and their subclasses."
+        if reason := self._known_objection(module):
+            return reason
+        self.apply(candidate := shallow_copy(module))
+        return self._rehearse(candidate, module)
+
+    def apply(self, module: Any) -> None:
+        module.__class__ = _converted(self.cls, self.theirs, self._bases(), self._remake)
+
+
+@functools.cache
+def _converted(cls: Any, theirs: Any, ours: tuple[type, ...], remake: Callable[[Any], Any]) -> Any:
+    """The library's `isinstance` tests still pass, and a subclass's `super()` reaches our code."""
+    named = {"__module__": "snncore.compat", "_theirs": theirs}
+    bridge = subclass(theirs, (*ours, theirs), remake, __init__=theirs.__init__, **named)
+    return bridge if cls is theirs else subclass(cls, (cls, bridge), remake, **named)

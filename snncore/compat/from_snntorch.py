@@ -1,0 +1,179 @@
+"""Converts snnTorch's `Leaky` and `Synaptic`."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from snncore import binding, surrogate
+from snncore.checks import check_input, check_operand
+from snncore.compat.converter import Converter
+from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.running import run_fused
+from snncore.functional import Result, override_state, record_names
+from snncore.program.symbol import Symbol, UntraceableError
+from snncore.spike import Surrogate, as_tensor
+from snncore.values import Value
+
+
+def _ours(cls: type[Surrogate], u: Symbol, **numbers: Any) -> Any:
+    lifted = {name: u.lift(number) for name, number in numbers.items()}
+    return cls._from_attributes(lifted).derivative(u)  # type: ignore[arg-type]
+
+
+# For each function of `snntorch.surrogate`, its slope from `u` and that function's arguments.
+_SLOPES: dict[str, Callable[..., Any]] = {
+    "atan": lambda u, alpha: _ours(surrogate.ATan, u, alpha=alpha),
+    "fast_sigmoid": lambda u, slope: _ours(surrogate.FastSigmoid, u, slope=slope),
+    "sigmoid": lambda u, slope: _ours(surrogate.Sigmoid, u, alpha=slope),
+    "SFS": lambda u, slope, B: _ours(surrogate.FastSigmoid, u, slope=slope) * (u > B).to(u),
+    "spike_rate_escape": lambda u, beta, slope: slope * torch.exp(-beta * (u - 1).abs()),
+    "triangular": lambda u, threshold: (1 - 2 * (u >= 0).to(u)) * threshold,
+    "heaviside": lambda u: (u > 0).to(u),
+    "straight_through_estimator": lambda u: 1,
+    "custom_surrogate": lambda u, func: func(u, u.lift(1), (u > 0).to(u)),
+}
+
+
+def _fire(spike_grad: Any, u: Symbol) -> Any:
+    """Strictly above the threshold. snnTorch's surrogates are closures over their arguments."""
+    if not inspect.isfunction(spike_grad) or not spike_grad.__module__.startswith("snntorch."):
+        return spike_grad(u)
+    spikes, maker = u.lift(u > 0), spike_grad.__qualname__.partition(".")[0]
+    if spike_grad.__name__ == "_surrogate_bypass":
+        return spikes
+    if maker not in _SLOPES:
+        raise UntraceableError(f"its surrogate is not one of {', '.join(_SLOPES)}.")
+    return spikes.with_slope(u, _SLOPES[maker](u, **inspect.getclosurevars(spike_grad).nonlocals))
+
+
+class _Converted(TracedModule):
+    """It comes before snnTorch's class, whose attributes it uses."""
+
+    _theirs: ClassVar[Any]
+    mem: Any
+    beta: Any
+    threshold: Any
+    graded_spikes_factor: Any
+    state_function: Any
+    reset_mechanism: str
+
+    def _charge(self, x: Any, kept: Any) -> Any:
+        """The membrane before any subtraction. `kept` is 0 where a reset to zero is due."""
+        raise NotImplementedError
+
+    def _step(self, x: Any) -> Any:
+        if self.inhibition or self.state_quant:
+            raise UntraceableError("it uses inhibition or state_quant.")
+        # A spike resets the membrane one step later, so it is found again here.
+        due = _fire(self.spike_grad, self.mem - self.threshold).detach()
+        mechanism = self.state_function.__name__
+        mem = self._charge(x, 1 - due if mechanism == "_base_zero" else 1)
+        if mechanism == "_base_sub":
+            mem = mem - due * self.threshold
+        spikes = _fire(self.spike_grad, mem - self.threshold) * self.graded_spikes_factor
+        if not self.reset_delay and self.reset_mechanism != "none":
+            drop = self.threshold if self.reset_mechanism == "subtract" else mem
+            mem = mem - (spikes / self.graded_spikes_factor - due) * drop
+        self.mem = mem
+        return spikes
+
+    def _step_on_tensors(self, x: Tensor) -> Any:
+        self.reset_mechanism = self.reset_mechanism  # That brings its buffer to the CPU.
+        return self._step_as_snntorch(x)
+
+    def _step_as_snntorch(self, x: Tensor) -> Any:
+        outputs = self._theirs.forward(self, x)
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+    def _start(self, name: str, x: Tensor) -> Any:
+        state = getattr(self, name)
+        return state if state.shape == x.shape[1:] else 0.0
+
+    def _forget(self) -> None:
+        self.reset_mem()  # type: ignore[operator]
+
+    def _call(self, x: Tensor, **states: Tensor | None) -> Any:
+        given = {name: state for name, state in states.items() if state is not None}
+        if given and self.init_hidden:
+            raise TypeError(f"with init_hidden=True, the neuron keeps {', '.join(given)} itself")
+        for name, state in given.items():
+            setattr(self, name, state)
+        fused = run_fused(self, x.unsqueeze(0))
+        spikes = fused[0].squeeze(0) if fused else self._step_as_snntorch(x)
+        if self.init_hidden and not self.output:
+            return spikes
+        return spikes, *(getattr(self, name) for name in states)
+
+    def scan(
+        self, x: Tensor, state: Mapping[str, Value] | None = None, record: Iterable[str] = ()
+    ) -> Result:
+        """Run all of `[T, ...]` in one kernel, as `snncore.Neuron.scan` does.
+
+        What `state` leaves out starts at 0, or with `init_hidden` where the last call ended.
+        """
+        check_input(x)
+        names, record = self._usual_states, record_names(record)
+        binding.check_names("record", dict.fromkeys(record), "states", names)
+        carried = {name: self._start(name, x) if self.init_hidden else 0.0 for name in names}
+        starts = override_state(carried, state)
+        for name, start in starts.items():
+            if isinstance(start, Tensor):
+                check_operand(f"state {name!r}", start, x)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        for name, start in starts.items():
+            setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
+        spikes, *traces = run_fused(self, x, record) or self._loop(x, record)
+        finals = {name: getattr(self, name) for name in names}
+        return Result(spikes, finals, dict(zip(record, traces, strict=True)))
+
+    def _loop(self, x: Tensor, record: tuple[str, ...]) -> list[Tensor]:
+        history = [
+            (self._step_as_snntorch(current), *(getattr(self, name) for name in record))
+            for current in x.unbind()
+        ]
+        return [torch.stack(series) for series in zip(*history, strict=True)]
+
+
+class _Leaky(_Converted):
+    _usual_states = ("mem",)
+
+    def _charge(self, x: Any, kept: Any) -> Any:
+        return self.beta.clamp(0, 1) * (kept * self.mem) + x
+
+    def forward(self, input_: Tensor, mem: Tensor | None = None) -> Any:
+        return self._call(input_, mem=mem)
+
+
+class _Synaptic(_Converted):
+    syn: Any
+    alpha: Any
+    _usual_states = ("syn", "mem")
+
+    def _charge(self, x: Any, kept: Any) -> Any:
+        self.syn = self.alpha.clamp(0, 1) * self.syn + x
+        return kept * (self.beta.clamp(0, 1) * self.mem + self.syn)
+
+    def forward(self, input_: Tensor, syn: Tensor | None = None, mem: Tensor | None = None) -> Any:
+        return self._call(input_, syn=syn, mem=mem)
+
+
+class FromSnnTorch(Converter):
+    _packages = ("snntorch._neurons",)
+    _ours: ClassVar[Mapping[str, type[TracedModule]]] = {"Leaky": _Leaky, "Synaptic": _Synaptic}
+
+    def _known_objection(self, module: Any) -> str | None:
+        for name in self._overrides(module):
+            return f"it has its own {name}."
+        if id(getattr(module.state_function, "__self__", None)) != id(module):
+            return "it has its own state_function."
+        stored = module.reset_mechanism_val
+        if not stored.is_meta and int(stored) != module.reset_dict[module.reset_mechanism]:
+            return "its reset_mechanism_val does not match its reset_mechanism."
+        return None
+
+    def apply(self, module: Any) -> None:
+        super().apply(module)
+        vars(module).pop("reset", None)  # snnTorch's last step left it, and it would go stale.

@@ -1,0 +1,107 @@
+"""Converts the neurons of SpikingJelly 0.0.0.0.12, 0.0.0.0.14 and 2.0.0."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from snncore.compat.converter import Converter
+from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.rehearsal import shallow_copy
+from snncore.compat.spikingjelly import neuron
+
+_RULES = ("neuronal_charge", "neuronal_fire", "neuronal_reset", "neuronal_adaptation")
+_DERIVE = "Derive it from snncore.compat.spikingjelly.neuron, which follows every override."
+
+
+class _Version2(neuron.BaseNode):
+    """Where 2.0.0 behaves otherwise. Its `v_seq` is a plain attribute."""
+
+    _detaches_only_the_charge = False
+
+    def _start(self, name: str, x: Tensor) -> Any:
+        state = getattr(self, name)
+        if isinstance(state, Tensor) and state.shape != x.shape[1:]:
+            return self.w_rest if name == "w" else self.v_reset
+        return state.to(x.device) if isinstance(state, Tensor) else state
+
+    def forward(self, x: Tensor) -> Tensor:
+        spikes = super().forward(x)
+        if self._store_v_seq and self._step_mode == "s":
+            earlier, latest = self.v_seq, self.v[None]
+            goes_on = earlier is not None and _kind(earlier) == _kind(latest)
+            self.v_seq = torch.cat([earlier, latest] if goes_on else [latest])
+        return spikes
+
+    def reset(self) -> None:
+        super().reset()
+        vars(self)["v_seq"] = None
+
+    def detach(self) -> None:
+        super().detach()
+        self.v_seq = None if self.v_seq is None else self.v_seq.detach()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_neuron_precision" and value is not None:
+            raise ValueError("a converted neuron has no precision setting. Use snncore.Precision.")
+        if name == "store_v_seq":
+            vars(self)["v_seq"] = None
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"v_seq": None}
+
+
+def _kind(series: Tensor) -> tuple[object, ...]:
+    return series.shape[1:], series.dtype, series.device
+
+
+class FromSpikingJelly(Converter):
+    _packages = ("spikingjelly.clock_driven.neuron", "spikingjelly.activation_based.neuron")
+    _ours: ClassVar[Mapping[str, type[TracedModule]]] = {
+        name: getattr(neuron, name) for name in neuron.__all__ if name.endswith("Node")
+    }
+
+    @property
+    def _is_version_2(self) -> bool:
+        return hasattr(self.theirs, "functional_forward")
+
+    @property
+    def _is_clock_driven(self) -> bool:
+        return "clock_driven" in self.theirs.__module__
+
+    def _bases(self) -> tuple[type, ...]:
+        return (_Version2, *super()._bases()) if self._is_version_2 else super()._bases()
+
+    def _known_objection(self, module: Any) -> str | None:
+        backend = getattr(module, "backend", "torch")
+        if backend == "lava" or getattr(module, "_neuron_precision", None) is not None:
+            return "it has its own low-precision arithmetic. See snncore.Precision."
+        for name in self._overrides(module):
+            if name not in (*_RULES, "single_step_forward"):
+                return f"it has its own {name}."
+            if self._is_version_2:
+                return f"this SpikingJelly does not trace or always call its {name}. {_DERIVE}"
+            if backend != "torch" or getattr(module, "cupy_fp32_inference", False):
+                return f"SpikingJelly ignores its {name} with CuPy. {_DERIVE}"
+            if not self._is_clock_driven and self.theirs.__name__ in ("IFNode", "LIFNode"):
+                return f"SpikingJelly ignores its {name} in eval mode. {_DERIVE}"
+        return None
+
+    def _rehearse(self, candidate: Any, module: Any) -> str | None:
+        """Against the library's own code, which may be of a version that we have not seen."""
+        real = shallow_copy(module)
+        candidate.training = real.training = True  # 0.0.0.0.14 has no gradient in eval mode.
+        trace = candidate._current_trace()[0]
+        base: Any = next(cls for cls in self.theirs.__mro__ if cls.__name__ == "BaseNode")
+        if not trace.failure:
+            step = base.forward if self._is_clock_driven else self.cls.single_step_forward  # type: ignore[attr-defined]
+            candidate._rehearse(trace, real, step)
+        failure: str | None = trace.failure
+        return failure
+
+    def apply(self, module: Any) -> None:
+        super().apply(module)
+        if "backend" in vars(module):
+            vars(module)["_backend"] = vars(module).pop("backend")

@@ -1,0 +1,115 @@
+"""Takes the place of `self` while a module's methods are traced, so that the module stays as it is.
+
+Its tensors become symbols. Its numbers stay numbers, so Python may branch on them and call `math`.
+"""
+
+import functools
+import inspect
+import numbers
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snncore.compat.methods.assumptions import ABSENT, Assumptions
+from snncore.compat.methods.idioms import LenientSymbol
+from snncore.host import Host
+from snncore.program.symbol import Symbol, UntraceableError
+from snncore.program.trace import StepRecorder
+
+# For a class whose call cannot be traced, a function of the object and its arguments that can.
+Substitute = Callable[[type], Callable[..., Any] | None]
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_IMMUTABLE = (
+    *(type(None), numbers.Real, str, tuple, torch.dtype, type),
+    *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, functools.partial),
+)
+
+
+class Reading:
+    """One run of a step on stand-ins, with `states` as symbols."""
+
+    def __init__(
+        self, states: Collection[str], assumptions: Assumptions, substitute: Substitute
+    ) -> None:
+        self.graph, self.assumptions, self.substitute = StepRecorder(), assumptions, substitute
+        self.x = self.new_symbol("x")
+        self.assigned: dict[str, Any] = {
+            name: self.new_symbol(f"s{index}") for index, name in enumerate(states)
+        }
+        self.tensors: dict[str, Symbol] = {}  # By their paths.
+
+    def new_symbol(self, name: str) -> Symbol:
+        return LenientSymbol(self.graph, self.graph.input(name))
+
+
+class StandIn:
+    """`super()` and `isinstance` take it for its target, since they ask for `__class__`."""
+
+    def __init__(self, target: Any, reading: Reading, path: str = "") -> None:
+        object.__setattr__(self, "parts", (target, reading, path))
+
+    def __getattribute__(self, name: str) -> Any:
+        target, reading, owner = _parts(self)
+        if not owner and name in reading.assigned:
+            return reading.assigned[name]
+        if isinstance(member := inspect.getattr_static(type(target), name, None), property):
+            return member.__get__(self)
+        value, path = getattr(target, name, ABSENT), f"{owner}.{name}".lstrip(".")
+        if isinstance(value, Tensor):
+            return _symbol_for(value, path, reading)
+        if isinstance(value, types.MethodType):
+            reading.assumptions.is_(owner, f"{name}.__func__", value.__func__)
+            reading.assumptions.keeps_its_surroundings(value.__func__)
+            return types.MethodType(value.__func__, self) if value.__self__ is target else value
+        if value is ABSENT or isinstance(value, _IMMUTABLE):
+            reading.assumptions.is_(owner, name, value)
+            if value is ABSENT:
+                raise AttributeError(f"{type(target).__name__} has no attribute {name!r}")
+            return value
+        reading.assumptions.is_(path, "__class__", type(value))
+        if not hasattr(value, "__dict__") or isinstance(value, list | dict | set):
+            raise UntraceableError(f"it uses self.{path}, which is a {type(value).__name__}.")
+        return StandIn(value, reading, path)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        target, reading, owner = _parts(self)
+        if owner or hasattr(inspect.getattr_static(type(target), name, None), "__set__"):
+            raise UntraceableError(f"it assigns to {name!r}, which is not a state of its own.")
+        reading.assigned[name] = value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        target, reading, path = _parts(self)
+        if isinstance(target, nn.Module):
+            _refuse_hooks(target, path, reading.assumptions)
+        if substitute := reading.substitute(type(target)):
+            return substitute(self, *args, **kwargs)
+        if isinstance(target, nn.Module):
+            return self.forward(*args, **kwargs)
+        return type(target).__call__(self, *args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return bool(_parts(self)[0])
+
+
+def _parts(stand_in: StandIn) -> tuple[Any, Reading, str]:
+    parts: tuple[Any, Reading, str] = object.__getattribute__(stand_in, "parts")
+    return parts
+
+
+def _symbol_for(tensor: Tensor, path: str, reading: Reading) -> Symbol:
+    if path not in reading.tensors:
+        reading.tensors[path] = reading.new_symbol(f"p{len(reading.tensors)}")
+    if tensor.dtype == torch.bool or tensor.is_complex():
+        raise UntraceableError(f"self.{path} is {tensor.dtype}. Make it a float tensor.")
+    return reading.tensors[path]
+
+
+def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> None:
+    for hooks in (getattr(module, name) for name in _HOOKS):
+        assumptions.keeps_its_size(hooks)
+        # `optimize` hooks every module for its example run, and can do without this one.
+        if not all(isinstance(getattr(hook, "__self__", None), Host) for hook in hooks.values()):
+            raise UntraceableError(f"a hook on self.{path} must see each time step.")

@@ -1,0 +1,192 @@
+"""`BaseNode`: charge, fire and reset, for one time step or a whole sequence."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from snncore import steps
+from snncore.checks import check_input
+from snncore.compat.methods.running import run_fused
+from snncore.compat.spikingjelly import surrogate
+from snncore.compat.spikingjelly._memory import MemoryModule
+from snncore.compat.spikingjelly._real_surrogates import equivalent_of
+from snncore.values import check_value
+
+# Each node gets a copy of it.
+SIGMOID = surrogate.Sigmoid()
+SurrogateFunction = Callable[[Tensor], Tensor]
+BACKENDS = ("torch", "cupy", "triton")
+
+
+class BaseNode(MemoryModule):
+    """A neuron with the membrane `v`. A subclass writes `neuronal_charge(self, x)`.
+
+    Args:
+        v_threshold: It fires where `v` reaches this.
+        v_reset: Where `v` starts, and goes after a spike. None subtracts the threshold instead.
+        surrogate_function: From `v - v_threshold` to the spikes.
+        detach_reset: Pass no gradient through the spike that resets `v`.
+        step_mode: "s" takes one time step a call, and "m" takes `[T, ...]`.
+        backend: It is kept, and changes nothing: the best installed backend runs.
+        store_v_seq: Keep `v` after each step of a sequence, as `v_seq`.
+    """
+
+    v: Any
+    v_seq: Any
+    v_threshold: Any
+    v_reset: Any
+    _usual_states: ClassVar[tuple[str, ...]] = ("v",)
+    _substitute = staticmethod(equivalent_of)
+    # A converted node may come from a version that has none of these.
+    _step_mode, _backend, _store_v_seq = "s", "torch", False
+    _always_has_v_seq = False
+
+    def __init__(
+        self,
+        v_threshold: Any = 1.0,
+        v_reset: Any = 0.0,
+        surrogate_function: SurrogateFunction = SIGMOID,
+        detach_reset: bool = False,
+        step_mode: str = "s",
+        backend: str = "torch",
+        store_v_seq: bool = False,
+    ) -> None:
+        check_value("v_threshold", v_threshold)
+        if v_reset is not None:
+            check_value("v_reset", v_reset)
+        if not callable(surrogate_function) or isinstance(surrogate_function, type):
+            raise TypeError(
+                "surrogate_function must be an instance, such as surrogate.ATan(), but got "
+                f"{surrogate_function!r:.80}"
+            )
+        if not isinstance(detach_reset, bool):
+            raise TypeError(f"detach_reset must be True or False, but got {detach_reset!r:.80}")
+        super().__init__()
+        self.register_memory("v", as_rest(v_reset))
+        self.v_threshold, self.v_reset, self.detach_reset = v_threshold, v_reset, detach_reset
+        is_default = surrogate_function is SIGMOID
+        self.surrogate_function = copy.deepcopy(SIGMOID) if is_default else surrogate_function
+        self.step_mode, self.backend, self.store_v_seq = step_mode, backend, store_v_seq
+
+    def neuronal_charge(self, x: Tensor) -> None:
+        """Assign `self.v` its value after the input `x`."""
+        raise NotImplementedError(f"{type(self).__name__} must define neuronal_charge(self, x)")
+
+    def neuronal_fire(self) -> Tensor:
+        """Return the spikes for `self.v`."""
+        return self.surrogate_function(self.v - self.v_threshold)
+
+    def neuronal_reset(self, spike: Tensor) -> None:
+        """Assign `self.v` its value after those spikes."""
+        fired = spike.detach() if self.detach_reset else spike
+        if self.v_reset is None:
+            self.v = self.jit_soft_reset(self.v, fired, self.v_threshold)
+        else:
+            self.v = self.jit_hard_reset(self.v, fired, self.v_reset)
+
+    jit_hard_reset, jit_soft_reset = staticmethod(steps.hard_reset), staticmethod(steps.soft_reset)
+
+    def v_float_to_tensor(self, x: Tensor) -> None:
+        """Give `v` the shape of `x`, if it is still a number."""
+        self.v = per_neuron(self.v, x)
+
+    def single_step_forward(self, x: Tensor) -> Tensor:
+        """One time step in plain Python. This is what is traced."""
+        self.v_float_to_tensor(x)
+        self.neuronal_charge(x)
+        spike = self.neuronal_fire()
+        self.neuronal_reset(spike)
+        return spike
+
+    def multi_step_forward(self, x_seq: Tensor) -> Tensor:
+        """Return the spikes for `[T, ...]`."""
+        is_late = self._always_has_v_seq and not self._store_v_seq
+        record = ("v",) if is_late or self._store_v_seq else ()
+        spikes: Tensor
+        spikes, *traces = run_fused(self, x_seq, record, record_late=is_late) or self._loop(x_seq)
+        if record:
+            self.v_seq = traces[0]
+        return spikes
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the spikes for one time step, or for `[T, ...]` if `step_mode` is "m"."""
+        if self._step_mode == "m":
+            return self.multi_step_forward(x)
+        if not isinstance(x, Tensor):
+            check_input(x)
+        fused = run_fused(self, x.unsqueeze(0))
+        return fused[0].squeeze(0) if fused else self.single_step_forward(x)
+
+    def _step(self, x: Any) -> Any:
+        return self.single_step_forward(x)
+
+    def _loop(self, x_seq: Tensor) -> list[Tensor]:
+        if not isinstance(x_seq, Tensor) or not x_seq.dim() or not len(x_seq):
+            check_input(x_seq)
+        spikes, voltages = [], []
+        for x in x_seq.unbind():
+            spikes.append(self._step(x))
+            if self._always_has_v_seq or self._store_v_seq:
+                voltages.append(self.v.clone())  # The next step may change it in place.
+        return [torch.stack(series) for series in (spikes, voltages) if series]
+
+    def supported_step_mode(self) -> tuple[str, ...]:
+        """The values that `step_mode` takes."""
+        return ("s", "m")
+
+    @property
+    def step_mode(self) -> str:
+        """Whether a call takes one time step, "s", or a sequence, "m"."""
+        return self._step_mode
+
+    @step_mode.setter
+    def step_mode(self, step_mode: str) -> None:
+        self._step_mode = one_of("step_mode", step_mode, self.supported_step_mode())
+
+    @property
+    def supported_backends(self) -> tuple[str, ...]:
+        """The values that `backend` takes."""
+        return BACKENDS
+
+    @property
+    def backend(self) -> str:
+        """What the code asked for. `snncore.use_backend` and `SNN_BACKEND` choose what runs."""
+        return self._backend
+
+    @backend.setter
+    def backend(self, backend: str) -> None:
+        self._backend = one_of("backend", backend, (*BACKENDS, *self.supported_backends))
+
+    @property
+    def store_v_seq(self) -> bool:
+        """Whether each sequence writes `v_seq` as it runs."""
+        return self._store_v_seq
+
+    @store_v_seq.setter
+    def store_v_seq(self, store_v_seq: bool) -> None:
+        self._store_v_seq = store_v_seq
+        if store_v_seq and "v_seq" not in self._memories and "v_seq" not in vars(self):
+            self.register_memory("v_seq", None)
+
+    def extra_repr(self) -> str:
+        shown = ("v_threshold", "v_reset", "detach_reset", "step_mode", "backend", *self._shown)
+        return ", ".join(f"{name}={getattr(self, name)}" for name in shown)
+
+    _shown: ClassVar[tuple[str, ...]] = ()
+
+
+def as_rest(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else float(value or 0)
+
+
+def per_neuron(state: Any, x: Tensor) -> Any:
+    return torch.full_like(x, state) if isinstance(state, int | float) else state
+
+
+def one_of(name: str, value: str, allowed: tuple[str, ...]) -> str:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {sorted(set(allowed))}, but got {value!r:.80}")
+    return value

@@ -1,0 +1,118 @@
+"""A module with named memories, which it carries from call to call until `reset()`."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.replay import Late
+from snncore.program.symbol import Symbol, UntraceableError
+from snncore.spike import Surrogate
+
+_PICKLE_KEY, _PICKLE_VERSION = "_snncore_version", 1
+_SETTINGS = ("v_threshold", "v_reset")  # Memories in 0.0.0.0.12, but no running state.
+
+
+class MemoryModule(TracedModule):
+    """Its two dictionaries have SpikingJelly's names, so a converted module keeps its own.
+
+    There SpikingJelly's class comes next, and its versions of these methods must not run.
+    """
+
+    _memories: dict[str, Any]
+    _memories_rv: dict[str, Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        vars(self).update(_memories={}, _memories_rv={})
+
+    def register_memory(self, name: str, value: Any) -> None:
+        """Add a state, which starts at `value` and goes back to it on `reset()`."""
+        if hasattr(self, name):
+            raise ValueError(f"{type(self).__name__} already has {name!r}. Choose another name.")
+        self._memories[name] = value
+        self.set_reset_value(name, value)
+
+    def set_reset_value(self, name: str, value: Any) -> None:
+        """Set what `reset()` gives that memory."""
+        self._memories_rv[name] = copy.deepcopy(value)
+
+    def reset(self) -> None:
+        """Put every memory back to its reset value."""
+        memories = self._memories
+        for name in memories:
+            rest = self._memories_rv[name]
+            memories[name] = rest if rest is None or type(rest) is float else copy.deepcopy(rest)
+
+    def detach(self) -> None:
+        """Keep every memory, but let no gradient flow back into earlier calls."""
+        for name, value in self._memories.items():
+            if isinstance(value, Tensor | Late) and not isinstance(value, nn.Parameter):
+                self._memories[name] = value.detach()
+
+    def named_memories(self) -> Iterator[tuple[str, Any]]:
+        """Each memory's name and value."""
+        return ((name, getattr(self, name)) for name in self._memories)
+
+    def memories(self) -> Iterator[Any]:
+        """Each memory's value."""
+        return (value for _, value in self.named_memories())
+
+    def _forget(self) -> None:
+        self.reset()
+
+    def _can_wait(self, name: str) -> bool:
+        return name in self._memories
+
+    def __getattr__(self, name: str) -> Any:
+        memories = self.__dict__.get("_memories", ())
+        if name not in memories:
+            return nn.Module.__getattr__(self, name)
+        if type(memories[name]) is Late:
+            memories[name] = memories[name].read()
+        return memories[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Symbol):
+            raise UntraceableError("it reaches its module by another way than `self`.")
+        if name in self.__dict__.get("_memories", ()):
+            self._memories[name] = value
+        else:
+            if isinstance(value, Surrogate):  # It is no module, and may take the place of one.
+                self._modules.pop(name, None)
+            nn.Module.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._memories:
+            del self._memories[name], self._memories_rv[name]
+        else:
+            nn.Module.__delattr__(self, name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for values in (self._memories, self._memories_rv):
+            values.update({k: fn(v) for k, v in values.items() if isinstance(v, Tensor)})
+        nn.Module._apply(self, fn, recurse)
+        return self
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = nn.Module._replicate_for_data_parallel(self)
+        vars(replica)["_memories"] = dict(self._memories)
+        return replica
+
+    def __getstate__(self) -> dict[str, Any]:
+        memories = dict(self._memories)
+        for name, value in memories.items():
+            is_setting = name in _SETTINGS and getattr(value, "is_leaf", False)
+            if isinstance(value, Tensor | Late) and not is_setting:
+                memories[name] = copy.deepcopy(self._memories_rv[name])
+        return super().__getstate__() | {"_memories": memories, _PICKLE_KEY: _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.pop(_PICKLE_KEY, 1)) > _PICKLE_VERSION:
+            raise ValueError(
+                f"this neuron was saved in format {version}, and this snncore reads formats up to "
+                f"{_PICKLE_VERSION}. Upgrade snncore."
+            )
+        super().__setstate__(state)

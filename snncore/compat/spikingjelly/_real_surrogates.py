@@ -1,0 +1,42 @@
+"""Lets a trace pass through a surrogate of the real SpikingJelly, which it cannot look into."""
+
+from collections.abc import Callable
+from typing import Any
+
+from snncore import surrogate as core
+from snncore.compat.spikingjelly import surrogate
+
+_MODULES = ("spikingjelly.clock_driven.surrogate", "spikingjelly.activation_based.surrogate")
+
+
+class _LeakyReLUOfVersion2(surrogate.PiecewiseLeakyReLU):
+    _derivative = core.PiecewiseLeakyReLU  # type: ignore[assignment]
+
+
+class _DeterministicPass(surrogate._BuiltIn):
+    _derivative, _arguments = core.StraightThrough, ()
+    _primitive = staticmethod(lambda x: x)
+
+
+_OURS: dict[str, type[surrogate._BuiltIn]] = {
+    name: cls
+    for name in surrogate.__all__
+    if isinstance(cls := getattr(surrogate, name), type) and issubclass(cls, surrogate._BuiltIn)
+}
+_OURS_FOR_VERSION_2: dict[str, type[surrogate._BuiltIn]] = _OURS | {
+    "PiecewiseLeakyReLU": _LeakyReLUOfVersion2,
+    "DeterministicPass": _DeterministicPass,
+}
+
+
+def equivalent_of(cls: type) -> Callable[[Any, Any], Any] | None:
+    """Our function for an instance of that class and its input. The rehearsal compares the two."""
+    ours = (_OURS_FOR_VERSION_2 if hasattr(cls, "_sg_params") else _OURS).get(cls.__name__)
+    if ours is None or cls.__module__ not in _MODULES:
+        return None
+
+    def call(real: Any, x: Any) -> Any:
+        function = ours.spiking_function if real.spiking else ours.primitive_function
+        return function(x, *(getattr(real, name) for name in ours._arguments))
+
+    return call

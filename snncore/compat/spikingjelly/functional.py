@@ -1,0 +1,80 @@
+"""SpikingJelly's functions on whole networks. They serve the real SpikingJelly's layers too."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from snncore.compat.spikingjelly._base_node import BACKENDS, one_of
+
+__all__ = ["detach_net", "reset_net", "seq_to_ann_forward", "set_backend", "set_step_mode"]
+# They call their layers one step at a time, whatever their own mode.
+_STEPPING_CONTAINERS = {
+    *("StepModeContainer", "MultiStepContainer", "SeqToANNContainer"),
+    *("ElementWiseRecurrentContainer", "LinearRecurrentContainer"),
+    *("TLastMultiStepContainer", "TLastSeqToANNContainer"),
+}
+
+
+def _modules(net: nn.Module) -> Iterator[Any]:
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"net must be an nn.Module, but got a {type(net).__name__}")
+    return net.modules()
+
+
+def _call_each(net: nn.Module, name: str) -> None:
+    for module in _modules(net):
+        # A failed getattr on a module takes longer than the call.
+        if (hasattr(type(module), name) or name in vars(module)) and callable(
+            method := getattr(module, name)
+        ):
+            method()
+
+
+def reset_net(net: nn.Module) -> None:
+    """Call `reset()` on every module that has one."""
+    _call_each(net, "reset")
+
+
+def detach_net(net: nn.Module) -> None:
+    """Call `detach()` on every module that has one."""
+    _call_each(net, "detach")
+
+
+def set_step_mode(net: nn.Module, step_mode: str) -> None:
+    """Set `step_mode` on every module that has one, unless its container does the stepping."""
+    one_of("step_mode", step_mode, ("s", "m"))
+    modules = list(_modules(net))
+    containers = (m for m in modules if _is_stepping(m))
+    inside = {inner for m in containers for child in m.children() for inner in child.modules()}
+    for module in modules:
+        if module not in inside and hasattr(module, "step_mode"):
+            module.step_mode = step_mode
+
+
+def _is_stepping(module: nn.Module) -> bool:
+    return any(cls.__name__ in _STEPPING_CONTAINERS for cls in type(module).__mro__)
+
+
+def set_backend(
+    net: nn.Module, backend: str, instance: type | tuple[type, ...] = (nn.Module,)
+) -> None:
+    """Set `backend` on every module of the class `instance` that supports it."""
+    one_of("backend", backend, BACKENDS)
+    for module in _modules(net):
+        if backend in getattr(module, "supported_backends", ()) and isinstance(module, instance):
+            setattr(module, "backend", backend)  # noqa: B010
+
+
+def seq_to_ann_forward(
+    x_seq: Tensor, stateless_module: Callable[[Tensor], Tensor] | Iterable[nn.Module]
+) -> Tensor:
+    """Run one layer or a list of them on `[T, batch, ...]`, with time as more of the batch."""
+    if x_seq.dim() < 2:
+        raise ValueError(f"x_seq must have the shape [T, batch, ...], but got {list(x_seq.shape)}")
+    is_several = isinstance(stateless_module, list | tuple | nn.Sequential | nn.ModuleList)
+    layers: Any = stateless_module if is_several else [stateless_module]
+    y = x_seq.flatten(0, 1)
+    for layer in layers:
+        y = layer(y)
+    return y.unflatten(0, x_seq.shape[:2])  # type: ignore[no-any-return]

@@ -1,0 +1,332 @@
+"""SpikingJelly's surrogates. With `spiking=False`, each is its smooth primitive function."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from snncore import surrogate as core
+from snncore.spike import Surrogate
+from snncore.values import check_value, is_number
+
+__all__ = [
+    "S2NN",
+    "ATan",
+    "Erf",
+    "FakeNumericalGradient",
+    "LeakyKReLU",
+    "LogTailedReLU",
+    "MultiArgsSurrogateFunctionBase",
+    "NonzeroSignLogAbs",
+    "PiecewiseExp",
+    "PiecewiseLeakyReLU",
+    "PiecewiseQuadratic",
+    "QPseudoSpike",
+    "Rect",
+    "Sigmoid",
+    "SoftSign",
+    "SquarewaveFourierSeries",
+    "SuperSpike",
+    "SurrogateFunctionBase",
+    "heaviside",
+]
+
+
+def heaviside(x: Tensor) -> Tensor:
+    """1 where `x >= 0`, else 0."""
+    return (x >= 0).to(x)
+
+
+class MultiArgsSurrogateFunctionBase(nn.Module):
+    """The base of a surrogate that keeps its own arguments and writes its own `forward`."""
+
+    def __init__(self, spiking: bool, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self.spiking = spiking
+
+    def set_spiking_mode(self, spiking: bool) -> None:
+        """Choose between spikes and the primitive function."""
+        self.spiking = spiking
+
+
+class SurrogateFunctionBase(MultiArgsSurrogateFunctionBase):
+    """A subclass writes `spiking_function(x, alpha)`, and perhaps `primitive_function`."""
+
+    _arguments: ClassVar[tuple[str, ...]] = ("alpha",)
+
+    def __init__(self, alpha: Any, spiking: bool = True) -> None:
+        super().__init__(spiking)
+        self.alpha = alpha
+
+    @classmethod
+    def spiking_function(cls, x: Tensor, *arguments: Any) -> Tensor:
+        """The spikes, with the surrogate gradient."""
+        raise NotImplementedError(f"{cls.__name__} must define spiking_function(x, alpha)")
+
+    @classmethod
+    def primitive_function(cls, x: Tensor, *arguments: Any) -> Any:
+        """The smooth function whose derivative the surrogate gradient is."""
+        raise NotImplementedError(f"{cls.__name__} has no primitive function. Set spiking=True.")
+
+    def forward(self, x: Tensor) -> Any:
+        """Return the spikes, or the primitive function if `spiking` is off."""
+        function = self.spiking_function if self.spiking else self.primitive_function
+        return function(x, *(getattr(self, name) for name in self._arguments))
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in (*self._arguments, "spiking"))
+
+
+class _BuiltIn(SurrogateFunctionBase):
+    _derivative: ClassVar[type[Surrogate]]
+    _primitive: ClassVar[Callable[..., Any] | None] = None
+
+    def __init__(self, spiking: bool, *arguments: Any) -> None:
+        MultiArgsSurrogateFunctionBase.__init__(self, spiking)
+        for name, value in zip(self._arguments, arguments, strict=True):
+            if is_number(value) and (limit := self._derivative._limits.get(name)):
+                check_value(f"{type(self).__name__}'s {name}", value, limit)
+            setattr(self, name, value)
+
+    @classmethod
+    def spiking_function(cls, x: Tensor, *arguments: Any) -> Tensor:
+        named = dict(zip(cls._arguments, arguments, strict=True))
+        return cls._derivative._from_attributes(named)(x)
+
+    @classmethod
+    def primitive_function(cls, x: Tensor, *arguments: Any) -> Any:
+        return (cls._primitive or super().primitive_function)(x, *arguments)
+
+
+def _odd(x: Tensor, right_half: Callable[[Tensor], Any]) -> Any:
+    """Unlike `abs`, it has the slope of the right half at 0."""
+    side = 2 * heaviside(x) - 1
+    return side * right_half(side * x)
+
+
+class Sigmoid(_BuiltIn):
+    """As `snncore.surrogate.Sigmoid`."""
+
+    _derivative = core.Sigmoid
+
+    def __init__(self, alpha: Any = 4.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return torch.sigmoid(alpha * x)
+
+
+class ATan(_BuiltIn):
+    """As `snncore.surrogate.ATan`."""
+
+    _derivative = core.ATan
+
+    def __init__(self, alpha: Any = 2.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return 0.5 + torch.atan(math.pi / 2 * alpha * x) / math.pi
+
+
+class PiecewiseQuadratic(_BuiltIn):
+    """As `snncore.surrogate.PiecewiseQuadratic`."""
+
+    _derivative = core.PiecewiseQuadratic
+
+    def __init__(self, alpha: Any = 1.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return 0.5 + _odd(x, lambda u: (1 - torch.relu(1 - alpha * u) ** 2) / 2)
+
+
+class PiecewiseExp(_BuiltIn):
+    """As `snncore.surrogate.PiecewiseExp`."""
+
+    _derivative = core.PiecewiseExp
+
+    def __init__(self, alpha: Any = 1.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return 0.5 + _odd(x, lambda u: (1 - torch.exp(-alpha * u)) / 2)
+
+
+class SoftSign(_BuiltIn):
+    """As `snncore.surrogate.SoftSign`."""
+
+    _derivative = core.SoftSign
+
+    def __init__(self, alpha: Any = 2.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return 0.5 + x / (2 / alpha + 2 * x.abs())
+
+
+class SuperSpike(_BuiltIn):
+    """As `snncore.surrogate.SuperSpike`."""
+
+    _derivative = core.SuperSpike
+
+    def __init__(self, alpha: Any = 1.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+
+class NonzeroSignLogAbs(_BuiltIn):
+    """As `snncore.surrogate.NonzeroSignLogAbs`."""
+
+    _derivative = core.NonzeroSignLogAbs
+
+    def __init__(self, alpha: Any = 1.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return _odd(x, lambda u: torch.log(1 + alpha * u))
+
+
+class Erf(_BuiltIn):
+    """As `snncore.surrogate.Erf`."""
+
+    _derivative = core.Erf
+
+    def __init__(self, alpha: Any = 2.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return (1 + torch.erf(alpha * x)) / 2
+
+
+class Rect(_BuiltIn):
+    """As `snncore.surrogate.Rect`."""
+
+    _derivative = core.Rect
+
+    def __init__(self, alpha: Any = 1.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return (0.5 + alpha * x).clamp(0, 1)
+
+
+class _SteeperLeakyReLU(core.PiecewiseLeakyReLU):
+    def derivative(self, u: Tensor) -> Tensor:
+        return super().derivative(u) * (1 + (u.abs() < self.w).to(u))
+
+
+class PiecewiseLeakyReLU(_BuiltIn):
+    """`1 / w` where `|x| < w`, else `c`. `snncore.surrogate`'s has `1 / (2 * w)` there."""
+
+    _derivative, _arguments = _SteeperLeakyReLU, ("w", "c")
+
+    def __init__(self, w: Any = 1.0, c: Any = 0.01, spiking: bool = True) -> None:
+        super().__init__(spiking, w, c)
+
+    @staticmethod
+    def _primitive(x: Tensor, w: Any, c: Any) -> Any:
+        return 0.5 + _odd(x, lambda u: torch.where(u > w, 0.5 + c * (u - w), u / (2 * w)))
+
+
+class _Cosines(Surrogate):
+    harmonics: tuple[int, ...]
+    period: Any
+
+    def derivative(self, u: Tensor) -> Any:
+        waves = (torch.cos(k * 2 * math.pi / self.period * u) for k in self.harmonics)
+        return 4 / self.period * sum(waves, 0 * u)
+
+
+class SquarewaveFourierSeries(_BuiltIn):
+    """The slope of the first `n - 1` terms of a square wave's Fourier series."""
+
+    _derivative, _arguments = _Cosines, ("n", "T_period")
+
+    def __init__(self, n: int = 2, T_period: Any = 8, spiking: bool = True) -> None:
+        super().__init__(spiking, n, T_period)
+
+    @classmethod
+    def spiking_function(cls, x: Tensor, *arguments: Any) -> Tensor:
+        n, period = arguments
+        return _Cosines._from_attributes({"harmonics": _harmonics(n), "period": period})(x)
+
+    @staticmethod
+    def _primitive(x: Tensor, n: int, period: Any) -> Any:
+        waves = (torch.sin(k * 2 * math.pi / period * x) / k for k in _harmonics(n))
+        return 0.5 + 2 / math.pi * sum(waves, 0 * x)
+
+
+def _harmonics(n: int) -> tuple[int, ...]:
+    return tuple(range(1, 2 * n - 1, 2))
+
+
+class S2NN(_BuiltIn):
+    """As `snncore.surrogate.S2NN`."""
+
+    _derivative, _arguments = core.S2NN, ("alpha", "beta")
+
+    def __init__(self, alpha: Any = 4.0, beta: Any = 1.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha, beta)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any, beta: Any) -> Any:
+        above = 0.5 + beta * torch.log(1e-5 + (1 + x).abs())
+        return torch.where(x < 0, torch.sigmoid(alpha * x), above)
+
+
+class QPseudoSpike(_BuiltIn):
+    """As `snncore.surrogate.QPseudoSpike`."""
+
+    _derivative = core.QPseudoSpike
+
+    def __init__(self, alpha: Any = 2.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        return 0.5 + _odd(x, lambda u: (1 - (1 + 2 * u / (alpha - 1)) ** (1 - alpha)) / 2)
+
+
+class LeakyKReLU(_BuiltIn):
+    """As `snncore.surrogate.LeakyKReLU`."""
+
+    _derivative, _arguments = core.LeakyKReLU, ("leak", "k")
+
+    def __init__(self, spiking: bool = True, leak: Any = 0.0, k: Any = 1.0) -> None:
+        super().__init__(spiking, leak, k)
+
+    @staticmethod
+    def _primitive(x: Tensor, leak: Any, k: Any) -> Any:
+        return torch.where(x >= 0, k * x, leak * x)
+
+
+class FakeNumericalGradient(_BuiltIn):
+    """As `snncore.surrogate.FakeNumericalGradient`."""
+
+    _derivative = core.FakeNumericalGradient
+
+    def __init__(self, alpha: Any = 0.3) -> None:
+        super().__init__(True, alpha)
+
+
+class LogTailedReLU(_BuiltIn):
+    """As `snncore.surrogate.LogTailedReLU`."""
+
+    _derivative = core.LogTailedReLU
+
+    def __init__(self, alpha: Any = 0.0, spiking: bool = True) -> None:
+        super().__init__(spiking, alpha)
+
+    @staticmethod
+    def _primitive(x: Tensor, alpha: Any) -> Any:
+        below = torch.where(x > 0, x, alpha * x)
+        return torch.where(x > 1, 1 + torch.log(x.clamp(min=1)), below)

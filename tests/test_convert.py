@@ -1,0 +1,161 @@
+"""`convert` on SpikingJelly's own models, and on what it must leave alone."""
+
+import copy
+import logging
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import real_peers
+import snncore
+from real_peers import assert_same, currents, with_gradients
+
+pytestmark = [
+    pytest.mark.usefixtures("quick_kernels"),
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+]
+any_version = real_peers.fixture("sj", real_peers.EVERY_API)
+newest = real_peers.fixture("new_sj", real_peers.EVERY_API[-1:])
+
+
+@pytest.mark.parametrize(("name", "pairs"), [("sew_resnet18", 20), ("spikformer_cifar10", 21)])
+def test_its_own_models_fuse_and_keep_their_gradients(new_sj, name, pairs, device, caplog):
+    module, options = "spikformer", {"num_classes": 10}
+    if name == "sew_resnet18":
+        module = "sew_resnet"
+        options |= {"cnf": "ADD", "spiking_neuron": new_sj.neuron.LIFNode, "detach_reset": True}
+    real = getattr(real_peers.import_model(module), name)(**options).to(device, torch.float64)
+    new_sj.functional.set_step_mode(real, "m")
+    x = torch.randn(2, 2, 3, 32, 32, dtype=torch.float64, device=device)
+    with caplog.at_level(logging.INFO, "snncore"):
+        ours = snncore.optimize(snncore.convert(copy.deepcopy(real)), x)
+    norms = [m for m in real.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    assert sum("is fused with" in line for line in caplog.messages) == len(norms) == pairs
+
+    def step(model):
+        results = with_gradients([model(x)], list(model.parameters()))
+        voltages = [m.v for m in model.modules() if isinstance(m, new_sj.neuron.LIFNode)]
+        new_sj.functional.reset_net(model)
+        return results, voltages, model.state_dict()
+
+    expected = step(real)
+    assert expected[0][1].abs().max() > 0
+    torch.testing.assert_close(step(ours), expected, rtol=1e-9, atol=1e-9)
+
+
+def fatiguing(base):
+    class Fatiguing(base):
+        def __init__(self):
+            super().__init__()
+            self.register_memory("f", 0.0)
+            self.cost = nn.Parameter(torch.full((9,), 0.3, dtype=torch.float64))
+
+        def neuronal_charge(self, x):
+            if base.__name__ == "BaseNode":
+                self.v = 0.7 * self.v + x - self.f
+            else:
+                super().neuronal_charge(2 * x - self.f)
+
+        def neuronal_reset(self, spike):
+            super().neuronal_reset(spike)
+            self.f = 0.8 * self.f + self.cost * spike
+
+    return Fatiguing()
+
+
+@pytest.mark.parametrize("base", ["BaseNode", "LIFNode", "QIFNode"])
+def test_a_subclass_converts_only_where_the_library_follows_it(sj, base):
+    real, x = fatiguing(getattr(sj.neuron, base)), currents(6, 9)
+    ours = copy.deepcopy(real)
+    if sj.version == real_peers.NEW or (sj.api, base) == ("activation_based", "LIFNode"):
+        with pytest.warns(RuntimeWarning, match="neuronal_charge.*Derive it from snncore.compat"):
+            assert type(snncore.convert(ours)) is type(real)
+        return
+    snncore.convert(ours)
+    results = [
+        with_gradients([torch.stack([*map(node, x)]), node.v, node.f], [x, node.cost])
+        for node in (ours, real)
+    ]
+    assert_same(*results)
+    assert snncore.explain(ours, x).backend != "reference"
+
+
+def test_what_it_cannot_reproduce_stays(sj):
+    class Window(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, u: (u >= 0).to(u))
+        backward = staticmethod(lambda ctx, gradient: gradient / 2)
+
+    class Doubling(sj.neuron.LIFNode):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    custom = sj.neuron.IFNode(surrogate_function=Window.apply)
+    nodes = {"custom": custom, "doubling": Doubling(), "plain": sj.neuron.IFNode()}
+    is_clock_driven = sj.api == "clock_driven"
+    nodes["other"] = (
+        sj.neuron.LIAFNode(torch.relu, False) if is_clock_driven else sj.neuron.KLIFNode()
+    )
+    net = nn.Sequential(nn.ModuleDict(nodes))
+    before = {name: (type(node), set(vars(node))) for name, node in nodes.items()}
+    with pytest.warns(RuntimeWarning) as caught:
+        snncore.convert(net)
+    reasons = {
+        "custom": "autograd.Function",
+        "doubling": "own forward",
+        "other": "KLIFNode" if not is_clock_driven else "own forward",
+    }
+    for warning, (name, reason) in zip(caught, reasons.items(), strict=True):
+        assert f"'0.{name}'" in str(warning.message)
+        assert reason in str(warning.message)
+        assert (type(nodes[name]), set(vars(nodes[name]))) == before[name]
+    assert type(nodes["plain"]) is not before["plain"][0]
+
+
+def test_a_version_that_computes_otherwise_is_noticed(sj, monkeypatch):
+    monkeypatch.setattr(
+        sj.surrogate.Sigmoid, "spiking_function", sj.surrogate.ATan.spiking_function
+    )
+    monkeypatch.setattr(sj.surrogate.Sigmoid, "forward", lambda self, x: sj.surrogate.ATan()(x))
+    with pytest.warns(RuntimeWarning, match="other results or gradients"):
+        snncore.convert(sj.neuron.LIFNode())
+
+
+def test_hooks_parameters_state_and_copies_stay(sj):
+    node, x, seen = sj.neuron.ParametricLIFNode(), currents(2, 20, dtype=torch.float32), []
+    real, w = copy.deepcopy(node), node.w
+    node(x[0]), real(x[0])
+    with node.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        assert snncore.convert(snncore.convert(node)) is node
+        assert_same([node(x[1]), node.v], [real(x[1]), real.v], 1e-6)
+    assert node.w is w
+    assert len(seen) == 1
+    for clone in (copy.deepcopy(node), copy.copy(node), pickle.loads(pickle.dumps(node))):
+        assert (type(clone), clone.v) == (type(node), 0)
+        assert torch.equal(clone(x[0]), type(real)()(x[0]))
+
+
+def test_2_0_0_starts_again_on_a_new_shape(new_sj):
+    real = new_sj.neuron.IzhikevichNode(w_rest=0.1, v_reset=-0.1, store_v_seq=True)
+    ours = snncore.convert(copy.deepcopy(real))
+    for batch in (4, 4, 1, 3):
+        x = 2 * currents(batch, 20)
+        assert_same([ours(x), ours.w, ours.v_seq], [real(x), real.w, real.v_seq])
+
+
+def test_it_takes_only_a_module():
+    with pytest.raises(TypeError, match=r"must be an nn\.Module"):
+        snncore.convert([])
+
+
+def test_it_imports_no_peer():
+    code = (
+        "import sys, torch, snncore\n"
+        "from snncore.compat.spikingjelly.neuron import LIFNode\n"
+        "with snncore.use_backend('reference'): snncore.convert(LIFNode())(torch.ones(2))\n"
+        "assert not {'spikingjelly', 'snntorch', 'triton', 'numba'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

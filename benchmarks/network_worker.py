@@ -26,9 +26,11 @@ class Setup(NamedTuple):
     optimized: bool = False
     channels_last: bool = False
     compiled: bool = False
+    converted: bool = False  # SpikingJelly's model, on snncore.
 
 
 OPTIMIZED = Setup("snncore, `optimize`", optimized=True)
+CONVERTED = Setup("SpikingJelly's, `convert` and `optimize`", optimized=True, converted=True)
 PLAIN = Setup("snncore, channels-last", channels_last=True)
 PEERS = [
     Setup("SpikingJelly Triton, channels-last", "triton", channels_last=True),
@@ -41,7 +43,9 @@ def training_step(network: str, setup: Setup) -> tuple[Callable[[], Any], nn.Mod
     torch.manual_seed(0)
     if setup.peer_kernels:
         os.environ["SJ_LIF_CUDA_IMPLEMENTATION"] = setup.peer_kernels
-        model = peers.spikingjelly_network(network)
+        model = peers.on_its_fast_path(peers.spikingjelly_network(network))
+    elif setup.converted:
+        model = snncore.convert(peers.spikingjelly_network(network))
     else:
         model = models.Spikformer() if network == "Spikformer" else models.sew_resnet18()
     model.to(DEVICE)
@@ -62,6 +66,8 @@ def training_step(network: str, setup: Setup) -> tuple[Callable[[], Any], nn.Mod
             loss = nn.functional.cross_entropy(forward(images).mean(0), labels)
         loss.backward()
         optimizer.step()
+        if setup.converted:
+            peers.reset_spikingjelly(model)
         return loss.detach()
 
     return step, model

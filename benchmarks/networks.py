@@ -14,7 +14,7 @@ from typing import Any
 import network_parts
 import network_worker
 import torch
-from network_worker import BATCHES, DEVICE, OPTIMIZED, PEERS, PLAIN, Setup
+from network_worker import BATCHES, CONVERTED, DEVICE, OPTIMIZED, PEERS, PLAIN, Setup
 from tables import finish, print_row, versions
 from targets import Target
 
@@ -66,6 +66,14 @@ def targets(figures: dict[str, Any]) -> Iterator[Target]:
             f"{network}, speed-up over compiled", compiled["ms"] / ours["ms"], over_compiled, True
         )
         yield Target(f"{network}, share of eager's memory", ours["peak_bytes"] / smallest, share)
+    if figures["peers"]:
+        ours, converted = (
+            rows.get(("SEW-ResNet-18", s.name), failed) for s in (OPTIMIZED, CONVERTED)
+        )
+        for key, what in (("ms", "time"), ("peak_bytes", "memory")):
+            yield Target(
+                f"SEW-ResNet-18 converted, {what} over ours", converted[key] / ours[key], 1.1
+            )
     for part in (part for part in figures["parts"] if part["limit"]):
         yield Target(
             f"{part['name']}, over the floor", part["us"] / _floor(figures, part), part["limit"]
@@ -114,11 +122,12 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and torch sees none")
+    setups = [OPTIMIZED, PLAIN] if options.no_peers else [OPTIMIZED, CONVERTED, PLAIN, *PEERS]
     figures: dict[str, Any] = {
         "gpu": torch.cuda.get_device_name(),
         "versions": versions("torch", "triton", "spikingjelly"),
         "peers": not options.no_peers,
-        "networks": list(network_rows([OPTIMIZED, PLAIN, *([] if options.no_peers else PEERS)])),
+        "networks": list(network_rows(setups)),
     }
     options.output.mkdir(parents=True, exist_ok=True)
     saved = options.output / "networks.json"

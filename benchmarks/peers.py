@@ -158,8 +158,14 @@ class _FastLif(nn.Module):
         return self.run(x, v, *self.settings, self.surrogate, self.detach_reset)[0]
 
 
+def reset_spikingjelly(model: nn.Module) -> None:
+    from spikingjelly.activation_based import functional
+
+    functional.reset_net(model)
+
+
 def spikingjelly_network(name: str) -> nn.Module:
-    """Version 2.0.0's own model."""
+    """Version 2.0.0's own model, as it ships."""
     from spikingjelly.activation_based import functional, neuron, surrogate
     from spikingjelly.activation_based.model import sew_resnet, spikformer
 
@@ -170,6 +176,12 @@ def spikingjelly_network(name: str) -> nn.Module:
         settings = {"surrogate_function": surrogate.ATan(), "detach_reset": True}
         model = sew_resnet.sew_resnet18(cnf="ADD", spiking_neuron=neuron.LIFNode, **settings)
     functional.set_step_mode(model, "m")
+    return model
+
+
+def on_its_fast_path(model: nn.Module) -> nn.Module:
+    from spikingjelly.activation_based import neuron
+
     for path, module in list(model.named_modules()):
         if isinstance(module, neuron.LIFNode):
             model.set_submodule(path, _FastLif(module))

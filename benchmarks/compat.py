@@ -1,0 +1,117 @@
+"""Times other libraries' neurons on our kernels, on a GPU. It exits with 1 on a missed target."""
+
+import copy
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import snntorch
+import torch
+from tables import finish, print_row, versions
+from targets import Target
+from torch import Tensor
+from workloads import shape_name
+
+import snncore
+from snncore import measuring
+from snncore.compat.spikingjelly import neuron
+
+DEVICE = torch.device("cuda", 0)
+LARGE, SMALL = (16, 1 << 22), (4, 1 << 12)
+_ROUNDS = 5
+
+
+class Fatiguing(neuron.MultiStepLIFNode):
+    """Its own charge rule, and a second state."""
+
+    def __init__(self) -> None:
+        super().__init__(detach_reset=True)
+        self.register_memory("f", 0.0)
+
+    def neuronal_charge(self, x: Tensor) -> None:
+        self.v = self.v + (x - self.v - self.f) / self.tau
+
+    def neuronal_reset(self, spike: Tensor) -> None:
+        super().neuronal_reset(spike)
+        self.f: Any = 0.9 * self.f + 0.2 * spike
+
+
+def from_rest(layer: Any, call: Callable[[Any, Tensor], Tensor] | None = None) -> measuring.Layer:
+    def run(x: Tensor) -> Any:
+        layer.reset()
+        with torch.autocast("cuda", x.dtype, enabled=x.dtype != torch.float32):
+            return call(layer, x) if call else layer(x)
+
+    return run
+
+
+def in_python(node: neuron.BaseNode, x: Tensor) -> Tensor:
+    return torch.stack([node.single_step_forward(current) for current in x.unbind()])
+
+
+def stepped(node: Any) -> measuring.Layer:
+    def run(x: Tensor) -> Tensor:
+        node.reset_mem()
+        return torch.stack([node(current)[0] for current in x.unbind()])
+
+    return run
+
+
+def microseconds(
+    layers: Sequence[measuring.Layer], shape: tuple[int, int], dtype: torch.dtype
+) -> list[float]:
+    """They must agree. They then take turns, since the host's speed drifts."""
+    works = [measuring.work(layer, *measuring.draw(shape, dtype, DEVICE)) for layer in layers]
+    expected = works[0]()
+    for work in works[1:]:
+        spikes, gradient = work()
+        assert measuring.flipped_share(spikes, expected[0]) < 1e-6, "the spikes differ"
+        assert (gradient - expected[1]).float().norm() < 1e-2 * expected[1].float().norm()
+    rounds = [[snncore.time_ms(work, DEVICE) for work in works] for _ in range(_ROUNDS)]
+    return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def measure(floor: float) -> Iterator[Target]:
+    print_row(["Neuron", "Input", "µs", "Beside", "µs", "Ratio"], header=True)
+
+    def row(name: str, given: str, us: float, other: str, other_us: float) -> float:
+        print_row([name, given, f"{us:.0f}", other, f"{other_us:.0f}", f"{us / other_us:.2f}"])
+        return us / other_us
+
+    common = neuron.MultiStepLIFNode(tau=2.0, detach_reset=True, backend="cupy")
+    layers = [from_rest(common), from_rest(snncore.LIF(detach_reset=True, stateful=True))]
+    for shape in (LARGE, (4, 1 << 24), SMALL):
+        for dtype in (torch.float32, torch.float16):
+            given = f"{shape_name(shape)} {str(dtype).removeprefix('torch.')}"
+            ours, core = microseconds(layers, shape, dtype)
+            ratio = row("`MultiStepLIFNode`", given, ours, "stateful `LIF`", core)
+            yield Target(f"the common call on {given}, over a stateful LIF", ratio, 1.1)
+
+    given = f"{shape_name(LARGE)} float32"
+    layers = [from_rest(Fatiguing()), from_rest(Fatiguing(), in_python)]
+    ours, looped = microseconds(layers, LARGE, torch.float32)
+    yield Target("a subclass over the floor", row("A subclass", given, ours, "floor", floor), 1.5)
+    row("A subclass", given, ours, "its Python loop", looped)
+
+    leaky = snntorch.Leaky(0.5).to(DEVICE)
+    converted: Any = snncore.convert(copy.deepcopy(leaky))
+    layers = [stepped(leaky), stepped(converted), lambda x: converted.scan(x).spikes]
+    for shape in (LARGE, SMALL):
+        real, by_steps, scanned = microseconds(layers, shape, torch.float32)
+        given = f"{shape_name(shape)} float32"
+        row("`Leaky`, a step a call", given, by_steps, "snnTorch", real)
+        row("`Leaky`, `scan`", given, scanned, "snnTorch", real)
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs a GPU, and torch sees none")
+    speed = measuring.copy_bytes_per_ms(DEVICE) / 1000
+    libraries = versions("torch", "triton", "snntorch")
+    print(f"{torch.cuda.get_device_name()}; {libraries}; copy {speed / 1e6:.2f} TB/s\n")
+    floor = measuring.floor_bytes(torch.empty(LARGE, device="meta"), is_training=True) / speed
+    finish([f"{t.what}: {t.measured:.2f}" for t in list(measure(floor)) if not t.is_met])
+
+
+if __name__ == "__main__":
+    main()

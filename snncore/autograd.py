@@ -130,7 +130,8 @@ class _Scan(torch.autograd.Function):
             tensors = (results[0], *tensors[1:])
         if route.inert:
             ctx.mark_non_differentiable(*(results[index] for index in route.inert))
-        ctx.route = route
+        # A caller may leave a weak reference there, which costs far less than a hook.
+        ctx.route, ctx.listener = route, None
         ctx.save_for_backward(*tensors, *checkpoints)
         ctx.set_materialize_grads(False)
         return results
@@ -138,6 +139,8 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         route, saved = ctx.route, saved_tensors(ctx)
+        if ctx.listener and (listener := ctx.listener()):
+            listener.before_backward(route)
         if route.keeps:
             incoming = incoming[1:]
         if route.call.with_bits:

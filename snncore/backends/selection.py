@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,6 +43,13 @@ class Preference(NamedTuple):
     def current(argument: str | None = None) -> "Preference":
         """What decides on this thread, for a call with that `backend=`."""
         return Preference.resolve(preference_in_code(argument))
+
+    @staticmethod
+    def of(ambient: tuple[Any, Any]) -> "Preference":
+        """What decided when `ambient_preference` gave that."""
+        return (
+            _from_environment(ambient[1]) if ambient[0] is None else Preference.resolve(ambient[0])
+        )
 
     @property
     def names(self) -> list[str]:

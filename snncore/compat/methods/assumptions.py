@@ -1,81 +1,61 @@
 """What a trace has taken as fixed, and a quick test of whether that still holds."""
 
-import functools
-import operator
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Sized
 from typing import Any
 
+from snncore.backends.script import Script
 from snncore.captured import CapturedValues
 
 ABSENT = object()
+# Where a module keeps what its slow `__getattr__` finds.
+STORES = ("_memories", "_parameters", "_buffers", "_modules")
 
 
 def lookup(root: object, path: str) -> Any:
     """The attribute at a dotted path, or `ABSENT`."""
-    for name in filter(None, path.split(".")):
+    for name in path.split("."):
         root = getattr(root, name, ABSENT)
     return root
 
 
-def _is_absent(path: str, module: object) -> bool:
-    return lookup(module, path) is ABSENT
-
-
 class Assumptions:
-    """It finds attributes by their paths, so it serves a module's replicas too."""
-
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self._owners: dict[str, str] = {}
-        self._others: list[Callable[[object], bool]] = []
-
-    def is_(self, owner: str, name: str, value: Any) -> None:
-        path = f"{owner}.{name}".lstrip(".")
-        self.values[path], self._owners[path] = value, owner
+        self.values: dict[str, Any] = {}  # By their paths.
+        self.hooks: list[Sized] = []
+        self.functions: set[Callable[..., Any]] = set()
 
     def include(self, earlier: "Assumptions", unless: Collection[str]) -> bool:
         """Adds the values of an earlier run, but none of those names. Says if any were new."""
         count = len(self.values.keys() - unless)
         known = earlier.values | self.values
         self.values = {path: value for path, value in known.items() if path not in unless}
-        self._owners |= earlier._owners
         return len(self.values) > count
 
-    def keeps_its_size(self, hooks: Mapping[int, Any]) -> None:
-        size = len(hooks)
-        self._others.append(lambda _: len(hooks) == size)
+    def test_for(self, module: object) -> Callable[[Any], tuple[bool]]:
+        """It follows paths, so it serves the module's replicas too, and raises where one is gone.
 
-    def keeps_its_surroundings(self, function: Callable[..., Any]) -> None:
-        if (captured := CapturedValues(function)).exist():
-            seen = captured.read(function)
-            self._others.append(lambda _: captured.read(function) == seen)
-
-    @functools.cached_property
-    def _readers(self) -> list[tuple[Any, Any, tuple[Any, ...]]]:
-        by_owner: dict[str, dict[str, Any]] = defaultdict(dict)
-        for path, value in self.values.items():
-            if value is ABSENT:
-                self._others.append(functools.partial(_is_absent, path))
-            else:
-                owner = self._owners[path]
-                by_owner[owner][path.removeprefix(owner).lstrip(".")] = value
-        # With a last name that nothing is compared to, attrgetter always gives a tuple.
-        return [
-            (
-                owner and operator.attrgetter(owner),
-                operator.attrgetter(*values, "__class__"),
-                tuple(values.values()),
-            )
-            for owner, values in by_owner.items()
+        It compares by identity, since `==` on a tensor would wait for the GPU.
+        """
+        script, owners = Script(["module"]), {"": "module"}
+        tests = [
+            f"{_write_lookup(script, module, path, owners)} is {script.name(value)}"
+            for path, value in self.values.items()
         ]
+        tests += (f"len({script.name(hooks)}) == {len(hooks)}" for hooks in self.hooks)
+        for function in self.functions:
+            if (captured := CapturedValues(function)).exist():
+                seen = script.name(captured.read(function))
+                tests.append(f"{script.call(captured.read, script.name(function))} == {seen}")
+        return script.returning([" and ".join(tests) or "True"])
 
-    def hold_for(self, module: object) -> bool:
-        """It compares by identity, since `==` on a tensor would wait for the GPU."""
-        try:
-            for find, read, values in self._readers:
-                if not all(map(operator.is_, read(find(module) if find else module), values)):
-                    return False
-        except AttributeError:
-            return False
-        return all(holds(module) for holds in self._others)
+
+def _write_lookup(script: Script, module: object, path: str, owners: dict[str, str]) -> str:
+    """`owners` has a variable for each path that leads to others."""
+    above, _, name = path.rpartition(".")
+    if above not in owners:
+        owners[above] = script.assign(_write_lookup(script, module, above, owners))
+    attributes = getattr(lookup(module, above) if above else module, "__dict__", {})
+    for store in STORES:
+        if name in attributes.get(store, ()):
+            return f"{owners[above]}.{store}[{script.name(name)}]"
+    return f"getattr({owners[above]}, {script.name(name)}, {script.name(ABSENT)})"

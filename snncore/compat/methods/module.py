@@ -28,6 +28,8 @@ _rehearsed: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDict
 class TracedModule(SpikingLayer):
     batch_first = False
     _usual_states: ClassVar[tuple[str, ...]]
+    # The states that are read through `Late.read`, and so may be left for later.
+    _memories: dict[str, Any] = {}  # noqa: RUF012 - Nothing is ever added to this one.
     _trace: Trace | None = None
     _has_warned = False
 
@@ -48,17 +50,20 @@ class TracedModule(SpikingLayer):
         """That state before the sequence `x`."""
         return getattr(self, name, None)
 
-    def _can_wait(self, name: str) -> bool:
-        """Whether that state may be assigned a `Late`."""
-        return False
-
     def _current_trace(self) -> tuple[Trace, list[Tensor]]:
         """The trace, and the tensors that it reads."""
-        if (trace := self._trace) and trace.assumptions.hold_for(self):
-            params = [lookup(self, path) for path in trace.params]
-            if all(map(torch.is_tensor, params)):
-                return trace, params
-        trace = vars(self)["_trace"] = self._new_trace()
+        try:
+            if (trace := self._trace) and trace.holds_for(self)[0]:
+                if not trace.params:
+                    return trace, []
+                params = [lookup(self, path) for path in trace.params]
+                if all(map(torch.is_tensor, params)):
+                    return trace, params
+        except (AttributeError, KeyError):
+            pass
+        trace = self._new_trace()
+        trace.holds_for = trace.assumptions.test_for(self)
+        vars(self)["_trace"] = trace
         return trace, [lookup(self, path) for path in trace.params]
 
     def _new_trace(self) -> Trace:

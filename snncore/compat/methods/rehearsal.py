@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore.compat.methods.assumptions import lookup
+from snncore.compat.methods.assumptions import STORES, lookup
 from snncore.compat.methods.tracing import Trace
 from snncore.program.symbol import UntraceableError
 from snncore.reference import scan_emulated
 from snncore.values import is_number
 
 _STEPS, _NEURONS = 3, 16
-_STORES = ("_parameters", "_buffers", "_modules", "_memories", "_memories_rv")
 
 
 def shallow_copy(module: Any) -> Any:
@@ -24,7 +23,7 @@ def shallow_copy(module: Any) -> Any:
     for name, value in vars(module).items():
         if isinstance(value, types.MethodType) and value.__self__ is module:
             value = types.MethodType(value.__func__, copy)
-        vars(copy)[name] = dict(value) if name in _STORES else value
+        vars(copy)[name] = dict(value) if name in (*STORES, "_memories_rv") else value
     return copy
 
 
@@ -34,7 +33,7 @@ def _put(module: Any, path: str, value: Any) -> None:
     if below:
         _put(child := shallow_copy(getattr(module, name)), below, value)
         value = child
-    stores = (vars(module).get(store, ()) for store in _STORES)
+    stores = (vars(module).get(store, ()) for store in STORES)
     next((store for store in stores if name in store), vars(module))[name] = value
 
 

@@ -61,15 +61,15 @@ class StandIn:
         if isinstance(value, Tensor):
             return _symbol_for(value, path, reading)
         if isinstance(value, types.MethodType):
-            reading.assumptions.is_(owner, f"{name}.__func__", value.__func__)
-            reading.assumptions.keeps_its_surroundings(value.__func__)
+            reading.assumptions.values[f"{path}.__func__"] = value.__func__
+            reading.assumptions.functions.add(value.__func__)
             return types.MethodType(value.__func__, self) if value.__self__ is target else value
         if value is ABSENT or isinstance(value, _IMMUTABLE):
-            reading.assumptions.is_(owner, name, value)
+            reading.assumptions.values[path] = value
             if value is ABSENT:
                 raise AttributeError(f"{type(target).__name__} has no attribute {name!r}")
             return value
-        reading.assumptions.is_(path, "__class__", type(value))
+        reading.assumptions.values[f"{path}.__class__"] = type(value)
         if not hasattr(value, "__dict__") or isinstance(value, list | dict | set):
             raise UntraceableError(f"it uses self.{path}, which is a {type(value).__name__}.")
         return StandIn(value, reading, path)
@@ -109,7 +109,7 @@ def _symbol_for(tensor: Tensor, path: str, reading: Reading) -> Symbol:
 
 def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> None:
     for hooks in (getattr(module, name) for name in _HOOKS):
-        assumptions.keeps_its_size(hooks)
+        assumptions.hooks.append(hooks)
         # `optimize` hooks every module for its example run, and can do without this one.
         if not all(isinstance(getattr(hook, "__self__", None), Host) for hook in hooks.values()):
             raise UntraceableError(f"a hook on self.{path} must see each time step.")

@@ -26,6 +26,7 @@ class Trace:
     """A module's step as its attributes stand, or why it cannot be traced."""
 
     assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
+    holds_for: Any = None  # The test of those assumptions.
     failure: str | None = None
     states: tuple[str, ...] = ()
     read_states: tuple[str, ...] = ()  # The others are only written, so their start is free.

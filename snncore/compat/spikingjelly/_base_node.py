@@ -106,9 +106,9 @@ class BaseNode(MemoryModule):
         is_late = self._always_has_v_seq and not self._store_v_seq
         record = ("v",) if is_late or self._store_v_seq else ()
         spikes: Tensor
-        spikes, *traces = run_fused(self, x_seq, record, record_late=is_late) or self._loop(x_seq)
+        spikes, *traces = run_fused(self, x_seq, record, is_late) or self._loop(x_seq)
         if record:
-            self.v_seq = traces[0]
+            (self._memories if "v_seq" in self._memories else vars(self))["v_seq"] = traces[0]
         return spikes
 
     def forward(self, x: Tensor) -> Tensor:

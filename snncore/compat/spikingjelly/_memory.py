@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from snncore.compat.methods.late import Late
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.replay import Late
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.spike import Surrogate
 
@@ -21,7 +21,6 @@ class MemoryModule(TracedModule):
     There SpikingJelly's class comes next, and its versions of these methods must not run.
     """
 
-    _memories: dict[str, Any]
     _memories_rv: dict[str, Any]
 
     def __init__(self) -> None:
@@ -62,9 +61,6 @@ class MemoryModule(TracedModule):
 
     def _forget(self) -> None:
         self.reset()
-
-    def _can_wait(self, name: str) -> bool:
-        return name in self._memories
 
     def __getattr__(self, name: str) -> Any:
         memories = self.__dict__.get("_memories", ())

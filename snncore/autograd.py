@@ -22,6 +22,13 @@ SPENT_STATE = (
     "A stateful neuron's state leads back into its earlier calls. After each backward, call "
     "snncore.reset(model), or the neuron's detach() to keep its state."
 )
+_CURES = {
+    "a second time": SPENT_STATE,
+    "inplace operation": (
+        "A neuron keeps its input and its parameters for backward. After it has run, write "
+        "`x = x + y`, and not `x += y`."
+    ),
+}
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -102,19 +109,21 @@ def _can_write_bits(call: Call, x: Tensor) -> bool:
 
 
 def saved_tensors(ctx: Any) -> tuple[Any, ...]:
-    """`ctx.saved_tensors`, with the likely cure added when they are already freed."""
+    """`ctx.saved_tensors`, with the likely cure added when they are freed or changed."""
     try:
         saved: tuple[Any, ...] = ctx.saved_tensors
     except RuntimeError as error:
-        if "a second time" not in str(error):
-            raise
-        raise RuntimeError(f"{error}\n{SPENT_STATE}") from None
+        for symptom, cure in _CURES.items():
+            if symptom in str(error):
+                raise RuntimeError(f"{error}\n{cure}") from None
+        raise
     return saved
 
 
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
     raise SnnError(
-        "fused kernels have no second derivative. Run this call eagerly with backend='reference'."
+        "fused kernels have no second derivative. Run this call eagerly with backend='reference', "
+        "or inside snncore.use_backend('reference')."
     )
 
 

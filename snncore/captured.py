@@ -19,10 +19,10 @@ class CapturedValues:
         self._cells: list[int] = []
         if inspect.isfunction(step):
             around = step.__globals__
-            names = dict.fromkeys(_names_in(step.__code__))
-            self._globals = [name for name in names if name in around and _is_plain(around[name])]
+            names = dict.fromkeys(names_in(step.__code__))
+            self._globals = [name for name in names if name in around and is_plain(around[name])]
             cells = enumerate(step.__closure__ or ())
-            self._cells = [index for index, cell in cells if _is_plain(_contents(cell))]
+            self._cells = [index for index, cell in cells if is_plain(cell_contents(cell))]
         self._seen = self.read(step)
 
     def exist(self) -> bool:
@@ -37,28 +37,28 @@ class CapturedValues:
 
     def read(self, step: Any) -> tuple[object, ...]:
         values = [step.__globals__.get(name) for name in self._globals]
-        values += [_contents(step.__closure__[index]) for index in self._cells]
+        values += [cell_contents(step.__closure__[index]) for index in self._cells]
         return tuple(map(_summary, values))
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
-def _contents(cell: types.CellType) -> object:
+def cell_contents(cell: types.CellType) -> object:
     with contextlib.suppress(ValueError):  # It is not assigned yet.
         return cell.cell_contents
     return None
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     return value is None or isinstance(value, bool | str | Surrogate) or is_number(value)
 
 
 def _summary(value: object) -> object:
     if isinstance(value, Surrogate):
         return type(value), *map(_summary, value._attributes().values())
-    return value if _is_plain(value) else id(value)
+    return value if is_plain(value) else id(value)

@@ -44,7 +44,7 @@ def rehearse(
 
         start = dict(zip(states, initial.requires_grad_(), strict=True))
         real = scan_in_python(step, x.requires_grad_(), make_keywords(params), start, record, True)
-        if _has_foreign_function([result.grad_fn for result in real]):
+        if has_foreign_function([result.grad_fn for result in real], ("snncore.",)):
             raise UntraceableError(OWN_GRADIENT)
         if not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(traced, real, strict=True)):
             raise UntraceableError(
@@ -63,13 +63,13 @@ def run_apart(step: Step, check: Callable[[], None]) -> None:
         raise explain_failure(step, error) from error
 
 
-def _has_foreign_function(pending: list[Any]) -> bool:
+def has_foreign_function(pending: list[Any], known: tuple[str, ...]) -> bool:
     seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             function = getattr(node, "_forward_cls", None)
-            if function and not function.__module__.startswith("snncore."):
+            if function and not function.__module__.startswith(known):
                 return True
             pending += [earlier for earlier, _ in node.next_functions]
     return False

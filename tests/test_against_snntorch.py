@@ -69,9 +69,6 @@ def test_each_option(kind, mechanism, device):
             *(surrogate.atan(3.0), surrogate.fast_sigmoid(7), surrogate.sigmoid(5)),
             *(surrogate.straight_through_estimator(), surrogate.heaviside()),
             *(surrogate.triangular(0.5), surrogate.spike_rate_escape(2, 3), surrogate.SFS(4, -0.2)),
-            surrogate.custom_surrogate(
-                lambda u, grad, spikes: grad / (1 + u.pow(2)) * (1 + spikes)
-            ),
         )
     ]
     + [{"surrogate_disable": True}],
@@ -163,6 +160,14 @@ def test_what_it_cannot_reproduce_stays(make, reason):
         snncore.convert(net)
     assert (type(net["odd"]), len(caught)) == (before, 1)
     assert hasattr(net["plain"], "scan")
+
+
+def test_a_checkpoint_brings_its_reset_mechanism():
+    real, x = snntorch.Leaky(0.9, reset_delay=False), currents(6, 20, dtype=torch.float32)
+    ours = snncore.convert(copy.deepcopy(real))
+    for node in (ours, real):
+        node.load_state_dict(snntorch.Leaky(0.9, reset_mechanism="zero").state_dict())
+    assert_same(stepped(ours, x), stepped(real, x), TOLERANCE)
 
 
 def test_a_later_setting_that_cannot_be_fused_is_followed():

@@ -82,6 +82,13 @@ def test_v_seq_after_its_input_has_changed(mode):
     assert torch.equal(node.v_seq[-1], node.v)
 
 
+def test_an_input_changed_before_backward_names_the_cure():
+    x = 2 * currents(4, 8)
+    x += neuron.MultiStepLIFNode()(x)
+    with pytest.raises(RuntimeError, match=r"(?s)inplace operation.*`x = x \+ y`"):
+        x.sum().backward()
+
+
 def block(node, device="cpu"):
     torch.manual_seed(0)
     layers = layer.SeqToANNContainer(nn.Linear(5, 8), nn.BatchNorm1d(8))
@@ -230,7 +237,9 @@ def test_replicas_and_moves_keep_states_apart():
     replica.reset()
     assert torch.equal(replica(x), neuron.MultiStepLIFNode()(x))
     assert node.v is not replica.v
+    assert replica._trace is node._trace
     assert node.to("meta").v.is_meta
+    assert node.v_seq.is_meta
     assert node(x.to("meta")).shape == x.shape
 
 
@@ -270,11 +279,13 @@ def test_it_compiles_whole_and_follows_assignments(device):
     assert all("snncore.scan_forward" in graph for graph in graphs)
 
 
-def test_compiled_code_that_several_nodes_share_serves_each():
+def test_compiled_code_that_several_nodes_share_serves_each(monkeypatch):
     torch.compiler.reset()
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 32)
     call, x = torch.compile(lambda node, x: node(x), backend="eager"), currents(4, 30)
     surrogates = (surrogate.Sigmoid(2.0), surrogate.ATan(2.0), snncore.surrogate.Erf(2.0))
     nodes = [neuron.MultiStepLIFNode(surrogate_function=s) for s in surrogates]
+    nodes += [neuron.MultiStepLIFNode(surrogate_function=f) for f in (torch.tanh, torch.sigmoid)]
     for node in (*nodes, neuron.MultiStepIFNode(), neuron.IFNode(2.0), neuron.IFNode()):
         compiled = with_gradients([call(node, x)], [x])
         node.reset()

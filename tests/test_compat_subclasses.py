@@ -135,6 +135,10 @@ def with_a_method(node):
     node.neuronal_charge = types.MethodType(in_place, node)
 
 
+def from_v0(self, x):
+    self.v = (self.v0 if isinstance(self.v, float) else self.v) + x
+
+
 def counting(self, x):
     self.calls += 1
     return self.v + x
@@ -162,7 +166,12 @@ FUSED = {
 }
 LOOPED = {
     "autograd.Function": node_with(setup=having(surrogate_function=OpaqueSurrogate(1.0))),
-    "other results or gradients": charging(lambda self, x: Halved.apply(self.v) + x),
+    "kernels would miss": charging(lambda self, x: Halved.apply(self.v) + x),
+    "other results": charging(lambda self, x: self.v + x * (1 + torch.is_tensor(x))),
+    "self.v0 only on its first step": node_with(
+        neuron.MultiStepIFNode, having(v0=nn.Parameter(torch.zeros(12))), neuronal_charge=from_v0
+    ),
+    "random numbers": charging(lambda self, x: self.v + x * (random.random() < 2)),
     "its reset value": starting_at(0.3),
     "`mean`": charging(lambda self, x: self.v + x - 0.1 * x.mean()),
     "`linear`": charging(lambda self, x: self.fc(self.v) + x, having(fc=nn.Linear(12, 12))),
@@ -221,15 +230,106 @@ def test_the_warning_names_the_line():
 def test_effects_outside_the_module_are_not_lost():
     seen, x = [], currents(5, 3)
     keeping = charging(lambda self, x: seen.append(x) or self.v + x)()
-    noisy = charging(lambda self, x: self.v + x + random.random())()
     closed = neuron.IFNode(step_mode="m")
     closed.neuronal_charge = lambda x: setattr(closed, "v", closed.v + 2 * x)
-    for node in (keeping, noisy, closed):
+    for node in (keeping, closed):
         with pytest.warns(RuntimeWarning, match="Python loop"):
             node(x)
-    assert torch.equal(torch.stack(seen[-5:]), x)
+    assert torch.equal(torch.stack(seen), x)
     closed.reset()
     assert torch.equal(closed(x), neuron.IFNode(step_mode="m")(2 * x))
+
+
+def test_a_start_is_rehearsed_for_each_instance_and_each_reset():
+    x = currents(7, 3, 12)
+    assert_follows_its_methods(starting_at(0.0)(), x)
+    late = node_with(neuron.MultiStepIFNode, neuronal_charge=from_v0)()
+    late.v0, other = 0.0, copy.deepcopy(late)
+    other.v0 = 0.9
+    assert_follows_its_methods(late, x)
+    with pytest.warns(RuntimeWarning, match="its reset value"):
+        assert_follows_its_methods(other, x)
+    node = starting_at(0.9)()
+    node.set_reset_value("i", 0.9)
+    node.reset()
+    assert_follows_its_methods(node, x)
+    node.set_reset_value("i", None)
+    node.reset()
+    with pytest.warns(RuntimeWarning, match="its reset value"):
+        assert_follows_its_methods(node, x)
+
+
+def test_values_outside_the_module_may_change():
+    args, table, calls = types.SimpleNamespace(decay=0.5), {"gain": [1.0]}, []
+
+    class Annealed(surrogate.SurrogateFunctionBase):
+        heat = 1.0
+
+        @staticmethod
+        def spiking_function(x, alpha):
+            return Detaching.spiking_function(x, Annealed.heat)
+
+    def gained(x):
+        calls.append(None)
+        return table["gain"][0] * x
+
+    setup = having(surrogate_function=Annealed(1.0))
+    node, x = charging(lambda self, x: args.decay * self.v + gained(x), setup)(), currents(7, 12)
+    for change in (
+        lambda: None,
+        lambda: setattr(args, "decay", 0.9),
+        lambda: table.update(gain=[2.0]),
+        lambda: setattr(Annealed, "heat", 3.0),
+    ):
+        change()
+        assert_follows_its_methods(node, x)
+    calls.clear()
+    node(x)
+    assert not calls
+
+
+def test_a_detached_statistic_has_no_history():
+    def neuronal_reset(self, spike):
+        neuron.LIFNode.neuronal_reset(self, spike)
+        self.rate = self.decay * self.rate + spike.detach()
+
+    setup = having(rate=0.0, decay=torch.tensor(0.9))
+    node, x = node_with(setup=setup, neuronal_reset=neuronal_reset)(), currents(5, 12)
+    for _ in range(2):
+        node(x).sum().backward()
+        node.reset()
+    assert node.rate.numpy().any()
+    node.decay.requires_grad_()
+    node(x)
+    assert node.rate.requires_grad
+
+
+def test_a_threshold_that_the_step_moves_warns_of_the_two_versions():
+    make, x = node_with(neuronal_reset=rising_threshold), 2 * currents(6, 12)
+    with pytest.warns(RuntimeWarning, match=r"set_reset_value\('v_threshold'"):
+        make()(x)
+    node = make()
+    node.set_reset_value("v_threshold", 1.0)
+    first = node(x)
+    node.reset()
+    assert torch.equal(node(x), first)
+
+
+def test_a_step_may_take_more_arguments():
+    def single_step_forward(self, x, gain):
+        return neuron.IFNode.single_step_forward(self, gain * x)
+
+    node, x = type("Gated", (neuron.IFNode,), {"single_step_forward": single_step_forward})(), 0.3
+    assert node(torch.tensor(x), gain=4) == 1
+
+
+def test_a_copy_starts_from_the_rest_of_its_own_reset():
+    def reset(self):
+        self.v = torch.full((12,), 0.9)
+
+    node = node_with(reset=reset)()
+    node(currents(3, 12))
+    assert copy.deepcopy(node).v.tolist() == [pytest.approx(0.9)] * 12
 
 
 def test_a_hook_on_the_surrogate_sees_each_step():

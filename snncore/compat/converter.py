@@ -51,7 +51,7 @@ class Converter(abc.ABC):
         """What rules it out, short of tracing it."""
 
     def _rehearse(self, candidate: Any, module: Any) -> str | None:
-        failure: str | None = candidate._current_trace()[0].failure
+        failure: str | None = candidate._current_trace().failure
         return failure
 
     def objection(self, module: nn.Module) -> str | None:

@@ -33,8 +33,10 @@ _SLOPES: dict[str, Callable[..., Any]] = {
     "triangular": lambda u, threshold: (1 - 2 * (u >= 0).to(u)) * threshold,
     "heaviside": lambda u: (u > 0).to(u),
     "straight_through_estimator": lambda u: 1,
-    "custom_surrogate": lambda u, func: func(u, u.lift(1), (u > 0).to(u)),
 }
+
+
+_HELPERS = ("fire", "mem_reset", "_base_state_function")
 
 
 def _fire(spike_grad: Any, u: Symbol) -> Any:
@@ -59,6 +61,7 @@ class _Converted(TracedModule):
     graded_spikes_factor: Any
     state_function: Any
     reset_mechanism: str
+    reset_mechanism_val: Tensor
 
     def _charge(self, x: Any, kept: Any) -> Any:
         """The membrane before any subtraction. `kept` is 0 where a reset to zero is due."""
@@ -67,6 +70,9 @@ class _Converted(TracedModule):
     def _step(self, x: Any) -> Any:
         if self.inhibition or self.state_quant:
             raise UntraceableError("it uses inhibition or state_quant.")
+        for name in _HELPERS:
+            if getattr(getattr(self, name), "__func__", None) is not getattr(self._theirs, name):
+                raise UntraceableError(f"it has its own {name}.")
         # A spike resets the membrane one step later, so it is found again here.
         due = _fire(self.spike_grad, self.mem - self.threshold).detach()
         mechanism = self.state_function.__name__
@@ -91,6 +97,11 @@ class _Converted(TracedModule):
     def _start(self, name: str, x: Tensor) -> Any:
         state = getattr(self, name)
         return state if state.shape == x.shape[1:] else 0.0
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        if not (stored := self.reset_mechanism_val).is_meta:  # No call may wait to read it.
+            self._reset_mechanism = list(self._theirs.reset_dict)[int(stored)]
 
     def _forget(self) -> None:
         self.reset_mem()  # type: ignore[operator]

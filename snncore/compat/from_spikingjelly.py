@@ -8,11 +8,17 @@ from torch import Tensor
 
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.rehearsal import shallow_copy
+from snncore.compat.methods.rehearsal import compare, shallow_copy
 from snncore.compat.spikingjelly import neuron
+from snncore.errors import TraceError
+from snncore.rehearsal import run_apart
 
 _RULES = ("neuronal_charge", "neuronal_fire", "neuronal_reset", "neuronal_adaptation")
 _DERIVE = "Derive it from snncore.compat.spikingjelly.neuron, which follows every override."
+
+
+class _ClockDriven(neuron.BaseNode):
+    _starts_as_a_number = True
 
 
 class _Version2(neuron.BaseNode):
@@ -23,11 +29,16 @@ class _Version2(neuron.BaseNode):
     def _start(self, name: str, x: Tensor) -> Any:
         state = getattr(self, name)
         if isinstance(state, Tensor) and state.shape != x.shape[1:]:
-            return self.w_rest if name == "w" else self.v_reset
+            return self.w_rest if name == "w" else self.v_reset or 0.0
         return state.to(x.device) if isinstance(state, Tensor) else state
 
-    def forward(self, x: Tensor) -> Tensor:
-        spikes = super().forward(x)
+    def single_step_forward(self, x: Tensor) -> Tensor:
+        for name in self._usual_states if isinstance(x, Tensor) else ():
+            setattr(self, name, self._start(name, x[None]))
+        return super().single_step_forward(x)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        spikes = super().forward(*args, **kwargs)
         if self._store_v_seq and self._step_mode == "s":
             earlier, latest = self.v_seq, self.v[None]
             goes_on = earlier is not None and _kind(earlier) == _kind(latest)
@@ -72,7 +83,10 @@ class FromSpikingJelly(Converter):
         return "clock_driven" in self.theirs.__module__
 
     def _bases(self) -> tuple[type, ...]:
-        return (_Version2, *super()._bases()) if self._is_version_2 else super()._bases()
+        habits = (
+            _Version2 if self._is_version_2 else _ClockDriven if self._is_clock_driven else None
+        )
+        return (habits, *super()._bases()) if habits else super()._bases()
 
     def _known_objection(self, module: Any) -> str | None:
         backend = getattr(module, "backend", "torch")
@@ -93,11 +107,14 @@ class FromSpikingJelly(Converter):
         """Against the library's own code, which may be of a version that we have not seen."""
         real = shallow_copy(module)
         candidate.training = real.training = True  # 0.0.0.0.14 has no gradient in eval mode.
-        trace = candidate._current_trace()[0]
+        trace = candidate._current_trace()
         base: Any = next(cls for cls in self.theirs.__mro__ if cls.__name__ == "BaseNode")
         if not trace.failure:
             step = base.forward if self._is_clock_driven else self.cls.single_step_forward  # type: ignore[attr-defined]
-            candidate._rehearse(trace, real, step)
+            try:
+                run_apart(self.cls, lambda: compare(trace, real, step))
+            except TraceError as error:
+                return str(error)
         failure: str | None = trace.failure
         return failure
 

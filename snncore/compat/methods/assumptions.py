@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection, Sized
 from typing import Any
 
+from torch import Tensor
+
 from snncore.backends.script import Script
-from snncore.captured import CapturedValues
+from snncore.captured import is_plain
+from snncore.compat.methods.surroundings import Surroundings
 
 ABSENT = object()
 # Where a module keeps what its slow `__getattr__` finds.
@@ -21,15 +24,20 @@ def lookup(root: object, path: str) -> Any:
 class Assumptions:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}  # By their paths.
-        self.hooks: list[Sized] = []
+        self.tensors: Collection[str] = ()  # The paths that lead to one.
+        self.has_own_object = False  # Such as a function or a tuple, on an instance.
+        self.hooks: dict[int, Sized] = {}
         self.functions: set[Callable[..., Any]] = set()
+        self.surroundings = Surroundings(())
 
-    def include(self, earlier: "Assumptions", unless: Collection[str]) -> bool:
-        """Adds the values of an earlier run, but none of those names. Says if any were new."""
-        count = len(self.values.keys() - unless)
-        known = earlier.values | self.values
-        self.values = {path: value for path, value in known.items() if path not in unless}
-        return len(self.values) > count
+    def drop(self, states: Collection[str]) -> None:
+        self.values = {path: value for path, value in self.values.items() if path not in states}
+
+    def settings(self) -> tuple[tuple[str, Any], ...] | None:
+        """The values that no class settles, or None unless all are plain and in the module."""
+        if self.surroundings.watched or self.has_own_object:
+            return None
+        return tuple((path, value) for path, value in self.values.items() if is_plain(value))
 
     def test_for(self, module: object) -> Callable[[Any], tuple[bool]]:
         """It follows paths, so it serves the module's replicas too, and raises where one is gone.
@@ -41,11 +49,15 @@ class Assumptions:
             f"{_write_lookup(script, module, path, owners)} is {script.name(value)}"
             for path, value in self.values.items()
         ]
-        tests += (f"len({script.name(hooks)}) == {len(hooks)}" for hooks in self.hooks)
-        for function in self.functions:
-            if (captured := CapturedValues(function)).exist():
-                seen = script.name(captured.read(function))
-                tests.append(f"{script.call(captured.read, script.name(function))} == {seen}")
+        tests += (
+            script.call(
+                isinstance, script.call(lookup, "module", script.name(path)), script.name(Tensor)
+            )
+            for path in self.tensors
+        )
+        tests += (f"len({script.name(hooks)}) == {len(hooks)}" for hooks in self.hooks.values())
+        if self.surroundings.watched:
+            tests.append(script.call(self.surroundings.hold))
         return script.returning([" and ".join(tests) or "True"])
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from snncore.checks import fits
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.operands import as_real, beside, checked, starts_of
+from snncore.compat.methods.operands import as_real, assign_states, beside, checked, starts_of
 from snncore.functional import run_op
 
 
@@ -18,7 +18,7 @@ def run_compiled(
     x = as_real(x)
     if (found := module._describe_to_compiler(x.device.type, record)) is None:
         return None
-    text, states, read_states, paths, literals, settings = found
+    text, states, read_states, paths, aside, literals, settings = found
     # The compiler guards what it sees compared. It may also have assigned one of them itself.
     for path, value in settings:
         if isinstance(current := lookup(module, path), Tensor) or current != value:
@@ -28,6 +28,5 @@ def run_compiled(
         return None
     starts, params = starts_of(module, states, read_states, x), [beside(x, p) for p in params]
     results = run_op(text, checked(states, paths, x, starts, params, literals), None, True)
-    for name, final in zip(states, results[1 + len(record) :], strict=False):
-        setattr(module, name, final)
+    assign_states(module, dict(zip(states, results[1 + len(record) :], strict=False)), aside)
     return results[: 1 + len(record)]

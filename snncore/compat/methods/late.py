@@ -1,7 +1,7 @@
 """Results that a call did not store. They are computed from its inputs if something reads them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,17 +17,22 @@ from snncore.errors import SnnError
 class Late:
     """It stands where one of a replay's results would."""
 
-    __slots__ = ("_index", "_is_detached", "_replay")
+    __slots__ = ("_changes", "_index", "_replay")
 
-    def __init__(self, replay: "Replay", index: int, is_detached: bool = False) -> None:
-        self._replay, self._index, self._is_detached = replay, index, is_detached
+    def __init__(self, replay: "Replay", index: int, *changes: Callable[[Tensor], Tensor]) -> None:
+        self._replay, self._index, self._changes = replay, index, changes
 
     def read(self) -> Tensor:
         value = self._replay.results()[self._index]
-        return value.detach() if self._is_detached else value
+        for change in self._changes:
+            value = change(value)
+        return value
+
+    def then(self, change: Callable[[Tensor], Tensor]) -> "Late":
+        return Late(self._replay, self._index, *self._changes, change)
 
     def detach(self) -> "Late":
-        return Late(self._replay, self._index, is_detached=True)
+        return self.then(Tensor.detach)
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
@@ -38,7 +43,7 @@ def _stamp(tensor: Tensor) -> tuple[int, int]:
 class Replay:
     """Runs a call again, for the traces in `record` and then the final states.
 
-    An inference tensor has no version, so only a result other than `last` shows a change to one.
+    A change in inference mode or through NumPy has no version, but ends elsewhere than `last`.
     """
 
     _results: Sequence[Tensor] = ()

@@ -6,13 +6,16 @@ from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference
 from snncore.binding import constant_under_compile
+from snncore.captured import is_plain
 from snncore.compat.methods import rehearsal, tracing
-from snncore.compat.methods.assumptions import lookup
+from snncore.compat.methods.assumptions import ABSENT
+from snncore.compat.methods.late import Late
+from snncore.compat.methods.surroundings import Surroundings
 from snncore.compat.methods.tracing import Trace
 from snncore.errors import TraceError
 from snncore.functional import explain_call
@@ -23,6 +26,8 @@ from snncore.values import is_number
 
 # For each class, the traces that have passed. A new number alone needs no new rehearsal.
 _rehearsed: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
+_MAX_KNOWN = 1024
+ONLY_FLOATS = frozenset((float,))
 
 
 class TracedModule(SpikingLayer):
@@ -50,43 +55,80 @@ class TracedModule(SpikingLayer):
         """That state before the sequence `x`."""
         return getattr(self, name, None)
 
-    def _current_trace(self) -> tuple[Trace, list[Tensor]]:
-        """The trace, and the tensors that it reads."""
-        try:
-            if (trace := self._trace) and trace.holds_for(self)[0]:
-                if not trace.params:
-                    return trace, []
-                params = [lookup(self, path) for path in trace.params]
-                if all(map(torch.is_tensor, params)):
-                    return trace, params
-        except (AttributeError, KeyError):
-            pass
-        trace = self._new_trace()
-        trace.holds_for = trace.assumptions.test_for(self)
-        vars(self)["_trace"] = trace
-        return trace, [lookup(self, path) for path in trace.params]
+    def _note_states(self, states: tuple[str, ...]) -> None:
+        """It is told which attributes its step assigns."""
 
-    def _new_trace(self) -> Trace:
-        trace, cls = Trace(), type(self)
+    def _current_trace(self) -> Trace:
+        """It holds for the attributes and the states as they stand."""
+        trace = self._trace
         try:
-            tracing.fill(trace, self)
-        except Exception as error:
-            trace.failure = str(explain_failure(cls, error))
+            is_valid = trace is not None and trace.holds_for(self)[0]
+        except (AttributeError, KeyError):
+            is_valid = False
+        if trace is None or not is_valid:
+            return self._prepare(Trace())
+        starts = tuple(map(self._memories.get, trace.states))
+        is_from_rest = ONLY_FLOATS.issuperset(map(type, starts))
+        if (
+            trace.failure
+            or (starts if is_from_rest else self._kinds(trace)) in trace.rehearsed_starts
+        ):
             return trace
-        fixed = (value for value in trace.assumptions.values.values() if not is_number(value))
-        key = (trace.program("cpu", ())[0].text, *(id(getattr(v, "__code__", v)) for v in fixed))
-        if trace.has_first_step or key not in _rehearsed.setdefault(cls, set()):
-            self._rehearse(trace, self, cls._step_on_tensors)
-        if not trace.failure and not trace.has_first_step:
-            _rehearsed[cls].add(key)
+        return self._prepare(trace)
+
+    def _kinds(self, trace: Trace) -> tuple[Any, ...]:
+        """Each state if it is a number or None, and else its type."""
+        memories = self._memories
+        starts = (memories[n] if n in memories else getattr(self, n, ABSENT) for n in trace.states)
+        return tuple(
+            Tensor
+            if isinstance(start, Tensor | Late)
+            else start
+            if is_plain(start)
+            else type(start)
+            for start in starts
+        )
+
+    def _prepare(self, trace: Trace) -> Trace:
+        assumed = trace.assumptions
+        try:
+            if not trace.rehearsed_starts:
+                tracing.fill(trace, self)
+            assumed.surroundings = Surroundings(assumed.functions)
+            self._rehearse_start(trace)
+            assumed.surroundings.forget_what_changed()
+        except Exception as error:
+            is_explained = isinstance(error, TraceError)
+            trace.failure = str(error if is_explained else explain_failure(type(self), error))
+            Surroundings(assumed.functions).remove_symbols()
+            assumed.surroundings = Surroundings(())
+        assumed.tensors = trace.params
+        trace.holds_for = assumed.test_for(self)
+        vars(self)["_trace"] = trace
+        self._note_states(trace.states)
         return trace
 
-    @classmethod
-    def _rehearse(cls, trace: Trace, real: Any, take_step: Callable[[Any, Tensor], Any]) -> None:
-        try:
-            run_apart(cls, lambda: rehearsal.compare(trace, real, take_step))
-        except TraceError as error:
-            trace.failure = str(error)
+    def _rehearse_start(self, trace: Trace) -> None:
+        kinds, cls = self._kinds(trace), type(self)
+        tensors = [name for name, kind in zip(trace.states, kinds, strict=True) if kind is Tensor]
+        first = tracing.first_step(trace, self, tensors)
+        fixed = (value for value in trace.assumptions.values.values() if not is_number(value))
+        identities = (id(getattr(value, "__code__", value)) for value in fixed)
+        key = (trace.program("cpu", ())[0].text, kinds, first, *identities)
+        if key not in (passed := _rehearsed.setdefault(cls, set())):
+            run_apart(cls, lambda: rehearsal.compare(trace, self, cls._step_on_tensors))
+        for known, new in ((passed, key), (trace.rehearsed_starts, kinds)):
+            if len(known) >= _MAX_KNOWN:
+                known.clear()
+            known.add(new)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        """Replicas last for one call, so they share the original's trace."""
+        if failure := self._current_trace().failure:
+            self._warn_of_loop(failure)
+        replica = nn.Module._replicate_for_data_parallel(self)
+        vars(replica)["_memories"] = dict(self._memories)
+        return replica
 
     def _warn_of_loop(self, reason: str) -> None:
         if not self._has_warned and not torch.compiler.is_dynamo_compiling():
@@ -97,23 +139,21 @@ class TracedModule(SpikingLayer):
     @constant_under_compile
     def _describe_to_compiler(self, device_type: str, record: tuple[str, ...]) -> Any:
         """It is a method, since torch 2.11 cannot pass a module to a constant function."""
-        trace, _ = self._current_trace()
+        trace = self._current_trace()
         if trace.failure:
             self._warn_of_loop(trace.failure)
             return None
-        settings = tuple(
-            (path, value)
-            for path, value in trace.assumptions.values.items()
-            if value is None or isinstance(value, bool | str) or is_number(value)
-        )
+        if (settings := trace.assumptions.settings()) is None:  # Only the compiler can guard those.
+            return None
         program, literals = trace.program(device_type, record)
-        return program.text, trace.states, trace.read_states, trace.params, literals, settings
+        names = (trace.states, trace.read_states, trace.params, trace.aside)
+        return program.text, *names, literals, settings
 
     def _preference(self) -> Preference:
         return Preference.current()
 
     def _explain(self, x: Tensor) -> Choice:
-        trace, _ = self._current_trace()
+        trace = self._current_trace()
         if trace.failure:
             others = installed().keys() - {"reference"}
             return Choice("reference", {name: [trace.failure] for name in sorted(others)})

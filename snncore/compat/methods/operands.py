@@ -1,14 +1,18 @@
 """Gathers and checks what a traced module's kernel takes."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from snncore.checks import check_input, fits
-from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.assumptions import lookup
 from snncore.functional import Operands, sort_operands
 from snncore.values import Value, as_operand
+
+if TYPE_CHECKING:
+    from snncore.compat.methods.module import TracedModule
 
 
 class Misfit(Exception):
@@ -28,7 +32,7 @@ def beside(x: Tensor, tensor: Tensor) -> Tensor:
 
 
 def starts_of(
-    module: TracedModule, states: Sequence[str], read: Sequence[str], x: Tensor
+    module: "TracedModule", states: Sequence[str], read: Sequence[str], x: Tensor
 ) -> list[Value]:
     starts: list[Value] = []
     for name in states:
@@ -37,6 +41,17 @@ def starts_of(
             start = 0.0 if start is None else as_operand(name, start)
         starts.append(start if isinstance(start, float) else beside(x, start))
     return starts
+
+
+def assign_states(
+    module: "TracedModule", finals: dict[str, Any], aside: Sequence[tuple[str, Sequence[str]]]
+) -> None:
+    """A kernel's results all lead back to it, though the step may have detached one."""
+    for name, sources in aside:
+        if not any(getattr(lookup(module, path), "requires_grad", False) for path in sources):
+            finals[name] = finals[name].detach()
+    for name, final in finals.items():
+        setattr(module, name, final)
 
 
 def checked(

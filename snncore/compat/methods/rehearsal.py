@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 
 from snncore.compat.methods.assumptions import STORES, lookup
+from snncore.compat.methods.late import Late
 from snncore.compat.methods.tracing import Trace
 from snncore.program.symbol import UntraceableError
+from snncore.program.trace import OWN_GRADIENT
 from snncore.reference import scan_emulated
-from snncore.values import is_number
+from snncore.rehearsal import has_foreign_function
 
 _STEPS, _NEURONS = 3, 16
+# The trace has its own version of these, which the gradients then test.
+_KNOWN_FUNCTIONS = ("snncore.", "snntorch.surrogate", "spikingjelly.")
 
 
 def shallow_copy(module: Any) -> Any:
@@ -38,7 +42,7 @@ def _put(module: Any, path: str, value: Any) -> None:
 
 
 def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor]) -> None:
-    """It starts from rest, since code often treats a state that is not yet a tensor apart."""
+    """A state that is not a tensor starts as it stands, since code often treats that apart."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape: Sequence[int], low: float, high: float) -> Tensor:
@@ -47,12 +51,11 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
 
     x, real, operands = draw([_STEPS, _NEURONS], -1, 3).requires_grad_(), shallow_copy(module), []
     for name in trace.states:
-        rest = vars(module).get("_memories_rv", vars(module)).get(name, ...)
-        if isinstance(rest := lookup(module, name) if rest is ... else rest, Tensor):
-            rest = draw([_NEURONS], -1, 2)
-        if rest is None or is_number(rest) or isinstance(rest, Tensor):
-            _put(real, name, rest)
-        operands.append(rest.clone() if isinstance(rest, Tensor) else _as_number(rest))
+        start = vars(module).get("_memories", {}).get(name, ...)
+        start = getattr(module, name, None) if start is ... else start
+        if isinstance(start, Tensor | Late):
+            _put(real, name, (start := draw([_NEURONS], -1, 2)).clone())
+        operands.append(start if isinstance(start, Tensor) else float(start or 0))
     params = [
         draw([_NEURONS] * bool(lookup(module, path).dim()), 0.3, 0.9) for path in trace.params
     ]
@@ -66,6 +69,8 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
         if not isinstance(state := getattr(real, name), Tensor):
             raise UntraceableError(f"it assigns self.{name}, which is not a tensor.")
         expected.append(state)
+    if has_foreign_function([result.grad_fn for result in expected], _KNOWN_FUNCTIONS):
+        raise UntraceableError(OWN_GRADIENT)
     weights = [draw(result.shape, -1, 1) for result in traced]
 
     def with_gradients(results: Sequence[Tensor]) -> list[Tensor]:
@@ -78,10 +83,6 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
     for ours, theirs in zip(*map(with_gradients, (traced, expected)), strict=True):
         if not torch.allclose(ours, theirs.double(), rtol=1e-5, atol=1e-6, equal_nan=True):
             raise UntraceableError(
-                "it gives other results or gradients on tensors than traced. It must not draw "
-                "random numbers, count its calls, or start a state at other than its reset value."
+                "it gives other results or gradients on tensors than traced. It must not count "
+                "its calls, or start a state at other than its reset value."
             )
-
-
-def _as_number(rest: Any) -> float:
-    return float(rest) if is_number(rest) else 0.0

@@ -12,18 +12,19 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from snncore.backends.passes import PLAIN_TYPES
+from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.call import Call
 from snncore.compat.methods.compiled import run_compiled
 from snncore.compat.methods.late import Late, Replay, StatesUntilBackward
-from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.operands import Misfit, as_real, beside, starts_of
+from snncore.compat.methods.module import ONLY_FLOATS, TracedModule
+from snncore.compat.methods.operands import Misfit, as_real, assign_states, beside, starts_of
 from snncore.compat.methods.tracing import Trace
 from snncore.host import current_host
 from snncore.memory import saved
 from snncore.normalization import Normalization, NotFused
 
 _has_mode = torch._C._is_torch_function_mode_enabled
-_ONLY_FLOATS = frozenset((float,))
+_is_transformed = torch._C._are_functorch_transforms_active
 # The spikes, and a tensor or a `Late` for each recorded state. None calls for a Python loop.
 _Outcome = Sequence[Any] | None
 
@@ -33,20 +34,21 @@ def run_fused(
 ) -> _Outcome:
     if is_compiling():
         return run_compiled(module, x, record)
-    trace, params = module._current_trace()
+    if _is_transformed():
+        return None
+    trace = module._current_trace()
     if trace.failure:
         module._warn_of_loop(trace.failure)
         return None
     if _has_mode() and (host := current_host()):
-        run = functools.partial(_run, module, trace, params, record, record_late)
+        run = functools.partial(_run, module, trace, record, record_late)
         return host.call_neuron(module, run, x)
-    return _run(module, trace, params, record, record_late, x, None)
+    return _run(module, trace, record, record_late, x, None)
 
 
 def _run(
     module: TracedModule,
     trace: Trace,
-    params: list[Tensor],
     record: tuple[str, ...],
     record_late: bool,
     x: Tensor,
@@ -56,14 +58,14 @@ def _run(
         x = as_real(x)
     states, memories = trace.states, module._memories
     numbers, tensors = tuple(map(memories.get, states)), [x]
-    are_memories = _ONLY_FLOATS.issuperset(map(type, numbers))
+    are_memories = ONLY_FLOATS.issuperset(map(type, numbers))
     if not are_memories:
         starts = starts_of(module, states, trace.read_states, x)
         numbers = tuple(start if isinstance(start, float) else None for start in starts)
         tensors += (start for start in starts if not isinstance(start, float))
         are_memories = memories.keys() >= set(states)
-    if params:
-        tensors += (beside(x, param) for param in params)
+    if params := trace.params:
+        tensors += (beside(x, lookup(module, path)) for path in params)
     call = Call(trace, numbers, tensors, norm)
     record_late = record_late and PLAIN_TYPES.issuperset(map(type, tensors))
     is_late = norm is not None and are_memories and _states_can_wait(x)
@@ -77,17 +79,17 @@ def _run(
 
     if record_late:
         call = call.with_own_parameters() if params or norm else call
-        replay = Replay(call, record, results[-1] if x.is_inference() else None)
+        is_checked = (x.is_cpu or x.is_inference()) and not is_late
+        replay = Replay(call, record, results[-1] if is_checked else None)
         results[1:1] = map(Late, [replay] * len(record), range(len(record)))
     if is_late:
         replay = Replay(call, ()) if record_late else StatesUntilBackward(call, results[0])
         results += map(Late, [replay] * len(states), range(len(states)))
     finals = zip(states, results[-len(states) :], strict=False)
-    if are_memories:
+    if are_memories and not trace.aside:
         memories.update(finals)
     else:
-        for name, final in finals:
-            setattr(module, name, final)
+        assign_states(module, dict(finals), trace.aside)
     return results[: -len(states)]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snncore.captured import is_plain
 from snncore.compat.methods.assumptions import ABSENT, Assumptions
 from snncore.compat.methods.idioms import LenientSymbol
 from snncore.host import Host
@@ -60,12 +61,18 @@ class StandIn:
         value, path = getattr(target, name, ABSENT), f"{owner}.{name}".lstrip(".")
         if isinstance(value, Tensor):
             return _symbol_for(value, path, reading)
+        if isinstance(value, (types.MethodType, *_IMMUTABLE)) and not is_plain(value):
+            reading.assumptions.has_own_object |= name in vars(target)
         if isinstance(value, types.MethodType):
             reading.assumptions.values[f"{path}.__func__"] = value.__func__
-            reading.assumptions.functions.add(value.__func__)
+            # `super()` reaches the other versions of a method without asking here.
+            versions = (vars(cls).get(name) for cls in type(target).__mro__)
+            reading.assumptions.functions.update((value.__func__, *filter(callable, versions)))
             return types.MethodType(value.__func__, self) if value.__self__ is target else value
         if value is ABSENT or isinstance(value, _IMMUTABLE):
             reading.assumptions.values[path] = value
+            if inspect.isfunction(value):
+                reading.assumptions.functions.add(value)
             if value is ABSENT:
                 raise AttributeError(f"{type(target).__name__} has no attribute {name!r}")
             return value
@@ -88,6 +95,7 @@ class StandIn:
             return substitute(self, *args, **kwargs)
         if isinstance(target, nn.Module):
             return self.forward(*args, **kwargs)
+        reading.assumptions.functions.add(type(target).__call__)
         return type(target).__call__(self, *args, **kwargs)
 
     def __bool__(self) -> bool:
@@ -109,7 +117,7 @@ def _symbol_for(tensor: Tensor, path: str, reading: Reading) -> Symbol:
 
 def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> None:
     for hooks in (getattr(module, name) for name in _HOOKS):
-        assumptions.hooks.append(hooks)
+        assumptions.hooks[id(hooks)] = hooks
         # `optimize` hooks every module for its example run, and can do without this one.
         if not all(isinstance(getattr(hook, "__self__", None), Host) for hook in hooks.values()):
             raise UntraceableError(f"a hook on self.{path} must see each time step.")

@@ -2,18 +2,21 @@
 
 import dataclasses
 import gc
+import pickle
+import random
+import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import enable_grad
+import torch
 
 from snncore.autograd import Route
 from snncore.compat.methods.assumptions import Assumptions
+from snncore.compat.methods.graphs import gradient_sources, lifted, value_sources
 from snncore.compat.methods.stand_in import Reading, StandIn
 from snncore.program import text
-from snncore.program.graph import Graph, Node, StepGraph
-from snncore.program.lower import multiplier_for
+from snncore.program.graph import Graph, StepGraph
 from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
 
@@ -31,7 +34,9 @@ class Trace:
     states: tuple[str, ...] = ()
     read_states: tuple[str, ...] = ()  # The others are only written, so their start is free.
     params: tuple[str, ...] = ()  # The paths of the tensors that it reads.
-    has_first_step: bool = False  # It read attributes only until its states were tensors.
+    # Each state that passes no gradient to the input, with the attributes that it passes one to.
+    aside: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    rehearsed_starts: set[Hashable] = dataclasses.field(default_factory=set)
     routes: dict[Hashable, Route] = dataclasses.field(default_factory=dict)
     _step: Any = None
     _programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
@@ -41,70 +46,76 @@ class Trace:
         key = (device_type, *record)
         if key not in self._programs:
             traces = tuple(self._step.next_states[self.states.index(name)] for name in record)
-            step, numbers = _lifted(dataclasses.replace(self._step, traces=traces), device_type)
+            step, numbers = lifted(dataclasses.replace(self._step, traces=traces), device_type)
             self._programs[key] = Program.load(text.dump(step)), numbers
         found: tuple[Program, tuple[float, ...]] = self._programs[key]
         return found
 
 
-@enable_grad()
 def fill(trace: Trace, module: "TracedModule") -> None:
     """It starts from the usual states, and goes again while the step assigns others."""
     states: tuple[str, ...] = ()
     trace.states = module._usual_states
     while trace.states != states:
         states = trace.states
-        recorder = _read(trace, module)
-        if recorder() is not None and (gc.collect(), recorder())[1] is not None:
-            raise UntraceableError("it keeps a value outside the module, such as in a list.")
-    read = trace._step.graph.inputs_of(trace._step.roots)
-    pairs = zip(states, trace._step.states, strict=True)
-    trace.read_states = tuple(name for name, symbol in pairs if symbol in read)
+        step, trace.params, trace.states = _read(trace, module, states)
+    trace._step = step
+    names = dict(zip(("x", *step.states, *step.params), ("", *states, *trace.params), strict=True))
+    trace.read_states = tuple(
+        names[s] for s in step.states if s in step.graph.inputs_of(step.roots)
+    )
+    for state, values, gradients in zip(
+        states, value_sources(step), gradient_sources(step), strict=True
+    ):
+        if "x" not in values:
+            raise UntraceableError(
+                f"self.{state} does not depend on the input, and so is no state."
+            )
+        if "x" not in gradients:
+            trace.aside += ((state, tuple(names[name] for name in sorted(gradients))),)
 
 
-def _read(trace: Trace, module: "TracedModule") -> weakref.ref[Graph]:
-    before, trace.assumptions = trace.assumptions, Assumptions()
-    reading = Reading(trace.states, trace.assumptions, module._substitute)
+def first_step(trace: Trace, module: "TracedModule", tensors: Collection[str]) -> Hashable:
+    """Traces it with only those states as tensors, since code often treats the others apart.
+
+    It returns what it found. Its numbers are there by their place, where the later steps have them.
+    """
+    step, params, assigned = _read(trace, module, tensors)
+    if extra := [name for name in (*params, *assigned) if name not in trace.params + trace.states]:
+        raise UntraceableError(f"it uses self.{extra[0]} only on its first step.")
+    step, numbers = lifted(step, "cpu")
+    later = trace.program("cpu", ())[1]
+    return text.dump(step), *(str(later.index(n)) if n in later else n for n in numbers)
+
+
+@torch.enable_grad()
+def _read(
+    trace: Trace, module: "TracedModule", symbolic: Collection[str]
+) -> tuple[StepGraph, tuple[str, ...], tuple[str, ...]]:
+    """The step, the paths of the tensors that it reads, and the names that it assigns."""
+    reading, generators = Reading(symbolic, trace.assumptions, module._substitute), _generators()
     try:
         output = type(module)._step(StandIn(module, reading), reading.x)  # type: ignore[arg-type]
     finally:
-        trace.params, trace.states = tuple(reading.tensors), tuple(reading.assigned)
-        trace.has_first_step |= trace.assumptions.include(before, unless=trace.states)
+        trace.assumptions.drop({*reading.assigned, *trace.states})
+    if _generators() != generators:
+        raise UntraceableError("it draws random numbers. Add the noise to its input instead.")
     for name, symbol in {"its input": reading.x, **reading.tensors}.items():
         if reading.graph.nodes[symbol.node].op != "input":
             raise UntraceableError(f"it changes {name} in place.")
     output, *next_states = map(reading.x.real, (output, *reading.assigned.values()))
-    graph = Graph(reading.graph.nodes)
-    trace._step = StepGraph(graph, len(trace.params), output, tuple(next_states), ())
-    return weakref.ref(reading.graph)
+    params, assigned = tuple(reading.tensors), tuple(reading.assigned)
+    step = StepGraph(Graph(reading.graph.nodes), len(params), output, tuple(next_states), ())
+    recorder = weakref.ref(reading.graph)
+    del reading, symbol
+    if recorder() is not None and (gc.collect(), recorder())[1] is not None:
+        raise UntraceableError("it keeps a value outside the module, such as in a list.")
+    return step, params, assigned
 
 
-def _lifted(step: StepGraph, device_type: str) -> tuple[StepGraph, tuple[float, ...]]:
-    """Makes parameters of its literals, so that a new time constant compiles no new kernel.
-
-    0 and 1 stay, since they show that an output is binary.
-    """
-    source, graph = step.graph, Graph()
-    numbers: dict[float, int] = {}
-    moved: dict[int, int] = {}
-
-    def number(value: float) -> int:
-        if value in (0, 1):
-            return graph.constant(value)
-        return graph.input(f"p{step.param_count + numbers.setdefault(value, len(numbers))}")
-
-    def place(node: int) -> int:
-        return moved[node] if (value := source.constant_value(node)) is None else number(value)
-
-    for position in source.cone(step.roots):
-        op, args, label = source.nodes[position]
-        divisor = source.constant_value(args[1]) if op == "div" else None
-        if (multiplier := multiplier_for(divisor, device_type)) is not None:
-            moved[position] = graph.apply("mul", place(args[0]), number(multiplier))
-        elif op != "const":
-            moved[position] = graph.intern(Node(op, tuple(map(place, args)), label))
-    output, states, traces = (
-        tuple(map(place, nodes)) for nodes in ([step.output], step.next_states, step.traces)
-    )
-    count = step.param_count + len(numbers)
-    return StepGraph(graph, count, output[0], states, traces), tuple(numbers)
+def _generators() -> tuple[object, ...]:
+    numpy = sys.modules.get("numpy")
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        of_torch = torch.get_rng_state().tolist()
+    of_numpy = numpy and pickle.dumps(numpy.random.get_state())
+    return random.getstate(), of_numpy, of_torch

@@ -1,6 +1,7 @@
 """`BaseNode`: charge, fire and reset, for one time step or a whole sequence."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from snncore import steps
 from snncore.checks import check_input
 from snncore.compat.methods.running import run_fused
 from snncore.compat.spikingjelly import surrogate
-from snncore.compat.spikingjelly._memory import MemoryModule
+from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
 from snncore.compat.spikingjelly._real_surrogates import equivalent_of
 from snncore.values import check_value
 
@@ -42,7 +43,8 @@ class BaseNode(MemoryModule):
     _substitute = staticmethod(equivalent_of)
     # A converted node may come from a version that has none of these.
     _step_mode, _backend, _store_v_seq = "s", "torch", False
-    _always_has_v_seq = False
+    _always_has_v_seq = cupy_fp32_inference = False
+    _starts_as_a_number = False  # As in 0.0.0.0.12, whose subclasses may look for a float `v`.
 
     def __init__(
         self,
@@ -95,7 +97,8 @@ class BaseNode(MemoryModule):
 
     def single_step_forward(self, x: Tensor) -> Tensor:
         """One time step in plain Python. This is what is traced."""
-        self.v_float_to_tensor(x)
+        if not self._starts_as_a_number:
+            self.v_float_to_tensor(x)
         self.neuronal_charge(x)
         spike = self.neuronal_fire()
         self.neuronal_reset(spike)
@@ -111,17 +114,29 @@ class BaseNode(MemoryModule):
             (self._memories if "v_seq" in self._memories else vars(self))["v_seq"] = traces[0]
         return spikes
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the spikes for one time step, or for `[T, ...]` if `step_mode` is "m"."""
         if self._step_mode == "m":
-            return self.multi_step_forward(x)
-        if not isinstance(x, Tensor):
+            return self.multi_step_forward(*args, **kwargs)
+        if len(args) != 1 or kwargs:  # A subclass's step may take more.
+            return self.single_step_forward(*args, **kwargs)
+        if not isinstance(x := args[0], Tensor):
             check_input(x)
         fused = run_fused(self, x.unsqueeze(0))
         return fused[0].squeeze(0) if fused else self.single_step_forward(x)
 
     def _step(self, x: Any) -> Any:
         return self.single_step_forward(x)
+
+    def _note_states(self, states: tuple[str, ...]) -> None:
+        has_own_reset = type(self).reset is not MemoryModule.reset or hasattr(self, "_theirs")
+        for name in () if has_own_reset else set(SETTINGS) & set(states) - self._memories.keys():
+            warnings.warn(
+                f"{type(self).__name__} assigns {name} in its step, and reset() keeps that as in "
+                f"0.0.0.0.14. To undo it as in 0.0.0.0.12, call set_reset_value({name!r}, value).",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _loop(self, x_seq: Tensor) -> list[Tensor]:
         if not isinstance(x_seq, Tensor) or not x_seq.dim() or not len(x_seq):

@@ -1,6 +1,7 @@
 """A module with named memories, which it carries from call to call until `reset()`."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -11,8 +12,8 @@ from snncore.compat.methods.module import TracedModule
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.spike import Surrogate
 
-_PICKLE_KEY, _PICKLE_VERSION = "_snncore_version", 1
-_SETTINGS = ("v_threshold", "v_reset")  # Memories in 0.0.0.0.12, but no running state.
+_PICKLE_KEY, _LOST_KEY, _PICKLE_VERSION = "_snncore_version", "_snncore_was_running", 1
+SETTINGS = ("v_threshold", "v_reset")  # Memories in 0.0.0.0.12, but no running state.
 
 
 class MemoryModule(TracedModule):
@@ -37,6 +38,8 @@ class MemoryModule(TracedModule):
     def set_reset_value(self, name: str, value: Any) -> None:
         """Set what `reset()` gives that memory."""
         self._memories_rv[name] = copy.deepcopy(value)
+        if name in SETTINGS and name in vars(self):
+            self._memories[name] = vars(self).pop(name)
 
     def reset(self) -> None:
         """Put every memory back to its reset value."""
@@ -89,26 +92,27 @@ class MemoryModule(TracedModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for values in (self._memories, self._memories_rv):
             values.update({k: fn(v) for k, v in values.items() if isinstance(v, Tensor)})
+            values.update({k: v.then(fn) for k, v in values.items() if isinstance(v, Late)})
         nn.Module._apply(self, fn, recurse)
         return self
-
-    def _replicate_for_data_parallel(self) -> Any:
-        replica = nn.Module._replicate_for_data_parallel(self)
-        vars(replica)["_memories"] = dict(self._memories)
-        return replica
 
     def __getstate__(self) -> dict[str, Any]:
         memories = dict(self._memories)
         for name, value in memories.items():
-            is_setting = name in _SETTINGS and getattr(value, "is_leaf", False)
+            is_setting = name in SETTINGS and getattr(value, "is_leaf", False)
             if isinstance(value, Tensor | Late) and not is_setting:
                 memories[name] = copy.deepcopy(self._memories_rv[name])
-        return super().__getstate__() | {"_memories": memories, _PICKLE_KEY: _PICKLE_VERSION}
+        has_lost_state = any(map(operator.is_not, memories.values(), self._memories.values()))
+        marks = {_PICKLE_KEY: _PICKLE_VERSION, _LOST_KEY: has_lost_state}
+        return super().__getstate__() | {"_memories": memories, **marks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        has_lost_state = state.pop(_LOST_KEY, False)
         if (version := state.pop(_PICKLE_KEY, 1)) > _PICKLE_VERSION:
             raise ValueError(
                 f"this neuron was saved in format {version}, and this snncore reads formats up to "
                 f"{_PICKLE_VERSION}. Upgrade snncore."
             )
         super().__setstate__(state)
+        if has_lost_state and type(self).reset.__module__.partition(".")[0] != "snncore":
+            self.reset()  # A subclass may have its own idea of rest.

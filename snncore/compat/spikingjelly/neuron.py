@@ -19,6 +19,7 @@ from snncore.compat.spikingjelly._base_node import (
     one_of,
     per_neuron,
 )
+from snncore.compat.spikingjelly._memory import SETTINGS
 from snncore.values import ABOVE_ONE, ANY, AT_LEAST_ONE, POSITIVE, check_value
 
 __all__ = [
@@ -208,6 +209,7 @@ class EIFNode(BaseNode):
         _assign(self, tau=tau, delta_T=delta_T, theta_rh=theta_rh, v_rest=v_rest)
 
     def neuronal_charge(self, x: Tensor) -> None:
+        self.v_float_to_tensor(x)
         drive = steps.exponential_drive(x, self.v, self.delta_T, self.theta_rh, self.v_rest)
         self.v = self.v + drive / self.tau
 
@@ -276,10 +278,10 @@ class IzhikevichNode(BaseNode):
 class _MultiStep(BaseNode):
     """A node of 0.0.0.0.12 that takes `[T, ...]`. To its base class it is still in the mode "s"."""
 
-    _always_has_v_seq = True
+    _always_has_v_seq = _starts_as_a_number = True
 
     def _add_memories(self) -> None:
-        for name in ("v_threshold", "v_reset"):
+        for name in SETTINGS:
             if not isinstance(value := getattr(self, name), nn.Parameter):
                 delattr(self, name)
                 self.register_memory(name, value)

@@ -1,0 +1,62 @@
+"""What is worked out from the graph of a module's step."""
+
+from collections.abc import Callable
+
+from snncore.program.autodiff import backpropagate
+from snncore.program.graph import Graph, Node, StepGraph
+from snncore.program.lower import multiplier_for
+
+
+def value_sources(step: StepGraph) -> list[set[str]]:
+    """For each state, the inputs that it comes from over any number of steps."""
+    return _over_time(step, lambda node: step.graph.inputs_of([node]))
+
+
+def gradient_sources(step: StepGraph) -> list[set[str]]:
+    """For each state, those of them that its gradient reaches."""
+
+    def reached(node: int) -> set[str]:
+        graph = Graph(step.graph.nodes)
+        nodes = (graph.nodes[n] for n in backpropagate(graph, [(node, graph.constant(1))]))
+        return {found.label for found in nodes if found.op == "input"}
+
+    return _over_time(step, reached)
+
+
+def _over_time(step: StepGraph, in_one_step: Callable[[int], set[str]]) -> list[set[str]]:
+    sources = dict(zip(step.states, map(in_one_step, step.next_states), strict=True))
+    for _ in step.states:
+        for found in sources.values():
+            found.update(*[sources[name] for name in found if name in sources])
+    return list(sources.values())
+
+
+def lifted(step: StepGraph, device_type: str) -> tuple[StepGraph, tuple[float, ...]]:
+    """Makes parameters of its literals, so that a new time constant compiles no new kernel.
+
+    0 and 1 stay, since they show that an output is binary.
+    """
+    source, graph = step.graph, Graph()
+    numbers: dict[float, int] = {}
+    moved: dict[int, int] = {}
+
+    def number(value: float) -> int:
+        if value in (0, 1):
+            return graph.constant(value)
+        return graph.input(f"p{step.param_count + numbers.setdefault(value, len(numbers))}")
+
+    def place(node: int) -> int:
+        return moved[node] if (value := source.constant_value(node)) is None else number(value)
+
+    for position in source.cone(step.roots):
+        op, args, label = source.nodes[position]
+        divisor = source.constant_value(args[1]) if op == "div" else None
+        if (multiplier := multiplier_for(divisor, device_type)) is not None:
+            moved[position] = graph.apply("mul", place(args[0]), number(multiplier))
+        elif op != "const":
+            moved[position] = graph.intern(Node(op, tuple(map(place, args)), label))
+    output, states, traces = (
+        tuple(map(place, nodes)) for nodes in ([step.output], step.next_states, step.traces)
+    )
+    count = step.param_count + len(numbers)
+    return StepGraph(graph, count, output[0], states, traces), tuple(numbers)

@@ -87,6 +87,11 @@ def scaled_step(self, x):
     return neuron.LIFNode.single_step_forward(self, 2 * x)
 
 
+def only_a_current(self, x):
+    self.i = 0.5 * self.i + x
+    return self.surrogate_function(self.i - 2 + self.v)
+
+
 class Detaching(surrogate.SurrogateFunctionBase):
     @staticmethod
     def spiking_function(x, alpha):
@@ -152,6 +157,9 @@ FUSED = {
     "a plain attribute": charging(remembering),
     "a moving threshold": node_with(neuron.MultiStepIFNode, neuronal_reset=rising_threshold),
     "a whole step": node_with(single_step_forward=scaled_step),
+    "no membrane": node_with(
+        setup=lambda self: self.register_memory("i", 0.0), single_step_forward=only_a_current
+    ),
     "a helper": node_with(neuronal_charge_decay_input_reset0=staticmethod(lambda x, v, _: v + x)),
     "a method of the instance": node_with(setup=with_a_method),
     "other spellings": charging(

@@ -23,6 +23,8 @@ from snncore.program.symbol import UntraceableError
 if TYPE_CHECKING:
     from snncore.compat.methods.module import TracedModule
 
+_ATTEMPTS = 4
+
 
 @dataclasses.dataclass(eq=False)
 class Trace:
@@ -54,11 +56,14 @@ class Trace:
 
 def fill(trace: Trace, module: "TracedModule") -> None:
     """It starts from the usual states, and goes again while the step assigns others."""
-    states: tuple[str, ...] = ()
     trace.states = module._usual_states
-    while trace.states != states:
+    for _ in range(_ATTEMPTS):
         states = trace.states
         step, trace.params, trace.states = _read(trace, module, states)
+        if trace.states == states:
+            break
+    if trace.states != states or not states:
+        raise UntraceableError("it does not assign the same states on each step.")
     trace._step = step
     names = dict(zip(("x", *step.states, *step.params), ("", *states, *trace.params), strict=True))
     trace.read_states = tuple(
@@ -97,14 +102,19 @@ def _read(
     try:
         output = type(module)._step(StandIn(module, reading), reading.x)  # type: ignore[arg-type]
     finally:
-        trace.assumptions.drop({*reading.assigned, *trace.states})
+        trace.assumptions.drop(reading.assigned.keys() - set(symbolic))
     if _generators() != generators:
         raise UntraceableError("it draws random numbers. Add the noise to its input instead.")
     for name, symbol in {"its input": reading.x, **reading.tensors}.items():
         if reading.graph.nodes[symbol.node].op != "input":
             raise UntraceableError(f"it changes {name} in place.")
-    output, *next_states = map(reading.x.real, (output, *reading.assigned.values()))
-    params, assigned = tuple(reading.tensors), tuple(reading.assigned)
+    output, *values = map(reading.x.real, (output, *reading.assigned.values()))
+    changed = {
+        name: node
+        for index, (name, node) in enumerate(zip(reading.assigned, values, strict=True))
+        if reading.graph.nodes[node].label != f"s{index}"
+    }
+    params, assigned, next_states = tuple(reading.tensors), tuple(changed), changed.values()
     step = StepGraph(Graph(reading.graph.nodes), len(params), output, tuple(next_states), ())
     recorder = weakref.ref(reading.graph)
     del reading, symbol

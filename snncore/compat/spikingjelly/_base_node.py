@@ -116,7 +116,7 @@ class BaseNode(MemoryModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the spikes for one time step, or for `[T, ...]` if `step_mode` is "m"."""
-        if self._step_mode == "m":
+        if self.step_mode == "m" and not self._always_has_v_seq:
             return self.multi_step_forward(*args, **kwargs)
         if len(args) != 1 or kwargs:  # A subclass's step may take more.
             return self.single_step_forward(*args, **kwargs)

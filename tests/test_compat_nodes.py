@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import config as dynamo_config
 
 import snncore
 from real_peers import assert_same, currents, with_gradients
@@ -279,9 +280,9 @@ def test_it_compiles_whole_and_follows_assignments(device):
     assert all("snncore.scan_forward" in graph for graph in graphs)
 
 
-def test_compiled_code_that_several_nodes_share_serves_each(monkeypatch):
+@dynamo_config.patch(recompile_limit=32)
+def test_compiled_code_that_several_nodes_share_serves_each():
     torch.compiler.reset()
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 32)
     call, x = torch.compile(lambda node, x: node(x), backend="eager"), currents(4, 30)
     surrogates = (surrogate.Sigmoid(2.0), surrogate.ATan(2.0), snncore.surrogate.Erf(2.0))
     nodes = [neuron.MultiStepLIFNode(surrogate_function=s) for s in surrogates]

@@ -279,16 +279,10 @@ class Neuron(SpikingLayer):
             super().__setattr__(name, value)
         elif (name in vars(self) or hasattr(type(self), name)) and not isinstance(value, Tensor):
             object.__setattr__(self, name, value)  # Such as `training`, beside a namesake.
+        elif isinstance(value, Tensor) and parameters.is_assigned_by_torch():
+            parameters.swap(self, name, value)
         else:
-            parameters.assign(self, name, value, checked="_loading" not in vars(self))
-
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        # With assign=True torch assigns each tensor, and training may have moved one past a limit.
-        vars(self)["_loading"] = True
-        try:
-            super()._load_from_state_dict(*arguments)
-        finally:
-            del vars(self)["_loading"]
+            parameters.assign(self, name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def follow(value: Any) -> Any:

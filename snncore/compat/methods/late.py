@@ -97,7 +97,7 @@ class StatesUntilBackward(Replay):
 
     def before_backward(self, route: Route) -> None:
         if self._call and torch._C._autograd._get_current_graph_task_keep_graph():
-            self.results()
+            self._keep(self._run())
         elif self._call:
             self._keep(route.final_states(self._call.inputs))
             self._is_spent = True

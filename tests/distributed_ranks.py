@@ -1,0 +1,136 @@
+"""What each process of test_distributed.py runs. It takes the name of a backend of torch's."""
+
+import copy
+import os
+import subprocess
+import sys
+
+import torch
+from torch import distributed, nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+
+import snncore
+from snncore.compat.spikingjelly import neuron
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+BATCH, STEPS = 6, 3
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, neuron):
+        super().__init__()
+        self.conv, self.norm, self.neuron = nn.Conv2d(inputs, 4, 1), nn.BatchNorm2d(4), neuron
+        nn.init.uniform_(self.norm.weight, 2, 4)
+        nn.init.uniform_(self.norm.bias, 0.5, 1.5)
+
+    def forward(self, x):
+        return self.neuron(self.norm(self.conv(x.flatten(0, 1))).unflatten(0, x.shape[:2]))
+
+
+class Network(nn.Module):
+    """It takes the batch first, which is where `DataParallel` cuts."""
+
+    def __init__(self):
+        super().__init__()
+        tau = nn.Parameter(torch.linspace(1.5, 3, 4).view(4, 1, 1))
+        node = neuron.MultiStepLIFNode(v_threshold=0.5)
+        node.tau = nn.Parameter(torch.full((1,), 2.0))
+        neurons = [snncore.PLIF(), snncore.LIF(tau, v_threshold=0.5), node]
+        tau.data[0] = 0.9  # Training may take it past its limit, and a wrapper must not mind.
+        self.blocks = nn.Sequential(*map(Block, (2, 4, 4), neurons))
+        self.head = nn.Linear(4, 2)
+
+    def forward(self, images):
+        snncore.reset(self)
+        return self.head(self.blocks(images.expand(STEPS, *images.shape)).mean((0, 3, 4)))
+
+
+def make():
+    torch.manual_seed(0)
+    model = Network().to(DEVICE, torch.float64).eval()
+    return model, torch.randn(BATCH, 2, 3, 3, dtype=torch.float64).to(DEVICE)
+
+
+def train(model, images, gradients=lambda model: [p.grad for p in model.parameters()]):
+    """The gradients of two steps, since a wrapper settles in its first."""
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.5), []
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(images).square().mean().backward()
+        seen += copy.deepcopy(gradients(model))
+        optimizer.step()
+    return seen
+
+
+def assert_same(gradients, expected):
+    assert all(gradient.any() for gradient in expected)
+    torch.testing.assert_close(gradients, expected, rtol=1e-9, atol=1e-12)
+
+
+def with_ddp(model, images):
+    return train(nn.parallel.DistributedDataParallel(model), images)
+
+
+def with_fully_shard(model, images):
+    mesh = init_device_mesh(DEVICE.type, (distributed.get_world_size(),))
+    for part in (*model.blocks, model):
+        fsdp.fully_shard(part, mesh=mesh)
+    return train(model, images, lambda model: [p.grad.full_tensor() for p in model.parameters()])
+
+
+def with_the_older_fsdp(model, images):
+    def gradients(model):
+        with fsdp.FullyShardedDataParallel.summon_full_params(model, with_grads=True):
+            return [parameter.grad.clone() for parameter in model.parameters()]
+
+    policy = fsdp.wrap.ModuleWrapPolicy([Block])
+    options = {"device_id": DEVICE, "use_orig_params": True, "auto_wrap_policy": policy}
+    return train(fsdp.FullyShardedDataParallel(model, **options), images, gradients)
+
+
+def torchrun(processes, script, *arguments):
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    variables = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
+    result = subprocess.run(
+        [*command, *loopback, script, *arguments],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert result.returncode == 0, result.stderr[-6000:]
+    return result.stdout
+
+
+def main(process_backend):
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(DEVICE)
+    distributed.init_process_group(process_backend)
+    share = slice(distributed.get_rank(), None, distributed.get_world_size())
+    expected = train(*make())
+    wrappers = [with_ddp]
+    if process_backend == "nccl" or DEVICE.type == "cpu":  # gloo cannot shard on a GPU.
+        wrappers += [with_fully_shard, with_the_older_fsdp]
+    for wrapped in wrappers:
+        for is_optimized in (False, True):
+            model, images = make()
+            if is_optimized:
+                assert len(vars(snncore.optimize(model, images))["_snncore_plan"]["norms"]) == 3
+            assert_same(wrapped(model, images[share]), expected)
+            print("same:", wrapped.__name__)
+    if DEVICE.type == "cuda":
+        (plain, images), (model, _) = make(), make()
+        for network in (plain, model):
+            for block in network.blocks:
+                block.conv.bias = None  # With the batch's own mean, its gradient is only noise.
+        model = snncore.optimize(nn.SyncBatchNorm.convert_sync_batchnorm(model.train()), images)
+        assert_same(with_ddp(model, images[share]), train(plain.train(), images))
+        print("same: SyncBatchNorm")
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -66,6 +66,8 @@ def print_tables(figures: Figures) -> None:
     _table("Peak memory in inference, MiB", w.INFERENCE, memory)
     _table("Sweep, us", w.SWEEP, compared)
     _table("Other neurons and layouts, us", [*w.LEARNED, *w.LAYOUTS, w.STEPS], ours)
+    _table("Ten times the size, us", [w.USUAL, *w.TENFOLD], ours)
+    _table("Ten times the size, peak MiB", [w.USUAL, *w.TENFOLD], memory)
     _table("Backends in training, us", [*main, w.SMALL, *w.LEARNED], backends)
     _table("Backends in inference, us", w.INFERENCE, backends)
     _table("Precision", [w.TRAINING[1], w.INFERENCE[1], *w.PRECISIONS], formats)

@@ -1,5 +1,6 @@
 """What the GPU figures should be."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -41,6 +42,10 @@ def targets(figures: Figures) -> Iterator[Target]:
         elements = math.prod(case.shape)
         extra = figures.get(AUTO, case, "kept_bytes") / elements - 4
         yield Target(f"{case}, bytes kept for each neuron-step beside the input", extra, 0.3)
+
+    for case, field in itertools.product(workloads.TENFOLD, ("us", "peak_bytes")):
+        ratio = figures.get(AUTO, case, field) / figures.get(AUTO, workloads.USUAL, field)
+        yield Target(f"{case}, {field} over a tenth of the size", ratio, 11)
 
     small = workloads.SMALL
     yield Target(f"{small}, over a ReLU", figures.get(AUTO, small) / figures.get(RELU, small), 2)

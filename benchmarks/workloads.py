@@ -36,6 +36,9 @@ SWEEP = [
     for power in range(1, 8)
 ]
 
+USUAL = TRAINING[1]
+TENFOLD = [Case("LIF", (160, 1 << 22)), Case("LIF", (16, 10 << 22))]
+
 # Every argument of each neuron's own, at its default.
 _CONSTANTS = {
     "PLIF": ["w"],
@@ -71,7 +74,7 @@ PRECISIONS = [
 
 COMPARED = list(dict.fromkeys([*TRAINING, *INFERENCE, LONG, SMALL, *SHARED, *SWEEP]))
 ON_EACH_BACKEND = [*TRAINING, *INFERENCE, LONG, SMALL, *LEARNED]
-ALL = list(dict.fromkeys([*COMPARED, *LEARNED, STEPS, *LAYOUTS, *PRECISIONS]))
+ALL = list(dict.fromkeys([*COMPARED, *LEARNED, STEPS, *TENFOLD, *LAYOUTS, *PRECISIONS]))
 
 
 def shape_name(shape: tuple[int, ...]) -> str:

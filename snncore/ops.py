@@ -59,6 +59,9 @@ def _forward(
     x, *operands = tensors
     check_input(x)
     call = _call(text, backend, kinds, numbers, x.dtype)
+    expected = "n" * len(numbers) + "t" * len(operands)
+    if "".join(sorted(kinds)) != expected or len(kinds) != len(call.program.step.operands):
+        raise ValueError("the op's call does not fit its program text. Export the model again.")
     for name, operand in zip(call.names("t"), operands, strict=True):
         check_operand(name, operand, x)
     results, checkpoints, kept = run_forward(

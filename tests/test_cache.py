@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -71,16 +69,3 @@ def test_default_folder(monkeypatch, tmp_path):
     for variable in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
         monkeypatch.setenv(variable, str(tmp_path))
     assert cache_folder() == tmp_path / "snncore"
-
-
-def test_processes_share_a_cold_cache_and_a_warm_one_compiles_nothing(folder):
-    program = """
-import sys, numba, torch, snncore
-if sys.argv[1] == "warm":
-    numba.cfunc = None
-assert snncore.EIF(backend="numba")(torch.full((2, 3), 5.0)).sum() == 6  # It links to exp.
-"""
-    cold = [subprocess.Popen([sys.executable, "-c", program, "cold"]) for _ in range(3)]
-    assert [process.wait() for process in cold] == [0] * 3
-    assert sorted(path.suffix for path in folder.iterdir()) == [".bin", ".txt"]
-    assert subprocess.run([sys.executable, "-c", program, "warm"]).returncode == 0

@@ -1,37 +1,115 @@
-"""Random step functions against autograd."""
+"""Random step functions, from every operation that a step may use, against autograd."""
 
+import inspect
+
+import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
+import snncore
+from snncore.program import symbol
 from snncore.testing.oracle import around, assert_matches, uniform
 
-SMOOTH = [
-    lambda a, b: a + b,
-    lambda a, b: a - 0.3 * b,
-    lambda a, b: a * torch.tanh(b),
-    lambda a, b: a / (1 + b * b),
-    lambda a, b: a.detach() * b.sigmoid(),
-    lambda a, b: torch.maximum(a, b),
-    lambda a, b: a.sin() + b.clamp(-0.5, 0.5),
-]
-INDEX = st.integers(0, 30)
+# Each is finite, with a finite slope, for any finite arguments.
+EXACT = {
+    "+": lambda a, b: a + b,
+    "-": lambda a, b: a - 0.3 * b,
+    "*": lambda a, b: -a * b / (1 + a * a),
+    "/": lambda a, b: a / 1.7 + 0.4 / (1 + b * b),
+    "detach": lambda a, b: 0.5 * a.detach() + b,
+    "where": lambda a, b: torch.where(a > b, a, 0.3 - b),
+    "comparisons": lambda a, b: (a <= 0.4) * b + (a >= b).to(a) - (b < 0.1).to(b),
+    "logic": lambda a, b: ((a == b) | (a > 0.2) & ~(b != 0)).to(a) + b,
+    "clamp": lambda a, b: a.clamp(-0.5, 0.6) + a.clamp(max=b),
+    "minimum": torch.minimum,
+    "maximum": torch.maximum,
+    "abs": lambda a, b: (a - 0.3).abs() - b,
+    "sign": lambda a, b: a.sign() * b,
+    "relu": lambda a, b: torch.relu(a - 0.2) - b,
+    "floor": lambda a, b: torch.floor(1.3 * a + 0.17) + b,
+    "round": lambda a, b: torch.round(1.3 * a + 0.17) - b,
+    "spike": lambda a, b: snncore.surrogate.PiecewiseQuadratic(0.7)(a - 0.4) * b,
+}
+ROUNDED = {
+    "**": lambda a, b: (1 + a * a) ** (b / (2 + 2 * b * b)) + (1 + b**2) ** -1.5,
+    "exp": lambda a, b: torch.exp(-a * a) + b,
+    "log": lambda a, b: torch.log(1.5 + a * a) - b,
+    "sqrt": lambda a, b: torch.sqrt(0.5 + a * a) - b,
+    "tanh": lambda a, b: a * torch.tanh(b),
+    "sigmoid": lambda a, b: a * b.sigmoid(),
+    "softplus": lambda a, b: functional.softplus(a) - b,
+    "erf": lambda a, b: a.erf() + b,
+    "sin": lambda a, b: a.sin() * b,
+    "cos": lambda a, b: a.cos() - b,
+    "smooth spike": lambda a, b: snncore.surrogate.Sigmoid(2.0)(a - 0.4) + b,
+}
+OPERATIONS = EXACT | ROUNDED
+STEP_SHAPE = (2, 3, 5)
+# None is a plain number.
+SHAPES = st.sampled_from([None, (), (1,), (5,), (3, 1), (2, 1, 5), STEP_SHAPE])
+INDEX = st.integers(0, 40)
 
 
-@settings(max_examples=15)
-@given(
-    recipe=st.lists(st.tuples(st.sampled_from(SMOOTH), INDEX, INDEX), min_size=3, max_size=8),
-    steps=st.sampled_from([1, 2, 3, 4, 17]),
-)
-def test_generated_steps(backend, device, recipe, steps):
-    def step(x, v, w, *, p, q):
-        values = [x, v, w, p, q]
-        for combine, left, right in recipe:
-            values.append(combine(values[left % len(values)], values[right % len(values)]))
-        return values[-1] + x, values[-2].tanh(), values[-3].tanh()
+def recipes(operations):
+    return st.lists(
+        st.tuples(st.sampled_from(list(operations)), INDEX, INDEX), min_size=4, max_size=12
+    )
+
+
+def step_from(recipe, state_count, param_count):
+    def step(x, *states, **params):
+        values = [x, *states, *params.values()]
+        # Every input reaches the output directly, so that no gradient is rounding noise alone.
+        direct = sum(values[1:], x)
+        for name, left, right in recipe:
+            values.append(OPERATIONS[name](values[left % len(values)], values[right % len(values)]))
+        mixed = sum(values[-len(recipe) :]) / (4 * len(recipe))
+        bounded = [0.2 * (value + x) / (1 + (value + x).abs()) for value in values[-state_count:]]
+        return direct + mixed, *bounded, {"h": values[-1] + x}
+
+    named = inspect.Parameter
+    arguments = [named(n, named.POSITIONAL_OR_KEYWORD) for n in ("x", *"uvw"[:state_count])]
+    arguments += [named(name, named.KEYWORD_ONLY) for name in "pqr"[:param_count]]
+    step.__signature__ = inspect.Signature(arguments)
+    return step
+
+
+def check(recipe, starts, shapes, steps, record, like):
+    def operands(names, shapes):
+        pairs = zip(names, shapes, strict=False)
+        return {
+            name: 0.3 if shape is None else around(0.7, *shape, **like) for name, shape in pairs
+        }
 
     torch.manual_seed(0)
-    like = {"device": device, "dtype": torch.float64}
-    params = {"p": around(0.7, 3, **like), "q": around(-0.4, 2, 1, **like)}
-    state = {"v": uniform(2, 3, **like), "w": 0.1}
-    assert_matches(step, uniform(steps, 2, 3, **like), params, state, exact=False)
+    step, x = step_from(recipe, len(starts), len(shapes)), uniform(steps, *STEP_SHAPE, **like)
+    exact = all(name in EXACT for name, *_ in recipe)
+    assert_matches(step, x, operands("pqr", shapes), operands("uvw", starts), record, exact=exact)
+
+
+def test_every_operation_can_be_drawn():
+    assert set(symbol._FUNCTIONS) <= set(OPERATIONS)
+
+
+# A last bit of `exp` may move a branch in float32, so there it keeps to the exact operations.
+@pytest.mark.parametrize(
+    "shard", [0, 1, *(pytest.param(shard, marks=pytest.mark.long) for shard in range(2, 48))]
+)
+def test_generated_steps(backend, device, shard):
+    dtype, operations = (torch.float32, EXACT) if shard % 2 else (torch.float64, OPERATIONS)
+
+    @seed(shard)
+    @settings(max_examples=6 if shard < 2 else 12)
+    @given(
+        recipe=recipes(operations),
+        starts=st.lists(SHAPES, min_size=1, max_size=3),
+        shapes=st.lists(SHAPES, min_size=1, max_size=3),
+        steps=st.sampled_from([2, 1, 3, 4, 17]),
+        record=st.sampled_from([(), ("h",), ("u", "h")]),
+    )
+    def holds(recipe, starts, shapes, steps, record):
+        check(recipe, starts, shapes, steps, record, {"device": device, "dtype": dtype})
+
+    holds()

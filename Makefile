@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLD_PEERS := 0.0.0.0.12 0.0.0.0.14
 METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.txt)
 
-.PHONY: demo test test-gpu bench bench-networks bench-compat bench-cpu gpu-site
+.PHONY: demo test dist test-installs test-gpu bench bench-networks bench-compat bench-cpu gpu-site
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/spoken_digits.py
@@ -15,8 +15,20 @@ test: .venv/test.installed $(OLD_PEERS:%=build/spikingjelly-%)
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 16
 
+dist: .venv/dist.installed
+	rm -rf dist
+	$(foreach folder,. $(wildcard plugins/*),$(BIN)/python -m build -o dist $(folder) &&) true
+
+test-installs: dist
+	$(PYTHON) tests/installs.py
+
 bench-cpu: .venv/demo.installed
 	$(BIN)/python benchmarks/lif_cpu.py
+
+.venv/dist.installed:
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install build
+	touch $@
 
 .venv/%.installed: $(METADATA)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

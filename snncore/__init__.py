@@ -28,7 +28,7 @@ from snncore.precision import Precision
 from snncore.spike import Surrogate
 from snncore.timing import time_ms
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "EIF",
     "IF",

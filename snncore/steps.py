@@ -15,10 +15,12 @@ def _for_reset(s: Tensor, detach_reset: bool) -> Tensor:
 
 
 def hard_reset(h: Tensor, s: Tensor, v_reset: Any) -> Any:
+    """The membrane, set to `v_reset` where it fired."""
     return s * v_reset + (1 - s) * h
 
 
 def soft_reset(h: Tensor, s: Tensor, v_threshold: Any) -> Any:
+    """The membrane, less the threshold where it fired."""
     return h - s * v_threshold
 
 

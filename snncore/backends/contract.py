@@ -97,6 +97,7 @@ class Job:
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
+        """What `Kernel.run` is called with, in order."""
         return (*self.constants, *self.reads, *self.checkpoints, *self.writes, *self.results)
 
     @property

@@ -12,6 +12,8 @@ import torch
 
 @dataclass(frozen=True)
 class Task:
+    """A piece of work beside the neurons, with its sizes."""
+
     operation: ClassVar[str]  # A backend lists it in `operations` to be given such tasks.
     device: torch.device
 
@@ -23,6 +25,7 @@ class Packing(Task):
     one: int
 
     def words(self, spikes: torch.Tensor) -> torch.Tensor:
+        """The memory of the spikes, as integers."""
         return spikes.detach().as_strided((self.count,), (1,)).view(self.word)
 
 

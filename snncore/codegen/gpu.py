@@ -6,6 +6,7 @@ import torch
 
 
 def gpu_problems() -> list[str]:
+    """For `Backend.problems`: why torch cannot use a GPU here, if it cannot."""
     if torch.cuda.is_available():
         return []
     return [f"torch {torch.__version__} sees no GPU: it needs a CUDA build of torch and a driver"]

@@ -43,6 +43,7 @@ class GpuWriter(KernelWriter):
 
     @staticmethod
     def parameter(argument: Argument) -> str:
+        """A chunk that is loaded ahead comes from the same argument."""
         return KernelWriter.parameter(argument).replace(_AHEAD, "")
 
     def open_chunk(self) -> None:

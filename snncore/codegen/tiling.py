@@ -24,6 +24,8 @@ _LONG = {
 
 
 class Tiling(NamedTuple):
+    """The shape of a GPU kernel's loops and of its launch."""
+
     unroll: int  # Time steps in a chunk.
     looped: bool  # There may be several chunks.
     ragged: bool  # Steps of the last chunk may lie past the end.
@@ -32,13 +34,16 @@ class Tiling(NamedTuple):
 
     @property
     def block(self) -> int:
+        """Neurons in one block."""
         return self.lanes * self.threads
 
     def blocks(self, job: Job) -> int:
+        """Blocks in the job's launch."""
         return -(-(job.period or job.neurons) // self.block)
 
 
 def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:
+    """The tiling for a job, with at most `max_lanes` neurons in a thread."""
     # Powers of two only, so that a sweep over T compiles at most ten kernels.
     unroll = min(CHUNK, 1 << (job.steps - 1).bit_length())
     registers = _registers(job, unroll)

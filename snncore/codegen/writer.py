@@ -92,12 +92,15 @@ class KernelWriter(abc.ABC):
         self.store(result, "n")
 
     def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
+        """The header of a loop over `range(count)`."""
         return f"for {variable} in range({f'{count} - 1, -1, -1' if reverse else count}):"
 
     def branch(self, condition: str) -> str:
+        """The header of a branch."""
         return f"if {condition}:"
 
     def define(self, name: str, integer: str) -> str:
+        """The line that makes an integer variable."""
         return f"{name} = {integer}"
 
     @property
@@ -107,10 +110,12 @@ class KernelWriter(abc.ABC):
 
     @staticmethod
     def parameter(argument: Argument) -> str:
+        """The kernel's name for that argument."""
         return f"{argument.name}_{'value' if isinstance(argument, Number) else 'ptr'}"
 
     @property
     def parameters(self) -> tuple[str, ...]:
+        """The names of all that the kernel takes, in order."""
         return (*map(self.parameter, self.job.arguments), *self.sizes)
 
     def size(self, name: str, value: int) -> str:
@@ -119,6 +124,7 @@ class KernelWriter(abc.ABC):
         return name
 
     def emit(self, *lines: str) -> None:
+        """Add lines at the current depth."""
         self._lines += ["    " * self._depth + line for line in lines]
 
     @contextlib.contextmanager
@@ -137,11 +143,13 @@ class KernelWriter(abc.ABC):
         self.emit(*filter(None, [self.closer]))
 
     def write(self) -> Source:
+        """The whole kernel."""
         self.write_body()
         text = self.frame("\n".join(self._lines))
         return Source(text, self.name, self.parameters, tuple(self.sizes.values()), self.wide)
 
     def write_body(self) -> None:
+        """Emit all that goes inside the frame."""
         self.begin()
         self._write_group(self.job.constants, self.job.results)
 

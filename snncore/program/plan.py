@@ -34,6 +34,7 @@ class Statement(NamedTuple):
 
     @property
     def is_boolean(self) -> bool:
+        """Whether its target is a truth value."""
         return KERNEL_OPS.get(self.op, "r").endswith("b")
 
 
@@ -62,6 +63,7 @@ class Plan:
 
     @property
     def statements(self) -> Block:
+        """Those of all five blocks."""
         return self.setup + self.start + self.replay + self.step + self.finish
 
 

@@ -17,6 +17,8 @@ class Declined(SnnError):
 
 @dataclass(frozen=True)
 class Case:
+    """One comparison of a backend with autograd on the step."""
+
     name: str
     _check: Callable[[torch.device], None] = field(repr=False)
 

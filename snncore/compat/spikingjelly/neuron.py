@@ -34,7 +34,7 @@ __all__ = [
     "MultiStepParametricLIFNode",
     "ParametricLIFNode",
     "QIFNode",
-    "surrogate",
+    "surrogate",  # Code reaches it as `neuron.surrogate`.
 ]
 BaseNode.__module__ = __name__
 _LIMITS = {"tau": AT_LEAST_ONE, "tau_w": POSITIVE, "delta_T": POSITIVE}
@@ -112,18 +112,22 @@ class LIFNode(BaseNode):
     # Subclasses written for 0.0.0.0.14 call and override these four.
     @staticmethod
     def neuronal_charge_decay_input(x: Tensor, v: Tensor, v_reset: Any, tau: Any) -> Any:
+        """The charged membrane, with `decay_input`."""
         return steps.leak(x, v, lambda change: change / tau, v_reset, decay_input=True)
 
     @staticmethod
     def neuronal_charge_no_decay_input(x: Tensor, v: Tensor, v_reset: Any, tau: Any) -> Any:
+        """The charged membrane, without it."""
         return steps.leak(x, v, lambda change: change / tau, v_reset, decay_input=False)
 
     @staticmethod
     def neuronal_charge_decay_input_reset0(x: Tensor, v: Tensor, tau: Any) -> Any:
+        """With `decay_input`, for a rest of 0."""
         return LIFNode.neuronal_charge_decay_input(x, v, None, tau)
 
     @staticmethod
     def neuronal_charge_no_decay_input_reset0(x: Tensor, v: Tensor, tau: Any) -> Any:
+        """Without it, for a rest of 0."""
         return LIFNode.neuronal_charge_no_decay_input(x, v, None, tau)
 
 

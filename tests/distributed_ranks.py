@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+import tempfile
 
 import torch
 from torch import distributed, nn
@@ -94,15 +95,18 @@ def torchrun(processes, script, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     interface = "lo0" if sys.platform == "darwin" else "lo"
     variables = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
-    result = subprocess.run(
-        [*command, *loopback, script, *arguments],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert result.returncode == 0, result.stderr[-6000:]
-    return result.stdout
+    # A file, since a pipe would stay open for as long as any stuck rank lived.
+    with tempfile.TemporaryFile("w+") as output:
+        streams = {"stdout": output, "stderr": output, "env": os.environ | variables}
+        with subprocess.Popen([*command, *loopback, script, *arguments], **streams) as launcher:
+            try:
+                launcher.wait(timeout=240)
+            finally:
+                launcher.terminate()  # It then ends its ranks.
+        output.seek(0)
+        printed = output.read()
+    assert launcher.returncode == 0, printed[-6000:]
+    return printed
 
 
 def main(process_backend):

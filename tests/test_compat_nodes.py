@@ -286,7 +286,7 @@ def test_compiled_code_that_several_nodes_share_serves_each():
     call, x = torch.compile(lambda node, x: node(x), backend="eager"), currents(4, 30)
     surrogates = (surrogate.Sigmoid(2.0), surrogate.ATan(2.0), snncore.surrogate.Erf(2.0))
     nodes = [neuron.MultiStepLIFNode(surrogate_function=s) for s in surrogates]
-    nodes += [neuron.MultiStepLIFNode(surrogate_function=f) for f in (torch.tanh, torch.sigmoid)]
+    nodes += [neuron.MultiStepLIFNode(surrogate_function=f) for f in (torch.relu, torch.abs)]
     for node in (*nodes, neuron.MultiStepIFNode(), neuron.IFNode(2.0), neuron.IFNode()):
         compiled = with_gradients([call(node, x)], [x])
         node.reset()

@@ -1,6 +1,5 @@
 """Faults that users of such libraries have met, where no other file's subject covers them."""
 
-import contextlib
 import gc
 import weakref
 
@@ -124,40 +123,42 @@ def test_each_launch_makes_its_device_current_and_then_leaves_it(
     kernel_backend, device, monkeypatch
 ):
     """One GPU must do, so torch is made to report that another is current."""
-    current, entered = [1], []
+    current, entered = [0], []
 
-    @contextlib.contextmanager
-    def switch(to):
-        current.append(getattr(to, "index", to))
-        entered.append(current[-1])
-        yield
-        current.pop()
+    class Switch(torch.cuda.device):
+        def __enter__(self):
+            current.append(self.idx)
+            entered.append(self.idx)
+
+        def __exit__(self, *error):
+            current.pop()
+
+    torch.manual_seed(0)
+    layer = snncore.NormNeuron(nn.BatchNorm1d(13), snncore.LIF()).to(device)
+    x = uniform(5, 11, 13, device=device)
 
     def work():
-        torch.manual_seed(0)
-        layer = snncore.NormNeuron(nn.BatchNorm1d(13), snncore.LIF()).to(device)
-        x, counts = uniform(5, 11, 13, device=device), []
-        for stage in (lambda: layer(x), lambda: torch.autograd.grad(results[0].sum(), x)[0]):
+        results = []
+        for stage in (
+            lambda: layer(x),
+            lambda: torch.autograd.grad(results[0].sum(), x)[0],
+            lambda: snncore.unpack(snncore.pack(results[0].detach())),
+        ):
+            entered.clear()
             results.append(stage())
-            counts.append(len(entered))
-        results.append(snncore.unpack(snncore.pack(results[0].detach())))
-        return [*counts, len(entered)]
+            yield results[-1], set(entered)
 
-    results = []
-    with monkeypatch.context() as patched:
-        patched.setattr(torch._C, "_cuda_getDevice", lambda: current[-1] if switching else 0)
-        patched.setattr(torch.cuda, "device", switch)
-        switching = False
-        work()  # Libraries ask for the current device as they compile.
-        expected, results, switching = results, [], True
-        entered.clear()
-        try:
-            forward, backward, packing = work()
-        finally:
-            switching = False  # The launches keep these two functions.
-    assert 0 < forward < backward < packing
-    assert (set(entered), current) == ({0}, [1])
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    # A launch keeps the two functions that it was built with, so these shapes are this test's own.
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1])
+    monkeypatch.setattr(torch.cuda, "device", Switch)
+    expected = [result for result, _ in work()]
+    current[0] = 1
+    try:
+        results, switches = zip(*work(), strict=True)
+        assert (switches, current) == (({0}, {0}, {0}), [1])
+    finally:
+        current[0] = 0
+    torch.testing.assert_close(list(results), expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 import snncore
 from saved_tensors import saved_by
 from snncore import measuring, registry
+from snncore.backends.reference import ReferenceBackend
 from snncore.compat.spikingjelly import neuron
 from snncore.testing.oracle import assert_close, loop, uniform
 
@@ -61,6 +63,34 @@ def test_threads_call_and_compile_at_once_while_the_collector_runs(backend, devi
 
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(work, range(THREADS)))
+
+
+def test_threads_enter_a_plugin_one_at_a_time(add_backend):
+    inside, start = threading.Lock(), threading.Barrier(THREADS)
+
+    def alone(result):
+        assert inside.acquire(blocking=False), "another thread is in this plugin"
+        time.sleep(0.01)
+        inside.release()
+        return result
+
+    class Fragile(ReferenceBackend):
+        name = "fragile"
+
+        def problems(self, device_type):
+            return alone([])
+
+        def build(self, job):
+            return alone(super().build(job))
+
+    layer = snncore.IF(backend=add_backend(Fragile()))
+
+    def work(thread):
+        start.wait()
+        return int(layer(torch.ones(1, 1 + thread)).sum())
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        assert list(pool.map(work, range(THREADS))) == [*range(1, 1 + THREADS)]
 
 
 def test_processes_share_a_cold_cache(cold_cache, device):

@@ -9,6 +9,7 @@ import pluggy
 
 from snncore.backends import reference
 from snncore.backends.contract import API_VERSION, CONVERSIONS, Backend, Request
+from snncore.backends.lock import one_at_a_time
 
 _GROUP = "snncore"
 
@@ -44,7 +45,8 @@ class Installed:
             return self.failures
         if self.backend.devices is not None and device_type not in self.backend.devices:
             return []
-        return _ask(functools.partial(self.backend.problems, device_type))
+        with one_at_a_time:
+            return _ask(functools.partial(self.backend.problems, device_type))
 
     def refusals(self, request: Request) -> list[str]:
         if self.backend is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from snncore.backends import selection
 from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Number, Request
 from snncore.backends.discovery import describe
+from snncore.backends.lock import one_at_a_time
 from snncore.backends.recipe import Output, Recipe
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
@@ -93,7 +94,7 @@ def _build(job: Job, preference: Preference, request: Request) -> Kernel:
         if not optional.issubset(backend.operations):
             continue
         try:
-            with torch.cuda.device(job.device if job.device.type == "cuda" else -1):
+            with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
                 kernel = backend.build(job)
         except Exception as error:
             failures[backend.name] = [f"its kernel failed to compile: {describe(error)}"]

@@ -10,6 +10,7 @@ from snncore.backends import selection
 from snncore.backends.contract import Request
 from snncore.backends.discovery import describe
 from snncore.backends.layout import is_aligned, is_in_memory
+from snncore.backends.lock import one_at_a_time
 from snncore.backends.selection import Preference
 from snncore.backends.tasks import Task
 from snncore.backends.torch_tasks import torch_kernel
@@ -43,7 +44,7 @@ def _build(task: Task, preference: Preference) -> Callable[..., object]:
     if backend is None or task.operation not in backend.operations:
         return torch_kernel(task)
     try:
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        with one_at_a_time, torch.cuda.device(device if device.type == "cuda" else -1):
             return backend.build_task(task) or torch_kernel(task)
     except Exception as error:
         failure = {backend.name: [f"its {task.operation} failed to compile: {describe(error)}"]}

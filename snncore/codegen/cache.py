@@ -5,13 +5,13 @@ import hashlib
 import os
 import sys
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from snncore.backends.contract import Job
+from snncore.backends.lock import one_at_a_time
 from snncore.backends.tasks import Task
 from snncore.program.plan import Plan
 
@@ -20,15 +20,6 @@ _DIGEST_BYTES = 32
 
 _loaded: weakref.WeakKeyDictionary[Plan, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 _loaded_for_tasks: dict[Hashable, Any] = {}
-# One compilation at a time: the compilers are not all thread-safe, and two threads that want the
-# same kernel then compile it once. A fork waits too, or its child would inherit held locks.
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
-    )
 
 
 def cache_folder() -> Path:
@@ -54,7 +45,7 @@ def cached_kernel(
     flags and the target, and must have a repr that is the same in every process.
     """
     key = (source, options, job.device)
-    with _compiling:
+    with one_at_a_time:
         kernels = _loaded_for_tasks if isinstance(job, Task) else _loaded.setdefault(job.plan, {})
         if key not in kernels:
             kernels[key] = load(_from_disk(source, options, compile))

@@ -1,4 +1,4 @@
-"""Measures every figure in docs/performance.md on a GPU, in one run.
+"""Measures the single layers of docs/performance.md on a GPU, in one run.
 
 It saves them as JSON as they come, reports as report.py does, and exits with 1 on a missed target.
 """

@@ -17,6 +17,7 @@ from snncore.testing import training_jobs
 CASES = [*workloads.TRAINING[:6], workloads.LONG, *workloads.LEARNED[1:5]]
 _DEVICE = torch.device("cuda", 0)
 _Choice = tuple[int, int, bool] | None  # Lanes, threads and prefetching. None follows the rule.
+_LAUNCHES = 20
 
 
 def _job(case: workloads.Case, backward: bool) -> Job:
@@ -72,13 +73,13 @@ def measure() -> list[dict[str, Any]]:
     return rows
 
 
-def _microseconds(launch: Any, launches: int = 20) -> float:
+def _microseconds(launch: Any) -> float:
     """By events, since there are too many kernels to give each a clock's fifth of a second."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     launch()
     start.record()
-    for _ in range(launches):
+    for _ in range(_LAUNCHES):
         launch()
     end.record()
     end.synchronize()
-    return float(1000 * start.elapsed_time(end) / launches)
+    return float(1000 * start.elapsed_time(end) / _LAUNCHES)

@@ -58,16 +58,15 @@ LAYOUTS = [
 ]
 
 _NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
-_PLAIN = TRAINING[1]
 PRECISIONS = [
     *(
-        _PLAIN._replace(variant=f"{role}={name}")
+        USUAL._replace(variant=f"{role}={name}")
         for role, name in itertools.product(("storage", "forward", "backward"), _NARROW)
     ),
-    _PLAIN._replace(variant="spikes=bfloat16"),
-    _PLAIN._replace(variant="storage=float8_e4m3fn spikes=bfloat16"),
+    USUAL._replace(variant="spikes=bfloat16"),
+    USUAL._replace(variant="storage=float8_e4m3fn spikes=bfloat16"),
     *(
-        _PLAIN._replace(is_training=False, variant=f"spikes={name}")
+        USUAL._replace(is_training=False, variant=f"spikes={name}")
         for name in ("bool", "uint8", "float8_e4m3fn")
     ),
 ]

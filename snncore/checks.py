@@ -1,9 +1,22 @@
-"""Checks that a call's tensors fit together. None of them waits for the GPU."""
+"""Checks on what a call is given. None of them waits for the GPU."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snncore.backends.contract import DTYPES
+
+
+def check_module(name: str, module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"{name} must be an nn.Module, but got a {type(module).__name__}")
+
+
+def check_format(what: str, version: int, newest: int, other_cure: str = "") -> None:
+    if version > newest:
+        raise ValueError(
+            f"{what} in format {version}, and this snncore reads formats up to {newest}. Upgrade "
+            f"snncore{other_cure}."
+        )
 
 
 def check_input(x: object, time_axis: int = 0) -> None:

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from snncore import binding, parameters
 from snncore.autograd import Route
 from snncore.backends import selection
-from snncore.checks import check_input
+from snncore.checks import check_format, check_input, check_module
 from snncore.errors import SnnError
 from snncore.functional import (
     Result,
@@ -279,7 +279,7 @@ class Neuron(SpikingLayer):
             super().__setattr__(name, value)
         elif (name in vars(self) or hasattr(type(self), name)) and not isinstance(value, Tensor):
             object.__setattr__(self, name, value)  # Such as `training`, beside a namesake.
-        elif isinstance(value, Tensor) and parameters.is_assigned_by_torch():
+        elif isinstance(value, Tensor) and parameters.is_assigned_by_torch(self, name):
             parameters.swap(self, name, value)
         else:
             parameters.assign(self, name, value)
@@ -322,11 +322,7 @@ class Neuron(SpikingLayer):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _PICKLE_VERSION:
-            raise ValueError(
-                f"this neuron was saved in format {state['version']}, and this snncore reads "
-                f"formats up to {_PICKLE_VERSION}. Upgrade snncore."
-            )
+        check_format("this neuron was saved", state["version"], _PICKLE_VERSION)
         super().__setstate__(state["module"])
         step: Any = self._own_step or state["step"]
         self._adopt(step, state["constants"], state["initial"])
@@ -342,8 +338,7 @@ def _cannot_follow(tool: str) -> SnnError:
 
 def reset(model: nn.Module) -> None:
     """Reset every stateful neuron in `model`, at any depth."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but got a {type(model).__name__}")
+    check_module("model", model)
     for module in model.modules():
         if isinstance(module, SpikingLayer):
             module._forget()

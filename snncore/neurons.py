@@ -18,7 +18,7 @@ from snncore.spike import Surrogate
 from snncore.surrogate import Sigmoid
 from snncore.values import ABOVE_ONE, ANY, AT_LEAST_ONE, POSITIVE, Limit, Value, check_value
 
-_LIMITS = {
+LIMITS = {
     "tau": AT_LEAST_ONE,
     "tau_w": POSITIVE,
     "delta_T": POSITIVE,
@@ -65,7 +65,7 @@ class _BuiltIn(Neuron):
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, but got {value!r:.80}")
         elif name != "v_reset" or value is not None:
-            check_value(name, value, _LIMITS.get(name, ANY))
+            check_value(name, value, LIMITS.get(name, ANY))
 
 
 class IF(_BuiltIn):

@@ -59,10 +59,10 @@ def assign(neuron: "Neuron", name: str, value: Any) -> None:
     _store(neuron, name, without_numpy(value))
 
 
-def is_assigned_by_torch() -> bool:
+def is_assigned_by_torch(neuron: "Neuron", name: str) -> bool:
     """Whether the running `__setattr__` was called by FSDP, DataParallel or `load_state_dict`."""
     if torch.compiler.is_compiling():
-        return False
+        return torch.is_tensor(vars(neuron).get(name))  # Only they leave one there.
     frame: Any = sys._getframe(1)
     while frame.f_code.co_name == "__setattr__" and frame.f_back:
         frame = frame.f_back

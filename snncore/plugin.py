@@ -14,14 +14,22 @@ from snncore.backends.contract import (
     Request,
     Series,
     Spread,
+    arithmetic_dtype,
     hookimpl,
 )
+from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
 from snncore.backends.tasks import MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
 from snncore.codegen.cache import cached_kernel
 from snncore.codegen.cuda import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.codegen.divisors import with_inverted_divisors
-from snncore.codegen.gpu import architecture, current_stream, gpu_problems, raw_arguments
+from snncore.codegen.gpu import (
+    architecture,
+    cuda_major,
+    current_stream,
+    gpu_problems,
+    raw_arguments,
+)
 from snncore.codegen.gpu_writer import GpuWriter
 from snncore.codegen.printer import Printer
 from snncore.codegen.python_source import python_function
@@ -61,10 +69,13 @@ __all__ = [
     "Tiling",
     "Unpack",
     "architecture",
+    "arithmetic_dtype",
     "cached_kernel",
     "cuda_launcher",
+    "cuda_major",
     "cuda_task_launcher",
     "current_stream",
+    "describe",
     "gpu_problems",
     "hookimpl",
     "narrow",

@@ -83,6 +83,13 @@ def test_v_seq_after_its_input_has_changed(mode):
     assert torch.equal(node.v_seq[-1], node.v)
 
 
+def test_v_seq_outlives_a_change_to_v():
+    node = neuron.MultiStepLIFNode()
+    node(torch.rand(6, 40))
+    node.v *= 2
+    assert torch.equal(2 * node.v_seq[-1], node.v)
+
+
 def test_an_input_changed_before_backward_names_the_cure():
     x = 2 * currents(4, 8)
     x += neuron.MultiStepLIFNode()(x)

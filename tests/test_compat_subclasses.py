@@ -11,6 +11,7 @@ from torch import nn
 
 import snncore
 from real_peers import assert_same, currents, with_gradients
+from snncore.compat.methods import tracing
 from snncore.compat.spikingjelly import neuron, surrogate
 
 pytestmark = [
@@ -296,6 +297,31 @@ def test_values_outside_the_module_may_change():
     assert not calls
 
 
+def test_a_surrogate_or_a_method_from_elsewhere_may_change():
+    class Settings:
+        gain = 1.0
+
+        def scale(self, x):
+            return self.gain * x
+
+    spike, settings, x = surrogate.ATan(), Settings(), currents(7, 12)
+    members = {"neuronal_fire": lambda self: spike(self.v - 1)}
+    members["neuronal_charge"] = lambda self, x: setattr(self, "v", self.v + self.rule(x))
+    node = node_with(setup=lambda self: setattr(self, "rule", settings.scale), **members)()
+    for owner, name, value in (
+        (spike, "alpha", 2.0),
+        (spike, "alpha", 9.0),
+        (settings, "gain", 0.6),
+    ):
+        setattr(owner, name, value)
+        assert_follows_its_methods(node, x)
+
+
+def test_random_numbers_of_another_thread_are_not_the_steps(monkeypatch):
+    monkeypatch.setattr(tracing, "_generators", object)  # They never stand still.
+    assert_follows_its_methods(Adapting().double(), currents(7, 3, 12))
+
+
 def test_a_detached_statistic_has_no_history():
     def neuronal_reset(self, spike):
         neuron.LIFNode.neuronal_reset(self, spike)
@@ -343,6 +369,7 @@ def test_a_copy_starts_from_the_rest_of_its_own_reset():
 def test_a_hook_on_the_surrogate_sees_each_step():
     node, x, seen = neuron.MultiStepLIFNode(), currents(5, 3), []
     node(x)
+    node.surrogate_function = copy.deepcopy(node.surrogate_function)
     hook = node.surrogate_function.register_forward_hook(lambda *given: seen.append(given[-1]))
     with hook, pytest.warns(RuntimeWarning, match="a hook on self.surrogate_function"):
         assert torch.equal(node(x), torch.stack(seen))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import snncore
 from snncore import binding
@@ -89,6 +90,13 @@ def test_dynamic_shapes(backend, device):
     fast = compiled(layer, dynamic=True)
     for shape in [(2, 4, 5), (3, 20, 7), (4, 50, 3)]:
         assert_same_training_step(fast, layer, uniform(*shape, device=device))
+
+
+def test_a_pruned_parameter_stays_out_of_the_state_dict():
+    layer = snncore.IF(torch.nn.Parameter(torch.tensor([1.0, 2.0])), backend="reference")
+    keys = list(prune.l1_unstructured(layer, "v_threshold", 0.5).state_dict())
+    spikes = torch.compile(layer, backend="eager")(torch.ones(2, 2))
+    assert (spikes.sum(0).tolist(), list(layer.state_dict())) == ([2, 1], keys)
 
 
 def test_stateful(backend, device):

@@ -17,6 +17,7 @@ from saved_tensors import saved_by
 from snncore import measuring, registry
 from snncore.backends.reference import ReferenceBackend
 from snncore.compat.spikingjelly import neuron
+from snncore.plugin import cached_kernel
 from snncore.testing.oracle import assert_close, loop, uniform
 
 THREADS = 8
@@ -91,6 +92,20 @@ def test_threads_enter_a_plugin_one_at_a_time(add_backend):
 
     with ThreadPoolExecutor(THREADS) as pool:
         assert list(pool.map(work, range(THREADS))) == [*range(1, 1 + THREADS)]
+
+
+@pytest.mark.usefixtures("cold_cache")
+def test_a_plugin_may_compile_on_a_thread_of_its_own(add_backend):
+    class Delegating(ReferenceBackend):
+        name = "delegating"
+
+        def build(self, job):
+            ThreadPoolExecutor(1).submit(cached_kernel, job, "", (), bytes, bytes).result(
+                timeout=30
+            )
+            return super().build(job)
+
+    assert snncore.IF(backend=add_backend(Delegating()))(torch.ones(2, 3)).all()
 
 
 def test_processes_share_a_cold_cache(cold_cache, device):

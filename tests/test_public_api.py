@@ -57,6 +57,9 @@ def described():
         yield path + shown(value)
         for name, member in members(value).items() if inspect.isclass(value) else ():
             yield f"{path}.{name}{shown(getattr(member, '__func__', member))}"
+    # The released Triton plugin builds on these.
+    for name in ("_load_constants", "_write_group", "_before_setup", "_time"):
+        yield f"snncore.plugin.GpuWriter.{name}{shown(getattr(snncore.plugin.GpuWriter, name))}"
     yield f"options of a built-in neuron: {' '.join(snncore.neurons._Options.__annotations__)}"
     for command in ("info", "bench", "check", "dump"):
         parser = argparse.ArgumentParser(add_help=False)

@@ -24,6 +24,7 @@ hookimpl = pluggy.HookimplMarker("snncore")
 
 
 def arithmetic_dtype(input_dtype: torch.dtype) -> torch.dtype:
+    """The dtype of states and sums, for an input of that dtype."""
     return torch.float64 if input_dtype == torch.float64 else torch.float32
 
 

@@ -63,6 +63,7 @@ def missing_formats(backend: Backend, operations: frozenset[str]) -> list[str]:
 
 
 def describe(error: BaseException) -> str:
+    """Its type and its message, for a list of reasons."""
     return f"{type(error).__name__}: {error}"
 
 

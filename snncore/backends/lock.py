@@ -1,16 +1,12 @@
-"""Lets one thread at a time into the plugins' slow code: loading a library, or compiling.
-
-Their libraries are not all thread-safe, and two threads that want the same kernel then compile it
-once.
-"""
+"""Lets one thread at a time load a backend or compile, since not every library is thread-safe."""
 
 import os
 import threading
 
-one_at_a_time = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A fork waits too, or its child would inherit held locks.
+one_at_a_time = threading.RLock()  # Loading a library, or building a kernel.
+compiling = threading.RLock()  # The cache's own, since a build may hand work to another thread.
+# A fork waits for both, or its child would inherit them held. The last registered is taken first.
+for _lock in (compiling, one_at_a_time) if hasattr(os, "register_at_fork") else ():
     os.register_at_fork(
-        before=one_at_a_time.acquire,
-        after_in_parent=one_at_a_time.release,
-        after_in_child=one_at_a_time.release,
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from snncore.backends.contract import Job
-from snncore.backends.lock import one_at_a_time
+from snncore.backends.lock import compiling
 from snncore.backends.tasks import Task
 from snncore.program.plan import Plan
 
@@ -45,7 +45,7 @@ def cached_kernel(
     flags and the target, and must have a repr that is the same in every process.
     """
     key = (source, options, job.device)
-    with one_at_a_time:
+    with compiling:  # Two threads that want the same kernel then compile it once.
         kernels = _loaded_for_tasks if isinstance(job, Task) else _loaded.setdefault(job.plan, {})
         if key not in kernels:
             kernels[key] = load(_from_disk(source, options, compile))

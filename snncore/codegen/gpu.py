@@ -12,6 +12,11 @@ def gpu_problems() -> list[str]:
     return [f"torch {torch.__version__} sees no GPU: it needs a CUDA build of torch and a driver"]
 
 
+def cuda_major() -> int:
+    """The CUDA version to name in a cure: torch's own, or else that of PyPI's."""
+    return int((torch.version.cuda or "13").partition(".")[0])
+
+
 def architecture(device: torch.device) -> int:
     """90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)

@@ -1,6 +1,7 @@
 """A kernel's loops on a GPU, where the next chunk can be loaded while this one is computed."""
 
 import abc
+import contextlib
 
 import torch
 
@@ -31,6 +32,10 @@ class GpuWriter(KernelWriter):
     @abc.abstractmethod
     def copy_buffer(self, target: str, source: str) -> None:
         """Fill one variable's open chunk from another's."""
+
+    def each_slot(self) -> contextlib.AbstractContextManager[None]:
+        """Emit under an unrolled loop of `i` over a whole chunk."""
+        return self.under(self.loop("i", str(self.tiling.unroll), reverse=False, unrolled=True))
 
     def empty_buffer(self, name: str) -> None:
         """Prepare a full chunk to be filled again."""
@@ -99,7 +104,7 @@ class GpuWriter(KernelWriter):
     def _fetch_ahead(self, chunk: str, exists: str | None) -> None:
         """In `exists`, braces stand for the time step."""
         time = f"{chunk} * {self.tiling.unroll} + i"
-        with self.under(self.loop("i", str(self.tiling.unroll), reverse=False, unrolled=True)):
+        with self.each_slot():
             for series in self.job.reads:
                 self.fetch(
                     _ahead(series), self.offset(series, time), exists and exists.format(time)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from snncore.checks import check_module
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
 from snncore.compat.methods.module import TracedModule
@@ -20,8 +21,7 @@ def convert(model: _M) -> _M:
     convention stay. One that snncore cannot reproduce stays as it is, with a warning.
     """
     model = unwrapped(model)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but got a {type(model).__name__}")
+    check_module("model", model)
     is_blank = not vars(model)  # It is being unpickled, and its state follows.
     for name, module in [("", model)] if is_blank else model.named_modules():
         for library in (FromSpikingJelly, FromSnnTorch):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snncore import binding, surrogate
+from snncore.backends.contract import arithmetic_dtype
 from snncore.checks import check_input, check_operand
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
@@ -133,7 +134,7 @@ class _Converted(TracedModule):
         for name, start in starts.items():
             if isinstance(start, Tensor):
                 check_operand(f"state {name!r}", start, x)
-        dtype = torch.promote_types(x.dtype, torch.float32)
+        dtype = arithmetic_dtype(x.dtype)
         for name, start in starts.items():
             setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
         spikes, *traces = run_fused(self, x, record) or self._loop(x, record)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snncore.memory.pooling import Window
+from snncore.fusion.pooling import Window
 
 
 def _spellings(*names: str) -> frozenset[Callable[..., Any]]:

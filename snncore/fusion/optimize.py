@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from snncore.checks import check_format, check_module
 from snncore.fusion.conditions import is_hooked, is_transformed
 from snncore.fusion.example_run import leaving_no_trace
 from snncore.fusion.session import Session, norm_keys
@@ -34,8 +35,7 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     `channels_last` overrules its judgement of whether the model can take that layout.
     """
     model = unwrapped(model)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but got a {type(model).__name__}")
+    check_module("model", model)
     if vars(model):  # Otherwise it is being unpickled, and its state follows.
         _check(model, example_inputs, channels_last)
         vars(model)[_PLAN] = _make_plan(model, example_inputs, channels_last)
@@ -102,11 +102,9 @@ def _packing() -> contextlib.AbstractContextManager[None]:
 
 def _session(model: nn.Module, plan: dict[str, Any]) -> Session:
     """Hooks come and go, and layers may be replaced, so each call looks again."""
-    if plan["version"] > _PLAN_VERSION:
-        raise ValueError(
-            f"this model was optimized in format {plan['version']}, and this snncore reads formats "
-            f"up to {_PLAN_VERSION}. Upgrade snncore, or call optimize on it again."
-        )
+    check_format(
+        "this model was optimized", plan["version"], _PLAN_VERSION, ", or call optimize on it again"
+    )
     neurons: dict[int, SpikingLayer] = {}
     submodule = _Submodules({"": model}).__getitem__
     for name, chain in plan["norms"].items():

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 from snncore.backends.contract import DTYPES
 from snncore.backends.layout import memory_format
 from snncore.backends.selection import warn_once
-from snncore.fusion import calls, layouts
+from snncore.fusion import calls, layouts, pooling
 from snncore.fusion.batch_norm import BatchNormCall, Measure
 from snncore.fusion.conditions import is_transformed, why_not_fused
 from snncore.fusion.deferred import (
@@ -31,26 +31,24 @@ from snncore.fusion.deferred import (
     fire,
     reveal,
 )
+from snncore.fusion.layout_change import LayoutChange, share_memory
 from snncore.host import Host, SpikingLayer, current_host
-from snncore.memory import origin, pooling, saved
+from snncore.memory import origin, saved
 from snncore.normalization import Normalization
 from snncore.uncompiled import never_compiled
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
-_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 _KEPT = "code that keeps or returns it"
 
 
 class Session(Host):
     """`neurons` has the neuron after each BatchNorm that may fuse, under its `norm_keys`."""
 
-    def __init__(self, neurons: Mapping[int, SpikingLayer], *, channels_last: bool = False) -> None:
+    def __init__(self, neurons: Mapping[int, SpikingLayer], *, channels_last: bool) -> None:
         self._neurons, self._channels_last = neurons, channels_last
-        self._has_converted = False
+        self._layout = LayoutChange()
         self._deferred: set[weakref.ref[Pending]] = set()
-        # For each `view` that had to copy: the copy's memory, and the original to write back to.
-        self._copied_views: dict[weakref.ref[Any], Tensor] = {}
 
     def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         outer = current_host() and torch._C._pop_torch_function_stack()
@@ -68,13 +66,13 @@ class Session(Host):
                 outputs = tree_map_only(Tensor, self._hand_over, outputs)
             return cast("_T", outputs)
         finally:
-            self._copied_views.clear()
+            self._layout.copied_views.clear()
             if outer:
                 torch._C._push_on_torch_function_stack(outer)
 
     def _needs_handing_over(self, output: Tensor) -> bool:
         return type(output) is Deferred or (
-            self._has_converted and layouts.is_channels_last(output)
+            self._layout.has_converted and layouts.is_channels_last(output)
         )
 
     def _hand_over(self, output: Tensor) -> Tensor:
@@ -101,7 +99,7 @@ class Session(Host):
             return func(*args, **kwargs)
         if func in _HANDLERS and args:
             return _HANDLERS[func](self, func, *args, **kwargs)
-        is_watching = self._deferred or self._copied_views
+        is_watching = self._deferred or self._layout.copied_views
         if is_watching and (written := calls.written_in_place(func, args, kwargs)) is not None:
             return self._write(written, func, args, kwargs)
         return func(*args, **kwargs)
@@ -120,16 +118,13 @@ class Session(Host):
     def _write(self, written: Any, func: _Function, args: Any, kwargs: Any) -> Any:
         self._read_before_writing(written)
         result = func(*args, **kwargs)
-        for storage, original in list(self._copied_views.items()):
-            if type(written) is Tensor and written.untyped_storage() is storage():
-                whole = written if written._base is None else written._base
-                original.copy_(whole.reshape(original.shape))
+        self._layout.write_back(written)
         return result
 
     def _read_before_writing(self, written: Any) -> None:
         for pending in self._unread():
             is_tensor = isinstance(written, Tensor)
-            if not is_tensor or any(_share_memory(written, tensor) for tensor in pending.inputs):
+            if not is_tensor or any(share_memory(written, tensor) for tensor in pending.inputs):
                 pending.read("an in-place change to what it is computed from")
 
     def _source(self, x: Any) -> Source | None:
@@ -161,34 +156,21 @@ class Session(Host):
             return func(*call)
         measure, trail = admitted
         output = self._watch(defer_output(call.input, *measure(call), trail))
-        if self._has_converted or memory_format(call.input) is not None:
+        if self._layout.has_converted or memory_format(call.input) is not None:
             return output
         # torch's BatchNorm makes any other layout contiguous.
         return self._watch(defer_contiguous(output, output.source, trail))
 
-    def _view(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """A model's `view` may rely on a layout that this session has changed."""
-        try:
-            result = func(x, *args, **kwargs)
-        except RuntimeError as error:
-            if not calls.is_refused_for_its_layout(func, error):
-                raise
-            result = calls.STRICT_VIEWS[func](x, *args, *kwargs.values())
-            copies = self._copied_views
-            copies[weakref.ref(result.untyped_storage(), lambda dead: copies.pop(dead, None))] = x
-        is_copy = type(x) is Tensor and result is not x and result._base is None
-        return origin.pass_on(x, result) if is_copy and not _share_memory(x, result) else result
-
     def _rearrange(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         if type(x) is not Deferred or (source := self._source(x)) is None:
-            return self._view(func, x, *args, **kwargs)
+            return self._layout.view(func, x, *args, **kwargs)
         before = source.tensor
-        after = self._view(func, before, *args, **kwargs)
-        is_view = after.dtype is before.dtype and _share_memory(after, before)
+        after = self._layout.view(func, before, *args, **kwargs)
+        is_view = after.dtype is before.dtype and share_memory(after, before)
         if is_view and (x.stride() == before.stride() or x.is_contiguous()):  # It cannot copy.
             result = x.rearranged(func, *args, **kwargs)
         else:
-            result = self._view(func, x, *args, **kwargs)
+            result = self._layout.view(func, x, *args, **kwargs)
         if type(result) is Deferred and (is_view or source.norm is None):
             result.source = Source(after, *source[1:])
         return result
@@ -196,7 +178,9 @@ class Session(Host):
     def _contiguous(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         if not args and not kwargs and not x.is_contiguous():
             source = self._source(x)
-            if source or (self._has_converted and self._is_ours(x) and layouts.is_channels_last(x)):
+            if source or (
+                self._layout.has_converted and self._is_ours(x) and layouts.is_channels_last(x)
+            ):
                 return self._watch(defer_contiguous(x, source, self.new_trail()))
         result = func(x, *args, **kwargs)
         return result if result is x else origin.pass_on(x, result)
@@ -218,9 +202,7 @@ class Session(Host):
         is_eligible = self._channels_last and self._is_ours(x) and x.dim() == 4 - is_flat
         if not (is_eligible and layouts.channels_last_pays(x)):
             return func(x, *args, **kwargs)
-        self._has_converted |= is_flat or x.stride(1) != 1
-        x = layouts.to_channels_last(x.unsqueeze(2) if is_flat else x)
-        return saved.saving_only(x, layouts.conv1d if is_flat else func, x, *args, **kwargs)
+        return self._layout.convolve(func, x, *args, **kwargs)
 
     def _max_pool(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         axes, source = calls.POOLED_AXES[func], self._source(x)
@@ -256,7 +238,9 @@ class Session(Host):
                 return run(x, None)
             source.chain[0].trail.neurons.append(neuron)
             results = fire(run, source.bypass(), norm)
-            if len(source.chain) > 1 and not self._has_converted:  # The model asked for a layout.
+            if (
+                len(source.chain) > 1 and not self._layout.has_converted
+            ):  # The model asked for a layout.
                 results = tree_map_only(Tensor, functools.partial(layouts.laid_out_as, x), results)
             return results
         finally:

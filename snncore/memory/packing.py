@@ -15,6 +15,7 @@ from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Pack, Unpack
+from snncore.checks import check_format
 
 _PICKLE_VERSION = 1
 
@@ -67,11 +68,7 @@ class PackedSpikes:
         return {**vars(self), "shape": tuple(self.shape), "version": _PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _PICKLE_VERSION:
-            raise ValueError(
-                f"these spikes were saved in format {state['version']}, and this snncore reads "
-                f"formats up to {_PICKLE_VERSION}. Upgrade snncore."
-            )
+        check_format("these spikes were saved", state["version"], _PICKLE_VERSION)
         PackedSpikes.__init__(self, state["bits"], state["shape"], state["dtype"])
 
 

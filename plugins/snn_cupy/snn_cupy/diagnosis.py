@@ -2,9 +2,8 @@
 
 from importlib import metadata
 
-import torch
-
 from snn_cupy.settings import Settings
+from snncore.plugin import cuda_major, describe
 
 _BUILDS = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
 
@@ -14,8 +13,7 @@ def _is_installed(distribution: str) -> bool:
 
 
 def installation_problems(settings: Settings) -> list[str]:
-    major = 13 if (torch.version.cuda or "").startswith("13") else 12
-    install = f'pip install "snncore[cupy-cuda{major}]"'
+    install = f'pip install "snncore[cupy-cuda{cuda_major()}]"'
     builds = [build for build in _BUILDS if _is_installed(build)]
     if len(builds) > 1:
         return [
@@ -25,13 +23,13 @@ def installation_problems(settings: Settings) -> list[str]:
     try:
         from snn_cupy.compiler import compiler_version
     except Exception as error:
-        return [f"CuPy does not import ({type(error).__name__}: {error}): run {install}"]
+        return [f"CuPy does not import ({describe(error)}): run {install}"]
     try:
         compiler_version(settings.compiler)
     except Exception as error:
         cure = f"run {install}, or set SNN_CUPY_COMPILER=nvcc"
         if settings.compiler == "nvcc":
             cure = "put a CUDA toolkit's nvcc on PATH, or unset SNN_CUPY_COMPILER"
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        cause = describe(error).partition("\n")[0]
         return [f"CuPy finds no {settings.compiler.upper()} ({cause}): {cure}"]
     return []

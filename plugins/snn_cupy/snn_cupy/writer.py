@@ -130,7 +130,7 @@ class CudaWriter(GpuWriter):
         self.emit(f"Pack<{_type(dtype)}> {name}_chunk[{self.tiling.unroll}] = {{}};")
 
     def copy_buffer(self, target: str, source: str) -> None:
-        with self.under(self.loop("i", str(self.tiling.unroll), reverse=False, unrolled=True)):
+        with self.each_slot():
             self.emit(f"{target}_chunk[i] = {source}_chunk[i];")
 
     def fetch(self, series: Series, offset: str, exists: str | None) -> None:

@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import torch
-
 from snn_numba.writers import CpuWriter, CudaWriter
 from snncore.plugin import (
     OPERATIONS,
@@ -14,6 +12,8 @@ from snncore.plugin import (
     Pack,
     Task,
     Unpack,
+    cuda_major,
+    describe,
     gpu_problems,
     hookimpl,
 )
@@ -52,8 +52,7 @@ def _cpu_problems() -> list[str]:
     try:
         import snn_numba.cpu  # noqa: F401
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        return [f'Numba does not import ({cause}): run pip install "snncore[numba-cpu]"']
+        return [f'Numba does not import ({describe(error)}): run pip install "snncore[numba-cpu]"']
     return []
 
 
@@ -64,9 +63,9 @@ def _cuda_problems() -> list[str]:
 
         compiler_versions()
     except Exception as error:
-        extra = "numba-cuda12" if (torch.version.cuda or "").startswith("12") else "numba"
+        extra = "numba-cuda12" if cuda_major() == 12 else "numba"
         return [
-            f"numba-cuda does not load ({type(error).__name__}: {error}): run pip install "
+            f"numba-cuda does not load ({describe(error)}): run pip install "
             f'"snncore[{extra}]", which also brings the NumPy below 2.5 that it needs'
         ]
     return []

@@ -102,7 +102,7 @@ class CudaWriter(_NumbaWriter, GpuWriter):
         self.emit(f"{series.name} = {self.widened(series, self.slot(series.name, 'i'))}")
 
     def copy_buffer(self, target: str, source: str) -> None:
-        with self.under(self.loop("i", str(self.tiling.unroll), reverse=False, unrolled=True)):
+        with self.each_slot():
             self.emit(f"{self.slot(target, 'i')} = {self.slot(source, 'i')}")
 
 

@@ -28,6 +28,7 @@ from snncore.plugin import (
     architecture,
     cuda_launcher,
     cuda_task_launcher,
+    describe,
     gpu_problems,
     hookimpl,
 )
@@ -57,7 +58,7 @@ class TritonBackend(Backend):
             import triton  # noqa: F401
         except Exception as error:
             problems.append(
-                f"Triton does not import ({type(error).__name__}: {error}): install the version "
+                f"Triton does not import ({describe(error)}): install the version "
                 "that your torch asks for"
             )
         return problems

@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 from snn_triton import kernels
 from snn_triton.expressions import TYPES
 from snn_triton.writer import Signature
-from snncore.plugin import Grid, MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
+from snncore.plugin import Grid, MaxPool, MaxUnpool, Moments, Pack, Task, Unpack, arithmetic_dtype
 
 _THREADS = 128
 _WIDEST_LOAD = 16
@@ -42,10 +42,6 @@ def build(task: Task, prepare: Callable[[Launch], _Run]) -> _Run | None:
 
 def _pointers(*dtypes: torch.dtype, alignment: int = _WIDEST_LOAD) -> list[tuple[str, int]]:
     return [("*" + (_WORDS.get(dtype) or TYPES[dtype].in_signature), alignment) for dtype in dtypes]
-
-
-def _real(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _launch(
@@ -81,7 +77,7 @@ def _packing(task: Pack | Unpack) -> Launch:
 
 
 def _moments(task: Moments, prepare: Callable[[Launch], _Run]) -> _Run:
-    rows, columns, real = task.outer, task.channels * task.inner, _real(task.dtype)
+    rows, columns, real = task.outer, task.channels * task.inner, arithmetic_dtype(task.dtype)
     lanes = _WIDEST_LOAD // task.dtype.itemsize
     width = min(next_power_of_2(columns), _THREADS * lanes)
     height, tiles, unroll = _THREADS * lanes // width, cdiv(columns, width), 4
@@ -133,7 +129,7 @@ def _pooling(task: MaxPool | MaxUnpool, prepare: Callable[[Launch], _Run]) -> _R
         math.gcd(task.channels, _WIDEST_LOAD // task.dtype.itemsize) if task.channels_last else 1
     )
     constants = {"KERNEL": kernel, "STRIDE": stride, "PADDING": padding, "DILATION": dilation}
-    dtype, real = task.dtype, _real(task.dtype)
+    dtype, real = task.dtype, arithmetic_dtype(task.dtype)
     pointers = _pointers(dtype, dtype, torch.uint8, *[real] * 4)
     if not is_forward:
         spans = zip(kernel, stride, dilation, strict=True)

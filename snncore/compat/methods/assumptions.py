@@ -1,6 +1,6 @@
 """What a trace has taken as fixed, and a quick test of whether that still holds."""
 
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +26,7 @@ class Assumptions:
         self.values: dict[str, Any] = {}  # By their paths.
         self.tensors: Collection[str] = ()  # The paths that lead to one.
         self.has_own_object = False  # Such as a function or a tuple, on an instance.
-        self.hooks: dict[int, Sized] = {}
+        self.sizes: dict[str, int] = {}  # Of the dictionaries of hooks.
         self.functions: set[Callable[..., Any]] = set()
         self.surroundings = Surroundings(())
 
@@ -55,7 +55,10 @@ class Assumptions:
             )
             for path in self.tensors
         )
-        tests += (f"len({script.name(hooks)}) == {len(hooks)}" for hooks in self.hooks.values())
+        tests += (
+            f"len({_write_lookup(script, module, path, owners)}) == {size}"
+            for path, size in self.sizes.items()
+        )
         if self.surroundings.watched:
             tests.append(script.call(self.surroundings.hold))
         return script.returning([" and ".join(tests) or "True"])

@@ -54,14 +54,13 @@ class Replay:
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         # BatchNorm's mean and inverse deviation belong to this call alone.
         self._watched = [*call.tensors, *call.norm[2:4]] if call.norm else call.tensors
+        self._last_stamp = None if last is None else _stamp(last)
         self._stamps = [*map(_stamp, self._watched)]
 
     def results(self) -> Sequence[Tensor]:
         if self._call:
             results = self._run() if [*map(_stamp, self._watched)] == self._stamps else None
-            if results is None or not (
-                self._last is None or torch.allclose(results[-1], self._last, 0, 0, equal_nan=True)
-            ):
+            if results is None or not self._ends_as_before(results[-1]):
                 cure = "Set store_v_seq = True on" if self._record else "Read it sooner, or reset"
                 raise SnnError(
                     "this value is computed from the neuron's last input when it is first read, "
@@ -70,6 +69,11 @@ class Replay:
                 )
             self._keep(results)
         return self._results
+
+    def _ends_as_before(self, last: Tensor) -> bool:
+        if self._last is None or _stamp(self._last) != self._last_stamp:
+            return True  # Nothing is left to compare with.
+        return torch.allclose(last, self._last, 0, 0, equal_nan=True)
 
     def _keep(self, results: Sequence[Tensor]) -> None:
         self._results, self._call, self._watched, self._last = results, None, [], None

@@ -68,7 +68,11 @@ class StandIn:
             # `super()` reaches the other versions of a method without asking here.
             versions = (vars(cls).get(name) for cls in type(target).__mro__)
             reading.assumptions.functions.update((value.__func__, *filter(callable, versions)))
-            return types.MethodType(value.__func__, self) if value.__self__ is target else value
+            if value.__self__ is not target:
+                reading.assumptions.values[f"{path}.__self__"] = value.__self__
+                reading.assumptions.functions.add(value)
+                return value
+            return types.MethodType(value.__func__, self)
         if value is ABSENT or isinstance(value, _IMMUTABLE):
             reading.assumptions.values[path] = value
             if inspect.isfunction(value):
@@ -116,8 +120,9 @@ def _symbol_for(tensor: Tensor, path: str, reading: Reading) -> Symbol:
 
 
 def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> None:
-    for hooks in (getattr(module, name) for name in _HOOKS):
-        assumptions.hooks[id(hooks)] = hooks
+    for name in _HOOKS:
+        hooks = getattr(module, name)
+        assumptions.sizes[f"{path}.{name}".lstrip(".")] = len(hooks)
         # `optimize` hooks every module for its example run, and can do without this one.
         if not all(isinstance(getattr(hook, "__self__", None), Host) for hook in hooks.values()):
             raise UntraceableError(f"a hook on self.{path} must see each time step.")

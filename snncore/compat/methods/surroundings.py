@@ -23,8 +23,11 @@ class Surroundings:
         self.watched: list[tuple[Callable[[], Any], Any]] = []
         self._lists: list[list[Any]] = []
         self._seen: set[tuple[int, ...]] = set()
+        self.names: set[str] = set()  # All that the user's own code mentions.
         for function in functions:
-            self._function(function)
+            self._function(
+                getattr(function, "__func__", function), getattr(function, "__self__", None)
+            )
 
     def hold(self) -> bool:
         return all(read() is value for read, value in self.watched)
@@ -47,6 +50,7 @@ class Surroundings:
         is_users = inspect.isfunction(function) and not _is_library(function.__module__)
         if is_users and self._is_new(function, owner):
             names, around = set(names_in(function.__code__)), function.__globals__
+            self.names |= names
             reads = [functools.partial(around.get, name) for name in names if name in around]
             reads += (functools.partial(cell_contents, cell) for cell in function.__closure__ or ())
             if owner is not None:
@@ -67,6 +71,13 @@ class Surroundings:
             for key in keys if len(keys) <= _MAX_ITEMS else ():
                 self._follow(functools.partial(_item, read, key), names, depth - 1)
         elif depth and not (inspect.ismodule(value) and _is_library(value.__name__)):
+            if callable(value) and not inspect.isclass(value):  # Such as a surrogate.
+                names = names | {
+                    "forward",
+                    "derivative",
+                    *filter(_is_public, getattr(value, "__dict__", ())),
+                }
+                self._function(type(value).__call__, value)
             for name in names:
                 if inspect.getattr_static(value, name, ...) is not ... and not name.startswith(
                     "__"
@@ -76,6 +87,10 @@ class Surroundings:
 
 def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
+
+
+def _is_public(name: str) -> bool:
+    return not name.startswith("_")
 
 
 def _item(read: Callable[[], Any], key: Any) -> Any:

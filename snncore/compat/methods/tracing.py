@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import pickle
 import random
+import re
 import sys
 import weakref
 from collections.abc import Collection, Hashable, Sequence
@@ -15,6 +16,7 @@ from snncore.autograd import Route
 from snncore.compat.methods.assumptions import Assumptions
 from snncore.compat.methods.graphs import gradient_sources, lifted, value_sources
 from snncore.compat.methods.stand_in import Reading, StandIn
+from snncore.compat.methods.surroundings import Surroundings
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph
 from snncore.program.program import Program
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from snncore.compat.methods.module import TracedModule
 
 _ATTEMPTS = 4
+_RANDOM = re.compile("rand|bernoulli|normal|uniform|choice|gauss|sample|poisson|dropout")
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,7 +106,10 @@ def _read(
         output = type(module)._step(StandIn(module, reading), reading.x)  # type: ignore[arg-type]
     finally:
         trace.assumptions.drop(reading.assigned.keys() - set(symbolic))
-    if _generators() != generators:
+    # Another thread may have drawn them, so the step's own code must also speak of it.
+    if _generators() != generators and any(
+        map(_RANDOM.search, Surroundings(trace.assumptions.functions).names)
+    ):
         raise UntraceableError("it draws random numbers. Add the noise to its input instead.")
     for name, symbol in {"its input": reading.x, **reading.tensors}.items():
         if reading.graph.nodes[symbol.node].op != "input":

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from snncore.checks import check_format
 from snncore.compat.methods.late import Late
 from snncore.compat.methods.module import TracedModule
 from snncore.program.symbol import Symbol, UntraceableError
@@ -108,11 +109,7 @@ class MemoryModule(TracedModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         has_lost_state = state.pop(_LOST_KEY, False)
-        if (version := state.pop(_PICKLE_KEY, 1)) > _PICKLE_VERSION:
-            raise ValueError(
-                f"this neuron was saved in format {version}, and this snncore reads formats up to "
-                f"{_PICKLE_VERSION}. Upgrade snncore."
-            )
+        check_format("this neuron was saved", state.pop(_PICKLE_KEY, 1), _PICKLE_VERSION)
         super().__setstate__(state)
         if has_lost_state and type(self).reset.__module__.partition(".")[0] != "snncore":
             self.reset()  # A subclass may have its own idea of rest.

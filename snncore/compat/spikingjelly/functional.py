@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from snncore.checks import check_module
 from snncore.compat.spikingjelly._base_node import BACKENDS, one_of
 
 __all__ = ["detach_net", "reset_net", "seq_to_ann_forward", "set_backend", "set_step_mode"]
@@ -17,8 +18,7 @@ _STEPPING_CONTAINERS = {
 
 
 def _modules(net: nn.Module) -> Iterator[Any]:
-    if not isinstance(net, nn.Module):
-        raise TypeError(f"net must be an nn.Module, but got a {type(net).__name__}")
+    check_module("net", net)
     return net.modules()
 
 

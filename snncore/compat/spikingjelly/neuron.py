@@ -20,7 +20,8 @@ from snncore.compat.spikingjelly._base_node import (
     per_neuron,
 )
 from snncore.compat.spikingjelly._memory import SETTINGS
-from snncore.values import ABOVE_ONE, ANY, AT_LEAST_ONE, POSITIVE, check_value
+from snncore.neurons import LIMITS
+from snncore.values import ABOVE_ONE, ANY, check_value
 
 __all__ = [
     "BaseNode",
@@ -37,12 +38,11 @@ __all__ = [
     "surrogate",  # Code reaches it as `neuron.surrogate`.
 ]
 BaseNode.__module__ = __name__
-_LIMITS = {"tau": AT_LEAST_ONE, "tau_w": POSITIVE, "delta_T": POSITIVE}
 
 
 def _assign(node: BaseNode, **constants: Any) -> None:
     for name, value in constants.items():
-        check_value(name, value, _LIMITS.get(name, ANY))
+        check_value(name, value, LIMITS.get(name, ANY))
         setattr(node, name, value)
 
 

@@ -9,7 +9,7 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 demo: .venv/demo.installed
 	$(BIN)/python examples/spoken_digits.py
 
-test: .venv/test.installed $(OLD_PEERS:%=build/spikingjelly-%)
+test: .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjelly-%)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -22,22 +22,27 @@ dist: .venv/dist.installed
 test-installs: dist
 	$(PYTHON) tests/installs.py
 
-bench-cpu: .venv/demo.installed
+bench-cpu: .venv/demo.installed .venv/peers.installed
 	$(BIN)/python benchmarks/lif_cpu.py
 
-.venv/dist.installed:
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install build
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/dist.installed: | $(BIN)/python
+	$(BIN)/python -m pip install -q build
 	touch $@
 
-.venv/%.installed: $(METADATA)
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c requirements/constraints.txt -r requirements/$*.txt
-	$(BIN)/python -m pip install --no-deps -r requirements/data.txt -r requirements/peers.txt
+.venv/peers.installed: requirements/peers.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-compile --no-deps -r $<
 	touch $@
 
-build/spikingjelly-%: | .venv/test.installed
-	$(BIN)/python -m pip install -q --no-deps --target $@ spikingjelly==$*
+.venv/%.installed: $(METADATA) | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-compile -c requirements/constraints.txt -r requirements/$*.txt
+	$(BIN)/python -m pip install -q --no-compile --no-deps -r requirements/data.txt
+	touch $@
+
+build/spikingjelly-%: | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-compile --no-deps --target $@ spikingjelly==$*
 
 # The GPU targets use $(PYTHON) as it is, with its own CUDA torch, CuPy, numba-cuda and test
 # tools. They install only into build/site, and need no network once wheels/ exists.

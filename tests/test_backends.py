@@ -166,5 +166,6 @@ def test_info_without_a_gpu():
     listing = run_python("-m", "snncore", "info")
     assert f"torch {torch.__version__}" in listing
     assert "sees no GPU" in listing
+    assert "On cpu, auto chooses " in listing
     assert "reference (built in): usable" in listing
     assert "float32, float16, bfloat16, float64" in listing

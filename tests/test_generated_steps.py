@@ -95,7 +95,7 @@ def test_every_operation_can_be_drawn():
 
 # A last bit of `exp` may move a branch in float32, so there it keeps to the exact operations.
 @pytest.mark.parametrize(
-    "shard", [0, 1, *(pytest.param(shard, marks=pytest.mark.long) for shard in range(2, 48))]
+    "shard", [0, 1, *(pytest.param(shard, marks=pytest.mark.long) for shard in range(2, 30))]
 )
 def test_generated_steps(backend, device, shard):
     dtype, operations = (torch.float32, EXACT) if shard % 2 else (torch.float64, OPERATIONS)

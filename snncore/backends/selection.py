@@ -109,7 +109,8 @@ def find(name: str, source: str = "the command") -> Installed:
     if name.lower() not in installed():
         raise UnknownBackendError(
             f"{source} names {name!r}, but the installed backends are {', '.join(installed())}. "
-            'A backend comes with its plugin, as in: pip install "snncore[triton]"'
+            'A backend comes with its plugin, as in: pip install "snncore[triton]". The README '
+            "has the command for each, and for a clone."
         )
     return installed()[name.lower()]
 

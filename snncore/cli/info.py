@@ -7,7 +7,9 @@ import platform
 import torch
 
 import snncore
+from snncore.backends.contract import OPERATIONS, Request
 from snncore.backends.discovery import installed
+from snncore.backends.selection import Preference, first_accepting
 from snncore.codegen.cache import cache_folder
 
 
@@ -30,4 +32,10 @@ def run(options: argparse.Namespace) -> int:
         for device, problems in entry.problems().items():
             for line in [f"no, {problem}" for problem in problems] or ["yes"]:
                 print(f"  runs on {device}: {line}")
+    for device in ("cuda", "cpu") if gpus else ("cpu",):
+        request = Request(torch.device(device), torch.float32, OPERATIONS)
+        best = first_accepting(Preference("auto", "info"), request)
+        is_slow = best is None or best.name == "reference"
+        hint = ", a plain torch loop. The README says how to install kernels." * is_slow
+        print(f"\nOn {device}, auto chooses {best and best.name}{hint}")
     return 0

@@ -238,9 +238,8 @@ class Session(Host):
                 return run(x, None)
             source.chain[0].trail.neurons.append(neuron)
             results = fire(run, source.bypass(), norm)
-            if (
-                len(source.chain) > 1 and not self._layout.has_converted
-            ):  # The model asked for a layout.
+            # The model may have asked for a layout.
+            if len(source.chain) > 1 and not self._layout.has_converted:
                 results = tree_map_only(Tensor, functools.partial(layouts.laid_out_as, x), results)
             return results
         finally:

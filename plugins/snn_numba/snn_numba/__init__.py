@@ -27,7 +27,7 @@ class NumbaBackend(Backend):
     operations = OPERATIONS | {Pack.operation, Unpack.operation}
 
     def problems(self, device_type: str) -> list[str]:
-        return _cuda_problems() + gpu_problems() if device_type == "cuda" else _cpu_problems()
+        return gpu_problems() or _cuda_problems() if device_type == "cuda" else _cpu_problems()
 
     def source(self, job: Job) -> str:
         return (CudaWriter if job.device.type == "cuda" else CpuWriter)(job).write().text

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from snncore.checks import check_module
 from snncore.compat.spikingjelly._base_node import BACKENDS, one_of
+from snncore.compat.spikingjelly._missing import explaining_absence
 
 __all__ = ["detach_net", "reset_net", "seq_to_ann_forward", "set_backend", "set_step_mode"]
+__getattr__ = explaining_absence(__name__)
 # They call their layers one step at a time, whatever their own mode.
 _STEPPING_CONTAINERS = {
     *("StepModeContainer", "MultiStepContainer", "SeqToANNContainer"),

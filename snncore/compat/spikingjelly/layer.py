@@ -2,9 +2,11 @@
 
 from torch import Tensor, nn
 
+from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.compat.spikingjelly.functional import seq_to_ann_forward
 
 __all__ = ["SeqToANNContainer"]
+__getattr__ = explaining_absence(__name__)
 
 
 class SeqToANNContainer(nn.Sequential):
@@ -13,10 +15,3 @@ class SeqToANNContainer(nn.Sequential):
     def forward(self, x_seq: Tensor) -> Tensor:
         """Return the last layer's output, as `[T, batch, ...]`."""
         return seq_to_ann_forward(x_seq, self)
-
-
-def __getattr__(name: str) -> object:
-    raise AttributeError(
-        f"{__name__} has only SeqToANNContainer. For {name}, import `layer` from the real "
-        "SpikingJelly, or put torch's own layer in a SeqToANNContainer."
-    )

@@ -20,6 +20,7 @@ from snncore.compat.spikingjelly._base_node import (
     per_neuron,
 )
 from snncore.compat.spikingjelly._memory import SETTINGS
+from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.neurons import LIMITS
 from snncore.values import ABOVE_ONE, ANY, check_value
 
@@ -37,6 +38,7 @@ __all__ = [
     "QIFNode",
     "surrogate",  # Code reaches it as `neuron.surrogate`.
 ]
+__getattr__ = explaining_absence(__name__)
 BaseNode.__module__ = __name__
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snncore import surrogate as core
+from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.spike import Surrogate
 from snncore.values import check_value, is_number
 
@@ -32,6 +33,7 @@ __all__ = [
     "SurrogateFunctionBase",
     "heaviside",
 ]
+__getattr__ = explaining_absence(__name__)
 
 
 def heaviside(x: Tensor) -> Tensor:

@@ -150,11 +150,12 @@ def test_ten_thousand_steps_hold_no_more_than_the_first(fast_auto, device, make)
             model(x).sum().backward()
             snncore.reset(model)
         gc.collect()
+        sys._clear_type_cache()  # It holds up to 4,096 of the names that torch looks up.
         return sys.getallocatedblocks(), torch.cuda.memory_allocated() if x.is_cuda else 0
 
     blocks, on_the_gpu = held_after(100)
     more_blocks, more_on_the_gpu = held_after(10_000)
-    assert more_blocks - blocks < 1000  # A tenth of one small object a step.
+    assert more_blocks - blocks < 300
     assert more_on_the_gpu == on_the_gpu
 
 

@@ -85,7 +85,8 @@ def measure(floor: float) -> Iterator[Target]:
             given = f"{shape_name(shape)} {str(dtype).removeprefix('torch.')}"
             ours, core = microseconds(layers, shape, dtype)
             ratio = row("`MultiStepLIFNode`", given, ours, "stateful `LIF`", core)
-            yield Target(f"the common call on {given}, over a stateful LIF", ratio, 1.1)
+            if shape != SMALL:  # That one shows the host's time alone.
+                yield Target(f"the common call on {given}, over a stateful LIF", ratio, 1.1)
 
     given = f"{shape_name(LARGE)} float32"
     layers = [from_rest(Fatiguing()), from_rest(Fatiguing(), in_python)]

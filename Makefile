@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Each gets a folder of its own, beside the version in requirements/peers.txt.
 OLD_PEERS := 0.0.0.0.12 0.0.0.0.14
 METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.txt)
+# pip compiles no module ahead, so each one that is used must be cached when it is imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test dist test-installs test-gpu bench bench-networks bench-compat bench-cpu gpu-site
 

@@ -45,6 +45,26 @@ def pytest_runtest_call(item):
     item.runtest = functools.partial(_in_a_large_frame, item.runtest)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _numba_remembers_its_typing():
+    """Numba resolves each `+` of each kernel anew, which is a fifth of its time to compile."""
+    from numba import types
+
+    resolve, known = types.Function.get_call_type, {}
+    scalars = (types.Number, types.Boolean, types.CPointer)
+
+    def remembering(function, context, args, kws):
+        if kws or not all(isinstance(arg, scalars) for arg in args):
+            return resolve(function, context, args, kws)
+        if (key := (id(function), context, *args)) not in known:
+            known[key] = function, resolve(function, context, args, kws)
+        return known[key][1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(types.Function, "get_call_type", remembering)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 import types
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -100,13 +101,14 @@ def test_case(add_backend, case):
 
 def test_cpu_still_works_where_numba_cuda_does_not_load():
     program = """
-import sys, torch, snncore.cli
+import sys, torch, snn_numba, snncore.cli
 sys.modules["numba_cuda"] = None
+snn_numba.gpu_problems = list  # With no GPU, it would not look for numba-cuda.
 snncore.cli.main(["info"])
 print(snncore.IF(backend="numba")(torch.ones(2, 3)).sum().item())
 """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert "numba (snn-numba 0.3.0): usable" in printed
+    assert f"numba (snn-numba {metadata.version('snn-numba')}): usable" in printed
     assert "runs on cuda: no, numba-cuda does not load (ModuleNotFoundError" in printed
     assert 'pip install "snncore[numba' in printed
     assert printed.endswith("6.0\n")

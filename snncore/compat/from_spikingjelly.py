@@ -83,10 +83,10 @@ class FromSpikingJelly(Converter):
         return "clock_driven" in self.theirs.__module__
 
     def _bases(self) -> tuple[type, ...]:
-        habits = (
-            _Version2 if self._is_version_2 else _ClockDriven if self._is_clock_driven else None
-        )
-        return (habits, *super()._bases()) if habits else super()._bases()
+        ours = super()._bases()
+        if self._is_version_2:
+            return _Version2, *ours
+        return (_ClockDriven, *ours) if self._is_clock_driven else ours
 
     def _known_objection(self, module: Any) -> str | None:
         backend = getattr(module, "backend", "torch")
@@ -96,7 +96,7 @@ class FromSpikingJelly(Converter):
             if name not in (*_RULES, "single_step_forward"):
                 return f"it has its own {name}."
             if self._is_version_2:
-                return f"this SpikingJelly does not trace or always call its {name}. {_DERIVE}"
+                return f"this SpikingJelly may ignore its {name}. {_DERIVE}"
             if backend != "torch" or getattr(module, "cupy_fp32_inference", False):
                 return f"SpikingJelly ignores its {name} with CuPy. {_DERIVE}"
             if not self._is_clock_driven and self.theirs.__name__ in ("IFNode", "LIFNode"):

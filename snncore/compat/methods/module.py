@@ -30,6 +30,12 @@ _MAX_KNOWN = 1024
 ONLY_FLOATS = frozenset((float,))
 
 
+def _kind(start: object) -> object:
+    if isinstance(start, Tensor | Late):
+        return Tensor
+    return start if is_plain(start) else type(start)
+
+
 class TracedModule(SpikingLayer):
     batch_first = False
     _usual_states: ClassVar[tuple[str, ...]]
@@ -80,14 +86,7 @@ class TracedModule(SpikingLayer):
         """Each state if it is a number or None, and else its type."""
         memories = self._memories
         starts = (memories[n] if n in memories else getattr(self, n, ABSENT) for n in trace.states)
-        return tuple(
-            Tensor
-            if isinstance(start, Tensor | Late)
-            else start
-            if is_plain(start)
-            else type(start)
-            for start in starts
-        )
+        return tuple(map(_kind, starts))
 
     def _prepare(self, trace: Trace) -> Trace:
         assumed = trace.assumptions

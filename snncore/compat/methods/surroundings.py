@@ -72,25 +72,16 @@ class Surroundings:
                 self._follow(functools.partial(_item, read, key), names, depth - 1)
         elif depth and not (inspect.ismodule(value) and _is_library(value.__name__)):
             if callable(value) and not inspect.isclass(value):  # Such as a surrogate.
-                names = names | {
-                    "forward",
-                    "derivative",
-                    *filter(_is_public, getattr(value, "__dict__", ())),
-                }
+                settings = (name for name in getattr(value, "__dict__", ()) if name[0] != "_")
+                names = names | {"forward", "derivative", *settings}
                 self._function(type(value).__call__, value)
             for name in names:
-                if inspect.getattr_static(value, name, ...) is not ... and not name.startswith(
-                    "__"
-                ):
+                if name[:2] != "__" and inspect.getattr_static(value, name, ...) is not ...:
                     self._follow(functools.partial(_attribute, read, name), names, depth - 1)
 
 
 def _is_library(module: str | None) -> bool:
     return (module or "").partition(".")[0] in _LIBRARIES
-
-
-def _is_public(name: str) -> bool:
-    return not name.startswith("_")
 
 
 def _item(read: Callable[[], Any], key: Any) -> Any:

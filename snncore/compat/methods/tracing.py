@@ -69,16 +69,12 @@ def fill(trace: Trace, module: "TracedModule") -> None:
         raise UntraceableError("it does not assign the same states on each step.")
     trace._step = step
     names = dict(zip(("x", *step.states, *step.params), ("", *states, *trace.params), strict=True))
-    trace.read_states = tuple(
-        names[s] for s in step.states if s in step.graph.inputs_of(step.roots)
-    )
-    for state, values, gradients in zip(
-        states, value_sources(step), gradient_sources(step), strict=True
-    ):
+    read = step.graph.inputs_of(step.roots)
+    trace.read_states = tuple(names[symbol] for symbol in step.states if symbol in read)
+    sources = zip(states, value_sources(step), gradient_sources(step), strict=True)
+    for state, values, gradients in sources:
         if "x" not in values:
-            raise UntraceableError(
-                f"self.{state} does not depend on the input, and so is no state."
-            )
+            raise UntraceableError(f"it assigns self.{state}, which the input never reaches.")
         if "x" not in gradients:
             trace.aside += ((state, tuple(names[name] for name in sorted(gradients))),)
 

@@ -14,7 +14,18 @@ from snncore.compat.spikingjelly import neuron
 from snncore.program import program
 from snncore.testing.oracle import assert_close, assert_matches, loop, uniform
 
+# Triton's interpreter needs half a minute for these, so there they are among the long tests.
+_OTHERS = (
+    ["cupy", "triton"]
+    if torch.cuda.is_available()
+    else [pytest.param("triton", marks=pytest.mark.long)]
+)
+on_each_backend_at_scale = pytest.mark.parametrize(
+    "backend", ["reference", "numba", *_OTHERS], indirect=True
+)
 
+
+@on_each_backend_at_scale
 def test_a_gradient_is_summed_over_every_block(backend, device):
     layer, x = snncore.PLIF().to(device), uniform(4, 100_003, device=device)
     layer(x).sum().backward()
@@ -80,6 +91,7 @@ def test_the_named_backend_is_the_one_that_runs(
         make().train(is_training)(torch.empty(4, 8, device="meta"))
 
 
+@on_each_backend_at_scale
 def test_a_thousand_layers_leave_nothing(backend, device):
     x = uniform(2, 4, device=device)
 

@@ -40,6 +40,7 @@ def compile_library(text, folder):
         "c++",
         "-",
         "-shared",
+        *("-nodefaultlibs", "-lm", "-lgcc"),  # The C++ library is slow to link.
     ]
     with tempfile.NamedTemporaryFile() as file:
         subprocess.run([*command, "-o", file.name], input=text, text=True, check=True)

@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test dist test-installs test-gpu bench bench-networks bench-compat bench-cpu gpu-site
 
-demo: .venv/demo.installed
+demo: .venv/demo.linked
 	$(BIN)/python examples/spoken_digits.py
 
 test: .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjelly-%)
@@ -29,6 +29,11 @@ bench-cpu: .venv/demo.installed .venv/peers.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+# In pip's default mode, a script beside the clone would import its folder as an empty package.
+.venv/demo.linked: .venv/demo.installed
+	$(BIN)/python -m pip install -q --no-deps -e . --config-settings editable_mode=compat
+	touch $@
 
 .venv/dist.installed: | $(BIN)/python
 	$(BIN)/python -m pip install -q build

@@ -13,8 +13,8 @@ from torch import Tensor
 from workloads import shape_name
 
 import snncore
-from snncore import measuring
 from snncore.compat.spikingjelly import neuron
+from snncore.tools import measuring
 
 DEVICE = torch.device("cuda", 0)
 LARGE, SMALL = (16, 1 << 22), (4, 1 << 12)

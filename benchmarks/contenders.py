@@ -10,8 +10,8 @@ import workloads
 from torch import Tensor
 from workloads import COMPARED, Case
 
-from snncore.measuring import Layer, flipped_share
 from snncore.testing.oracle import TOLERANCE
+from snncore.tools.measuring import Layer, flipped_share
 
 BACKENDS = ("triton", "cupy", "numba")
 RELU, AUTO, COMPILED = "torch.relu", "snncore", "loop, torch.compile"

@@ -9,7 +9,7 @@ import torch
 from contenders import PEERS
 from workloads import Case
 
-from snncore import measuring
+from snncore.tools import measuring
 
 
 class Figures:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import workloads
 
-from snncore import measuring
+from snncore.tools import measuring
 
 STEPS = (4, 16, 1000)
 

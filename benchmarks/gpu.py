@@ -24,7 +24,7 @@ from tables import versions
 from workloads import Case
 
 import snncore
-from snncore import measuring
+from snncore.tools import measuring
 
 _BUILD = Path(__file__).parents[1] / "build"
 

@@ -9,7 +9,7 @@ import workloads
 from contenders import CONTENDERS, RELU, differences, require_agreement
 
 import snncore
-from snncore import measuring
+from snncore.tools import measuring
 
 SHAPES = [(4, 1 << 20), (16, 1 << 20), (100, 1 << 14)]
 PEERS = ("SpikingJelly 2 CUDA", "snnTorch")  # On a CPU, SpikingJelly chooses its own kernels.

@@ -9,7 +9,7 @@ from network_worker import DEVICE, kernel_times
 from torch import nn
 
 import snncore
-from snncore import measuring
+from snncore.tools import measuring
 
 NORMALIZED_SHAPE = (4, 128, 128, 56, 56)
 PACKED_SPIKES = 1 << 28

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import snncore
-from snncore import measuring
+from snncore.tools import measuring
 
 STEPS, SIDE = 4, 224
 BATCHES = {"SEW-ResNet-18": 128, "Spikformer": 32}

@@ -18,7 +18,7 @@ from network_worker import BATCHES, CONVERTED, DEVICE, OPTIMIZED, PEERS, PLAIN, 
 from tables import finish, print_row, versions
 from targets import Target
 
-from snncore import measuring
+from snncore.tools import measuring
 
 # The speed-up over the eager peer and over the compiled one, and the share of the first's memory.
 _LIMITS = {"SEW-ResNet-18": (1.4, 1.2, 1 / 3), "Spikformer": (1.7, 1.0, 0.4)}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from snncore.measuring import Layer
+from snncore.tools.measuring import Layer
 
 
 def spikingjelly(neuron: str, x: Tensor) -> Layer:

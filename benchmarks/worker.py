@@ -19,7 +19,7 @@ from contenders import AUTO, COMPILED, CONTENDERS, OURS, RELU, differences, requ
 from workloads import Case
 
 import snncore
-from snncore import measuring
+from snncore.tools import measuring
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 _WARM_UPS = 3  # TorchScript compiles on its third call.

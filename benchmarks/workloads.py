@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import snncore
-from snncore import measuring
 from snncore.testing.oracle import fatigue
+from snncore.tools import measuring
 
 
 class Case(NamedTuple):

@@ -1,18 +1,18 @@
 """Fused spiking-neuron kernels for PyTorch, generated from one step function."""
 
-import torch as _torch
+from torch import serialization as _serialization
 
 from snncore import registry, surrogate
 from snncore.backends.selection import available_backends, use_backend
 from snncore.compat.conversion import convert
 from snncore.errors import BackendError, SnnError, TraceError
+from snncore.frontend.precision import Precision
 from snncore.functional import Result, scan
 from snncore.fusion.norm_neuron import NormNeuron
 from snncore.fusion.optimize import optimize
 from snncore.memory.packing import PackedSpikes, pack, unpack
 from snncore.memory.saved import packed_spikes
-from snncore.modules import Neuron, explain, reset
-from snncore.neurons import (
+from snncore.nn.built_ins import (
     EIF,
     IF,
     LIF,
@@ -24,9 +24,9 @@ from snncore.neurons import (
     LeakyIntegrator,
     SynapticLIF,
 )
-from snncore.precision import Precision
-from snncore.spike import Surrogate
-from snncore.timing import time_ms
+from snncore.nn.neuron import Neuron, explain, reset
+from snncore.runtime.spike import Surrogate
+from snncore.tools.timing import time_ms
 
 __version__ = "0.4.0"
 __all__ = [
@@ -69,4 +69,4 @@ for _name in __all__:
     if isinstance(globals()[_name], type):
         globals()[_name].__module__ = __name__
 optimize.__module__ = convert.__module__ = __name__  # Their modules are unpickled through them.
-_torch.serialization.add_safe_globals([PackedSpikes])
+_serialization.add_safe_globals([PackedSpikes])

@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snncore import binding
-from snncore.autograd import Route, needs_gradient
 from snncore.backends import selection
 from snncore.backends.contract import Request
-from snncore.backends.passes import PLAIN_TYPES
-from snncore.backends.recipe import Call
 from snncore.backends.reference import ReferenceBackend
-from snncore.checks import check_input, check_operand, fits
+from snncore.frontend import binding
+from snncore.frontend.precision import Precision, check_precision, format_names
 from snncore.memory import origin
-from snncore.normalization import Normalization, NormRoute, NotFused, why_in_turn
-from snncore.ops import scan_forward
-from snncore.precision import Precision, check_precision, format_names
 from snncore.program.graph import Formats
 from snncore.program.program import Program
 from snncore.program.trace import Step
-from snncore.reference import scan_emulated, scan_in_python
-from snncore.values import Value, as_operand
+from snncore.runtime.autograd import Route, needs_gradient
+from snncore.runtime.checks import check_input, check_operand, fits
+from snncore.runtime.launch_spec import Call
+from snncore.runtime.loop import scan_emulated, scan_in_python
+from snncore.runtime.normalization import Normalization, NormRoute, NotFused, why_in_turn
+from snncore.runtime.ops import scan_forward
+from snncore.runtime.passes import PLAIN_TYPES
+from snncore.runtime.values import Value, as_operand
 
 
 class Result(NamedTuple):

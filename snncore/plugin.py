@@ -1,5 +1,6 @@
 """All that a backend plugin may import. docs/writing-a-plugin.md describes the contract."""
 
+from snncore.backends.cache import cached_kernel
 from snncore.backends.contract import (
     API_VERSION,
     BITS,
@@ -17,11 +18,10 @@ from snncore.backends.contract import (
     arithmetic_dtype,
     hookimpl,
 )
+from snncore.backends.cuda_driver import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
 from snncore.backends.tasks import MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
-from snncore.codegen.cache import cached_kernel
-from snncore.codegen.cuda import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.codegen.divisors import with_inverted_divisors
 from snncore.codegen.gpu import (
     architecture,

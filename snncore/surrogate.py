@@ -8,8 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from snncore.spike import Surrogate
-from snncore.values import ABOVE_ONE, ANY, POSITIVE, Limit, Value
+from snncore.runtime.spike import Surrogate
+from snncore.runtime.values import ABOVE_ONE, ANY, POSITIVE, Limit, Value
 
 __all__ = [
     "S2NN",

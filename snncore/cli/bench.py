@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 import snncore
-from snncore import measuring
 from snncore.backends.discovery import describe, installed
 from snncore.backends.formats import carries_gradient
 from snncore.backends.selection import Preference, check_preference
 from snncore.cli import layers
-from snncore.timing import available_device
+from snncore.tools import measuring
+from snncore.tools.timing import available_device
 
 _Row = dict[str, Any]
 

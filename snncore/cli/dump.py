@@ -9,8 +9,8 @@ from snncore.backends.discovery import missing_formats
 from snncore.backends.selection import find
 from snncore.cli import layers
 from snncore.errors import BackendError
-from snncore.jobs import training_jobs
-from snncore.modules import program_of
+from snncore.nn.neuron import program_of
+from snncore.tools.jobs import training_jobs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ import platform
 import torch
 
 import snncore
+from snncore.backends.cache import cache_folder
 from snncore.backends.contract import OPERATIONS, Request
 from snncore.backends.discovery import installed
 from snncore.backends.selection import Preference, first_accepting
-from snncore.codegen.cache import cache_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from torch import nn
 
-from snncore.checks import check_module
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
 from snncore.compat.methods.module import TracedModule
-from snncore.subclassing import unwrapped
+from snncore.nn.subclassing import unwrapped
+from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
 

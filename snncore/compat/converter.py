@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from torch import nn
 
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.rehearsal import shallow_copy
-from snncore.subclassing import subclass
+from snncore.compat.methods.validation import shallow_copy
+from snncore.nn.subclassing import subclass
 
 # A subclass's own version of these works the same after conversion.
 _HARMLESS = {*dir(nn.Module), "reset", "detach", "supported_backends"} - {"forward", "__call__"}

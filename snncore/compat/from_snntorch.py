@@ -7,16 +7,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from snncore import binding, surrogate
+from snncore import surrogate
 from snncore.backends.contract import arithmetic_dtype
-from snncore.checks import check_input, check_operand
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.running import run_fused
+from snncore.frontend import binding
 from snncore.functional import Result, override_state, record_names
 from snncore.program.symbol import Symbol, UntraceableError
-from snncore.spike import Surrogate, as_tensor
-from snncore.values import Value
+from snncore.runtime.checks import check_input, check_operand
+from snncore.runtime.spike import Surrogate, as_tensor
+from snncore.runtime.values import Value
 
 
 def _ours(cls: type[Surrogate], u: Symbol, **numbers: Any) -> Any:

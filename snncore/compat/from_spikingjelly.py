@@ -8,10 +8,10 @@ from torch import Tensor
 
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.rehearsal import compare, shallow_copy
+from snncore.compat.methods.validation import compare, shallow_copy
 from snncore.compat.spikingjelly import neuron
 from snncore.errors import TraceError
-from snncore.rehearsal import run_apart
+from snncore.frontend.validation import run_apart
 
 _RULES = ("neuronal_charge", "neuronal_fire", "neuronal_reset", "neuronal_adaptation")
 _DERIVE = "Derive it from snncore.compat.spikingjelly.neuron, which follows every override."

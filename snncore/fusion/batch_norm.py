@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
-from snncore.backends.launch import allocator, write_device_guard
-from snncore.backends.passes import PLAIN_TYPES, geometry_reader
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Moments
 from snncore.backends.torch_tasks import along
-from snncore.normalization import Normalization
 from snncore.program.normalized import normalize, through_statistics
+from snncore.runtime.launch import allocator, write_device_guard
+from snncore.runtime.normalization import Normalization
+from snncore.runtime.passes import PLAIN_TYPES, geometry_reader
 
 _PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
 _MAX_MEASURERS = 1024

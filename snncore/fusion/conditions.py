@@ -9,8 +9,8 @@ from torch.compiler import is_compiling
 
 from snncore.backends.contract import Request
 from snncore.backends.selection import Preference, first_accepting
-from snncore.host import SpikingLayer
-from snncore.normalization import why_in_turn
+from snncore.nn.layer import SpikingLayer
+from snncore.runtime.normalization import why_in_turn
 
 
 def is_transformed() -> bool:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from snncore.autograd import last_derivative, without_checks
+from snncore._torch import never_compiled
 from snncore.errors import SnnError
 from snncore.fusion import batch_norm
 from snncore.memory import saved
-from snncore.normalization import Normalization, NotFused
-from snncore.uncompiled import never_compiled
+from snncore.runtime.autograd import last_derivative, without_checks
+from snncore.runtime.normalization import Normalization, NotFused
 
 _T = TypeVar("_T")
 BYPASSED = (

@@ -3,14 +3,14 @@
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from snncore.backends.passes import PLAIN_TYPES
-from snncore.checks import check_input
 from snncore.fusion.batch_norm import BatchNormCall
 from snncore.fusion.conditions import is_hooked, is_transformed, why_not_fused
 from snncore.fusion.deferred import fire
-from snncore.host import current_host
-from snncore.modules import Neuron
-from snncore.normalization import Normalization, NotFused
+from snncore.nn.layer import current_host
+from snncore.nn.neuron import Neuron
+from snncore.runtime.checks import check_input
+from snncore.runtime.normalization import Normalization, NotFused
+from snncore.runtime.passes import PLAIN_TYPES
 
 # For each number of axes that the input may have, those after the channels.
 _FORMS: dict[type, dict[int, str]] = {

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from snncore.checks import check_format, check_module
+from snncore.fusion.analysis import Survey
 from snncore.fusion.conditions import is_hooked, is_transformed
 from snncore.fusion.example_run import leaving_no_trace
-from snncore.fusion.session import Session, norm_keys
-from snncore.fusion.survey import Survey
-from snncore.host import SpikingLayer
+from snncore.fusion.mode import Session, norm_keys
 from snncore.memory.saved import packed_spikes
-from snncore.subclassing import subclass, unwrapped
+from snncore.nn.layer import SpikingLayer
+from snncore.nn.subclassing import subclass, unwrapped
+from snncore.runtime.checks import check_format, check_module
 
 _M = TypeVar("_M", bound=nn.Module)
 _log = logging.getLogger("snncore")

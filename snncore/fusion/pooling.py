@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snncore.autograd import last_derivative
 from snncore.backends.layout import memory_format
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import MaxPool, MaxUnpool, PooledAxis
 from snncore.backends.torch_tasks import route_gradient
 from snncore.memory import origin
-from snncore.normalization import Normalization
+from snncore.runtime.autograd import last_derivative
+from snncore.runtime.normalization import Normalization
 
 _MAX_TAPS = 64  # A kernel unrolls its window.
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from snncore.backends.launch import allocator, write_device_guard
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Pack, Unpack
-from snncore.checks import check_format
+from snncore.runtime.checks import check_format
+from snncore.runtime.launch import allocator, write_device_guard
 
 _PICKLE_VERSION = 1
 

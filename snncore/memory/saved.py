@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from snncore._torch import never_compiled
 from snncore.backends.selection import Preference
 from snncore.memory import origin
 from snncore.memory.packing import pack_memory, unpack_memory
-from snncore.uncompiled import never_compiled
 
 # A restored view keeps its offset modulo this. Libraries choose their kernels by alignment, and
 # another kernel may round differently.

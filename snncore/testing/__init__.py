@@ -4,9 +4,9 @@ Each case compares the backend with the step function under torch autograd. To r
 framework, parametrise a test over `cases()` and call `case.run(backend, device)`.
 """
 
-from snncore.jobs import training_jobs
 from snncore.testing import formats, layouts, networks, neurons, operations, surrogates
 from snncore.testing.case import Case, Declined
+from snncore.tools.jobs import training_jobs
 
 __all__ = ["Case", "Declined", "cases", "training_jobs"]
 

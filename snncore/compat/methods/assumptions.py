@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from snncore.backends.script import Script
-from snncore.captured import is_plain
-from snncore.compat.methods.surroundings import Surroundings
+from snncore.frontend.captured import is_plain
+from snncore.frontend.guards import Surroundings
 
 ABSENT = object()
 # Where a module keeps what its slow `__getattr__` finds.

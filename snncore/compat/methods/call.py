@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snncore.autograd import Route
 from snncore.compat.methods.operands import checked
 from snncore.compat.methods.tracing import Trace
 from snncore.functional import run_program
-from snncore.normalization import Normalization
-from snncore.shortcut import MAX_ROUTES, key_reader
+from snncore.nn.call_cache import MAX_ROUTES, key_reader
+from snncore.runtime.autograd import Route
+from snncore.runtime.normalization import Normalization
 
 
 class Call(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from snncore.checks import fits
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.operands import as_real, assign_states, beside, checked, starts_of
 from snncore.functional import run_op
+from snncore.runtime.checks import fits
 
 
 def run_compiled(

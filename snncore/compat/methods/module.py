@@ -10,19 +10,20 @@ from torch import Tensor, nn
 
 from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference
-from snncore.binding import constant_under_compile
-from snncore.captured import is_plain
-from snncore.compat.methods import rehearsal, tracing
+from snncore.compat.methods import tracing
+from snncore.compat.methods import validation as rehearsal
 from snncore.compat.methods.assumptions import ABSENT
-from snncore.compat.methods.late import Late
-from snncore.compat.methods.surroundings import Surroundings
+from snncore.compat.methods.lazy_state import Late
 from snncore.compat.methods.tracing import Trace
 from snncore.errors import TraceError
+from snncore.frontend.binding import constant_under_compile
+from snncore.frontend.captured import is_plain
+from snncore.frontend.guards import Surroundings
+from snncore.frontend.validation import run_apart
 from snncore.functional import explain_call
-from snncore.host import SpikingLayer
+from snncore.nn.layer import SpikingLayer
 from snncore.program.trace import explain_failure
-from snncore.rehearsal import run_apart
-from snncore.values import is_number
+from snncore.runtime.values import is_number
 
 # For each class, the traces that have passed. A new number alone needs no new rehearsal.
 _rehearsed: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()

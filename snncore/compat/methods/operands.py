@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from snncore.checks import check_input, fits
 from snncore.compat.methods.assumptions import lookup
 from snncore.functional import Operands, sort_operands
-from snncore.values import Value, as_operand
+from snncore.runtime.checks import check_input, fits
+from snncore.runtime.values import Value, as_operand
 
 if TYPE_CHECKING:
     from snncore.compat.methods.module import TracedModule

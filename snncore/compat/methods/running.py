@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from snncore.backends.passes import PLAIN_TYPES
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.call import Call
 from snncore.compat.methods.compiled import run_compiled
-from snncore.compat.methods.late import Late, Replay, StatesUntilBackward
+from snncore.compat.methods.lazy_state import Late, Replay, StatesUntilBackward
 from snncore.compat.methods.module import ONLY_FLOATS, TracedModule
 from snncore.compat.methods.operands import Misfit, as_real, assign_states, beside, starts_of
 from snncore.compat.methods.tracing import Trace
-from snncore.host import current_host
 from snncore.memory import saved
-from snncore.normalization import Normalization, NotFused
+from snncore.nn.layer import current_host
+from snncore.runtime.normalization import Normalization, NotFused
+from snncore.runtime.passes import PLAIN_TYPES
 
 _has_mode = torch._C._is_torch_function_mode_enabled
 _is_transformed = torch._C._are_functorch_transforms_active

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snncore.captured import is_plain
 from snncore.compat.methods.assumptions import ABSENT, Assumptions
 from snncore.compat.methods.idioms import LenientSymbol
-from snncore.host import Host
+from snncore.frontend.captured import is_plain
+from snncore.nn.layer import Host
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.program.trace import StepRecorder
 

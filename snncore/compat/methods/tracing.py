@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from snncore.autograd import Route
 from snncore.compat.methods.assumptions import Assumptions
 from snncore.compat.methods.graphs import gradient_sources, lifted, value_sources
 from snncore.compat.methods.stand_in import Reading, StandIn
-from snncore.compat.methods.surroundings import Surroundings
+from snncore.frontend.guards import Surroundings
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph
 from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
+from snncore.runtime.autograd import Route
 
 if TYPE_CHECKING:
     from snncore.compat.methods.module import TracedModule

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from snncore import steps
-from snncore.checks import check_input
 from snncore.compat.methods.running import run_fused
 from snncore.compat.spikingjelly import surrogate
 from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
 from snncore.compat.spikingjelly._real_surrogates import equivalent_of
-from snncore.values import check_value
+from snncore.runtime.checks import check_input
+from snncore.runtime.values import check_value
 
 # Each node gets a copy of it.
 SIGMOID = surrogate.Sigmoid()

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from snncore.checks import check_format
-from snncore.compat.methods.late import Late
+from snncore.compat.methods.lazy_state import Late
 from snncore.compat.methods.module import TracedModule
 from snncore.program.symbol import Symbol, UntraceableError
-from snncore.spike import Surrogate
+from snncore.runtime.checks import check_format
+from snncore.runtime.spike import Surrogate
 
 _PICKLE_KEY, _LOST_KEY, _PICKLE_VERSION = "_snncore_version", "_snncore_was_running", 1
 SETTINGS = ("v_threshold", "v_reset")  # Memories in 0.0.0.0.12, but no running state.

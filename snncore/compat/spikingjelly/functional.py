@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from snncore.checks import check_module
 from snncore.compat.spikingjelly._base_node import BACKENDS, one_of
 from snncore.compat.spikingjelly._missing import explaining_absence
+from snncore.runtime.checks import check_module
 
 __all__ = ["detach_net", "reset_net", "seq_to_ann_forward", "set_backend", "set_step_mode"]
 __getattr__ = explaining_absence(__name__)

@@ -21,8 +21,8 @@ from snncore.compat.spikingjelly._base_node import (
 )
 from snncore.compat.spikingjelly._memory import SETTINGS
 from snncore.compat.spikingjelly._missing import explaining_absence
-from snncore.neurons import LIMITS
-from snncore.values import ABOVE_ONE, ANY, check_value
+from snncore.nn.built_ins import LIMITS
+from snncore.runtime.values import ABOVE_ONE, ANY, check_value
 
 __all__ = [
     "BaseNode",

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from snncore import surrogate as core
 from snncore.compat.spikingjelly._missing import explaining_absence
-from snncore.spike import Surrogate
-from snncore.values import check_value, is_number
+from snncore.runtime.spike import Surrogate
+from snncore.runtime.values import check_value, is_number
 
 __all__ = [
     "S2NN",

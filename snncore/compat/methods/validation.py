@@ -1,0 +1,88 @@
+"""Runs a module's own step on a few real tensors, and compares its trace with that."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore.compat.methods.assumptions import STORES, lookup
+from snncore.compat.methods.lazy_state import Late
+from snncore.compat.methods.tracing import Trace
+from snncore.frontend.validation import has_foreign_function
+from snncore.program.symbol import UntraceableError
+from snncore.program.trace import OWN_GRADIENT
+from snncore.runtime.loop import scan_emulated
+
+_STEPS, _NEURONS = 3, 16
+# The trace has its own version of these, which the gradients then test.
+_KNOWN_FUNCTIONS = ("snncore.", "snntorch.surrogate", "spikingjelly.")
+
+
+def shallow_copy(module: Any) -> Any:
+    """Assigning to its attributes leaves the original as it is."""
+    cls: Any = type(module)
+    copy = cls.__new__(cls)
+    for name, value in vars(module).items():
+        if isinstance(value, types.MethodType) and value.__self__ is module:
+            value = types.MethodType(value.__func__, copy)
+        vars(copy)[name] = dict(value) if name in (*STORES, "_memories_rv") else value
+    return copy
+
+
+def _put(module: Any, path: str, value: Any) -> None:
+    """Past every check of `nn.Module`, and into copies of the objects on the way."""
+    name, _, below = path.partition(".")
+    if below:
+        _put(child := shallow_copy(getattr(module, name)), below, value)
+        value = child
+    stores = (vars(module).get(store, ()) for store in STORES)
+    next((store for store in stores if name in store), vars(module))[name] = value
+
+
+def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor]) -> None:
+    """A state that is not a tensor starts as it stands, since code often treats that apart."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(shape: Sequence[int], low: float, high: float) -> Tensor:
+        values = torch.empty(tuple(shape), dtype=torch.float64, device="cpu")
+        return values.uniform_(low, high, generator=generator)
+
+    x, real, operands = draw([_STEPS, _NEURONS], -1, 3).requires_grad_(), shallow_copy(module), []
+    for name in trace.states:
+        start = vars(module).get("_memories", {}).get(name, ...)
+        start = getattr(module, name, None) if start is ... else start
+        if isinstance(start, Tensor | Late):
+            _put(real, name, (start := draw([_NEURONS], -1, 2)).clone())
+        operands.append(start if isinstance(start, Tensor) else float(start or 0))
+    params = [
+        draw([_NEURONS] * bool(lookup(module, path).dim()), 0.3, 0.9) for path in trace.params
+    ]
+    for path, param in zip(trace.params, params, strict=True):
+        _put(real, path, param.requires_grad_())
+
+    program, numbers = trace.program("cpu", ())
+    traced = scan_emulated(program.step, x, [*operands, *params, *numbers], final_state=True)
+    expected = [torch.stack([take_step(real, current) for current in x.unbind()])]
+    for name in trace.states:
+        if not isinstance(state := getattr(real, name), Tensor):
+            raise UntraceableError(f"it assigns self.{name}, which is not a tensor.")
+        expected.append(state)
+    if has_foreign_function([result.grad_fn for result in expected], _KNOWN_FUNCTIONS):
+        raise UntraceableError(OWN_GRADIENT)
+    weights = [draw(result.shape, -1, 1) for result in traced]
+
+    def with_gradients(results: Sequence[Tensor]) -> list[Tensor]:
+        loss = 0 * x.sum()  # A step may pass no gradient at all.
+        for result, weight in zip(results, weights, strict=True):
+            loss = loss + (result * weight).sum()
+        return [*results, *torch.autograd.grad(loss, [x, *params], materialize_grads=True)]
+
+    # Wide enough for code that passes through float32.
+    for ours, theirs in zip(*map(with_gradients, (traced, expected)), strict=True):
+        if not torch.allclose(ours, theirs.double(), rtol=1e-5, atol=1e-6, equal_nan=True):
+            raise UntraceableError(
+                "it gives other results or gradients on tensors than traced. It must not count "
+                "its calls, or start a state at other than its reset value."
+            )

@@ -1,0 +1,1 @@
+"""From a Python function to a checked program, with guards on what the function read."""

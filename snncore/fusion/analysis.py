@@ -1,0 +1,153 @@
+"""Follows each BatchNorm's output through an example run, to find those that can fuse."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from snncore._torch import never_compiled
+from snncore.backends.selection import Preference
+from snncore.fusion import calls
+from snncore.fusion.batch_norm import BatchNormCall, Measure
+from snncore.fusion.conditions import is_hooked, why_not_fused
+from snncore.fusion.deferred import Deferred, Trail, reveal
+from snncore.fusion.mode import Session
+from snncore.fusion.norm_neuron import NormNeuron
+from snncore.nn.layer import SpikingLayer
+
+
+class Finding(NamedTuple):
+    """`chain` names the neuron, and then each module that its input passes. It is empty if the
+    BatchNorm is left alone."""
+
+    chain: list[str]
+    verdict: str
+
+
+class Survey(Session):
+    """It defers every BatchNorm, whatever the backend, since the model may move later."""
+
+    def __init__(self, model: nn.Module, *, channels_last: bool, fuses: bool) -> None:
+        super().__init__({}, channels_last=channels_last)
+        self._names = {module: name for name, module in model.named_modules()}
+        self._hooked = {module for module in self._names if is_hooked(module)}
+        self._paired = {module.norm for module in self._names if isinstance(module, NormNeuron)}
+        self._running: nn.Module | None = None
+        self._calls: dict[nn.Module, list[tuple[Trail, torch.device, torch.dtype]]] = {}
+        self._passed: dict[Trail, list[nn.Module]] = defaultdict(list)
+        self._refused: dict[nn.Module, str] = {}
+        self._fuses = fuses
+        self.has_unwatched_code = False
+
+    @never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_compiling() and args and isinstance(args[0], Tensor):
+            self.has_unwatched_code |= (
+                self.is_recomputed() and args[0].dim() > 2 and type(args[0]) is not nn.Parameter
+            )
+            self.has_unwatched_code |= func in calls.RAW_ACCESS
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def new_trail(self) -> Trail:
+        return Trail(is_example=True)
+
+    def watch(self, forward: Callable[[], object]) -> None:
+        with self._hooks():
+            self.run(forward)
+
+    @contextlib.contextmanager
+    def _hooks(self) -> Iterator[None]:
+        with contextlib.ExitStack() as handles:
+            for module in self._names:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    options = {"prepend": True, "with_kwargs": True}
+                    handles.enter_context(module.register_forward_pre_hook(self._enter, **options))
+                    handles.enter_context(module.register_forward_hook(self._leave, prepend=True))
+            yield
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        running = module if isinstance(module, _BatchNorm) else None
+        return None if is_compiling() else self._pass(module, (args, kwargs), running)
+
+    def _leave(self, module: nn.Module, args: Any, outputs: Any) -> Any:
+        return None if is_compiling() else self._pass(module, outputs, None)
+
+    @never_compiled
+    def _pass(self, module: nn.Module, values: Any, running: nn.Module | None) -> Any:
+        """Notes what goes by. The user's own hooks come next, and get ordinary tensors."""
+        self._running = running
+        deferred = [value for value in tree_leaves(values) if isinstance(value, Deferred)]
+        for value in deferred:
+            self._passed[value.pending.trail].append(module)
+        if deferred and module in self._hooked:
+            return tree_map_only(Deferred, lambda value: reveal(value, "a hook"), values)
+        return None
+
+    def admit(self, call: BatchNormCall) -> tuple[Measure, Trail] | None:
+        norm, x = self._running, call.input
+        if norm is None or isinstance(norm, nn.SyncBatchNorm) or norm in self._paired:
+            return None
+        if not self._fuses:
+            self._refused[norm] = "the model fails with any BatchNorm fused"
+        elif norm in self._hooked:
+            self._refused[norm] = _hook_on("it")
+        elif self.is_recomputed():
+            self._refused[norm] = "it runs under checkpointing, or inside an autograd.Function"
+        elif not self._is_ours(x) or not (measure := call.measurer(Preference.current())):
+            self._refused[norm] = "its input is not a plain, dense tensor"
+        else:
+            trail = self.new_trail()
+            self._calls.setdefault(norm, []).append((trail, x.device, x.dtype))
+            return measure, trail
+        return None
+
+    def findings(self) -> dict[str, Finding]:
+        norms = (module for module in self._names if isinstance(module, _BatchNorm))
+        return {self._names[norm]: self._finding(norm) for norm in norms}
+
+    def _finding(self, norm: nn.Module) -> Finding:
+        if norm in self._paired:
+            return Finding([], "is in a NormNeuron, which does its own fusing")
+        if reason := self._objection(norm):
+            return Finding([], f"is left alone: {reason}")
+        trails = [trail for trail, *_ in self._calls[norm]]
+        first, device, dtype = self._calls[norm][0]
+        neuron = first.neurons[0]
+        assert isinstance(neuron, SpikingLayer)
+        passed = (neuron, *(module for trail in trails for module in self._passed[trail]))
+        chain = [self._names[module] for module in dict.fromkeys(passed)]
+        partners = f"{'a max-pooling and ' * first.is_pooled}the neuron {chain[0]!r}"
+        if reason := why_not_fused(neuron, neuron._preference(), device, dtype):
+            return Finding(chain, f"can fuse with {partners}, but runs before it here: {reason}")
+        return Finding(chain, f"is fused with {partners}")
+
+    def _objection(self, norm: nn.Module) -> str | None:
+        if isinstance(norm, nn.SyncBatchNorm):
+            return "it is a SyncBatchNorm, whose statistics come from several processes"
+        if norm in self._refused or norm not in self._calls:
+            return self._refused.get(norm, "the example inputs do not reach it")
+        for trail, *_ in self._calls[norm]:
+            for module in filter(self._hooked.__contains__, self._passed[trail]):
+                return _hook_on(repr(self._names[module]))
+            if trail.readers:
+                reader = trail.readers[0]
+                if trail.neurons:
+                    return f"its output has a second reader: {reader}"
+                if reader == "scan_forward":
+                    return "its neuron does not get the channels as one axis, through views alone"
+                return f"its output has a reader that is not a neuron: {reader}"
+            if len(trail.neurons) > 1:
+                return "its output has a second reader: another neuron"
+            if not trail.neurons or trail.neurons[0] not in self._names:
+                return "no neuron of the model reads its output"
+        return None
+
+
+def _hook_on(name: str) -> str:
+    return f"a hook on {name}, or its compiled code, would see a different tensor"

@@ -1,0 +1,263 @@
+"""One call of a fusing model. It sees the torch functions that the model calls, and swaps a few.
+
+All of this runs for every layer of every step, often on a host that can barely feed its GPU.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from snncore._torch import never_compiled
+from snncore.backends.contract import DTYPES
+from snncore.backends.layout import memory_format
+from snncore.backends.selection import warn_once
+from snncore.fusion import calls, layouts, pooling
+from snncore.fusion.batch_norm import BatchNormCall, Measure
+from snncore.fusion.conditions import is_transformed, why_not_fused
+from snncore.fusion.deferred import (
+    BYPASSED,
+    Deferred,
+    Pending,
+    Source,
+    Trail,
+    defer_contiguous,
+    defer_output,
+    fire,
+    reveal,
+)
+from snncore.fusion.layout_change import LayoutChange, share_memory
+from snncore.memory import origin, saved
+from snncore.nn.layer import Host, SpikingLayer, current_host
+from snncore.runtime.normalization import Normalization
+
+_T = TypeVar("_T")
+_Function = Callable[..., Any]
+_KEPT = "code that keeps or returns it"
+
+
+class Session(Host):
+    """`neurons` has the neuron after each BatchNorm that may fuse, under its `norm_keys`."""
+
+    def __init__(self, neurons: Mapping[int, SpikingLayer], *, channels_last: bool) -> None:
+        self._neurons, self._channels_last = neurons, channels_last
+        self._layout = LayoutChange()
+        self._deferred: set[weakref.ref[Pending]] = set()
+
+    def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        outer = current_host() and torch._C._pop_torch_function_stack()
+        try:
+            self._hook, self._has_tangents = saved.foreign_hook(), torch._C._is_fwd_grad_enabled()
+            with self:
+                outputs: Any = forward(*args, **kwargs)
+            for pending in self._unread():  # Nothing will watch their inputs any more.
+                pending.read(_KEPT)
+                if pending.misses_gradient() and torch.is_grad_enabled():
+                    warn_once(f"the model keeps or returns an intermediate tensor, but {BYPASSED}")
+            if type(outputs) is Tensor:
+                outputs = self._hand_over(outputs)
+            elif tree_any_only(Tensor, self._needs_handing_over, outputs):
+                outputs = tree_map_only(Tensor, self._hand_over, outputs)
+            return cast("_T", outputs)
+        finally:
+            self._layout.copied_views.clear()
+            if outer:
+                torch._C._push_on_torch_function_stack(outer)
+
+    def _needs_handing_over(self, output: Tensor) -> bool:
+        return type(output) is Deferred or (
+            self._layout.has_converted and layouts.is_channels_last(output)
+        )
+
+    def _hand_over(self, output: Tensor) -> Tensor:
+        output = reveal(output, _KEPT) if type(output) is Deferred else output
+        return output.contiguous() if self._needs_handing_over(output) else output
+
+    def is_recomputed(self) -> bool:
+        """Checkpointing runs a part again outside the session, and needs the same saved tensors.
+
+        It brings its own hooks for those, or else a Function, in which tangents are off.
+        """
+        return (
+            saved.foreign_hook() is not self._hook
+            or torch._C._is_fwd_grad_enabled() != self._has_tangents
+            or is_transformed()
+        )
+
+    @never_compiled
+    def __torch_function__(
+        self, func: _Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling() or func in calls.HARMLESS:
+            return func(*args, **kwargs)
+        if func in _HANDLERS and args:
+            return _HANDLERS[func](self, func, *args, **kwargs)
+        is_watching = self._deferred or self._layout.copied_views
+        if is_watching and (written := calls.written_in_place(func, args, kwargs)) is not None:
+            return self._write(written, func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def new_trail(self) -> Trail:
+        return Trail()
+
+    def _watch(self, deferred: Deferred) -> Deferred:
+        self._deferred.add(weakref.ref(deferred.pending, self._deferred.discard))
+        return deferred
+
+    def _unread(self) -> list[Pending]:
+        alive = [reference() for reference in list(self._deferred)]
+        return [pending for pending in alive if pending and pending.values is None]
+
+    def _write(self, written: Any, func: _Function, args: Any, kwargs: Any) -> Any:
+        self._read_before_writing(written)
+        result = func(*args, **kwargs)
+        self._layout.write_back(written)
+        return result
+
+    def _read_before_writing(self, written: Any) -> None:
+        for pending in self._unread():
+            is_tensor = isinstance(written, Tensor)
+            if not is_tensor or any(share_memory(written, tensor) for tensor in pending.inputs):
+                pending.read("an in-place change to what it is computed from")
+
+    def _source(self, x: Any) -> Source | None:
+        return x.look_through() if type(x) is Deferred and not self.is_recomputed() else None
+
+    def _uncopied(self, x: Any) -> Any:
+        source = type(x) is Deferred and self._source(x)
+        return source.bypass() if source and source.norm is None else x
+
+    def _is_ours(self, x: Any) -> bool:
+        is_plain = type(x) is Tensor and x.dtype in DTYPES and x.layout is torch.strided
+        return is_plain and not x.is_nested and not self.is_recomputed()
+
+    def admit(self, call: BatchNormCall) -> tuple[Measure, Trail] | None:
+        """None leaves this BatchNorm to torch."""
+        x, known_by = call.input, call.weight if call.running_mean is None else call.running_mean
+        neuron = self._neurons.get(id(known_by))
+        if neuron is None or not self._is_ours(x):
+            return None
+        preference = neuron._preference()
+        if why_not_fused(neuron, preference, x.device, x.dtype):
+            return None
+        measure = call.measurer(preference)
+        return (measure, Trail()) if measure else None
+
+    def _batch_norm(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        call = BatchNormCall(self._uncopied(x), *args, **kwargs)
+        if (admitted := self.admit(call)) is None:
+            return func(*call)
+        measure, trail = admitted
+        output = self._watch(defer_output(call.input, *measure(call), trail))
+        if self._layout.has_converted or memory_format(call.input) is not None:
+            return output
+        # torch's BatchNorm makes any other layout contiguous.
+        return self._watch(defer_contiguous(output, output.source, trail))
+
+    def _rearrange(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(x) is not Deferred or (source := self._source(x)) is None:
+            return self._layout.view(func, x, *args, **kwargs)
+        before = source.tensor
+        after = self._layout.view(func, before, *args, **kwargs)
+        is_view = after.dtype is before.dtype and share_memory(after, before)
+        if is_view and (x.stride() == before.stride() or x.is_contiguous()):  # It cannot copy.
+            result = x.rearranged(func, *args, **kwargs)
+        else:
+            result = self._layout.view(func, x, *args, **kwargs)
+        if type(result) is Deferred and (is_view or source.norm is None):
+            result.source = Source(after, *source[1:])
+        return result
+
+    def _contiguous(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if not args and not kwargs and not x.is_contiguous():
+            source = self._source(x)
+            if source or (
+                self._layout.has_converted and self._is_ours(x) and layouts.is_channels_last(x)
+            ):
+                return self._watch(defer_contiguous(x, source, self.new_trail()))
+        result = func(x, *args, **kwargs)
+        return result if result is x else origin.pass_on(x, result)
+
+    def _layout_blind(self, func: _Function, *args: Any, **kwargs: Any) -> Any:
+        if not self._deferred and not kwargs:
+            return func(*args, **kwargs)
+        if "out" in kwargs:
+            return self._write(kwargs["out"], func, args, kwargs)
+        return func(*map(self._uncopied, args), **kwargs)
+
+    def _expose(self, func: _Function, x: Tensor, *args: Any) -> Any:
+        self._read_before_writing(x)
+        origin.disown(x)
+        return func(x, *args)
+
+    def _convolve(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        x, is_flat = self._uncopied(x), func is functional.conv1d
+        is_eligible = self._channels_last and self._is_ours(x) and x.dim() == 4 - is_flat
+        if not (is_eligible and layouts.channels_last_pays(x)):
+            return func(x, *args, **kwargs)
+        return self._layout.convolve(func, x, *args, **kwargs)
+
+    def _max_pool(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        axes, source = calls.POOLED_AXES[func], self._source(x)
+        tensor, norm = (source.tensor, source.along_its_axis()) if source else (x, None)
+        is_possible = self._is_ours(tensor) and (source is None or source.norm is None or norm)
+        is_possible = is_possible and not (axes == 3 and torch.is_autocast_enabled("cpu"))
+        window = calls.read_window(axes, *args, **kwargs) if is_possible else None
+        if window is None or tensor.dim() != axes + 2 or (norm and norm.axis != 1):
+            return func(self._uncopied(x), *args, **kwargs)
+        tensor = tensor.unsqueeze(2) if axes == 1 else tensor
+        if (pool := pooling.find_pool(tensor, window)) is None:
+            return func(self._uncopied(x), *args, **kwargs)
+        if source:
+            source.bypass()
+        if not (source and norm):
+            pooled = pooling.max_pool(pool, tensor)
+            return pooled.squeeze(2) if axes == 1 else pooled
+        pooled, norm = pooling.max_pool_normalized(pool, tensor, norm)
+        trail = source.chain[0].trail
+        trail.is_pooled = True
+        return self._watch(defer_output(pooled.squeeze(2) if axes == 1 else pooled, norm, trail))
+
+    def call_neuron(
+        self, neuron: SpikingLayer, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
+    ) -> _T:
+        torch._C._pop_torch_function_stack()  # snncore's own use of torch needs no watching.
+        try:
+            source = self._source(x)
+            if source is None or source.norm is None:
+                return run(source.bypass() if source else x, None)
+            norm = source.along_its_axis()
+            if norm is None or norm.axis <= neuron.batch_first:
+                return run(x, None)
+            source.chain[0].trail.neurons.append(neuron)
+            results = fire(run, source.bypass(), norm)
+            # The model may have asked for a layout.
+            if len(source.chain) > 1 and not self._layout.has_converted:
+                results = tree_map_only(Tensor, functools.partial(layouts.laid_out_as, x), results)
+            return results
+        finally:
+            torch._C._push_on_torch_function_stack(self)
+
+
+def norm_keys(norm: nn.Module) -> list[int]:
+    """torch's function is not told its module, so a BatchNorm is known by a tensor of its own."""
+    running_mean, weight = norm._buffers.get("running_mean"), norm._parameters.get("weight")
+    return [id(tensor) for tensor in (running_mean, weight) if tensor is not None] or [id(None)]
+
+
+_HANDLERS: dict[_Function, _Function] = {
+    **dict.fromkeys((*calls.REARRANGING, *calls.STRICT_VIEWS), Session._rearrange),
+    **dict.fromkeys(calls.LAYOUT_BLIND, Session._layout_blind),
+    **dict.fromkeys(calls.UNVERSIONED, Session._expose),
+    **dict.fromkeys(calls.POOLED_AXES, Session._max_pool),
+    **dict.fromkeys((functional.conv1d, functional.conv2d), Session._convolve),
+    functional.batch_norm: Session._batch_norm,
+    Tensor.contiguous: Session._contiguous,
+}

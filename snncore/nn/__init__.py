@@ -1,0 +1,1 @@
+"""Neurons as `nn.Module`s."""

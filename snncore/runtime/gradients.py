@@ -1,0 +1,70 @@
+"""Takes a backward kernel's outputs to the shapes and dtypes of the tensors that they belong to."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from snncore.backends.script import Script
+from snncore.runtime.launch_spec import Group, Output
+
+
+def write_gradients(
+    script: Script,
+    groups: Sequence[Group],
+    variables: Sequence[str],
+    outputs: Sequence[Output],
+    flat: Collection[int],
+) -> dict[int, str]:
+    """The expression for each gradient, by its tensor's place in the call.
+
+    Those at the places in `flat` are vectors, whatever the shape of their tensors.
+    """
+    gradients: dict[int, str] = {}
+    for group, variable, output in zip(groups, variables, outputs, strict=True):
+        if group.is_summed and output.is_folded:
+            if set(group.indices).issubset(flat):  # Its sum is flat already.
+                group = group._replace(shape=(math.prod(group.shape),))
+            variable = _sum_folded(script, variable, group)
+        elif group.is_summed:
+            each = output.geometry[0] if output.geometry else None
+            variable = _sum(script, variable, each, group)
+        if group.indices != (0,) and group.dtype != output.dtype:
+            variable += f".to({script.name(group.dtype)})"
+        parts = _split(script, variable, group) if output.stacked > 1 else [variable]
+        for index, part in zip(group.indices, parts, strict=True):
+            gradients[index] = (
+                f"{part}.view(-1)" if index in flat and len(group.shape) > 1 else part
+            )
+    return gradients
+
+
+def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Group) -> str:
+    """Sums gradients of the shape `each`, or partial sums if that is None, to the group's shape.
+
+    torch's sums use no atomics, so the same run gives the same bits.
+    """
+    stack = (len(group.indices),) if len(group.indices) > 1 else ()
+    sizes = (-1,) if each is None else each  # Their count is the kernel's choice.
+    kept = ((1,) * len(sizes) + group.shape)[-len(sizes) :]
+    leading = max(len(sizes) - len(group.shape), 0)
+    axes = [i for i, size in enumerate(sizes) if size != kept[i] or i < leading]
+    keeps_axes = len(axes) > leading
+    summed = kept if keeps_axes else kept[leading:]
+    text = f"{variable}.sum({script.name(tuple(len(stack) + i for i in axes))}, {keeps_axes})"
+    return text if summed == group.shape else f"{text}.view({script.name(stack + group.shape)})"
+
+
+def _sum_folded(script: Script, variable: str, group: Group) -> str:
+    stack = (len(group.indices),) if len(group.indices) > 1 else ()
+    size = math.prod(group.shape)
+    text = f"{variable}.sum({script.name((-3, -2, -1) if size == 1 else (-3, -1))})"
+    is_vector = size > 1 and len(group.shape) == 1
+    return text if is_vector else f"{text}.view({script.name(stack + group.shape)})"
+
+
+def _split(script: Script, stack: str, group: Group) -> list[str]:
+    """Unlike unbind, it gives each part its own version, so editing one does not mark the rest."""
+    count = len(group.indices)
+    sizes = script.name([group.shape[0] if group.shape else 1] * count)
+    joined = f"{stack}.flatten(0, 1)" if group.shape else stack
+    parts = script.unpack(f"{joined}.unsafe_split_with_sizes({sizes})", count)
+    return parts if group.shape else [f"{part}.view(())" for part in parts]

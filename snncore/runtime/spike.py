@@ -1,0 +1,112 @@
+"""The spike function: a step going forward, and a surrogate's derivative going back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from snncore.backends.contract import arithmetic_dtype
+from snncore.backends.reference import scalar
+from snncore.program.symbol import Symbol
+from snncore.runtime.values import ANY, Limit, check_value, is_number, without_numpy
+
+_T = TypeVar("_T", Tensor, Symbol)
+
+
+class Surrogate:
+    """Called on `u`, it gives 1 where `u >= 0` and 0 elsewhere, with `derivative(u)` as its slope.
+
+    Subclass it and write `derivative` with the operations that a step may use. Numbers and tensors
+    stored on `self` are run-time values with no gradient, and `derivative` sees them as tensors.
+    """
+
+    _limits: ClassVar[Mapping[str, Limit]] = {}
+    # Counts assignments to all surrogates, which a layer that has one cannot otherwise notice.
+    _edits: ClassVar[list[int]] = [0]
+    # Its attributes. It may have slots, and torch.compile cannot read a __dict__ in torch 2.11.
+    _names: tuple[str, ...] = ()
+
+    def derivative(self, u: Tensor) -> Tensor:
+        """The slope that gradients see at `u`."""
+        raise NotImplementedError(f"{type(self).__name__} must define derivative(self, u)")
+
+    def __call__(self, u: _T) -> _T:
+        if isinstance(u, Symbol):
+            slope = self._map_values(u.lift).derivative(u)  # type: ignore[arg-type]
+            return u.lift(u >= 0).with_slope(u, slope)
+        if not isinstance(u, Tensor) or not u.is_floating_point():
+            raise TypeError(f"a surrogate takes a floating-point tensor, but got {u!r:.80}")
+        spikes: Tensor = _Spike.apply(u, self._as_tensors(arithmetic_dtype(u.dtype), u.device))
+        return spikes
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        limit = self._limits.get(name)
+        if not isinstance(value, Symbol) and (limit or is_number(value) or torch.is_tensor(value)):
+            limit = (limit or ANY)._replace(differentiable=False)
+            check_value(f"{type(self).__name__}'s {name}", value, limit)
+            value = without_numpy(value)
+        self._store(name, value)
+        if not torch.compiler.is_dynamo_compiling():
+            Surrogate._edits[0] += 1
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._attributes().items())
+        return f"{type(self).__name__}({arguments})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._attributes()
+
+    def __setstate__(self, attributes: Mapping[str, Any]) -> None:
+        for name, value in attributes.items():
+            self._store(name, value)
+
+    def _store(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+        if name not in self._names and not isinstance(getattr(type(self), name, None), property):
+            object.__setattr__(self, "_names", (*self._names, name))
+
+    def _attributes(self) -> dict[str, Any]:
+        # A frozen dataclass sets its fields without our __setattr__.
+        names = self._names or getattr(type(self), "__dataclass_fields__", ())
+        return {name: getattr(self, name) for name in names}
+
+    @classmethod
+    def _from_attributes(cls, attributes: Mapping[str, Any]) -> Self:
+        surrogate = object.__new__(cls)
+        Surrogate.__setstate__(surrogate, attributes)
+        return surrogate
+
+    def _map_values(self, convert: Callable[[Any], Any]) -> Self:
+        """A copy with each of its numbers and tensors converted."""
+        return self._from_attributes(
+            {name: map_value(value, convert) for name, value in self._attributes().items()}
+        )
+
+    def _as_tensors(self, dtype: torch.dtype, device: torch.device) -> Self:
+        return self._map_values(lambda value: as_tensor(value, dtype, device))
+
+
+def map_value(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert a run-time value, or those in a surrogate. Structure stays as it is."""
+    if isinstance(value, Surrogate):
+        return value._map_values(convert)
+    return convert(value) if isinstance(value, Tensor) or is_number(value) else value
+
+
+def as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return value.to(dtype) if isinstance(value, Tensor) else scalar(float(value), dtype, device)
+
+
+class _Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, surrogate: Surrogate) -> Tensor:
+        ctx.save_for_backward(u)
+        ctx.surrogate = surrogate
+        return (u >= 0).to(u.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (u,) = ctx.saved_tensors
+        slope = ctx.surrogate.derivative(u.to(arithmetic_dtype(u.dtype)))
+        return (gradient * slope).to(u.dtype), None

@@ -1,0 +1,1 @@
+"""Timing, measuring, and the jobs that a layer gives a backend."""

@@ -1,0 +1,46 @@
+"""The benchmark's checks and report, on a small input. Its figures need a GPU."""
+
+import json
+
+import contenders
+import pytest
+import report
+import torch
+import worker
+import workloads
+
+from snncore.tools import timing
+
+CASE = workloads.Case("LIF", (3, 500))
+
+
+@pytest.mark.parametrize("name", [contenders.AUTO, "loop", "loop, TorchScript"])
+def test_results_are_checked_before_timing(monkeypatch, name):
+    monkeypatch.setattr(timing, "_BATCHES", 1)
+    x, _ = workloads.draw(CASE, worker.DEVICE)
+    layer = contenders.CONTENDERS[name].make(CASE, x)
+    assert worker.measure(CASE, {name: layer})[name]["flipped"] == 0
+    for wrong in (lambda x: layer(1.01 * x), lambda x: layer(x) + 0.1 * (x - x.detach())):
+        with pytest.raises(AssertionError, match="results differ"):
+            worker.measure(CASE, {name: wrong})
+
+
+@pytest.mark.parametrize("case", workloads.LEARNED, ids=str)
+def test_learned_cases_have_constants_for_each_feature(case):
+    shapes = {p.shape for p in workloads.our_layer(case, None, torch.device("cpu")).parameters()}
+    assert shapes == {case.shape[-1:]}
+
+
+def test_report_names_what_is_slow_or_unmeasured(tmp_path, capsys):
+    fast, slow, absent = workloads.TRAINING[:3]
+    rows = [{"name": "snncore", "case": c, "us": us} for c, us in [(fast, 460), (slow, 900)]]
+    run = {"gpu": "a GPU", "versions": "", "auto": "triton", "copy_bytes_per_us": 3e6}
+    path = tmp_path / "gpu.json"
+    path.write_text(json.dumps(run | {"rows": rows, "first_calls": [], "tilings": []}))
+    with pytest.raises(SystemExit) as missed:
+        report.publish(path)
+    assert f"{slow}, snncore over the floor: 2.01" in str(missed.value)
+    assert f"{absent}, snncore over the floor: nan" in str(missed.value)
+    assert f"{fast}, snncore over the floor" not in str(missed.value)
+    assert "| 447 | 460 | 1.03 |" in capsys.readouterr().out
+    assert (tmp_path / "sweep-time.png").exists()

@@ -1,0 +1,86 @@
+"""Every link in the manual leads somewhere, and every block of code in it runs."""
+
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+import textwrap
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+
+import real_peers
+from distributed_ranks import torchrun
+from snncore import cli
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
+
+
+def run_command(line):
+    """Those that would install, or start this suite, only resolve what they would do."""
+    program, *arguments = shlex.split(line, comments=True)
+    if program == "snncore":
+        assert cli.main(arguments) == 0
+    elif program == "make":
+        subprocess.run([program, "--dry-run", *arguments], cwd=ROOT, check=True)
+    elif program == "pip":
+        offline = ["--dry-run", "--no-index", "--no-deps", "--no-build-isolation"]
+        subprocess.run([sys.executable, "-m", "pip", *arguments, *offline], cwd=ROOT, check=True)
+    else:
+        assert program == "torchrun"
+        processes = min(int(arguments[2]), torch.cuda.device_count() or 2)
+        printed = torchrun(processes, ROOT / arguments[3], *arguments[4:])
+        ((accuracy, count),) = re.findall(r"accuracy ([0-9.]+)%.* (\d) process", printed)
+        assert (float(accuracy) > 80, int(count)) == (True, processes)
+
+
+def run_diff(block, namespace):
+    def side(left_out):
+        return "\n".join(line[1:] for line in block.splitlines() if not line.startswith(left_out))
+
+    is_old = "clock_driven" in block
+    with real_peers.spikingjelly(*real_peers.EVERY_API[0 if is_old else -1]):
+        exec(side("+"), dict(namespace))
+        exec(side("-"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_blocks(page, monkeypatch, tmp_path):
+    if not torch.cuda.is_available():  # What a user gets there, and not Triton's slow interpreter.
+        monkeypatch.setenv("SNN_BACKEND", "numba,reference")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": page.stem}
+    runners = {
+        "python": lambda block: exec(block, namespace),
+        "diff": lambda block: run_diff(block, namespace),
+        "sh": lambda block: list(map(run_command, block.splitlines())),
+        "toml": tomllib.loads,
+        "text": str,  # A diagram or an outline.
+    }
+    for _, language, block in BLOCK.findall(page.read_text()):
+        runners[language](textwrap.dedent(block) if language != "diff" else block)
+
+
+def test_the_plots_are_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["plots.py", str(tmp_path)])
+    runpy.run_path(str(ROOT / "docs" / "plots.py"), run_name="__main__")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["neurons.png", "surrogates.png"]

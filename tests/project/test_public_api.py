@@ -1,0 +1,125 @@
+"""Programs keep working: a line of stored/public_api.txt may gain arguments, and may never go.
+
+Run this file to write what the package has now.
+"""
+
+import argparse
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import torch
+
+import snncore
+
+ROOT = Path(__file__).parents[2]
+PINNED = ROOT / "tests" / "stored" / "public_api.txt"
+MODULES = [
+    *("snncore", "snncore.surrogate", "snncore.registry", "snncore.plugin", "snncore.testing"),
+    *(f"snncore.compat.spikingjelly.{m}" for m in ("neuron", "surrogate", "functional", "layer")),
+]
+# A layer may import from itself and from those before it.
+LAYERS = [{"program"}, {"backends"}, {"functional"}, {"modules"}, {"compat", "fusion"}]
+
+
+def members(cls):
+    """The public ones that it does not take from torch, Python or another public class."""
+    exported = [value for _, value in public_names() if inspect.isclass(value) and value is not cls]
+    inherited = {base for other in exported if issubclass(cls, other) for base in other.__mro__}
+    own = [c for c in cls.__mro__ if c.__module__.startswith("snncore") and c not in inherited]
+    names = {name for c in own for name in (*vars(c), *inspect.get_annotations(c))}
+    return {
+        name: inspect.getattr_static(cls, name, None) for name in sorted(names) if name[0] != "_"
+    }
+
+
+def public_names():
+    for path in MODULES:
+        module = importlib.import_module(path)
+        yield from ((f"{path}.{name}", getattr(module, name)) for name in sorted(module.__all__))
+
+
+def shown(value):
+    if inspect.isfunction(value) or (inspect.isclass(value) and not issubclass(value, Exception)):
+        arguments = inspect.signature(value).parameters.values()
+        return str(inspect.Signature([a.replace(annotation=a.empty) for a in arguments]))
+    if inspect.isclass(value):
+        return f" is a {value.__base__.__name__}"
+    if isinstance(value, frozenset | dict):
+        return f" has {' '.join(sorted(value))}"
+    return f" = {value!r}" if isinstance(value, int | str) else ""
+
+
+def described():
+    for path, value in public_names():
+        yield path + shown(value)
+        for name, member in members(value).items() if inspect.isclass(value) else ():
+            yield f"{path}.{name}{shown(getattr(member, '__func__', member))}"
+    # The released Triton plugin builds on these.
+    for name in ("_load_constants", "_write_group", "_before_setup", "_time"):
+        yield f"snncore.plugin.GpuWriter.{name}{shown(getattr(snncore.plugin.GpuWriter, name))}"
+    yield f"options of a built-in neuron: {' '.join(snncore.nn.built_ins._Options.__annotations__)}"
+    for command in ("info", "bench", "check", "dump"):
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"snncore.cli.{command}").add_arguments(parser)
+        flags = (" ".join(action.option_strings) or action.dest for action in parser._actions)
+        yield f"snncore {command}: {' '.join(flags)}".rstrip()
+    for op in (torch.ops.snncore.scan_forward, torch.ops.snncore.scan_backward):
+        yield str(op.default._schema)
+    sources = "".join(path.read_text() for path in source_files())
+    yield from sorted(set(re.findall(r'"(SNN_[A-Z_]+)"', sources)))
+
+
+def source_files():
+    return [*ROOT.glob("snncore/**/*.py"), *ROOT.glob("plugins/*/snn_*/*.py")]
+
+
+def test_names_and_signatures_are_as_pinned():
+    assert list(described()) == PINNED.read_text().splitlines()
+
+
+def test_each_public_name_has_a_docstring():
+    def is_documented(value):
+        text = inspect.getdoc(value)
+        is_made_up = inspect.isclass(value) and str(text).startswith(f"{value.__name__}(")
+        return text and not is_made_up and (not inspect.isclass(value) or value.__doc__)
+
+    bare = []
+    for path, value in public_names():
+        named = {path: value}
+        if inspect.isclass(value):
+            named |= {f"{path}.{name}": getattr(value, name, None) for name in members(value)}
+        kinds = (
+            inspect.isroutine,
+            inspect.isclass,
+            inspect.ismodule,
+            lambda v: isinstance(v, property),
+        )
+        bare += [
+            p for p, v in named.items() if any(kind(v) for kind in kinds) and not is_documented(v)
+        ]
+    assert not bare, " ".join(bare)
+
+
+def test_imports_point_one_way():
+    def imports(path):
+        statements = (s for s in ast.parse(path.read_text()).body if isinstance(s, ast.ImportFrom))
+        names = (f"{s.module}.{alias.name}" for s in statements for alias in s.names)
+        return {name.split(".")[1] for name in names if name.startswith("snncore.")}
+
+    direct = {}
+    for path in ROOT.glob("snncore/**/*.py"):
+        part = path.relative_to(ROOT / "snncore").parts[0].removesuffix(".py")
+        direct.setdefault(part, set()).update(imports(path))
+    for depth, layer in enumerate(LAYERS):
+        for part in layer:
+            reached = {part}
+            while not reached >= (further := set().union(*(direct.get(p, ()) for p in reached))):
+                reached |= further
+            assert reached & set().union(*LAYERS[depth:]) == {part}
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(described()) + "\n")

@@ -16,11 +16,11 @@ from snncore.memory import origin
 from snncore.program.graph import Formats
 from snncore.program.program import Program
 from snncore.program.trace import Step
-from snncore.runtime.autograd import Route, needs_gradient
+from snncore.runtime.autograd import BoundKernel, needs_gradient
 from snncore.runtime.checks import check_input, check_operand, fits
 from snncore.runtime.launch_spec import Call
 from snncore.runtime.loop import scan_emulated, scan_in_python
-from snncore.runtime.normalization import Normalization, NormRoute, NotFused, why_in_turn
+from snncore.runtime.normalization import Normalization, NormKernel, NotFused, unfused_reason
 from snncore.runtime.ops import scan_forward
 from snncore.runtime.passes import PLAIN_TYPES
 from snncore.runtime.values import Value, as_operand
@@ -121,7 +121,7 @@ def run(
     precision: Precision | None,
     *,
     final_state: bool,
-    on_route: Callable[[Route], None] | None = None,
+    on_route: Callable[[BoundKernel], None] | None = None,
     norm: Normalization | None = None,
 ) -> Result:
     """`x` is checked, and `params` and `state` are complete and in the step's order.
@@ -176,7 +176,7 @@ def run_program(
     final_state: bool,
     *,
     in_python: Callable[[Formats], Sequence[Tensor]] | None = None,
-    on_route: Callable[[Route], None] | None = None,
+    on_route: Callable[[BoundKernel], None] | None = None,
     norm: Normalization | None = None,
     has_precision: bool = False,
 ) -> Sequence[Tensor]:
@@ -185,7 +185,7 @@ def run_program(
     x, preference, formats = tensors[0], selection.Preference.current(backend), program.step.formats
     chosen = selection.choose(preference, Request(x.device, x.dtype, program.operations))
     if norm is not None:
-        if _is_watched(tensors) or why_in_turn(chosen, x.dtype, has_precision):
+        if _is_watched(tensors) or unfused_reason(chosen, x.dtype, has_precision):
             raise NotFused
         tensors = [*tensors, *norm.vectors]
     if type(chosen) is ReferenceBackend:
@@ -196,7 +196,7 @@ def run_program(
     elif _is_watched(tensors):
         results = run_op(program.text, operands, backend, final_state)
     else:
-        make = functools.partial(NormRoute, norm=norm) if norm else Route
+        make = functools.partial(NormKernel, norm=norm) if norm else BoundKernel
         route = make(Call(program, preference, kinds, numbers, x.dtype), tensors, final_state)
         if on_route:
             on_route(route)

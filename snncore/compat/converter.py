@@ -50,7 +50,7 @@ class Converter(abc.ABC):
     def _known_objection(self, module: Any) -> str | None:
         """What rules it out, short of tracing it."""
 
-    def _rehearse(self, candidate: Any, module: Any) -> str | None:
+    def _validate(self, candidate: Any, module: Any) -> str | None:
         failure: str | None = candidate._current_trace().failure
         return failure
 
@@ -60,7 +60,7 @@ class Converter(abc.ABC):
         if reason := self._known_objection(module):
             return reason
         self.apply(candidate := shallow_copy(module))
-        return self._rehearse(candidate, module)
+        return self._validate(candidate, module)
 
     def apply(self, module: Any) -> None:
         module.__class__ = _converted(self.cls, self.theirs, self._bases(), self._remake)

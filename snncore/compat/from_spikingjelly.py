@@ -11,7 +11,7 @@ from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.validation import compare, shallow_copy
 from snncore.compat.spikingjelly import neuron
 from snncore.errors import TraceError
-from snncore.frontend.validation import run_apart
+from snncore.frontend.validation import run_isolated
 
 _RULES = ("neuronal_charge", "neuronal_fire", "neuronal_reset", "neuronal_adaptation")
 _DERIVE = "Derive it from snncore.compat.spikingjelly.neuron, which follows every override."
@@ -103,7 +103,7 @@ class FromSpikingJelly(Converter):
                 return f"SpikingJelly ignores its {name} in eval mode. {_DERIVE}"
         return None
 
-    def _rehearse(self, candidate: Any, module: Any) -> str | None:
+    def _validate(self, candidate: Any, module: Any) -> str | None:
         """Against the library's own code, which may be of a version that we have not seen."""
         real = shallow_copy(module)
         candidate.training = real.training = True  # 0.0.0.0.14 has no gradient in eval mode.
@@ -112,7 +112,7 @@ class FromSpikingJelly(Converter):
         if not trace.failure:
             step = base.forward if self._is_clock_driven else self.cls.single_step_forward  # type: ignore[attr-defined]
             try:
-                run_apart(self.cls, lambda: compare(trace, real, step))
+                run_isolated(self.cls, lambda: compare(trace, real, step))
             except TraceError as error:
                 return str(error)
         failure: str | None = trace.failure

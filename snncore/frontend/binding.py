@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snncore.errors import TraceError
 from snncore.frontend.captured import CapturedValues
-from snncore.frontend.validation import rehearse
+from snncore.frontend.validation import validate_trace
 from snncore.program.graph import Formats
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of, trace
@@ -63,7 +63,7 @@ class _Traced:
                 return _assemble(structure, iter(values))
 
             program = trace(step, states, count, assemble, record)
-            rehearse(step, states, assemble, record, program)
+            validate_trace(step, states, assemble, record, program)
             self.programs[structure, record] = program
         if not any(formats):
             return program

@@ -16,7 +16,7 @@ _DEPTH = 3  # As in `config.neuron.tau.value`.
 _MAX_ITEMS = 256  # A larger container is data, and no setting.
 
 
-class Surroundings:
+class Guards:
     """It goes by the names in each function's code, so it may watch a few values too many."""
 
     def __init__(self, functions: Iterable[Any]) -> None:

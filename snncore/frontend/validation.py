@@ -22,7 +22,7 @@ from snncore.runtime.passes import run_forward
 _NEURONS = 16
 
 
-def rehearse(
+def validate_trace(
     step: Step,
     states: Sequence[str],
     make_keywords: Callable[[Iterable[Tensor]], dict[str, Any]],
@@ -52,10 +52,10 @@ def rehearse(
                 "type (torch.is_tensor, isinstance), draw random numbers, or count its calls."
             )
 
-    run_apart(step, compare)
+    run_isolated(step, compare)
 
 
-def run_apart(step: Step, check: Callable[[], None]) -> None:
+def run_isolated(step: Step, check: Callable[[], None]) -> None:
     """A new thread is free of the caller's modes: no_grad, fake tensors, saved-tensor hooks."""
     with ThreadPoolExecutor(1) as thread:
         error = thread.submit(check).exception()

@@ -15,9 +15,9 @@ from snncore._torch import never_compiled
 from snncore.backends.selection import Preference
 from snncore.fusion import calls
 from snncore.fusion.batch_norm import BatchNormCall, Measure
-from snncore.fusion.conditions import is_hooked, why_not_fused
-from snncore.fusion.deferred import Deferred, Trail, reveal
-from snncore.fusion.mode import Session
+from snncore.fusion.conditions import is_hooked, layer_unfused_reason
+from snncore.fusion.deferred import Deferred, OutputUses, reveal
+from snncore.fusion.mode import FusionMode
 from snncore.fusion.norm_neuron import NormNeuron
 from snncore.nn.layer import SpikingLayer
 
@@ -30,7 +30,7 @@ class Finding(NamedTuple):
     verdict: str
 
 
-class Survey(Session):
+class FusionAnalysis(FusionMode):
     """It defers every BatchNorm, whatever the backend, since the model may move later."""
 
     def __init__(self, model: nn.Module, *, channels_last: bool, fuses: bool) -> None:
@@ -39,8 +39,8 @@ class Survey(Session):
         self._hooked = {module for module in self._names if is_hooked(module)}
         self._paired = {module.norm for module in self._names if isinstance(module, NormNeuron)}
         self._running: nn.Module | None = None
-        self._calls: dict[nn.Module, list[tuple[Trail, torch.device, torch.dtype]]] = {}
-        self._passed: dict[Trail, list[nn.Module]] = defaultdict(list)
+        self._calls: dict[nn.Module, list[tuple[OutputUses, torch.device, torch.dtype]]] = {}
+        self._passed: dict[OutputUses, list[nn.Module]] = defaultdict(list)
         self._refused: dict[nn.Module, str] = {}
         self._fuses = fuses
         self.has_unwatched_code = False
@@ -54,8 +54,8 @@ class Survey(Session):
             self.has_unwatched_code |= func in calls.RAW_ACCESS
         return super().__torch_function__(func, types, args, kwargs)
 
-    def new_trail(self) -> Trail:
-        return Trail(is_example=True)
+    def new_uses(self) -> OutputUses:
+        return OutputUses(is_example=True)
 
     def watch(self, forward: Callable[[], object]) -> None:
         with self._hooks():
@@ -84,12 +84,12 @@ class Survey(Session):
         self._running = running
         deferred = [value for value in tree_leaves(values) if isinstance(value, Deferred)]
         for value in deferred:
-            self._passed[value.pending.trail].append(module)
+            self._passed[value.pending.uses].append(module)
         if deferred and module in self._hooked:
             return tree_map_only(Deferred, lambda value: reveal(value, "a hook"), values)
         return None
 
-    def admit(self, call: BatchNormCall) -> tuple[Measure, Trail] | None:
+    def admit(self, call: BatchNormCall) -> tuple[Measure, OutputUses] | None:
         norm, x = self._running, call.input
         if norm is None or isinstance(norm, nn.SyncBatchNorm) or norm in self._paired:
             return None
@@ -102,9 +102,9 @@ class Survey(Session):
         elif not self._is_ours(x) or not (measure := call.measurer(Preference.current())):
             self._refused[norm] = "its input is not a plain, dense tensor"
         else:
-            trail = self.new_trail()
-            self._calls.setdefault(norm, []).append((trail, x.device, x.dtype))
-            return measure, trail
+            uses = self.new_uses()
+            self._calls.setdefault(norm, []).append((uses, x.device, x.dtype))
+            return measure, uses
         return None
 
     def findings(self) -> dict[str, Finding]:
@@ -116,14 +116,14 @@ class Survey(Session):
             return Finding([], "is in a NormNeuron, which does its own fusing")
         if reason := self._objection(norm):
             return Finding([], f"is left alone: {reason}")
-        trails = [trail for trail, *_ in self._calls[norm]]
+        all_uses = [uses for uses, *_ in self._calls[norm]]
         first, device, dtype = self._calls[norm][0]
         neuron = first.neurons[0]
         assert isinstance(neuron, SpikingLayer)
-        passed = (neuron, *(module for trail in trails for module in self._passed[trail]))
+        passed = (neuron, *(module for uses in all_uses for module in self._passed[uses]))
         chain = [self._names[module] for module in dict.fromkeys(passed)]
         partners = f"{'a max-pooling and ' * first.is_pooled}the neuron {chain[0]!r}"
-        if reason := why_not_fused(neuron, neuron._preference(), device, dtype):
+        if reason := layer_unfused_reason(neuron, neuron._preference(), device, dtype):
             return Finding(chain, f"can fuse with {partners}, but runs before it here: {reason}")
         return Finding(chain, f"is fused with {partners}")
 
@@ -132,19 +132,19 @@ class Survey(Session):
             return "it is a SyncBatchNorm, whose statistics come from several processes"
         if norm in self._refused or norm not in self._calls:
             return self._refused.get(norm, "the example inputs do not reach it")
-        for trail, *_ in self._calls[norm]:
-            for module in filter(self._hooked.__contains__, self._passed[trail]):
+        for uses, *_ in self._calls[norm]:
+            for module in filter(self._hooked.__contains__, self._passed[uses]):
                 return _hook_on(repr(self._names[module]))
-            if trail.readers:
-                reader = trail.readers[0]
-                if trail.neurons:
+            if uses.readers:
+                reader = uses.readers[0]
+                if uses.neurons:
                     return f"its output has a second reader: {reader}"
                 if reader == "scan_forward":
                     return "its neuron does not get the channels as one axis, through views alone"
                 return f"its output has a reader that is not a neuron: {reader}"
-            if len(trail.neurons) > 1:
+            if len(uses.neurons) > 1:
                 return "its output has a second reader: another neuron"
-            if not trail.neurons or trail.neurons[0] not in self._names:
+            if not uses.neurons or uses.neurons[0] not in self._names:
                 return "no neuron of the model reads its output"
         return None
 

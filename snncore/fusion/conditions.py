@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from snncore.backends.contract import Request
 from snncore.backends.selection import Preference, first_accepting
 from snncore.nn.layer import SpikingLayer
-from snncore.runtime.normalization import why_in_turn
+from snncore.runtime.normalization import unfused_reason
 
 
 def is_transformed() -> bool:
@@ -33,15 +33,15 @@ def is_hooked(*modules: nn.Module) -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
 
-def why_not_fused(
+def layer_unfused_reason(
     neuron: SpikingLayer, preference: Preference, device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    return _why_not_fused(preference, device, dtype, neuron._precision is not None)
+    return _backend_unfused_reason(preference, device, dtype, neuron._precision is not None)
 
 
 @functools.lru_cache(maxsize=256)
-def _why_not_fused(
+def _backend_unfused_reason(
     preference: Preference, device: torch.device, dtype: torch.dtype, has_precision: bool
 ) -> str | None:
     backend = first_accepting(preference, Request(device, dtype, frozenset()))
-    return why_in_turn(backend, dtype, has_precision) if backend else "no backend accepts it"
+    return unfused_reason(backend, dtype, has_precision) if backend else "no backend accepts it"

@@ -29,7 +29,7 @@ BYPASSED = (
 _version_of, _requires_grad = map(operator.attrgetter, ("_version", "requires_grad"))
 
 
-class Trail:
+class OutputUses:
     """What became of one output of a BatchNorm."""
 
     def __init__(self, *, is_example: bool = False) -> None:
@@ -39,28 +39,28 @@ class Trail:
         self.is_example = is_example
 
 
-class Pending:
+class DeferredValues:
     """The values that a deferred tensor and its views share."""
 
     values: Tensor | None = None
     is_bypassed = False  # A gradient takes another way to its inputs.
 
-    def __init__(self, x: Tensor, norm: Normalization | None, trail: Trail) -> None:
+    def __init__(self, x: Tensor, norm: Normalization | None, uses: OutputUses) -> None:
         """They are `x` after `norm`, or else a contiguous copy of it."""
         self.inputs: tuple[Tensor, ...] = (x, norm.weight, norm.bias) if norm else (x,)
-        self.trail, self._norm = trail, norm
+        self.uses, self._norm = uses, norm
         self.versions = _versions(self.inputs)
         self.needs_gradient = True in map(_requires_grad, self.inputs)
 
     def misses_gradient(self) -> bool:
         """In an example run it does no harm, since it shows what to leave alone."""
-        return self.is_bypassed and self.needs_gradient and not self.trail.is_example
+        return self.is_bypassed and self.needs_gradient and not self.uses.is_example
 
     def read(self, reader: str) -> Tensor:
         if self.values is None:
             with torch.no_grad(), torch._C.DisableTorchFunction():
                 _check_unchanged(self.inputs, self.versions)
-                self.trail.readers.append(reader)
+                self.uses.readers.append(reader)
                 x = self.inputs[0]
                 self.values = batch_norm.output(x, self._norm) if self._norm else x.contiguous()
             self.inputs = ()
@@ -88,7 +88,7 @@ class Source(NamedTuple):
     tensor: Tensor
     norm: Normalization | None  # None for a copy that only changes the layout.
     channel_stride: int
-    chain: tuple[Pending, ...]
+    chain: tuple[DeferredValues, ...]
 
     def bypass(self) -> Tensor:
         """`tensor`, for a layer that takes it in the deferred tensor's place."""
@@ -132,12 +132,12 @@ def _watching(name: str) -> Callable[..., Any]:
 class Deferred(Tensor):
     """It has a shape and strides, and no memory."""
 
-    pending: Pending
+    pending: DeferredValues
     # Set only where the way from the BatchNorm is known to leave values and gradients alone.
     source: Source | None = None
 
     @staticmethod
-    def like(x: Tensor, strides: Sequence[int] | None, pending: Pending) -> "Deferred":
+    def like(x: Tensor, strides: Sequence[int] | None, pending: DeferredValues) -> "Deferred":
         deferred = Tensor._make_wrapper_subclass(
             Deferred, x.shape, strides, dtype=x.dtype, device=x.device
         )
@@ -219,16 +219,16 @@ class Deferred(Tensor):
         )
 
 
-def defer_output(x: Tensor, norm: Normalization, trail: Trail) -> Deferred:
+def defer_output(x: Tensor, norm: Normalization, uses: OutputUses) -> Deferred:
     """BatchNorm's output for the dense `x`."""
-    deferred: Deferred = _normalize(x, norm.weight, norm.bias, norm, trail)
+    deferred: Deferred = _normalize(x, norm.weight, norm.bias, norm, uses)
     deferred.source = Source(x, norm, x.stride(norm.axis), (deferred.pending,))
     return deferred
 
 
-def defer_contiguous(x: Tensor, source: Source | None, trail: Trail) -> Deferred:
+def defer_contiguous(x: Tensor, source: Source | None, uses: OutputUses) -> Deferred:
     """`x.contiguous()`. If `x` is itself deferred, `source` is its own."""
-    deferred: Deferred = _contiguous(x, source.chain[0].trail if source else trail)
+    deferred: Deferred = _contiguous(x, source.chain[0].uses if source else uses)
     source = source or Source(x, None, 0, ())
     deferred.source = source._replace(chain=(*source.chain, deferred.pending))
     return deferred
@@ -247,15 +247,15 @@ def fire(run: Callable[[Tensor, Normalization | None], _T], x: Tensor, norm: Nor
         return saved.saving_only(x, run, x, norm)
     except NotFused:
         pass
-    return run(reveal(defer_output(x.clone(), norm, Trail()), ""), None)
+    return run(reveal(defer_output(x.clone(), norm, OutputUses()), ""), None)
 
 
 class _Normalize(torch.autograd.Function):
     """It saves nothing through torch, whose hooks would copy it for a node that is rarely used."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Any, trail: Trail) -> Tensor:
-        pending = Pending(x, norm, trail)
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Any, uses: OutputUses) -> Tensor:
+        pending = DeferredValues(x, norm, uses)
         ctx.inputs, ctx.norm, ctx.versions = pending.inputs, norm, pending.versions
         return Deferred.like(x, x.stride(), pending)
 
@@ -279,8 +279,8 @@ _normalize = without_checks(_Normalize)
 
 class _Contiguous(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, trail: Trail) -> Tensor:
-        return Deferred.like(x, None, Pending(x, None, trail))
+    def forward(ctx: Any, x: Tensor, uses: OutputUses) -> Tensor:
+        return Deferred.like(x, None, DeferredValues(x, None, uses))
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:

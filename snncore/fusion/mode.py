@@ -20,13 +20,13 @@ from snncore.backends.layout import memory_format
 from snncore.backends.selection import warn_once
 from snncore.fusion import calls, layouts, pooling
 from snncore.fusion.batch_norm import BatchNormCall, Measure
-from snncore.fusion.conditions import is_transformed, why_not_fused
+from snncore.fusion.conditions import is_transformed, layer_unfused_reason
 from snncore.fusion.deferred import (
     BYPASSED,
     Deferred,
-    Pending,
+    DeferredValues,
+    OutputUses,
     Source,
-    Trail,
     defer_contiguous,
     defer_output,
     fire,
@@ -34,7 +34,7 @@ from snncore.fusion.deferred import (
 )
 from snncore.fusion.layout_change import LayoutChange, share_memory
 from snncore.memory import origin, saved
-from snncore.nn.layer import Host, SpikingLayer, current_host
+from snncore.nn.layer import LayerInterceptor, SpikingLayer, current_interceptor
 from snncore.runtime.normalization import Normalization
 
 _T = TypeVar("_T")
@@ -42,16 +42,16 @@ _Function = Callable[..., Any]
 _KEPT = "code that keeps or returns it"
 
 
-class Session(Host):
+class FusionMode(LayerInterceptor):
     """`neurons` has the neuron after each BatchNorm that may fuse, under its `norm_keys`."""
 
     def __init__(self, neurons: Mapping[int, SpikingLayer], *, channels_last: bool) -> None:
         self._neurons, self._channels_last = neurons, channels_last
         self._layout = LayoutChange()
-        self._deferred: set[weakref.ref[Pending]] = set()
+        self._deferred: set[weakref.ref[DeferredValues]] = set()
 
     def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-        outer = current_host() and torch._C._pop_torch_function_stack()
+        outer = current_interceptor() and torch._C._pop_torch_function_stack()
         try:
             self._hook, self._has_tangents = saved.foreign_hook(), torch._C._is_fwd_grad_enabled()
             with self:
@@ -104,14 +104,14 @@ class Session(Host):
             return self._write(written, func, args, kwargs)
         return func(*args, **kwargs)
 
-    def new_trail(self) -> Trail:
-        return Trail()
+    def new_uses(self) -> OutputUses:
+        return OutputUses()
 
     def _watch(self, deferred: Deferred) -> Deferred:
         self._deferred.add(weakref.ref(deferred.pending, self._deferred.discard))
         return deferred
 
-    def _unread(self) -> list[Pending]:
+    def _unread(self) -> list[DeferredValues]:
         alive = [reference() for reference in list(self._deferred)]
         return [pending for pending in alive if pending and pending.values is None]
 
@@ -138,28 +138,28 @@ class Session(Host):
         is_plain = type(x) is Tensor and x.dtype in DTYPES and x.layout is torch.strided
         return is_plain and not x.is_nested and not self.is_recomputed()
 
-    def admit(self, call: BatchNormCall) -> tuple[Measure, Trail] | None:
+    def admit(self, call: BatchNormCall) -> tuple[Measure, OutputUses] | None:
         """None leaves this BatchNorm to torch."""
         x, known_by = call.input, call.weight if call.running_mean is None else call.running_mean
         neuron = self._neurons.get(id(known_by))
         if neuron is None or not self._is_ours(x):
             return None
         preference = neuron._preference()
-        if why_not_fused(neuron, preference, x.device, x.dtype):
+        if layer_unfused_reason(neuron, preference, x.device, x.dtype):
             return None
         measure = call.measurer(preference)
-        return (measure, Trail()) if measure else None
+        return (measure, OutputUses()) if measure else None
 
     def _batch_norm(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         call = BatchNormCall(self._uncopied(x), *args, **kwargs)
         if (admitted := self.admit(call)) is None:
             return func(*call)
-        measure, trail = admitted
-        output = self._watch(defer_output(call.input, *measure(call), trail))
+        measure, uses = admitted
+        output = self._watch(defer_output(call.input, *measure(call), uses))
         if self._layout.has_converted or memory_format(call.input) is not None:
             return output
         # torch's BatchNorm makes any other layout contiguous.
-        return self._watch(defer_contiguous(output, output.source, trail))
+        return self._watch(defer_contiguous(output, output.source, uses))
 
     def _rearrange(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         if type(x) is not Deferred or (source := self._source(x)) is None:
@@ -181,7 +181,7 @@ class Session(Host):
             if source or (
                 self._layout.has_converted and self._is_ours(x) and layouts.is_channels_last(x)
             ):
-                return self._watch(defer_contiguous(x, source, self.new_trail()))
+                return self._watch(defer_contiguous(x, source, self.new_uses()))
         result = func(x, *args, **kwargs)
         return result if result is x else origin.pass_on(x, result)
 
@@ -221,9 +221,9 @@ class Session(Host):
             pooled = pooling.max_pool(pool, tensor)
             return pooled.squeeze(2) if axes == 1 else pooled
         pooled, norm = pooling.max_pool_normalized(pool, tensor, norm)
-        trail = source.chain[0].trail
-        trail.is_pooled = True
-        return self._watch(defer_output(pooled.squeeze(2) if axes == 1 else pooled, norm, trail))
+        uses = source.chain[0].uses
+        uses.is_pooled = True
+        return self._watch(defer_output(pooled.squeeze(2) if axes == 1 else pooled, norm, uses))
 
     def call_neuron(
         self, neuron: SpikingLayer, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
@@ -236,7 +236,7 @@ class Session(Host):
             norm = source.along_its_axis()
             if norm is None or norm.axis <= neuron.batch_first:
                 return run(x, None)
-            source.chain[0].trail.neurons.append(neuron)
+            source.chain[0].uses.neurons.append(neuron)
             results = fire(run, source.bypass(), norm)
             # The model may have asked for a layout.
             if len(source.chain) > 1 and not self._layout.has_converted:
@@ -253,11 +253,11 @@ def norm_keys(norm: nn.Module) -> list[int]:
 
 
 _HANDLERS: dict[_Function, _Function] = {
-    **dict.fromkeys((*calls.REARRANGING, *calls.STRICT_VIEWS), Session._rearrange),
-    **dict.fromkeys(calls.LAYOUT_BLIND, Session._layout_blind),
-    **dict.fromkeys(calls.UNVERSIONED, Session._expose),
-    **dict.fromkeys(calls.POOLED_AXES, Session._max_pool),
-    **dict.fromkeys((functional.conv1d, functional.conv2d), Session._convolve),
-    functional.batch_norm: Session._batch_norm,
-    Tensor.contiguous: Session._contiguous,
+    **dict.fromkeys((*calls.REARRANGING, *calls.STRICT_VIEWS), FusionMode._rearrange),
+    **dict.fromkeys(calls.LAYOUT_BLIND, FusionMode._layout_blind),
+    **dict.fromkeys(calls.UNVERSIONED, FusionMode._expose),
+    **dict.fromkeys(calls.POOLED_AXES, FusionMode._max_pool),
+    **dict.fromkeys((functional.conv1d, functional.conv2d), FusionMode._convolve),
+    functional.batch_norm: FusionMode._batch_norm,
+    Tensor.contiguous: FusionMode._contiguous,
 }

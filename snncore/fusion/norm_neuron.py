@@ -4,9 +4,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from snncore.fusion.batch_norm import BatchNormCall
-from snncore.fusion.conditions import is_hooked, is_transformed, why_not_fused
+from snncore.fusion.conditions import is_hooked, is_transformed, layer_unfused_reason
 from snncore.fusion.deferred import fire
-from snncore.nn.layer import current_host
+from snncore.nn.layer import current_interceptor
 from snncore.nn.neuron import Neuron
 from snncore.runtime.checks import check_input
 from snncore.runtime.normalization import Normalization, NotFused
@@ -44,8 +44,8 @@ class NormNeuron(nn.Module):
         """Return the spikes, with the shape and dtype of `x`."""
         self._check(x)
         if not self._has_plain_layers():
-            return self._in_turn(x)
-        host = current_host()
+            return self._unfused(x)
+        host = current_interceptor()
         return host.call_neuron(self.neuron, self._fused, x) if host else self._fused(x, None)
 
     def _has_plain_layers(self) -> bool:
@@ -58,7 +58,7 @@ class NormNeuron(nn.Module):
             and not is_hooked(norm, neuron)
         )
 
-    def _in_turn(self, x: Tensor) -> Tensor:
+    def _unfused(self, x: Tensor) -> Tensor:
         normalized = self.norm(_merged(x)).unflatten(0, _in_memory_order(x).shape[:2])
         spikes: Tensor = self.neuron(normalized.transpose(0, 1) if _is_swapped(x) else normalized)
         return spikes
@@ -67,8 +67,10 @@ class NormNeuron(nn.Module):
         if earlier is not None:
             raise NotFused
         norm, neuron, preference = self.norm, self.neuron, self.neuron._preference()
-        if type(x) not in PLAIN_TYPES or why_not_fused(neuron, preference, x.device, x.dtype):
-            return self._in_turn(x)
+        if type(x) not in PLAIN_TYPES or layer_unfused_reason(
+            neuron, preference, x.device, x.dtype
+        ):
+            return self._unfused(x)
         is_tracking = norm.training and norm.track_running_stats
         has_running = is_tracking or not norm.training
         running = (norm.running_mean, norm.running_var) if has_running else (None, None)
@@ -83,7 +85,7 @@ class NormNeuron(nn.Module):
             norm.eps,
         )
         if (measure := call.measurer(preference)) is None:
-            return self._in_turn(x)
+            return self._unfused(x)
         if is_tracking and (batches := norm.num_batches_tracked) is not None:
             batches.add_(1)
             if momentum is None:  # It waits for the GPU, as torch's own does.

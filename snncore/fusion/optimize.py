@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from snncore.fusion.analysis import Survey
+from snncore.fusion.analysis import FusionAnalysis
 from snncore.fusion.conditions import is_hooked, is_transformed
 from snncore.fusion.example_run import leaving_no_trace
-from snncore.fusion.mode import Session, norm_keys
+from snncore.fusion.mode import FusionMode, norm_keys
 from snncore.memory.saved import packed_spikes
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.subclassing import subclass, unwrapped
@@ -63,31 +63,31 @@ def _check(model: nn.Module, example_inputs: tuple[Any, ...], channels_last: obj
 def _make_plan(
     model: nn.Module, example_inputs: tuple[Any, ...], channels_last: bool | None
 ) -> dict[str, Any]:
-    def run_survey(channels_last: bool, fuses: bool) -> Survey:
+    def analyse(channels_last: bool, fuses: bool) -> FusionAnalysis:
         inputs = tree_map_only(Tensor, Tensor.clone, example_inputs)
         with leaving_no_trace(model), _packing():
-            survey = Survey(model, channels_last=channels_last, fuses=fuses)
-            survey.watch(lambda: _plain_class(model).forward(model, *inputs))
-        return survey
+            analysis = FusionAnalysis(model, channels_last=channels_last, fuses=fuses)
+            analysis.watch(lambda: _plain_class(model).forward(model, *inputs))
+        return analysis
 
     # From the most to the least. If that fails too, the error is the model's own.
     layouts = (True, False) if channels_last is None else (channels_last,)
     *attempts, last = ((converts, fuses) for fuses in (True, False) for converts in layouts)
     for attempt in attempts:
         try:
-            survey = run_survey(*attempt)
+            analysis = analyse(*attempt)
             break
         except RuntimeError as error:
             _log.info(
                 "The model fails with channels-last=%s and fusion=%s: %s", *attempt, str(error)
             )
     else:
-        survey = run_survey(*(attempt := last))
-    findings = survey.findings()
+        analysis = analyse(*(attempt := last))
+    findings = analysis.findings()
     for name, finding in findings.items():
         _log.info("BatchNorm %r %s", name, finding.verdict)
     converts, layout = attempt[0], "on for 16-bit convolutions on a GPU" if attempt[0] else "off"
-    if converts and channels_last is None and survey.has_unwatched_code:
+    if converts and channels_last is None and analysis.has_unwatched_code:
         converts = False
         layout = "off: checkpointed code, an autograd.Function or raw access may rely on the layout"
     _log.info("Spikes are kept as bits, and channels-last is %s", layout)
@@ -100,7 +100,7 @@ def _packing() -> contextlib.AbstractContextManager[None]:
     return packed_spikes() if is_possible else contextlib.nullcontext()
 
 
-def _session(model: nn.Module, plan: dict[str, Any]) -> Session:
+def _fusion_mode(model: nn.Module, plan: dict[str, Any]) -> FusionMode:
     """Hooks come and go, and layers may be replaced, so each call looks again."""
     check_format(
         "this model was optimized", plan["version"], _PLAN_VERSION, ", or call optimize on it again"
@@ -117,7 +117,7 @@ def _session(model: nn.Module, plan: dict[str, Any]) -> Session:
             and not is_hooked(neuron, *passed)
         ):
             neurons |= dict.fromkeys(norm_keys(norm), neuron)
-    return Session(neurons, channels_last=plan["channels_last"])
+    return FusionMode(neurons, channels_last=plan["channels_last"])
 
 
 class _Submodules(dict[str, Any]):
@@ -145,6 +145,6 @@ def _optimized(cls: type[nn.Module]) -> Any:
         if is_transformed() or (plan := vars(self).get(_PLAN)) is None:
             return plain_forward(self, *args, **kwargs)
         with _packing():
-            return _session(self, plan).run(plain_forward, self, *args, **kwargs)
+            return _fusion_mode(self, plan).run(plain_forward, self, *args, **kwargs)
 
     return subclass(cls, (cls,), optimize, forward=forward, _plain_class=cls)

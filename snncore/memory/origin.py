@@ -38,7 +38,7 @@ def tracking() -> str | None:
     return scope.kept_as if torch.is_grad_enabled() else None
 
 
-class _Witness:
+class _VersionWatch:
     """Tells whether a tensor was changed in place, even after it is gone."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -58,7 +58,7 @@ class Spikes:
 
     def __init__(self, tensor: Tensor, bits: Tensor | None) -> None:
         self.count = tensor.untyped_storage().nbytes() // tensor.itemsize
-        self.dtype, self.witness = tensor.dtype, _Witness(tensor)
+        self.dtype, self.watch = tensor.dtype, _VersionWatch(tensor)
         self._unclaimed = bits
         self._copies: dict[str, weakref.ref[Tensor]] = {}
 
@@ -79,7 +79,7 @@ def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
         found = Spikes(spikes, bits)
         setattr(spikes.untyped_storage(), _KEY, found)
         if (node := spikes.grad_fn) is not None:
-            node.metadata[_KEY, spikes.output_nr] = found.witness  # type: ignore[index]
+            node.metadata[_KEY, spikes.output_nr] = found.watch  # type: ignore[index]
 
 
 def identify(tensor: Tensor) -> Spikes | None:
@@ -95,11 +95,7 @@ def identify(tensor: Tensor) -> Spikes | None:
         setattr(storage, _KEY, found)
     elif not _is_ordinary(tensor) or tensor.dtype != found.dtype:
         return None
-    return (
-        found
-        if tensor._version == found.witness.version and found.witness.saw_no_change()
-        else None
-    )
+    return found if tensor._version == found.watch.version and found.watch.saw_no_change() else None
 
 
 def pass_on(spikes: Tensor, copy: Tensor) -> Tensor:
@@ -111,7 +107,7 @@ def pass_on(spikes: Tensor, copy: Tensor) -> Tensor:
 
 def disown(tensor: Tensor) -> None:
     if found := identify(tensor):
-        found.witness.assume_a_change()
+        found.watch.assume_a_change()
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -139,6 +135,6 @@ def _is_copy_of_spikes(tensor: Tensor) -> bool:
         elif name not in _VIEWS:
             return False
         node, output = node.next_functions[0]
-        if is_copied and node is not None and (witness := node.metadata.get((_KEY, output))):
-            return bool(witness.saw_no_change())
+        if is_copied and node is not None and (watch := node.metadata.get((_KEY, output))):
+            return bool(watch.saw_no_change())
     return False

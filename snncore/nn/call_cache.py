@@ -17,7 +17,7 @@ from snncore.backends.selection import ambient_preference
 from snncore.frontend import binding
 from snncore.memory import origin
 from snncore.nn import parameters
-from snncore.runtime.autograd import Route
+from snncore.runtime.autograd import BoundKernel
 from snncore.runtime.normalization import Normalization
 from snncore.runtime.passes import GEOMETRY, PLAIN_TYPES
 from snncore.runtime.spike import Surrogate
@@ -44,7 +44,7 @@ class Shortcuts:
 
     def __init__(self, batch_first: bool) -> None:
         self._batch_first = batch_first
-        self._kinds: dict[Hashable, tuple[_Describe, dict[Hashable, Route]]] = {}
+        self._kinds: dict[Hashable, tuple[_Describe, dict[Hashable, BoundKernel]]] = {}
 
     def run(
         self,
@@ -79,7 +79,7 @@ class Shortcuts:
         state: Mapping[str, Any] | None,
         record: Hashable,
         norm: Normalization | None,
-        route: Route,
+        route: BoundKernel,
     ) -> None:
         kind = (record, *(state or ()))
         if kind not in self._kinds:

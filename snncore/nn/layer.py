@@ -31,7 +31,7 @@ class SpikingLayer(nn.Module):
         raise NotImplementedError
 
 
-class Host(overrides.TorchFunctionMode, abc.ABC):
+class LayerInterceptor(overrides.TorchFunctionMode, abc.ABC):
     @abc.abstractmethod
     def call_neuron(
         self, neuron: SpikingLayer, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
@@ -39,6 +39,6 @@ class Host(overrides.TorchFunctionMode, abc.ABC):
         """Calls `run` on `x`, or on the input of the BatchNorm that `x` stands for."""
 
 
-def current_host() -> Host | None:
+def current_interceptor() -> LayerInterceptor | None:
     mode = overrides._get_current_function_mode()
-    return mode if isinstance(mode, Host) else None
+    return mode if isinstance(mode, LayerInterceptor) else None

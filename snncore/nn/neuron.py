@@ -23,10 +23,10 @@ from snncore.functional import (
 )
 from snncore.nn import parameters
 from snncore.nn.call_cache import Shortcuts
-from snncore.nn.layer import SpikingLayer, current_host
+from snncore.nn.layer import SpikingLayer, current_interceptor
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of
-from snncore.runtime.autograd import Route
+from snncore.runtime.autograd import BoundKernel
 from snncore.runtime.checks import check_format, check_input, check_module
 from snncore.runtime.normalization import Normalization
 from snncore.runtime.spike import Surrogate
@@ -116,7 +116,7 @@ class Neuron(SpikingLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the spikes, with the shape, dtype and layout of `x`."""
-        if not is_compiling() and _has_mode() and (host := current_host()):
+        if not is_compiling() and _has_mode() and (host := current_interceptor()):
             return host.call_neuron(self, self._forward, x)
         return self._forward(x, None)
 
@@ -138,7 +138,7 @@ class Neuron(SpikingLayer):
         What `state` leaves out comes from the carried state if there is one, else from `initial`.
         """
         state, record = binding.as_mapping("state", state), record_names(record)
-        if not is_compiling() and _has_mode() and (host := current_host()):
+        if not is_compiling() and _has_mode() and (host := current_interceptor()):
             return host.call_neuron(self, functools.partial(self._scan, state, record), x)
         return self._scan(state, record, x, None)
 
@@ -187,7 +187,7 @@ class Neuron(SpikingLayer):
             self._check_carried(state or {}, inputs)
             state = self._with_carried(state)
 
-        def add_shortcut(route: Route) -> None:
+        def add_shortcut(route: BoundKernel) -> None:
             # A state that was given may broadcast. Its route must not serve a stale carried one.
             shapes = (getattr(value, "shape", None) for value in (state or {}).values())
             if self.stateful and any(shape != inputs.shape[1:] for shape in shapes):

@@ -43,7 +43,7 @@ def _inert_results(step: StepGraph, input_dtype: torch.dtype, final_state: bool)
     return [not carries_gradient(dtype) for dtype in stored]
 
 
-class Route:
+class BoundKernel:
     """A call whose forward kernel is chosen. It serves any tensors like those it was made for."""
 
     def __init__(self, call: Call, tensors: Sequence[Tensor], final_state: bool) -> None:

@@ -14,7 +14,7 @@ from snncore.backends.lock import one_at_a_time
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.errors import BackendError
-from snncore.runtime.launch_spec import Output, Recipe
+from snncore.runtime.launch_spec import LaunchSpec, Output
 
 # It takes a pass's tensors and its numbers.
 Launch = Callable[[Sequence[Tensor | None], Sequence[float]], Any]
@@ -22,7 +22,7 @@ _ALIGNMENT = 16
 
 
 def write_launch(
-    recipe: Recipe, preference: Preference, request: Request
+    recipe: LaunchSpec, preference: Preference, request: Request
 ) -> tuple[Script, list[str]]:
     """The start of a `Launch`, and the variable that holds each of the recipe's outputs."""
     job, script = recipe.job, Script(["tensors", "numbers"])

@@ -59,7 +59,7 @@ class Output(NamedTuple):
     is_folded: bool = False
 
 
-class Recipe(NamedTuple):
+class LaunchSpec(NamedTuple):
     job: Job
     # For each input, its place among the pass's tensors or its numbers, and any copy it needs.
     inputs: list[tuple[int, Copy | None]]
@@ -96,9 +96,9 @@ def gradient_groups(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[G
     return whole + [Group(tuple(indices), *key, True) for key, indices in summed.items()]
 
 
-def forward_recipe(
+def forward_spec(
     call: Call, tensors: Sequence[Tensor], device: torch.device, final_state: bool, training: bool
-) -> Recipe:
+) -> LaunchSpec:
     step, x = call.program.step, tensors[0]
     dtypes = Dtypes.of(step.formats, call.dtype)
     kept = kept_dtype(step.formats, x) if training else None
@@ -118,13 +118,13 @@ def forward_recipe(
     return _recipe(plan, device, dtypes.arithmetic, given, outputs)
 
 
-def backward_recipe(
+def backward_spec(
     call: Call,
     saved: Sequence[Tensor],
     device: torch.device,
     incoming: Sequence[Tensor | None],
     wanted: Sequence[bool],
-) -> Recipe:
+) -> LaunchSpec:
     step, dtype = call.program.step, arithmetic_dtype(call.dtype)
     sources = ["x", *call.names("t"), *step.states][: len(saved)]
     results = [f"d{name}" for name in step.series + step.final_states][: len(incoming)]
@@ -167,7 +167,7 @@ def _recipe(
     given: Mapping[str, Any],
     wanted: Sequence[_Wanted],
     fold: tuple[int, int, int] | None = None,
-) -> Recipe:
+) -> LaunchSpec:
     x = given["x"]
     layout, period = Layout(x), math.prod(fold) if fold else None
     inputs: list[tuple[int, Copy | None]] = []
@@ -216,4 +216,4 @@ def _recipe(
 
     arguments: Any = map(tuple, (constants, reads, checkpoints, writes, results))
     job = Job(plan, device, dtype, len(x), layout.neurons, layout.row, *arguments)
-    return Recipe(dataclasses.replace(job, period=period), inputs, outputs)
+    return LaunchSpec(dataclasses.replace(job, period=period), inputs, outputs)

@@ -14,7 +14,7 @@ from torch import Tensor
 from snncore.backends.contract import FOLD, Backend
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.torch_tasks import along
-from snncore.runtime.autograd import Route, chosen_backend
+from snncore.runtime.autograd import BoundKernel, chosen_backend
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Call
 from snncore.runtime.passes import backward_pass
@@ -47,7 +47,7 @@ class Normalization(NamedTuple):
         return self.follows_batch, self.axis, self.weight.requires_grad, self.bias.requires_grad
 
 
-def why_in_turn(backend: Backend, dtype: torch.dtype, has_precision: bool) -> str | None:
+def unfused_reason(backend: Backend, dtype: torch.dtype, has_precision: bool) -> str | None:
     if type(backend) is ReferenceBackend:
         return "the reference backend has no kernels"
     if dtype in _ROUNDING and f"to_{_ROUNDING[dtype]}" not in backend.operations:
@@ -55,7 +55,7 @@ def why_in_turn(backend: Backend, dtype: torch.dtype, has_precision: bool) -> st
     return "the neuron has a Precision" if has_precision else None
 
 
-class NormRoute(Route):
+class NormKernel(BoundKernel):
     """Its tensors end with the normalisation's vectors.
 
     A kernel reads only their memory, so they get their broadcasting shape only to describe a job.

@@ -13,10 +13,10 @@ from snncore.runtime.gradients import write_gradients
 from snncore.runtime.launch import Launch, write_launch
 from snncore.runtime.launch_spec import (
     Call,
-    Recipe,
-    backward_recipe,
+    LaunchSpec,
+    backward_spec,
     checkpoint_count,
-    forward_recipe,
+    forward_spec,
     gradient_groups,
 )
 
@@ -51,7 +51,7 @@ def forward_pass(
     saves = keeps or (training and checkpoint_count(x.shape[0]) > 0)
 
     def make() -> Forward:
-        recipe = forward_recipe(call, tensors, x.device, final_state, saves)
+        recipe = forward_spec(call, tensors, x.device, final_state, saves)
         script, outputs = _write(call, recipe)
         count = len(recipe.job.checkpoints)
         results = count + call.with_bits
@@ -79,7 +79,7 @@ def backward_pass(
     """
 
     def make() -> Launch:
-        recipe = backward_recipe(call, saved, saved[0].device, incoming, wanted)
+        recipe = backward_spec(call, saved, saved[0].device, incoming, wanted)
         script, outputs = _write(call, recipe)
         groups = gradient_groups(saved, wanted)
         gradients = write_gradients(script, groups, outputs, recipe.outputs, call.flat)
@@ -88,7 +88,7 @@ def backward_pass(
     return _cached(call, (*saved, *incoming), (tuple(wanted), len(saved)), make)
 
 
-def _write(call: Call, recipe: Recipe) -> tuple[Script, list[str]]:
+def _write(call: Call, recipe: LaunchSpec) -> tuple[Script, list[str]]:
     request = Request(recipe.job.device, call.dtype, call.program.operations)
     return write_launch(recipe, call.preference, request)
 

@@ -10,7 +10,7 @@ from snncore.frontend import binding
 from snncore.functional import sort_operands
 from snncore.nn.neuron import Neuron, program_of
 from snncore.runtime.checks import check_input
-from snncore.runtime.launch_spec import Call, backward_recipe, checkpoint_count, forward_recipe
+from snncore.runtime.launch_spec import Call, backward_spec, checkpoint_count, forward_spec
 from snncore.runtime.ops import new_checkpoints, new_copies, new_series
 
 
@@ -32,5 +32,5 @@ def training_jobs(layer: Neuron, x: Tensor, device: torch.device) -> tuple[Job, 
     wanted = [True, *(tensor.requires_grad for tensor in tensors[1:])]
     spikes = Dtypes.of(program.step.formats, x.dtype).spikes
     incoming = [new_series(x, len(x), spikes) if carries_gradient(spikes) else None]
-    forward = forward_recipe(call, tensors, device, layer.stateful, training=True)
-    return forward.job, backward_recipe(call, saved, device, incoming, wanted).job
+    forward = forward_spec(call, tensors, device, layer.stateful, training=True)
+    return forward.job, backward_spec(call, saved, device, incoming, wanted).job

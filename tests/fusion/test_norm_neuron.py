@@ -9,7 +9,7 @@ from torch import nn
 
 import snncore
 from saved_tensors import large, saved_by
-from snncore.runtime import launch_spec as recipe
+from snncore.runtime import launch_spec
 from snncore.testing.networks import laid_out
 from snncore.testing.oracle import assert_close, loop, uniform
 
@@ -92,7 +92,7 @@ def test_batch_first(device):
 @pytest.mark.parametrize("layout", ["channels first", "channels last"])
 @pytest.mark.parametrize("steps", [3, 18])
 def test_sums_folded_in_the_kernel(device, monkeypatch, layout, steps):
-    monkeypatch.setattr(recipe, "_MIN_PERIOD", 20)
+    monkeypatch.setattr(launch_spec, "_MIN_PERIOD", 20)
     x = laid_out(uniform(steps, 7, 3, 5, device=device, dtype=torch.float64), layout, 2)
     learned = {"v_threshold": (3, 1), "v_reset": (7, 3, 5)}
     params = {name: nn.Parameter(torch.rand(shape)) for name, shape in learned.items()}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snncore.backends.script import Script
 from snncore.frontend.captured import is_plain
-from snncore.frontend.guards import Surroundings
+from snncore.frontend.guards import Guards
 
 ABSENT = object()
 # Where a module keeps what its slow `__getattr__` finds.
@@ -28,14 +28,14 @@ class Assumptions:
         self.has_own_object = False  # Such as a function or a tuple, on an instance.
         self.sizes: dict[str, int] = {}  # Of the dictionaries of hooks.
         self.functions: set[Callable[..., Any]] = set()
-        self.surroundings = Surroundings(())
+        self.guards = Guards(())
 
     def drop(self, states: Collection[str]) -> None:
         self.values = {path: value for path, value in self.values.items() if path not in states}
 
     def settings(self) -> tuple[tuple[str, Any], ...] | None:
         """The values that no class settles, or None unless all are plain and in the module."""
-        if self.surroundings.watched or self.has_own_object:
+        if self.guards.watched or self.has_own_object:
             return None
         return tuple((path, value) for path, value in self.values.items() if is_plain(value))
 
@@ -59,8 +59,8 @@ class Assumptions:
             f"len({_write_lookup(script, module, path, owners)}) == {size}"
             for path, size in self.sizes.items()
         )
-        if self.surroundings.watched:
-            tests.append(script.call(self.surroundings.hold))
+        if self.guards.watched:
+            tests.append(script.call(self.guards.hold))
         return script.returning([" and ".join(tests) or "True"])
 
 

@@ -9,7 +9,7 @@ from snncore.compat.methods.operands import checked
 from snncore.compat.methods.tracing import Trace
 from snncore.functional import run_program
 from snncore.nn.call_cache import MAX_ROUTES, key_reader
-from snncore.runtime.autograd import Route
+from snncore.runtime.autograd import BoundKernel
 from snncore.runtime.normalization import Normalization
 
 
@@ -29,7 +29,7 @@ class Call(NamedTuple):
         if route := trace.routes.get(key):
             return route.run([*tensors, *norm[:4]] if norm else tensors)
 
-        def keep(route: Route) -> None:
+        def keep(route: BoundKernel) -> None:
             if len(trace.routes) >= MAX_ROUTES:
                 trace.routes.clear()
             trace.routes[key] = route

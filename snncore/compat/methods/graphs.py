@@ -31,7 +31,7 @@ def _over_time(step: StepGraph, in_one_step: Callable[[int], set[str]]) -> list[
     return list(sources.values())
 
 
-def lifted(step: StepGraph, device_type: str) -> tuple[StepGraph, tuple[float, ...]]:
+def lift_literals(step: StepGraph, device_type: str) -> tuple[StepGraph, tuple[float, ...]]:
     """Makes parameters of its literals, so that a new time constant compiles no new kernel.
 
     0 and 1 stay, since they show that an output is binary.

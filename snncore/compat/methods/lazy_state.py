@@ -11,10 +11,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from snncore.backends.selection import Preference, ambient_preference
 from snncore.compat.methods.call import Call
 from snncore.errors import SnnError
-from snncore.runtime.autograd import SPENT_STATE, Route
+from snncore.runtime.autograd import SPENT_STATE, BoundKernel
 
 
-class Late:
+class LazyState:
     """It stands where one of a replay's results would."""
 
     __slots__ = ("_changes", "_index", "_replay")
@@ -28,10 +28,10 @@ class Late:
             value = change(value)
         return value
 
-    def then(self, change: Callable[[Tensor], Tensor]) -> "Late":
-        return Late(self._replay, self._index, *self._changes, change)
+    def then(self, change: Callable[[Tensor], Tensor]) -> "LazyState":
+        return LazyState(self._replay, self._index, *self._changes, change)
 
-    def detach(self) -> "Late":
+    def detach(self) -> "LazyState":
         return self.then(Tensor.detach)
 
 
@@ -99,7 +99,7 @@ class StatesUntilBackward(Replay):
         super().__init__(call, ())
         spikes.grad_fn.listener = weakref.ref(self)  # type: ignore[union-attr]
 
-    def before_backward(self, route: Route) -> None:
+    def before_backward(self, route: BoundKernel) -> None:
         if self._call and torch._C._autograd._get_current_graph_task_keep_graph():
             self._keep(self._run())
         elif self._call:

@@ -10,29 +10,28 @@ from torch import Tensor, nn
 
 from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference
-from snncore.compat.methods import tracing
-from snncore.compat.methods import validation as rehearsal
+from snncore.compat.methods import tracing, validation
 from snncore.compat.methods.assumptions import ABSENT
-from snncore.compat.methods.lazy_state import Late
+from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.tracing import Trace
 from snncore.errors import TraceError
 from snncore.frontend.binding import constant_under_compile
 from snncore.frontend.captured import is_plain
-from snncore.frontend.guards import Surroundings
-from snncore.frontend.validation import run_apart
+from snncore.frontend.guards import Guards
+from snncore.frontend.validation import run_isolated
 from snncore.functional import explain_call
 from snncore.nn.layer import SpikingLayer
 from snncore.program.trace import explain_failure
 from snncore.runtime.values import is_number
 
 # For each class, the traces that have passed. A new number alone needs no new rehearsal.
-_rehearsed: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
+_validated: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
 _MAX_KNOWN = 1024
 ONLY_FLOATS = frozenset((float,))
 
 
 def _kind(start: object) -> object:
-    if isinstance(start, Tensor | Late):
+    if isinstance(start, Tensor | LazyState):
         return Tensor
     return start if is_plain(start) else type(start)
 
@@ -40,7 +39,7 @@ def _kind(start: object) -> object:
 class TracedModule(SpikingLayer):
     batch_first = False
     _usual_states: ClassVar[tuple[str, ...]]
-    # The states that are read through `Late.read`, and so may be left for later.
+    # The states that are read through `LazyState.read`, and so may be left for later.
     _memories: dict[str, Any] = {}  # noqa: RUF012 - Nothing is ever added to this one.
     _trace: Trace | None = None
     _has_warned = False
@@ -78,7 +77,7 @@ class TracedModule(SpikingLayer):
         is_from_rest = ONLY_FLOATS.issuperset(map(type, starts))
         if (
             trace.failure
-            or (starts if is_from_rest else self._kinds(trace)) in trace.rehearsed_starts
+            or (starts if is_from_rest else self._kinds(trace)) in trace.validated_starts
         ):
             return trace
         return self._prepare(trace)
@@ -92,32 +91,32 @@ class TracedModule(SpikingLayer):
     def _prepare(self, trace: Trace) -> Trace:
         assumed = trace.assumptions
         try:
-            if not trace.rehearsed_starts:
+            if not trace.validated_starts:
                 tracing.fill(trace, self)
-            assumed.surroundings = Surroundings(assumed.functions)
-            self._rehearse_start(trace)
-            assumed.surroundings.forget_what_changed()
+            assumed.guards = Guards(assumed.functions)
+            self._validate_start(trace)
+            assumed.guards.forget_what_changed()
         except Exception as error:
             is_explained = isinstance(error, TraceError)
             trace.failure = str(error if is_explained else explain_failure(type(self), error))
-            Surroundings(assumed.functions).remove_symbols()
-            assumed.surroundings = Surroundings(())
+            Guards(assumed.functions).remove_symbols()
+            assumed.guards = Guards(())
         assumed.tensors = trace.params
         trace.holds_for = assumed.test_for(self)
         vars(self)["_trace"] = trace
         self._note_states(trace.states)
         return trace
 
-    def _rehearse_start(self, trace: Trace) -> None:
+    def _validate_start(self, trace: Trace) -> None:
         kinds, cls = self._kinds(trace), type(self)
         tensors = [name for name, kind in zip(trace.states, kinds, strict=True) if kind is Tensor]
         first = tracing.first_step(trace, self, tensors)
         fixed = (value for value in trace.assumptions.values.values() if not is_number(value))
         identities = (id(getattr(value, "__code__", value)) for value in fixed)
         key = (trace.program("cpu", ())[0].text, kinds, first, *identities)
-        if key not in (passed := _rehearsed.setdefault(cls, set())):
-            run_apart(cls, lambda: rehearsal.compare(trace, self, cls._step_on_tensors))
-        for known, new in ((passed, key), (trace.rehearsed_starts, kinds)):
+        if key not in (passed := _validated.setdefault(cls, set())):
+            run_isolated(cls, lambda: validation.compare(trace, self, cls._step_on_tensors))
+        for known, new in ((passed, key), (trace.validated_starts, kinds)):
             if len(known) >= _MAX_KNOWN:
                 known.clear()
             known.add(new)

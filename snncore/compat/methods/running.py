@@ -14,23 +14,23 @@ from torch.compiler import is_compiling
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.call import Call
 from snncore.compat.methods.compiled import run_compiled
-from snncore.compat.methods.lazy_state import Late, Replay, StatesUntilBackward
+from snncore.compat.methods.lazy_state import LazyState, Replay, StatesUntilBackward
 from snncore.compat.methods.module import ONLY_FLOATS, TracedModule
 from snncore.compat.methods.operands import Misfit, as_real, assign_states, beside, starts_of
 from snncore.compat.methods.tracing import Trace
 from snncore.memory import saved
-from snncore.nn.layer import current_host
+from snncore.nn.layer import current_interceptor
 from snncore.runtime.normalization import Normalization, NotFused
 from snncore.runtime.passes import PLAIN_TYPES
 
 _has_mode = torch._C._is_torch_function_mode_enabled
 _is_transformed = torch._C._are_functorch_transforms_active
-# The spikes, and a tensor or a `Late` for each recorded state. None calls for a Python loop.
+# The spikes, and a tensor or a `LazyState` for each recorded state. None calls for a Python loop.
 _Outcome = Sequence[Any] | None
 
 
 def run_fused(
-    module: TracedModule, x: Tensor, record: tuple[str, ...] = (), record_late: bool = False
+    module: TracedModule, x: Tensor, record: tuple[str, ...] = (), record_lazily: bool = False
 ) -> _Outcome:
     if is_compiling():
         return run_compiled(module, x, record)
@@ -40,17 +40,17 @@ def run_fused(
     if trace.failure:
         module._warn_of_loop(trace.failure)
         return None
-    if _has_mode() and (host := current_host()):
-        run = functools.partial(_run, module, trace, record, record_late)
+    if _has_mode() and (host := current_interceptor()):
+        run = functools.partial(_run, module, trace, record, record_lazily)
         return host.call_neuron(module, run, x)
-    return _run(module, trace, record, record_late, x, None)
+    return _run(module, trace, record, record_lazily, x, None)
 
 
 def _run(
     module: TracedModule,
     trace: Trace,
     record: tuple[str, ...],
-    record_late: bool,
+    record_lazily: bool,
     x: Tensor,
     norm: Normalization | None,
 ) -> _Outcome:
@@ -67,24 +67,24 @@ def _run(
     if params := trace.params:
         tensors += (beside(x, lookup(module, path)) for path in params)
     call = Call(trace, numbers, tensors, norm)
-    record_late = record_late and PLAIN_TYPES.issuperset(map(type, tensors))
-    is_late = norm is not None and are_memories and _states_can_wait(x)
+    record_lazily = record_lazily and PLAIN_TYPES.issuperset(map(type, tensors))
+    is_lazy = norm is not None and are_memories and _states_can_wait(x)
     try:
-        results: list[Any] = [*call.run(() if record_late else record, not is_late)]
+        results: list[Any] = [*call.run(() if record_lazily else record, not is_lazy)]
     except Misfit as misfit:
         if norm is not None:
             raise NotFused from None
         module._warn_of_loop(str(misfit))
         return None
 
-    if record_late:
+    if record_lazily:
         call = call.with_own_parameters() if params or norm else call
-        is_checked = (x.is_cpu or x.is_inference()) and not is_late
+        is_checked = (x.is_cpu or x.is_inference()) and not is_lazy
         replay = Replay(call, record, results[-1] if is_checked else None)
-        results[1:1] = map(Late, [replay] * len(record), range(len(record)))
-    if is_late:
-        replay = Replay(call, ()) if record_late else StatesUntilBackward(call, results[0])
-        results += map(Late, [replay] * len(states), range(len(states)))
+        results[1:1] = map(LazyState, [replay] * len(record), range(len(record)))
+    if is_lazy:
+        replay = Replay(call, ()) if record_lazily else StatesUntilBackward(call, results[0])
+        results += map(LazyState, [replay] * len(states), range(len(states)))
     finals = zip(states, results[-len(states) :], strict=False)
     if are_memories and not trace.aside:
         memories.update(finals)

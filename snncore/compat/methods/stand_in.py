@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from snncore.compat.methods.assumptions import ABSENT, Assumptions
 from snncore.compat.methods.idioms import LenientSymbol
 from snncore.frontend.captured import is_plain
-from snncore.nn.layer import Host
+from snncore.nn.layer import LayerInterceptor
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.program.trace import StepRecorder
 
@@ -29,7 +29,7 @@ _IMMUTABLE = (
 )
 
 
-class Reading:
+class SymbolicRun:
     """One run of a step on stand-ins, with `states` as symbols."""
 
     def __init__(
@@ -49,74 +49,74 @@ class Reading:
 class StandIn:
     """`super()` and `isinstance` take it for its target, since they ask for `__class__`."""
 
-    def __init__(self, target: Any, reading: Reading, path: str = "") -> None:
-        object.__setattr__(self, "parts", (target, reading, path))
+    def __init__(self, target: Any, run: SymbolicRun, path: str = "") -> None:
+        object.__setattr__(self, "parts", (target, run, path))
 
     def __getattribute__(self, name: str) -> Any:
-        target, reading, owner = _parts(self)
-        if not owner and name in reading.assigned:
-            return reading.assigned[name]
+        target, run, owner = _parts(self)
+        if not owner and name in run.assigned:
+            return run.assigned[name]
         if isinstance(member := inspect.getattr_static(type(target), name, None), property):
             return member.__get__(self)
         value, path = getattr(target, name, ABSENT), f"{owner}.{name}".lstrip(".")
         if isinstance(value, Tensor):
-            return _symbol_for(value, path, reading)
+            return _symbol_for(value, path, run)
         if isinstance(value, (types.MethodType, *_IMMUTABLE)) and not is_plain(value):
-            reading.assumptions.has_own_object |= name in vars(target)
+            run.assumptions.has_own_object |= name in vars(target)
         if isinstance(value, types.MethodType):
-            reading.assumptions.values[f"{path}.__func__"] = value.__func__
+            run.assumptions.values[f"{path}.__func__"] = value.__func__
             # `super()` reaches the other versions of a method without asking here.
             versions = (vars(cls).get(name) for cls in type(target).__mro__)
-            reading.assumptions.functions.update((value.__func__, *filter(callable, versions)))
+            run.assumptions.functions.update((value.__func__, *filter(callable, versions)))
             if value.__self__ is not target:
-                reading.assumptions.values[f"{path}.__self__"] = value.__self__
-                reading.assumptions.functions.add(value)
+                run.assumptions.values[f"{path}.__self__"] = value.__self__
+                run.assumptions.functions.add(value)
                 return value
             return types.MethodType(value.__func__, self)
         if value is ABSENT or isinstance(value, _IMMUTABLE):
-            reading.assumptions.values[path] = value
+            run.assumptions.values[path] = value
             if inspect.isfunction(value):
-                reading.assumptions.functions.add(value)
+                run.assumptions.functions.add(value)
             if value is ABSENT:
                 raise AttributeError(f"{type(target).__name__} has no attribute {name!r}")
             return value
-        reading.assumptions.values[f"{path}.__class__"] = type(value)
+        run.assumptions.values[f"{path}.__class__"] = type(value)
         if not hasattr(value, "__dict__") or isinstance(value, list | dict | set):
             raise UntraceableError(f"it uses self.{path}, which is a {type(value).__name__}.")
-        return StandIn(value, reading, path)
+        return StandIn(value, run, path)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        target, reading, owner = _parts(self)
+        target, run, owner = _parts(self)
         if owner or hasattr(inspect.getattr_static(type(target), name, None), "__set__"):
             raise UntraceableError(f"it assigns to {name!r}, which is not a state of its own.")
-        reading.assigned[name] = value
+        run.assigned[name] = value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        target, reading, path = _parts(self)
+        target, run, path = _parts(self)
         if isinstance(target, nn.Module):
-            _refuse_hooks(target, path, reading.assumptions)
-        if substitute := reading.substitute(type(target)):
+            _refuse_hooks(target, path, run.assumptions)
+        if substitute := run.substitute(type(target)):
             return substitute(self, *args, **kwargs)
         if isinstance(target, nn.Module):
             return self.forward(*args, **kwargs)
-        reading.assumptions.functions.add(type(target).__call__)
+        run.assumptions.functions.add(type(target).__call__)
         return type(target).__call__(self, *args, **kwargs)
 
     def __bool__(self) -> bool:
         return bool(_parts(self)[0])
 
 
-def _parts(stand_in: StandIn) -> tuple[Any, Reading, str]:
-    parts: tuple[Any, Reading, str] = object.__getattribute__(stand_in, "parts")
+def _parts(stand_in: StandIn) -> tuple[Any, SymbolicRun, str]:
+    parts: tuple[Any, SymbolicRun, str] = object.__getattribute__(stand_in, "parts")
     return parts
 
 
-def _symbol_for(tensor: Tensor, path: str, reading: Reading) -> Symbol:
-    if path not in reading.tensors:
-        reading.tensors[path] = reading.new_symbol(f"p{len(reading.tensors)}")
+def _symbol_for(tensor: Tensor, path: str, run: SymbolicRun) -> Symbol:
+    if path not in run.tensors:
+        run.tensors[path] = run.new_symbol(f"p{len(run.tensors)}")
     if tensor.dtype == torch.bool or tensor.is_complex():
         raise UntraceableError(f"self.{path} is {tensor.dtype}. Make it a float tensor.")
-    return reading.tensors[path]
+    return run.tensors[path]
 
 
 def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> None:
@@ -124,5 +124,7 @@ def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> Non
         hooks = getattr(module, name)
         assumptions.sizes[f"{path}.{name}".lstrip(".")] = len(hooks)
         # `optimize` hooks every module for its example run, and can do without this one.
-        if not all(isinstance(getattr(hook, "__self__", None), Host) for hook in hooks.values()):
+        if not all(
+            isinstance(getattr(hook, "__self__", None), LayerInterceptor) for hook in hooks.values()
+        ):
             raise UntraceableError(f"a hook on self.{path} must see each time step.")

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from snncore.compat.methods.assumptions import Assumptions
-from snncore.compat.methods.graphs import gradient_sources, lifted, value_sources
-from snncore.compat.methods.stand_in import Reading, StandIn
-from snncore.frontend.guards import Surroundings
+from snncore.compat.methods.graphs import gradient_sources, lift_literals, value_sources
+from snncore.compat.methods.stand_in import StandIn, SymbolicRun
+from snncore.frontend.guards import Guards
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph
 from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
-from snncore.runtime.autograd import Route
+from snncore.runtime.autograd import BoundKernel
 
 if TYPE_CHECKING:
     from snncore.compat.methods.module import TracedModule
@@ -41,8 +41,8 @@ class Trace:
     params: tuple[str, ...] = ()  # The paths of the tensors that it reads.
     # Each state that passes no gradient to the input, with the attributes that it passes one to.
     aside: tuple[tuple[str, tuple[str, ...]], ...] = ()
-    rehearsed_starts: set[Hashable] = dataclasses.field(default_factory=set)
-    routes: dict[Hashable, Route] = dataclasses.field(default_factory=dict)
+    validated_starts: set[Hashable] = dataclasses.field(default_factory=set)
+    routes: dict[Hashable, BoundKernel] = dataclasses.field(default_factory=dict)
     _step: Any = None
     _programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
@@ -51,7 +51,9 @@ class Trace:
         key = (device_type, *record)
         if key not in self._programs:
             traces = tuple(self._step.next_states[self.states.index(name)] for name in record)
-            step, numbers = lifted(dataclasses.replace(self._step, traces=traces), device_type)
+            step, numbers = lift_literals(
+                dataclasses.replace(self._step, traces=traces), device_type
+            )
             self._programs[key] = Program.load(text.dump(step)), numbers
         found: tuple[Program, tuple[float, ...]] = self._programs[key]
         return found
@@ -87,7 +89,7 @@ def first_step(trace: Trace, module: "TracedModule", tensors: Collection[str]) -
     step, params, assigned = _read(trace, module, tensors)
     if extra := [name for name in (*params, *assigned) if name not in trace.params + trace.states]:
         raise UntraceableError(f"it uses self.{extra[0]} only on its first step.")
-    step, numbers = lifted(step, "cpu")
+    step, numbers = lift_literals(step, "cpu")
     later = trace.program("cpu", ())[1]
     return text.dump(step), *(str(later.index(n)) if n in later else n for n in numbers)
 
@@ -97,29 +99,32 @@ def _read(
     trace: Trace, module: "TracedModule", symbolic: Collection[str]
 ) -> tuple[StepGraph, tuple[str, ...], tuple[str, ...]]:
     """The step, the paths of the tensors that it reads, and the names that it assigns."""
-    reading, generators = Reading(symbolic, trace.assumptions, module._substitute), _generators()
+    run, generators = (
+        SymbolicRun(symbolic, trace.assumptions, module._substitute),
+        _generators(),
+    )
     try:
-        output = type(module)._step(StandIn(module, reading), reading.x)  # type: ignore[arg-type]
+        output = type(module)._step(StandIn(module, run), run.x)  # type: ignore[arg-type]
     finally:
-        trace.assumptions.drop(reading.assigned.keys() - set(symbolic))
+        trace.assumptions.drop(run.assigned.keys() - set(symbolic))
     # Another thread may have drawn them, so the step's own code must also speak of it.
     if _generators() != generators and any(
-        map(_RANDOM.search, Surroundings(trace.assumptions.functions).names)
+        map(_RANDOM.search, Guards(trace.assumptions.functions).names)
     ):
         raise UntraceableError("it draws random numbers. Add the noise to its input instead.")
-    for name, symbol in {"its input": reading.x, **reading.tensors}.items():
-        if reading.graph.nodes[symbol.node].op != "input":
+    for name, symbol in {"its input": run.x, **run.tensors}.items():
+        if run.graph.nodes[symbol.node].op != "input":
             raise UntraceableError(f"it changes {name} in place.")
-    output, *values = map(reading.x.real, (output, *reading.assigned.values()))
+    output, *values = map(run.x.real, (output, *run.assigned.values()))
     changed = {
         name: node
-        for index, (name, node) in enumerate(zip(reading.assigned, values, strict=True))
-        if reading.graph.nodes[node].label != f"s{index}"
+        for index, (name, node) in enumerate(zip(run.assigned, values, strict=True))
+        if run.graph.nodes[node].label != f"s{index}"
     }
-    params, assigned, next_states = tuple(reading.tensors), tuple(changed), changed.values()
-    step = StepGraph(Graph(reading.graph.nodes), len(params), output, tuple(next_states), ())
-    recorder = weakref.ref(reading.graph)
-    del reading, symbol
+    params, assigned, next_states = tuple(run.tensors), tuple(changed), changed.values()
+    step = StepGraph(Graph(run.graph.nodes), len(params), output, tuple(next_states), ())
+    recorder = weakref.ref(run.graph)
+    del run, symbol
     if recorder() is not None and (gc.collect(), recorder())[1] is not None:
         raise UntraceableError("it keeps a value outside the module, such as in a list.")
     return step, params, assigned

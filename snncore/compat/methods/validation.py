@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snncore.compat.methods.assumptions import STORES, lookup
-from snncore.compat.methods.lazy_state import Late
+from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.tracing import Trace
 from snncore.frontend.validation import has_foreign_function
 from snncore.program.symbol import UntraceableError
@@ -53,7 +53,7 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
     for name in trace.states:
         start = vars(module).get("_memories", {}).get(name, ...)
         start = getattr(module, name, None) if start is ... else start
-        if isinstance(start, Tensor | Late):
+        if isinstance(start, Tensor | LazyState):
             _put(real, name, (start := draw([_NEURONS], -1, 2)).clone())
         operands.append(start if isinstance(start, Tensor) else float(start or 0))
     params = [

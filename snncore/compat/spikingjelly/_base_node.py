@@ -106,10 +106,10 @@ class BaseNode(MemoryModule):
 
     def multi_step_forward(self, x_seq: Tensor) -> Tensor:
         """Return the spikes for `[T, ...]`."""
-        is_late = self._always_has_v_seq and not self._store_v_seq
-        record = ("v",) if is_late or self._store_v_seq else ()
+        is_lazy = self._always_has_v_seq and not self._store_v_seq
+        record = ("v",) if is_lazy or self._store_v_seq else ()
         spikes: Tensor
-        spikes, *traces = run_fused(self, x_seq, record, is_late) or self._loop(x_seq)
+        spikes, *traces = run_fused(self, x_seq, record, is_lazy) or self._loop(x_seq)
         if record:
             (self._memories if "v_seq" in self._memories else vars(self))["v_seq"] = traces[0]
         return spikes

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from snncore.compat.methods.lazy_state import Late
+from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.module import TracedModule
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.runtime.checks import check_format
@@ -52,7 +52,7 @@ class MemoryModule(TracedModule):
     def detach(self) -> None:
         """Keep every memory, but let no gradient flow back into earlier calls."""
         for name, value in self._memories.items():
-            if isinstance(value, Tensor | Late) and not isinstance(value, nn.Parameter):
+            if isinstance(value, Tensor | LazyState) and not isinstance(value, nn.Parameter):
                 self._memories[name] = value.detach()
 
     def named_memories(self) -> Iterator[tuple[str, Any]]:
@@ -70,7 +70,7 @@ class MemoryModule(TracedModule):
         memories = self.__dict__.get("_memories", ())
         if name not in memories:
             return nn.Module.__getattr__(self, name)
-        if type(memories[name]) is Late:
+        if type(memories[name]) is LazyState:
             memories[name] = memories[name].read()
         return memories[name]
 
@@ -93,7 +93,7 @@ class MemoryModule(TracedModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for values in (self._memories, self._memories_rv):
             values.update({k: fn(v) for k, v in values.items() if isinstance(v, Tensor)})
-            values.update({k: v.then(fn) for k, v in values.items() if isinstance(v, Late)})
+            values.update({k: v.then(fn) for k, v in values.items() if isinstance(v, LazyState)})
         nn.Module._apply(self, fn, recurse)
         return self
 
@@ -101,7 +101,7 @@ class MemoryModule(TracedModule):
         memories = dict(self._memories)
         for name, value in memories.items():
             is_setting = name in SETTINGS and getattr(value, "is_leaf", False)
-            if isinstance(value, Tensor | Late) and not is_setting:
+            if isinstance(value, Tensor | LazyState) and not is_setting:
                 memories[name] = copy.deepcopy(self._memories_rv[name])
         has_lost_state = any(map(operator.is_not, memories.values(), self._memories.values()))
         marks = {_PICKLE_KEY: _PICKLE_VERSION, _LOST_KEY: has_lost_state}

@@ -1,17 +1,294 @@
-"""Keeps torch.compile away from the code that stands between a model and torch."""
+"""Every private name of torch that snncore uses.
 
-from collections.abc import Callable
+torch may drop any of them. A missing one gives way to a public equivalent if there is one.
+Otherwise the features that need it turn off, each with one warning, and results stay right.
+"""
+
+import operator
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from torch._C._dynamo import eval_frame
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function, forward_ad
+from torch.utils.module_tracker import ModuleTracker
 
+_T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
+_Context = Callable[[], AbstractContextManager[Any]]
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+class Feature:
+    """Something that works only while torch has certain private names."""
+
+    def __init__(self, without_it: str) -> None:
+        self.missing: list[str] = []
+        self._without_it, self._has_warned = without_it, False
+
+    def is_off(self) -> bool:
+        """Ask before using its names. It warns the first time that the answer is yes."""
+        if self.missing and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"torch {torch.__version__} lacks {', '.join(self.missing)}, so "
+                f"{self._without_it}. Upgrade snncore, or use an older torch.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return bool(self.missing)
+
+
+FUSION = Feature("optimize and NormNeuron run the plain layers")
+PACKING = Feature("spikes that are saved for backward keep their full size")
+LAZY_STATES = Feature("a compatible neuron stores its v_seq on every call")
+DIRECT_LAUNCH = Feature("each neuron takes a slower way to its kernel, and nothing is fused")
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def _or_public(path: str, fallback: _T) -> _T:
+    found: _T | None = _find(path)
+    return fallback if found is None else found
+
+
+def _needed(path: str, *features: Feature) -> Any:
+    found = _find(path)
+    for feature in features if found is None else ():
+        feature.missing.append(path.replace(":", "."))
+    return found
+
+
+def _attribute(path: str, *features: Feature) -> Callable[[Any], Any]:
+    """Reads that attribute from an instance of its class."""
+    _needed(path, *features)
+    return operator.attrgetter(path.rpartition(".")[2])
+
+
+# What is watching a call. Where torch cannot say, the safe answer is that something is.
+
+
+def _or_assumed(path: str) -> Callable[[], int]:
+    return _needed(path, DIRECT_LAUNCH) or DIRECT_LAUNCH.is_off
+
+
+is_tracing: Callable[[], bool] = _or_public("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+dispatch_mode_count = _or_assumed("torch._C:_len_torch_dispatch_stack")
+in_functorch_transform = _or_assumed("torch._C:_are_functorch_transforms_active")
+_has_dual_level = _needed("torch.autograd.forward_ad:_current_level", DIRECT_LAUNCH) is not None
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents."""
+    return forward_ad._current_level >= 0 if _has_dual_level else DIRECT_LAUNCH.is_off()
+
+
+# Autograd.
+
+_graph_task_id: Callable[[], int] | None = _find("torch._C:_current_graph_task_id")
+# Whether the backward pass that is running has retain_graph set.
+backward_keeps_graph: Callable[[], bool] = _needed(
+    "torch._C:_autograd._get_current_graph_task_keep_graph", FUSION
+)
+# It is false inside an autograd.Function's forward.
+tangents_enabled: Callable[[], bool] = _needed("torch._C:_is_fwd_grad_enabled", FUSION)
+
+
+def in_backward() -> bool:
+    return _graph_task_id() >= 0 if _graph_task_id else bool(ModuleTracker().is_bw)
+
+
+def unchecked_apply(function: type[Function]) -> Callable[..., Any]:
+    """Its `apply` without the checks for torch.func, which take longer than a launch."""
+    return getattr(super(Function, function), "apply", function.apply)
+
+
+def functions_behind(node: Any) -> list[type]:
+    """The autograd.Functions that may have made this node of the graph. Mostly there are none."""
+    if not isinstance(node, torch.autograd.function.FunctionCtx):
+        return []
+    if function := getattr(node, "_forward_cls", None):
+        return [function]
+    return [
+        cls for cls in _subclasses(Function) if type(node).__name__ == f"{cls.__name__}Backward"
+    ]
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    subclass: type
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def may_be_dilated(pooling_node: Any) -> bool:
+    return bool(max(getattr(pooling_node, "_saved_dilation", [2])) > 1)
+
+
+# Hooks for saved tensors.
+
+_top_hooks = _needed("torch._C:_autograd._top_saved_tensors_default_hooks", PACKING, FUSION)
+push_saved_tensor_hooks: Callable[[Any, Any], object] = _or_public(
+    "torch._C:_autograd._push_saved_tensors_default_hooks",
+    lambda pack, unpack: torch.autograd.graph.saved_tensors_hooks(pack, unpack).__enter__(),
+)
+pop_saved_tensor_hooks: Callable[[], object] = _or_public(
+    "torch._C:_autograd._pop_saved_tensors_default_hooks",
+    lambda: torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach).__exit__(),
+)
+saved_tensor_hooks_enabled: Callable[[], bool] = _needed(
+    "torch._C:_autograd._saved_tensors_hooks_is_enabled", FUSION
+)
+
+
+def saved_tensor_hooks() -> SavedTensorHooks | None:
+    """The innermost pair, which is the only one that torch calls."""
+    hooks: SavedTensorHooks | None = _top_hooks(True)
+    return hooks
+
+
+# Modes.
+
+has_function_mode: Callable[[], bool] = (
+    _needed("torch._C:_is_torch_function_mode_enabled", FUSION) or bool
+)
+innermost_function_mode: Callable[[], object] = _needed(
+    "torch.overrides:_get_current_function_mode", FUSION
+) or type(None)
+pop_function_mode: Callable[[], Any] = _needed("torch._C:_pop_torch_function_stack", FUSION)
+push_function_mode: Callable[[Any], None] = _needed(
+    "torch._C:_push_on_torch_function_stack", FUSION
+)
+no_torch_function: _Context = _needed("torch._C:DisableTorchFunction", FUSION, PACKING, LAZY_STATES)
+no_torch_dispatch: _Context = _needed("torch._C:_DisableTorchDispatch", FUSION)
+no_dispatch_modes: _Context = _needed(
+    "torch.utils._python_dispatch:_disable_current_modes", LAZY_STATES
+)
+
+# Tensors and their subclasses.
+
+version: Callable[[Tensor], int] = _attribute("torch:Tensor._version", FUSION, PACKING, LAZY_STATES)
+_view_base = _attribute("torch:Tensor._base", FUSION)
+has_storage: Callable[[Tensor], bool] = _needed("torch._C:_has_storage", PACKING, FUSION)
+make_subclass: Callable[..., Any] = _needed("torch:Tensor._make_subclass", FUSION)
+make_wrapper_subclass: Callable[..., Any] = _needed("torch:Tensor._make_wrapper_subclass", FUSION)
+disabled_torch_function: Any = _needed("torch._C:_disabled_torch_function_impl", FUSION)
+_can_decompose = _attribute("torch._ops:OpOverload._can_decompose", FUSION)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that it is a view of, if torch can say."""
+    return getattr(tensor, "_base", None)
+
+
+def can_decompose(op: Any) -> bool:
+    return bool(_can_decompose(op)())
+
+
+def _same_storage(a: Tensor, b: Tensor) -> bool:
+    is_dense = a.layout == b.layout == torch.strided
+    return is_dense and Tensor.untyped_storage(a) is Tensor.untyped_storage(b)
+
+
+def _has_no_memory(tensor: Tensor) -> bool:
+    return not tensor.is_meta and tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0
+
+
+share_memory = _or_public("torch._C:_is_alias_of", _same_storage)
+# autograd makes such tensors for gradients that it knows to be zero.
+is_lazy_zero = _or_public("torch:Tensor._is_zerotensor", _has_no_memory)
+
+tree_leaves: Callable[[Any], list[Any]] = _needed("torch.utils._pytree:tree_leaves", FUSION)
+tree_map_only: Callable[..., Any] = _needed("torch.utils._pytree:tree_map_only", FUSION)
+
+# Modules. Subclasses also override `_apply`, `_load_from_state_dict` and
+# `_replicate_for_data_parallel`. Those are torch's to call, so nothing fails if they go.
+
+BatchNorm: Any = nn.BatchNorm1d.__base__
+# An nn.Module keeps its parameters, buffers and children in these dictionaries.
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_has_global_hook = _needed("torch.nn.modules.module:_has_any_global_hook", FUSION)
+FUSION.missing += (
+    f"torch.nn.Module.{name}"
+    for name in (*MODULE_HOOKS, "_compiled_call_impl")
+    if not hasattr(nn.Module(), name)
+)
+_read_hooks = operator.attrgetter(*MODULE_HOOKS, "_compiled_call_impl")
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `DataParallel` made it for one call."""
+    return "_is_replica" in vars(module)
+
+
+def is_hooked(*modules: nn.Module) -> bool:
+    """Whether a hook or a compiler would be given what goes into or comes out of one of them."""
+    return any(map(any, map(_read_hooks, modules))) or bool(_has_global_hook())
+
+
+# CUDA. The private forms skip Python wrappers and the dispatcher, which cost more than a launch.
+
+current_cuda_device: Callable[[], int] = _or_public(
+    "torch._C:_cuda_getDevice", torch.cuda.current_device
+)
+current_cuda_stream: Callable[[int], int] = _or_public(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+empty_on_current_gpu: Callable[..., Tensor] = _or_public(
+    "torch._C:_dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+# The compiler. Its public decorators import all of it, which takes seconds.
+
+_disable = _or_public("torch._compile:_disable_dynamo", torch.compiler.disable)
+_frame_controls = [
+    _find(f"torch._C:_dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+]
+
+
+def constant_under_compile(function: _F) -> _F:
+    """What `torch.compiler.assume_constant_result` does."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def outside_graphs(function: _F) -> _F:
+    """What `torch.compiler.disable` does."""
+    disabled: _F = _disable(function)
+    return disabled
 
 
 def never_compiled(function: _F) -> _F:
-    """After a graph break, torch.compile would compile it as a function of the model's, and could
-    then run the graph of one intercepted call for another. It may still be inlined into a graph.
-    Unlike torch.compiler.disable, this costs no time."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    """For a function that intercepts calls. It may be inlined into a graph, but never starts one.
+
+    After a graph break, torch.compile would compile it by itself, and could then run the graph of
+    one intercepted call for another. Unlike `outside_graphs`, this costs no time.
+    """
+    set_strategy, strategy, skip = _frame_controls
+    if None in _frame_controls:
+        return outside_graphs(function)
+    set_strategy(function.__code__, strategy(skip, skip))
     return function

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends import selection
 from snncore.backends.contract import Request
 from snncore.backends.reference import ReferenceBackend
@@ -208,7 +209,7 @@ def run_program(
 
 def _is_watched(tensors: Sequence[Tensor]) -> bool:
     """Whether a tracer, a dispatch mode or a tensor subclass needs to see the call as an op."""
-    is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    is_traced = _torch.is_tracing() or _torch.dispatch_mode_count() > 0
     return is_traced or not PLAIN_TYPES.issuperset(map(type, tensors))
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snncore import _torch
 from snncore.backends.cache import cached_kernel
 from snncore.backends.contract import Job, Number
 from snncore.backends.script import Script
@@ -103,7 +104,7 @@ def _write_run(
     values = (name if flag else f"{name}.data_ptr()" for name, flag in is_number.items())
     script = Script(is_number)
     idle = script.name([])  # A call takes a buffer out, so that no two threads share one.
-    stream = script.call(torch._C._cuda_getCurrentRawStream, script.name(index))
+    stream = script.call(_torch.current_cuda_stream, script.name(index))
     script.add(
         "try:",
         f"    buffer, addresses = taken = {idle}.pop()",

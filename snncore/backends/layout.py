@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from snncore import _torch
 from snncore.backends.contract import DTYPES, Series, Spread
 
 
@@ -15,7 +16,7 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
     """False for torch's lazy negations and lazy zeros, whose memory does not hold their values."""
-    return not (tensor.is_neg() or tensor._is_zerotensor())
+    return not (tensor.is_neg() or _torch.is_lazy_zero(tensor))
 
 
 def memory_format(tensor: torch.Tensor) -> torch.memory_format | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends import selection
 from snncore.backends.contract import Request
 from snncore.backends.discovery import describe
@@ -24,7 +25,7 @@ def task_kernel(task: Task, preference: Preference) -> Callable[..., object]:
         return kernel
 
     def on_its_device(*arguments: Tensor | float) -> object:
-        if torch._C._cuda_getDevice() == device.index:
+        if _torch.current_cuda_device() == device.index:
             return kernel(*arguments)
         with torch.cuda.device(device):
             return kernel(*arguments)

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+from snncore import _torch
+
 
 def gpu_problems() -> list[str]:
     """For `Backend.problems`: why torch cannot use a GPU here, if it cannot."""
@@ -25,7 +27,7 @@ def architecture(device: torch.device) -> int:
 
 def current_stream(device: torch.device) -> int:
     """The handle of torch's current stream, without making a Stream object for each call."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return _torch.current_cuda_stream(device.index)
 
 
 def raw_arguments(arguments: Iterable[torch.Tensor | float]) -> list[int | float]:

@@ -4,12 +4,13 @@ import contextlib
 import inspect
 import uuid
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from snncore._torch import constant_under_compile
 from snncore.errors import TraceError
 from snncore.frontend.captured import CapturedValues
 from snncore.frontend.validation import validate_trace
@@ -27,19 +28,12 @@ _FIXED = "fixed"
 # torch.compile guards a function by its code, which closures share, and would run one closure's
 # program for another. It does guard the attributes that it sees read, so each step gets its own.
 _STAMP = "_snncore_stamp"
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _Signature(NamedTuple):
     states: tuple[str, ...]
     params: tuple[str, ...]
     defaults: dict[str, Any]
-
-
-def constant_under_compile(function: _F) -> _F:
-    # What torch.compiler.assume_constant_result does, without its import of the whole compiler.
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 class _Traced:

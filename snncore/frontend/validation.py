@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.selection import Preference
 from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
@@ -68,8 +69,7 @@ def has_foreign_function(pending: list[Any], known: tuple[str, ...]) -> bool:
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            function = getattr(node, "_forward_cls", None)
-            if function and not function.__module__.startswith(known):
+            if any(not f.__module__.startswith(known) for f in _torch.functions_behind(node)):
                 return True
             pending += [earlier for earlier, _ in node.next_functions]
     return False

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from snncore._torch import never_compiled
+from snncore import _torch
 from snncore.backends.selection import Preference
 from snncore.fusion import calls
 from snncore.fusion.batch_norm import BatchNormCall, Measure
-from snncore.fusion.conditions import is_hooked, layer_unfused_reason
+from snncore.fusion.conditions import layer_unfused_reason
 from snncore.fusion.deferred import Deferred, OutputUses, reveal
 from snncore.fusion.mode import FusionMode
 from snncore.fusion.norm_neuron import NormNeuron
@@ -36,7 +34,7 @@ class FusionAnalysis(FusionMode):
     def __init__(self, model: nn.Module, *, channels_last: bool, fuses: bool) -> None:
         super().__init__({}, channels_last=channels_last)
         self._names = {module: name for name, module in model.named_modules()}
-        self._hooked = {module for module in self._names if is_hooked(module)}
+        self._hooked = {module for module in self._names if _torch.is_hooked(module)}
         self._paired = {module.norm for module in self._names if isinstance(module, NormNeuron)}
         self._running: nn.Module | None = None
         self._calls: dict[nn.Module, list[tuple[OutputUses, torch.device, torch.dtype]]] = {}
@@ -45,7 +43,7 @@ class FusionAnalysis(FusionMode):
         self._fuses = fuses
         self.has_unwatched_code = False
 
-    @never_compiled
+    @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_compiling() and args and isinstance(args[0], Tensor):
             self.has_unwatched_code |= (
@@ -72,21 +70,21 @@ class FusionAnalysis(FusionMode):
             yield
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        running = module if isinstance(module, _BatchNorm) else None
+        running = module if isinstance(module, _torch.BatchNorm) else None
         return None if is_compiling() else self._pass(module, (args, kwargs), running)
 
     def _leave(self, module: nn.Module, args: Any, outputs: Any) -> Any:
         return None if is_compiling() else self._pass(module, outputs, None)
 
-    @never_compiled
+    @_torch.never_compiled
     def _pass(self, module: nn.Module, values: Any, running: nn.Module | None) -> Any:
         """Notes what goes by. The user's own hooks come next, and get ordinary tensors."""
         self._running = running
-        deferred = [value for value in tree_leaves(values) if isinstance(value, Deferred)]
+        deferred = [value for value in _torch.tree_leaves(values) if isinstance(value, Deferred)]
         for value in deferred:
             self._passed[value.pending.uses].append(module)
         if deferred and module in self._hooked:
-            return tree_map_only(Deferred, lambda value: reveal(value, "a hook"), values)
+            return _torch.tree_map_only(Deferred, lambda value: reveal(value, "a hook"), values)
         return None
 
     def admit(self, call: BatchNormCall) -> tuple[Measure, OutputUses] | None:
@@ -108,7 +106,7 @@ class FusionAnalysis(FusionMode):
         return None
 
     def findings(self) -> dict[str, Finding]:
-        norms = (module for module in self._names if isinstance(module, _BatchNorm))
+        norms = (module for module in self._names if isinstance(module, _torch.BatchNorm))
         return {self._names[norm]: self._finding(norm) for norm in norms}
 
     def _finding(self, norm: nn.Module) -> Finding:

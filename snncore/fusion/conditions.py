@@ -3,34 +3,24 @@
 import functools
 
 import torch
-from torch import nn
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from snncore import _torch
 from snncore.backends.contract import Request
 from snncore.backends.selection import Preference, first_accepting
 from snncore.nn.layer import SpikingLayer
 from snncore.runtime.normalization import unfused_reason
 
 
-def is_transformed() -> bool:
-    """Whether a compiler, a tracer or a transform follows the model, and must see it as it is."""
-    return is_compiling() or (
-        torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+def must_run_plain() -> bool:
+    """Whether a compiler, a tracer or a transform must see the model as it is."""
+    return is_compiling() or bool(
+        _torch.FUSION.is_off()
+        or _torch.is_tracing()
+        or _torch.dispatch_mode_count() > 0
+        or _torch.in_functorch_transform()
+        or _torch.in_forward_mode()
     )
-
-
-def is_hooked(*modules: nn.Module) -> bool:
-    """Whether a hook or a compiler would be given what goes into or comes out of one of them."""
-    for m in modules:
-        if m._compiled_call_impl is not None:
-            return True
-        if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
-            return True
-    return bool(nn.modules.module._has_any_global_hook())
 
 
 def layer_unfused_reason(

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from snncore._torch import never_compiled
+from snncore import _torch
 from snncore.errors import SnnError
 from snncore.fusion import batch_norm
 from snncore.memory import saved
-from snncore.runtime.autograd import last_derivative, without_checks
+from snncore.runtime.autograd import last_derivative
 from snncore.runtime.normalization import Normalization, NotFused
 
 _T = TypeVar("_T")
@@ -26,7 +25,7 @@ BYPASSED = (
     "parameters' and the inputs' gradients are right. To get this one, call optimize again with "
     "example inputs that take this branch, and with channels_last=False."
 )
-_version_of, _requires_grad = map(operator.attrgetter, ("_version", "requires_grad"))
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class OutputUses:
@@ -58,7 +57,7 @@ class DeferredValues:
 
     def read(self, reader: str) -> Tensor:
         if self.values is None:
-            with torch.no_grad(), torch._C.DisableTorchFunction():
+            with torch.no_grad(), _torch.no_torch_function():
                 _check_unchanged(self.inputs, self.versions)
                 self.uses.readers.append(reader)
                 x = self.inputs[0]
@@ -69,9 +68,9 @@ class DeferredValues:
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
-        return list(map(_version_of, tensors))
+        return list(map(_torch.version, tensors))
     except RuntimeError:  # An inference tensor has none.
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return [0 if tensor.is_inference() else _torch.version(tensor) for tensor in tensors]
 
 
 def _check_unchanged(tensors: Sequence[Tensor], versions: list[int]) -> None:
@@ -138,7 +137,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def like(x: Tensor, strides: Sequence[int] | None, pending: DeferredValues) -> "Deferred":
-        deferred = Tensor._make_wrapper_subclass(
+        deferred: Deferred = _torch.make_wrapper_subclass(
             Deferred, x.shape, strides, dtype=x.dtype, device=x.device
         )
         deferred.pending = pending
@@ -146,7 +145,7 @@ class Deferred(Tensor):
 
     def read(self, reader: str) -> Tensor:
         """Its values, outside autograd."""
-        with torch._C.DisableTorchFunction():
+        with _torch.no_torch_function():
             values = self.pending.read(reader)
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
 
@@ -164,37 +163,39 @@ class Deferred(Tensor):
 
     def rearranged(self, view: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         """`view(self, ...)` without the slow way through `__torch_dispatch__`. It must not copy."""
-        with torch._C._DisableTorchDispatch():
+        with _torch.no_torch_dispatch():
             deferred = view(self, *args, **kwargs).as_subclass(Deferred)
         deferred.pending = self.pending
         return deferred
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch.disabled_torch_function
 
     @classmethod
-    @never_compiled
+    @_torch.never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         is_view = func.is_view and func is not torch.ops.aten.view.dtype
-        if is_view and func._can_decompose():  # Only inference mode lets these through whole.
+        if is_view and _torch.can_decompose(func):  # Only inference mode lets these through whole.
             return func.decompose(*args, **kwargs)
         if (is_view or torch.Tag.inplace_view in func.tags) and isinstance(args[0], Deferred):
-            with torch._C._DisableTorchDispatch():
+            with _torch.no_torch_dispatch():
                 views = func(*args, **kwargs)
                 if isinstance(views, Tensor):
                     return args[0]._adopt(views)
                 return [args[0]._adopt(view) for view in views]
         reader = func.overloadpacket.__name__
-        args, kwargs = tree_map_only(Deferred, lambda tensor: tensor.read(reader), (args, kwargs))
+        args, kwargs = _torch.tree_map_only(
+            Deferred, lambda tensor: tensor.read(reader), (args, kwargs)
+        )
         return func(*args, **kwargs)
 
     def _adopt(self, view: Tensor) -> "Deferred":
         if view is self:  # Its shape has changed in place.
             self.source = None
             return self
-        deferred = Tensor._make_subclass(Deferred, view)
+        deferred: Deferred = _torch.make_subclass(Deferred, view)
         deferred.pending = self.pending
         return deferred
 
@@ -212,7 +213,7 @@ class Deferred(Tensor):
     def data(self, values: Tensor) -> None:
         self.read("data")
         shaped = Deferred.like(values, values.stride(), self.pending)
-        torch._C.TensorBase.data.__set__(self, shaped)  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, shaped)  # type: ignore[attr-defined]
         self.pending = copy.copy(self.pending)
         self.pending.values = values.new_empty_strided(values.shape, values.stride()).copy_(
             values.detach()
@@ -236,7 +237,7 @@ def defer_contiguous(x: Tensor, source: Source | None, uses: OutputUses) -> Defe
 
 def reveal(deferred: Deferred, reader: str) -> Tensor:
     """An ordinary tensor in its place."""
-    with torch._C.DisableTorchFunction():
+    with _torch.no_torch_function():
         revealed: Tensor = _Reveal.apply(deferred, reader)
     return revealed
 
@@ -269,12 +270,12 @@ class _Normalize(torch.autograd.Function):
                 "Trying to backward through the graph a second time. Pass retain_graph=True."
             )
         _check_unchanged(inputs, ctx.versions)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not _torch.backward_keeps_graph():
             ctx.inputs = None
         return *last_derivative(launch, (incoming, *inputs)), None, None
 
 
-_normalize = without_checks(_Normalize)
+_normalize = _torch.unchecked_apply(_Normalize)
 
 
 class _Contiguous(torch.autograd.Function):
@@ -287,7 +288,7 @@ class _Contiguous(torch.autograd.Function):
         return incoming, None
 
 
-_contiguous = without_checks(_Contiguous)
+_contiguous = _torch.unchecked_apply(_Contiguous)
 
 
 class _Reveal(torch.autograd.Function):

@@ -4,15 +4,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snncore import _torch
 from snncore.fusion import calls, layouts
 from snncore.memory import origin, saved
 
 _Function = Callable[..., Any]
-share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class LayoutChange:
@@ -37,11 +36,14 @@ class LayoutChange:
             result = calls.STRICT_VIEWS[func](x, *args, *kwargs.values())
             copies = self.copied_views
             copies[weakref.ref(result.untyped_storage(), lambda dead: copies.pop(dead, None))] = x
-        is_copy = type(x) is Tensor and result is not x and result._base is None
-        return origin.pass_on(x, result) if is_copy and not share_memory(x, result) else result
+        is_copy = type(x) is Tensor and result is not x and _torch.view_base(result) is None
+        return (
+            origin.pass_on(x, result) if is_copy and not _torch.share_memory(x, result) else result
+        )
 
     def write_back(self, written: Any) -> None:
         for storage, original in list(self.copied_views.items()):
             if type(written) is Tensor and written.untyped_storage() is storage():
-                whole = written if written._base is None else written._base
+                base = _torch.view_base(written)
+                whole = written if base is None else base
                 original.copy_(whole.reshape(original.shape))

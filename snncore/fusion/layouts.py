@@ -21,7 +21,7 @@ def _convolution_dtype(x: Tensor) -> torch.dtype:
 def channels_last_pays(x: Tensor) -> bool:
     """cuDNN's 16-bit kernels are channels-last, and it transposes any other tensor."""
     is_narrow = x.is_cuda and _convolution_dtype(x).itemsize == 2
-    return is_narrow and torch._C._get_cudnn_enabled() and _has_tensor_cores(x.get_device())
+    return is_narrow and torch.backends.cudnn.enabled and _has_tensor_cores(x.get_device())
 
 
 @functools.cache

@@ -12,15 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
-from torch.utils._pytree import tree_any_only, tree_map_only
 
-from snncore._torch import never_compiled
+from snncore import _torch
 from snncore.backends.contract import DTYPES
 from snncore.backends.layout import memory_format
 from snncore.backends.selection import warn_once
 from snncore.fusion import calls, layouts, pooling
 from snncore.fusion.batch_norm import BatchNormCall, Measure
-from snncore.fusion.conditions import is_transformed, layer_unfused_reason
+from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
 from snncore.fusion.deferred import (
     BYPASSED,
     Deferred,
@@ -32,7 +31,7 @@ from snncore.fusion.deferred import (
     fire,
     reveal,
 )
-from snncore.fusion.layout_change import LayoutChange, share_memory
+from snncore.fusion.layout_change import LayoutChange
 from snncore.memory import origin, saved
 from snncore.nn.layer import LayerInterceptor, SpikingLayer, current_interceptor
 from snncore.runtime.normalization import Normalization
@@ -51,9 +50,9 @@ class FusionMode(LayerInterceptor):
         self._deferred: set[weakref.ref[DeferredValues]] = set()
 
     def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-        outer = current_interceptor() and torch._C._pop_torch_function_stack()
+        outer = current_interceptor() and _torch.pop_function_mode()
         try:
-            self._hook, self._has_tangents = saved.foreign_hook(), torch._C._is_fwd_grad_enabled()
+            self._hook, self._has_tangents = saved.foreign_hook(), _torch.tangents_enabled()
             with self:
                 outputs: Any = forward(*args, **kwargs)
             for pending in self._unread():  # Nothing will watch their inputs any more.
@@ -62,17 +61,19 @@ class FusionMode(LayerInterceptor):
                     warn_once(f"the model keeps or returns an intermediate tensor, but {BYPASSED}")
             if type(outputs) is Tensor:
                 outputs = self._hand_over(outputs)
-            elif tree_any_only(Tensor, self._needs_handing_over, outputs):
-                outputs = tree_map_only(Tensor, self._hand_over, outputs)
+            elif any(map(self._needs_handing_over, _torch.tree_leaves(outputs))):
+                outputs = _torch.tree_map_only(Tensor, self._hand_over, outputs)
             return cast("_T", outputs)
         finally:
             self._layout.copied_views.clear()
             if outer:
-                torch._C._push_on_torch_function_stack(outer)
+                _torch.push_function_mode(outer)
 
-    def _needs_handing_over(self, output: Tensor) -> bool:
+    def _needs_handing_over(self, output: object) -> bool:
         return type(output) is Deferred or (
-            self._layout.has_converted and layouts.is_channels_last(output)
+            self._layout.has_converted
+            and isinstance(output, Tensor)
+            and layouts.is_channels_last(output)
         )
 
     def _hand_over(self, output: Tensor) -> Tensor:
@@ -86,11 +87,11 @@ class FusionMode(LayerInterceptor):
         """
         return (
             saved.foreign_hook() is not self._hook
-            or torch._C._is_fwd_grad_enabled() != self._has_tangents
-            or is_transformed()
+            or _torch.tangents_enabled() != self._has_tangents
+            or must_run_plain()
         )
 
-    @never_compiled
+    @_torch.never_compiled
     def __torch_function__(
         self, func: _Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -124,7 +125,9 @@ class FusionMode(LayerInterceptor):
     def _read_before_writing(self, written: Any) -> None:
         for pending in self._unread():
             is_tensor = isinstance(written, Tensor)
-            if not is_tensor or any(share_memory(written, tensor) for tensor in pending.inputs):
+            if not is_tensor or any(
+                _torch.share_memory(written, tensor) for tensor in pending.inputs
+            ):
                 pending.read("an in-place change to what it is computed from")
 
     def _source(self, x: Any) -> Source | None:
@@ -166,7 +169,7 @@ class FusionMode(LayerInterceptor):
             return self._layout.view(func, x, *args, **kwargs)
         before = source.tensor
         after = self._layout.view(func, before, *args, **kwargs)
-        is_view = after.dtype is before.dtype and share_memory(after, before)
+        is_view = after.dtype is before.dtype and _torch.share_memory(after, before)
         if is_view and (x.stride() == before.stride() or x.is_contiguous()):  # It cannot copy.
             result = x.rearranged(func, *args, **kwargs)
         else:
@@ -228,7 +231,7 @@ class FusionMode(LayerInterceptor):
     def call_neuron(
         self, neuron: SpikingLayer, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
     ) -> _T:
-        torch._C._pop_torch_function_stack()  # snncore's own use of torch needs no watching.
+        _torch.pop_function_mode()  # snncore's own use of torch needs no watching.
         try:
             source = self._source(x)
             if source is None or source.norm is None:
@@ -240,15 +243,20 @@ class FusionMode(LayerInterceptor):
             results = fire(run, source.bypass(), norm)
             # The model may have asked for a layout.
             if len(source.chain) > 1 and not self._layout.has_converted:
-                results = tree_map_only(Tensor, functools.partial(layouts.laid_out_as, x), results)
+                results = _torch.tree_map_only(
+                    Tensor, functools.partial(layouts.laid_out_as, x), results
+                )
             return results
         finally:
-            torch._C._push_on_torch_function_stack(self)
+            _torch.push_function_mode(self)
 
 
 def norm_keys(norm: nn.Module) -> list[int]:
     """torch's function is not told its module, so a BatchNorm is known by a tensor of its own."""
-    running_mean, weight = norm._buffers.get("running_mean"), norm._parameters.get("weight")
+    running_mean, weight = (
+        _torch.own_buffers(norm).get("running_mean"),
+        _torch.own_parameters(norm).get("weight"),
+    )
     return [id(tensor) for tensor in (running_mean, weight) if tensor is not None] or [id(None)]
 
 

@@ -1,10 +1,12 @@
 """`NormNeuron`: a BatchNorm and a neuron as one layer."""
 
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from typing import Any
 
+from torch import Tensor, nn
+
+from snncore import _torch
 from snncore.fusion.batch_norm import BatchNormCall
-from snncore.fusion.conditions import is_hooked, is_transformed, layer_unfused_reason
+from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
 from snncore.fusion.deferred import fire
 from snncore.nn.layer import current_interceptor
 from snncore.nn.neuron import Neuron
@@ -27,9 +29,9 @@ class NormNeuron(nn.Module):
     is `batch_first`, so is the input.
     """
 
-    def __init__(self, norm: _BatchNorm, neuron: Neuron) -> None:
+    def __init__(self, norm: _torch.BatchNorm, neuron: Neuron) -> None:
         super().__init__()
-        if not isinstance(norm, _BatchNorm):
+        if not isinstance(norm, _torch.BatchNorm):
             raise TypeError(
                 "norm must be a BatchNorm1d, BatchNorm2d or BatchNorm3d, but got a "
                 f"{type(norm).__name__}. Put any other layer before the neuron in an nn.Sequential."
@@ -52,10 +54,10 @@ class NormNeuron(nn.Module):
         """Whether nothing would miss a call of their own `forward`."""
         norm, neuron = self.norm, self.neuron
         return (
-            not is_transformed()
-            and getattr(norm.forward, "__func__", None) is _BatchNorm.forward
+            not must_run_plain()
+            and getattr(norm.forward, "__func__", None) is _torch.BatchNorm.forward
             and getattr(neuron.forward, "__func__", None) is Neuron.forward
-            and not is_hooked(norm, neuron)
+            and not _torch.is_hooked(norm, neuron)
         )
 
     def _unfused(self, x: Tensor) -> Tensor:
@@ -73,7 +75,9 @@ class NormNeuron(nn.Module):
             return self._unfused(x)
         is_tracking = norm.training and norm.track_running_stats
         has_running = is_tracking or not norm.training
-        running = (norm.running_mean, norm.running_var) if has_running else (None, None)
+        running: tuple[Any, Any] = (
+            (norm.running_mean, norm.running_var) if has_running else (None, None)
+        )
         training, momentum = norm.training or running[0] is None, norm.momentum
         call = BatchNormCall(
             _merged(x.detach()),

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from snncore import _torch
 from snncore.fusion.analysis import FusionAnalysis
-from snncore.fusion.conditions import is_hooked, is_transformed
+from snncore.fusion.conditions import must_run_plain
 from snncore.fusion.example_run import leaving_no_trace
 from snncore.fusion.mode import FusionMode, norm_keys
 from snncore.memory.saved import packed_spikes
@@ -38,6 +38,8 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     check_module("model", model)
     if vars(model):  # Otherwise it is being unpickled, and its state follows.
         _check(model, example_inputs, channels_last)
+        if _torch.FUSION.is_off():
+            return model
         vars(model)[_PLAN] = _make_plan(model, example_inputs, channels_last)
     model.__class__ = _optimized(_plain_class(model))
     return model
@@ -64,7 +66,7 @@ def _make_plan(
     model: nn.Module, example_inputs: tuple[Any, ...], channels_last: bool | None
 ) -> dict[str, Any]:
     def analyse(channels_last: bool, fuses: bool) -> FusionAnalysis:
-        inputs = tree_map_only(Tensor, Tensor.clone, example_inputs)
+        inputs = _torch.tree_map_only(Tensor, Tensor.clone, example_inputs)
         with leaving_no_trace(model), _packing():
             analysis = FusionAnalysis(model, channels_last=channels_last, fuses=fuses)
             analysis.watch(lambda: _plain_class(model).forward(model, *inputs))
@@ -96,7 +98,7 @@ def _make_plan(
 
 
 def _packing() -> contextlib.AbstractContextManager[None]:
-    is_possible = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    is_possible = _torch.saved_tensor_hooks_enabled()
     return packed_spikes() if is_possible else contextlib.nullcontext()
 
 
@@ -114,7 +116,7 @@ def _fusion_mode(model: nn.Module, plan: dict[str, Any]) -> FusionMode:
             is_pair
             and not isinstance(norm, nn.SyncBatchNorm)
             and None not in passed
-            and not is_hooked(neuron, *passed)
+            and not _torch.is_hooked(neuron, *passed)
         ):
             neurons |= dict.fromkeys(norm_keys(norm), neuron)
     return FusionMode(neurons, channels_last=plan["channels_last"])
@@ -126,7 +128,7 @@ class _Submodules(dict[str, Any]):
     def __missing__(self, path: str) -> Any:
         above, _, name = path.rpartition(".")
         parent = self[above]
-        found = self[path] = None if parent is None else parent._modules.get(name)
+        found = self[path] = None if parent is None else _torch.own_children(parent).get(name)
         return found
 
 
@@ -142,7 +144,7 @@ def _optimized(cls: type[nn.Module]) -> Any:
     @functools.wraps(plain_forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A slice of an nn.Sequential has its class, and no plan.
-        if is_transformed() or (plan := vars(self).get(_PLAN)) is None:
+        if must_run_plain() or (plan := vars(self).get(_PLAN)) is None:
             return plain_forward(self, *args, **kwargs)
         with _packing():
             return _fusion_mode(self, plan).run(plain_forward, self, *args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.contract import DTYPES
 
 # An attribute of a storage, and a key of an autograd node's metadata. Both die with their owner.
@@ -44,13 +45,13 @@ class _VersionWatch:
     def __init__(self, tensor: Tensor) -> None:
         self._alias = tensor.detach()
         self._alias.data = _NOTHING  # It lets go of the memory, and still shares the version.
-        self.version = tensor._version
+        self.version = _torch.version(tensor)
 
     def assume_a_change(self) -> None:
         self.version = -1
 
     def saw_no_change(self) -> bool:
-        return self._alias._version == self.version
+        return _torch.version(self._alias) == self.version
 
 
 class Spikes:
@@ -84,18 +85,24 @@ def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
 
 def identify(tensor: Tensor) -> Spikes | None:
     """The spikes that `tensor` is a view of, if they are as their neuron left them."""
-    if type(tensor) is not Tensor or not torch._C._has_storage(tensor):
+    if type(tensor) is not Tensor or not _torch.has_storage(tensor):
         return None
     storage = tensor.untyped_storage()
     found: Spikes | None = getattr(storage, _KEY, None)
     if found is None:
-        if not (_is_copy_of_spikes(tensor) and _is_ordinary(tensor) and tensor._version == 0):
+        if not (
+            _is_copy_of_spikes(tensor) and _is_ordinary(tensor) and _torch.version(tensor) == 0
+        ):
             return None
         found = Spikes(tensor, None)
         setattr(storage, _KEY, found)
     elif not _is_ordinary(tensor) or tensor.dtype != found.dtype:
         return None
-    return found if tensor._version == found.watch.version and found.watch.saw_no_change() else None
+    return (
+        found
+        if _torch.version(tensor) == found.watch.version and found.watch.saw_no_change()
+        else None
+    )
 
 
 def pass_on(spikes: Tensor, copy: Tensor) -> Tensor:
@@ -116,7 +123,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
         and tensor.dtype in DTYPES
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_inference() or tensor.is_neg())
-        and torch._C._has_storage(tensor)
+        and _torch.has_storage(tensor)
         and tensor.numel() > 0
     )
 
@@ -129,7 +136,7 @@ def _is_copy_of_spikes(tensor: Tensor) -> bool:
         name = type(node).__name__
         if name in _COPIES and not is_copied:
             # A dilated window may hold only padding, and then gives -inf.
-            if name in _POOLS and max(node._saved_dilation) > 1:
+            if name in _POOLS and _torch.may_be_dilated(node):
                 return False
             is_copied = True
         elif name not in _VIEWS:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from snncore import _torch
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
@@ -72,7 +72,7 @@ class PackedSpikes:
         PackedSpikes.__init__(self, state["bits"], state["shape"], state["dtype"])
 
 
-@_disable_dynamo  # Unlike torch.compiler.disable, it imports no compiler yet.
+@_torch.outside_graphs
 def pack(spikes: Tensor, *, check: bool = True) -> PackedSpikes:
     """Store a float, bool or uint8 tensor of 0s and 1s at one bit each, without its gradient.
 
@@ -110,7 +110,7 @@ def _take_clear_flag(device: torch.device) -> Tensor:
     return flag
 
 
-@_disable_dynamo
+@_torch.outside_graphs
 def unpack(packed: PackedSpikes) -> Tensor:
     """The spikes that `pack` was given, as a contiguous tensor on the device of `packed.bits`."""
     if not isinstance(packed, PackedSpikes):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from snncore._torch import never_compiled
+from snncore import _torch
 from snncore.backends.selection import Preference
 from snncore.memory import origin
 from snncore.memory.packing import pack_memory, unpack_memory
@@ -18,12 +18,6 @@ from snncore.memory.packing import pack_memory, unpack_memory
 _ALIGNED_ELEMENTS = 512
 _T = TypeVar("_T")
 _Restore = Callable[[], Tensor]
-_Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-
-
-def _current_hooks() -> _Hooks | None:
-    hooks: _Hooks | None = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks
 
 
 class packed_spikes:
@@ -38,24 +32,29 @@ class packed_spikes:
             raise TypeError(f"as_bool must be True or False, but got {as_bool!r:.80}")
         self._kept_as = "bool" if as_bool else "bits"
 
-    @never_compiled
+    @_torch.never_compiled
     def __enter__(self) -> None:
-        if not torch.compiler.is_compiling():  # The compiler decides for itself what to save.
-            saver = _Saver(self._kept_as, origin.scope.kept_as, _current_hooks())
-            torch._C._autograd._push_saved_tensors_default_hooks(saver, operator.call)
+        if _can_pack():
+            saver = _Saver(self._kept_as, origin.scope.kept_as, _torch.saved_tensor_hooks())
+            _torch.push_saved_tensor_hooks(saver, operator.call)
             origin.scope.kept_as = self._kept_as
 
-    @never_compiled
+    @_torch.never_compiled
     def __exit__(self, *error: object) -> None:
-        if not torch.compiler.is_compiling():
-            hooks: Any = _current_hooks()
+        if _can_pack():
+            hooks: Any = _torch.saved_tensor_hooks()
             origin.scope.kept_as = hooks[0].kept_outside
-            torch._C._autograd._pop_saved_tensors_default_hooks()
+            _torch.pop_saved_tensor_hooks()
+
+
+def _can_pack() -> bool:
+    """The compiler decides for itself what to save."""
+    return not torch.compiler.is_compiling() and not _torch.PACKING.is_off()
 
 
 def foreign_hook() -> object:
     """The innermost hook for saving tensors that is not `packed_spikes`, if there is one."""
-    hooks = _current_hooks()
+    hooks = _torch.saved_tensor_hooks()
     while hooks and isinstance(hooks[0], _Saver):
         hooks = hooks[0].outer
     return hooks[0] if hooks else None
@@ -66,31 +65,33 @@ def saving_only(tensor: Tensor, layer: Callable[..., _T], *args: Any, **kwargs: 
 
     If it is not, the layer runs without the hooks, which cost two calls into Python a tensor.
     """
-    hooks = _current_hooks()
+    hooks = _torch.saved_tensor_hooks()
     if not hooks or type(hooks[0]) is not _Saver or hooks[0].outer or origin.identify(tensor):
         return layer(*args, **kwargs)
-    torch._C._autograd._pop_saved_tensors_default_hooks()
+    _torch.pop_saved_tensor_hooks()
     try:
         return layer(*args, **kwargs)
     finally:
-        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+        _torch.push_saved_tensor_hooks(*hooks)
 
 
 class _Saver:
     """torch calls only the innermost hooks, so it hands what it keeps to those outside it."""
 
-    def __init__(self, kept_as: str, kept_outside: str | None, outer: _Hooks | None) -> None:
+    def __init__(
+        self, kept_as: str, kept_outside: str | None, outer: _torch.SavedTensorHooks | None
+    ) -> None:
         self.kept_as, self.kept_outside, self.outer = kept_as, kept_outside, outer
 
     def __call__(self, tensor: Tensor) -> _Restore:
-        with torch._C.DisableTorchFunction():  # An optimized model's mode need not see this.
+        with _torch.no_torch_function():  # An optimized model's mode need not see this.
             if spikes := origin.identify(tensor):
                 return self._keep_spikes(tensor, spikes)
             if self.outer:
                 return functools.partial(self.outer[1], self.outer[0](tensor))
             # Detached, or an op that saves its own result would hold itself alive.
             kept = tensor if tensor.is_leaf else tensor.detach()
-            return functools.partial(_unchanged, kept, tensor._version)
+            return functools.partial(_unchanged, kept, _torch.version(tensor))
 
     def _keep_spikes(self, tensor: Tensor, spikes: origin.Spikes) -> _Restore:
         preference = Preference.current() if self.kept_as == "bits" else None
@@ -136,10 +137,10 @@ class _View(NamedTuple):
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     """torch skips this check for a tensor that went through hooks."""
-    if tensor._version != version:
+    if (current := _torch.version(tensor)) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a {tensor.dtype} tensor is at version {tensor._version}, and was saved at "
+            f"operation: a {tensor.dtype} tensor is at version {current}, and was saved at "
             f"version {version}. Write that operation out of place."
         )
     return tensor

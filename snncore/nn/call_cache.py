@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from snncore import _torch
 from snncore.backends.script import Script
 from snncore.backends.selection import ambient_preference
 from snncore.frontend import binding
@@ -30,9 +31,9 @@ _SURROUNDINGS = (
     ambient_preference,
     torch.is_grad_enabled,
     origin.tracking,
-    torch._C._is_tracing,
-    torch._C._are_functorch_transforms_active,
-    torch._C._len_torch_dispatch_stack,
+    _torch.is_tracing,
+    _torch.in_functorch_transform,
+    _torch.dispatch_mode_count,
 )
 # From the layer, x and the given states, to the call's tensors and its key. Both are None if one of
 # those is no plain tensor.

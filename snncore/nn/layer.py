@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn, overrides
 
+from snncore import _torch
 from snncore.backends.selection import Choice, Preference
 from snncore.frontend.precision import Precision
 from snncore.runtime.normalization import Normalization
@@ -40,5 +41,5 @@ class LayerInterceptor(overrides.TorchFunctionMode, abc.ABC):
 
 
 def current_interceptor() -> LayerInterceptor | None:
-    mode = overrides._get_current_function_mode()
+    mode = _torch.innermost_function_mode()
     return mode if isinstance(mode, LayerInterceptor) else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from snncore import _torch
 from snncore.backends import selection
 from snncore.errors import SnnError
 from snncore.frontend import binding
@@ -34,7 +35,7 @@ from snncore.runtime.values import Value, as_operand, check_value
 
 _PICKLE_VERSION = 2  # It adds "precision". A neuron that has none is still written as version 1.
 _INITIAL_PREFIX = "initial_"
-_has_mode = torch._C._is_torch_function_mode_enabled
+_has_mode = _torch.has_function_mode
 _OPTIONS = ("stateful", "batch_first", "backend")
 
 
@@ -218,7 +219,7 @@ class Neuron(SpikingLayer):
         return result
 
     def _with_carried(self, given: Mapping[str, Value] | None) -> Mapping[str, Value]:
-        if not is_compiling() and torch._C._current_graph_task_id() >= 0:
+        if not is_compiling() and _torch.in_backward():
             raise _cannot_follow("torch.utils.checkpoint")
         return {**self._carried, **given} if given else self._carried
 

@@ -1,12 +1,12 @@
 """Joins the two passes to autograd in eager mode, where a torch.library op costs too much."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from snncore import _torch
 from snncore.backends.contract import BITS, Backend, Request
 from snncore.backends.formats import Dtypes, carries_gradient
 from snncore.backends.layout import Layout
@@ -49,7 +49,7 @@ class BoundKernel:
     def __init__(self, call: Call, tensors: Sequence[Tensor], final_state: bool) -> None:
         inert = _inert_results(call.program.step, call.dtype, final_state)
         # A forward-mode tangent must reach the Function, which refuses it, and not vanish.
-        training = (needs_gradient(tensors) or forward_ad._current_level >= 0) and not all(inert)
+        training = (needs_gradient(tensors) or _torch.in_forward_mode()) and not all(inert)
         self.marks = call.program.is_binary and origin.tracking() is not None
         if self.marks and _can_write_bits(call, tensors[0]):
             call = call._replace(with_bits=True)
@@ -62,7 +62,7 @@ class BoundKernel:
         self.inert = [index - len(inert) for index, is_inert in enumerate(inert) if is_inert]
         self.backwards: dict[Hashable, Launch] = {}
         self._states_launch: Launch | None = None
-        apply = _Scan.apply if torch._C._are_functorch_transforms_active() else _apply_directly
+        apply = _Scan.apply if _torch.in_functorch_transform() else _apply_directly
         self._apply = apply if training else None
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -164,13 +164,7 @@ class _Scan(torch.autograd.Function):
         return *last_derivative(launch, tensors, route.numbers), None
 
 
-def without_checks(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply` less the checks for torch.func, which take longer than a launch."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-    return apply
-
-
-_apply_directly = without_checks(_Scan)
+_apply_directly = _torch.unchecked_apply(_Scan)
 
 
 def last_derivative(launch: Launch, tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:

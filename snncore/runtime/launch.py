@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends import selection
 from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Number, Request
 from snncore.backends.discovery import describe
@@ -45,9 +46,7 @@ def write_launch(
 def allocator(device: torch.device) -> Callable[..., Tensor]:
     """It takes a shape, strides and a dtype. A GPU must be the current one when it is called."""
     if device.type == "cuda":
-        guards: Any = torch._C._dynamo.guards  # Inductor's allocator skips the dispatcher.
-        allocate: Callable[..., Tensor] = guards._empty_strided_cuda
-        return allocate
+        return _torch.empty_on_current_gpu
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
@@ -58,7 +57,7 @@ def write_device_guard(script: Script, device: torch.device, arguments: str) -> 
     if device.type == "cuda":
         index = script.name(device.index)
         script.add(
-            f"if {script.call(torch._C._cuda_getDevice)} != {index}:",
+            f"if {script.call(_torch.current_cuda_device)} != {index}:",
             f"    with {script.call(torch.cuda.device, index)}:",
             f"        return script({arguments})",
         )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import snncore
-from snncore import registry
+from snncore import _torch, registry
 from snncore.backends import discovery
 from snncore.compat.spikingjelly import neuron
 from snncore.program import program
@@ -161,7 +161,7 @@ def test_each_launch_makes_its_device_current_and_then_leaves_it(
             yield results[-1], set(entered)
 
     # A launch keeps the two functions that it was built with, so these shapes are this test's own.
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1])
+    monkeypatch.setattr(_torch, "current_cuda_device", lambda: current[-1])
     monkeypatch.setattr(torch.cuda, "device", Switch)
     expected = [result for result, _ in work()]
     current[0] = 1

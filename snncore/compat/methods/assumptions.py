@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.script import Script
 from snncore.frontend.captured import is_plain
 from snncore.frontend.guards import Guards
 
 ABSENT = object()
 # Where a module keeps what its slow `__getattr__` finds.
-STORES = ("_memories", "_parameters", "_buffers", "_modules")
+STORES = ("_memories", *_torch.MODULE_STORES)
 
 
 def lookup(root: object, path: str) -> Any:

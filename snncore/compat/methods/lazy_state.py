@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from snncore import _torch
 from snncore.backends.selection import Preference, ambient_preference
 from snncore.compat.methods.call import Call
 from snncore.errors import SnnError
@@ -37,7 +37,7 @@ class LazyState:
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
     """Moving a module gives its parameters new memory, and no new version."""
-    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
+    return 0 if tensor.is_inference() else _torch.version(tensor), tensor.data_ptr()
 
 
 class Replay:
@@ -81,8 +81,8 @@ class Replay:
     def _run(self) -> Sequence[Tensor]:
         (is_inference, has_grad), backend = self._modes, Preference.of(self._ambient).text
         with (
-            torch._C.DisableTorchFunction(),
-            _disable_current_modes(),
+            _torch.no_torch_function(),
+            _torch.no_dispatch_modes(),
             torch.inference_mode(is_inference),
             torch.set_grad_enabled(has_grad),
         ):
@@ -100,7 +100,7 @@ class StatesUntilBackward(Replay):
         spikes.grad_fn.listener = weakref.ref(self)  # type: ignore[union-attr]
 
     def before_backward(self, route: BoundKernel) -> None:
-        if self._call and torch._C._autograd._get_current_graph_task_keep_graph():
+        if self._call and _torch.backward_keeps_graph():
             self._keep(self._run())
         elif self._call:
             self._keep(route.final_states(self._call.inputs))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from snncore._torch import constant_under_compile
 from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
@@ -15,7 +16,6 @@ from snncore.compat.methods.assumptions import ABSENT
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.tracing import Trace
 from snncore.errors import TraceError
-from snncore.frontend.binding import constant_under_compile
 from snncore.frontend.captured import is_plain
 from snncore.frontend.guards import Guards
 from snncore.frontend.validation import run_isolated

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from snncore import _torch
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.call import Call
 from snncore.compat.methods.compiled import run_compiled
@@ -23,8 +24,8 @@ from snncore.nn.layer import current_interceptor
 from snncore.runtime.normalization import Normalization, NotFused
 from snncore.runtime.passes import PLAIN_TYPES
 
-_has_mode = torch._C._is_torch_function_mode_enabled
-_is_transformed = torch._C._are_functorch_transforms_active
+_has_mode = _torch.has_function_mode
+_is_transformed = _torch.in_functorch_transform
 # The spikes, and a tensor or a `LazyState` for each recorded state. None calls for a Python loop.
 _Outcome = Sequence[Any] | None
 
@@ -67,7 +68,11 @@ def _run(
     if params := trace.params:
         tensors += (beside(x, lookup(module, path)) for path in params)
     call = Call(trace, numbers, tensors, norm)
-    record_lazily = record_lazily and PLAIN_TYPES.issuperset(map(type, tensors))
+    record_lazily = (
+        record_lazily
+        and PLAIN_TYPES.issuperset(map(type, tensors))
+        and not _torch.LAZY_STATES.is_off()
+    )
     is_lazy = norm is not None and are_memories and _states_can_wait(x)
     try:
         results: list[Any] = [*call.run(() if record_lazily else record, not is_lazy)]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snncore import _torch
 from snncore.compat.methods.assumptions import ABSENT, Assumptions
 from snncore.compat.methods.idioms import LenientSymbol
 from snncore.frontend.captured import is_plain
@@ -22,7 +23,6 @@ from snncore.program.trace import StepRecorder
 
 # For a class whose call cannot be traced, a function of the object and its arguments that can.
 Substitute = Callable[[type], Callable[..., Any] | None]
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _IMMUTABLE = (
     *(type(None), numbers.Real, str, tuple, torch.dtype, type),
     *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, functools.partial),
@@ -120,7 +120,7 @@ def _symbol_for(tensor: Tensor, path: str, run: SymbolicRun) -> Symbol:
 
 
 def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> None:
-    for name in _HOOKS:
+    for name in _torch.MODULE_HOOKS:
         hooks = getattr(module, name)
         assumptions.sizes[f"{path}.{name}".lstrip(".")] = len(hooks)
         # `optimize` hooks every module for its example run, and can do without this one.

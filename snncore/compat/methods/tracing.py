@@ -8,6 +8,7 @@ import re
 import sys
 import weakref
 from collections.abc import Collection, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -132,7 +133,7 @@ def _read(
 
 def _generators() -> tuple[object, ...]:
     numpy = sys.modules.get("numpy")
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        of_torch = torch.get_rng_state().tolist()
+    with ThreadPoolExecutor(1) as thread:  # A new thread is free of modes such as fake tensors.
+        of_torch = thread.submit(lambda: torch.get_rng_state().tolist()).result()
     of_numpy = numpy and pickle.dumps(numpy.random.get_state())
     return random.getstate(), of_numpy, of_torch

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from snncore import _torch
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.module import TracedModule
 from snncore.program.symbol import Symbol, UntraceableError
@@ -81,7 +82,7 @@ class MemoryModule(TracedModule):
             self._memories[name] = value
         else:
             if isinstance(value, Surrogate):  # It is no module, and may take the place of one.
-                self._modules.pop(name, None)
+                _torch.own_children(self).pop(name, None)
             nn.Module.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:

@@ -14,6 +14,7 @@ demo: .venv/demo.linked
 test: .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjelly-%)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 16
 

@@ -1,4 +1,3 @@
-import functools
 import os
 
 import pytest
@@ -29,40 +28,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))
-
-
-def _in_a_large_frame(run):
-    run()
-
-
-# CPython maps its frames in small blocks, and unmaps one whenever a call returns out of it. Numba's
-# compiler does that all the time. This frame gets a large block, half of which is left for those.
-_in_a_large_frame.__code__ = _in_a_large_frame.__code__.replace(co_stacksize=1 << 15)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_call(item):
-    item.runtest = functools.partial(_in_a_large_frame, item.runtest)
-
-
-@pytest.fixture(autouse=True, scope="session")
-def _numba_remembers_its_typing():
-    """Numba resolves each `+` of each kernel anew, which is a fifth of its time to compile."""
-    from numba import types
-
-    resolve, known = types.Function.get_call_type, {}
-    scalars = (types.Number, types.Boolean, types.CPointer)
-
-    def remembering(function, context, args, kws):
-        if kws or not all(isinstance(arg, scalars) for arg in args):
-            return resolve(function, context, args, kws)
-        if (key := (id(function), context, *args)) not in known:
-            known[key] = function, resolve(function, context, args, kws)
-        return known[key][1]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(types.Function, "get_call_type", remembering)
-        yield
 
 
 @pytest.fixture(autouse=True)

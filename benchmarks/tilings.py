@@ -11,7 +11,16 @@ import workloads
 
 from snn_triton.compiler import compile_cubin
 from snn_triton.writer import TritonWriter
-from snncore.plugin import Cubin, Job, Number, Series, Spread, architecture, cuda_launcher
+from snncore.plugin import (
+    Broadcast,
+    Cubin,
+    Job,
+    Number,
+    Series,
+    Spread,
+    architecture,
+    cuda_launcher,
+)
 from snncore.testing import training_jobs
 
 CASES = [*workloads.TRAINING[:6], workloads.LONG, *workloads.LEARNED[1:5]]
@@ -46,8 +55,8 @@ def _choices(job: Job) -> list[_Choice]:
 
 
 def _arguments(job: Job) -> list[Any]:
-    def draw(argument: Spread | Series) -> torch.Tensor:
-        shape = (job.steps if isinstance(argument, Series) else 1, job.neurons)
+    def draw(argument: Spread | Series | Broadcast) -> torch.Tensor:
+        shape = (1 if isinstance(argument, Spread) else job.steps, job.neurons)
         return torch.empty(shape, dtype=argument.dtype, device=_DEVICE).uniform_(0.5, 1.5)
 
     return [1.5 if isinstance(argument, Number) else draw(argument) for argument in job.arguments]

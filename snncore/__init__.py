@@ -1,5 +1,8 @@
 """Fused spiking-neuron kernels for PyTorch, generated from one step function."""
 
+import copyreg as _copyreg
+from typing import Any as _Any
+
 from torch import serialization as _serialization
 
 from snncore import registry, surrogate
@@ -24,11 +27,13 @@ from snncore.nn.built_ins import (
     LeakyIntegrator,
     SynapticLIF,
 )
-from snncore.nn.neuron import Neuron, explain, reset
+from snncore.nn.layer import explain, reset
+from snncore.nn.neuron import Neuron
+from snncore.runtime import ops as _ops  # noqa: F401 - Importing it registers the ops.
 from snncore.runtime.spike import Surrogate
 from snncore.tools.timing import time_ms
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "EIF",
     "IF",
@@ -64,9 +69,28 @@ __all__ = [
     "use_backend",
 ]
 
-# Pickles then name each class by its public path, and the modules behind it stay free to move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
+
+def _new(name: str, *arguments: _Any) -> _Any:
+    """Pickles call this, for an instance of a public class that has no state yet."""
+    cls = _CLASSES[name]
+    return cls.__new__(cls, *arguments)
+
+
+def _reduce(instance: _Any) -> _Any:
+    _, (cls, *arguments), *rest = instance.__reduce_ex__(2)
+    return _new, (cls.__name__, *arguments), *rest
+
+
+# A pickle names an instance's class by its public name, so the modules behind it are free to move.
+_CLASSES: dict[str, _Any] = {
+    name: cls
+    for name in __all__
+    if isinstance(cls := globals()[name], type) and not issubclass(cls, Exception)
+}
+for _cls in _CLASSES.values():
+    _copyreg.pickle(_cls, _reduce)
 optimize.__module__ = convert.__module__ = __name__  # Their modules are unpickled through them.
-_serialization.add_safe_globals([PackedSpikes])
+# Files from 0.4 name the class itself by that path, and torch.load looks it up by the name.
+_serialization.add_safe_globals(
+    [_new, *((cls, f"{__name__}.{name}") for name, cls in _CLASSES.items())]
+)

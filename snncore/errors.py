@@ -19,3 +19,12 @@ class RefusedError(BackendError):
 
 class UnknownBackendError(BackendError, ValueError):
     """No installed plugin has this name: a bad argument, and a backend that cannot run."""
+
+
+def check_format(what: str, version: int, newest: int, other_cure: str = "") -> None:
+    """Refuses data that a newer snncore stored."""
+    if version > newest:
+        raise ValueError(
+            f"{what} in format {version}, and this snncore reads formats up to {newest}. Upgrade "
+            f"snncore{other_cure}."
+        )

@@ -6,9 +6,11 @@ from snncore.backends.contract import (
     BITS,
     CONVERSIONS,
     FOLD,
+    INPUTS,
     OPERATIONS,
     Backend,
     Bits,
+    Broadcast,
     Job,
     Kernel,
     Number,
@@ -18,7 +20,6 @@ from snncore.backends.contract import (
     arithmetic_dtype,
     hookimpl,
 )
-from snncore.backends.cuda_driver import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
 from snncore.backends.tasks import MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
@@ -31,6 +32,7 @@ from snncore.codegen.gpu import (
     raw_arguments,
 )
 from snncore.codegen.gpu_writer import GpuWriter
+from snncore.codegen.launchers import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.codegen.printer import Printer
 from snncore.codegen.python_source import python_function
 from snncore.codegen.tiling import Tiling, tile_for_gpu
@@ -43,10 +45,12 @@ __all__ = [
     "CHUNK",
     "CONVERSIONS",
     "FOLD",
+    "INPUTS",
     "OPERATIONS",
     "Backend",
     "Bits",
     "Block",
+    "Broadcast",
     "Cubin",
     "GpuWriter",
     "Grid",

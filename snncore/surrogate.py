@@ -1,8 +1,11 @@
-"""The built-in surrogates. Each fires at `u >= 0`, and they differ in the derivative."""
+"""The built-in surrogates. They differ in the derivative.
+
+Each fires where `u >= 0`, or with `strict=True` where `u > 0`.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -32,11 +35,17 @@ __all__ = [
 ]
 
 
+_LIMITS: Mapping[str, Limit] = {
+    **dict.fromkeys(("alpha", "slope", "w"), POSITIVE),
+    **dict.fromkeys(("beta", "c", "leak", "k"), ANY),
+}
+
+
+@dataclass(eq=False, repr=False)
 class _BuiltIn(Surrogate):
-    _limits: ClassVar[Mapping[str, Limit]] = {
-        **dict.fromkeys(("alpha", "slope", "w"), POSITIVE),
-        **dict.fromkeys(("beta", "c", "leak", "k"), ANY),
-    }
+    strict: bool = field(default=False, kw_only=True)
+    _has_strict = True
+    _limits = _LIMITS  # With an annotation, it would count among the fields.
 
 
 def _sigmoid_slope(u: Tensor, alpha: Value) -> Tensor:
@@ -50,7 +59,7 @@ def _select(condition: Tensor, a: Value, b: Value, like: Tensor) -> Tensor:
     return chosen * a + (1 - chosen) * b
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Sigmoid(_BuiltIn):
     """`alpha * p * (1 - p)`, with `p = sigmoid(alpha * u)`."""
 
@@ -60,7 +69,7 @@ class Sigmoid(_BuiltIn):
         return _sigmoid_slope(u, self.alpha)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ATan(_BuiltIn):
     """`(alpha / 2) / (1 + (pi / 2 * alpha * u)^2)`."""
 
@@ -70,7 +79,7 @@ class ATan(_BuiltIn):
         return (self.alpha / 2) / (1 + (math.pi / 2 * self.alpha * u) ** 2)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PiecewiseQuadratic(_BuiltIn):
     """`max(0, alpha - alpha^2 * |u|)`."""
 
@@ -80,7 +89,7 @@ class PiecewiseQuadratic(_BuiltIn):
         return torch.relu(self.alpha - self.alpha**2 * u.abs())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PiecewiseExp(_BuiltIn):
     """`alpha / 2 * exp(-alpha * |u|)`."""
 
@@ -90,7 +99,7 @@ class PiecewiseExp(_BuiltIn):
         return self.alpha / 2 * torch.exp(-self.alpha * u.abs())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SoftSign(_BuiltIn):
     """`1 / (2 * alpha * (1 / alpha + |u|)^2)`."""
 
@@ -100,7 +109,7 @@ class SoftSign(_BuiltIn):
         return 1 / (2 * self.alpha * (1 / self.alpha + u.abs()) ** 2)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SuperSpike(_BuiltIn):
     """`alpha / (1 + |u|)^2`."""
 
@@ -110,7 +119,7 @@ class SuperSpike(_BuiltIn):
         return self.alpha / (1 + u.abs()) ** 2
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class FastSigmoid(_BuiltIn):
     """`1 / (1 + slope * |u|)^2`."""
 
@@ -120,7 +129,7 @@ class FastSigmoid(_BuiltIn):
         return 1 / (1 + self.slope * u.abs()) ** 2
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Erf(_BuiltIn):
     """`alpha / sqrt(pi) * exp(-(alpha * u)^2)`."""
 
@@ -130,7 +139,7 @@ class Erf(_BuiltIn):
         return self.alpha / math.sqrt(math.pi) * torch.exp(-((self.alpha * u) ** 2))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Rect(_BuiltIn):
     """`alpha` where `|u| < 0.5 / alpha`, else 0."""
 
@@ -140,7 +149,7 @@ class Rect(_BuiltIn):
         return (u.abs() < 0.5 / self.alpha).to(u) * self.alpha
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class NonzeroSignLogAbs(_BuiltIn):
     """`1 / (1 / alpha + |u|)`."""
 
@@ -150,7 +159,7 @@ class NonzeroSignLogAbs(_BuiltIn):
         return 1 / (1 / self.alpha + u.abs())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PiecewiseLeakyReLU(_BuiltIn):
     """`1 / (2 * w)` where `|u| < w`, else `c`."""
 
@@ -161,7 +170,7 @@ class PiecewiseLeakyReLU(_BuiltIn):
         return _select(u.abs() < self.w, 1 / (2 * self.w), self.c, like=u)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class S2NN(_BuiltIn):
     """Sigmoid's derivative where `u < 0`, else `beta / (u + 1)`."""
 
@@ -172,7 +181,7 @@ class S2NN(_BuiltIn):
         return torch.where(u < 0, _sigmoid_slope(u, self.alpha), self.beta / (u.relu() + 1))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class QPseudoSpike(_BuiltIn):
     """`(1 + 2 * |u| / (alpha - 1))^-alpha`."""
 
@@ -183,7 +192,7 @@ class QPseudoSpike(_BuiltIn):
         return (1 + 2 * u.abs() / (self.alpha - 1)) ** -self.alpha
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LeakyKReLU(_BuiltIn):
     """`k` where `u >= 0`, else `leak`."""
 
@@ -194,7 +203,7 @@ class LeakyKReLU(_BuiltIn):
         return _select(u >= 0, self.k, self.leak, like=u)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class FakeNumericalGradient(_BuiltIn):
     """`min(1 / |u|, alpha)`."""
 
@@ -204,7 +213,7 @@ class FakeNumericalGradient(_BuiltIn):
         return 1 / u.abs().clamp(min=1 / self.alpha)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LogTailedReLU(_BuiltIn):
     """`alpha` where `u <= 0`, 1 up to `u = 1`, then `1 / u`."""
 
@@ -215,7 +224,7 @@ class LogTailedReLU(_BuiltIn):
         return torch.where(u <= 0, self.alpha, 1 / u.clamp(min=1))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class StraightThrough(_BuiltIn):
     """1 everywhere."""
 

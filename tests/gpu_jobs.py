@@ -12,6 +12,7 @@ from snncore.backends import discovery
 from snncore.cli.layers import BUILT_INS
 from snncore.plugin import OPERATIONS, Backend, Kernel
 from snncore.testing import training_jobs
+from snncore.testing.inputs import gated, gated_params
 from snncore.testing.oracle import DTYPES
 
 
@@ -35,6 +36,16 @@ def layers():
         yield f"every operation {dtype}", layer, (2, 33), dtype
 
 
+def several_inputs():
+    """One input is spread over the batch and one is a bool. The second layer loads vectors."""
+    layer, jobs = snncore.Neuron(gated, gated_params(device="cpu", dtype=torch.half), inputs=3), {}
+    for shape, dtype in (((3, 2, 5), torch.float64), ((4, 1024, 1024), torch.bfloat16)):
+        x = torch.empty(shape, dtype=dtype, device="meta")
+        passes = training_jobs(layer, (x, x[:, :1], x.bool()), torch.device("cuda", 0))
+        jobs |= {f"several inputs {dtype} {index}": job for index, job in enumerate(passes)}
+    return jobs
+
+
 def jobs_of(layers):
     jobs = {}
     for name, layer, shape, dtype in layers:
@@ -45,7 +56,7 @@ def jobs_of(layers):
 
 
 def gpu_jobs():
-    jobs = jobs_of(layers())
+    jobs = jobs_of(layers()) | several_inputs()
     assert {line.op for job in jobs.values() for line in job.plan.step} >= OPERATIONS
     return jobs
 

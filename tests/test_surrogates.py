@@ -21,8 +21,9 @@ def test_derivative_called_directly(name):
 
 
 def test_default_arguments():
-    defaults = {name: dataclasses.astuple(getattr(surrogate, name)()) for name in FORMULAS}
-    assert list(defaults.values()) == [
+    defaults = [dataclasses.asdict(getattr(surrogate, name)()) for name in FORMULAS]
+    assert {each.pop("strict") for each in defaults} == {False}
+    assert [tuple(each.values()) for each in defaults] == [
         *[(4,), (2,), (1,), (1,), (2,), (1,), (25,), (2,), (1,), (1,)],
         *[(1, 0.01), (4, 1), (2,), (0, 1), (0.3,), (0,), ()],
     ]

@@ -7,7 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from snncore.plugin import CHUNK, Backend, Block, Job, Kernel, Number, Series, hookimpl
+from snncore.plugin import (
+    CHUNK,
+    INPUTS,
+    OPERATIONS,
+    Backend,
+    Block,
+    Broadcast,
+    Job,
+    Kernel,
+    Number,
+    Series,
+    hookimpl,
+)
 
 SAME_NAME = "minimum maximum abs floor sqrt exp log log1p tanh sin cos where add".split()  # noqa: SIM905
 FUNCTIONS: dict[str, Any] = {name: getattr(np, name) for name in SAME_NAME} | {
@@ -37,6 +49,7 @@ class NumpyBackend(Backend):
     priority = -1  # Below the reference, so it runs only when it is named.
     devices = ("cpu",)
     dtypes = (torch.float32, torch.float16, torch.float64)  # NumPy has no bfloat16.
+    operations = OPERATIONS | {INPUTS}  # It also runs neurons with several inputs.
 
     def build(self, job: Job) -> Kernel:
         return Kernel(functools.partial(run, job))
@@ -60,11 +73,13 @@ def run(job: Job, *arguments: Any) -> None:
         length = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
         return tensor.as_strided((length,), (1,)).numpy()
 
-    def at(series: Series, t: int) -> Any:
+    def at(series: Series | Broadcast, t: int) -> Any:
+        if isinstance(series, Broadcast):
+            return t * series.step_stride + n // series.repeat % series.length
         rows, columns = np.divmod(n, job.row)
         return t * series.step_stride + rows * series.row_stride + columns * series.neuron_stride
 
-    def load(group: tuple[Series, ...], t: int) -> None:
+    def load(group: tuple[Series | Broadcast, ...], t: int) -> None:
         variables.update({s.name: memory(s.name)[at(s, t)].astype(real) for s in group})
 
     def store(group: tuple[Series, ...], t: int) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from snncore.backends.tasks import Task
 from snncore.program.graph import FORMATS, KERNEL_OPS
+from snncore.program.graph import INPUTS as INPUTS
 from snncore.program.plan import Plan
 
 API_VERSION = 1
@@ -73,7 +74,26 @@ class Bits(Series):
     """
 
 
-Argument = Number | Spread | Series
+class Broadcast(NamedTuple):
+    """A later input that is spread over the neurons. At step `t`, neuron `n` has the element at
+
+    `t * step_stride + n // repeat % length`. Only a backend that lists `INPUTS` is given one.
+    """
+
+    name: str
+    dtype: torch.dtype
+    aligned: bool
+    step_stride: int
+    repeat: int
+    length: int
+
+    @property
+    def neuron_stride(self) -> int:
+        """1 if neighbouring neurons have neighbouring elements, and 0 if they share one."""
+        return int(self.repeat == 1 and self.length > 1)
+
+
+Argument = Number | Spread | Series | Broadcast
 
 
 @dataclass(frozen=True)
@@ -87,7 +107,7 @@ class Job:
     neurons: int
     row: int  # Equals `neurons`, unless time is not the outermost axis in memory.
     constants: tuple[Number | Spread, ...]  # Read before `setup`.
-    reads: tuple[Series, ...]  # Read before each step.
+    reads: tuple[Series | Broadcast, ...]  # Read before each step.
     # Entry `c` is that state before step `(c + 1) * CHUNK`. Forward writes it, backward reads it.
     checkpoints: tuple[Series, ...]
     writes: tuple[Series, ...]  # Written after each step.
@@ -145,7 +165,7 @@ class Backend(abc.ABC):
         if request.dtype not in self.dtypes:
             accepted = ", ".join(map(str, self.dtypes))
             reasons.append(f"the input is {request.dtype}, and it takes {accepted}")
-        if missing := request.operations.difference(self.operations, CONVERSIONS):
+        if missing := request.operations.difference(self.operations, CONVERSIONS, [INPUTS]):
             reasons.append(f"it lacks the operations {', '.join(sorted(missing))}")
         return reasons
 

@@ -7,92 +7,50 @@ with a C compiler. Both cost more than a small kernel.
 import ctypes
 import functools
 import hashlib
-import json
 import struct
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from snncore import _torch
-from snncore.backends.cache import cached_kernel
-from snncore.backends.contract import Job, Number
 from snncore.backends.script import Script
-from snncore.backends.tasks import Task
-from snncore.codegen.tiling import Tiling
-from snncore.codegen.writer import Source
 
 # CUlaunchConfig: the grid, the block and the shared memory, then the stream and no attributes.
 _SHAPE, _STREAM = "7I4x", "Q16x"
-# Triton appends pointers to scratch memory that these kernels never use. They are given as null.
-_SPARE_PARAMETERS = 4
-_Loaded = tuple[ctypes.c_void_p, int]  # A function, and the bytes of shared memory that it needs.
+_INVALID_VALUE = 1
+# A kernel's parameters may take 4,096 bytes on any driver that cannot count them for us.
+_MAX_PARAMETERS_BEFORE_12_4 = 4096 // 8
 
 
-class Cubin(NamedTuple):
-    """Machine code for one GPU architecture, and the kernel in it."""
+class Function(NamedTuple):
+    """A kernel that is loaded on a GPU."""
 
-    code: bytes
-    name: str
-    shared_bytes: int = 0
-
-
-class Grid(NamedTuple):
-    """How a task's kernel is launched. It takes pointers, then doubles, and then `sizes`."""
-
-    blocks: int
-    threads: int
-    tensors: int
-    numbers: int
-    sizes: tuple[int, ...]
+    handle: ctypes.c_void_p
+    shared_bytes: int
+    parameters: int  # At least as many as it has.
 
 
-def cuda_launcher(
-    job: Job, source: Source, tiling: Tiling, options: Hashable, compile: Callable[[], Cubin]
-) -> Callable[..., object]:
-    """A `Kernel.run` for a kernel that takes numbers as doubles and sizes as integers.
-
-    `options` and `compile` are as in `cached_kernel`.
-    """
-    kernel, shape = _load(job, source.text, options, compile), (tiling.blocks(job), tiling.threads)
-    numbers = [isinstance(argument, Number) for argument in job.arguments]
-    return _write_run(job.device, kernel, *shape, numbers, source.sizes)
-
-
-def cuda_task_launcher(
-    task: Task, source: str, grid: Grid, options: Hashable, compile: Callable[[], Cubin]
-) -> Callable[..., object]:
-    """The same for a task. It is called with the tensors and numbers that `grid` counts."""
-    kernel = _load(task, source, options, compile)
-    numbers = [False] * grid.tensors + [True] * grid.numbers
-    return _write_run(task.device, kernel, grid.blocks, grid.threads, numbers, grid.sizes)
-
-
-def _load(job: Job | Task, source: str, options: Hashable, compile: Callable[[], Cubin]) -> _Loaded:
-    def serialised() -> bytes:
-        code, *about = compile()
-        return json.dumps(about).encode() + b"\0" + code
-
-    def load(stored: bytes) -> _Loaded:
-        about, code = stored.split(b"\0", 1)
-        name, shared_bytes = json.loads(about)
-        return _function(code, name, job.device.index), shared_bytes
-
-    return cached_kernel(job, source, ("cubin", options), serialised, load)
-
-
-def _write_run(
+def launcher(
     device: torch.device,
-    kernel: _Loaded,
+    kernel: Function,
     blocks: int,
     threads: int,
     numbers: Sequence[bool],
     sizes: tuple[int, ...],
 ) -> Callable[..., Any]:
-    index, launch, (function, shared_bytes) = device.index, _driver().cuLaunchKernelEx, kernel
-    shape = (blocks, 1, 1, threads, 1, 1, shared_bytes)
-    new_buffer = functools.partial(_new_buffer, shape, len(numbers), sizes)
+    """A function of the kernel's first parameters. `numbers` says which are doubles, not tensors.
+
+    `sizes` come after those. Any further parameter is null, such as the pointers to scratch memory
+    that Triton appends.
+    """
+    index, launch, function = device.index, _driver().cuLaunchKernelEx, kernel.handle
+    shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
+    values = [*[0] * len(numbers), *sizes]
+    new_buffer = functools.partial(
+        _new_buffer, shape, values + [0] * (kernel.parameters - len(values))
+    )
 
     def launch_again(buffer: Any, addresses: Any) -> None:
         # A thread on which torch has launched nothing yet, such as autograd's, has no context.
@@ -101,7 +59,7 @@ def _write_run(
 
     is_number = {f"a{i}": flag for i, flag in enumerate(numbers)}
     layout = struct.Struct(_STREAM + "".join("d" if flag else "Q" for flag in is_number.values()))
-    values = (name if flag else f"{name}.data_ptr()" for name, flag in is_number.items())
+    given = (name if flag else f"{name}.data_ptr()" for name, flag in is_number.items())
     script = Script(is_number)
     idle = script.name([])  # A call takes a buffer out, so that no two threads share one.
     stream = script.call(_torch.current_cuda_stream, script.name(index))
@@ -110,7 +68,7 @@ def _write_run(
         f"    buffer, addresses = taken = {idle}.pop()",
         "except IndexError:",
         f"    buffer, addresses = taken = {script.call(new_buffer)}",
-        script.call(layout.pack_into, "buffer", str(struct.calcsize(_SHAPE)), stream, *values),
+        script.call(layout.pack_into, "buffer", str(struct.calcsize(_SHAPE)), stream, *given),
         f"if {script.call(launch, 'buffer', script.name(function), 'addresses', 'None')}:",
         f"    {script.call(launch_again, 'buffer', 'addresses')}",
         f"{idle}.append(taken)",
@@ -118,9 +76,8 @@ def _write_run(
     return script.returning([])
 
 
-def _new_buffer(shape: tuple[int, ...], arguments: int, sizes: tuple[int, ...]) -> tuple[Any, Any]:
+def _new_buffer(shape: tuple[int, ...], values: Sequence[int]) -> tuple[Any, Any]:
     """A launch's configuration, followed by 8 bytes for each parameter, and their addresses."""
-    values = [*[0] * arguments, *sizes, *[0] * _SPARE_PARAMETERS]
     content = struct.pack(f"{_SHAPE}{_STREAM}{len(values)}q", *shape, 0, *values)
     buffer = (ctypes.c_uint64 * (len(content) // 8)).from_buffer_copy(content)
     end = ctypes.addressof(buffer) + len(content)
@@ -128,18 +85,33 @@ def _new_buffer(shape: tuple[int, ...], arguments: int, sizes: tuple[int, ...]) 
 
 
 # Never unloaded, since a CUDA graph may replay a kernel long after its layer is gone.
-_functions: dict[tuple[bytes, int], ctypes.c_void_p] = {}
+_functions: dict[tuple[bytes, int], Function] = {}
 
 
-def _function(code: bytes, name: str, index: int) -> ctypes.c_void_p:
+def load(code: bytes, name: str, shared_bytes: int, index: int) -> Function:
+    """The kernel `name` of a cubin, on the GPU `index`."""
     key = (hashlib.sha256(code).digest(), index)
     if key not in _functions:
-        module, function = ctypes.c_void_p(), ctypes.c_void_p()
+        module, handle = ctypes.c_void_p(), ctypes.c_void_p()
         _enter_context(index)
         _check(_driver().cuModuleLoadData(ctypes.byref(module), code))
-        _check(_driver().cuModuleGetFunction(ctypes.byref(function), module, name.encode()))
-        _functions[key] = function
+        _check(_driver().cuModuleGetFunction(ctypes.byref(handle), module, name.encode()))
+        _functions[key] = Function(handle, shared_bytes, _count_parameters(handle))
     return _functions[key]
+
+
+def _count_parameters(handle: ctypes.c_void_p) -> int:
+    """The driver reads an address for each, so too few would crash the process."""
+    if not hasattr(_driver(), "cuFuncGetParamInfo"):
+        return _MAX_PARAMETERS_BEFORE_12_4
+    count, offset, size = 0, ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t())
+    while not (
+        status := _driver().cuFuncGetParamInfo(handle, ctypes.c_size_t(count), offset, size)
+    ):
+        count += 1
+    if status != _INVALID_VALUE:  # That is its answer for an index past the last.
+        _check(status)
+    return count
 
 
 def _enter_context(index: int) -> None:

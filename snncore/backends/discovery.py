@@ -8,7 +8,7 @@ from importlib import metadata
 import pluggy
 
 from snncore.backends import reference
-from snncore.backends.contract import API_VERSION, CONVERSIONS, Backend, Request
+from snncore.backends.contract import API_VERSION, CONVERSIONS, INPUTS, Backend, Request
 from snncore.backends.lock import one_at_a_time
 
 _GROUP = "snncore"
@@ -52,14 +52,20 @@ class Installed:
         if self.backend is None:
             return []
         reasons = _ask(functools.partial(self.backend.refusals, request))
-        return reasons + missing_formats(self.backend, request.operations)
+        return reasons + missing_capabilities(self.backend, request.operations)
 
 
-def missing_formats(backend: Backend, operations: frozenset[str]) -> list[str]:
-    """Not left to `refusals`, which a plugin that knows no formats may have replaced."""
-    missing = operations.intersection(CONVERSIONS).difference(backend.operations)
-    names = ", ".join(sorted(op.removeprefix("to_") for op in missing))
-    return [f"it lacks what the Precision asks for: {names}"] if missing else []
+def missing_capabilities(backend: Backend, operations: frozenset[str]) -> list[str]:
+    """Not left to `refusals`, which a plugin that is older than they are may have replaced."""
+    missing, reasons = operations.difference(backend.operations), []
+    if formats := sorted(op.removeprefix("to_") for op in missing.intersection(CONVERSIONS)):
+        reasons.append(f"it lacks what the Precision asks for: {', '.join(formats)}")
+    if INPUTS in missing:
+        reasons.append(
+            f"it lacks the capability {INPUTS!r}, which a neuron with several inputs needs: "
+            "upgrade its plugin"
+        )
+    return reasons
 
 
 def describe(error: BaseException) -> str:

@@ -24,6 +24,22 @@ class Dtypes(NamedTuple):
         return Dtypes(arithmetic, spikes, traces)
 
 
+def effective_formats(formats: Formats | None, input_dtype: torch.dtype) -> Formats:
+    """Those that change something for this input. The others then need no backend's support."""
+    if formats is None:
+        return Formats()
+    arithmetic, names = arithmetic_dtype(input_dtype), []
+    for role, name in zip(Formats._fields, formats, strict=True):
+        if role != "spikes" and name == "float64" and arithmetic != torch.float64:
+            raise ValueError(
+                f"precision has {role}=torch.float64, but {input_dtype} input is computed in "
+                "float32, and a format can only narrow that. Pass x.double()."
+            )
+        default = input_dtype if role == "spikes" else arithmetic
+        names.append(None if name is None or getattr(torch, name) == default else name)
+    return Formats(*names)
+
+
 def kept_dtype(formats: Formats, x: Tensor) -> torch.dtype | None:
     """The dtype of the copy that backward gets in place of `x`, if a copy is smaller."""
     dtype: torch.dtype = getattr(torch, formats.storage) if formats.storage else x.dtype

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
 from snncore import _torch
-from snncore.backends.contract import DTYPES, Series, Spread
+from snncore.backends.contract import DTYPES, Broadcast, Series, Spread
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -17,6 +17,14 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 def is_in_memory(tensor: torch.Tensor) -> bool:
     """False for torch's lazy negations and lazy zeros, whose memory does not hold their values."""
     return not (tensor.is_neg() or _torch.is_lazy_zero(tensor))
+
+
+def geometry(tensor: torch.Tensor | None) -> Hashable:
+    """All that a launch may assume about a tensor: its layout, `is_aligned` and `is_in_memory`."""
+    if tensor is None:
+        return None
+    is_lazy = tensor.is_neg() or _torch.is_lazy_zero(tensor)
+    return tensor.shape, tensor.stride(), tensor.dtype, not tensor.data_ptr() % 16, is_lazy
 
 
 def memory_format(tensor: torch.Tensor) -> torch.memory_format | None:
@@ -65,7 +73,7 @@ class Layout:
         return Series(name, dtype, True, self.row, steps * self.row if self._outer else 0, 1)
 
     def as_series(self, name: str, tensor: torch.Tensor) -> Series | None:
-        """How a kernel can address `tensor`, or None if it needs a `series_copier` first."""
+        """How a kernel can address `tensor`, or None if it needs `copy_series` first."""
         strides = tensor.stride()
         row_stride = self._common_stride(strides, self._outer, default=0)
         neuron_stride = self._common_stride(strides, self._inner, default=1)
@@ -76,9 +84,8 @@ class Layout:
             name, tensor.dtype, is_aligned(tensor), step_stride, row_stride, neuron_stride
         )
 
-    def series_copier(self, steps: int) -> Callable[[torch.Tensor], torch.Tensor]:
-        shape, strides = self.series_geometry(steps)
-        return lambda tensor: tensor.new_empty_strided(shape, strides).copy_(tensor)
+    def copy_series(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty_strided(*self.series_geometry(len(tensor))).copy_(tensor)
 
     def as_spread(self, name: str, tensor: torch.Tensor) -> Spread | None:
         """How a kernel can address `tensor`, or None if it needs `copy_spread` first."""
@@ -90,13 +97,29 @@ class Layout:
         length = self._size(span)
         return Spread(name, tensor.dtype, is_aligned(tensor), self._size(repeated), length)
 
+    def as_later_input(self, name: str, tensor: torch.Tensor) -> Series | Broadcast | None:
+        """How a kernel can address `tensor`, or None if it needs `copy_broadcast` first."""
+        whole = tensor.expand(self.shape)
+        if not is_in_memory(tensor):
+            return None
+        if series := self.as_series(name, whole):
+            return series
+        span, repeated = self._span(strides := whole.stride())
+        if self._common_stride(strides, span, default=1) != 1:
+            return None
+        sizes = (strides[0] if len(whole) > 1 else 0, self._size(repeated), self._size(span))
+        return Broadcast(name, tensor.dtype, is_aligned(tensor), *sizes)
+
     def copy_spread(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """A dense copy over the fewest neighbouring axes that hold all its distinct values."""
-        whole = tensor.expand(self.shape[1:]).unsqueeze(0)
-        span, _ = self._span((0, *whole.stride()[1:]))
-        part = whole[tuple(slice(None if axis in span else 1) for axis in range(whole.dim()))]
-        strides = _dense_strides(part.shape, self.order)
-        return part.new_empty_strided(part.shape, strides, dtype=dtype).copy_(part)[0]
+        return self.copy_broadcast(tensor.expand(self.shape[1:]).unsqueeze(0), dtype)[0]
+
+    def copy_broadcast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """A dense copy over time and the fewest neighbouring axes that hold all its values."""
+        whole = tensor.expand(len(tensor), *self.shape[1:])
+        kept = [0, *self._span(whole.stride())[0]]
+        part = whole[tuple(slice(None if axis in kept else 1) for axis in range(whole.dim()))]
+        strides = _dense_strides(part.shape, [0, *self._neuron_axes])
+        return part.new_empty_strided(part.shape, strides, dtype=dtype).copy_(part)
 
     def _span(self, strides: Sequence[int]) -> tuple[list[int], list[int]]:
         """The axes from the first to the last along which values differ, and those inside them."""

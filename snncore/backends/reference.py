@@ -1,6 +1,6 @@
 """The reference backend.
 
-An eager call runs the user's own function instead (see `snncore.reference`). This runs a plan with
+An eager call runs the user's own function instead (see `runtime/loop.py`). This runs a plan with
 torch operations, for compiled and exported models, which hold only the program's text.
 """
 
@@ -17,10 +17,12 @@ from snncore.backends.contract import (
     BITS,
     CONVERSIONS,
     FOLD,
+    INPUTS,
     OPERATIONS,
     Argument,
     Backend,
     Bits,
+    Broadcast,
     Job,
     Kernel,
     Number,
@@ -30,6 +32,7 @@ from snncore.backends.contract import (
 from snncore.backends.formats import narrow, round_to
 from snncore.backends.torch_tasks import to_bits
 from snncore.program.plan import CHUNK, Block
+from snncore.program.variables import OUTPUT
 
 # Every other operation has torch's name.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -50,7 +53,7 @@ def function_for(op: str) -> Callable[..., Tensor]:
 class ReferenceBackend(Backend):
     name = "reference"
     api_version = API_VERSION
-    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD))
+    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD, INPUTS))
 
     def build(self, job: Job) -> Kernel:
         return Kernel(functools.partial(_run, job))
@@ -105,7 +108,7 @@ def _run(job: Job, *arguments: Any) -> None:
                 step(plan.step, t, job.writes)
     execute(plan.finish)
     if bits is not None:
-        bits.copy_(to_bits(views["y"].transpose(0, 1).flatten() != 0))
+        bits.copy_(to_bits(views[OUTPUT].transpose(0, 1).flatten() != 0))
     for result in job.results:
         values = variables[result.name].expand(job.neurons // job.row, job.row).flatten()
         if result.length == job.period:
@@ -126,9 +129,13 @@ def _view(job: Job, argument: Argument, value: Any) -> Tensor:
     if isinstance(argument, Number):
         return scalar(value, job.dtype, job.device)
     tensor: Tensor = value
+    rows = job.neurons // job.row
     if isinstance(argument, Series):
+        steps = job.steps if argument in job.reads else len(tensor)
         strides = (argument.step_stride, argument.row_stride, argument.neuron_stride)
-        return tensor.as_strided((len(tensor), job.neurons // job.row, job.row), strides)
-    repeat, length = argument.repeat, argument.length
-    spread = tensor.as_strided((job.neurons // (length * repeat), length, repeat), (0, 1, 0))
-    return spread.reshape(-1, job.row).to(job.dtype)
+        return tensor.as_strided((steps, rows, job.row), strides)
+    shape = (job.neurons // (argument.length * argument.repeat), argument.length, argument.repeat)
+    if isinstance(argument, Broadcast):
+        series = tensor.as_strided((job.steps, *shape), (argument.step_stride, 0, 1, 0))
+        return series.reshape(job.steps, rows, job.row)
+    return tensor.as_strided(shape, (0, 1, 0)).reshape(rows, job.row).to(job.dtype)

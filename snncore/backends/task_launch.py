@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from snncore import _torch
 from snncore.backends import selection
 from snncore.backends.contract import Request
+from snncore.backends.devices import on_device
 from snncore.backends.discovery import describe
 from snncore.backends.layout import is_aligned, is_in_memory
 from snncore.backends.lock import one_at_a_time
@@ -20,17 +20,7 @@ from snncore.errors import BackendError
 
 @functools.lru_cache(maxsize=1024)
 def task_kernel(task: Task, preference: Preference) -> Callable[..., object]:
-    kernel, device = _build(task, preference), task.device
-    if device.type != "cuda":
-        return kernel
-
-    def on_its_device(*arguments: Tensor | float) -> object:
-        if _torch.current_cuda_device() == device.index:
-            return kernel(*arguments)
-        with torch.cuda.device(device):
-            return kernel(*arguments)
-
-    return on_its_device
+    return on_device(task.device, _build(task, preference))
 
 
 def addressable(tensor: Tensor) -> Tensor:

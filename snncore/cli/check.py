@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from snncore import testing
-from snncore.backends.contract import CONVERSIONS, OPERATIONS
+from snncore.backends.contract import CONVERSIONS, INPUTS, OPERATIONS
 from snncore.backends.discovery import describe
 from snncore.backends.selection import find, list_reasons
 from snncore.errors import BackendError
@@ -27,11 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     backend = find(options.backend).backend
     optional = set(backend.operations if backend else ()).difference(OPERATIONS)
-    has_formats, has_tasks = (
-        bool(optional & CONVERSIONS.keys()),
-        bool(optional - CONVERSIONS.keys()),
+    cases = testing.cases(
+        precision=bool(optional & CONVERSIONS.keys()),
+        tasks=bool(optional.difference(CONVERSIONS, [INPUTS])),
+        inputs=INPUTS in optional,
     )
-    cases = testing.cases(precision=has_formats, tasks=has_tasks)
     cases = [case for case in cases if options.match in case.name]
     if not cases:
         raise ValueError(f"no case has {options.match!r} in its name. Try LIF or odd_sizes.")
@@ -81,7 +81,7 @@ def _outcomes(names: list[str], backend: str, device: str, jobs: int) -> Iterato
 
 def _run_case(backend: str, device: str, name: str) -> tuple[str, str]:
     try:
-        cases = testing.cases(precision=True, tasks=True)
+        cases = testing.cases(precision=True, tasks=True, inputs=True)
         next(case for case in cases if case.name == name).run(backend, device)
     except testing.Declined as reason:
         return "declined", f": {str(reason).splitlines()[1].strip()}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from snncore.backends.discovery import missing_formats
+from snncore.backends.discovery import missing_capabilities
 from snncore.backends.selection import find
 from snncore.cli import layers
 from snncore.errors import BackendError
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     names = [options.neuron] if options.neuron else layers.BUILT_INS
     made = {name: layers.make_layer(name, options) for name in names}
     for layer in made.values():
-        if missing := missing_formats(entry.backend, program_of(layer, x.dtype).operations):
+        if missing := missing_capabilities(entry.backend, program_of(layer, x.dtype).operations):
             raise BackendError(f"{entry.name} cannot write this kernel: {missing[0]}. Try triton.")
     for name, layer in made.items():
         for title, job in zip(

@@ -2,10 +2,11 @@
 
 import abc
 import contextlib
+from typing import TypeVar, cast
 
 import torch
 
-from snncore.backends.contract import Argument, Job, Series
+from snncore.backends.contract import Argument, Broadcast, Job, Series
 from snncore.codegen.tiling import Tiling, should_prefetch
 from snncore.codegen.writer import KernelWriter
 from snncore.program.plan import Statement
@@ -13,9 +14,12 @@ from snncore.program.plan import Statement
 _AHEAD = "_ahead"
 
 
-def _ahead(series: Series) -> Series:
+_Read = TypeVar("_Read", bound=Series | Broadcast)
+
+
+def _ahead(series: _Read) -> _Read:
     """The same tensor, read into variables of its own."""
-    return series._replace(name=series.name + _AHEAD)
+    return cast("_Read", series._replace(name=series.name + _AHEAD))
 
 
 class GpuWriter(KernelWriter):

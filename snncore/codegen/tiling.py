@@ -5,6 +5,8 @@ benchmarks/tilings.py compares these rules with a search.
 
 from typing import NamedTuple
 
+import torch
+
 from snncore.backends.contract import Job
 from snncore.program.plan import CHUNK
 
@@ -47,7 +49,9 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:
     # Powers of two only, so that a sweep over T compiles at most ten kernels.
     unroll = min(CHUNK, 1 << (job.steps - 1).bit_length())
     registers = _registers(job, unroll)
-    narrowest = min(series.dtype.itemsize for series in job.reads + job.writes or job.results)
+    # A mask is a small part of the traffic, and would make the other loads too wide.
+    moved = [*(series for series in job.reads if series.dtype != torch.bool), *job.writes]
+    narrowest = min(series.dtype.itemsize for series in moved or job.results or job.reads)
     lanes = min(max_lanes, _WIDEST_LOAD // narrowest)
     length = unroll * sum(_LONG.get(line.op, 1) for line in job.plan.step + job.plan.replay)
     while lanes > 1 and (

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from snncore.backends.contract import Argument, Job, Number, Series, Spread
+from snncore.backends.contract import Argument, Broadcast, Job, Number, Series, Spread
 from snncore.codegen.tiling import Tiling
 from snncore.program.plan import Block
 
@@ -37,12 +37,12 @@ class KernelWriter(abc.ABC):
         self.sizes: dict[str, int] = {}
         self._lines: list[str] = []
         self._depth = 1
-        self._series = job.reads + job.checkpoints + job.writes
+        self._series = (*job.reads, *job.checkpoints, *job.writes)
         # Steps and neurons past the end may still have their offsets computed.
         overshoot = job.neurons + (job.period or 0) + tiling.block
         extents = [
             (job.steps + 2 * tiling.unroll) * series.step_stride
-            + overshoot // job.row * series.row_stride
+            + (overshoot // job.row * series.row_stride if isinstance(series, Series) else 0)
             for series in self._series
         ]
         self.wide = max(extents, default=0) + overshoot >= 1 << 31
@@ -64,7 +64,7 @@ class KernelWriter(abc.ABC):
         """Set the variable from its parameter."""
 
     @abc.abstractmethod
-    def load(self, argument: Spread | Series, offset: str) -> None:
+    def load(self, argument: Spread | Series | Broadcast, offset: str) -> None:
         """Set the variable from memory. `offset` is that of neuron `n`."""
 
     @abc.abstractmethod
@@ -76,7 +76,7 @@ class KernelWriter(abc.ABC):
         """Make room for a chunk of each series in `job.reads`, and of each of `kept`."""
 
     @abc.abstractmethod
-    def fetch(self, series: Series, offset: str, exists: str | None) -> None:
+    def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         """Load step `i` into the series' chunk, if the condition `exists` holds or is None."""
 
     @abc.abstractmethod
@@ -178,18 +178,20 @@ class KernelWriter(abc.ABC):
             else:
                 self.store(result, "n")
 
-    def _place_in_step(self, series: Series) -> str:
+    def _place_in_step(self, series: Series | Broadcast) -> str:
+        if isinstance(series, Broadcast):
+            return self._place_in_spread(series) if series.length > 1 else "n * 0"
         if self.job.row == self.job.neurons:
             return "n" if series.neuron_stride else "n * 0"
         row = self.size("row", self.job.row)
         start = f"n {self.quotient} {row} * {self.size(f'{series.name}_row', series.row_stride)}"
         return f"{start} + n % {row}" if series.neuron_stride else start
 
-    def _place_in_spread(self, spread: Spread) -> str:
+    def _place_in_spread(self, spread: Spread | Broadcast) -> str:
         if spread.length == 1:
             return "0"
         # Spreads that lie alike share their sizes, and so the compiler divides only once.
-        spreads = (other for other in self.job.constants if isinstance(other, Spread))
+        spreads = (other for other in self.job.arguments if isinstance(other, Spread | Broadcast))
         spread = next(s for s in spreads if (s.repeat, s.length) == (spread.repeat, spread.length))
         place = "n"
         if spread.repeat > 1:
@@ -198,7 +200,7 @@ class KernelWriter(abc.ABC):
             place += f" % {self.size(f'{spread.name}_length', spread.length)}"
         return place
 
-    def offset(self, series: Series, index: str | None = None) -> str:
+    def offset(self, series: Series | Broadcast, index: str | None = None) -> str:
         """Where neuron `n` is in entry `index` of the series, or else at the chunk's step `i`."""
         stride = self.size(f"{series.name}_step", series.step_stride)
         return f"{series.name}_at + ({index or self._time}) * {stride}"
@@ -237,7 +239,7 @@ class KernelWriter(abc.ABC):
                     self.fetch(series, self.offset(series), self._exists())
         return length
 
-    def read(self, series: Series) -> None:
+    def read(self, series: Series | Broadcast) -> None:
         """Set the variable to its value at step `i`."""
         self.recall(series.name, "i")
 
@@ -277,10 +279,11 @@ class KernelWriter(abc.ABC):
             for state in self.kept:
                 self.keep(state, "0")
             if self.kept:
+                replayed = {name for line in self.job.plan.replay for name in line.args}
                 # In a ragged chunk this runs past the last step, and nothing uses the result.
                 with self.under(self.loop("i", f"{length} - 1", reverse=False, unrolled=True)):
                     for series in self.job.reads:
-                        if series.name == "x":
+                        if series.name in replayed:
                             self.read(series)
                     self.code(self.job.plan.replay)
                     for state in self.kept:

@@ -12,8 +12,10 @@ from snncore.backends.contract import arithmetic_dtype
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.running import run_fused
-from snncore.frontend import binding
-from snncore.functional import Result, override_state, record_names
+from snncore.frontend.binding import given_states, record_names
+from snncore.frontend.signature import check_names
+from snncore.functional import Result
+from snncore.program.fields import Results
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.runtime.checks import check_input, check_operand
 from snncore.runtime.spike import Surrogate, as_tensor
@@ -108,6 +110,9 @@ class _Converted(TracedModule):
     def _forget(self) -> None:
         self.reset_mem()  # type: ignore[operator]
 
+    def _rest_states(self) -> dict[str, Any]:
+        return dict.fromkeys(self._usual_states, 0.0)
+
     def _call(self, x: Tensor, **states: Tensor | None) -> Any:
         given = {name: state for name, state in states.items() if state is not None}
         if given and self.init_hidden:
@@ -115,7 +120,7 @@ class _Converted(TracedModule):
         for name, state in given.items():
             setattr(self, name, state)
         fused = run_fused(self, x.unsqueeze(0))
-        spikes = fused[0].squeeze(0) if fused else self._step_as_snntorch(x)
+        spikes = fused.output.squeeze(0) if fused else self._step_as_snntorch(x)
         if self.init_hidden and not self.output:
             return spikes
         return spikes, *(getattr(self, name) for name in states)
@@ -129,25 +134,26 @@ class _Converted(TracedModule):
         """
         check_input(x)
         names, record = self._usual_states, record_names(record)
-        binding.check_names("record", dict.fromkeys(record), "states", names)
+        check_names("record", record, "states", names)
         carried = {name: self._start(name, x) if self.init_hidden else 0.0 for name in names}
-        starts = override_state(carried, state)
+        starts = carried | given_states(names, state)
         for name, start in starts.items():
             if isinstance(start, Tensor):
                 check_operand(f"state {name!r}", start, x)
         dtype = arithmetic_dtype(x.dtype)
         for name, start in starts.items():
             setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
-        spikes, *traces = run_fused(self, x, record) or self._loop(x, record)
+        results = run_fused(self, x, record) or self._loop(x, record)
         finals = {name: getattr(self, name) for name in names}
-        return Result(spikes, finals, dict(zip(record, traces, strict=True)))
+        return Result(results.output, finals, dict(zip(record, results.traces, strict=True)))
 
-    def _loop(self, x: Tensor, record: tuple[str, ...]) -> list[Tensor]:
+    def _loop(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor]:
         history = [
             (self._step_as_snntorch(current), *(getattr(self, name) for name in record))
             for current in x.unbind()
         ]
-        return [torch.stack(series) for series in zip(*history, strict=True)]
+        spikes, *traces = (torch.stack(series) for series in zip(*history, strict=True))
+        return Results(spikes, traces)
 
 
 class _Leaky(_Converted):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from snncore.backends.contract import CONVERSIONS, arithmetic_dtype
+from snncore.backends.contract import CONVERSIONS
 from snncore.program.graph import FLOAT_FORMATS, FORMATS, Formats
 
 _NAMES = dict(zip(CONVERSIONS.values(), FORMATS, strict=True))
@@ -53,18 +53,8 @@ def check_precision(precision: object) -> None:
         )
 
 
-def format_names(precision: Precision | None, input_dtype: torch.dtype) -> tuple[str | None, ...]:
-    """The fields of `Formats`. A format that changes nothing is left out, so needs no support."""
+def formats_of(precision: Precision | None) -> Formats | None:
     if precision is None:
-        return ()
-    arithmetic, names = arithmetic_dtype(input_dtype), []
-    for role in Formats._fields:
-        dtype = getattr(precision, role)
-        if role != "spikes" and dtype == torch.float64 and dtype != arithmetic:
-            raise ValueError(
-                f"precision has {role}=torch.float64, but {input_dtype} input is computed in "
-                "float32, and a format can only narrow that. Pass x.double()."
-            )
-        default = input_dtype if role == "spikes" else arithmetic
-        names.append(None if dtype is None or dtype == default else _NAMES[dtype])
-    return tuple(names)
+        return None
+    dtypes = [getattr(precision, role) for role in Formats._fields]
+    return Formats(*[None if dtype is None else _NAMES[dtype] for dtype in dtypes])

@@ -4,7 +4,7 @@ A step that tests a value's type, draws a random number or brings its own autogr
 without complaint, and its kernels would then compute something else.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,24 +12,17 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.backends.selection import Preference
 from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
 from snncore.program.trace import OWN_GRADIENT, Step, explain_failure
-from snncore.runtime.launch_spec import Call
+from snncore.runtime.call import Call, Options, PythonStep, TracedStep, Values
+from snncore.runtime.dispatch import run_program
 from snncore.runtime.loop import scan_in_python
-from snncore.runtime.passes import run_forward
 
 _NEURONS = 16
 
 
-def validate_trace(
-    step: Step,
-    states: Sequence[str],
-    make_keywords: Callable[[Iterable[Tensor]], dict[str, Any]],
-    record: Sequence[str],
-    program: Program,
-) -> None:
+def validate_trace(step: Step, in_python: PythonStep, program: Program) -> None:
     def compare() -> None:
         generator = torch.Generator().manual_seed(0)
 
@@ -37,14 +30,19 @@ def validate_trace(
             values = torch.empty(count, _NEURONS, dtype=torch.float64, device="cpu")
             return values.uniform_(low, high, generator=generator)
 
-        x, initial = draw(1, -1, 3), draw(len(states), -1, 2)
-        params = draw(program.step.param_count, 1.1, 1.9)  # Within every built-in limit.
-        kinds = "t" * len(program.step.operands)
-        call = Call(program, Preference("reference", "backend"), kinds, (), x.dtype)
-        traced, *_ = run_forward(call, [x, *initial, *params], final_state=True, training=False)
+        graph = program.step
+        inputs, states = draw(graph.input_count, -1, 3), draw(len(graph.states), -1, 2)
+        params = draw(graph.param_count, 1.1, 1.9)  # Within every built-in limit.
+        # As the op runs it, since that follows the plan and not the step.
+        options = Options(final_state=True, backend="reference", inside_op=True)
+        named = TracedStep(program.text, program, graph.operands, graph.trace_names)
+        operands = Values(inputs.split(1), None, [*states], [*params])
+        traced = run_program(Call(named, operands, options)).flat()
 
-        start = dict(zip(states, initial.requires_grad_(), strict=True))
-        real = scan_in_python(step, x.requires_grad_(), make_keywords(params), start, record, True)
+        operands = Values(
+            inputs.requires_grad_().split(1), None, [*states.requires_grad_()], [*params]
+        )
+        real = scan_in_python(in_python, operands, final_state=True).flat()
         if has_foreign_function([result.grad_fn for result in real], ("snncore.",)):
             raise UntraceableError(OWN_GRADIENT)
         if not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(traced, real, strict=True)):

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
-from snncore.backends.script import Script
+from snncore.backends.devices import allocator, on_device
+from snncore.backends.layout import geometry
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Moments
 from snncore.backends.torch_tasks import along
 from snncore.program.normalized import normalize, through_statistics
-from snncore.runtime.launch import allocator, write_device_guard
-from snncore.runtime.normalization import Normalization
-from snncore.runtime.passes import PLAIN_TYPES, geometry_reader
+from snncore.runtime.call import Normalization
+from snncore.runtime.call_cache import PLAIN_TYPES
 
 _PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
 _MAX_MEASURERS = 1024
@@ -62,58 +62,56 @@ class BatchNormCall(NamedTuple):
             return None
         devices = [tensor.device for tensor in tensors if tensor is not None]
         settings = (self.training, type(self.momentum), self.eps, preference)
-        key: Any = (_geometry(tensors), *devices, *settings)
+        key: Any = (*map(geometry, tensors), *devices, *settings)
         try:
             return _measurers[key]
         except KeyError:
             if len(_measurers) >= _MAX_MEASURERS:
                 _measurers.clear()
-            found = _measurers[key] = _write(self, preference) if self._is_ordinary() else None
+            found = _measurers[key] = _measurer(self, preference) if self._is_ordinary() else None
             return found
 
 
-Measure = Callable[[BatchNormCall], tuple[Normalization]]
+Measure = Callable[[BatchNormCall], Normalization]
 _measurers: dict[Hashable, Measure | None] = {}
-_geometry = geometry_reader(5)
 
 
-def _write(call: BatchNormCall, preference: Preference) -> Measure:
+def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
     """It also updates the running statistics, as torch would."""
-    x, script = call.input, Script(["call"])
-    dtype, channels = arithmetic_dtype(x.dtype), x.shape[1]
-    real = script.name(dtype)
-    write_device_guard(script, x.device, "call")
-    script.add("x, running_mean, running_var, weight, bias, _, momentum, eps = call")
-
-    def prepared(name: str, tensor: Tensor) -> str:
-        is_ready = addressable(tensor) is tensor and (name == "x" or tensor.dtype == dtype)
-        return name if is_ready else "x.clone()" if name == "x" else f"{name}.to({real}, copy=True)"
-
-    if call.training:
-        inner, running = (
-            x.stride(1) if channels > 1 else 1,
-            getattr(call.running_mean, "dtype", None),
-        )
+    x = like.input
+    dtype, channels, empty = arithmetic_dtype(x.dtype), x.shape[1], allocator(x.device)
+    running, kernel = getattr(like.running_mean, "dtype", None), None
+    if like.training:
+        inner = x.stride(1) if channels > 1 else 1
         task = Moments(x.device, x.dtype, x.numel() // (channels * inner), channels, inner, running)
-        vector = script.call(allocator(x.device), *map(script.name, ((channels,), (1,), dtype)))
-        updated = "running_mean, running_var" if running else "mean, invstd"
-        given = (prepared("x", x), "mean, invstd", updated, "float(eps), float(momentum)")
-        script.add(
-            f"mean, invstd = {vector}, {vector}", script.call(task_kernel(task, preference), *given)
-        )
-    else:
-        script.add(f"mean = running_mean.to({real}, copy=True)")
-        script.add(f"invstd = (running_var.to({real}) + eps).rsqrt_()")
-    affine = [
-        script.call(default, "mean") if tensor is None else prepared(name, tensor)
-        for name, tensor, default in (
-            ("weight", call.weight, torch.ones_like),
-            ("bias", call.bias, torch.zeros_like),
-        )
-    ]
-    return script.returning(
-        [script.call(Normalization, "mean, invstd", *affine, str(bool(call.training)))]
+        kernel = task_kernel(task, preference)
+    is_addressable = addressable(x) is x
+    affine_is_ready = all(
+        vector is not None and vector.dtype == dtype and addressable(vector) is vector
+        for vector in (like.weight, like.bias)
     )
+
+    def measure(call: BatchNormCall) -> Normalization:
+        x, running_mean, running_var, weight, bias, _, momentum, eps = call
+        if kernel:
+            mean, invstd = empty((channels,), (1,), dtype), empty((channels,), (1,), dtype)
+            updated = (running_mean, running_var) if running else (mean, invstd)
+            kernel(
+                x if is_addressable else x.clone(),
+                mean,
+                invstd,
+                *updated,
+                float(eps),
+                float(momentum),
+            )
+        else:
+            mean, invstd = running_mean.to(dtype, copy=True), (running_var.to(dtype) + eps).rsqrt_()
+        if not affine_is_ready:
+            weight = torch.ones_like(mean) if weight is None else addressable(weight.to(dtype))
+            bias = torch.zeros_like(mean) if bias is None else addressable(bias.to(dtype))
+        return Normalization(mean, invstd, weight, bias, kernel is not None)
+
+    return on_device(x.device, measure)
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -32,7 +32,10 @@ LAYOUT_BLIND = _spellings(
 )
 # They give a way to change a tensor that leaves its version as it is.
 UNVERSIONED: tuple[Callable[..., Any], ...] = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
-HARMLESS = frozenset((Tensor.shape.__get__, Tensor.dim, Tensor.size))  # type: ignore[attr-defined]
+# They read no value.
+HARMLESS = _spellings("dim", "size", "is_floating_point").union(
+    getattr(Tensor, name).__get__ for name in ("shape", "is_cuda", "is_cpu")
+)
 RAW_ACCESS = _spellings("as_strided", "data_ptr")
 POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in _spellings(f"max_pool{axes}d")}
 

@@ -17,7 +17,8 @@ from snncore.errors import SnnError
 from snncore.fusion import batch_norm
 from snncore.memory import saved
 from snncore.runtime.autograd import last_derivative
-from snncore.runtime.normalization import Normalization, NotFused
+from snncore.runtime.call import Call, Normalization
+from snncore.runtime.normalization import NotFused
 
 _T = TypeVar("_T")
 BYPASSED = (
@@ -242,13 +243,13 @@ def reveal(deferred: Deferred, reader: str) -> Tensor:
     return revealed
 
 
-def fire(run: Callable[[Tensor, Normalization | None], _T], x: Tensor, norm: Normalization) -> _T:
-    """Runs a neuron on `x` after `norm`, in one kernel if it can."""
+def run_normalized(run: Callable[[Call], _T], call: Call, x: Tensor, norm: Normalization) -> _T:
+    """Runs a neuron with `x` after `norm` as its first input, in one kernel if it can."""
     try:
-        return saved.saving_only(x, run, x, norm)
+        return saved.saving_only(x, run, call.with_first_input(x, norm))
     except NotFused:
         pass
-    return run(reveal(defer_output(x.clone(), norm, OutputUses()), ""), None)
+    return run(call.with_first_input(reveal(defer_output(x.clone(), norm, OutputUses()), "")))
 
 
 class _Normalize(torch.autograd.Function):

@@ -28,13 +28,13 @@ from snncore.fusion.deferred import (
     Source,
     defer_contiguous,
     defer_output,
-    fire,
     reveal,
+    run_normalized,
 )
 from snncore.fusion.layout_change import LayoutChange
 from snncore.memory import origin, saved
 from snncore.nn.layer import LayerInterceptor, SpikingLayer, current_interceptor
-from snncore.runtime.normalization import Normalization
+from snncore.runtime.call import Call
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
@@ -81,7 +81,7 @@ class FusionMode(LayerInterceptor):
         return output.contiguous() if self._needs_handing_over(output) else output
 
     def is_recomputed(self) -> bool:
-        """Checkpointing runs a part again outside the session, and needs the same saved tensors.
+        """Checkpointing runs a part again outside this mode, and needs the same saved tensors.
 
         It brings its own hooks for those, or else a Function, in which tangents are off.
         """
@@ -158,7 +158,7 @@ class FusionMode(LayerInterceptor):
         if (admitted := self.admit(call)) is None:
             return func(*call)
         measure, uses = admitted
-        output = self._watch(defer_output(call.input, *measure(call), uses))
+        output = self._watch(defer_output(call.input, measure(call), uses))
         if self._layout.has_converted or memory_format(call.input) is not None:
             return output
         # torch's BatchNorm makes any other layout contiguous.
@@ -228,19 +228,20 @@ class FusionMode(LayerInterceptor):
         uses.is_pooled = True
         return self._watch(defer_output(pooled.squeeze(2) if axes == 1 else pooled, norm, uses))
 
-    def call_neuron(
-        self, neuron: SpikingLayer, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
-    ) -> _T:
+    def run_layer(self, layer: SpikingLayer, call: Call, run: Callable[[Call], _T]) -> _T:
         _torch.pop_function_mode()  # snncore's own use of torch needs no watching.
         try:
+            x = next(iter(call.operands.inputs), None)
             source = self._source(x)
-            if source is None or source.norm is None:
-                return run(source.bypass() if source else x, None)
+            if x is None or source is None:
+                return run(call)
+            if source.norm is None:
+                return run(call.with_first_input(source.bypass()))
             norm = source.along_its_axis()
-            if norm is None or norm.axis <= neuron.batch_first:
-                return run(x, None)
-            source.chain[0].uses.neurons.append(neuron)
-            results = fire(run, source.bypass(), norm)
+            if norm is None or norm.axis <= layer.batch_first:
+                return run(call)
+            source.chain[0].uses.neurons.append(layer)
+            results = run_normalized(run, call, source.bypass(), norm)
             # The model may have asked for a layout.
             if len(source.chain) > 1 and not self._layout.has_converted:
                 results = _torch.tree_map_only(

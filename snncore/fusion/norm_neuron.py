@@ -7,12 +7,14 @@ from torch import Tensor, nn
 from snncore import _torch
 from snncore.fusion.batch_norm import BatchNormCall
 from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
-from snncore.fusion.deferred import fire
-from snncore.nn.layer import current_interceptor
+from snncore.fusion.deferred import run_normalized
+from snncore.nn.layer import run_layer
 from snncore.nn.neuron import Neuron
+from snncore.runtime.call import Call
+from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.checks import check_input
-from snncore.runtime.normalization import Normalization, NotFused
-from snncore.runtime.passes import PLAIN_TYPES
+from snncore.runtime.dispatch import run_program
+from snncore.runtime.normalization import NotFused
 
 # For each number of axes that the input may have, those after the channels.
 _FORMS: dict[type, dict[int, str]] = {
@@ -42,13 +44,13 @@ class NormNeuron(nn.Module):
             )
         self.norm, self.neuron = norm, neuron
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Return the spikes, with the shape and dtype of `x`."""
+    def forward(self, x: Tensor, *inputs: Tensor) -> Tensor:
+        """Return the spikes, with the shape and dtype of `x`. Later `inputs` skip the norm."""
         self._check(x)
         if not self._has_plain_layers():
-            return self._unfused(x)
-        host = current_interceptor()
-        return host.call_neuron(self.neuron, self._fused, x) if host else self._fused(x, None)
+            return self._unfused(x, *inputs)
+        call = self.neuron._make_call((x, *inputs), None, {}, (), self.neuron.stateful)
+        return run_layer(self.neuron, call, self._fused)
 
     def _has_plain_layers(self) -> bool:
         """Whether nothing would miss a call of their own `forward`."""
@@ -60,26 +62,29 @@ class NormNeuron(nn.Module):
             and not _torch.is_hooked(norm, neuron)
         )
 
-    def _unfused(self, x: Tensor) -> Tensor:
+    def _unfused(self, x: Tensor, *inputs: Tensor) -> Tensor:
         normalized = self.norm(_merged(x)).unflatten(0, _in_memory_order(x).shape[:2])
-        spikes: Tensor = self.neuron(normalized.transpose(0, 1) if _is_swapped(x) else normalized)
+        spikes: Tensor = self.neuron(
+            normalized.transpose(0, 1) if _is_swapped(x) else normalized, *inputs
+        )
         return spikes
 
-    def _fused(self, x: Tensor, earlier: Normalization | None) -> Tensor:
-        if earlier is not None:
+    def _fused(self, call: Call) -> Tensor:
+        if call.norm is not None:  # Another BatchNorm comes first.
             raise NotFused
+        x, *inputs = call.operands.inputs
         norm, neuron, preference = self.norm, self.neuron, self.neuron._preference()
         if type(x) not in PLAIN_TYPES or layer_unfused_reason(
             neuron, preference, x.device, x.dtype
         ):
-            return self._unfused(x)
+            return self._unfused(x, *inputs)
         is_tracking = norm.training and norm.track_running_stats
         has_running = is_tracking or not norm.training
         running: tuple[Any, Any] = (
             (norm.running_mean, norm.running_var) if has_running else (None, None)
         )
         training, momentum = norm.training or running[0] is None, norm.momentum
-        call = BatchNormCall(
+        norm_call = BatchNormCall(
             _merged(x.detach()),
             *running,
             norm.weight,
@@ -88,13 +93,14 @@ class NormNeuron(nn.Module):
             momentum or 0.0,
             norm.eps,
         )
-        if (measure := call.measurer(preference)) is None:
-            return self._unfused(x)
+        if (measure := norm_call.measurer(preference)) is None:
+            return self._unfused(x, *inputs)
         if is_tracking and (batches := norm.num_batches_tracked) is not None:
             batches.add_(1)
             if momentum is None:  # It waits for the GPU, as torch's own does.
-                call = call._replace(momentum=1 / float(batches))
-        return fire(neuron._forward, x, Normalization(*measure(call)[0][:5], axis=2))
+                norm_call = norm_call._replace(momentum=1 / float(batches))
+        results = run_normalized(run_program, call, x, measure(norm_call)._replace(axis=2))
+        return neuron._finish_call(results).output
 
     def _check(self, x: Tensor) -> None:
         check_input(x, time_axis=int(self.neuron.batch_first))

@@ -1,4 +1,4 @@
-"""`optimize`: makes a model's own `forward` run in a fusing session."""
+"""`optimize`: makes a model's own `forward` run under a `FusionMode`."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from snncore import _torch
+from snncore.errors import check_format
 from snncore.fusion.analysis import FusionAnalysis
 from snncore.fusion.conditions import must_run_plain
 from snncore.fusion.example_run import leaving_no_trace
@@ -17,7 +18,7 @@ from snncore.fusion.mode import FusionMode, norm_keys
 from snncore.memory.saved import packed_spikes
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.subclassing import subclass, unwrapped
-from snncore.runtime.checks import check_format, check_module
+from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
 _log = logging.getLogger("snncore")
@@ -138,7 +139,7 @@ def _plain_class(model: nn.Module) -> Any:
 
 @functools.cache
 def _optimized(cls: type[nn.Module]) -> Any:
-    """A subclass, since hooks could not close the session after a KeyboardInterrupt."""
+    """A subclass, since hooks could not leave the mode after a KeyboardInterrupt."""
     plain_forward: Callable[..., Any] = cls.forward
 
     @functools.wraps(plain_forward)

@@ -15,7 +15,7 @@ from snncore.backends.tasks import MaxPool, MaxUnpool, PooledAxis
 from snncore.backends.torch_tasks import route_gradient
 from snncore.memory import origin
 from snncore.runtime.autograd import last_derivative
-from snncore.runtime.normalization import Normalization
+from snncore.runtime.call import Normalization
 
 _MAX_TAPS = 64  # A kernel unrolls its window.
 

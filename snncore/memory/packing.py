@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.backends.script import Script
+from snncore.backends.devices import allocator, on_device
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Pack, Unpack
-from snncore.runtime.checks import check_format
-from snncore.runtime.launch import allocator, write_device_guard
+from snncore.errors import check_format
 
 _PICKLE_VERSION = 1
 
@@ -125,7 +124,7 @@ def pack_memory(
 ) -> Tensor:
     """The bits of the `count` elements in memory from where the addressable `spikes` starts."""
     packer = _packer(spikes.device, count, spikes.dtype, invalid is not None, preference)
-    return packer(spikes, invalid)[0]
+    return packer(spikes, invalid)
 
 
 def unpack_memory(
@@ -137,35 +136,40 @@ def unpack_memory(
     strides: Sequence[int],
 ) -> Tensor:
     """A new tensor of that shape and those strides, which spans `count` elements."""
-    return _unpacker(bits.device, count, dtype, preference)(addressable(bits), shape, strides)[0]
+    return _unpacker(bits.device, count, dtype, preference)(addressable(bits), shape, strides)
 
 
 # Making a task, and allocating through torch's dispatcher, each take longer than a launch.
 @functools.lru_cache(maxsize=1024)
 def _packer(
     device: torch.device, count: int, dtype: torch.dtype, checked: bool, preference: Preference
-) -> Callable[..., tuple[Tensor]]:
-    script = Script(["spikes", "invalid"])
-    write_device_guard(script, device, "spikes, invalid")
-    geometry = map(script.name, ((_byte_count(count),), (1,), torch.uint8))
-    bits = script.assign(script.call(allocator(device), *geometry))
-    if count:
-        kernel = task_kernel(Pack(device, count, *_ENCODINGS[dtype], checked), preference)
-        script.add(script.call(kernel, "spikes", bits, "invalid" if checked else bits))
-    return script.returning([bits])
+) -> Callable[..., Tensor]:
+    task, empty = Pack(device, count, *_ENCODINGS[dtype], checked), allocator(device)
+    kernel, shape = task_kernel(task, preference) if count else None, (_byte_count(count),)
+
+    def pack_words(spikes: Tensor, invalid: Tensor | None) -> Tensor:
+        bits = empty(shape, (1,), torch.uint8)
+        if kernel:
+            kernel(spikes, bits, bits if invalid is None else invalid)
+        return bits
+
+    return on_device(device, pack_words)
 
 
 @functools.lru_cache(maxsize=1024)
 def _unpacker(
     device: torch.device, count: int, dtype: torch.dtype, preference: Preference
-) -> Callable[..., tuple[Tensor]]:
-    script = Script(["bits", "shape", "strides"])
-    write_device_guard(script, device, "bits, shape, strides")
-    spikes = script.assign(script.call(allocator(device), "shape, strides", script.name(dtype)))
-    if count:
-        kernel = task_kernel(Unpack(device, count, *_ENCODINGS[dtype][:2]), preference)
-        script.add(script.call(kernel, "bits", spikes))
-    return script.returning([spikes])
+) -> Callable[..., Tensor]:
+    task, empty = Unpack(device, count, *_ENCODINGS[dtype][:2]), allocator(device)
+    kernel = task_kernel(task, preference) if count else None
+
+    def unpack_words(bits: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+        spikes = empty(shape, strides, dtype)
+        if kernel:
+            kernel(bits, spikes)
+        return spikes
+
+    return on_device(device, unpack_words)
 
 
 def _byte_count(count: int) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from snncore import steps
 from snncore.frontend import binding
 from snncore.frontend.precision import Precision
+from snncore.frontend.signature import as_mapping
 from snncore.nn.neuron import Neuron
 from snncore.program.trace import Step
 from snncore.runtime.spike import Surrogate
@@ -52,7 +53,7 @@ class _BuiltIn(Neuron):
         if "surrogate" in params and params["surrogate"] is None:
             params["surrogate"] = Sigmoid()
         initial = {state: start for state, start in _STARTS.items() if start in names}
-        options["initial"] = {**initial, **binding.as_mapping("initial", options.get("initial"))}
+        options["initial"] = {**initial, **as_mapping("initial", options.get("initial"))}
         super().__init__(type(self)._own_step, params, **options)
 
     def _check_param(self, name: str, value: Any) -> None:

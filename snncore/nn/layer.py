@@ -1,15 +1,20 @@
-"""How a neuron and the fusing model that it runs in meet, with no import of each other."""
+"""What our neurons share with other libraries' neurons, and how a fusing model sees their calls."""
 
 import abc
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn, overrides
 
 from snncore import _torch
-from snncore.backends.selection import Choice, Preference
+from snncore.backends.contract import Request
+from snncore.backends.selection import Choice, Preference, explain_request
 from snncore.frontend.precision import Precision
-from snncore.runtime.normalization import Normalization
+from snncore.functional import as_inputs
+from snncore.program.program import Program
+from snncore.runtime.call import Call
+from snncore.runtime.checks import check_module
 
 _T = TypeVar("_T")
 
@@ -28,18 +33,82 @@ class SpikingLayer(nn.Module):
         """Drop the state that it carries."""
         raise NotImplementedError
 
+    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
+        """Raises if it cannot reset just those samples. The function that it returns does it."""
+        raise NotImplementedError
+
     def _explain(self, x: Tensor) -> Choice:
         raise NotImplementedError
 
+    def _explain_program(self, program: Program, x: Tensor) -> Choice:
+        return explain_request(self._preference(), Request(x.device, x.dtype, program.operations))
+
 
 class LayerInterceptor(overrides.TorchFunctionMode, abc.ABC):
+    """A mode that may rewrite a layer's call before it runs."""
+
     @abc.abstractmethod
-    def call_neuron(
-        self, neuron: SpikingLayer, run: Callable[[Tensor, Normalization | None], _T], x: Tensor
-    ) -> _T:
-        """Calls `run` on `x`, or on the input of the BatchNorm that `x` stands for."""
+    def run_layer(self, layer: SpikingLayer, call: Call, run: Callable[[Call], _T]) -> _T:
+        """Calls `run`, perhaps with a BatchNorm and its input in place of the first input."""
 
 
 def current_interceptor() -> LayerInterceptor | None:
     mode = _torch.innermost_function_mode()
     return mode if isinstance(mode, LayerInterceptor) else None
+
+
+def run_layer(layer: SpikingLayer, call: Call, run: Callable[[Call], _T]) -> _T:
+    """`run(call)`, through the fusing model that the layer is in, if there is one."""
+    is_eager = call.step.program is not None
+    if is_eager and _torch.has_function_mode() and (interceptor := current_interceptor()):
+        return interceptor.run_layer(layer, call, run)
+    return run(call)
+
+
+def reset(model: nn.Module, mask: Tensor | None = None) -> None:
+    """Reset every stateful neuron in `model`, at any depth.
+
+    With a bool `mask` of the shape `[batch]`, only the samples where it is true return to rest.
+    """
+    check_module("model", model)
+    layers = [module for module in model.modules() if isinstance(module, SpikingLayer)]
+    if mask is None:
+        for layer in layers:
+            layer._forget()
+        return
+    check_mask(mask)
+    # Every layer checks the mask first, so that a refusal changes nothing.
+    for apply in [layer._prepare_masked_reset(mask) for layer in layers]:
+        apply()
+
+
+def check_mask(mask: object, state: Tensor | None = None) -> None:
+    """For a reset of some samples. `state` is one that a layer carries."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        found = mask.dtype if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
+        raise TypeError(
+            f"mask must be a bool tensor, true for each sample to reset, but got {found}. Convert "
+            "flags with torch.as_tensor(mask).bool()."
+        )
+    if mask.dim() != 1 or (state is not None and mask.shape != state.shape[:1]):
+        carried = "" if state is None else f", and the carried state has {list(state.shape)}"
+        raise ValueError(
+            f"mask must have the shape [batch], but has {list(mask.shape)}{carried}. Give one "
+            "flag for each sample of the last call, or no mask to reset them all."
+        )
+
+
+def reset_samples(state: Tensor, mask: Tensor, rest: Tensor | float) -> Tensor:
+    """A new state that is `rest` where `mask` is true. Those samples lose their history."""
+    flags = mask.to(state.device).view(-1, *[1] * (state.dim() - 1))
+    return torch.where(flags, rest.to(state) if isinstance(rest, Tensor) else rest, state)
+
+
+def explain(layer: SpikingLayer, x: Tensor | tuple[Tensor, ...]) -> Choice:
+    """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`.
+
+    Only the first input decides, so it may stand for a tuple of several.
+    """
+    if not isinstance(layer, SpikingLayer):
+        raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
+    return layer._explain(next(iter(as_inputs(x)), x))  # type: ignore[arg-type]

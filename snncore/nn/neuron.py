@@ -1,49 +1,43 @@
 """`Neuron`, the nn.Module around a step function."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from snncore import _torch
 from snncore.backends import selection
-from snncore.errors import SnnError
+from snncore.backends.formats import effective_formats
+from snncore.errors import SnnError, check_format
 from snncore.frontend import binding
-from snncore.frontend.precision import Precision, check_precision, format_names
-from snncore.functional import (
-    Result,
-    explain_call,
-    is_exporting,
-    name_results,
-    override_state,
-    record_names,
-    run,
-)
-from snncore.nn import parameters
-from snncore.nn.call_cache import Shortcuts
-from snncore.nn.layer import SpikingLayer, current_interceptor
+from snncore.frontend.precision import Precision, check_precision, formats_of
+from snncore.frontend.signature import as_mapping, check_names
+from snncore.functional import Result, as_inputs, name_results
+from snncore.nn.call_template import CallTemplate
+from snncore.nn.layer import run_layer
+from snncore.nn.state import INITIAL_PREFIX, StateOwner
+from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of
-from snncore.runtime.autograd import BoundKernel
-from snncore.runtime.checks import check_format, check_input, check_module
-from snncore.runtime.normalization import Normalization
-from snncore.runtime.spike import Surrogate
-from snncore.runtime.values import Value, as_operand, check_value
+from snncore.runtime.call import Call, Options, TracedStep
+from snncore.runtime.checks import check_input, check_later_inputs
+from snncore.runtime.dispatch import run_program
+from snncore.runtime.op_call import is_exporting
+from snncore.runtime.values import Value
 
-_PICKLE_VERSION = 2  # It adds "precision". A neuron that has none is still written as version 1.
-_INITIAL_PREFIX = "initial_"
-_has_mode = _torch.has_function_mode
+# Version 2 adds "precision", and 3 "inputs". A neuron is written in the lowest that can hold it.
+_PICKLE_VERSION = 3
 _OPTIONS = ("stateful", "batch_first", "backend")
+_NOT_PICKLED = ("_carried", "_pending_reset", "_templates", "_param_names", "_deleted")
 
 
-class Neuron(SpikingLayer):
+class Neuron(StateOwner):
     """A layer of neurons that follow `step`, over the first axis of the input (see `scan`).
 
     Args:
-        step: `step(x, *states, **params)`, returning the output and then the new states.
+        step: `step(*inputs, *states, **params)`, returning the output and then the new states.
         params: An `nn.Parameter` is learned, a plain tensor is a buffer, and a number is a
             constant that can be changed at no cost. Read and assign them through `self.params`.
         initial: Maps states to numbers, tensors or parameter names. Other states start at 0.
@@ -51,9 +45,14 @@ class Neuron(SpikingLayer):
         batch_first: Inputs, spikes and traces are `[batch, T, ...]`.
         backend: A backend's name, or several in order of preference, separated by commas.
         precision: Number formats for a low-precision experiment.
+        inputs: How many of the step's positional arguments are inputs. The rest are states.
     """
 
     _own_step: ClassVar[Step | None] = None  # A built-in's step, which stays out of pickles.
+    _step: Step
+    _input_count: int
+    _precision: Precision | None  # `precision`, unless the step has a parameter so named.
+    _templates: dict[Hashable, CallTemplate]
 
     def __init__(
         self,
@@ -65,6 +64,7 @@ class Neuron(SpikingLayer):
         batch_first: bool = False,
         backend: str | None = None,
         precision: Precision | None = None,
+        inputs: int = 1,
     ) -> None:
         super().__init__()
         self.stateful = stateful
@@ -72,233 +72,160 @@ class Neuron(SpikingLayer):
         self.backend = backend
         check_precision(precision)
         self._precision = precision
-        self._adopt(step, {}, dict.fromkeys(binding.state_names(step), 0.0))
+        if not isinstance(inputs, int) or isinstance(inputs, bool):
+            raise TypeError(
+                f"inputs must be the number of the step's inputs, such as 2, but got {inputs!r:.80}"
+            )
+        self._adopt(step, inputs, {}, dict.fromkeys(binding.state_names(step, inputs), 0.0))
         for name, value in binding.complete_params(step, params).items():
-            parameters.assign(self, name, value)
-        initial = binding.as_mapping("initial", initial)
-        binding.check_names("initial", initial, "states", tuple(self._initial))
+            self._assign_param(name, value)
+        initial = as_mapping("initial", initial)
+        check_names("initial", initial, "states", tuple(self._initial))
         for name, start in initial.items():
             self._set_initial(name, start)
         self._initial_state()
         # Trace now, so that a step that cannot be traced fails where the layer is made.
-        binding.program_for(step, binding.split(self.params, []), ())
+        binding.bind(step, inputs, self.params, ())
 
-    def _adopt(self, step: Step, constants: dict[str, Any], initial: dict[str, Any]) -> None:
-        vars(self).update(_step=step, _constants=constants, _initial=initial, _carried={})
-        vars(self).update(_param_names=binding.param_names(step))
+    def _adopt(
+        self, step: Step, inputs: int, constants: dict[str, Any], initial: dict[str, Any]
+    ) -> None:
+        vars(self).update(_step=step, _input_count=inputs, _constants=constants, _initial=initial)
+        vars(self).update(_param_names=binding.param_names(step), _carried={}, _templates={})
 
-    _step: Step
-    _shortcuts: Shortcuts | None = None
-    _precision: Precision | None  # `precision`, unless the step has a parameter so named.
-    _constants: dict[str, Any]
-    _initial: dict[str, float | str | None]  # None: it is a tensor, stored under _INITIAL_PREFIX.
-    _carried: dict[str, Tensor]
-    _param_names: tuple[str, ...]
+    def forward(self, x: Tensor, *inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Return the spikes, with the shape, dtype and layout of `x`.
 
-    def _set_initial(self, name: str, start: Value | str) -> None:
-        if isinstance(start, str):
-            binding.check_names(f"initial[{name!r}]", {start: 0}, "parameters", self._param_names)
-            self._initial[name] = start
-            return
-        check_value(f"initial[{name!r}]", start)
-        self._initial[name] = None if isinstance(start, Tensor) else float(start)
-        if isinstance(start, nn.Parameter):
-            self.register_parameter(_INITIAL_PREFIX + name, start)
-        elif isinstance(start, Tensor):
-            self.register_buffer(_INITIAL_PREFIX + name, start)
+        `inputs` are the step's later inputs, which broadcast to `x`. `lengths` has the number of
+        steps of each sample. After those its output is 0, and its state stays.
+        """
+        call = self._make_call((x, *inputs), lengths, {}, (), self.stateful)
+        return self._finish_call(run_layer(self, call, run_program)).output
 
-    def _check_param(self, name: str, value: Any) -> None:
-        """A subclass's own limits on a value that is being assigned."""
-
-    @property
-    def params(self) -> parameters.Parameters:
-        """The step's parameters, to read and assign by name."""
-        return parameters.Parameters(self)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Return the spikes, with the shape, dtype and layout of `x`."""
-        if not is_compiling() and _has_mode() and (host := current_interceptor()):
-            return host.call_neuron(self, self._forward, x)
-        return self._forward(x, None)
-
-    def _forward(self, x: Tensor, norm: Normalization | None) -> Tensor:
-        stateful = self.stateful
-        if not is_compiling() and (shortcuts := self._shortcuts):
-            state = self._with_carried(None) if stateful else None
-            if results := shortcuts.run(self, x, state, () if stateful else None, norm):
-                if stateful:
-                    vars(self)["_carried"] = dict(zip(self._initial, results[1:], strict=True))
-                return results[0]
-        return self._run(x, None, (), norm, final_state=stateful).spikes
+    def forward_step(self, *inputs: Tensor) -> Tensor:
+        """Take one time step of a stateful layer, on inputs that have no time axis."""
+        if not self.stateful:
+            raise SnnError(
+                "forward_step goes on from the state of the last step, but this neuron carries "
+                "none. Build it with stateful=True, and call snncore.reset(model) between "
+                "sequences."
+            )
+        check_later_inputs(binding.input_names(self._step, self._input_count), inputs)
+        time_axis = int(self.batch_first)
+        if inputs[0].dim() < time_axis:
+            raise ValueError("with batch_first, one step of x must be [batch, ...], but got []")
+        spikes: Tensor = self(*[x.unsqueeze(time_axis) for x in inputs])
+        return spikes.squeeze(time_axis)
 
     def scan(
-        self, x: Tensor, state: Mapping[str, Value] | None = None, record: Iterable[str] = ()
+        self,
+        x: Tensor | tuple[Tensor, ...],
+        state: Mapping[str, Value] | None = None,
+        record: Iterable[str] = (),
+        *,
+        lengths: Tensor | None = None,
     ) -> Result:
         """Return the spikes, the final state, and the traces that `record` names.
 
-        What `state` leaves out comes from the carried state if there is one, else from `initial`.
+        `x` is the input, or a tuple of several. What `state` leaves out comes from the carried
+        state if there is one, else from `initial`. `lengths` is as in `forward`.
         """
-        state, record = binding.as_mapping("state", state), record_names(record)
-        if not is_compiling() and _has_mode() and (host := current_interceptor()):
-            return host.call_neuron(self, functools.partial(self._scan, state, record), x)
-        return self._scan(state, record, x, None)
+        given = {} if state is None else binding.given_states(self._initial, state)
+        call = self._make_call(as_inputs(x), lengths, given, binding.record_names(record), True)
+        return name_results(call.step, self._finish_call(run_layer(self, call, run_program)))
 
-    def _scan(
+    def _make_call(
         self,
-        state: Mapping[str, Value],
+        inputs: Sequence[Tensor],
+        lengths: Tensor | None,
+        given: Mapping[str, Value],
         record: tuple[str, ...],
-        x: Tensor,
-        norm: Normalization | None,
-    ) -> Result:
-        if not is_compiling() and (shortcuts := self._shortcuts):
-            given = self._with_carried(state) if self.stateful else state
-            if results := shortcuts.run(self, x, given, record, norm):
-                return self._carry(name_results(results, record, self._initial))
-        return self._run(x, state, record, norm, final_state=True)
+        final_state: bool,
+    ) -> Call:
+        """It looks at none of the tensors. `run_program` checks them."""
+        carried = self._carried_places(given) if self.stateful else ()
+        key = (record, final_state, carried)
+        template = None if is_compiling() else self._templates.get(key)
+        if template and (found := template.read(self)):
+            step, options, (states, values) = template.step, template.options, found
+        else:
+            step, options, states, values = self._bind_call(*key)
+        if given or carried:
+            starts = {**self._carried_after_reset(states), **given} if carried else given
+            states = [*map(starts.get, self._initial, states)]
+        return Call(step, Operands(inputs, lengths, states, values), options)
 
-    def reset(self) -> None:
-        """Forget the carried state, so that the next call starts from `initial`."""
-        self._carried = {}
+    def _finish_call(self, results: Results[Tensor]) -> Results[Tensor]:
+        if self.stateful:
+            self._carry(dict(zip(self._initial, results.states, strict=True)))
+        return results
 
-    def detach(self) -> None:
-        """Keep the carried state, but let no gradient flow back into earlier calls."""
-        self._carried = {name: value.detach() for name, value in self._carried.items()}
+    def _carried_places(self, given: Mapping[str, Value]) -> tuple[int, ...]:
+        """The states that this call takes from the last one."""
+        if is_compiling() and is_exporting():
+            raise _cannot_follow("torch.export")
+        if not is_compiling() and _torch.in_backward():
+            raise _cannot_follow("torch.utils.checkpoint")
+        return tuple([place for place, name in enumerate(self._carried) if name not in given])
 
-    def _forget(self) -> None:
-        self.reset()
+    def _bind_call(
+        self, record: tuple[str, ...], final_state: bool, carried: tuple[int, ...]
+    ) -> tuple[TracedStep, Options, Sequence[Value], Sequence[Value]]:
+        """Works out what a `CallTemplate` holds, and keeps one for the next call."""
+        params = {name: self._read_value(name) for name in self._param_names}
+        step, values = binding.bind(self._step, self._input_count, params, record)
+        formats = formats_of(self._precision)
+        options = Options(final_state, self.backend, self.batch_first, formats, carried)
+        states = self._initial_state()
+        # Without an assignment, only a tensor can change. Any other value must be a constant.
+        if not is_compiling() and all(
+            isinstance(value, Tensor) or name in self._constants for name, value in params.items()
+        ):
+            self._templates[record, final_state, carried] = CallTemplate(
+                self._step,
+                step,
+                options,
+                params.values(),
+                [
+                    self._initial_source(n) if isinstance(v, Tensor) else v
+                    for n, v in states.items()
+                ],
+                [
+                    name if isinstance(params.get(name), Tensor) else value
+                    for name, value in zip(step.names.params, values, strict=True)
+                ],
+            )
+        return step, options, list(states.values()), values
+
+    def _drop_templates(self) -> None:
+        self._templates = {}
 
     def _preference(self) -> selection.Preference:
         return selection.Preference.current(self.backend)
 
     def _explain(self, x: Tensor) -> selection.Choice:
         check_input(x, time_axis=int(self.batch_first))
-        return explain_call(program_of(self, x.dtype), x, self.backend)
-
-    def _run(
-        self,
-        x: Tensor,
-        state: Mapping[str, Value] | None,
-        record: tuple[str, ...],
-        norm: Normalization | None,
-        final_state: bool,
-    ) -> Result:
-        check_input(x, time_axis=int(self.batch_first))
-        inputs = x.transpose(0, 1) if self.batch_first else x
-        if self.stateful:
-            self._check_carried(state or {}, inputs)
-            state = self._with_carried(state)
-
-        def add_shortcut(route: BoundKernel) -> None:
-            # A state that was given may broadcast. Its route must not serve a stale carried one.
-            shapes = (getattr(value, "shape", None) for value in (state or {}).values())
-            if self.stateful and any(shape != inputs.shape[1:] for shape in shapes):
-                return
-            shortcuts = self._shortcuts = self._shortcuts or Shortcuts(self.batch_first)
-            shortcuts.add(self, x, state, record if final_state else None, norm, route)
-
-        result = run(
-            self._step,
-            inputs,
-            {name: parameters.read(self, name) for name in self._param_names},
-            override_state(self._initial_state(), state),
-            record,
-            self.backend,
-            self._precision,
-            final_state=final_state,
-            on_route=add_shortcut,
-            norm=norm,
-        )
-        if self.batch_first:
-            traces = {name: trace.transpose(0, 1) for name, trace in result.traces.items()}
-            result = Result(result.spikes.transpose(0, 1), result.state, traces)
-        return self._carry(result)
-
-    def _carry(self, result: Result) -> Result:
-        if self.stateful:
-            self._carried = dict(result.state)
-        return result
-
-    def _with_carried(self, given: Mapping[str, Value] | None) -> Mapping[str, Value]:
-        if not is_compiling() and _torch.in_backward():
-            raise _cannot_follow("torch.utils.checkpoint")
-        return {**self._carried, **given} if given else self._carried
-
-    def _check_carried(self, given: Mapping[str, Value], x: Tensor) -> None:
-        if is_exporting():
-            raise _cannot_follow("torch.export")
-        for name, value in self._carried.items():
-            if name not in given and (value.shape != x.shape[1:] or value.device != x.device):
-                raise ValueError(
-                    f"this stateful neuron carries a state of shape {list(value.shape)} on "
-                    f"{value.device} from its last call, but one time step of x is "
-                    f"{list(x.shape[1:])} on {x.device}. Call snncore.reset(model) between "
-                    "sequences."
-                )
-
-    def _start_names(self) -> dict[str, str | None]:
-        """The name of the tensor that each state starts from, or None for a number."""
-        names: dict[str, str | None] = dict.fromkeys(self._initial)
-        for name, start in self._initial.items():
-            if start is None:
-                names[name] = _INITIAL_PREFIX + name
-            elif isinstance(start, str) and torch.is_tensor(parameters.read(self, start)):
-                names[name] = start
-        return names
-
-    def _initial_state(self) -> dict[str, Value]:
-        state = {}
-        start: Any
-        for name, start in self._initial.items():
-            if start is None:
-                start = getattr(self, _INITIAL_PREFIX + name)
-            elif isinstance(start, str):
-                start = parameters.read(self, start)
-            if not isinstance(start, float):  # A parameter that is None (a soft reset) gives 0.
-                start = 0.0 if start is None else as_operand(f"initial[{name!r}]", start)
-            state[name] = start
-        return state
+        return self._explain_program(program_of(self, x.dtype), x)
 
     def __getattr__(self, name: str) -> Any:
-        constants = vars(self).get("_constants", ())
-        if name == "precision" and name not in vars(self).get("_param_names", ()):
+        if name == "precision" and name not in self._param_names:
             return self._precision
-        return constants[name] if name in constants else super().__getattr__(name)
+        return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "precision" and name not in vars(self).get("_param_names", ()):
+        if name == "precision" and name not in self._param_names:
             # A user's subclass may have a meaning of its own for the name.
-            if type(self).__module__ == "snncore":
+            if type(self).__module__.startswith("snncore."):
                 check_precision(value)
             if isinstance(value, Precision | None) and name not in vars(self):
                 name = "_precision"
-        if name in _OPTIONS or name.startswith((_INITIAL_PREFIX, "_precision")):
-            self._shortcuts = None
         if name == "backend" and value is not None:
             selection.check_preference(value, "backend")
         if name in ("stateful", "batch_first") and value not in (True, False):
             raise TypeError(f"{name} must be True or False, but got {value!r:.80}")
-        if name not in vars(self).get("_param_names", ()):
-            super().__setattr__(name, value)
-        elif (name in vars(self) or hasattr(type(self), name)) and not isinstance(value, Tensor):
-            object.__setattr__(self, name, value)  # Such as `training`, beside a namesake.
-        elif isinstance(value, Tensor) and parameters.is_assigned_by_torch(self, name):
-            parameters.swap(self, name, value)
-        else:
-            parameters.assign(self, name, value)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def follow(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            moved = fn(value)
-            return moved if moved.dtype == value.dtype else value.to(moved.device)
-
-        # A surrogate is no module, so its tensors would stay behind on the old device.
-        for value in self._constants.values():
-            if isinstance(value, Surrogate):
-                Surrogate.__setstate__(value, value._map_values(follow)._attributes())
-        super()._apply(fn, recurse)
-        return self
+        super().__setattr__(name, value)
+        if name in _OPTIONS or name.startswith((INITIAL_PREFIX, "_precision")):
+            self._drop_templates()
 
     def extra_repr(self) -> str:
         shown = [] if self._own_step else [name_of(self._step)]
@@ -307,19 +234,21 @@ class Neuron(SpikingLayer):
             text = f"{type(value).__name__}{list(value.shape)}" if is_tensor else repr(value)
             shown.append(f"{name}={text}")
         options = {name: vars(self)[name] for name in _OPTIONS} | {"precision": self._precision}
+        options["inputs"] = self._input_count > 1 and self._input_count
         return ", ".join(shown + [f"{name}={value!r}" for name, value in options.items() if value])
 
     def __getstate__(self) -> dict[str, Any]:
         module = super().__getstate__()
-        for running in ("_carried", "_param_names", "_shortcuts", "_precision"):
-            module.pop(running, None)
-        step, constants, initial = map(module.pop, ("_step", "_constants", "_initial"))
+        for name in (*_NOT_PICKLED, "_precision"):
+            module.pop(name, None)
+        step, inputs = module.pop("_step"), module.pop("_input_count")
         return {
-            "version": _PICKLE_VERSION if self._precision else 1,
+            "version": 3 if inputs > 1 else 2 if self._precision else 1,
+            "inputs": inputs,
             "precision": self._precision,
             "step": None if self._own_step else step,
-            "constants": constants,
-            "initial": initial,
+            "constants": module.pop("_constants"),
+            "initial": module.pop("_initial"),
             "module": module,
         }
 
@@ -327,7 +256,7 @@ class Neuron(SpikingLayer):
         check_format("this neuron was saved", state["version"], _PICKLE_VERSION)
         super().__setstate__(state["module"])
         step: Any = self._own_step or state["step"]
-        self._adopt(step, state["constants"], state["initial"])
+        self._adopt(step, state.get("inputs", 1), state["constants"], state["initial"])
         self._precision = state.get("precision")
 
 
@@ -338,21 +267,7 @@ def _cannot_follow(tool: str) -> SnnError:
     )
 
 
-def reset(model: nn.Module) -> None:
-    """Reset every stateful neuron in `model`, at any depth."""
-    check_module("model", model)
-    for module in model.modules():
-        if isinstance(module, SpikingLayer):
-            module._forget()
-
-
 def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:
-    formats = format_names(layer._precision, input_dtype)
-    return binding.program_for(layer._step, binding.split(layer.params, []), (), formats)
-
-
-def explain(layer: SpikingLayer, x: Tensor) -> selection.Choice:
-    """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`."""
-    if not isinstance(layer, SpikingLayer):
-        raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
-    return layer._explain(x)
+    step, _ = binding.bind(layer._step, layer._input_count, layer.params, ())
+    formats = effective_formats(formats_of(layer._precision), input_dtype)
+    return Program.load(step.text).with_formats(formats)

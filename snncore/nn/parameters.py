@@ -1,100 +1,157 @@
-"""`layer.params`: one mapping over a neuron's nn.Parameters, buffers and plain values."""
+"""Keeps a step's parameters on a module: as nn.Parameters, as buffers, or as plain values."""
 
-import sys
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from snncore.frontend import binding
+from snncore import _torch
+from snncore.frontend.signature import check_names
+from snncore.frontend.structure import split
+from snncore.nn.layer import SpikingLayer
+from snncore.runtime.call_cache import PLAIN_TYPES
+from snncore.runtime.spike import Surrogate
 from snncore.runtime.values import check_value, is_number, without_numpy
-
-if TYPE_CHECKING:
-    from snncore.nn.neuron import Neuron
 
 
 class Parameters(Mapping[str, Any]):
     """Reads and assigns by name. It holds nothing itself, so copies of a module stay apart."""
 
-    def __init__(self, neuron: "Neuron") -> None:
-        self._neuron = neuron
+    def __init__(self, owner: "ParameterOwner") -> None:
+        self._owner = owner
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._neuron._param_names:
+        if name not in self._owner._param_names:
             raise KeyError(f"{name!r}: the parameters are {list(self)}")
-        return read(self._neuron, name)
+        return self._owner._read_value(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        binding.check_names("params", {name: value}, "parameters", self._neuron._param_names)
-        assign(self._neuron, name, value)
+        check_names("params", [name], "parameters", self._owner._param_names)
+        self._owner._assign_param(name, value)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._neuron._param_names)
+        return iter(self._owner._param_names)
 
     def __len__(self) -> int:
-        return len(self._neuron._param_names)
+        return len(self._owner._param_names)
 
     def __repr__(self) -> str:
         return repr(dict(self))
 
 
-def read(neuron: "Neuron", name: str) -> Any:
-    if name in neuron._constants:
-        return neuron._constants[name]
-    if name in neuron._parameters:
-        return neuron._parameters[name]
-    if name in neuron._buffers:
-        return neuron._buffers[name]
-    return getattr(neuron, name)  # torch.nn.utils.parametrize has made it a property.
+class ParameterOwner(SpikingLayer):
+    """Each name in `_param_names` can be read and assigned as an attribute."""
 
+    _param_names: tuple[str, ...] = ()
+    _constants: dict[str, Any]  # The parameters that are not tensors.
+    _deleted: frozenset[str] = frozenset()  # Those that `del` removed, until they are assigned.
+    _is_loading = False
 
-def assign(neuron: "Neuron", name: str, value: Any) -> None:
-    neuron._check_param(name, value)  # First, so that a refused value changes nothing.
-    binding.split({name: value}, [])
-    if isinstance(value, Tensor) or is_number(value):
-        check_value(name, value)
-    neuron._shortcuts = None
-    _store(neuron, name, without_numpy(value))
+    @property
+    def params(self) -> Parameters:
+        """The step's parameters, to read and assign by name."""
+        return Parameters(self)
 
+    def _check_param(self, name: str, value: Any) -> None:
+        """A subclass's own limits on a value that is being assigned."""
 
-def is_assigned_by_torch(neuron: "Neuron", name: str) -> bool:
-    """Whether the running `__setattr__` was called by FSDP, DataParallel or `load_state_dict`."""
-    if torch.compiler.is_compiling():
-        return torch.is_tensor(vars(neuron).get(name))  # Only they leave one there.
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "__setattr__" and frame.f_back:
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).startswith("torch.")
+    def _drop_templates(self) -> None:
+        """Called after any assignment that may change a call."""
 
+    def _read_value(self, name: str) -> Any:
+        for store in (self._constants, _torch.own_parameters(self), _torch.own_buffers(self)):
+            if name in store:
+                return store[name]
+        return getattr(self, name)  # A tool of torch's has made it a property or an attribute.
 
-def swap(neuron: "Neuron", name: str, tensor: Tensor) -> None:
-    """Puts another form of the same value in its place, as those do, some on every call.
+    def _assign_param(self, name: str, value: Any) -> None:
+        self._check_param(name, value)  # First, so that a refused value changes nothing.
+        split({name: value}, [])
+        if isinstance(value, Tensor) or is_number(value):
+            check_value(name, value)
+        self._store_param(name, without_numpy(value))
+        self._drop_templates()
 
-    A check would wait for the GPU, or see only a shard, and training may have passed a limit.
-    """
-    if name in neuron._constants:
-        neuron._shortcuts = None
-    is_free = not hasattr(type(neuron), name) and torch.is_tensor(vars(neuron).get(name, tensor))
-    if is_free and not isinstance(tensor, nn.Parameter) and name not in neuron._buffers:
-        _store(neuron, name, tensor, vars(neuron))  # A view of a parameter is no buffer.
-    else:
-        _store(neuron, name, tensor)
+    def _store_param(self, name: str, value: Any, *, as_attribute: bool = False) -> None:
+        if parametrize.is_parametrized(self, name):
+            object.__setattr__(self, name, value)
+            return
+        learned, buffers = _torch.own_parameters(self), _torch.own_buffers(self)
+        home = vars(self) if as_attribute else self._constants
+        if isinstance(value, Tensor) and not as_attribute:
+            home = learned if isinstance(value, nn.Parameter) else buffers
+        # Written directly, as register_parameter refuses a name like "training" or "type".
+        for other in (self._constants, learned, buffers):
+            if other is not home:
+                other.pop(name, None)
+        if isinstance(vars(self).get(name), Tensor):
+            del vars(self)[name]
+        home[name] = value
+        if name in self._deleted:
+            self._deleted -= {name}
 
+    def _is_swap(self, name: str, tensor: Tensor) -> bool:
+        """Whether the tensor is another form of the current value, put there by a tool of torch's.
 
-def _store(neuron: "Neuron", name: str, value: Any, home: dict[str, Any] | None = None) -> None:
-    if parametrize.is_parametrized(neuron, name):
-        object.__setattr__(neuron, name, value)
-        return
-    if home is None:
-        home = neuron._constants
-        if isinstance(value, Tensor):
-            home = neuron._parameters if isinstance(value, nn.Parameter) else neuron._buffers
-    # Written directly, as register_parameter refuses a name like "training" or "type".
-    for other in (neuron._constants, neuron._parameters, neuron._buffers):
-        if other is not home:
-            other.pop(name, None)
-    if torch.is_tensor(vars(neuron).get(name)):
-        del vars(neuron)[name]
-    home[name] = value
+        Some do that on every call. A check of its values would wait for the GPU, or see only a
+        shard, or refuse a value that training has moved past its limit.
+        """
+        if name in self._constants or parametrize.is_parametrized(self, name):
+            return False
+        if self._is_loading or _torch.is_replica(self):
+            return True
+        current = _torch.own_parameters(self).get(name, _torch.own_buffers(self).get(name))
+        if current is not None and not isinstance(vars(self).get(name), Tensor):
+            return not PLAIN_TYPES.issuperset((type(current), type(tensor)))  # As in fully_shard.
+        # Pruning and FSDP take the parameter out first. FSDP does that with `del`, as a user may,
+        # and then assigns a parameter or a view of one.
+        return name not in self._deleted or any(
+            isinstance(candidate, nn.Parameter) for candidate in (tensor, _torch.view_base(tensor))
+        )
+
+    def _swap_param(self, name: str, tensor: Tensor) -> None:
+        """As on any module, a tensor that stands in for a parameter is no buffer."""
+        is_free = not hasattr(type(self), name) and isinstance(vars(self).get(name, tensor), Tensor)
+        is_registered = isinstance(tensor, nn.Parameter) or name in _torch.own_buffers(self)
+        self._store_param(name, tensor, as_attribute=is_free and not is_registered)
+
+    def __getattr__(self, name: str) -> Any:
+        constants = vars(self).get("_constants", ())
+        return constants[name] if name in constants else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._param_names:
+            super().__setattr__(name, value)
+        elif isinstance(value, Tensor) and self._is_swap(name, value):
+            self._swap_param(name, value)
+        elif (name in vars(self) or hasattr(type(self), name)) and not isinstance(value, Tensor):
+            object.__setattr__(self, name, value)  # Such as `training`, beside a namesake.
+        else:
+            self._assign_param(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name in self._param_names:
+            self._deleted |= {name}
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._is_loading = True
+        try:
+            super()._load_from_state_dict(*arguments)
+        finally:
+            del self._is_loading
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def follow(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            moved = fn(value)
+            return moved if moved.dtype == value.dtype else value.to(moved.device)
+
+        # A surrogate is no module, so its tensors would stay behind on the old device.
+        for value in self._constants.values():
+            if isinstance(value, Surrogate):
+                Surrogate.__setstate__(value, value._map_values(follow)._attributes())
+        super()._apply(fn, recurse)
+        return self

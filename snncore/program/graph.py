@@ -1,9 +1,13 @@
 """The expression graph of one time step."""
 
 import ctypes
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from snncore.program import variables
+from snncore.program.fields import Operands
 
 # Each operation's type, as "arguments>result": "r" is a real number and "b" a boolean.
 KERNEL_OPS = {
@@ -26,6 +30,8 @@ OPS = KERNEL_OPS | GRADIENT_OPS
 FLOAT_FORMATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 FORMATS = (*FLOAT_FORMATS, "uint8", "bool")
 ROUNDING_OPS = tuple(f"to_{name}" for name in FORMATS)
+# No node has this operation. A backend lists it if it can run a step with several inputs.
+INPUTS = "inputs"
 
 
 class Formats(NamedTuple):
@@ -108,13 +114,9 @@ class Graph:
         return found
 
 
-def numbered(prefix: str, count: int) -> tuple[str, ...]:
-    return tuple(f"{prefix}{index}" for index in range(count))
-
-
 @dataclass(frozen=True)
 class StepGraph:
-    """One time step. Its inputs are `x`, the states `s0, s1, ...` and parameters `p0, p1, ...`."""
+    """One time step. `variables.py` explains the names of the graph's inputs."""
 
     graph: Graph
     param_count: int
@@ -122,34 +124,48 @@ class StepGraph:
     next_states: tuple[int, ...]
     traces: tuple[int, ...]
     formats: Formats = Formats()  # noqa: RUF009 - It is a tuple.
-    added_gradient: int | None = None  # Added to that of `x`. No text holds it.
+    input_count: int = 1
+    # The text holds neither of these. They belong to programs that are derived for one call.
+    has_lengths: bool = False
+    added_gradient: int | None = None  # Added to that of the first input.
 
     @property
     def roots(self) -> tuple[int, ...]:
         return (self.output, *self.traces, *self.next_states)
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        return variables.input_names(self.input_count)
+
+    @property
     def states(self) -> tuple[str, ...]:
-        return numbered("s", len(self.next_states))
+        return variables.state_names(len(self.next_states))
 
     @property
     def params(self) -> tuple[str, ...]:
-        return numbered("p", self.param_count)
+        return variables.param_names(self.param_count)
 
     @property
     def initial_states(self) -> tuple[str, ...]:
-        return numbered("i", len(self.next_states))
+        return variables.numbered("i", len(self.next_states))
 
     @property
     def final_states(self) -> tuple[str, ...]:
-        return numbered("f", len(self.next_states))
+        return variables.numbered("f", len(self.next_states))
+
+    @functools.cached_property
+    def operands(self) -> Operands[str, str]:
+        """The variables that a call gives values to."""
+        lengths = variables.LENGTH if self.has_lengths else None
+        return Operands(self.inputs, lengths, self.initial_states, self.params)
 
     @property
-    def operands(self) -> tuple[str, ...]:
-        """What a call takes beside `x`."""
-        return self.initial_states + self.params
+    def trace_names(self) -> tuple[str, ...]:
+        return variables.numbered("r", len(self.traces))
 
     @property
-    def series(self) -> tuple[str, ...]:
-        """What a call returns for every time step: the output, then the traces."""
-        return ("y", *numbered("r", len(self.traces)))
+    def series(self) -> dict[str, int]:
+        """The node of each variable that a call returns for every time step."""
+        return {variables.OUTPUT: self.output} | dict(
+            zip(self.trace_names, self.traces, strict=True)
+        )

@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from snncore.program.graph import Graph, StepGraph, numbered
+from snncore.program.graph import Graph, StepGraph
 from snncore.program.symbol import Symbol
+from snncore.program.variables import FIRST_INPUT, param_names
 
 
 def normalize(x: Any, mean: Any, invstd: Any, weight: Any, bias: Any) -> Any:
@@ -21,20 +22,20 @@ def through_statistics(
 
 
 def after_batch_norm(step: StepGraph, rounding: str | None, *, corrected: bool) -> StepGraph:
-    """The step, on an input that is normalised and then rounded to the format `rounding`.
+    """The step, on a first input that is normalised and then rounded to the format `rounding`.
 
     It gains the parameters of `normalize`. If `corrected`, it gains the rest of those of
     `through_statistics` too, and adds that to the input's gradient.
     """
     graph = Graph()
     count = step.param_count + (7 if corrected else 4)
-    names = ("x", *numbered("p", count)[step.param_count :])
+    names = (FIRST_INPUT, *param_names(count)[step.param_count :])
     x, mean, invstd, weight, bias, *sums = (Symbol(graph, graph.input(name)) for name in names)
     normalized = graph.round_to(rounding, normalize(x, mean, invstd, weight, bias).node)
     moved: list[int] = []
     for node in step.graph.nodes:
         copy = node._replace(args=tuple(moved[arg] for arg in node.args))
-        moved.append(normalized if node.label == "x" else graph.intern(copy))
+        moved.append(normalized if node.label == FIRST_INPUT else graph.intern(copy))
     return dataclasses.replace(
         step,
         graph=graph,

@@ -1,12 +1,4 @@
-"""Decides what a kernel computes once, at each step and at the end, and what it can leave out.
-
-Every variable holds one value for each neuron. The names are all generated:
-
-    x, y, r0      the input, output and traces at this step     t7   a temporary
-    i0, s0, f0    a state's initial, current and final value    a0   a sum over time
-    p0            a parameter                                   d*   the gradient of *
-    k             the input, to be kept for backward
-"""
+"""Decides what a kernel computes once, at each step and at the end, and what it can leave out."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -15,6 +7,14 @@ from typing import NamedTuple
 from snncore.program.autodiff import backpropagate
 from snncore.program.graph import KERNEL_OPS, ROUNDING_OPS, Graph, StepGraph
 from snncore.program.lower import Target, lower
+from snncore.program.variables import (
+    CLOCK,
+    FIRST_INPUT,
+    INPUT_COPY,
+    LENGTH,
+    STEP_COUNT,
+    gradient_of,
+)
 
 # Steps between checkpoints. A float32 state then costs a quarter of a byte per step, and a chunk
 # still fits in registers.
@@ -70,16 +70,45 @@ class Plan:
 _Assignments = dict[str, int]
 
 
+class _Padding:
+    """Tells a sample's own steps from those past its length, by counting them."""
+
+    def __init__(self, step: StepGraph, graph: Graph, *, backward: bool) -> None:
+        self._graph = graph
+        self._is_valid: int | None = None
+        self.setup: _Assignments = {}
+        self.tick: _Assignments = {}
+        if step.has_lengths:
+            clock, one = graph.input(CLOCK), graph.constant(1)
+            last = graph.apply("sub", graph.input(STEP_COUNT), one)
+            self._is_valid = graph.apply("lt", clock, graph.input(LENGTH))
+            self.setup[CLOCK] = last if backward else graph.constant(0)
+            self.tick[CLOCK] = graph.apply("sub" if backward else "add", clock, one)
+
+    def or_zero(self, node: int) -> int:
+        """It selects, since a product with 0 would let a NaN in the padding through."""
+        if self._is_valid is None:
+            return node
+        return self._graph.apply("where", self._is_valid, node, self._graph.constant(0))
+
+    def or_unchanged(self, name: str, node: int) -> int:
+        if self._is_valid is None:
+            return node
+        return self._graph.apply("where", self._is_valid, node, self._graph.input(name))
+
+
 def plan_forward(
     step: StepGraph, target: Target, *, final_state: bool, keeping: bool = False
 ) -> Plan:
     graph = Graph(step.graph.nodes)
-    series = dict(zip(step.series, (step.output, *step.traces), strict=True))
+    padding = _Padding(step, graph, backward=False)
+    series = {name: padding.or_zero(node) for name, node in step.series.items()}
     if keeping:
-        series["k"] = graph.input("x")
-    advance = dict(zip(step.states, step.next_states, strict=True))
+        series[INPUT_COPY] = graph.input(FIRST_INPUT)
+    next_states = zip(step.states, step.next_states, strict=True)
+    advance = {state: padding.or_unchanged(state, node) for state, node in next_states}
     finals = dict(zip(step.final_states, map(graph.input, step.states), strict=True))
-    blocks = {"step": series | advance, "finish": finals}
+    blocks = {"setup": padding.setup, "step": series | advance | padding.tick, "finish": finals}
     # All states stay, since a checkpoint must serve whichever gradients are asked for later.
     wanted = [*series, *advance, *(finals if final_state else ())]
     return _schedule(step, graph, target, blocks, wanted, backward=False)
@@ -93,31 +122,37 @@ def plan_backward(
     zero = graph.constant(0)
     hoisted = graph.computed_from(step.params)
     arriving = {
-        state: graph.input(f"d{final}")
+        state: graph.input(gradient_of(final))
         for state, final in zip(step.states, step.final_states, strict=True)
-        if f"d{final}" in incoming
+        if gradient_of(final) in incoming
     }
     gradients, carried = _derive_step(step, graph, hoisted, incoming, set(arriving))
 
-    def gradient_of(name: str, among: dict[int, int]) -> int:
+    def find(name: str, among: dict[int, int]) -> int:
         return among.get(graph.input(name), zero)
 
     # Sum the gradient of each hoisted value over time, and take it to the parameters only once.
     summed = {f"a{index}": node for index, node in enumerate(sorted(hoisted & gradients.keys()))}
     totals = backpropagate(graph, [(node, graph.input(name)) for name, node in summed.items()])
 
-    setup = {f"d{state}": arriving.get(state, zero) for state in carried}
-    setup |= dict.fromkeys(summed, zero)
-    retreat = {f"d{name}": gradient_of(name, gradients) for name in ("x", *carried)}
+    padding = _Padding(step, graph, backward=True)
+    setup = {gradient_of(state): arriving.get(state, zero) for state in carried}
+    setup |= dict.fromkeys(summed, zero) | padding.setup
+    retreat = {gradient_of(name): padding.or_zero(find(name, gradients)) for name in step.inputs}
+    for state in carried:
+        name = gradient_of(state)
+        retreat[name] = padding.or_unchanged(name, find(state, gradients))
     if step.added_gradient is not None:
-        retreat["dx"] = graph.apply("add", retreat["dx"], step.added_gradient)
+        name = gradient_of(FIRST_INPUT)
+        retreat[name] = graph.apply("add", retreat[name], step.added_gradient)
     for name, node in summed.items():
-        retreat[name] = graph.apply("add", graph.input(name), gradients[node])
-    finish = {f"d{param}": gradient_of(param, totals) for param in step.params}
+        retreat[name] = graph.apply("add", graph.input(name), padding.or_zero(gradients[node]))
+    finish = {gradient_of(param): find(param, totals) for param in step.params}
     for state, initial in zip(step.states, step.initial_states, strict=True):
-        finish[f"d{initial}"] = graph.input(f"d{state}") if state in carried else zero
+        finish[gradient_of(initial)] = graph.input(gradient_of(state)) if state in carried else zero
+    # It may run on into the padding, since no gradient of those steps is used.
     replay = dict(zip(step.states, step.next_states, strict=True))
-    blocks = {"setup": setup, "replay": replay, "step": retreat, "finish": finish}
+    blocks = {"setup": setup, "replay": replay, "step": retreat | padding.tick, "finish": finish}
     return _schedule(step, graph, target, blocks, wanted, backward=True)
 
 
@@ -126,13 +161,13 @@ def _derive_step(
 ) -> tuple[dict[int, int], list[str]]:
     """One step's gradients, and the states whose gradient can ever be other than zero."""
     seeds = [
-        (node, graph.input(f"d{name}"))
-        for name, node in zip(step.series, (step.output, *step.traces), strict=True)
-        if f"d{name}" in incoming
+        (node, graph.input(gradient_of(name)))
+        for name, node in step.series.items()
+        if gradient_of(name) in incoming
     ]
     while True:
         carried = [
-            (node, graph.input(f"d{state}"))
+            (node, graph.input(gradient_of(state)))
             for state, node in zip(step.states, step.next_states, strict=True)
             if state in reached
         ]

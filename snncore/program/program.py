@@ -10,11 +10,12 @@ from typing import Any
 from snncore import registry
 from snncore.program import text as text_form
 from snncore.program.binary import has_binary_output
-from snncore.program.graph import Formats, StepGraph
+from snncore.program.graph import INPUTS, Formats, StepGraph
 from snncore.program.lower import Target
 from snncore.program.normalized import after_batch_norm
 from snncore.program.plan import Plan, plan_backward, plan_forward
 from snncore.program.rounding import with_rounding
+from snncore.program.variables import LENGTH, gradient_of
 
 # An exported model or a throw-away lambda owns no program, and would recompile on each call.
 _recent: deque["Program"] = deque(maxlen=64)
@@ -28,8 +29,8 @@ class Program:
         self.text = text
         self.step = step or with_rounding(text_form.parse(text))
         self.is_binary = has_binary_output(self.step)
-        self._normalized: dict[Hashable, Program] = {}
-        self.passes: dict[Hashable, Any] = {}
+        self.call_cache: dict[Hashable, Any] = {}  # `runtime/call_cache.py` fills it.
+        self._derived: dict[Hashable, Program] = {}
         self._plans: dict[Hashable, Plan] = {}
 
     @staticmethod
@@ -43,14 +44,23 @@ class Program:
         return program
 
     def with_formats(self, formats: Formats) -> "Program":
-        traced = text_form.parse(self.text)
-        return Program.load(text_form.dump(dataclasses.replace(traced, formats=formats)))
+        """For a program that has none."""
+        if any(formats) and formats not in self._derived:
+            step = dataclasses.replace(self.step, formats=formats)
+            self._derived[formats] = Program.load(text_form.dump(step))
+        return self._derived.get(formats, self)
+
+    def with_lengths(self, has_lengths: bool = True) -> "Program":
+        if has_lengths and LENGTH not in self._derived:
+            step = dataclasses.replace(self.step, has_lengths=True)
+            self._derived[LENGTH] = Program(self.text, step)
+        return self._derived[LENGTH] if has_lengths else self
 
     def after_batch_norm(self, rounding: str | None, *, corrected: bool) -> "Program":
-        if (rounding, corrected) not in self._normalized:
+        if (rounding, corrected) not in self._derived:
             step = after_batch_norm(self.step, rounding, corrected=corrected)
-            self._normalized[rounding, corrected] = Program(self.text, step)
-        return self._normalized[rounding, corrected]
+            self._derived[rounding, corrected] = Program(self.text, step)
+        return self._derived[rounding, corrected]
 
     def forward_plan(self, target: Target, final_state: bool, keeping: bool) -> Plan:
         key = (target, final_state, keeping)
@@ -72,12 +82,13 @@ class Program:
     def operations(self) -> frozenset[str]:
         """All that a kernel for this step may have to compute, forward or backward."""
         step, target = self.step, Target("cpu", double=True)
-        incoming = [f"d{name}" for name in step.series + step.final_states]
-        wanted = [f"d{name}" for name in ("x", *step.operands)]
+        incoming = [*map(gradient_of, (*step.series, *step.final_states))]
+        wanted = [*map(gradient_of, step.operands.flat())]
         plans = (
             plan_forward(step, target, final_state=True),
             plan_backward(step, target, incoming=incoming, wanted=wanted),
         )
         used = {line.op for plan in plans for line in plan.statements}
         used |= {f"to_{name}" for name in step.formats if name}  # A load or a store may convert.
+        used |= {INPUTS} if step.input_count > 1 else set()
         return frozenset(used - {"const", "copy"})

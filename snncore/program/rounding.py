@@ -30,7 +30,7 @@ def with_rounding(step: StepGraph) -> StepGraph:
                 copies[position] = graph.intern(
                     node._replace(args=tuple(map(copies.__getitem__, node.args)))
                 )
-                if node.label == "x":
+                if node.label in step.inputs:
                     copies[position] = graph.round_to(formats.storage, copies[position])
         return copies[slope]
 
@@ -39,7 +39,7 @@ def with_rounding(step: StepGraph) -> StepGraph:
         if node.op == "with_slope":
             args[2] = unrounded(node.args[2], node.args[1])
         new = graph.intern(node._replace(args=tuple(args)))
-        if node.label == "x":
+        if node.label in step.inputs:
             new = graph.round_to(formats.storage, new)
         chosen = args[:1] if node.op == "with_slope" else args if node.op in _SELECTING else [new]
         if all(value in in_format or graph.is_boolean(value) for value in chosen):

@@ -21,12 +21,24 @@ _SUPPORTED = (
     "A step may use + - * / **, comparisons, & | ~, .detach(), .to(other) and torch's "
     + ", ".join(_FUNCTIONS)
 )
+_SEVERAL_INPUTS = (
+    "For several inputs, name each as an argument, as in step(exc, inh, v), and build the layer "
+    "with inputs=2"
+)
+_RECURRENT = (
+    "A step sees one neuron at a time, so it cannot multiply by a matrix. For a recurrent layer, "
+    "add the product to the input outside the step, and call forward_step of a stateful neuron "
+    "for each time step"
+)
+_PRODUCTS = "matmul __matmul__ __rmatmul__ mm bmm mv addmm linear einsum T t mT"
 _ADVICE = {
     name: advice
     for names, advice in {
-        "sum mean amax amin norm std var prod any all softmax matmul": (
+        "sum mean amax amin norm std var prod any all softmax": (
             "A step sees one neuron at a time: combine neurons in a layer before or after it"
         ),
+        _PRODUCTS: _RECURRENT,
+        "unbind chunk split": _SEVERAL_INPUTS,
         "max min": "For the larger or smaller of two values write torch.maximum or torch.minimum",
         "float double half type type_as dtype": "To make a comparison a number write .to(x)",
         "zeros_like ones_like full_like": "Write the plain number instead",
@@ -155,9 +167,14 @@ class Symbol:
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = _refuse(
         "it changes a value in place. Write `v = v + x`, not `v += x`."
     )
-    __getitem__ = __setitem__ = __len__ = __iter__ = _refuse(
+    __getitem__ = _refuse(
+        f"a step sees one neuron at a time, so it cannot index. {_SEVERAL_INPUTS}."
+    )
+    __len__ = __iter__ = _refuse(f"it unpacks a value, which is one number. {_SEVERAL_INPUTS}.")
+    __setitem__ = _refuse(
         "a step sees one neuron at a time, so it cannot index. Write torch.where(condition, a, b)."
     )
+    __matmul__ = __rmatmul__ = _refuse(f"`@` is not supported. {_RECURRENT}.")
 
     def _not_boolean(self, *others: Any) -> None:
         if any(isinstance(value, Symbol) and value.is_boolean for value in (self, *others)):
@@ -251,11 +268,12 @@ class Symbol:
         cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> "Symbol":
         kwargs = dict(kwargs or {})
-        given = (*args, *kwargs.values())
+        given, name = (*args, *kwargs.values()), func.__name__
+        if name in _PRODUCTS.split():
+            raise _unsupported(name)
         for value in given:
             if isinstance(value, torch.Tensor):
                 _any_symbol(*given).real(value)
-        name = func.__name__
         if name not in _FUNCTIONS:
             raise _unsupported(name)
         if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:

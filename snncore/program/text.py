@@ -15,20 +15,20 @@ from snncore.program.graph import (
     Graph,
     Node,
     StepGraph,
-    numbered,
 )
+from snncore.program.variables import input_names, param_names, state_names
 
 # Raise it when an operation's meaning or the layout of saved tensors changes: torch's own disk
-# caches are keyed by this text. Version 2 adds a last line of formats. A step that has none is
-# still written as version 1.
-VERSION = 2
+# caches are keyed by this text. Version 2 adds a last line of formats, and version 3 also counts
+# the inputs. A step is written in the lowest version that can hold it.
+VERSION = 3
 MAX_CHARACTERS = 1_000_000
 MAX_OPERANDS = 10_000
 
 # Not a newline: Inductor in torch 2.11 pastes an op's arguments into a one-line comment.
 _SEPARATOR = "; "
 _HEADER = re.compile(r"snncore-program ([0-9]{1,6})")
-_COUNTS = re.compile(r"states ([0-9]{1,6}) params ([0-9]{1,6})")
+_COUNTS = re.compile(r"(?:inputs ([1-9][0-9]{0,5}) )?states ([0-9]{1,6}) params ([0-9]{1,6})")
 
 
 def dump(step: StepGraph) -> str:
@@ -37,14 +37,16 @@ def dump(step: StepGraph) -> str:
     def line(head: str, nodes: Iterable[int]) -> str:
         return " ".join((head, *(names[node] for node in nodes)))
 
-    version = 2 if any(step.formats) else 1
-    lines = [f"snncore-program {version}", f"states {len(step.states)} params {step.param_count}"]
+    version = 3 if step.input_count > 1 else 2 if any(step.formats) else 1
+    counts = f"states {len(step.states)} params {step.param_count}"
+    counts = f"inputs {step.input_count} {counts}" if version >= 3 else counts
+    lines = [f"snncore-program {version}", counts]
     for node, name in names.items():
         op, args, label = step.graph.nodes[node]
         lines.append(line(f"{name} = {op} {label}".rstrip(), args))
     lines += [line("output", [step.output]), line("next", step.next_states)]
     lines.append(line("traces", step.traces))
-    if version == 2:
+    if version >= 2:
         lines.append(" ".join(["formats", *(name or "-" for name in step.formats)]))
     return _SEPARATOR.join(lines)
 
@@ -60,20 +62,25 @@ def parse(text: str) -> StepGraph:
             f"the program text has version {version}, and this snncore reads versions 1 to "
             f"{VERSION}. Upgrade snncore, or export the model again."
         )
-    formats = _read_formats(lines.pop()) if version == 2 and lines else Formats()
+    formats = _read_formats(lines.pop()) if version >= 2 and lines else Formats()
     if len(lines) < 4 or not (counts := _COUNTS.fullmatch(lines[0])):
         raise _malformed("it is cut short, or its second line does not count states and params")
-    state_count, param_count = int(counts[1]), int(counts[2])
-    if state_count + param_count > MAX_OPERANDS:
-        raise _malformed(f"it has more than {MAX_OPERANDS} states and parameters")
+    if bool(counts[1]) != (version >= 3):
+        raise _malformed("its second line must count the inputs from version 3 on, and only then")
+    input_count, state_count, param_count = (int(count or 1) for count in counts.groups())
+    if input_count - 1 + state_count + param_count > MAX_OPERANDS:
+        raise _malformed(f"it has more than {MAX_OPERANDS} states, parameters and later inputs")
 
-    reader = _Reader({"x", *numbered("s", state_count), *numbered("p", param_count)})
+    names = (*input_names(input_count), *state_names(state_count), *param_names(param_count))
+    reader = _Reader(set(names))
     for line in lines[1:-3]:
         reader.define(line)
     output, next_states, traces = map(reader.roots, ("output", "next", "traces"), lines[-3:])
     if len(output) != 1 or len(next_states) != state_count:
         raise _malformed(f"it must have one output and {state_count} next states")
-    return StepGraph(reader.graph, param_count, output[0], next_states, traces, formats)
+    return StepGraph(
+        reader.graph, param_count, output[0], next_states, traces, formats, input_count
+    )
 
 
 def _read_formats(line: str) -> Formats:

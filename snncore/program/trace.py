@@ -5,13 +5,14 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from snncore.errors import TraceError
-from snncore.program import text
-from snncore.program.graph import Graph, Node, StepGraph, numbered
+from snncore.program import text, variables
+from snncore.program.fields import Results
+from snncore.program.graph import Graph, Node, StepGraph
 from snncore.program.program import Program
 from snncore.program.symbol import Symbol, UntraceableError
 
@@ -27,29 +28,29 @@ OWN_GRADIENT = (
 )
 
 
-class StepOutputs(NamedTuple):
-    output: Any
-    states: Sequence[Any]
-    recordable: dict[str, Any]
-
-
 def name_of(step: Step) -> str:
     return getattr(step, "__name__", type(step).__name__)
 
 
-def split_outputs(returned: Any, states: Sequence[str]) -> StepOutputs:
-    """Take apart what a step returned: its output, its new states, and perhaps a dict."""
+def read_returned(
+    returned: Any, states: Sequence[str], record: Sequence[str]
+) -> tuple[Results[Any], dict[str, Any]]:
+    """What a step returned, and by name all that `record` could ask for."""
     values = list(returned) if isinstance(returned, tuple | list) else [returned]
     extras = values.pop() if values and isinstance(values[-1], Mapping) else {}
     if len(values) != 1 + len(states):
         raise UntraceableError(
             f"it returns {len(values)} value(s), but must return {1 + len(states)}: "
-            f"{', '.join(('its output', *states))}. Each positional argument after the input is a "
-            "state; parameters go after a `*`."
+            f"{', '.join(('its output', *states))}. Each positional argument after the inputs is a "
+            "state; parameters go after a `*`. For several inputs, give Neuron their number as "
+            "inputs=, or give scan a tuple."
         )
     if repeated := [name for name in extras if name in states]:
         raise UntraceableError(f"its dict repeats the state {repeated[0]!r}. Use another name.")
-    return StepOutputs(values[0], values[1:], dict(zip(states, values[1:], strict=True)) | extras)
+    output, *new_states = values
+    recordable = dict(zip(states, new_states, strict=True)) | extras
+    traces = [recordable[name] for name in record if name in recordable]
+    return Results(output, traces, new_states), recordable
 
 
 class StepRecorder(Graph):
@@ -62,6 +63,7 @@ class StepRecorder(Graph):
 @torch.enable_grad()
 def trace(
     step: Step,
+    input_count: int,
     states: Sequence[str],
     param_count: int,
     make_keywords: Callable[[list[Symbol]], dict[str, Any]],
@@ -73,12 +75,15 @@ def trace(
     def symbols(names: Sequence[str]) -> list[Symbol]:
         return [Symbol(graph, graph.input(name)) for name in names]
 
-    x, *current = symbols(("x", *numbered("s", len(states))))
-    keywords = make_keywords(symbols(numbered("p", param_count)))
+    inputs = symbols(variables.input_names(input_count))
+    current = symbols(variables.state_names(len(states)))
+    keywords = make_keywords(symbols(variables.param_names(param_count)))
     try:
-        outputs = split_outputs(step(x, *current, **keywords), states)
-        output, *next_states = map(x.real, (outputs.output, *outputs.states))
-        recordable = {name: x.real(value) for name, value in outputs.recordable.items()}
+        results, recordable = read_returned(step(*inputs, *current, **keywords), states, record)
+        as_node = inputs[0].real
+        for value in (results.output, *recordable.values()):
+            as_node(value)
+        nodes = results.refill(map(as_node, results.flat()))
     except Exception as error:
         raise explain_failure(step, error) from error
     for name in record:
@@ -87,16 +92,15 @@ def trace(
                 f"record names {name!r}, but {name_of(step)} can record only {list(recordable)}. "
                 "To record an intermediate, return it in a last, extra dict."
             )
-    traces = tuple(recordable[name] for name in record)
-    graph_text = text.dump(StepGraph(graph, param_count, output, tuple(next_states), traces))
-    return Program.load(graph_text)
+    roots = (nodes.output, tuple(nodes.states), tuple(nodes.traces))
+    return Program.load(text.dump(StepGraph(graph, param_count, *roots, input_count=input_count)))
 
 
 def explain_failure(step: Step, error: Exception) -> TraceError:
     reason = str(error)
     if not isinstance(error, UntraceableError):
         reason = (
-            f"{type(error).__name__}: {reason}\nWhile a step is traced, its input, states and "
+            f"{type(error).__name__}: {reason}\nWhile a step is traced, its inputs, states and "
             "numeric parameters are symbols, which take only elementwise torch operations. "
             "To clamp between a plain number and a parameter, write .clamp(min=0).clamp(max=top)."
         )

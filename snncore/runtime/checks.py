@@ -1,9 +1,13 @@
 """Checks on what a call is given. None of them waits for the GPU."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from snncore.backends.contract import DTYPES
+from snncore.runtime.call import Call
+from snncore.runtime.lengths import check_lengths
 
 
 def check_module(name: str, module: object) -> None:
@@ -11,26 +15,9 @@ def check_module(name: str, module: object) -> None:
         raise TypeError(f"{name} must be an nn.Module, but got a {type(module).__name__}")
 
 
-def check_format(what: str, version: int, newest: int, other_cure: str = "") -> None:
-    if version > newest:
-        raise ValueError(
-            f"{what} in format {version}, and this snncore reads formats up to {newest}. Upgrade "
-            f"snncore{other_cure}."
-        )
-
-
 def check_input(x: object, time_axis: int = 0) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, but got a {type(x).__name__}")
-    if x.dtype not in DTYPES:
-        raise TypeError(
-            f"x must be float32, float16, bfloat16 or float64, but got {x.dtype}. Convert it with "
-            "x.float()."
-        )
-    if x.layout != torch.strided:
-        raise TypeError(
-            f"x must be a dense tensor, but got {x.layout}. Convert it with to_dense()."
-        )
+    """For the first input."""
+    x = _dense_tensor("x", x, DTYPES)
     if x.dim() <= time_axis or x.shape[time_axis] == 0:
         raise ValueError(
             f"x must have the shape {'[batch, T, ...]' if time_axis else '[T, ...]'} with at least "
@@ -38,24 +25,107 @@ def check_input(x: object, time_axis: int = 0) -> None:
         )
 
 
+def check_inputs(call: Call) -> None:
+    """The inputs, lengths and carried states, in the shapes that the user gave them."""
+    names, (inputs, lengths, states, _), options = call.step.names, call.operands, call.options
+    time_axis = int(options.batch_first)
+    check_later_inputs(names.inputs, inputs)
+    check_input(inputs[0], time_axis)
+    if lengths is not None:
+        check_lengths(lengths, inputs[0], time_axis)
+    for place, state in enumerate(states):
+        if place in options.carried and isinstance(state, Tensor):
+            _check_carried(state, inputs[0], time_axis)
+
+
+def check_later_inputs(names: Sequence[str], inputs: Sequence[object]) -> None:
+    """Their number, and how each fits the first. They need not have a time axis."""
+    if len(inputs) != len(names):
+        shapes = [list(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in inputs]
+        raise TypeError(
+            f"this neuron takes {len(names)} input(s), {', '.join(names)}, but got {len(inputs)}: "
+            f"{', '.join(map(str, shapes))}. Call it as layer({', '.join(names)}), give scan a "
+            "tuple of them, and pass lengths by name. Neuron(step, inputs=N) sets their number."
+        )
+    x = _dense_tensor("x", inputs[0], DTYPES)
+    for name, given in zip(names[1:], inputs[1:], strict=True):
+        what = f"the input {name!r}"
+        later = _dense_tensor(what, given, (*DTYPES, torch.bool))
+        _check_device(what, later, x)
+        if later.dim() != x.dim() or not _broadcasts(later, x):
+            raise ValueError(
+                f"{what} has the shape {list(later.shape)}, but must broadcast to the first "
+                f"input's, {list(x.shape)}, with as many axes. Give it a size of 1 along each axis "
+                "where it does not vary, as with unsqueeze, and put the largest input first."
+            )
+
+
+def _dense_tensor(what: str, x: object, dtypes: Sequence[torch.dtype]) -> Tensor:
+    if not isinstance(x, Tensor):
+        cure = ". Stack time steps with torch.stack. Several inputs go in a tuple, to scan alone."
+        raise TypeError(
+            f"{what} must be a tensor, but got a {type(x).__name__}"
+            + (cure if isinstance(x, list | tuple) else "")
+        )
+    if x.dtype not in dtypes:
+        *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(
+            f"{what} must be {', '.join(others)} or {last}, but got {x.dtype}. Convert it with "
+            "x.float()."
+        )
+    if x.layout != torch.strided:
+        raise TypeError(
+            f"{what} must be a dense tensor, but got {x.layout}. Convert it with to_dense()."
+        )
+    return x
+
+
+def _check_carried(state: Tensor, x: Tensor, time_axis: int) -> None:
+    step = [size for axis, size in enumerate(x.shape) if axis != time_axis]
+    if list(state.shape) != step or state.device != x.device:
+        raise ValueError(
+            f"this stateful neuron carries a state of shape {list(state.shape)} on {state.device} "
+            f"from its last call, but one time step of x is {step} on {x.device}. Call "
+            "snncore.reset(model) between sequences."
+        )
+
+
+def check_states_and_params(call: Call) -> None:
+    """For a call whose inputs have time first."""
+    names, (inputs, _, states, params) = call.step.names, call.operands
+    for name, state in zip(names.states, states, strict=True):
+        if isinstance(state, Tensor):
+            check_operand(f"state {name!r}", state, inputs[0])
+    for name, param in zip(names.params, params, strict=True):
+        if isinstance(param, Tensor):
+            check_operand(name, param, inputs[0])
+
+
 def fits(tensor: Tensor, x: Tensor) -> bool:
     """Whether it is on the input's device, and broadcasts to one time step."""
-    if tensor.device != x.device or tensor.dim() >= x.dim():
-        return False
+    return tensor.device == x.device and tensor.dim() < x.dim() and _broadcasts(tensor, x)
+
+
+def check_operand(name: str, tensor: Tensor, x: Tensor) -> None:
+    _check_device(name, tensor, x)
+    if tensor.is_complex() or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a real, dense tensor: got {tensor.dtype}, {tensor.layout}")
+    if not fits(tensor, x):
+        raise ValueError(
+            f"{name} has the shape {list(tensor.shape)}, but must broadcast to one time step of "
+            f"the input, {list(x.shape[1:])}. Sizes line up from the right: [C, 1, 1] for the "
+            "channels of [batch, C, H, W]."
+        )
+
+
+def _broadcasts(tensor: Tensor, x: Tensor) -> bool:
     sizes = zip(tensor.shape, x.shape[x.dim() - tensor.dim() :], strict=True)
     return all(size == 1 or size == full for size, full in sizes)
 
 
-def check_operand(name: str, tensor: Tensor, x: Tensor) -> None:
-    if fits(tensor, x):
-        return
+def _check_device(name: str, tensor: Tensor, x: Tensor) -> None:
     if tensor.device != x.device:
         raise ValueError(
             f"{name} is on {tensor.device}, but must be on the input's device, {x.device}. Move "
             "it, or its module, with .to(device)."
         )
-    raise ValueError(
-        f"{name} has the shape {list(tensor.shape)}, but must broadcast to one time step of the "
-        f"input, {list(x.shape[1:])}. Sizes line up from the right: [C, 1, 1] for the channels of "
-        "[batch, C, H, W]."
-    )

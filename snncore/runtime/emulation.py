@@ -1,5 +1,6 @@
 """The reference for low-precision arithmetic: the traced operations, rounded, under autograd."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,18 +9,22 @@ from torch import Tensor
 from snncore.backends.contract import CONVERSIONS
 from snncore.backends.formats import round_to
 from snncore.backends.reference import function_for, scalar
+from snncore.program.fields import Results
 from snncore.program.graph import StepGraph
-from snncore.program.trace import Step
+from snncore.runtime.call import PythonStep
 
 
-def emulated_step(step: StepGraph) -> Step:
-    """A step function whose parameters and intermediates have the graph's names."""
+def emulated_step(step: StepGraph) -> PythonStep:
+    """Follows the graph, with torch's own functions."""
     graph, backward = step.graph, step.formats.backward
     hoisted = graph.computed_from(step.params)
     positions = graph.cone(step.roots)
 
-    def advance(x: Tensor, *states: Tensor, **params: Tensor) -> tuple[Any, ...]:
-        inputs = {"x": x, **dict(zip(step.states, states, strict=True)), **params}
+    def advance(
+        inputs: Sequence[Tensor], states: Sequence[Tensor], params: Sequence[Tensor]
+    ) -> Results[Tensor]:
+        names, x = (*step.inputs, *step.states, *step.params), inputs[0]
+        named = dict(zip(names, (*inputs, *states, *params), strict=True))
         values: dict[int, Tensor] = {}
 
         def round_gradient(value: Tensor) -> Tensor:
@@ -34,7 +39,7 @@ def emulated_step(step: StepGraph) -> Step:
             watched = (lambda value: value) if position in hoisted else round_gradient
             given: list[Any] = [watched(values[arg]) for arg in args]
             if op == "input":
-                value = inputs[label]
+                value = named[label]
             elif op == "const":
                 value = scalar(float(label), x.dtype, x.device)
             elif op in CONVERSIONS:
@@ -47,9 +52,8 @@ def emulated_step(step: StepGraph) -> Step:
                 value = function_for(op)(*given)
             values[position] = watched(value)
 
-        output, *others = (round_gradient(values[root]) for root in step.roots)
-        traces = dict(zip(step.series[1:], others, strict=False))
-        return output, *others[len(traces) :], traces
+        roots = Results(step.output, step.traces, step.next_states)
+        return roots.refill(round_gradient(values[root]) for root in roots.flat())
 
     return advance
 

@@ -12,28 +12,26 @@ def write_gradients(
     groups: Sequence[Group],
     variables: Sequence[str],
     outputs: Sequence[Output],
-    flat: Collection[int],
-) -> dict[int, str]:
-    """The expression for each gradient, by its tensor's place in the call.
-
-    Those at the places in `flat` are vectors, whatever the shape of their tensors.
-    """
-    gradients: dict[int, str] = {}
+    vectors: Collection[str],
+) -> dict[str, str]:
+    """The expression for each operand's gradient. Those in `vectors` get one axis."""
+    gradients: dict[str, str] = {}
     for group, variable, output in zip(groups, variables, outputs, strict=True):
-        if group.is_summed and output.is_folded:
-            if set(group.indices).issubset(flat):  # Its sum is flat already.
+        if group.is_summed and group.is_input:
+            variable += f".sum_to_size({script.name(group.shape)})"
+        elif group.is_summed and output.is_folded:
+            if set(group.names).issubset(vectors):  # Its sum has one axis already.
                 group = group._replace(shape=(math.prod(group.shape),))
             variable = _sum_folded(script, variable, group)
         elif group.is_summed:
             each = output.geometry[0] if output.geometry else None
             variable = _sum(script, variable, each, group)
-        if group.indices != (0,) and group.dtype != output.dtype:
+        if group.dtype != output.dtype:
             variable += f".to({script.name(group.dtype)})"
-        parts = _split(script, variable, group) if output.stacked > 1 else [variable]
-        for index, part in zip(group.indices, parts, strict=True):
-            gradients[index] = (
-                f"{part}.view(-1)" if index in flat and len(group.shape) > 1 else part
-            )
+        parts = _split(script, variable, group) if len(group.names) > 1 else [variable]
+        for name, part in zip(group.names, parts, strict=True):
+            is_flattened = name in vectors and len(group.shape) > 1
+            gradients[name] = f"{part}.view(-1)" if is_flattened else part
     return gradients
 
 
@@ -42,7 +40,7 @@ def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Gro
 
     torch's sums use no atomics, so the same run gives the same bits.
     """
-    stack = (len(group.indices),) if len(group.indices) > 1 else ()
+    stack = (len(group.names),) if len(group.names) > 1 else ()
     sizes = (-1,) if each is None else each  # Their count is the kernel's choice.
     kept = ((1,) * len(sizes) + group.shape)[-len(sizes) :]
     leading = max(len(sizes) - len(group.shape), 0)
@@ -54,7 +52,7 @@ def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Gro
 
 
 def _sum_folded(script: Script, variable: str, group: Group) -> str:
-    stack = (len(group.indices),) if len(group.indices) > 1 else ()
+    stack = (len(group.names),) if len(group.names) > 1 else ()
     size = math.prod(group.shape)
     text = f"{variable}.sum({script.name((-3, -2, -1) if size == 1 else (-3, -1))})"
     is_vector = size > 1 and len(group.shape) == 1
@@ -63,7 +61,7 @@ def _sum_folded(script: Script, variable: str, group: Group) -> str:
 
 def _split(script: Script, stack: str, group: Group) -> list[str]:
     """Unlike unbind, it gives each part its own version, so editing one does not mark the rest."""
-    count = len(group.indices)
+    count = len(group.names)
     sizes = script.name([group.shape[0] if group.shape else 1] * count)
     joined = f"{stack}.flatten(0, 1)" if group.shape else stack
     parts = script.unpack(f"{joined}.unsafe_split_with_sizes({sizes})", count)

@@ -1,4 +1,4 @@
-"""Builds a recipe's kernel once. Each call then only allocates and launches."""
+"""Builds a job's kernel once. Each call then only allocates and launches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends import selection
-from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Number, Request
+from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Request
+from snncore.backends.devices import allocator, on_device
 from snncore.backends.discovery import describe
 from snncore.backends.lock import one_at_a_time
 from snncore.backends.script import Script
@@ -23,44 +24,27 @@ _ALIGNMENT = 16
 
 
 def write_launch(
-    recipe: LaunchSpec, preference: Preference, request: Request
+    spec: LaunchSpec, preference: Preference, request: Request
 ) -> tuple[Script, list[str]]:
-    """The start of a `Launch`, and the variable that holds each of the recipe's outputs."""
-    job, script = recipe.job, Script(["tensors", "numbers"])
+    """The start of a `Launch`, and the variable that holds each of the spec's outputs."""
+    job, script = spec.job, Script(["tensors", "numbers"])
     kernel = _build(job, preference, request)
-    write_device_guard(script, job.device, "tensors, numbers")
-    arguments = []
-    for argument, (at, copy) in zip(job.arguments, recipe.inputs, strict=False):
-        place = f"{'numbers' if isinstance(argument, Number) else 'tensors'}[{at}]"
-        arguments.append(script.call(copy, place) if copy else place)
-    outputs = [_allocate(script, job, kernel, output) for output in recipe.outputs]
-    for variable, output in zip(outputs, recipe.outputs, strict=True):
-        is_stack = output.stacked > 1
-        arguments += (
-            script.unpack(f"{variable}.unbind()", output.stacked) if is_stack else [variable]
+    if job.device.type == "cuda":
+        guarded = script.call(on_device, script.name(job.device), "script")
+        script.add(
+            f"if {script.call(_torch.current_cuda_device)} != {script.name(job.device.index)}:",
+            f"    return {guarded}(tensors, numbers)",
         )
+    arguments = []
+    for group, place, convert in spec.sources:
+        value = f"{group}[{place}]"
+        arguments.append(script.call(convert, value) if convert else value)
+    outputs = [_allocate(script, job, kernel, output) for output in spec.outputs]
+    for variable, output in zip(outputs, spec.outputs, strict=True):
+        count = len(output.names)
+        arguments += script.unpack(f"{variable}.unbind()", count) if count > 1 else [variable]
     script.add(script.call(kernel.run, *arguments))
     return script, outputs
-
-
-def allocator(device: torch.device) -> Callable[..., Tensor]:
-    """It takes a shape, strides and a dtype. A GPU must be the current one when it is called."""
-    if device.type == "cuda":
-        return _torch.empty_on_current_gpu
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=device
-    )
-
-
-def write_device_guard(script: Script, device: torch.device, arguments: str) -> None:
-    """What follows in the script runs with that device current."""
-    if device.type == "cuda":
-        index = script.name(device.index)
-        script.add(
-            f"if {script.call(_torch.current_cuda_device)} != {index}:",
-            f"    with {script.call(torch.cuda.device, index)}:",
-            f"        return script({arguments})",
-        )
 
 
 def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> str:
@@ -71,14 +55,14 @@ def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> str:
         return script.call(allocator(job.device), *sizes, dtype)
 
     shape, strides = output.geometry or ((math.ceil(job.neurons / kernel.sum_width),), (1,))
-    if output.stacked == 1:
+    if len(output.names) == 1:
         return script.assign(empty(shape, strides))
     size = math.prod(shape)
     padded = max(size + -size % (_ALIGNMENT // output.dtype.itemsize), 1)
-    stack = (output.stacked, *shape), (padded, *strides)
+    stack = (len(output.names), *shape), (padded, *strides)
     if padded == size:
         return script.assign(empty(*stack))
-    block = empty((output.stacked, padded), (padded, 1))
+    block = empty((len(output.names), padded), (padded, 1))
     return script.assign(f"{block}.as_strided(*{script.name(stack)})")
 
 

@@ -1,11 +1,9 @@
 """Describes a pass as a job, with the way from a call's values to its kernel's arguments."""
 
-import dataclasses
 import functools
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -15,9 +13,20 @@ from snncore.backends.contract import Bits, Job, Number, Series, Spread, arithme
 from snncore.backends.formats import Dtypes, kept_dtype
 from snncore.backends.layout import Layout
 from snncore.backends.selection import Preference
+from snncore.program.fields import Results
 from snncore.program.lower import Target
 from snncore.program.plan import CHUNK, Plan
 from snncore.program.program import Program
+from snncore.program.variables import (
+    BITS_OUTPUT,
+    FIRST_INPUT,
+    INPUT_COPY,
+    OUTPUT,
+    STEP_COUNT,
+    gradient_of,
+)
+from snncore.runtime.call import Values
+from snncore.runtime.values import Value
 
 # "each" has a value for each neuron, and "sum" has partial sums over all of them.
 # "folded" has partial sums as `[rows, length, repeat]`, for a tensor that is spread like that.
@@ -25,54 +34,50 @@ _Kind = Literal["series", "checkpoint", "bits", "each", "sum", "folded"]
 # Folding leaves enough neurons side by side to fill a GPU. More folds than these would save little
 # traffic, and leave the last blocks running alone.
 _MIN_PERIOD, _MAX_FOLDS = 1 << 18, 32
-Copy = Callable[[Tensor], Tensor]
-Geometry = tuple[tuple[int, ...], tuple[int, ...]]
+Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A shape and strides.
 
 
-class Call(NamedTuple):
-    """A call, less its tensors. Those go beside it: `x`, then each operand that is one.
-
-    The operands are the initial states, then the parameters.
-    """
+class Variant(NamedTuple):
+    """What a kernel is specialised for, apart from its tensors."""
 
     program: Program
     preference: Preference
-    kinds: str  # For each operand, "t" if it is a tensor and "n" if it is a number.
-    numbers: Sequence[float]
-    dtype: torch.dtype  # Of the input. Backward may get a narrower copy in its place.
-    with_bits: bool = False  # Forward also writes the output packed, as its last result.
-    states_only: bool = False  # Forward writes no output and no traces.
+    dtype: torch.dtype  # Of the first input. Backward may get a narrower copy in its place.
     folded: tuple[int, ...] | None = None  # The kernel sums most of a gradient of this shape.
-    flat: tuple[int, ...] = ()  # The places of the tensors whose gradients must be vectors.
+    vectors: tuple[str, ...] = ()  # The parameters whose gradients must have one axis.
 
-    def names(self, kind: str) -> list[str]:
-        operands = zip(self.program.step.operands, self.kinds, strict=True)
-        return [name for name, its_kind in operands if its_kind == kind]
+
+class Source(NamedTuple):
+    """Where a kernel's argument comes from."""
+
+    group: Literal["tensors", "numbers"]
+    place: int
+    convert: Callable[[Tensor], Value] | None  # Mostly a copy that the kernel can address.
 
 
 class Output(NamedTuple):
-    """A new tensor. It holds `stacked` of the job's outputs, along a first axis if several."""
+    """A new tensor. If it holds several of the job's outputs, they lie along a first axis."""
 
-    geometry: Geometry | None  # Its shape and strides. The kernel decides those of a sum.
+    names: Sequence[str]
+    geometry: Geometry | None  # The kernel decides that of a sum.
     dtype: torch.dtype
-    stacked: int
     is_folded: bool = False
 
 
 class LaunchSpec(NamedTuple):
     job: Job
-    # For each input, its place among the pass's tensors or its numbers, and any copy it needs.
-    inputs: list[tuple[int, Copy | None]]
+    sources: list[Source]
     outputs: list[Output]
 
 
 class Group(NamedTuple):
-    """Tensors of a call whose gradients share one output, so that one sum serves them all."""
+    """Operands whose gradients share one output, so that one sum serves them all."""
 
-    indices: tuple[int, ...]
+    names: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_summed: bool
+    is_input: bool = False
 
 
 class _Wanted(NamedTuple):
@@ -85,65 +90,95 @@ def checkpoint_count(steps: int) -> int:
     return (steps - 1) // CHUNK
 
 
-def gradient_groups(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Group]:
-    whole, summed = [], defaultdict(list)
-    for index in itertools.compress(itertools.count(), wanted):
-        shape, dtype = tuple(tensors[index].shape), tensors[index].dtype
-        if index == 0 or (shape == tensors[0].shape[1:] and math.prod(shape) != 1):
-            whole.append(Group((index,), shape, dtype, False))
-        else:
-            summed[shape, dtype].append(index)
-    return whole + [Group(tuple(indices), *key, True) for key, indices in summed.items()]
+def result_names(
+    program: Program, x: Tensor, *, final_state: bool, training: bool, bits: bool = False
+) -> Results[str]:
+    """The variables that a forward pass writes. In training, those include what backward needs."""
+    step = program.step
+    return Results(
+        OUTPUT,
+        step.trace_names,
+        step.final_states if final_state else (),
+        INPUT_COPY if training and kept_dtype(step.formats, x) else None,
+        BITS_OUTPUT if bits else None,
+        step.states if training and checkpoint_count(len(x)) else (),
+    )
 
 
 def forward_spec(
-    call: Call, tensors: Sequence[Tensor], device: torch.device, final_state: bool, training: bool
+    variant: Variant, operands: Values, device: torch.device, written: Collection[str]
 ) -> LaunchSpec:
-    step, x = call.program.step, tensors[0]
-    dtypes = Dtypes.of(step.formats, call.dtype)
-    kept = kept_dtype(step.formats, x) if training else None
-    saved = step.states if training and checkpoint_count(len(x)) else ()
-    series = () if call.states_only else step.series
-    outputs = [
-        *(_Wanted([name], "checkpoint", dtypes.arithmetic) for name in saved),
-        *([_Wanted(["b"], "bits", torch.uint8)] if call.with_bits else []),
-        *([_Wanted(["k"], "series", kept)] if kept else []),
-        *(_Wanted([name], "series", dtypes.spikes) for name in series[:1]),
-        *(_Wanted([name], "series", dtypes.traces) for name in series[1:]),
-        *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states if final_state),
+    """`written` has some or all of the names that `result_names` gives."""
+    step = variant.program.step
+    dtypes = Dtypes.of(step.formats, variant.dtype)
+    possible = [
+        *(_Wanted([name], "checkpoint", dtypes.arithmetic) for name in step.states),
+        _Wanted([BITS_OUTPUT], "bits", torch.uint8),
+        _Wanted([INPUT_COPY], "series", dtypes.traces),
+        _Wanted([OUTPUT], "series", dtypes.spikes),
+        *(_Wanted([name], "series", dtypes.traces) for name in step.trace_names),
+        *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states),
     ]
-    names = ("x", *call.names("t"), *call.names("n"))
-    given = dict(zip(names, (*tensors, *call.numbers), strict=True))
-    plan = call.program.forward_plan(_target(device, call), final_state, kept is not None)
-    return _recipe(plan, device, dtypes.arithmetic, given, outputs)
+    final_state = any(name in written for name in step.final_states)
+    plan = variant.program.forward_plan(
+        _target(device, variant), final_state, INPUT_COPY in written
+    )
+    wanted = [output for output in possible if output.names[0] in written]
+    return _spec(variant, plan, device, by_name(variant.program, operands), wanted)
 
 
 def backward_spec(
-    call: Call,
-    saved: Sequence[Tensor],
+    variant: Variant,
+    operands: Values,
+    checkpoints: Sequence[Tensor],
+    incoming: Mapping[str, Tensor | None],
+    wanted: Collection[str],
     device: torch.device,
-    incoming: Sequence[Tensor | None],
-    wanted: Sequence[bool],
 ) -> LaunchSpec:
-    step, dtype = call.program.step, arithmetic_dtype(call.dtype)
-    sources = ["x", *call.names("t"), *step.states][: len(saved)]
-    results = [f"d{name}" for name in step.series + step.final_states][: len(incoming)]
-    values = (*saved, *incoming, *call.numbers)
-    given: dict[str, Any] = dict(zip(sources + results + call.names("n"), values, strict=True))
-    groups, outputs = gradient_groups(saved, wanted), []
-    foldable = [saved[g.indices[0]] for g in groups if g.is_summed and g.shape == call.folded]
-    fold = _fold(Layout(saved[0]), foldable[0]) if foldable else None
+    """`incoming` has a gradient for each of forward's results, and `wanted` names operands."""
+    step, x = variant.program.step, operands.inputs[0]
+    dtype = arithmetic_dtype(variant.dtype)
+    given: dict[str, Any] = by_name(variant.program, operands)
+    groups = gradient_groups(variant, operands, wanted)
+    foldable = [g.names[0] for g in groups if g.is_summed and g.shape == variant.folded]
+    fold = _fold(Layout(x), given[foldable[0]]) if foldable else None
+    outputs = []
     for group in groups:
-        names = [f"d{sources[index]}" for index in group.indices]
-        kind: _Kind = "folded" if fold and group.shape == call.folded else "each"
-        kind = "sum" if math.prod(group.shape) == 1 else kind
-        outputs.append(
-            _Wanted(names, "series", call.dtype) if names == ["dx"] else _Wanted(names, kind, dtype)
-        )
-    arriving = tuple(name for name in results if given[name] is not None)
+        names = [*map(gradient_of, group.names)]
+        if group.is_input:
+            is_direct = not group.is_summed and group.dtype == variant.dtype
+            outputs.append(_Wanted(names, "series", variant.dtype if is_direct else dtype))
+        elif math.prod(group.shape) == 1:
+            outputs.append(_Wanted(names, "sum", dtype))
+        else:
+            is_folded = fold and group.shape == variant.folded
+            outputs.append(_Wanted(names, "folded" if is_folded else "each", dtype))
+    given |= zip(step.states, checkpoints, strict=False)
+    given |= {gradient_of(name): gradient for name, gradient in incoming.items()}
+    arriving = tuple(gradient_of(name) for name in incoming if incoming[name] is not None)
     leaving = tuple(sorted(name for output in outputs for name in output.names))
-    plan = call.program.backward_plan(_target(device, call), arriving, leaving)
-    return _recipe(plan, device, dtype, given, outputs, fold)
+    plan = variant.program.backward_plan(_target(device, variant), arriving, leaving)
+    return _spec(variant, plan, device, given, outputs, fold)
+
+
+def by_name(program: Program, operands: Values) -> dict[str, Value]:
+    return dict(zip(program.step.operands.flat(), operands.flat(), strict=True))
+
+
+def gradient_groups(variant: Variant, operands: Values, wanted: Collection[str]) -> list[Group]:
+    inputs, x = variant.program.step.inputs, operands.inputs[0]
+    apart, summed = [], defaultdict(list)
+    for name, tensor in by_name(variant.program, operands).items():
+        if name not in wanted or not isinstance(tensor, Tensor):
+            continue
+        shape, dtype = tuple(tensor.shape), variant.dtype if name == FIRST_INPUT else tensor.dtype
+        if name in inputs:
+            apart.append(Group((name,), shape, dtype, shape != x.shape, is_input=True))
+        elif shape == x.shape[1:] and math.prod(shape) != 1:
+            apart.append(Group((name,), shape, dtype, False))
+        else:
+            summed[shape, dtype].append(name)
+    return apart + [Group(tuple(names), *key, True) for key, names in summed.items()]
 
 
 def _fold(layout: Layout, tensor: Tensor) -> tuple[int, int, int] | None:
@@ -156,47 +191,34 @@ def _fold(layout: Layout, tensor: Tensor) -> tuple[int, int, int] | None:
     return (rows, spread.length, spread.repeat) if rows * unit < layout.neurons else None
 
 
-def _target(device: torch.device, call: Call) -> Target:
-    return Target(device.type, double=call.dtype == torch.float64)
+def _target(device: torch.device, variant: Variant) -> Target:
+    return Target(device.type, double=variant.dtype == torch.float64)
 
 
-def _recipe(
+def _spec(
+    variant: Variant,
     plan: Plan,
     device: torch.device,
-    dtype: torch.dtype,
     given: Mapping[str, Any],
     wanted: Sequence[_Wanted],
     fold: tuple[int, int, int] | None = None,
 ) -> LaunchSpec:
-    x = given["x"]
+    step, x = variant.program.step, given[FIRST_INPUT]
     layout, period = Layout(x), math.prod(fold) if fold else None
-    inputs: list[tuple[int, Copy | None]] = []
-
-    def take(name: str, *, timed: bool) -> Any:
-        value = given[name]
-        argument: Number | Spread | Series | None = Number(name)
-        copy: Copy | None = None
-        if isinstance(value, Tensor):
-            address = layout.as_series if timed else layout.as_spread
-            if (argument := address(name, value)) is None:
-                spread = functools.partial(layout.copy_spread, dtype=dtype)
-                copy = layout.series_copier(len(value)) if timed else spread
-                argument = address(name, copy(value))
-        alike = [n for n in given if isinstance(given[n], float) == isinstance(value, float)]
-        inputs.append((alike.index(name), copy))
-        return argument
-
+    timed = (*step.inputs, *map(gradient_of, step.series))
     read = [name for name in given if name in plan.inputs]
-    timed = [name for name in read if name in ("x", "dy") or name.startswith("dr")]
-    constants = [take(name, timed=False) for name in read if name not in timed]
-    reads = [take(name, timed=True) for name in timed]
-    checkpoints = [take(name, timed=True) for name in plan.states if name in given]
+    arguments = _Arguments(variant, layout, given)
+    constants = [arguments.constant(name) for name in read if name not in timed]
+    constants += [arguments.step_count()] if STEP_COUNT in plan.inputs else []
+    reads = [arguments.series(name) for name in read if name in timed]
+    checkpoints = [arguments.series(name) for name in plan.states if name in given]
 
     writes: list[Series] = []
     results: list[Spread] = []
     outputs: list[Output] = []
     for names, kind, stored in wanted:
         geometry: Geometry | None = None
+        is_folded = kind in ("sum", "folded") and fold is not None
         if kind in ("series", "checkpoint"):
             steps = len(x) if kind == "series" else checkpoint_count(len(x))
             series = layout.new_series(names[0], stored, steps)
@@ -205,15 +227,63 @@ def _recipe(
         elif kind == "bits":
             writes.append(Bits(*layout.new_series(names[0], stored, len(x))))
             geometry = (x.numel() // 8,), (1,)
-        elif fold and period and kind != "each":
+        elif is_folded and fold and period:
             results += [Spread(name, stored, True, 1, period) for name in names]
             geometry = fold, (fold[1] * fold[2], fold[2], 1)
         else:
             length = 1 if kind == "sum" else layout.neurons
             results += [Spread(name, stored, True, 1, length) for name in names]
             geometry = None if kind == "sum" else layout.step_geometry()
-        outputs.append(Output(geometry, stored, len(names), bool(fold) and kind != "each"))
+        outputs.append(Output(names, geometry, stored, is_folded))
 
-    arguments: Any = map(tuple, (constants, reads, checkpoints, writes, results))
-    job = Job(plan, device, dtype, len(x), layout.neurons, layout.row, *arguments)
-    return LaunchSpec(dataclasses.replace(job, period=period), inputs, outputs)
+    sizes = (arithmetic_dtype(variant.dtype), len(x), layout.neurons, layout.row)
+    groups: Any = map(tuple, (constants, reads, checkpoints, writes, results))
+    return LaunchSpec(Job(plan, device, *sizes, *groups, period=period), arguments.sources, outputs)  # type: ignore[misc]
+
+
+class _Arguments:
+    """Describes the values that a kernel reads. Ask in the order of the job's arguments."""
+
+    def __init__(self, variant: Variant, layout: Layout, given: Mapping[str, Any]) -> None:
+        self.sources: list[Source] = []
+        self._variant, self._layout, self._given = variant, layout, given
+        self._arithmetic = arithmetic_dtype(variant.dtype)
+        self._numbers = [name for name in given if isinstance(given[name], float)]
+        self._tensors = [name for name in given if name not in self._numbers]
+
+    def constant(self, name: str) -> Any:
+        if name in self._numbers:
+            self.sources.append(Source("numbers", self._numbers.index(name), None))
+            return Number(name)
+        copy = functools.partial(self._layout.copy_spread, dtype=self._arithmetic)
+        return self._tensor(name, self._layout.as_spread, copy)
+
+    def step_count(self) -> Number:
+        place = self._tensors.index(FIRST_INPUT)
+        self.sources.append(Source("tensors", place, lambda x: float(len(x))))
+        return Number(STEP_COUNT)
+
+    def series(self, name: str) -> Any:
+        layout, tensor = self._layout, self._given[name]
+        if name not in self._variant.program.step.inputs[1:]:
+            return self._tensor(name, layout.as_series, layout.copy_series)
+        # A backend has agreed to the first input's dtype alone.
+        is_readable = tensor.dtype in (self._variant.dtype, self._arithmetic, torch.bool)
+        dtype = tensor.dtype if is_readable else self._arithmetic
+        copy = functools.partial(layout.copy_broadcast, dtype=dtype)
+        return self._tensor(name, layout.as_later_input, copy, must_copy=not is_readable)
+
+    def _tensor(
+        self,
+        name: str,
+        address: Callable[[str, Tensor], Any],
+        copy: Callable[[Tensor], Tensor],
+        *,
+        must_copy: bool = False,
+    ) -> Any:
+        tensor = self._given[name]
+        argument = None if must_copy else address(name, tensor)
+        self.sources.append(
+            Source("tensors", self._tensors.index(name), None if argument else copy)
+        )
+        return argument or address(name, copy(tensor))

@@ -1,7 +1,7 @@
-"""Runs the user's own step function in a Python loop under torch autograd."""
+"""Runs a step in a Python loop under torch autograd. This is the reference backend's eager form."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,59 +9,76 @@ from torch import Tensor
 
 from snncore.backends.formats import Dtypes, carries_gradient, narrow
 from snncore.backends.layout import Layout
-from snncore.program.graph import Formats, StepGraph
-from snncore.program.trace import Step, split_outputs
+from snncore.program.fields import Results
+from snncore.program.graph import Formats
 from snncore.runtime.autograd import saved_tensors
-from snncore.runtime.emulation import emulated_step, rounded
-from snncore.runtime.spike import as_tensor, map_value
-from snncore.runtime.values import Value
+from snncore.runtime.call import PythonStep, Values
+from snncore.runtime.emulation import rounded
+from snncore.runtime.spike import as_tensor
 
 
 def scan_in_python(
-    step: Step,
-    x: Tensor,
-    params: Mapping[str, Any],
-    initial: Mapping[str, Value],
-    record: Sequence[str],
+    step: PythonStep,
+    operands: Values,
     final_state: bool,
     formats: Formats = Formats(),  # noqa: B008 - It is a tuple.
-) -> Sequence[Tensor]:
-    """The output, the traces, and the final states if asked for, laid out as a kernel's are."""
-    dtypes, layout, names = Dtypes.of(formats, x.dtype), Layout(x), list(initial)
+) -> Results[Tensor]:
+    """The results are laid out as a kernel's are. Any lengths must broadcast to one time step."""
+    x, lengths = operands.inputs[0], operands.lengths
+    dtypes, layout = Dtypes.of(formats, x.dtype), Layout(x)
     # Python's own arithmetic on numbers is float64, and would round differently from a kernel's.
     convert = functools.partial(as_tensor, dtype=dtypes.arithmetic, device=x.device)
-    params = {name: map_value(value, convert) for name, value in params.items()}
 
     def per_neuron(value: Any) -> Tensor:
         tensor = convert(value)
         return tensor if tensor.shape == x.shape[1:] else tensor.expand(x.shape[1:])
 
-    states = [per_neuron(value) for value in initial.values()]
-    history = []
-    inputs = x.to(dtypes.arithmetic)
-    for current in (rounded(inputs, dtypes.traces, None) if formats.storage else inputs).unbind():
-        outputs = split_outputs(step(current, *states, **params), names)
-        states = [per_neuron(value) for value in outputs.states]
-        kept = (outputs.output, *(outputs.recordable[name] for name in record))
-        history.append([per_neuron(value) for value in kept])
+    def steps_of(series: Tensor) -> Sequence[Tensor]:
+        series = (
+            rounded(convert(series), dtypes.traces, None) if formats.storage else convert(series)
+        )
+        return (series if series.shape == x.shape else series.expand(x.shape)).unbind()
 
-    spikes, *traces = (_stack(steps, layout) for steps in zip(*history, strict=True))
-    results = [_store(spikes, dtypes.spikes), *(_store(trace, dtypes.traces) for trace in traces)]
+    def advance(*arguments: Sequence[Tensor]) -> Results[Tensor]:
+        results = step(*arguments)
+        return results.refill(map(per_neuron, results.flat()))
+
+    states: Sequence[Tensor] = [*map(per_neuron, operands.states)]
+    params, history = [*map(convert, operands.params)], []
+    for index, inputs in enumerate(zip(*map(steps_of, operands.inputs), strict=True)):
+        if lengths is None:
+            results = advance(inputs, states, params)
+        else:
+            results = _unless_padded(index < lengths, advance, inputs, states, params)
+        states = results.states
+        history.append((results.output, *results.traces))
+
+    output, *traces = (_stack(steps, layout) for steps in zip(*history, strict=True))
+    stored = Results(_store(output, dtypes.spikes), [_store(t, dtypes.traces) for t in traces])
     if not final_state:
-        return results
-    joined: Sequence[Tensor] = _Join.apply(*results, *(_stack([s], layout)[0] for s in states))
-    return joined
+        return stored
+    stored = stored._replace(states=[_stack([state], layout)[0] for state in states])
+    return stored.refill(_Join.apply(*stored.flat()))
 
 
-def scan_emulated(
-    step: StepGraph, x: Tensor, operands: Sequence[Value], final_state: bool
-) -> Sequence[Tensor]:
-    """The same for a step whose arithmetic is rounded, which only its graph can show."""
-    initial = dict(zip(step.states, operands, strict=False))
-    params = dict(zip(step.params, operands[len(initial) :], strict=True))
-    traces = step.series[1:]
-    return scan_in_python(
-        emulated_step(step), x, params, initial, traces, final_state, step.formats
+def _unless_padded(
+    is_valid: Tensor,
+    step: PythonStep,
+    inputs: Sequence[Tensor],
+    states: Sequence[Tensor],
+    params: Sequence[Tensor],
+) -> Results[Tensor]:
+    """One step, which gives 0 and keeps the state for the samples that have ended."""
+
+    def guarded(values: Sequence[Tensor]) -> list[Tensor]:
+        # The padding may be NaN, and then even a gradient of zero comes back as NaN.
+        return [torch.where(is_valid, v, v.detach()) if v.requires_grad else v for v in values]
+
+    output, traces, new_states, *_ = step(guarded(inputs), guarded(states), guarded(params))
+    return Results(
+        torch.where(is_valid, output, 0),
+        [torch.where(is_valid, trace, 0) for trace in traces],
+        [torch.where(is_valid, new, old) for new, old in zip(new_states, states, strict=True)],
     )
 
 

@@ -5,8 +5,8 @@ the neuron and sum the gradients of BatchNorm's weight and bias. The input's gra
 those sums, so three more recompute it again and write that.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,12 @@ from torch import Tensor
 from snncore.backends.contract import FOLD, Backend
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.torch_tasks import along
-from snncore.runtime.autograd import BoundKernel, chosen_backend
+from snncore.program.fields import Results
+from snncore.program.variables import FIRST_INPUT
+from snncore.runtime.bound_kernel import BoundKernel, chosen_backend
+from snncore.runtime.call import Call, Values
 from snncore.runtime.launch import Launch
-from snncore.runtime.launch_spec import Call
+from snncore.runtime.launch_spec import Variant
 from snncore.runtime.passes import backward_pass
 
 # BatchNorm's output is rounded as if it were stored, so that the neuron gets what it would unfused.
@@ -25,26 +28,6 @@ _ROUNDING = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 class NotFused(Exception):
     """The call cannot go to a kernel that normalises. Nothing has run."""
-
-
-class Normalization(NamedTuple):
-    """Its vectors are dense and aligned, and have the dtype of the arithmetic."""
-
-    mean: Tensor
-    invstd: Tensor
-    weight: Tensor
-    bias: Tensor
-    follows_batch: bool  # The statistics are those of the input, and so pass a gradient to it.
-    axis: int = 1  # Of the channels.
-
-    @property
-    def vectors(self) -> tuple[Tensor, ...]:
-        return self[:4]
-
-    @property
-    def key(self) -> Hashable:
-        """All that a route depends on, beside the input."""
-        return self.follows_batch, self.axis, self.weight.requires_grad, self.bias.requires_grad
 
 
 def unfused_reason(backend: Backend, dtype: torch.dtype, has_precision: bool) -> str | None:
@@ -56,57 +39,67 @@ def unfused_reason(backend: Backend, dtype: torch.dtype, has_precision: bool) ->
 
 
 class NormKernel(BoundKernel):
-    """Its tensors end with the normalisation's vectors.
+    """Its program has the normalisation's vectors as more parameters, after the neuron's own."""
 
-    A kernel reads only their memory, so they get their broadcasting shape only to describe a job.
-    """
+    def __init__(self, variant: Variant, call: Call) -> None:
+        operands, norm = call.operands, call.norm
+        assert norm is not None
+        # The kernel's input has time first, which moves none of the later axes.
+        self._axis, self._follows_batch = norm.axis, norm.follows_batch
+        self._neuron, self._rounding = variant.program, _ROUNDING.get(variant.dtype)
+        program = self._neuron.after_batch_norm(self._rounding, corrected=False)
+        *_, self._weight, self._bias = program.step.params
+        variant = variant._replace(program=program, vectors=(self._weight, self._bias))
+        x = operands.inputs[0]
+        if FOLD in chosen_backend(variant, x.device).operations:
+            variant = variant._replace(folded=tuple(along(norm.axis, x, norm.bias)[0].shape))
+        operands = operands._replace(params=(*operands.params, *norm.vectors))
+        super().__init__(variant, call._replace(operands=operands))
 
-    def __init__(
-        self, call: Call, tensors: Sequence[Tensor], final_state: bool, norm: Normalization
-    ) -> None:
-        self._axis, self._follows_batch, self._count = norm.axis, norm.follows_batch, len(tensors)
-        self._neuron, self._rounding = call.program, _ROUNDING.get(call.dtype)
-        shaped = self._shaped(tensors)
-        program = call.program.after_batch_norm(self._rounding, corrected=False)
-        affine = (self._count - 2, self._count - 1)
-        call = call._replace(program=program, kinds=call.kinds + "tttt", flat=affine)
-        if FOLD in chosen_backend(call, tensors[0].device).operations:
-            call = call._replace(folded=tuple(shaped[-1].shape))
-        super().__init__(call, shaped, final_state)
+    def run(
+        self, call: Call, tensors: Sequence[Tensor], numbers: Sequence[float]
+    ) -> Results[Tensor]:
+        return super().run(call, (*tensors, *call.norm.vectors), numbers)  # type: ignore[union-attr]
 
-    def _shaped(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        shaped, vectors = list(tensors), slice(self._count - 4, self._count)
-        shaped[vectors] = along(self._axis, tensors[0], *tensors[vectors])
-        return shaped
+    def _job_operands(self, operands: Values) -> Values:
+        """A kernel reads only the vectors' memory, so just its job needs their broadcast shape."""
+        own = self._neuron.step.param_count
+        vectors: Any = operands.params[own:]
+        shaped = along(self._axis, operands.inputs[0], *vectors)
+        return operands._replace(params=(*operands.params[:own], *shaped))
 
-    def backward(
-        self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None], wanted: Sequence[bool]
+    def _backward_pass(
+        self,
+        operands: Values,
+        checkpoints: Sequence[Tensor],
+        incoming: Mapping[str, Tensor | None],
+        wanted: Collection[str],
     ) -> Launch:
-        count, saved = self._count, self._shaped(saved)
-        is_corrected = self._follows_batch and wanted[0]
-        summed = [False, *wanted[1:-2], True, True] if is_corrected else wanted
-        first = backward_pass(self.call, saved, incoming, summed)
-        if not is_corrected:
-            return first
-        second = self._corrected_pass(saved, incoming)
-        share = saved[0].shape[self._axis] / saved[0].numel()
+        if not (self._follows_batch and FIRST_INPUT in wanted):
+            return super()._backward_pass(operands, checkpoints, incoming, wanted)
+        summed = {*wanted, self._weight, self._bias} - {FIRST_INPUT}
+        first = super()._backward_pass(operands, checkpoints, incoming, summed)
+        second = self._corrected_pass(operands, checkpoints, incoming)
+        x, count = operands.inputs[0], len(self._tensor_names)
+        share = x.shape[self._axis] / x.numel()
+        wants_weight, wants_bias = self._weight in wanted, self._bias in wanted
 
         def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
             _, *others, dweight, dbias = first(tensors, numbers)
-            dx = second((*tensors[:count], dweight, dbias, *tensors[count:]), (*numbers, share))[0]
-            return dx, *others, dweight if wanted[-2] else None, dbias if wanted[-1] else None
+            with_sums = (*tensors[:count], dweight, dbias, *tensors[count:])
+            dx, *_ = second(with_sums, (*numbers, share))
+            return dx, *others, dweight if wants_weight else None, dbias if wants_bias else None
 
         return launch
 
-    def _corrected_pass(self, saved: list[Tensor], incoming: Sequence[Tensor | None]) -> Launch:
-        count, call = self._count, self.call
-        call = call._replace(
-            program=self._neuron.after_batch_norm(self._rounding, corrected=True),
-            kinds=call.kinds + "ttn",
-            numbers=[*call.numbers, 0.0],
-        )
+    def _corrected_pass(
+        self, operands: Values, checkpoints: Sequence[Tensor], incoming: Mapping[str, Tensor | None]
+    ) -> Launch:
+        """Its further parameters are the two sums, and 1 over the elements in a channel."""
+        program = self._neuron.after_batch_norm(self._rounding, corrected=True)
+        vector: Any = operands.params[-1]
         # The sums are rows of one tensor, and so no better aligned than its second.
-        weight = saved[count - 1]
-        sums = [weight.new_empty(2, *weight.shape)[1]] * 2
-        wanted = [True, *[False] * (count + 1)]
-        return backward_pass(call, [*saved[:count], *sums, *saved[count:]], incoming, wanted)
+        row = vector.new_empty(2, *vector.shape)[1]
+        operands = operands._replace(params=(*operands.params, row, row, 0.0))
+        variant = self._variant._replace(program=program)
+        return backward_pass(variant, operands, checkpoints, incoming, {FIRST_INPUT})

@@ -1,9 +1,10 @@
 """The two passes as opaque torch.library ops, for torch.compile and torch.export.
 
 Exported programs store calls to these ops, so their schemas may only gain arguments with defaults.
-`tensors`, `kinds` and `numbers` are as in `Call`.
+`op_call.py` says what the arguments mean.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,36 +13,69 @@ from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.formats import Dtypes, carries_gradient, kept_dtype
-from snncore.backends.layout import Layout
+from snncore.backends.layout import Layout, geometry
 from snncore.backends.selection import Preference
+from snncore.program.fields import Results
 from snncore.program.program import Program
 from snncore.runtime.autograd import refuse_second_derivative, saved_tensors
-from snncore.runtime.checks import check_input, check_operand
-from snncore.runtime.launch_spec import Call, checkpoint_count
-from snncore.runtime.passes import backward_pass, run_forward
+from snncore.runtime.call import Call, Options, TracedStep, Values, split
+from snncore.runtime.call_cache import remember
+from snncore.runtime.dispatch import run_program
+from snncore.runtime.launch_spec import Variant, checkpoint_count
+from snncore.runtime.lengths import with_kernel_lengths
+from snncore.runtime.op_call import op_operands
+from snncore.runtime.passes import backward_pass, tensor_names
 
 
-def new_series(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+def empty_results(
+    program: Program, x: Tensor, final_state: bool, training: bool
+) -> Results[Tensor]:
+    """Tensors like those of a forward pass. It works on symbolic sizes."""
+    step, layout = program.step, Layout(x)
+    dtypes = Dtypes.of(step.formats, x.dtype)
+    kept = kept_dtype(step.formats, x) if training else None
+    return Results(
+        _new_series(x, x.shape[0], dtypes.spikes),
+        [_new_series(x, x.shape[0], dtypes.traces) for _ in step.traces],
+        [
+            x.new_empty_strided(*layout.step_geometry(), dtype=dtypes.arithmetic)
+            for _ in (step.states if final_state else ())
+        ],
+        input_copy=_new_series(x, x.shape[0], kept) if kept else None,
+        checkpoints=_empty_checkpoints(program, x) if training else (),
+    )
+
+
+def _new_series(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(*Layout(x).series_geometry(steps), dtype=dtype)
 
 
-def new_checkpoints(program: Program, x: Tensor) -> list[Tensor]:
+def _empty_checkpoints(program: Program, x: Tensor) -> list[Tensor]:
     count = checkpoint_count(x.shape[0])
-    return [new_series(x, count, arithmetic_dtype(x.dtype)) for _ in program.step.states]
+    return [_new_series(x, count, arithmetic_dtype(x.dtype)) for _ in program.step.states]
 
 
-def new_copies(program: Program, x: Tensor) -> list[Tensor]:
-    """What backward gets in place of `x`, or nothing."""
-    dtype = kept_dtype(program.step.formats, x)
-    return [new_series(x, x.shape[0], dtype)] if dtype else []
+def _as_returned(results: Results[Tensor]) -> list[Tensor]:
+    copies = [] if results.input_copy is None else [results.input_copy]
+    return [results.output, *results.traces, *results.states, *results.checkpoints, *copies]
 
 
-def _call(
-    text: str, backend: str | None, kinds: str, numbers: Sequence[float], dtype: torch.dtype
-) -> Call:
-    return Call(
-        Program.load(text), Preference.resolve(backend), kinds, [*map(float, numbers)], dtype
-    )
+def _from_returned(
+    program: Program, returned: Sequence[Any], final_state: bool, training: bool
+) -> Results[Any]:
+    step, rest = program.step, iter(returned)
+    output, traces = next(rest), [next(rest) for _ in step.traces]
+    states = [next(rest) for _ in step.states] if final_state else []
+    checkpoints = [next(rest) for _ in step.states] if training else []
+    return Results(output, traces, states, next(rest, None), checkpoints=checkpoints)
+
+
+def _run(
+    program: Program, operands: Values, backend: str | None, final_state: bool, training: bool
+) -> Results[Tensor]:
+    step = TracedStep(program.text, program, program.step.operands, program.step.trace_names)
+    options = Options(final_state, backend, inside_op=True, training=training)
+    return run_program(Call(step, operands, options))
 
 
 @torch.library.custom_op("snncore::scan_forward", mutates_args=())
@@ -53,23 +87,15 @@ def _forward(
     backend: str | None,
     final_state: bool,
     training: bool,
+    lengths: Tensor | None = None,
 ) -> list[Tensor]:
-    """The results. If `training`, a checkpoint for each state follows, then any copy of `x`."""
-    # A loaded program reaches the kernels through here alone, with whatever input it is given.
-    x, *operands = tensors
-    check_input(x)
-    call = _call(text, backend, kinds, numbers, x.dtype)
-    expected = "n" * len(numbers) + "t" * len(operands)
-    if "".join(sorted(kinds)) != expected or len(kinds) != len(call.program.step.operands):
-        raise ValueError("the op's call does not fit its program text. Export the model again.")
-    for name, operand in zip(call.names("t"), operands, strict=True):
-        check_operand(name, operand, x)
-    results, checkpoints, kept = run_forward(
-        call, tensors, final_state=final_state, training=training
-    )
-    # Empty ones for a short input, since the number of outputs must not depend on T.
-    saved = [*(checkpoints or new_checkpoints(call.program, x)), *kept] if training else []
-    return [*results, *saved]
+    """The output, traces and final states. If `training`, the checkpoints and any copy follow."""
+    program = Program.load(text)
+    operands = op_operands(program, tensors, kinds, numbers, lengths)
+    results = _run(program, operands, backend, final_state, training)
+    if training and not results.checkpoints:  # The number of outputs must not depend on T.
+        results = results._replace(checkpoints=_empty_checkpoints(program, tensors[0]))
+    return _as_returned(results)
 
 
 @_forward.register_fake
@@ -81,14 +107,9 @@ def _fake_forward(
     backend: str | None,
     final_state: bool,
     training: bool,
+    lengths: Tensor | None = None,
 ) -> list[Tensor]:
-    program, x = Program.load(text), tensors[0]
-    dtypes = Dtypes.of(program.step.formats, x.dtype)
-    stored = [dtypes.spikes] + [dtypes.traces] * len(program.step.traces)
-    results = [new_series(x, x.shape[0], dtype) for dtype in stored]
-    for _ in program.step.states if final_state else ():
-        results.append(x.new_empty_strided(*Layout(x).step_geometry(), dtype=dtypes.arithmetic))
-    return results + (new_checkpoints(program, x) + new_copies(program, x) if training else [])
+    return _as_returned(empty_results(Program.load(text), tensors[0], final_state, training))
 
 
 @torch.library.custom_op("snncore::scan_backward", mutates_args=())
@@ -101,18 +122,55 @@ def _backward(
     incoming: Sequence[Tensor | None],
     wanted: Sequence[bool],
     input_dtype: torch.dtype | None = None,
+    lengths: Tensor | None = None,
 ) -> list[Tensor]:
-    """The wanted gradients alone. `input_dtype` is given if `saved` starts with a copy of `x`."""
-    call = _call(text, backend, kinds, numbers, input_dtype or saved[0].dtype)
-    tensors, checkpoints = saved[: len(wanted)], saved[len(wanted) :]
-    if not checkpoint_count(tensors[0].shape[0]):
-        checkpoints = []
-    elif not checkpoints and call.program.step.states:
+    """The wanted gradients alone. `saved` has forward's tensors, and then any checkpoints.
+
+    `input_dtype` is given if the first of them is a narrower copy of the input.
+    """
+    program, x = Program.load(text), saved[0]
+    operands = op_operands(program, saved[: len(wanted)], kinds, numbers, lengths)
+    checkpoints = saved[len(wanted) :] if checkpoint_count(len(x)) else []
+    if checkpoint_count(len(x)) and not checkpoints and program.step.states:
         # It was exported for inference, and is now being trained.
-        _, checkpoints, _ = run_forward(call, tensors, final_state=False, training=True)
-    saved = [*tensors, *checkpoints]
-    dx, *others = backward_pass(call, saved, incoming, wanted)((*saved, *incoming), call.numbers)
-    return ([] if dx is None else [dx]) + [_apart(g) for g in others if g is not None]
+        checkpoints = _run(program, operands, backend, False, True).checkpoints
+    variant = Variant(program, Preference.resolve(backend), input_dtype or x.dtype)
+    names = tensor_names(variant, operands._replace(lengths=None))
+    wanted_names = tuple(itertools.compress(names, wanted))
+    gradients = _gradients(variant, operands, checkpoints, incoming, wanted_names)
+    return [
+        gradient if _is_series(program, name, gradient, x) else _apart(gradient)
+        for name, gradient in gradients.items()
+        if name in wanted_names
+    ]
+
+
+def _gradients(
+    variant: Variant,
+    operands: Values,
+    checkpoints: Sequence[Tensor],
+    incoming: Sequence[Tensor | None],
+    wanted: tuple[str, ...],
+) -> dict[str, Tensor]:
+    program = variant.program.with_lengths(operands.lengths is not None)
+    variant, operands = variant._replace(program=program), with_kernel_lengths(operands)
+    names, (tensors, numbers) = tensor_names(variant, operands), split(operands)
+    given = (*tensors, *checkpoints, *incoming)
+    settings = (variant.preference, variant.dtype, tensors[0].device, wanted, len(checkpoints))
+    key = ("backward", *settings, *names, *map(geometry, given))
+    launch = program.call_cache.get(key)
+    if launch is None:
+        results = (*program.step.series, *program.step.final_states)
+        arriving = dict(zip(results, incoming, strict=False))
+        launch = remember(
+            program, key, backward_pass(variant, operands, checkpoints, arriving, wanted)
+        )
+    return dict(zip(names, launch(given, numbers), strict=True))
+
+
+def _is_series(program: Program, name: str, tensor: Tensor, x: Tensor) -> bool:
+    """Whether that operand's gradient is laid out as the output is. Any other is contiguous."""
+    return name in program.step.inputs and tensor.shape == x.shape
 
 
 def _apart(gradient: Tensor) -> Tensor:
@@ -132,39 +190,43 @@ def _fake_backward(
     incoming: Sequence[Tensor | None],
     wanted: Sequence[bool],
     input_dtype: torch.dtype | None = None,
+    lengths: Tensor | None = None,
 ) -> list[Tensor]:
+    program, x = Program.load(text), saved[0]
+    dtypes = [input_dtype or x.dtype, *(tensor.dtype for tensor in saved[1:])]
+    names = itertools.chain(program.step.inputs, itertools.repeat(""))
     return [
-        tensor.new_empty(tensor.shape)
-        if index
-        else new_series(tensor, tensor.shape[0], input_dtype or tensor.dtype)
-        for index, tensor in enumerate(saved[: len(wanted)])
-        if wanted[index]
+        _new_series(x, x.shape[0], dtype)
+        if _is_series(program, name, tensor, x)
+        else tensor.new_empty(tensor.shape)
+        for name, tensor, dtype in itertools.compress(
+            zip(names, saved, dtypes, strict=False), wanted
+        )
     ]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    text, (x, *operands), ctx.kinds, ctx.numbers, ctx.backend, _, training = inputs
-    ctx.program, ctx.input_dtype = Program.load(text), None
-    if training and kept_dtype(ctx.program.step.formats, x):
-        ctx.input_dtype, (*output, x) = x.dtype, output
-    ctx.result_count = len(output) - (len(ctx.program.step.states) if training else 0)
-    results, checkpoints = output[: ctx.result_count], output[ctx.result_count :]
-    ctx.save_for_backward(x, *operands, *checkpoints)
-    inert = [result for result in results if not carries_gradient(result.dtype)]
-    ctx.mark_non_differentiable(*inert, *checkpoints)
+    ctx.text, (x, *others), ctx.kinds, ctx.numbers, ctx.backend, *settings, lengths = inputs
+    results = _from_returned(Program.load(ctx.text), output, *settings)
+    ctx.input_dtype = None if results.input_copy is None else x.dtype
+    kept = x if results.input_copy is None else results.input_copy
+    ctx.save_for_backward(lengths, kept, *others, *results.checkpoints)
+    visible = [results.output, *results.traces, *results.states]
+    inert = [result for result in visible if not carries_gradient(result.dtype)]
+    ctx.mark_non_differentiable(*inert, *results.checkpoints)
+    ctx.visible_count = len(visible)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    wanted = ctx.needs_input_grad[1]
-    arguments = (ctx.kinds, ctx.numbers, ctx.backend, incoming[: ctx.result_count], wanted)
-    computed = iter(_backward(ctx.program.text, saved_tensors(ctx), *arguments, ctx.input_dtype))
+    _, wanted, _, _, *settings = ctx.needs_input_grad  # The dispatcher drops a `lengths` of None.
+    lengths, *saved = saved_tensors(ctx)
+    arguments = (ctx.kinds, ctx.numbers, ctx.backend, incoming[: ctx.visible_count], wanted)
+    computed = iter(_backward(ctx.text, saved, *arguments, ctx.input_dtype, lengths))
     gradients = [next(computed) if is_wanted else None for is_wanted in wanted]
     # torch takes an empty list for a list of tensors, and then wants one back.
-    return None, gradients, None, None if ctx.numbers else [], None, None, None
+    return None, gradients, None, None if ctx.numbers else [], *(None for _ in settings)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
 _backward.register_autograd(refuse_second_derivative)
-
-scan_forward = torch.ops.snncore.scan_forward.default

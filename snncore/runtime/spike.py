@@ -19,13 +19,22 @@ class Surrogate:
 
     Subclass it and write `derivative` with the operations that a step may use. Numbers and tensors
     stored on `self` are run-time values with no gradient, and `derivative` sees them as tensors.
+    With `strict=True` it fires where `u > 0`.
     """
 
     _limits: ClassVar[Mapping[str, Limit]] = {}
-    # Counts assignments to all surrogates, which a layer that has one cannot otherwise notice.
-    _edits: ClassVar[list[int]] = [0]
+    # A subclass that never passes `strict` to `__init__` may have its own meaning for the name.
+    _has_strict = False
+    # Any assignment clears it. That is how a layer notices a change to its surrogate.
+    _revision: object = None
     # Its attributes. It may have slots, and torch.compile cannot read a __dict__ in torch 2.11.
     _names: tuple[str, ...] = ()
+
+    def __init__(self, *args: Any, strict: bool | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # A subclass may have further bases.
+        if strict is not None:
+            self._has_strict = True
+            self.strict = strict
 
     def derivative(self, u: Tensor) -> Tensor:
         """The slope that gradients see at `u`."""
@@ -34,24 +43,31 @@ class Surrogate:
     def __call__(self, u: _T) -> _T:
         if isinstance(u, Symbol):
             slope = self._map_values(u.lift).derivative(u)  # type: ignore[arg-type]
-            return u.lift(u >= 0).with_slope(u, slope)
+            return u.lift(self._fires(u)).with_slope(u, slope)
         if not isinstance(u, Tensor) or not u.is_floating_point():
             raise TypeError(f"a surrogate takes a floating-point tensor, but got {u!r:.80}")
         spikes: Tensor = _Spike.apply(u, self._as_tensors(arithmetic_dtype(u.dtype), u.device))
         return spikes
 
+    def _fires(self, u: Any) -> Any:
+        return u > 0 if self._has_strict and self.strict else u >= 0
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "strict" and self._has_strict and not isinstance(value, bool):
+            raise TypeError(f"strict must be True or False, but got {value!r:.80}")
         limit = self._limits.get(name)
         if not isinstance(value, Symbol) and (limit or is_number(value) or torch.is_tensor(value)):
             limit = (limit or ANY)._replace(differentiable=False)
             check_value(f"{type(self).__name__}'s {name}", value, limit)
             value = without_numpy(value)
         self._store(name, value)
-        if not torch.compiler.is_dynamo_compiling():
-            Surrogate._edits[0] += 1
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self._attributes().items())
+        shown = dict(self._attributes())
+        if self._has_strict:
+            shown.pop("_has_strict", None)
+            shown |= {"strict": True} if shown.pop("strict", False) else {}
+        arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items())
         return f"{type(self).__name__}({arguments})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,8 +79,15 @@ class Surrogate:
 
     def _store(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
+        object.__setattr__(self, "_revision", None)
         if name not in self._names and not isinstance(getattr(type(self), name, None), property):
             object.__setattr__(self, "_names", (*self._names, name))
+
+    def _mark_revision(self) -> object:
+        """What `_revision` is until the next assignment."""
+        if self._revision is None:
+            object.__setattr__(self, "_revision", object())
+        return self._revision
 
     def _attributes(self) -> dict[str, Any]:
         # A frozen dataclass sets its fields without our __setattr__.
@@ -103,7 +126,8 @@ class _Spike(torch.autograd.Function):
     def forward(ctx: Any, u: Tensor, surrogate: Surrogate) -> Tensor:
         ctx.save_for_backward(u)
         ctx.surrogate = surrogate
-        return (u >= 0).to(u.dtype)
+        spikes: Tensor = surrogate._fires(u).to(u.dtype)
+        return spikes
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -12,6 +12,7 @@ import snncore
 Step = Callable[..., Any]
 Values = Mapping[str, Any]
 Device = torch.device | str
+Inputs = Tensor | tuple[Tensor, ...]
 
 # Relative norm. A 16-bit gradient is the float32 one rounded once, so it is off by an ulp at most.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -29,14 +30,19 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def state_names(step: Step) -> list[str]:
+def as_tuple(x: Inputs) -> tuple[Tensor, ...]:
+    return x if isinstance(x, tuple) else (x,)
+
+
+def state_names(step: Step, inputs: int = 1) -> list[str]:
     arguments = inspect.signature(step).parameters.values()
-    return [a.name for a in arguments if a.kind is a.POSITIONAL_OR_KEYWORD][1:]
+    return [a.name for a in arguments if a.kind is a.POSITIONAL_OR_KEYWORD][inputs:]
 
 
 def loop(
-    step: Step, x: Tensor, params: Values, state: Values | None = None, record: Sequence[str] = ()
+    step: Step, x: Inputs, params: Values, state: Values | None = None, record: Sequence[str] = ()
 ) -> snncore.Result:
+    x, *_ = inputs = as_tuple(x)
     dtype = real_dtype(x.dtype)
     zero = torch.zeros(x.shape[1:], dtype=dtype, device=x.device)
 
@@ -45,11 +51,13 @@ def loop(
         return torch.as_tensor(value, dtype=dtype, device=x.device) if is_value else value
 
     params = {name: cast(value) for name, value in params.items()}
-    states = {name: zero + cast((state or {}).get(name, 0)) for name in state_names(step)}
+    states = {
+        name: zero + cast((state or {}).get(name, 0)) for name in state_names(step, len(inputs))
+    }
     outputs = []
     history: dict[str, list[Tensor]] = {name: [] for name in record}
-    for current in x.to(dtype).unbind():
-        output, *rest = step(current, *states.values(), **params)
+    for current in zip(*(each.to(dtype).expand(x.shape).unbind() for each in inputs), strict=True):
+        output, *rest = step(*current, *states.values(), **params)
         extras = rest.pop() if rest and isinstance(rest[-1], dict) else {}
         states = {name: zero + value for name, value in zip(states, rest, strict=True)}
         outputs.append(zero + output)
@@ -82,7 +90,7 @@ def _tensors_of(result: snncore.Result) -> dict[str, Tensor]:
 
 def assert_matches(
     step: Step,
-    x: Tensor,
+    x: Inputs,
     params: Values,
     state: Values | None = None,
     record: Sequence[str] = (),
@@ -90,16 +98,19 @@ def assert_matches(
     exact: bool = True,
     through: Sequence[str] = (),
     run: Callable[..., snncore.Result] = snncore.scan,
+    oracle: Callable[..., snncore.Result] = loop,
+    gradient_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Compare all results, and the gradients through those that `through` names (default: all)."""
     actual = _tensors_of(run(step, x, params, state, record=record))
-    expected = _tensors_of(loop(step, x, params, state, record))
+    expected = _tensors_of(oracle(step, x, params, state, record))
     require(list(actual) == list(expected), f"the results are {list(actual)}")
     for name in expected:
         assert_close(actual[name], expected[name], name)
         require(not exact or torch.equal(actual[name], expected[name]), f"{name} differs in a bit")
 
-    leaves = {"x": x, **params, **{f"initial {k}": v for k, v in (state or {}).items()}}
+    leaves = {f"x{index or ''}": series for index, series in enumerate(as_tuple(x))}
+    leaves |= {**params, **{f"initial {k}": v for k, v in (state or {}).items()}}
     leaves = {name: v for name, v in leaves.items() if getattr(v, "requires_grad", False)}
     if names := [name for name in through or expected if expected[name].requires_grad]:
         # Positive, so that a sum over many neurons does not cancel into rounding noise.
@@ -111,7 +122,10 @@ def assert_matches(
             for side in (actual, expected)
         )
         for name, a, b in zip(leaves, got, wanted, strict=True):
-            assert_close(a, b, f"the gradient of {name}")
+            require(a.dtype == b.dtype, f"the gradient of {name} is {a.dtype}")
+            assert_close(
+                a.to(dtype=gradient_dtype), b.to(dtype=gradient_dtype), f"the gradient of {name}"
+            )
     return expected["spikes"]
 
 

@@ -63,6 +63,14 @@ def _surrogate(name: str, dtype: torch.dtype, device: torch.device) -> None:
     assert_close(slope[0, : len(GRID)], expected, "the derivative")
 
 
+def _strict_surrogate(device: torch.device) -> None:
+    u = torch.tensor([GRID], device=device, requires_grad=True)
+    spikes = snncore.scan(_fire, u, {"spike": snncore.surrogate.ATan(3.0, strict=True)}).spikes
+    require(torch.equal(spikes, (u > 0).float()), "it does not fire exactly where u > 0")
+    expected = torch.tensor([[*map(FORMULAS["ATan"][1], GRID)]], device=device)
+    assert_close(torch.autograd.grad(spikes.sum(), u)[0], expected, "the derivative")
+
+
 class _Triangle(snncore.Surrogate):
     def __init__(self, width: Any, normalised: bool) -> None:
         self.width = width
@@ -81,4 +89,5 @@ def _user_surrogate(normalised: bool, device: torch.device) -> None:
 def cases() -> Iterator[Case]:
     for name in FORMULAS:
         yield from (case(_surrogate, name, dtype) for dtype in (torch.float32, torch.float64))
+    yield case(_strict_surrogate)
     yield from (case(_user_surrogate, normalised) for normalised in (True, False))

@@ -4,33 +4,59 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import Job
-from snncore.backends.formats import Dtypes, carries_gradient
+from snncore.backends.formats import carries_gradient
 from snncore.backends.selection import Preference
 from snncore.frontend import binding
-from snncore.functional import sort_operands
+from snncore.functional import as_inputs
 from snncore.nn.neuron import Neuron, program_of
-from snncore.runtime.checks import check_input
-from snncore.runtime.launch_spec import Call, backward_spec, checkpoint_count, forward_spec
-from snncore.runtime.ops import new_checkpoints, new_copies, new_series
+from snncore.program.fields import Operands
+from snncore.runtime.call import Call, Options
+from snncore.runtime.checks import check_inputs, check_states_and_params
+from snncore.runtime.launch_spec import (
+    Variant,
+    backward_spec,
+    by_name,
+    forward_spec,
+    result_names,
+)
+from snncore.runtime.ops import empty_results
 
 
-def training_jobs(layer: Neuron, x: Tensor, device: torch.device) -> tuple[Job, Job]:
-    """The forward and backward job of `layer(x)` on `device`. `x` is on the meta device."""
-    check_input(x, time_axis=int(layer.batch_first))
-    x = x.transpose(0, 1) if layer.batch_first else x
-    state = layer._initial_state()
-    operands = list(state.values())
-    structure = binding.split(layer.params, operands)
-    operands = [value.to("meta") if isinstance(value, Tensor) else value for value in operands]
-    names = binding.operand_names(state, structure)
-    tensors, kinds, numbers, _ = sort_operands(x, operands, lambda: names)
-    program = program_of(layer, x.dtype)
-    call = Call(program, Preference("", "backend"), kinds, numbers, x.dtype)
+def training_jobs(
+    layer: Neuron, x: Tensor | tuple[Tensor, ...], device: torch.device
+) -> tuple[Job, Job]:
+    """The forward and backward job of `layer(x)` on `device`. `x` is on the meta device.
 
-    saved = [*(new_copies(program, x) or [x]), *tensors[1:]]
-    saved += new_checkpoints(program, x) if checkpoint_count(len(x)) else []
-    wanted = [True, *(tensor.requires_grad for tensor in tensors[1:])]
-    spikes = Dtypes.of(program.step.formats, x.dtype).spikes
-    incoming = [new_series(x, len(x), spikes) if carries_gradient(spikes) else None]
-    forward = forward_spec(call, tensors, device, layer.stateful, training=True)
-    return forward.job, backward_spec(call, saved, device, incoming, wanted).job
+    For a layer with several inputs it is a tuple of them, or one tensor that each is like.
+    """
+    inputs = as_inputs(x) if isinstance(x, tuple) else (x,) * layer._input_count
+    step, values = binding.bind(layer._step, layer._input_count, layer.params, ())
+    states, params = (
+        [value.to("meta") if isinstance(value, Tensor) else value for value in group]
+        for group in (layer._initial_state().values(), values)
+    )
+    operands = Operands(inputs, None, states, params)
+    call = Call(step, operands, Options(layer.stateful, batch_first=layer.batch_first))
+    check_inputs(call)
+    if layer.batch_first:
+        operands = operands._replace(inputs=[series.transpose(0, 1) for series in inputs])
+    check_states_and_params(call._replace(operands=operands))
+
+    first, *later = operands.inputs
+    program = program_of(layer, first.dtype)
+    variant = Variant(program, Preference("", "backend"), first.dtype)
+    names = result_names(program, first, final_state=layer.stateful, training=True)
+    forward = forward_spec(variant, operands, device, names.flat())
+
+    results = empty_results(program, first, final_state=False, training=True)
+    wanted = [
+        name
+        for name, value in by_name(program, operands).items()
+        if isinstance(value, Tensor)
+        and (value.is_floating_point() if name in program.step.inputs else value.requires_grad)
+    ]
+    if results.input_copy is not None:
+        operands = operands._replace(inputs=[results.input_copy, *later])
+    incoming = {names.output: results.output if carries_gradient(results.output.dtype) else None}
+    checkpoints = results.checkpoints if names.checkpoints else ()
+    return forward.job, backward_spec(variant, operands, checkpoints, incoming, wanted, device).job

@@ -9,6 +9,7 @@ from torch import nn
 import snncore
 from snn_triton.writer import TritonWriter
 from snncore.codegen import divisors, gpu_writer, tiling
+from snncore.frontend import binding
 from snncore.testing import formats, training_jobs
 from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
 
@@ -51,13 +52,12 @@ def test_only_a_gpu_that_is_fast_in_float64_inverts(monkeypatch, capability, inv
 def test_prefetching_or_not(kernel_backend, device, monkeypatch, steps, prefetches, dtype, neurons):
     monkeypatch.setattr(gpu_writer, "should_prefetch", lambda job, tiling: prefetches)
     params = fatigue_params(neurons, device=device)
-    forget_passes(fatigue, params)
+    forget_calls(fatigue, params)
     assert_matches(fatigue, uniform(steps, neurons, device=device, dtype=dtype), params)
 
 
-def forget_passes(step, params):
-    structure = snncore.binding.split(params, [])
-    snncore.binding.program_for(step, structure, ()).passes.clear()
+def forget_calls(step, params):
+    binding.bind(step, 1, params, ())[0].program.call_cache.clear()
 
 
 @pytest.mark.gpu

@@ -31,7 +31,7 @@ traces""".replace("\n", "; ")
 
 
 def program_of(layer):
-    return binding.program_for(layer._step, binding.split(layer.params, []), ())
+    return binding.bind(layer._step, layer._input_count, layer.params, ())[0].program
 
 
 def ops(block):
@@ -60,7 +60,9 @@ def test_text_round_trip(cls):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("program 1", "program 3", "version 3.*Upgrade"),
+        ("program 1", "program 4", "version 4.*Upgrade"),
+        ("states 1", "inputs 2 states 1", "from version 3 on"),
+        ("input x", "input x1", "does not define n0"),
         ("program 1", "program 2", "does not name four formats"),
         ("snncore-", "", "does not start"),
         ("input p0", "input p1", "does not define n2"),

@@ -4,12 +4,12 @@ Run this file to write what the package has now.
 """
 
 import argparse
-import ast
 import importlib
 import inspect
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 import snncore
@@ -20,8 +20,6 @@ MODULES = [
     *("snncore", "snncore.surrogate", "snncore.registry", "snncore.plugin", "snncore.testing"),
     *(f"snncore.compat.spikingjelly.{m}" for m in ("neuron", "surrogate", "functional", "layer")),
 ]
-# A layer may import from itself and from those before it.
-LAYERS = [{"program"}, {"backends"}, {"functional"}, {"modules"}, {"compat", "fusion"}]
 
 
 def members(cls):
@@ -66,6 +64,10 @@ def described():
         importlib.import_module(f"snncore.cli.{command}").add_arguments(parser)
         flags = (" ".join(action.option_strings) or action.dest for action in parser._actions)
         yield f"snncore {command}: {' '.join(flags)}".rstrip()
+    # A pickle that holds a class itself, and not an instance, names the module that defines it.
+    for name in snncore.__all__:
+        if inspect.isclass(cls := getattr(snncore, name)):
+            yield f"{name} can be imported from {cls.__module__}"
     for op in (torch.ops.snncore.scan_forward, torch.ops.snncore.scan_backward):
         yield str(op.default._schema)
     sources = "".join(path.read_text() for path in source_files())
@@ -103,22 +105,14 @@ def test_each_public_name_has_a_docstring():
     assert not bare, " ".join(bare)
 
 
-def test_imports_point_one_way():
-    def imports(path):
-        statements = (s for s in ast.parse(path.read_text()).body if isinstance(s, ast.ImportFrom))
-        names = (f"{s.module}.{alias.name}" for s in statements for alias in s.names)
-        return {name.split(".")[1] for name in names if name.startswith("snncore.")}
+@pytest.mark.parametrize("name", snncore.__all__)
+def test_source_can_be_inspected(name):
+    value = getattr(snncore, name)
+    assert inspect.ismodule(value) or f" {name}" in inspect.getsource(value).partition("(")[0]
 
-    direct = {}
-    for path in ROOT.glob("snncore/**/*.py"):
-        part = path.relative_to(ROOT / "snncore").parts[0].removesuffix(".py")
-        direct.setdefault(part, set()).update(imports(path))
-    for depth, layer in enumerate(LAYERS):
-        for part in layer:
-            reached = {part}
-            while not reached >= (further := set().union(*(direct.get(p, ()) for p in reached))):
-                reached |= further
-            assert reached & set().union(*LAYERS[depth:]) == {part}
+
+def test_few_modules_lie_loose():
+    assert len([path for path in ROOT.glob("snncore/*.py") if path.stem != "__init__"]) <= 8
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from torch.nn.utils import prune
 
 import snncore
 from snncore.frontend import binding
+from snncore.program.graph import Formats
 from snncore.testing.oracle import assert_close, assert_matches, fatigue, fatigue_params, uniform
 
 
@@ -124,7 +125,7 @@ def test_surrogate_on_a_tensor(device):
 
 def assert_opcheck(backend, device, steps, formats=()):
     params = fatigue_params(5, device=device)
-    text = binding.text_for(fatigue, binding.split(params, []), ("h",), formats)
+    text = binding.bind(fatigue, 1, params, ("h",))[0].program.with_formats(Formats(*formats)).text
     x, cost = uniform(steps, 2, 5, device=device), uniform(5, high=0.2, device=device)
     tensors = [x, uniform(2, 5, device=device), params["decay"], cost]
     rest = ("tnttn", [0.0, 2.0], backend)

@@ -21,7 +21,7 @@ def test_one_neuron_with_no_axis_of_its_own(backend, device):
 
 @pytest.mark.parametrize("name", DENSE | IN_PLACE)
 def test_layout_is_kept_with_no_copy(backend, device, monkeypatch, name):
-    monkeypatch.delattr(Layout, "series_copier")
+    monkeypatch.setattr(Layout, "copy_series", None)
     x = (DENSE | IN_PLACE)[name](uniform(4, 2, 3, 4, 5, device=device))
     spikes = snncore.scan(fatigue, x, fatigue_params(3, 1, 1, device=device)).spikes
     torch.autograd.grad(spikes, x, torch.ones_like(spikes))

@@ -1,23 +1,35 @@
 import pytest
+import torch
 
+import pairwise
 from snncore import testing
 
-CASES = testing.cases()
-FORMAT_CASES = testing.cases(precision=True)[len(CASES) :]
-TASK_CASES = testing.cases(tasks=True)[len(CASES) :]
+BACKENDS = ["reference", "triton", *["cupy"] * torch.cuda.is_available(), "numba"]
+CASES = testing.cases(tasks=True, inputs=True)
+FORMAT_CASES = testing.cases(precision=True)[len(testing.cases()) :]
 
 
-@pytest.mark.parametrize("case", CASES + TASK_CASES, ids=lambda case: case.name)
-def test_case(backend, device, case):
-    case.run(backend, device)
+@pytest.mark.parametrize(("name", "case"), pairwise.matrix(BACKENDS, CASES))
+def test_case(device, name, case):
+    case.run(name, device)
 
 
-@pytest.mark.parametrize("case", FORMAT_CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize("name", ["reference", "triton"])
-def test_format(name, device, case):
+@pytest.mark.parametrize(("name", "case"), pairwise.matrix(["reference", "triton"], FORMAT_CASES))
+def test_format(device, name, case):
     case.run(name, device)
 
 
 def test_names_are_unique():
-    cases = CASES + FORMAT_CASES + TASK_CASES
+    cases = CASES + FORMAT_CASES
     assert len({case.name for case in cases}) == len(cases)
+
+
+def test_every_run_has_each_pair_of_settings():
+    rows = pairwise.matrix(BACKENDS, CASES)
+    quick = [row.values for row in rows if "quick" in [mark.name for mark in row.marks]]
+    built_in = [(name, case.name) for name, case in quick if case.name.startswith("built_in[")]
+    for neuron in ("IF", "LIF", "Izhikevich", "IntegerLIF"):
+        chosen = [(name, label) for name, label in built_in if f"[{neuron}," in label]
+        assert {name for name, _ in chosen} == set(BACKENDS)
+        assert len({label.rpartition(" ")[2] for _, label in chosen}) == 4
+    assert len(rows) == len(BACKENDS) * len(CASES)

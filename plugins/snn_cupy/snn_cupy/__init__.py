@@ -7,6 +7,7 @@ from snn_cupy.diagnosis import installation_problems
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
 from snncore.plugin import (
+    INPUTS,
     OPERATIONS,
     Backend,
     Job,
@@ -24,7 +25,7 @@ class CupyBackend(Backend):
     api_version = 1
     priority = 20
     devices: tuple[str, ...] = ("cuda",)
-    operations = OPERATIONS | {Pack.operation, Unpack.operation}
+    operations = OPERATIONS | {INPUTS, Pack.operation, Unpack.operation}
     source_suffix = ".cu"
 
     @functools.cached_property

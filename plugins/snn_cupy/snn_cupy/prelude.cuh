@@ -32,6 +32,7 @@ DEVICE float fast_exp(float value) {
 #endif
 
 DEVICE float widen(bfloat16 value) { return from_bits((unsigned)value.bits << 16); }
+DEVICE float widen(bool value) { return value; }
 DEVICE float widen(float value) { return value; }
 DEVICE double widen(double value) { return value; }
 DEVICE void narrow(real& out, real value) { out = value; }

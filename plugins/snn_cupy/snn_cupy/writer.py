@@ -9,6 +9,7 @@ import torch
 from snn_cupy.expressions import PRINTERS
 from snncore.plugin import (
     Block,
+    Broadcast,
     GpuWriter,
     Job,
     Number,
@@ -26,7 +27,7 @@ def _type(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _is_repeated(argument: Spread | Series) -> bool:
+def _is_repeated(argument: Spread | Series | Broadcast) -> bool:
     """Whether a thread's neurons share one element."""
     if isinstance(argument, Series):
         return argument.neuron_stride == 0
@@ -39,11 +40,12 @@ def _aligned_lanes(job: Job) -> int:
     for argument in job.arguments:
         if isinstance(argument, Number):
             continue
-        if isinstance(argument, Spread):
-            if argument.length > 1:
-                sizes.append(argument.repeat if argument.repeat > 1 else argument.length)
-        elif argument.neuron_stride:
-            sizes += [argument.step_stride, argument.row_stride]
+        if isinstance(argument, Series):
+            sizes += [argument.step_stride, argument.row_stride] if argument.neuron_stride else []
+        elif argument.length > 1:
+            sizes.append(argument.repeat if argument.repeat > 1 else argument.length)
+        if isinstance(argument, Broadcast) and argument.neuron_stride:
+            sizes.append(argument.step_stride)
         if not argument.aligned and not _is_repeated(argument):
             return 1
     return math.gcd(*sizes)
@@ -113,11 +115,11 @@ class CudaWriter(GpuWriter):
     def load_number(self, number: Number) -> None:
         self.emit(f"EACH {number.name}[j] = (real){self.parameter(number)};")
 
-    def _pack(self, argument: Spread | Series, offset: str) -> str:
+    def _pack(self, argument: Spread | Series | Broadcast, offset: str) -> str:
         function = "repeated" if _is_repeated(argument) else "neighbours"
         return f"{function}({self.parameter(argument)} + ({offset}))"
 
-    def load(self, argument: Spread | Series, offset: str) -> None:
+    def load(self, argument: Spread | Series | Broadcast, offset: str) -> None:
         self.emit(f"unpack({argument.name}, {self._pack(argument, offset)});")
 
     def store(self, argument: Spread | Series, offset: str) -> None:
@@ -133,7 +135,7 @@ class CudaWriter(GpuWriter):
         with self.each_slot():
             self.emit(f"{target}_chunk[i] = {source}_chunk[i];")
 
-    def fetch(self, series: Series, offset: str, exists: str | None) -> None:
+    def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         guard = f"if ({exists}) " if exists else ""
         self.emit(f"{guard}{series.name}_chunk[i] = {self._pack(series, offset)};")
 

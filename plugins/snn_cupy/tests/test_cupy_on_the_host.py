@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
+import pairwise
 from snn_cupy.packing import packing_grid, packing_source
 from snn_cupy.writer import CudaWriter
 from snncore import testing
 from snncore.codegen import tiling
-from snncore.plugin import OPERATIONS, Backend, Kernel, Number, cached_kernel, raw_arguments
+from snncore.plugin import INPUTS, OPERATIONS, Backend, Kernel, Number, cached_kernel, raw_arguments
 
 HEADER = Path(__file__).with_name("host.h").read_text()
 # A vector access that is not aligned stops the process, as it would stop a GPU.
@@ -50,7 +51,7 @@ def compile_library(text, folder):
 class HostBackend(Backend):
     name, api_version, devices = "cupy-on-the-host", 1, ("cpu",)
 
-    operations = OPERATIONS | {"pack", "unpack"}
+    operations = OPERATIONS | {INPUTS, "pack", "unpack"}
 
     def __init__(self, folder):
         self.folder = folder
@@ -91,10 +92,12 @@ class HostBackend(Backend):
         return self.launcher(task, source, task.operation, kinds, blocks, threads, sizes)
 
 
-CASES = [*testing.cases(), *(c for c in testing.cases(tasks=True) if c.name.startswith("packing"))]
+CASES = testing.cases(inputs=True)
+CASES += [case for case in testing.cases(tasks=True) if case.name.startswith("packing")]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_case(add_backend, monkeypatch, tmp_path_factory, case):
+@pytest.mark.parametrize(("name", "case"), pairwise.matrix([HostBackend.name], CASES))
+def test_case(add_backend, monkeypatch, tmp_path_factory, name, case):
     monkeypatch.setattr(tiling, "_ENOUGH_THREADS", 1)  # So that small layers get vectors too.
-    case.run(add_backend(HostBackend(tmp_path_factory.getbasetemp())))
+    add_backend(HostBackend(tmp_path_factory.getbasetemp()))
+    case.run(name)

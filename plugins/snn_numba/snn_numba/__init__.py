@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from snn_numba.writers import CpuWriter, CudaWriter
 from snncore.plugin import (
+    INPUTS,
     OPERATIONS,
     Backend,
     Job,
@@ -24,7 +25,7 @@ class NumbaBackend(Backend):
     api_version = 1
     priority = 10
     devices: tuple[str, ...] = ("cpu", "cuda")
-    operations = OPERATIONS | {Pack.operation, Unpack.operation}
+    operations = OPERATIONS | {INPUTS, Pack.operation, Unpack.operation}
 
     def problems(self, device_type: str) -> list[str]:
         return gpu_problems() or _cuda_problems() if device_type == "cuda" else _cpu_problems()

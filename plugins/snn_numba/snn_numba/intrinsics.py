@@ -38,7 +38,7 @@ def parameter_types(types: Any, job: Work, source: Source) -> list[Any]:
             **dict.fromkeys(("bits", "invalid"), types.CPointer(types.uint8)),
         }
         return [pointers.get(name, types.int64) for name in source.parameters]
-    stored = {torch.float32: types.float32, torch.float64: types.float64}
+    stored = {torch.float32: types.float32, torch.float64: types.float64, torch.bool: types.uint8}
     stored |= dict.fromkeys(STORED_AS_BITS, types.uint16)
     given = [
         types.float64 if isinstance(argument, Number) else types.CPointer(stored[argument.dtype])

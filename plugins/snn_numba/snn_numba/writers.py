@@ -11,6 +11,7 @@ from snn_numba.expressions import printer
 from snncore.plugin import (
     CHUNK,
     Block,
+    Broadcast,
     GpuWriter,
     Job,
     KernelWriter,
@@ -40,13 +41,13 @@ class _NumbaWriter(KernelWriter):
     def per_neuron(self, *lines: str) -> None:
         self.emit(*lines)
 
-    def element(self, argument: Spread | Series, offset: str) -> str:
+    def element(self, argument: Spread | Series | Broadcast, offset: str) -> str:
         return f"{self.parameter(argument)}[{offset}]"
 
     def slot(self, name: str, index: str) -> str:
         return f"{name}_chunk[{index}]"
 
-    def widened(self, argument: Spread | Series, stored: str) -> str:
+    def widened(self, argument: Spread | Series | Broadcast, stored: str) -> str:
         if argument.dtype in STORED_AS_BITS:
             stored = f"from_{STORED_AS_BITS[argument.dtype]}({stored})"
         return stored if argument.dtype == self.job.dtype else f"real({stored})"
@@ -57,7 +58,7 @@ class _NumbaWriter(KernelWriter):
     def load_number(self, number: Number) -> None:
         self.emit(f"{number.name} = real({self.parameter(number)})")
 
-    def load(self, argument: Spread | Series, offset: str) -> None:
+    def load(self, argument: Spread | Series | Broadcast, offset: str) -> None:
         value = self.widened(argument, self.element(argument, offset))
         self.per_neuron(f"{self.spell(argument.name)} = {value}")
 
@@ -67,7 +68,7 @@ class _NumbaWriter(KernelWriter):
             value = f"to_{STORED_AS_BITS[argument.dtype]}({value})"
         self.per_neuron(f"{self.element(argument, offset)} = {value}")
 
-    def fetch(self, series: Series, offset: str, exists: str | None) -> None:
+    def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         # Bits stay as they are, since converting them here would wait for the load.
         value, kind = self.element(series, offset), "uint16"
         if series.dtype not in STORED_AS_BITS:
@@ -98,7 +99,7 @@ class CudaWriter(_NumbaWriter, GpuWriter):
         stack = "stack_of_bits" if dtype in STORED_AS_BITS else "stack"
         self.emit(f"{name}_chunk = {stack}({self.tiling.unroll})")
 
-    def read(self, series: Series) -> None:
+    def read(self, series: Series | Broadcast) -> None:
         self.emit(f"{series.name} = {self.widened(series, self.slot(series.name, 'i'))}")
 
     def copy_buffer(self, target: str, source: str) -> None:
@@ -121,11 +122,14 @@ class CpuWriter(_NumbaWriter):
         super().__init__(job, Tiling(CHUNK, looped=True, ragged=False, lanes=room, threads=1))
         share = math.ceil(job.neurons / (os.cpu_count() or 1) / _MIN_TILE) * _MIN_TILE
         self._tile = min(room, share)
+        # Over this many neighbouring neurons, each series is either contiguous or constant.
+        spread = (read for read in job.reads if isinstance(read, Broadcast) and read.length > 1)
+        self._run = math.gcd(job.row, *(r.length if r.neuron_stride else r.repeat for r in spread))
         self._pending: list[str] = []
 
     @property
     def tiles(self) -> int:
-        return self.job.neurons // self.job.row * math.ceil(self.job.row / self._tile)
+        return self.job.neurons // self._run * math.ceil(self._run / self._tile)
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -147,7 +151,7 @@ class CpuWriter(_NumbaWriter):
     def slot(self, name: str, index: str) -> str:
         return f"{name}_chunk[({index}) * {self.tiling.lanes} + j]"
 
-    def element(self, argument: Spread | Series, offset: str) -> str:
+    def element(self, argument: Spread | Series | Broadcast, offset: str) -> str:
         moves = isinstance(argument, Spread) or argument.neuron_stride
         return super().element(argument, f"{offset} + j" if moves else offset)
 
@@ -181,32 +185,32 @@ class CpuWriter(_NumbaWriter):
         self.emit(*(f"{name}_chunk = stack({CHUNK * self.tiling.lanes})" for name in self.kept))
 
     def begin(self) -> None:
-        # A tile stays within one row, so its neurons are neighbours in every series.
-        tile, row = self.size("tile_width", self._tile), self.size("row", self.job.row)
+        # A tile stays within one run, so that one offset finds its neurons in each series.
+        tile, run = self.size("tile_width", self._tile), self.size("run", self._run)
         self.emit(
-            f"tiles_in_row = ({row} + {tile} - 1) // {tile}",
-            f"column = tile % tiles_in_row * {tile}",
-            f"n = tile // tiles_in_row * {row} + column",
-            f"width = min({tile}, {row} - column)",
+            f"tiles_in_run = ({run} + {tile} - 1) // {tile}",
+            f"column = tile % tiles_in_run * {tile}",
+            f"n = tile // tiles_in_run * {run} + column",
+            f"width = min({tile}, {run} - column)",
         )
 
     def start_chunk(self) -> str:
         self.emit(f"length = min({CHUNK}, steps - chunk * {CHUNK})")
         return "length"
 
-    def read(self, series: Series) -> None:
+    def read(self, series: Series | Broadcast) -> None:
         self.load(series, self.offset(series))
 
-    def load(self, argument: Spread | Series, offset: str) -> None:
-        if isinstance(argument, Series) or offset == "n":
+    def load(self, argument: Spread | Series | Broadcast, offset: str) -> None:
+        if not isinstance(argument, Spread) or offset == "n":
             super().load(argument, offset)
         elif argument.length == 1:
             value = self.widened(argument, f"{self.parameter(argument)}[0]")
             self.emit(f"{argument.name} = {value}")
         else:
-            self._load_broadcast(argument)
+            self._load_spread(argument)
 
-    def _load_broadcast(self, spread: Spread) -> None:
+    def _load_spread(self, spread: Spread) -> None:
         """Counts along, since a division for each neuron would cost more than several steps."""
         repeat = self.size(f"{spread.name}_repeat", spread.repeat)
         length = self.size(f"{spread.name}_length", spread.length)

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import torch
 
+import pairwise
 from gpu_jobs import gpu_jobs
 from snn_numba import gpu
 from snn_numba.expressions import LIBM
 from snn_numba.packing import packing_source
 from snn_numba.writers import STORED_AS_BITS, CudaWriter
 from snncore import testing
-from snncore.plugin import Backend, Kernel, Pack, Unpack, python_function
+from snncore.plugin import INPUTS, OPERATIONS, Backend, Kernel, Pack, Unpack, python_function
 
 JOBS = gpu_jobs()
 
@@ -76,6 +77,7 @@ def memory(value):
 
 class SimulatedBackend(Backend):
     name, api_version, devices = "numba-simulated", 1, ("cpu",)
+    operations = OPERATIONS | {INPUTS}
 
     def build(self, job):
         writer = CudaWriter(dataclasses.replace(job, device=torch.device("cuda")))
@@ -94,9 +96,13 @@ class SimulatedBackend(Backend):
         return Kernel(run)
 
 
-@pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
-def test_case(add_backend, case):
-    case.run(add_backend(SimulatedBackend()))
+CASES = testing.cases(inputs=True)
+
+
+@pytest.mark.parametrize(("name", "case"), pairwise.matrix([SimulatedBackend.name], CASES))
+def test_case(add_backend, name, case):
+    add_backend(SimulatedBackend())
+    case.run(name)
 
 
 def test_cpu_still_works_where_numba_cuda_does_not_load():

@@ -13,6 +13,7 @@ from snncore.plugin import (
     BITS,
     CONVERSIONS,
     FOLD,
+    INPUTS,
     OPERATIONS,
     Backend,
     Cubin,
@@ -42,7 +43,9 @@ class TritonBackend(Backend):
     name = "triton"
     api_version = 1
     priority = 30
-    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD), (task.operation for task in _TASKS))
+    operations = OPERATIONS.union(
+        CONVERSIONS, (BITS, FOLD, INPUTS), (task.operation for task in _TASKS)
+    )
 
     def __init__(self) -> None:
         # Triton's interpreter runs the kernels with NumPy, for tests and debugging.

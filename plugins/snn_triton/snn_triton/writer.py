@@ -7,6 +7,7 @@ from snncore.plugin import (
     CHUNK,
     Bits,
     Block,
+    Broadcast,
     GpuWriter,
     Job,
     Number,
@@ -122,7 +123,7 @@ class TritonWriter(GpuWriter):
     def load_number(self, number: Number) -> None:
         self._splat(number.name, self.parameter(number))
 
-    def load(self, argument: Spread | Series, offset: str) -> None:
+    def load(self, argument: Spread | Series | Broadcast, offset: str) -> None:
         pointer = self.parameter(argument)
         if offset == "0":
             self._splat(argument.name, f"tl.load({pointer}).to(REAL)")
@@ -165,7 +166,7 @@ class TritonWriter(GpuWriter):
     def copy_buffer(self, target: str, source: str) -> None:
         self.emit(f"{target}_chunk = {source}_chunk")
 
-    def fetch(self, series: Series, offset: str, exists: str | None) -> None:
+    def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         mask = f"inside & ({exists})" if exists else "inside"
         self.emit(f"{series.name}_chunk += (tl.load({self.parameter(series)} + {offset}, {mask}),)")
 
@@ -175,5 +176,5 @@ class TritonWriter(GpuWriter):
     def recall(self, name: str, index: str) -> None:
         self.emit(f"{name} = {name}_chunk[{index}]{' * unknown_one' * self._recomputes}")
 
-    def read(self, series: Series) -> None:
+    def read(self, series: Series | Broadcast) -> None:
         self.emit(f"{series.name} = {widened(f'{series.name}_chunk[i]', series.dtype)}")

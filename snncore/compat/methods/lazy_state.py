@@ -9,27 +9,32 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends.selection import Preference, ambient_preference
-from snncore.compat.methods.call import Call
 from snncore.errors import SnnError
-from snncore.runtime.autograd import SPENT_STATE, BoundKernel
+from snncore.program.fields import Results
+from snncore.runtime.autograd import SPENT_STATE
+from snncore.runtime.bound_kernel import BoundKernel
+from snncore.runtime.call import Call, Options, split
+from snncore.runtime.dispatch import run_program
 
 
 class LazyState:
-    """It stands where one of a replay's results would."""
+    """Stands for one of a replay's results: an entry of its `traces` or of its `states`."""
 
-    __slots__ = ("_changes", "_index", "_replay")
+    __slots__ = ("_changes", "_field", "_index", "_replay")
 
-    def __init__(self, replay: "Replay", index: int, *changes: Callable[[Tensor], Tensor]) -> None:
-        self._replay, self._index, self._changes = replay, index, changes
+    def __init__(
+        self, replay: "Replay", field: str, index: int, *changes: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._replay, self._field, self._index, self._changes = replay, field, index, changes
 
     def read(self) -> Tensor:
-        value = self._replay.results()[self._index]
+        value: Tensor = getattr(self._replay.results(), self._field)[self._index]
         for change in self._changes:
             value = change(value)
         return value
 
     def then(self, change: Callable[[Tensor], Tensor]) -> "LazyState":
-        return LazyState(self._replay, self._index, *self._changes, change)
+        return LazyState(self._replay, self._field, self._index, *self._changes, change)
 
     def detach(self) -> "LazyState":
         return self.then(Tensor.detach)
@@ -40,28 +45,47 @@ def _stamp(tensor: Tensor) -> tuple[int, int]:
     return 0 if tensor.is_inference() else _torch.version(tensor), tensor.data_ptr()
 
 
-class Replay:
-    """Runs a call again, for the traces in `record` and then the final states.
+def with_own_parameters(call: Call) -> Call:
+    """For a replay that may come after the optimizer's step."""
+    step, operands, options, norm = call
+    params = [value.clone() if isinstance(value, Tensor) else value for value in operands.params]
+    norm = norm and norm._replace(weight=norm.weight.clone(), bias=norm.bias.clone())
+    return Call(step, operands._replace(params=params), options, norm)
 
-    A change in inference mode or through NumPy has no version, but ends elsewhere than `last`.
+
+class Replay:
+    """Runs a call again, for its traces and final states.
+
+    A change in inference mode or through NumPy leaves no version behind. To notice one, the replay
+    compares its last state with `last`, which the first run gave.
     """
 
-    _results: Sequence[Tensor] = ()
+    _results: Results[Any] = Results(None)
 
-    def __init__(self, call: Call, record: tuple[str, ...], last: Tensor | None = None) -> None:
+    def __init__(self, call: Call, last: Tensor | None = None) -> None:
         self._call: Any = call
-        self._record, self._last, self._ambient = record, last, ambient_preference()
+        self._last, self._ambient = last, ambient_preference()
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        # BatchNorm's mean and inverse deviation belong to this call alone.
-        self._watched = [*call.tensors, *call.norm[2:4]] if call.norm else call.tensors
+        self._watched = split(call.operands)[0]
+        if call.norm:  # Its mean and inverse deviation belong to this call alone.
+            self._watched += (call.norm.weight, call.norm.bias)
         self._last_stamp = None if last is None else _stamp(last)
         self._stamps = [*map(_stamp, self._watched)]
 
-    def results(self) -> Sequence[Tensor]:
+    def lazy_traces(self) -> list[LazyState]:
+        return [LazyState(self, "traces", index) for index in range(len(self._call.step.record))]
+
+    def lazy_states(self) -> list[LazyState]:
+        return [
+            LazyState(self, "states", index) for index in range(len(self._call.operands.states))
+        ]
+
+    def results(self) -> Results[Any]:
         if self._call:
             results = self._run() if [*map(_stamp, self._watched)] == self._stamps else None
-            if results is None or not self._ends_as_before(results[-1]):
-                cure = "Set store_v_seq = True on" if self._record else "Read it sooner, or reset"
+            if results is None or not self._ends_as_before(results.states[-1]):
+                is_trace = bool(self._call.step.record)
+                cure = "Set store_v_seq = True on" if is_trace else "Read it sooner, or reset"
                 raise SnnError(
                     "this value is computed from the neuron's last input when it is first read, "
                     f"but that input or a parameter has been changed in place since. {cure} "
@@ -75,10 +99,10 @@ class Replay:
             return True  # Nothing is left to compare with.
         return torch.allclose(last, self._last, 0, 0, equal_nan=True)
 
-    def _keep(self, results: Sequence[Tensor]) -> None:
+    def _keep(self, results: Results[Any]) -> None:
         self._results, self._call, self._watched, self._last = results, None, [], None
 
-    def _run(self) -> Sequence[Tensor]:
+    def _run(self) -> Results[Any]:
         (is_inference, has_grad), backend = self._modes, Preference.of(self._ambient).text
         with (
             _torch.no_torch_function(),
@@ -86,8 +110,8 @@ class Replay:
             torch.inference_mode(is_inference),
             torch.set_grad_enabled(has_grad),
         ):
-            results: Sequence[Tensor] = self._call.run(self._record, True, backend)[1:]
-        return results
+            results = run_program(self._call._replace(options=Options(True, backend)))
+        return Results(None, results.traces, results.states)  # The spikes would only take memory.
 
 
 class StatesUntilBackward(Replay):
@@ -96,19 +120,22 @@ class StatesUntilBackward(Replay):
     _is_spent = False
 
     def __init__(self, call: Call, spikes: Tensor) -> None:
-        super().__init__(call, ())
+        super().__init__(call)
         spikes.grad_fn.listener = weakref.ref(self)  # type: ignore[union-attr]
 
-    def before_backward(self, route: BoundKernel) -> None:
+    def before_backward(
+        self, kernel: BoundKernel, saved: Sequence[Tensor], numbers: Sequence[float]
+    ) -> None:
         if self._call and _torch.backward_keeps_graph():
             self._keep(self._run())
         elif self._call:
-            self._keep(route.final_states(self._call.inputs))
+            self._keep(Results(None, states=kernel.final_states(saved, numbers)))
             self._is_spent = True
 
-    def results(self) -> Sequence[Tensor]:
+    def results(self) -> Results[Any]:
         if self._is_spent:
-            self._results, self._is_spent = [*map(_refusing_backward, self._results)], False
+            states = [*map(_refusing_backward, self._results.states)]
+            self._results, self._is_spent = Results(None, states=states), False
         return super().results()
 
 

@@ -1,8 +1,9 @@
 """`TracedModule`: keeps a module's trace up to date, and says when it has none."""
 
+import functools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -14,17 +15,17 @@ from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
 from snncore.compat.methods.assumptions import ABSENT
 from snncore.compat.methods.lazy_state import LazyState
-from snncore.compat.methods.tracing import Trace
-from snncore.errors import TraceError
+from snncore.compat.methods.trace import Trace
+from snncore.errors import SnnError, TraceError
 from snncore.frontend.captured import is_plain
 from snncore.frontend.guards import Guards
 from snncore.frontend.validation import run_isolated
-from snncore.functional import explain_call
-from snncore.nn.layer import SpikingLayer
+from snncore.nn.layer import SpikingLayer, check_mask, reset_samples
+from snncore.program.program import Program
 from snncore.program.trace import explain_failure
 from snncore.runtime.values import is_number
 
-# For each class, the traces that have passed. A new number alone needs no new rehearsal.
+# For each class, the traces that have passed. A new number alone needs no new validation.
 _validated: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
 _MAX_KNOWN = 1024
 ONLY_FLOATS = frozenset((float,))
@@ -34,6 +35,11 @@ def _kind(start: object) -> object:
     if isinstance(start, Tensor | LazyState):
         return Tensor
     return start if is_plain(start) else type(start)
+
+
+def _assign(module: nn.Module, states: Mapping[str, Tensor]) -> None:
+    for name, state in states.items():
+        setattr(module, name, state)
 
 
 class TracedModule(SpikingLayer):
@@ -63,6 +69,27 @@ class TracedModule(SpikingLayer):
 
     def _note_states(self, states: tuple[str, ...]) -> None:
         """It is told which attributes its step assigns."""
+
+    def _rest_states(self) -> Mapping[str, Any]:
+        """What a full reset gives each state that it changes."""
+        raise NotImplementedError
+
+    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
+        states = {}
+        for name, rest in self._rest_states().items():
+            # A state that has never run is a number, or in snnTorch an empty tensor.
+            if isinstance(state := getattr(self, name), Tensor) and state.numel():
+                check_mask(mask, state)
+                if not (isinstance(rest, Tensor) or is_number(rest)):
+                    raise self._cannot_mask(f"its {name} is reset to {rest!r:.40}")
+                states[name] = reset_samples(state, mask, rest)
+        return functools.partial(_assign, self, states)
+
+    def _cannot_mask(self, reason: str) -> SnnError:
+        return SnnError(
+            f"snncore cannot reset only some samples of this {type(self).__name__}, since "
+            f"{reason}. Reset it with no mask, or assign its states yourself."
+        )
 
     def _current_trace(self) -> Trace:
         """It holds for the attributes and the states as they stand."""
@@ -144,9 +171,9 @@ class TracedModule(SpikingLayer):
             return None
         if (settings := trace.assumptions.settings()) is None:  # Only the compiler can guard those.
             return None
-        program, literals = trace.program(device_type, record)
-        names = (trace.states, trace.read_states, trace.params, trace.aside)
-        return program.text, *names, literals, settings
+        step, literals = trace.program(device_type, record)
+        names = (trace.states, trace.read_states, trace.params, step.names.params, trace.detached)
+        return step.text, *names, literals, settings
 
     def _preference(self) -> Preference:
         return Preference.current()
@@ -156,7 +183,7 @@ class TracedModule(SpikingLayer):
         if trace.failure:
             others = installed().keys() - {"reference"}
             return Choice("reference", {name: [trace.failure] for name in sorted(others)})
-        return explain_call(trace.program(x.device.type, ())[0], x, None)
+        return self._explain_program(Program.load(trace.program(x.device.type, ())[0].text), x)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()

@@ -1,66 +1,34 @@
-"""Traces a module's step. The attributes that it assigns are its states."""
+"""Traces a module's step. The attributes that it assigns are its states.
 
-import dataclasses
+Each `module` here is a `TracedModule`.
+"""
+
 import gc
 import pickle
 import random
 import re
 import sys
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from snncore.compat.methods.assumptions import Assumptions
 from snncore.compat.methods.graphs import gradient_sources, lift_literals, value_sources
 from snncore.compat.methods.stand_in import StandIn, SymbolicRun
+from snncore.compat.methods.trace import Trace
 from snncore.frontend.guards import Guards
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph
-from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
-from snncore.runtime.autograd import BoundKernel
-
-if TYPE_CHECKING:
-    from snncore.compat.methods.module import TracedModule
+from snncore.program.variables import FIRST_INPUT, state_names
 
 _ATTEMPTS = 4
 _RANDOM = re.compile("rand|bernoulli|normal|uniform|choice|gauss|sample|poisson|dropout")
 
 
-@dataclasses.dataclass(eq=False)
-class Trace:
-    """A module's step as its attributes stand, or why it cannot be traced."""
-
-    assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
-    holds_for: Any = None  # The test of those assumptions.
-    failure: str | None = None
-    states: tuple[str, ...] = ()
-    read_states: tuple[str, ...] = ()  # The others are only written, so their start is free.
-    params: tuple[str, ...] = ()  # The paths of the tensors that it reads.
-    # Each state that passes no gradient to the input, with the attributes that it passes one to.
-    aside: tuple[tuple[str, tuple[str, ...]], ...] = ()
-    validated_starts: set[Hashable] = dataclasses.field(default_factory=set)
-    routes: dict[Hashable, BoundKernel] = dataclasses.field(default_factory=dict)
-    _step: Any = None
-    _programs: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
-
-    def program(self, device_type: str, record: Sequence[str]) -> tuple[Program, tuple[float, ...]]:
-        """The program, and the numbers that it takes after the tensors in `params`."""
-        key = (device_type, *record)
-        if key not in self._programs:
-            traces = tuple(self._step.next_states[self.states.index(name)] for name in record)
-            step, numbers = lift_literals(
-                dataclasses.replace(self._step, traces=traces), device_type
-            )
-            self._programs[key] = Program.load(text.dump(step)), numbers
-        found: tuple[Program, tuple[float, ...]] = self._programs[key]
-        return found
-
-
-def fill(trace: Trace, module: "TracedModule") -> None:
+def fill(trace: Trace, module: Any) -> None:
     """It starts from the usual states, and goes again while the step assigns others."""
     trace.states = module._usual_states
     for _ in range(_ATTEMPTS):
@@ -70,19 +38,21 @@ def fill(trace: Trace, module: "TracedModule") -> None:
             break
     if trace.states != states or not states:
         raise UntraceableError("it does not assign the same states on each step.")
-    trace._step = step
-    names = dict(zip(("x", *step.states, *step.params), ("", *states, *trace.params), strict=True))
+    trace.step = step
+    names = dict(
+        zip((FIRST_INPUT, *step.states, *step.params), ("", *states, *trace.params), strict=True)
+    )
     read = step.graph.inputs_of(step.roots)
     trace.read_states = tuple(names[symbol] for symbol in step.states if symbol in read)
     sources = zip(states, value_sources(step), gradient_sources(step), strict=True)
     for state, values, gradients in sources:
-        if "x" not in values:
+        if FIRST_INPUT not in values:
             raise UntraceableError(f"it assigns self.{state}, which the input never reaches.")
-        if "x" not in gradients:
-            trace.aside += ((state, tuple(names[name] for name in sorted(gradients))),)
+        if FIRST_INPUT not in gradients:
+            trace.detached += ((state, tuple(names[name] for name in sorted(gradients))),)
 
 
-def first_step(trace: Trace, module: "TracedModule", tensors: Collection[str]) -> Hashable:
+def first_step(trace: Trace, module: Any, tensors: Collection[str]) -> Hashable:
     """Traces it with only those states as tensors, since code often treats the others apart.
 
     It returns what it found. Its numbers are there by their place, where the later steps have them.
@@ -97,7 +67,7 @@ def first_step(trace: Trace, module: "TracedModule", tensors: Collection[str]) -
 
 @torch.enable_grad()
 def _read(
-    trace: Trace, module: "TracedModule", symbolic: Collection[str]
+    trace: Trace, module: Any, symbolic: Collection[str]
 ) -> tuple[StepGraph, tuple[str, ...], tuple[str, ...]]:
     """The step, the paths of the tensors that it reads, and the names that it assigns."""
     run, generators = (
@@ -105,7 +75,7 @@ def _read(
         _generators(),
     )
     try:
-        output = type(module)._step(StandIn(module, run), run.x)  # type: ignore[arg-type]
+        output = type(module)._step(StandIn(module, run), run.x)
     finally:
         trace.assumptions.drop(run.assigned.keys() - set(symbolic))
     # Another thread may have drawn them, so the step's own code must also speak of it.
@@ -119,8 +89,8 @@ def _read(
     output, *values = map(run.x.real, (output, *run.assigned.values()))
     changed = {
         name: node
-        for index, (name, node) in enumerate(zip(run.assigned, values, strict=True))
-        if run.graph.nodes[node].label != f"s{index}"
+        for name, node, before in zip(run.assigned, values, state_names(len(values)), strict=True)
+        if run.graph.nodes[node].label != before
     }
     params, assigned, next_states = tuple(run.tensors), tuple(changed), changed.values()
     step = StepGraph(Graph(run.graph.nodes), len(params), output, tuple(next_states), ())

@@ -9,11 +9,14 @@ from torch import Tensor
 
 from snncore.compat.methods.assumptions import STORES, lookup
 from snncore.compat.methods.lazy_state import LazyState
-from snncore.compat.methods.tracing import Trace
+from snncore.compat.methods.trace import Trace
 from snncore.frontend.validation import has_foreign_function
+from snncore.program.fields import Operands
+from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
 from snncore.program.trace import OWN_GRADIENT
-from snncore.runtime.loop import scan_emulated
+from snncore.runtime.emulation import emulated_step
+from snncore.runtime.loop import scan_in_python
 
 _STEPS, _NEURONS = 3, 16
 # The trace has its own version of these, which the gradients then test.
@@ -62,8 +65,10 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
     for path, param in zip(trace.params, params, strict=True):
         _put(real, path, param.requires_grad_())
 
-    program, numbers = trace.program("cpu", ())
-    traced = scan_emulated(program.step, x, [*operands, *params, *numbers], final_state=True)
+    step, numbers = trace.program("cpu", ())
+    graph = Program.load(step.text).step
+    values: Any = Operands([x], None, operands, [*params, *numbers])
+    traced = scan_in_python(emulated_step(graph), values, final_state=True).flat()
     expected = [torch.stack([take_step(real, current) for current in x.unbind()])]
     for name in trace.states:
         if not isinstance(state := getattr(real, name), Tensor):

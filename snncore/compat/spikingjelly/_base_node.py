@@ -13,6 +13,7 @@ from snncore.compat.methods.running import run_fused
 from snncore.compat.spikingjelly import surrogate
 from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
 from snncore.compat.spikingjelly._real_surrogates import equivalent_of
+from snncore.program.fields import Results
 from snncore.runtime.checks import check_input
 from snncore.runtime.values import check_value
 
@@ -108,11 +109,12 @@ class BaseNode(MemoryModule):
         """Return the spikes for `[T, ...]`."""
         is_lazy = self._always_has_v_seq and not self._store_v_seq
         record = ("v",) if is_lazy or self._store_v_seq else ()
-        spikes: Tensor
-        spikes, *traces = run_fused(self, x_seq, record, is_lazy) or self._loop(x_seq)
+        results: Results[Tensor] = run_fused(self, x_seq, record, is_lazy) or self._loop(x_seq)
         if record:
-            (self._memories if "v_seq" in self._memories else vars(self))["v_seq"] = traces[0]
-        return spikes
+            (self._memories if "v_seq" in self._memories else vars(self))["v_seq"] = results.traces[
+                0
+            ]
+        return results.output
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the spikes for one time step, or for `[T, ...]` if `step_mode` is "m"."""
@@ -122,8 +124,8 @@ class BaseNode(MemoryModule):
             return self.single_step_forward(*args, **kwargs)
         if not isinstance(x := args[0], Tensor):
             check_input(x)
-        fused = run_fused(self, x.unsqueeze(0))
-        return fused[0].squeeze(0) if fused else self.single_step_forward(x)
+        fused: Results[Tensor] | None = run_fused(self, x.unsqueeze(0))
+        return fused.output.squeeze(0) if fused else self.single_step_forward(x)
 
     def _step(self, x: Any) -> Any:
         return self.single_step_forward(x)
@@ -138,7 +140,7 @@ class BaseNode(MemoryModule):
                 stacklevel=1,
             )
 
-    def _loop(self, x_seq: Tensor) -> list[Tensor]:
+    def _loop(self, x_seq: Tensor) -> Results[Tensor]:
         if not isinstance(x_seq, Tensor) or not x_seq.dim() or not len(x_seq):
             check_input(x_seq)
         spikes, voltages = [], []
@@ -146,7 +148,7 @@ class BaseNode(MemoryModule):
             spikes.append(self._step(x))
             if self._always_has_v_seq or self._store_v_seq:
                 voltages.append(self.v.clone())  # The next step may change it in place.
-        return [torch.stack(series) for series in (spikes, voltages) if series]
+        return Results(torch.stack(spikes), [torch.stack(voltages)] if voltages else [])
 
     def supported_step_mode(self) -> tuple[str, ...]:
         """The values that `step_mode` takes."""

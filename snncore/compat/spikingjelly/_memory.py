@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from snncore import _torch
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.module import TracedModule
+from snncore.errors import check_format
 from snncore.program.symbol import Symbol, UntraceableError
-from snncore.runtime.checks import check_format
 from snncore.runtime.spike import Surrogate
 
 _PICKLE_KEY, _LOST_KEY, _PICKLE_VERSION = "_snncore_version", "_snncore_was_running", 1
@@ -66,6 +66,14 @@ class MemoryModule(TracedModule):
 
     def _forget(self) -> None:
         self.reset()
+
+    def _rest_states(self) -> dict[str, Any]:
+        if not type(self).reset.__module__.startswith("snncore."):
+            raise self._cannot_mask("it has its own reset()")
+        trace = self._current_trace()
+        if trace.failure:
+            raise self._cannot_mask("it runs as a Python loop, and its states are unknown")
+        return {name: self._memories_rv[name] for name in trace.states if name in self._memories}
 
     def __getattr__(self, name: str) -> Any:
         memories = self.__dict__.get("_memories", ())

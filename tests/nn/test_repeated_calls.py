@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import snncore
-from snncore.nn import neuron as modules
+from snncore.frontend import binding
+from snncore.runtime import dispatch
 from snncore.testing.oracle import assert_close, uniform
 
 CHANGES = {
@@ -38,10 +39,15 @@ def warm(kernel_backend, device):
     return layer, x
 
 
-def test_second_call_takes_it(warm, monkeypatch):
+def forbid_binding(monkeypatch):
+    monkeypatch.delattr(binding, "bind")
+    monkeypatch.delattr(dispatch, "_bind")
+
+
+def test_second_call_binds_nothing(warm, monkeypatch):
     layer, x = warm
     expected = layer.scan(x).spikes
-    monkeypatch.delattr(modules, "run")
+    forbid_binding(monkeypatch)
     assert torch.equal(layer(x), expected)
 
 
@@ -73,7 +79,7 @@ def passing_state(layer, x):
         ({"batch_first": True}, lambda layer, x: layer.scan(x, record=["w"]).traces["w"]),
     ],
 )
-def test_each_kind_of_call_takes_it(kernel_backend, device, monkeypatch, options, call):
+def test_each_kind_of_call_is_bound_once(kernel_backend, device, monkeypatch, options, call):
     start = nn.Parameter(torch.rand(5, device=device))
     layer = snncore.Neuron(reads_a_global, initial={"w": start}, **options)
 
@@ -85,7 +91,7 @@ def test_each_kind_of_call_takes_it(kernel_backend, device, monkeypatch, options
     with snncore.use_backend("reference"):
         expected = results()
     results()
-    monkeypatch.delattr(modules, "run")
+    forbid_binding(monkeypatch)
     for got, wanted in zip(results(), expected, strict=True):
         assert_close(got, wanted)
 
@@ -140,7 +146,7 @@ def test_change_to_the_environment(monkeypatch):
     assert "Stack" in layer(x).grad_fn.name()
 
 
-def test_route_of_a_broadcast_state_does_not_serve_a_stale_one(kernel_backend, device):
+def test_entry_of_a_broadcast_state_does_not_serve_a_stale_one(kernel_backend, device):
     layer, x = snncore.LIF(stateful=True), uniform(4, 3, 5, device=device).detach()
     layer.scan(x, {"v": torch.zeros(1, 5, device=device)})
     layer.reset()

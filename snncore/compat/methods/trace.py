@@ -1,0 +1,50 @@
+"""`Trace`: a module's step as its attributes stand, or why it cannot be traced."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from snncore.compat.methods.assumptions import Assumptions
+from snncore.compat.methods.graphs import lift_literals
+from snncore.program import text
+from snncore.program.fields import Operands
+from snncore.program.program import Program
+from snncore.runtime.call import TracedStep
+
+
+@dataclasses.dataclass(eq=False)
+class Trace:
+    assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
+    holds_for: Any = None  # The test of those assumptions.
+    failure: str | None = None
+    step: Any = None  # Its `StepGraph`, with the module's numbers as literals.
+    states: tuple[str, ...] = ()
+    read_states: tuple[str, ...] = ()  # The others are only written, so their start is free.
+    params: tuple[str, ...] = ()  # The paths of the tensors that it reads.
+    # Each state that passes no gradient to the input, with the attributes that it passes one to.
+    detached: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    validated_starts: set[Hashable] = dataclasses.field(default_factory=set)
+    _programs: dict[Hashable, tuple[TracedStep, tuple[float, ...]]] = dataclasses.field(
+        default_factory=dict
+    )
+
+    @functools.cached_property
+    def state_set(self) -> frozenset[str]:
+        return frozenset(self.states)
+
+    def program(
+        self, device_type: str, record: tuple[str, ...]
+    ) -> tuple[TracedStep, tuple[float, ...]]:
+        """The step to run, and the numbers that it takes after the tensors in `params`."""
+        found = self._programs.get((device_type, record))
+        if found is None:
+            traces = tuple(self.step.next_states[self.states.index(name)] for name in record)
+            graph, numbers = lift_literals(
+                dataclasses.replace(self.step, traces=traces), device_type
+            )
+            program = Program.load(text.dump(graph))
+            names = Operands(("x",), None, self.states, (*self.params, *map(str, numbers)))
+            step = TracedStep(program.text, program, names, record)
+            found = self._programs[device_type, record] = step, numbers
+        return found

@@ -1,0 +1,73 @@
+"""Splits a step's parameters into run-time values, and the structure that selects a program."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore.runtime.spike import Surrogate
+from snncore.runtime.values import Value, as_operand, is_number, no_gradient
+
+# (name, kind, detail) for each parameter. The kind is None for a run-time value, _FIXED with the
+# value as the detail, or a surrogate's class with the structure of its attributes.
+Structure = tuple[tuple[str, Any, Any], ...]
+_FIXED = "fixed"
+
+
+def split(params: Mapping[str, Any], values: list[Value], owner: str = "") -> Structure:
+    """Return the structure of `params`, and append their run-time values to `values`."""
+    structure: list[tuple[str, Any, Any]] = []
+    for name, value in params.items():
+        # Each call runs this, so the common cases come before the slower isinstance checks.
+        if type(value) is float and value == value:
+            values.append(value)
+            structure.append((name, None, None))
+        elif value is None or isinstance(value, (bool, str)):
+            structure.append((name, _FIXED, value))
+        elif isinstance(value, Surrogate):
+            attributes = split(value._attributes(), values, f"{owner}{name}.")
+            structure.append((name, type(value), attributes))
+        elif isinstance(value, Tensor) or is_number(value):
+            if owner and isinstance(value, Tensor) and value.requires_grad:
+                raise no_gradient(owner + name)
+            values.append(as_operand(owner + name, value))
+            structure.append((name, None, None))
+        elif owner and _is_hashable(value):
+            structure.append((name, _FIXED, value))
+        else:
+            raise TypeError(
+                f"{owner}{name} must be a number, a tensor, a Surrogate instance, a bool, a str or "
+                f"None, but got {value!r:.80}"
+            )
+    return tuple(structure)
+
+
+def _is_hashable(value: object) -> bool:
+    return not isinstance(value, list | dict | set | torch.nn.Module) and isinstance(
+        value, Hashable
+    )
+
+
+def value_names(structure: Structure) -> list[str]:
+    names = []
+    for name, kind, detail in structure:
+        if kind is None:
+            names.append(name)
+        elif kind != _FIXED:
+            names += [f"{name}.{inner}" for inner in value_names(detail)]
+    return names
+
+
+def assemble(structure: Structure, values: Iterable[Any]) -> dict[str, Any]:
+    """Undoes `split`, with other values: tensors, or symbols for a trace."""
+    rest: Iterator[Any] = iter(values)
+    params = {}
+    for name, kind, detail in structure:
+        if kind is None:
+            params[name] = next(rest)
+        elif kind == _FIXED:
+            params[name] = detail
+        else:
+            params[name] = kind._from_attributes(assemble(detail, rest))
+    return params

@@ -1,0 +1,100 @@
+"""Where a neuron's states start, and what a stateful one carries from call to call."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor, nn
+
+from snncore.frontend.signature import check_names
+from snncore.nn.layer import check_mask, reset_samples
+from snncore.nn.parameters import ParameterOwner
+from snncore.runtime.values import Value, as_operand, check_value
+
+INITIAL_PREFIX = "initial_"
+
+
+class StateOwner(ParameterOwner):
+    # A number, a parameter's name, or None for a tensor that is stored under INITIAL_PREFIX.
+    _initial: dict[str, float | str | None]
+    _carried: dict[str, Tensor]
+    # The samples that the next call starts from rest. As after a full reset, that call reads the
+    # initial state, which an optimizer may have moved by then.
+    _pending_reset: Tensor | None = None
+
+    @property
+    def carried_state(self) -> Mapping[str, Tensor]:
+        """The states that the next call starts from, by name. It is empty after `reset()`."""
+        return MappingProxyType(self._carried_after_reset([*self._initial_state().values()]))
+
+    def reset(self, mask: Tensor | None = None) -> None:
+        """Forget the carried state, so that the next call starts from `initial`.
+
+        With a bool `mask` of the shape `[batch]`, only the samples where it is true do.
+        """
+        if mask is None:
+            self._carry({})
+            return
+        self._check_mask(mask)
+        for state in list(self._carried.values())[:1]:
+            flags, earlier = mask.to(state.device, copy=True), self._pending_reset
+            self._pending_reset = flags if earlier is None else flags | earlier
+
+    def detach(self) -> None:
+        """Keep the carried state, but let no gradient flow back into earlier calls."""
+        self._carried = {name: value.detach() for name, value in self._carried.items()}
+
+    def _forget(self) -> None:
+        self.reset()
+
+    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
+        self._check_mask(mask)
+        if not inspect.signature(self.reset).parameters:
+            raise TypeError(
+                f"{type(self).__name__} has its own reset(), which takes no mask. Give it the "
+                "argument mask=None, and pass that on to super().reset."
+            )
+        return functools.partial(self.reset, mask)
+
+    def _check_mask(self, mask: Tensor) -> None:
+        check_mask(mask, next(iter(self._carried.values()), None))
+
+    def _carry(self, states: dict[str, Tensor]) -> None:
+        # Past `__setattr__`, which would take longer than the launch.
+        object.__setattr__(self, "_carried", states)
+        if self._pending_reset is not None:
+            self._pending_reset = None
+
+    def _carried_after_reset(self, initial: Sequence[Value]) -> dict[str, Tensor]:
+        if (mask := self._pending_reset) is None:
+            return self._carried
+        pairs = zip(self._carried.items(), initial, strict=True)
+        return {name: reset_samples(state, mask, rest) for (name, state), rest in pairs}
+
+    def _set_initial(self, name: str, start: Value | str) -> None:
+        if isinstance(start, str):
+            check_names(f"initial[{name!r}]", [start], "parameters", self._param_names)
+            self._initial[name] = start
+            return
+        check_value(f"initial[{name!r}]", start)
+        self._initial[name] = None if isinstance(start, Tensor) else float(start)
+        if isinstance(start, nn.Parameter):
+            self.register_parameter(INITIAL_PREFIX + name, start)
+        elif isinstance(start, Tensor):
+            self.register_buffer(INITIAL_PREFIX + name, start)
+
+    def _initial_source(self, name: str) -> float | str:
+        """The number that a state starts from, or the attribute that holds its start."""
+        start = self._initial[name]
+        return INITIAL_PREFIX + name if start is None else start
+
+    def _initial_state(self) -> dict[str, Value]:
+        state = {}
+        for name in self._initial:
+            start: Any = self._initial_source(name)
+            start = self._read_value(start) if isinstance(start, str) else start
+            # A parameter that is None, as for a soft reset, gives 0.
+            state[name] = 0.0 if start is None else as_operand(f"initial[{name!r}]", start)
+        return state

@@ -1,0 +1,147 @@
+"""A call's kernels, which then serve every call with the same key in the call cache."""
+
+import functools
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore import _torch
+from snncore.backends.contract import BITS, Backend, Request
+from snncore.backends.formats import Dtypes, carries_gradient
+from snncore.backends.layout import Layout, geometry
+from snncore.backends.selection import choose
+from snncore.memory import origin
+from snncore.program.fields import Results
+from snncore.runtime.autograd import apply_scan, needs_gradient
+from snncore.runtime.call import Call, Values, split
+from snncore.runtime.launch import Launch
+from snncore.runtime.launch_spec import Variant, result_names
+from snncore.runtime.passes import backward_pass, forward_pass, tensor_names
+
+
+class UntrackedKernel:
+    """A forward pass that autograd does not see. The op saves its results by itself."""
+
+    def __init__(self, variant: Variant, call: Call) -> None:
+        x, options = call.operands.inputs[0], call.options
+        self._names = result_names(
+            variant.program, x, final_state=options.final_state, training=options.training
+        )
+        self._launch = forward_pass(variant, call.operands, self._names.flat())
+
+    def run(self, _: Call, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Results[Tensor]:
+        return self._names.refill(self._launch(tensors, numbers))
+
+
+class BoundKernel:
+    """A forward pass under autograd, and a backward pass for each layout of its gradients.
+
+    It keeps no tensor of the call that it was made for.
+    """
+
+    def __init__(self, variant: Variant, call: Call) -> None:
+        program, operands = variant.program, self._job_operands(call.operands)
+        x, (tensors, _) = operands.inputs[0], split(operands)
+        self._variant, self._tensor_names = variant, tensor_names(variant, operands)
+        self._marks = program.is_binary and origin.tracking() is not None
+        names_for = functools.partial(
+            result_names, program, x, final_state=call.options.final_state
+        )
+        differentiable = _differentiable(variant, names_for(training=False))
+        # A forward-mode tangent must reach the Function, which refuses it, and not vanish.
+        training = bool(differentiable) and (needs_gradient(tensors) or _torch.in_forward_mode())
+        names = names_for(training=training, bits=self._marks and _can_write_bits(variant, x))
+        self.launch = forward_pass(variant, operands, names.flat())
+        self._apply = apply_scan() if training else None
+        self._backward_launches: dict[Hashable, Launch] = {}
+        self._states_launch: Launch | None = None
+
+        # Where each field lies in what `launch` returns. Checkpoints come last.
+        self.places = places = names.refill(itertools.count())
+        self.returned = names._replace(checkpoints=()).flat()
+        # The input's copy stands in for the input, so it must lead back to it.
+        differentiable += [names.input_copy or ""]
+        self.inert = [at for at, name in enumerate(self.returned) if name not in differentiable]
+        self._traces, self._states = _as_slice(places.traces), _as_slice(places.states)
+
+    def run(self, _: Call, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Results[Tensor]:
+        apply, places = self._apply, self.places
+        flat = apply(*tensors, (self, numbers)) if apply else self.launch(tensors, numbers)
+        if self._marks:
+            origin.mark(flat[places.output], None if places.bits is None else flat[places.bits])
+        return Results(flat[places.output], flat[self._traces], flat[self._states])
+
+    def backward_launch(
+        self,
+        saved: Sequence[Tensor],
+        incoming: Sequence[Tensor | None],
+        numbers: Sequence[float],
+        ctx: Any,
+    ) -> Launch:
+        """`saved` has the operands that are tensors, and then the checkpoints."""
+        # Saved-tensor hooks may give back another layout, so the saved tensors count too.
+        key = tuple(map(geometry, (*saved, *incoming)))
+        launch = self._backward_launches.get(key)
+        if launch is None:
+            count = len(self._tensor_names)
+            launch = self._backward_launches[key] = self._backward_pass(
+                self._job_operands(self._operands(saved[:count], numbers)),
+                saved[count:],
+                dict(zip(self.returned, incoming, strict=True)),
+                set(itertools.compress(self._tensor_names, ctx.needs_input_grad)),
+            )
+        return launch
+
+    def final_states(self, saved: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
+        """Another forward pass, outside autograd, that writes nothing else."""
+        tensors = saved[: len(self._tensor_names)]
+        if self._states_launch is None:
+            operands = self._job_operands(self._operands(tensors, numbers))
+            names = self._variant.program.step.final_states
+            self._states_launch = forward_pass(self._variant, operands, names)
+        states: Sequence[Tensor] = self._states_launch(tensors, numbers)
+        return states
+
+    def _operands(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Values:
+        """Undoes `split`."""
+        names, tensor, number = self._variant.program.step.operands, iter(tensors), iter(numbers)
+        return names.refill(
+            next(tensor if n in self._tensor_names else number) for n in names.flat()
+        )
+
+    def _job_operands(self, operands: Values) -> Values:
+        """The operands as a job describes them."""
+        return operands
+
+    def _backward_pass(
+        self,
+        operands: Values,
+        checkpoints: Sequence[Tensor],
+        incoming: Mapping[str, Tensor | None],
+        wanted: Collection[str],
+    ) -> Launch:
+        return backward_pass(self._variant, operands, checkpoints, incoming, wanted)
+
+
+def chosen_backend(variant: Variant, device: torch.device) -> Backend:
+    return choose(variant.preference, Request(device, variant.dtype, variant.program.operations))
+
+
+def _differentiable(variant: Variant, names: Results[str]) -> list[str]:
+    """The results whose dtype can carry a gradient."""
+    dtypes = Dtypes.of(variant.program.step.formats, variant.dtype)
+    output = [names.output] if carries_gradient(dtypes.spikes) else []
+    return [*output, *(names.traces if carries_gradient(dtypes.traces) else ()), *names.states]
+
+
+def _can_write_bits(variant: Variant, x: Tensor) -> bool:
+    is_wanted = origin.tracking() == "bits" and not variant.program.step.formats.spikes
+    is_whole_bytes = Layout(x).row % 8 == 0
+    return is_wanted and is_whole_bytes and BITS in chosen_backend(variant, x.device).operations
+
+
+def _as_slice(places: Sequence[int]) -> slice:
+    return slice(places[0], places[-1] + 1) if places else slice(0)

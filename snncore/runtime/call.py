@@ -1,0 +1,84 @@
+"""One call of a program, as every layer, `scan` and the op describe it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from snncore.program.fields import Operands, Results
+from snncore.program.graph import Formats
+from snncore.program.program import Program
+from snncore.runtime.values import Value
+
+Values = Operands[Tensor, Value]
+Names = Operands[str, str]
+# One time step on tensors. It takes the inputs, the states and the parameters.
+PythonStep = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Results[Tensor]]
+
+
+class TracedStep(NamedTuple):
+    """A step's program, with what the user calls its parts."""
+
+    text: str
+    program: Program | None  # None while torch compiles, since its graph can hold only the text.
+    names: Names
+    record: tuple[str, ...]  # The names of the traces.
+    # The user's own function, for the reference backend. Without it, that follows the graph.
+    in_python: PythonStep | None = None
+
+
+class Options(NamedTuple):
+    """The non-tensor arguments of a scan."""
+
+    final_state: bool
+    backend: str | None = None
+    batch_first: bool = False
+    formats: Formats | None = None  # A `Precision`, by name.
+    carried: tuple[int, ...] = ()  # Which states an earlier call left. Those must not broadcast.
+    # The op runs the plan on every backend, outside autograd. If `training`, it also needs the
+    # checkpoints and the input's copy among the results.
+    inside_op: bool = False
+    training: bool = False
+
+
+class Normalization(NamedTuple):
+    """A BatchNorm with known statistics. Its vectors are dense, aligned, and float32 or wider."""
+
+    mean: Tensor
+    invstd: Tensor
+    weight: Tensor
+    bias: Tensor
+    follows_batch: bool  # The statistics are those of the input, and so pass a gradient to it.
+    axis: int = 1  # Of the channels.
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return self.mean, self.invstd, self.weight, self.bias
+
+    @property
+    def key(self) -> Hashable:
+        """All that a kernel depends on, apart from the input."""
+        return self.follows_batch, self.axis, self.weight.requires_grad, self.bias.requires_grad
+
+
+class Call(NamedTuple):
+    step: TracedStep
+    operands: Values
+    options: Options
+    # For the kernel to apply to the first input. A call that cannot do that raises `NotFused`.
+    norm: Normalization | None = None
+
+    def with_first_input(self, x: Tensor, norm: Normalization | None = None) -> "Call":
+        step, (inputs, lengths, states, params), options, _ = self
+        return Call(step, Operands((x, *inputs[1:]), lengths, states, params), options, norm)
+
+
+# Runs any call with the same key in the call cache. It is also given the result of `split`.
+Runner = Callable[[Call, Sequence[Tensor], Sequence[float]], Results[Tensor]]
+
+
+def split(operands: Values) -> tuple[list[Tensor], list[float]]:
+    """The tensors and the numbers, which is how a launch and the op take them."""
+    values = operands.flat()
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return tensors, [value for value in values if not isinstance(value, Tensor)]

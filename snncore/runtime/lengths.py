@@ -1,0 +1,76 @@
+"""`lengths=`: how many steps each sample of a padded batch has."""
+
+import torch
+from torch import Tensor
+
+from snncore.backends.contract import arithmetic_dtype
+from snncore.program.fields import Operands
+from snncore.runtime.call import Values
+from snncore.runtime.call_cache import PLAIN_TYPES
+
+# A kernel counts its steps in float32, which holds every whole number up to this one.
+MAX_STEPS = 1 << 24
+
+
+def check_lengths(lengths: object, x: Tensor, time_axis: int) -> None:
+    """All but the range, which depends on the values."""
+    if not isinstance(lengths, Tensor):
+        raise TypeError(
+            f"lengths must be a tensor of integers, but got a {type(lengths).__name__}. Convert it "
+            "with torch.tensor(lengths)."
+        )
+    is_real = lengths.is_floating_point() or lengths.is_complex()
+    if is_real or lengths.dtype == torch.bool or lengths.layout != torch.strided:
+        raise TypeError(
+            f"lengths must be a dense tensor of integers, but got {lengths.dtype}, "
+            f"{lengths.layout}. Give each sample's number of steps, as in lengths.long(). For a "
+            "mask, that is its sum over time."
+        )
+    form = "[batch, T, ...]" if time_axis else "[T, batch, ...]"
+    if x.dim() < 2:
+        raise ValueError(
+            f"lengths has the shape {list(lengths.shape)}, but x has the shape {list(x.shape)}, "
+            f"with no batch. Give x the shape {form}, or cut it to its length."
+        )
+    if lengths.dim() != 1 or lengths.shape[0] != x.shape[1 - time_axis]:
+        raise ValueError(
+            f"lengths has the shape {list(lengths.shape)}, but must have [{x.shape[1 - time_axis]}]"
+            f", since x has the shape {list(x.shape)}, as {form}. Give one length for each sample."
+        )
+
+
+def with_kernel_lengths(operands: Values) -> Values:
+    """The operands, with the lengths as real numbers that broadcast to one time step.
+
+    Their range is checked unless that would make a GPU call wait. A step counts if its index is
+    below the length, which clamps any other length to the range.
+    """
+    inputs, lengths, states, params = operands
+    if lengths is None:
+        return operands
+    x = inputs[0]
+    if x.shape[0] > MAX_STEPS and x.dtype != torch.float64:
+        raise ValueError(
+            f"with lengths, x may have {MAX_STEPS} time steps, but has {x.shape[0]}. Split it "
+            "over time, and pass the state on."
+        )
+    if type(lengths) in PLAIN_TYPES and not lengths.is_meta and (lengths.is_cpu or x.is_cpu):
+        _check_range(lengths, x)
+    real = lengths.to(arithmetic_dtype(x.dtype)).to(x.device, non_blocking=not x.is_cpu)
+    return Operands(inputs, real.view(lengths.shape[0], *[1] * (x.dim() - 2)), states, params)
+
+
+def _check_range(lengths: Tensor, x: Tensor) -> None:
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            "lengths is on the CPU, and a CUDA graph would never read it again. Move it to the "
+            "GPU before the capture, and update it there in place."
+        )
+    values, steps = lengths.tolist(), x.shape[0]
+    if values and not 0 <= min(values) <= max(values) <= steps:
+        sample = next(index for index, length in enumerate(values) if not 0 <= length <= steps)
+        raise ValueError(
+            f"lengths[{sample}] is {values[sample]}, but must be from 0 to {steps}: lengths has "
+            f"the shape {list(lengths.shape)}, and x is {list(x.shape)} with time first. Pad x to "
+            "the longest sample, or set batch_first=True if its batch comes first."
+        )

@@ -1,0 +1,54 @@
+"""A call as the arguments of the op `snncore::scan_forward`, and back.
+
+Exported programs store these arguments, so their meaning never changes. `tensors` has the inputs,
+and then the states and parameters that are tensors. `numbers` has the others. `kinds` has a letter
+for each state and parameter: "t" if it is a tensor, and "n" if it is a number.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore.backends.selection import preference_in_code
+from snncore.program.fields import Operands, Results
+from snncore.program.program import Program
+from snncore.runtime.autograd import needs_gradient
+from snncore.runtime.call import Call, Values, split
+
+
+def is_exporting() -> bool:
+    # Inside torch.compile, torch 2.11 always claims to be exporting.
+    return not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
+
+
+def run_op(text: str, call: Call) -> Results[Tensor]:
+    (inputs, lengths, states, params), options = call.operands, call.options
+    tensors, numbers = split(Operands(inputs, None, states, params))
+    kinds = "".join(["t" if isinstance(value, Tensor) else "n" for value in (*states, *params)])
+    # Export would tie T to the count of checkpoints. Backward then makes them itself.
+    training = needs_gradient(tensors) and not is_exporting()
+    settings = (preference_in_code(options.backend), options.final_state, training, lengths)
+    returned = torch.ops.snncore.scan_forward.default(text, tensors, kinds, numbers, *settings)
+    # What the op saves for backward comes after these.
+    wanted = Results("", call.step.record, call.step.names.states if options.final_state else ())
+    return wanted.refill(returned)
+
+
+def op_operands(
+    program: Program,
+    tensors: Sequence[Tensor],
+    kinds: str,
+    numbers: Sequence[float],
+    lengths: Tensor | None,
+) -> Values:
+    """A loaded program reaches the kernels through here alone, so nothing is taken on trust."""
+    step = program.step
+    inputs, others = tensors[: step.input_count], tensors[step.input_count :]
+    fits = len(inputs) == step.input_count and len(kinds) == len(step.states) + step.param_count
+    if not fits or "".join(sorted(kinds)) != "n" * len(numbers) + "t" * len(others):
+        raise ValueError("the op's call does not fit its program text. Export the model again.")
+    sources: dict[str, Any] = {"t": iter(others), "n": map(float, numbers)}
+    operands = step.operands.refill([*inputs, *(next(sources[kind]) for kind in kinds)])
+    return operands._replace(lengths=lengths)

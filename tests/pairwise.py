@@ -1,0 +1,37 @@
+"""Chooses the part of the conformance matrix that every test run has."""
+
+import itertools
+
+import pytest
+import torch
+
+
+def _pairs(backend, case):
+    """Every two of its settings, such as (triton, float16) or (LIF, v_reset=None)."""
+    check, _, settings = case.name.removesuffix("]").partition("[")
+    values = [("backend", backend), *enumerate(settings.split(", "))]
+    return {(check, *pair) for pair in itertools.combinations(values, 2)}
+
+
+def matrix(backends, cases):
+    """Each backend with each case, as parameters. `-m long` runs them all, and so does a GPU.
+
+    Other runs have a subset in which any two settings of a check still meet, backends included.
+    """
+    rows = {(backend, case): _pairs(backend, case) for case in cases for backend in backends}
+    uncovered, quick = set().union(*rows.values()), set()
+    # First the rows that cover the most new pairs.
+    for least in range(max(map(len, rows.values())), 0, -1):
+        for row, pairs in rows.items():
+            if len(pairs & uncovered) >= least:
+                quick.add(row)
+                uncovered -= pairs
+    is_all = torch.cuda.is_available()
+    return [
+        pytest.param(
+            *row,
+            id=f"{row[0]}-{row[1].name}",
+            marks=[pytest.mark.long, *[pytest.mark.quick] * (is_all or row in quick)],
+        )
+        for row in rows
+    ]

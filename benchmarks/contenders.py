@@ -81,7 +81,11 @@ PEERS = {
 }
 _RELU = Contender(
     lambda case, x: workloads.as_called(case, torch.relu),
-    [case for case in workloads.ALL if not workloads.formats(case)],
+    [
+        case
+        for case in workloads.ALL
+        if not workloads.formats(case) and case not in workloads.INPUTS
+    ],
 )
 CONTENDERS = {RELU: _RELU, **OURS, **PEERS}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from contenders import PEERS
-from workloads import Case
+from workloads import TWO_INPUTS, Case
 
 from snncore.tools import measuring
 
@@ -26,7 +26,8 @@ class Figures:
 
     def floor(self, case: Case) -> float:
         x = torch.empty(case.shape, dtype=getattr(torch, case.dtype), device="meta")
-        moved = measuring.floor_bytes(x, is_training=case.is_training)
+        inputs = 2 if case.variant == TWO_INPUTS else 1
+        moved = measuring.floor_bytes(x, is_training=case.is_training, inputs=inputs)
         return moved / float(self.run["copy_bytes_per_us"])
 
     def fastest_peer(self, case: Case) -> float:

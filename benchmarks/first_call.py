@@ -35,7 +35,7 @@ def measure(backends: list[str]) -> list[dict[str, Any]]:
 
 def main() -> None:
     case = workloads.Case("fatigue", (int(sys.argv[1]), 1 << 15))
-    x, gradient = workloads.draw(case, torch.device("cuda"))
+    x, gradient, *_ = workloads.draw(case, torch.device("cuda"))
     measuring.work(torch.relu, x, gradient)()
     torch.cuda.synchronize()
     started = time.perf_counter()

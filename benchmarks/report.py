@@ -66,6 +66,7 @@ def print_tables(figures: Figures) -> None:
     _table("Peak memory in inference, MiB", w.INFERENCE, memory)
     _table("Sweep, us", w.SWEEP, compared)
     _table("Other neurons and layouts, us", [*w.LEARNED, *w.LAYOUTS, w.STEPS], ours)
+    _table("Several inputs and lengths, us", w.INPUTS, ours | backends)
     _table("Ten times the size, us", [w.USUAL, *w.TENFOLD], ours)
     _table("Ten times the size, peak MiB", [w.USUAL, *w.TENFOLD], memory)
     _table("Backends in training, us", [*main, w.SMALL, *w.LEARNED], backends)

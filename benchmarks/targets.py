@@ -38,6 +38,7 @@ def targets(figures: Figures) -> Iterator[Target]:
     yield from (over_floor(case, 1.1) for case in workloads.INFERENCE)
     yield from (over_floor(workloads.LONG, 1.4), speed_up(workloads.LONG, 3))
     yield from (over_floor(case, 1.5) for case in workloads.LEARNED)
+    yield over_floor(workloads.SECOND_INPUT, 1.15)
     for case in (*workloads.TRAINING[:3], workloads.LONG):
         elements = math.prod(case.shape)
         extra = figures.get(AUTO, case, "kept_bytes") / elements - 4

@@ -44,16 +44,16 @@ def replay_microseconds(layer: measuring.Layer, case: Case) -> float:
     return 1000 * measuring.replay_ms(measuring.work(layer, *workloads.draw(case, DEVICE)), DEVICE)
 
 
-def kept_bytes(layer: measuring.Layer, x: torch.Tensor) -> int:
+def kept_bytes(layer: measuring.Layer, *inputs: torch.Tensor) -> int:
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), lambda t: t):
-        layer(x)
+        layer(*inputs)
     return sum(sizes)
 
 
 def measure(case: Case, layers: dict[str, measuring.Layer]) -> dict[str, dict[str, Any]]:
-    x, gradient = tensors = workloads.draw(case, DEVICE)
-    works = {name: measuring.work(layer, x, gradient) for name, layer in layers.items()}
+    x, _, *later = tensors = workloads.draw(case, DEVICE)
+    works = {name: measuring.work(layer, *tensors) for name, layer in layers.items()}
     rows: dict[str, dict[str, Any]] = {
         name: {} if name == RELU else check(name, case, work, tensors)
         for name, work in works.items()
@@ -65,16 +65,16 @@ def measure(case: Case, layers: dict[str, measuring.Layer]) -> dict[str, dict[st
         rows[name]["us"] = 1000 * statistics.median(series)
         rows[name]["peak_bytes"] = measuring.peak_bytes(work, DEVICE)
         if name == AUTO and case.is_training:
-            rows[name]["kept_bytes"] = kept_bytes(layers[name], x)
+            rows[name]["kept_bytes"] = kept_bytes(layers[name], x, *later)
     return rows
 
 
 def prepare(case: Case, names: list[str]) -> dict[str, measuring.Layer]:
-    x, gradient = workloads.draw(case, DEVICE)
+    x, *_ = tensors = workloads.draw(case, DEVICE)
     takers = [name for name in names if case in CONTENDERS[name].cases]
     layers = {name: CONTENDERS[name].make(case, x) for name in takers}
     for layer in [*layers.values()] * _WARM_UPS:
-        measuring.work(layer, x, gradient)()
+        measuring.work(layer, *tensors)()
     return layers
 
 

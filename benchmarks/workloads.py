@@ -1,5 +1,6 @@
 """The layers and inputs that the GPU benchmark times."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ class Case(NamedTuple):
 
 
 PER_FEATURE, CHANNELS_LAST, STEPPED = "per feature", "channels last", "one step a call"
+TWO_INPUTS, SHARED_INPUT, PADDED = "two inputs", "second input of [T, 1, H]", "with lengths"
 DTYPES = ("float32", "bfloat16", "float16")
 SHAPES = [(4, 1 << 24), (16, 1 << 22), (128, 1 << 20)]
 TRAINING = [Case("LIF", shape, dtype) for dtype in DTYPES for shape in SHAPES]
@@ -57,6 +59,14 @@ LAYOUTS = [
     for variant in ("", CHANNELS_LAST)
 ]
 
+SECOND_INPUT = USUAL._replace(variant=TWO_INPUTS)
+INPUTS = [
+    SECOND_INPUT,
+    SECOND_INPUT._replace(dtype="bfloat16"),
+    Case("LIF", _FEATURES, variant=SHARED_INPUT),
+    *(Case("LIF", _FEATURES, dtype, variant=PADDED) for dtype in DTYPES[:2]),
+]
+
 _NARROW = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 PRECISIONS = [
     *(
@@ -72,8 +82,8 @@ PRECISIONS = [
 ]
 
 COMPARED = list(dict.fromkeys([*TRAINING, *INFERENCE, LONG, SMALL, *SHARED, *SWEEP]))
-ON_EACH_BACKEND = [*TRAINING, *INFERENCE, LONG, SMALL, *LEARNED]
-ALL = list(dict.fromkeys([*COMPARED, *LEARNED, STEPS, *TENFOLD, *LAYOUTS, *PRECISIONS]))
+ON_EACH_BACKEND = [*TRAINING, *INFERENCE, LONG, SMALL, *LEARNED, *INPUTS]
+ALL = list(dict.fromkeys([*COMPARED, *LEARNED, *INPUTS, STEPS, *TENFOLD, *LAYOUTS, *PRECISIONS]))
 
 
 def shape_name(shape: tuple[int, ...]) -> str:
@@ -86,13 +96,24 @@ def formats(case: Case) -> dict[str, torch.dtype]:
     return {role: getattr(torch, name) for role, name in pairs}
 
 
-def draw(case: Case, device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """The input, and the gradient of the spikes if the case trains."""
+def draw(case: Case, device: torch.device) -> tuple[Tensor, Tensor | None, *tuple[Tensor, ...]]:
+    """The input, the gradient of the spikes if the case trains, and any second input."""
     x, gradient = measuring.draw(case.shape, getattr(torch, case.dtype), device)
     if case.variant == CHANNELS_LAST:
         x, gradient = (t.detach().movedim(2, -1).contiguous().movedim(-1, 2) for t in (x, gradient))
     gradient = gradient.to(formats(case).get("spikes", x.dtype))
-    return x.requires_grad_(), gradient if case.is_training else None
+    like = {TWO_INPUTS: [x], SHARED_INPUT: [x[:, :1]]}.get(case.variant, [])
+    later = (tensor for each in like for tensor in measuring.draw_like(each, 1))
+    return x.requires_grad_(), gradient if case.is_training else None, *later
+
+
+def balanced(
+    exc: Tensor, inh: Tensor, v: Tensor, *, tau: Tensor, v_threshold: Tensor, surrogate: Any
+) -> Any:
+    """LIF with an excitatory and an inhibitory input."""
+    h = v + (2 * exc - inh - v) * (1 / tau)
+    s = surrogate(h - v_threshold)
+    return s, h * (1 - s)
 
 
 def our_layer(case: Case, backend: str | None, device: torch.device) -> measuring.Layer:
@@ -102,11 +123,17 @@ def our_layer(case: Case, backend: str | None, device: torch.device) -> measurin
     if case.neuron == "fatigue":
         params = {"decay": 0.5, "cost": 0.2, "surrogate": surrogate}
         layer = snncore.Neuron(fatigue, params, **options)
+    elif case.variant in (TWO_INPUTS, SHARED_INPUT):
+        params = {"tau": 2.0, "v_threshold": 1.0, "surrogate": surrogate}
+        layer = snncore.Neuron(balanced, params, inputs=2, **options)
     else:
         layer = getattr(snncore, case.neuron)(surrogate=surrogate, **options)
     for name in _CONSTANTS[case.neuron] if case.variant == PER_FEATURE else ():
         value = torch.as_tensor(layer.params[name]).detach()
         layer.params[name] = nn.Parameter(value.expand(case.shape[-1]).clone())
+    if case.variant == PADDED:
+        lengths = torch.arange(case.shape[1], device=device) % case.shape[0] + 1
+        return functools.partial(layer.to(device), lengths=lengths)
     return as_called(case, layer.to(device))
 
 

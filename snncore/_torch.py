@@ -199,7 +199,11 @@ def _same_storage(a: Tensor, b: Tensor) -> bool:
 
 
 def _has_no_memory(tensor: Tensor) -> bool:
-    return not tensor.is_meta and tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == 0
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
 
 
 share_memory = _or_public("torch._C:_is_alias_of", _same_storage)

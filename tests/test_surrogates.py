@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -74,6 +75,41 @@ def test_its_numbers_are_run_time_values(backend, device):
         layer.surrogate.k = k
         (slope,) = torch.autograd.grad(layer.to(device)(x).sum(), x)
         assert torch.equal(slope.cpu(), torch.ones(1, 2) * k)
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_strict_fires_above_zero_with_the_same_slope(name):
+    arguments, formula = FORMULAS[name]
+    u = torch.tensor(GRID, dtype=torch.float64, requires_grad=True)
+    spikes = getattr(surrogate, name)(*arguments, strict=True)(u)
+    assert torch.equal(spikes, (u > 0).double())
+    assert_close(torch.autograd.grad(spikes.sum(), u)[0], u.new_tensor([*map(formula, GRID)]))
+
+
+class Flat(snncore.Surrogate):
+    def derivative(self, u):
+        return 1
+
+
+@pytest.mark.parametrize("cls", [surrogate.ATan, surrogate.StraightThrough, Flat])
+def test_strict_is_kept_and_can_be_changed(fast_auto, device, cls):
+    layer, x = snncore.IF(surrogate=cls(strict=True)), torch.ones(1, 1, device=device)
+    assert repr(layer.surrogate).endswith("strict=True)")
+    assert layer(x).item() == pickle.loads(pickle.dumps(layer))(x).item() == 0
+    layer.surrogate.strict = False
+    assert layer(x).item() == 1
+    assert "strict" not in repr(layer)
+
+
+def test_a_subclass_may_have_its_own_meaning_for_strict(backend, device):
+    spike = Flat()
+    spike.strict = "about the window"
+    assert snncore.IF(surrogate=spike)(torch.ones(1, 1, device=device)).item() == 1
+
+
+def test_one_that_was_pickled_with_no_attributes():
+    spike = object.__new__(surrogate.StraightThrough)
+    assert snncore.IF(surrogate=spike, backend="reference")(torch.ones(1, 1)).item() == 1
 
 
 def test_half_precision_tensor_keeps_its_dtype():

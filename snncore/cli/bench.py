@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> int:
     speed = measuring.copy_bytes_per_ms(device)
     try:
         x, gradient = measuring.draw(like.shape, like.dtype, device)
+        later = measuring.draw_like(x, layer._input_count - 1)
     except RuntimeError as error:
         raise ValueError(f"--shape {options.shape} does not fit on {device}: {error}") from error
     if layer.stateful:  # Each timed call then starts from rest.
@@ -47,9 +48,9 @@ def run(options: argparse.Namespace) -> int:
     description = repr(layer)
     layer.backend = "auto"
     choice = snncore.explain(layer, x)
-    floor = measuring.floor_bytes(x, is_training=is_training) / speed
+    floor = measuring.floor_bytes(x, is_training=is_training, inputs=1 + len(later)) / speed
     asked = [name for name in installed() if name in names or "auto" in names]
-    rows = list(_rows(layer, asked, choice.refused, x, gradient if is_training else None))
+    rows = list(_rows(layer, asked, choice.refused, x, gradient if is_training else None, later))
     report = {
         "neuron": description,
         "shape": options.shape,
@@ -72,10 +73,11 @@ def _rows(
     refused: dict[str, list[str]],
     x: Tensor,
     gradient: Tensor | None,
+    later: list[Tensor],
 ) -> Iterator[_Row]:
-    def measure(name: str, function: measuring.Layer, why: list[str]) -> _Row:
+    def measure(name: str, function: measuring.Layer, why: list[str], *inputs: Tensor) -> _Row:
         row = dict.fromkeys(("ms", "peak_bytes")) | {"name": name, "not_run": why}
-        work = measuring.work(function, x, gradient)
+        work = measuring.work(function, x, gradient, *inputs)
         try:
             if not why:
                 row["ms"] = snncore.time_ms(work, x.device)
@@ -88,14 +90,14 @@ def _rows(
     for name in names:
         if name not in refused:
             layer.backend = name
-        yield measure(name, layer, refused.get(name, []))
+        yield measure(name, layer, refused.get(name, []), *later)
 
 
 def _table(report: dict[str, Any]) -> str:
     lines = [
         report["neuron"],
         f"{report['work'].capitalize()} on {report['shape']} {report['dtype']}, {report['device']}",
-        f"A copy moves {report['copy_gb_per_s']:.0f} GB/s, and the floor is a ReLU at that speed.",
+        f"A copy moves {report['copy_gb_per_s']:.0f} GB/s, which sets the floor.",
         "",
         f"{'':20}{'ms':>10}{'x floor':>10}{'peak MiB':>10}",
         f"{'floor':20}{report['floor_ms']:10.3f}",

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from snncore.tools.timing import time_ms
 
-Layer = Callable[[Tensor], Tensor]
+Layer = Callable[..., Tensor]
 Work = Callable[[], Sequence[Tensor]]
 # Far larger than the last cache, which would flatter a copy.
 _COPIED_BYTES = {"cuda": 1 << 30, "cpu": 1 << 28}
@@ -21,28 +21,39 @@ def draw(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> tupl
     return x.requires_grad_(), torch.empty_like(x).normal_(generator=generator)
 
 
-def work(layer: Layer, x: Tensor, gradient: Tensor | None) -> Work:
+def draw_like(x: Tensor, count: int) -> list[Tensor]:
+    """Further inputs like the one that `draw` gives."""
+    generator = torch.Generator(x.device).manual_seed(1)
+    return [
+        torch.empty_like(x).uniform_(0, 2, generator=generator).requires_grad_()
+        for _ in range(count)
+    ]
+
+
+def work(layer: Layer, x: Tensor, gradient: Tensor | None, *later: Tensor) -> Work:
     """A training step, or inference if there is no gradient.
 
-    It returns the spikes, and then any gradients: that of `x`, and those of the layer's parameters.
+    It returns the spikes, and then any gradients: those of `x`, of the `later` inputs, and of the
+    layer's parameters.
     """
     parameters = layer.parameters() if isinstance(layer, nn.Module) else ()
-    leaves = [x, *(parameter for parameter in parameters if parameter.requires_grad)]
+    leaves = [x, *(tensor for tensor in (*later, *parameters) if tensor.requires_grad)]
 
     def train() -> Sequence[Tensor]:
-        spikes = layer(x)
+        spikes = layer(x, *later)
         return spikes, *torch.autograd.grad(spikes, leaves, gradient, allow_unused=True)
 
     def infer() -> Sequence[Tensor]:
         with torch.no_grad():
-            return [layer(x)]
+            return [layer(x, *later)]
 
     return infer if gradient is None else train
 
 
-def floor_bytes(x: Tensor, *, is_training: bool) -> int:
-    """What a ReLU moves: two passes over the tensor forward, and three back."""
-    return (5 if is_training else 2) * x.nbytes
+def floor_bytes(x: Tensor, *, is_training: bool, inputs: int = 1) -> int:
+    """Forward reads each input and writes the output. Backward reads each input and a gradient,
+    and writes a gradient for each. With one input, that is what a ReLU moves."""
+    return (3 * inputs + 2 if is_training else inputs + 1) * x.nbytes
 
 
 def copy_bytes_per_ms(device: torch.device) -> float:

@@ -1,5 +1,6 @@
 """What our SpikingJelly nodes do beyond the equations: state, memory, tools and errors."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch._dynamo import config as dynamo_config
+from torch.utils.flop_counter import FlopCounterMode
 
 import snncore
 from real_peers import assert_same, currents, with_gradients
@@ -50,6 +52,17 @@ def test_the_common_call_under_autocast(backend, device, dtype):
     assert (spikes.dtype, node.v.dtype) == (dtype, torch.float32)
     assert torch.equal(node.v, expected.state["v"])
     assert_same(*(with_gradients([s], [x]) for s in (spikes, expected.spikes)), 1e-2)
+
+
+@pytest.mark.parametrize("steps", [4, 20])
+def test_through_the_op_a_node_keeps_its_state_and_no_checkpoint(device, steps):
+    x, results = currents(steps, 2, 8, device=device), []
+    for mode in (contextlib.nullcontext(), FlopCounterMode(display=False)):
+        node = neuron.IzhikevichNode(a=0.2, b=0.1, step_mode="m", store_v_seq=True)
+        with mode:
+            outputs = [node(x), node(x), node.v_seq, node.v, node.w]
+        results.append(with_gradients(outputs, [x]))
+    assert_same(*results)
 
 
 def test_v_seq_is_computed_only_when_read(jobs):

@@ -15,8 +15,48 @@ from snncore.testing.oracle import fatigue, fatigue_params
 X = torch.ones(2, 3, 4)
 NAN = math.nan
 LEARNED = nn.Parameter(torch.ones(1))
+LENGTHS = torch.tensor([1, 2, 2])
+
+
+def two_inputs(exc, inh, v):
+    return exc - inh, v
+
+
+def pair(**options):
+    return Neuron(two_inputs, inputs=2, **options)
+
+
+def running():
+    layer = LIF(stateful=True, backend="reference")
+    layer(X)
+    return layer
+
 
 BAD_VALUES = {
+    r"input 'inh' has the shape \[2, 2, 4\].*\[2, 3, 4\].*size of 1": lambda: pair()(X, X[:, :2]),
+    r"input 'inh' has the shape \[3, 4\].*\[2, 3, 4\].*unsqueeze": lambda: pair()(X, X[0]),
+    r"\[2, 3, 4\].*first input's, \[2, 1, 4\].*largest input first": lambda: pair()(X[:, :1], X),
+    r"'inh' has the shape \[4\].*\[3, 4\]": lambda: pair(stateful=True).forward_step(X[0], X[0, 0]),
+    r"input 'inh' is on meta.*cpu": lambda: scan(two_inputs, (X, X.to("meta"))),
+    r"from 1 to 3 input\(s\), but is given 4": lambda: scan(two_inputs, (X,) * 4),
+    r"from 1 to 3 input\(s\), but is given 0": lambda: Neuron(two_inputs, inputs=0),
+    r"lengths\[2\] is 3.*0 to 2.*\[3\].*\[2, 3, 4\].*Pad x": lambda: LIF()(
+        X, lengths=torch.tensor([1, 2, 3])
+    ),
+    r"lengths\[0\] is -1": lambda: scan(fatigue, X, fatigue_params(), lengths=LENGTHS - 2),
+    r"lengths has the shape \[3, 1\].*\[3\].*\[2, 3, 4\]": lambda: LIF()(
+        X, lengths=LENGTHS[:, None]
+    ),
+    r"lengths has the shape \[3\].*\[2\].*\[batch, T": lambda: LIF(batch_first=True).scan(
+        X, lengths=LENGTHS
+    ),
+    r"lengths has the shape \[3\].*\[4\], with no batch": lambda: LIF()(X[0, 0], lengths=LENGTHS),
+    r"mask must have the shape \[batch\].*\[2\].*\[3, 4\].*one flag": lambda: running().reset(
+        X[:, 0, 0] > 0
+    ),
+    r"mask must have the shape \[batch\], but has \[3, 4\]": lambda: snncore.reset(
+        running(), X[0] > 0
+    ),
     r"\[T, \.\.\.\].*got \[\]": lambda: LIF()(torch.tensor(1.0)),
     r"at least one time step.*\[0, 3, 4\]": lambda: LIF()(X[:0]),
     r"\[batch, T, \.\.\.\].*\[2, 0, 4\]": lambda: LIF(batch_first=True)(X[:, :0]),
@@ -49,6 +89,20 @@ BAD_VALUES = {
     r"backend names 'tritn'.*triton, cupy, numba, reference": lambda: LIF(backend="tritn"),
 }
 BAD_TYPES = {
+    r"takes 2 input\(s\), exc, inh, but got 1: \[2, 3, 4\].*layer\(exc, inh\)": lambda: pair()(X),
+    r"takes 2 input\(s\).*got 3.*tuple": lambda: pair().scan((X, X, X)),
+    r"takes 2 input\(s\).*got 0": lambda: pair(stateful=True).forward_step(),
+    r"takes 1 input\(s\).*got 2: \[2, 3, 4\], \[3\].*lengths by name": lambda: LIF()(X, LENGTHS),
+    r"x must be a tensor, but got a list.*torch.stack.*tuple": lambda: scan(two_inputs, [X, X]),
+    r"input 'inh' must be a tensor, but got a float": lambda: pair()(X, 0.5),
+    r"input 'inh' must be float32.* or bool, but got torch.int64": lambda: pair()(X, X.long()),
+    r"inputs must be the number": lambda: Neuron(two_inputs, inputs=("exc", "inh")),
+    r"lengths must be a tensor.*list.*torch.tensor": lambda: LIF()(X, lengths=[1, 2, 2]),
+    r"lengths must be a dense tensor of integers.*float32": lambda: LIF()(X, lengths=X[0, :, 0]),
+    r"lengths must be a dense.*torch.bool.*sum over time": lambda: LIF()(X, lengths=LENGTHS > 1),
+    r"mask must be a bool tensor.*int64": lambda: running().reset(LENGTHS),
+    r"mask must be a bool tensor.*list": lambda: snncore.reset(nn.ReLU(), [True]),
+    r"strict must be True or False": lambda: surrogate.ATan(strict="yes"),
     r"x must be float32.*torch.int64.*x.float\(\)": lambda: LIF()(X.long()),
     r"x must be float32.*torch.bool": lambda: scan(fatigue, X.bool(), fatigue_params()),
     r"x must be a tensor.*ndarray": lambda: LIF()(X.numpy()),
@@ -80,6 +134,16 @@ def test_a_refused_assignment_changes_nothing():
     with pytest.raises(ValueError, match="tau"):
         layer.tau = 0.5
     assert layer.tau is LEARNED
+
+
+def test_a_step_needs_a_stateful_neuron():
+    with pytest.raises(snncore.SnnError, match="stateful=True"):
+        LIF().forward_step(X[0])
+
+
+def unpacking(x, v):
+    exc, inh = x
+    return exc - inh, v
 
 
 def in_place(x, v):
@@ -121,13 +185,20 @@ UNTRACEABLE = {
     r"repeats the state 'v'": lambda x, v: (x, v, {"v": x}),
     r"a NoneType where a number belongs": lambda x, v: (x, None),
     r"v = v \+ x": in_place,
+    r"unpacks a value.*inputs=2": unpacking,
+    r"`unbind`.*inputs=2": lambda x, v: (x.unbind()[0], v),
+    r"`@`.*recurrent layer.*forward_step": lambda x, v: (x + v @ X, v),
+    r"matmul.*recurrent layer": lambda x, v: (x + X @ v, v),
+    r"`linear`.*recurrent layer": lambda x, v: (x + nn.functional.linear(v, X), v),
+    r"`T`.*recurrent layer": lambda x, v: (x @ v.T, v),
+    r"must return 2.*inputs=": lambda exc, inh: exc - inh,
 }
 
 
 @pytest.mark.parametrize("message", UNTRACEABLE)
 def test_untraceable_step(message):
     step = UNTRACEABLE[message]
-    line = inspect.getsourcelines(step)[1] + (step is in_place)
+    line = inspect.getsourcelines(step)[1] + (step in (in_place, unpacking))
     for call in (lambda: Neuron(step), lambda: scan(step, X, backend="reference")):
         with pytest.raises(snncore.TraceError, match=message) as raised:
             call()

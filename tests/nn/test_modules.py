@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import snncore
@@ -97,6 +97,30 @@ def test_load_by_assignment_takes_any_name_and_any_learned_value():
     drifted = snncore.LIF(nn.Parameter(torch.ones(1)))
     drifted.load_state_dict({"tau": torch.tensor([0.5])}, assign=True)
     assert drifted.tau.item() == 0.5
+
+
+def test_a_users_assignment_is_checked_and_stored_from_any_caller():
+    layer = snncore.LIF(nn.Parameter(torch.full((2,), 2.0)))
+    assign = eval(
+        "lambda value: setattr(layer, 'tau', value)", {"__name__": "torch.x", "layer": layer}
+    )
+    with pytest.raises(ValueError, match="tau must be at least 1"):
+        assign(nn.Parameter(torch.zeros(2)))
+    del layer.tau
+    assign(torch.full((2,), 3.0))
+    assert [name for name, _ in layer.named_buffers()] == ["tau"]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_pruning_may_pass_a_limit_and_be_removed_and_come_again(mode):
+    layer = snncore.LIF(nn.Parameter(torch.tensor([2.0, 3.0])), backend="reference")
+    for _ in range(2):
+        with mode():
+            prune.l1_unstructured(layer, "tau", 1)
+            assert layer(torch.full((1, 2), 3.0))[0, 1] == 1
+        assert list(layer.state_dict()) == ["tau_orig", "tau_mask"]
+        prune.remove(layer, "tau")
+        assert dict(layer.named_parameters())["tau"].tolist() == [0, 3]
 
 
 def test_stateful_neuron_refuses_checkpointing_and_export(backend, device):

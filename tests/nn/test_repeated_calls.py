@@ -51,6 +51,56 @@ def test_second_call_binds_nothing(warm, monkeypatch):
     assert torch.equal(layer(x), expected)
 
 
+def test_another_surrogate_or_a_new_number_binds_no_kernel_again(warm, monkeypatch):
+    layer, x = warm
+    expected = layer(x)
+    monkeypatch.delattr(dispatch, "_bind")
+    with monkeypatch.context() as patch:
+        patch.delattr(binding, "bind")
+        snncore.surrogate.ATan().alpha = 3.0
+        assert torch.equal(layer(x), expected)
+    layer.v_threshold = 0.4
+    assert layer(x).sum() > expected.sum()
+
+
+def test_a_layer_and_scan_share_one_cache(warm, monkeypatch):
+    layer, x = warm
+    expected = layer.scan(x).spikes
+    monkeypatch.delattr(dispatch, "_bind")
+    assert torch.equal(
+        snncore.scan(layer._step, x, layer.params, {"v": layer.v_reset})[0], expected
+    )
+
+
+class Scaled(snncore.Surrogate):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def derivative(self, u):
+        return 2 * self.inner.derivative(u)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_change_to_a_shared_inner_surrogate(fast_auto, device, is_compiled):
+    def change(x):
+        inner.k = 5.0
+        return x + 1
+
+    inner, x = snncore.surrogate.LeakyKReLU(), torch.ones(1, 1, device=device, requires_grad=True)
+    layers = [snncore.IF(surrogate=Scaled(inner)) for _ in range(2)]
+    assert [torch.autograd.grad(layer(x), x)[0].item() for layer in layers] == [2, 2]
+    (torch.compile(change, backend="eager") if is_compiled else change)(x)
+    assert [torch.autograd.grad(layer(x), x)[0].item() for layer in layers] == [10, 10]
+
+
+def test_none_comes_back_after_a_functional_call(fast_auto, device):
+    layer, x = snncore.IF(v_reset=None), torch.full((1, 1), 1.5, device=device)
+    layer.register_forward_hook(lambda layer, inputs, _: layer.scan(*inputs).state["v"])
+    for _ in range(2):
+        assert torch.func.functional_call(layer, {"v_reset": -x[0] / 6}, x).item() == -0.25
+        assert layer(x).item() == 0.5
+
+
 GAIN = 1.5
 
 

@@ -13,28 +13,33 @@ import snncore
 from snncore.backends.discovery import installed
 from snncore.cli.layers import BUILT_INS
 from snncore.nn.neuron import program_of
-from snncore.plugin import CONVERSIONS, OPERATIONS
+from snncore.plugin import CONVERSIONS, INPUTS, OPERATIONS
 from snncore.program import text
 from snncore.program.graph import OPS
 from snncore.program.lower import Target
 from snncore.program.program import Program
-from snncore.runtime.ops import scan_forward
 from snncore.testing import training_jobs
 from snncore.testing.oracle import assert_matches, uniform
 
+scan_forward = torch.ops.snncore.scan_forward
 HALF = snncore.Precision(storage=torch.float16)
 TEXTS = [program_of(cls(), torch.float32).text for cls in BUILT_INS.values()]
 TEXTS.append(program_of(snncore.LIF(precision=HALF), torch.float32).text)
+TEXTS.append(
+    program_of(snncore.Neuron(lambda a, b, v: (a * b, v + b), inputs=2), torch.float32).text
+)
 WORDS = st.one_of(
     st.sampled_from([*OPS, "input", "const", "output", "next", "traces", "formats", "=", ";", "-"]),
-    st.sampled_from(["x", "s0", "s9", "p0", "n0", "n3", "n999", "float16", "bool", "9" * 5000]),
+    st.sampled_from(
+        ["x", "x1", "inputs", "s0", "s9", "p0", "n0", "n3", "n999", "float16", "bool", "9" * 5000]
+    ),
     st.sampled_from(["1e999", "-0.0", "nan", "0x10", "1_0", "\n1", "\u0661", "exit()", "*/", "\0"]),
     st.text(max_size=4),
 )
 EDITS = st.lists(
     st.tuples(st.integers(0, 400), st.integers(0, 2), st.lists(WORDS, max_size=2)), max_size=3
 )
-GENERATED = re.compile(r"(old_)?d?([xyk]|[sifprta][0-9]+)")
+GENERATED = re.compile(r"(old_)?d?([xyk]|[xsifprta][0-9]+)")
 
 
 def load_or_refuse(candidate):
@@ -49,7 +54,7 @@ def load_or_refuse(candidate):
 
 def assert_harmless(program):
     assert text.dump(text.parse(canonical := text.dump(text.parse(program.text)))) == canonical
-    assert program.operations <= OPERATIONS.union(CONVERSIONS)
+    assert program.operations <= OPERATIONS.union(CONVERSIONS, [INPUTS])
     for line in program.backward_plan(Target("cpu", False), ("dy",), ("dx",)).statements:
         assert all(map(GENERATED.fullmatch, (line.target, *line.args)))
         assert type(line.value) is float
@@ -75,8 +80,8 @@ def test_any_other_text_is_refused(candidate):
     assert load_or_refuse(candidate) is None
 
 
-def test_text_is_cut_short_anywhere():
-    whole = TEXTS[-1]
+@pytest.mark.parametrize("whole", TEXTS[-2:], ids=["version 2", "version 3"])
+def test_text_is_cut_short_anywhere(whole):
     assert not any(load_or_refuse(whole[:length]) for length in range(len(whole)))
 
 
@@ -138,7 +143,7 @@ def test_any_name_works(backend, device):
     values = dict(zip(params, (uniform(3, device=device), 0.7, HOSTILE[1]), strict=True))
     step, x = named_step(states, params, HOSTILE), uniform(3, 3, device=device)
     layer = snncore.Neuron(step, values)
-    for _ in range(2):  # The second takes the shortcut, which is generated too.
+    for _ in range(2):  # The second reuses the launch, which is generated too.
         run = lambda step, x, params, state, record: layer.scan(x, state, record)  # noqa: E731
         assert_matches(step, x, values, {"n": x[0].detach()}, [*states[:2], *HOSTILE[:2]], run=run)
 

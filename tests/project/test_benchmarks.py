@@ -31,6 +31,14 @@ def test_learned_cases_have_constants_for_each_feature(case):
     assert shapes == {case.shape[-1:]}
 
 
+@pytest.mark.parametrize("case", workloads.INPUTS, ids=str)
+def test_cases_with_more_arguments_are_checked_too(monkeypatch, fast_auto, case):
+    monkeypatch.setattr(timing, "_BATCHES", 1)
+    case = case._replace(shape=(3, 4, 50))
+    layer = workloads.our_layer(case, None, worker.DEVICE)
+    assert worker.measure(case, {contenders.AUTO: layer})[contenders.AUTO]["flipped"] == 0
+
+
 def test_report_names_what_is_slow_or_unmeasured(tmp_path, capsys):
     fast, slow, absent = workloads.TRAINING[:3]
     rows = [{"name": "snncore", "case": c, "us": us} for c, us in [(fast, 460), (slow, 900)]]

@@ -108,7 +108,7 @@ def test_each_public_name_has_a_docstring():
 @pytest.mark.parametrize("name", snncore.__all__)
 def test_source_can_be_inspected(name):
     value = getattr(snncore, name)
-    assert inspect.ismodule(value) or f" {name}" in inspect.getsource(value).partition("(")[0]
+    assert inspect.ismodule(value) or re.search(rf"(class|def) {name}\b", inspect.getsource(value))
 
 
 def test_few_modules_lie_loose():

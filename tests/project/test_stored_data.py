@@ -1,8 +1,10 @@
 """Stored data opens: each folder in stored/ was written by that release, and is never rewritten.
 
-Run this file to add the folder of a release that changes a format.
+Run this file to add the folder of a release that changes a format. A folder's plugins.tar.gz has
+the packages of that release's plugins, and its template.
 """
 
+import io
 from pathlib import Path
 
 import pytest
@@ -12,15 +14,16 @@ from torch import nn
 import snncore
 from snncore.compat.spikingjelly import layer, neuron, surrogate
 from snncore.nn.neuron import program_of
+from snncore.testing.inputs import gated
 
 STORED = Path(__file__).parents[1] / "stored"
 X = (torch.arange(96.0).view(4, 4, 6) * 0.37).sin() + 1
 SPIKES = X[0, :3, :5] > 1
 
 
-def model():
+def model(release=snncore.__version__):
     learned = {"tau": nn.Parameter(torch.linspace(1.5, 3, 6)), "v_threshold": torch.full((6,), 0.8)}
-    return nn.ModuleDict(
+    parts = nn.ModuleDict(
         {
             "learned": snncore.LIF(**learned, initial={"v": torch.full((6,), 0.1)}),
             "plif": snncore.PLIF(1.7, surrogate=snncore.surrogate.ATan(3.0), v_reset=None),
@@ -35,15 +38,26 @@ def model():
             ),
         }
     )
+    if release != "0.4.0":
+        params = {
+            "gain": nn.Parameter(torch.ones(6)),
+            "surrogate": snncore.surrogate.ATan(strict=True),
+        }
+        parts["several"] = snncore.Neuron(gated, params, inputs=3)
+    return parts
 
 
 def results(function):
     x = X.clone().requires_grad_()
-    spikes = function(x)
+    later = (X[:, :1] / 2, X > 0.3) if getattr(function, "_input_count", 1) == 3 else ()
+    spikes = function(x, *later)
     return [spikes.detach(), *torch.autograd.grad(spikes, x, X)]
 
 
 def as_function(text):
+    if "inputs 3" in text:
+        given = ("nnn", [0.0, 0.9, 2.0], None, False, True, torch.tensor([4, 0, 2, 3]))
+        return lambda x: torch.ops.snncore.scan_forward(text, [x, X[:, :1] / 2, X > 0.3], *given)[0]
     operands = ("nnnn", [0.0, 1.0, 0.0, 4.0])  # IF's start, threshold, reset and slope.
     return lambda x: torch.ops.snncore.scan_forward(text, [x], *operands, None, False, True)[0]
 
@@ -57,7 +71,9 @@ def write(folder):
     torch.save(trained.state_dict(), folder / "state_dict.pt")
     torch.save(trained, folder / "module.pt")
     torch.save(snncore.pack(SPIKES.half()), folder / "packed.pt")
-    texts = [program_of(n, X.dtype).text for n in (snncore.IF(), trained["narrow"])]
+    texts = [
+        program_of(n, X.dtype).text for n in (snncore.IF(), trained["narrow"], trained["several"])
+    ]
     (folder / "programs.txt").write_text("\n".join(texts) + "\n")
     expected = {name: results(part) for name, part in trained.items()}
     torch.save(
@@ -80,13 +96,24 @@ def test_a_release_is_stored():
 def test_models(folder, file):
     loaded = torch.load(folder / file, weights_only=file != "module.pt")
     if file != "module.pt":
-        state, loaded = loaded, model()
+        state, loaded = loaded, model(folder.name)
         loaded.load_state_dict(state, strict=True)
     expected = torch.load(folder / "expected.pt")
     for name, part in loaded.items():
         assert 0 < expected[name][0].mean() < 1
         torch.testing.assert_close(results(part), expected[name])
     assert vars(loaded["compatible"])["_snncore_plan"]["norms"]
+
+
+def test_torch_load_takes_the_classes_that_a_user_allows(folder):
+    loaded = torch.load(folder / "module.pt", weights_only=False)["narrow"]
+    torch.save(loaded, file := io.BytesIO())
+    with torch.serialization.safe_globals(
+        [snncore.IF, snncore.Precision, snncore.surrogate.Sigmoid]
+    ):
+        assert repr(torch.load(io.BytesIO(file.getvalue()))) == repr(loaded)
+        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(folder / "module.pt")
+    assert not {"snncore.IF", "snncore.Precision"}.intersection(unknown)
 
 
 def test_packed_spikes(folder):

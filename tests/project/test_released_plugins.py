@@ -1,0 +1,59 @@
+"""The plugins and the template of each release, as stored/ has them, still work on this core."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ARCHIVES = sorted((Path(__file__).parents[1] / "stored").glob("*/plugins.tar.gz"))
+PROGRAM = """
+import json, re, sys, torch, snncore, snncore.testing
+from snncore.backends.discovery import installed
+from snncore.testing.inputs import gated, gated_params
+
+site, pattern, devices = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+layer = snncore.Neuron(gated, gated_params(device="cpu", dtype=torch.float32), inputs=3)
+x, report = torch.empty(20, 8, device="meta"), {}
+for name, device in devices.items():
+    backend = installed()[name].backend
+    assert sys.modules[type(backend).__module__].__file__.startswith(site)
+    cases = [case for case in snncore.testing.cases() if device and re.search(pattern, case.name)]
+    cases = [case for case in cases if name != "numpy" or "bfloat16" not in case.name]
+    for case in cases:
+        case.run(name, device)
+    jobs = snncore.testing.training_jobs(snncore.PLIF(), x, torch.device("cuda"))
+    refused = snncore.explain(layer, torch.empty(2, 3, device=device or "cpu")).refused[name]
+    report[name] = len(cases), all(map(backend.source, jobs)), refused
+print(json.dumps(report))
+"""
+QUICK = r"user_neuron\[float32, \(35|^lengths\[float32, 5|strict"
+WIDER = r"built_in\[(LIF|Izh).*32|user_neuron|odd_sizes|input_layout|^lengths|strict|gradient_of"
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "pattern", [QUICK, pytest.param("", marks=pytest.mark.long)], ids=["some", "all"]
+)
+def test_they_run_one_input_and_refuse_several_by_name(archive, pattern, tmp_path):
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    # The other three take the place of today's, whose entry points then lead to them.
+    (info := tmp_path / "snn_numpy-0.1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: snn-numpy\nVersion: 0.1\n")
+    (info / "entry_points.txt").write_text("[snncore]\nnumpy = snn_numpy\n")
+    devices = {"triton": "cpu", "cupy": None, "numba": "cpu", "numpy": "cpu"}
+    if torch.cuda.is_available():
+        devices |= dict.fromkeys(("triton", "cupy", "numba"), "cuda")
+        pattern = pattern and WIDER
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [sys.executable, "-c", PROGRAM, str(tmp_path), pattern, json.dumps(devices)]
+    report = json.loads(subprocess.check_output(command, env=environment))
+    for name, (passed, has_source, refused) in report.items():
+        assert passed >= 3 or devices[name] is None
+        assert has_source == (name != "numpy")
+        assert any("lacks the capability 'inputs'" in reason for reason in refused)
+    assert list(report) == list(devices)

@@ -25,7 +25,7 @@ def main() -> None:
     missed = []
     for shape in SHAPES:
         case, name = workloads.Case("LIF", shape), workloads.shape_name(shape)
-        x, gradient = workloads.draw(case, torch.device("cpu"))
+        x, gradient, *_ = workloads.draw(case, torch.device("cpu"))
         works = {
             contender: measuring.work(CONTENDERS[contender].make(case, x), x, gradient)
             for contender in (RELU, "numba", *PEERS)

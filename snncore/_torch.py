@@ -4,6 +4,7 @@ torch may drop any of them. A missing one gives way to a public equivalent if th
 Otherwise the features that need it turn off, each with one warning, and results stay right.
 """
 
+import functools
 import operator
 import pkgutil
 import warnings
@@ -83,12 +84,12 @@ def _or_assumed(path: str) -> Callable[[], int]:
 is_tracing: Callable[[], bool] = _or_public("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 dispatch_mode_count = _or_assumed("torch._C:_len_torch_dispatch_stack")
 in_functorch_transform = _or_assumed("torch._C:_are_functorch_transforms_active")
-_has_dual_level = _needed("torch.autograd.forward_ad:_current_level", DIRECT_LAUNCH) is not None
-
-
-def in_forward_mode() -> bool:
-    """Whether tensors may carry tangents."""
-    return forward_ad._current_level >= 0 if _has_dual_level else DIRECT_LAUNCH.is_off()
+# It is -1 unless tensors may carry tangents.
+forward_mode_level: Callable[[], int] = (
+    DIRECT_LAUNCH.is_off
+    if _needed("torch.autograd.forward_ad:_current_level", DIRECT_LAUNCH) is None
+    else functools.partial(getattr, forward_ad, "_current_level")
+)
 
 
 # Autograd.

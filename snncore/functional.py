@@ -10,9 +10,9 @@ from snncore.frontend import binding
 from snncore.frontend.precision import Precision, check_precision, formats_of
 from snncore.program.fields import Operands, Results
 from snncore.program.trace import Step
-from snncore.runtime.call import Call, Options, TracedStep
+from snncore.runtime.call import Options, TracedStep
 from snncore.runtime.checks import check_input
-from snncore.runtime.dispatch import run_program
+from snncore.runtime.dispatch import run_once
 from snncore.runtime.values import Value
 
 
@@ -54,7 +54,7 @@ def scan(
     traced, values = binding.bind(step, len(inputs), params, binding.record_names(record))
     operands = Operands(inputs, lengths, [given.get(name, 0.0) for name in names], values)
     options = Options(final_state=True, backend=backend, formats=formats_of(precision))
-    return name_results(traced, run_program(Call(traced, operands, options)))
+    return name_results(traced, run_once(traced, operands, options))
 
 
 def as_inputs(x: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 
-from snncore import _torch
+from snncore._torch import is_lazy_zero
 from snncore.backends.contract import DTYPES, Broadcast, Series, Spread
 
 
@@ -16,14 +16,14 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
     """False for torch's lazy negations and lazy zeros, whose memory does not hold their values."""
-    return not (tensor.is_neg() or _torch.is_lazy_zero(tensor))
+    return not (tensor.is_neg() or is_lazy_zero(tensor))
 
 
-def geometry(tensor: torch.Tensor | None) -> Hashable:
+def geometry(tensor: torch.Tensor | None) -> tuple[Hashable, ...]:
     """All that a launch may assume about a tensor: its layout, `is_aligned` and `is_in_memory`."""
     if tensor is None:
-        return None
-    is_lazy = tensor.is_neg() or _torch.is_lazy_zero(tensor)
+        return (None,)
+    is_lazy = tensor.is_neg() or is_lazy_zero(tensor)
     return tensor.shape, tensor.stride(), tensor.dtype, not tensor.data_ptr() % 16, is_lazy
 
 

@@ -15,8 +15,8 @@ from snncore import _torch
 from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
 from snncore.program.trace import OWN_GRADIENT, Step, explain_failure
-from snncore.runtime.call import Call, Options, PythonStep, TracedStep, Values
-from snncore.runtime.dispatch import run_program
+from snncore.runtime.call import Options, PythonStep, TracedStep, Values
+from snncore.runtime.dispatch import run_once
 from snncore.runtime.loop import scan_in_python
 
 _NEURONS = 16
@@ -37,7 +37,7 @@ def validate_trace(step: Step, in_python: PythonStep, program: Program) -> None:
         options = Options(final_state=True, backend="reference", inside_op=True)
         named = TracedStep(program.text, program, graph.operands, graph.trace_names)
         operands = Values(inputs.split(1), None, [*states], [*params])
-        traced = run_program(Call(named, operands, options)).flat()
+        traced = run_once(named, operands, options).flat()
 
         operands = Values(
             inputs.requires_grad_().split(1), None, [*states.requires_grad_()], [*params]

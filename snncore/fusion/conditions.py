@@ -19,7 +19,7 @@ def must_run_plain() -> bool:
         or _torch.is_tracing()
         or _torch.dispatch_mode_count() > 0
         or _torch.in_functorch_transform()
-        or _torch.in_forward_mode()
+        or _torch.forward_mode_level() >= 0
     )
 
 

@@ -16,8 +16,9 @@ from snncore import _torch
 from snncore.errors import SnnError
 from snncore.fusion import batch_norm
 from snncore.memory import saved
+from snncore.nn.layer import Run
 from snncore.runtime.autograd import last_derivative
-from snncore.runtime.call import Call, Normalization
+from snncore.runtime.call import Normalization
 from snncore.runtime.normalization import NotFused
 
 _T = TypeVar("_T")
@@ -243,13 +244,13 @@ def reveal(deferred: Deferred, reader: str) -> Tensor:
     return revealed
 
 
-def run_normalized(run: Callable[[Call], _T], call: Call, x: Tensor, norm: Normalization) -> _T:
+def run_normalized(run: Run[_T], x: Tensor, others: Sequence[Tensor], norm: Normalization) -> _T:
     """Runs a neuron with `x` after `norm` as its first input, in one kernel if it can."""
     try:
-        return saved.saving_only(x, run, call.with_first_input(x, norm))
+        return saved.saving_only(x, run, (x, *others), norm)
     except NotFused:
         pass
-    return run(call.with_first_input(reveal(defer_output(x.clone(), norm, OutputUses()), "")))
+    return run((reveal(defer_output(x.clone(), norm, OutputUses()), ""), *others), None)
 
 
 class _Normalize(torch.autograd.Function):

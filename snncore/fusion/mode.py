@@ -5,7 +5,7 @@ All of this runs for every layer of every step, often on a host that can barely 
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -33,8 +33,7 @@ from snncore.fusion.deferred import (
 )
 from snncore.fusion.layout_change import LayoutChange
 from snncore.memory import origin, saved
-from snncore.nn.layer import LayerInterceptor, SpikingLayer, current_interceptor
-from snncore.runtime.call import Call
+from snncore.nn.layer import LayerInterceptor, Run, SpikingLayer, current_interceptor
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
@@ -228,20 +227,20 @@ class FusionMode(LayerInterceptor):
         uses.is_pooled = True
         return self._watch(defer_output(pooled.squeeze(2) if axes == 1 else pooled, norm, uses))
 
-    def run_layer(self, layer: SpikingLayer, call: Call, run: Callable[[Call], _T]) -> _T:
+    def run_layer(self, layer: SpikingLayer, run: Run[_T], tensors: Sequence[Tensor]) -> _T:
         _torch.pop_function_mode()  # snncore's own use of torch needs no watching.
         try:
-            x = next(iter(call.operands.inputs), None)
-            source = self._source(x)
-            if x is None or source is None:
-                return run(call)
+            source = self._source(tensors[0]) if tensors else None
+            if source is None:
+                return run(tensors, None)
+            x, *others = tensors
             if source.norm is None:
-                return run(call.with_first_input(source.bypass()))
+                return run((source.bypass(), *others), None)
             norm = source.along_its_axis()
             if norm is None or norm.axis <= layer.batch_first:
-                return run(call)
+                return run(tensors, None)
             source.chain[0].uses.neurons.append(layer)
-            results = run_normalized(run, call, source.bypass(), norm)
+            results = run_normalized(run, source.bypass(), others, norm)
             # The model may have asked for a layout.
             if len(source.chain) > 1 and not self._layout.has_converted:
                 results = _torch.tree_map_only(

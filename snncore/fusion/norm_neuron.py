@@ -1,5 +1,7 @@
 """`NormNeuron`: a BatchNorm and a neuron as one layer."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,9 +10,9 @@ from snncore import _torch
 from snncore.fusion.batch_norm import BatchNormCall
 from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
 from snncore.fusion.deferred import run_normalized
-from snncore.nn.layer import run_layer
+from snncore.nn.layer import current_interceptor
 from snncore.nn.neuron import Neuron
-from snncore.runtime.call import Call
+from snncore.runtime.call import Normalization
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.checks import check_input
 from snncore.runtime.dispatch import run_program
@@ -49,8 +51,9 @@ class NormNeuron(nn.Module):
         self._check(x)
         if not self._has_plain_layers():
             return self._unfused(x, *inputs)
-        call = self.neuron._make_call((x, *inputs), None, {}, (), self.neuron.stateful)
-        return run_layer(self.neuron, call, self._fused)
+        if interceptor := current_interceptor():
+            return interceptor.run_layer(self.neuron, self._fused, (x, *inputs))
+        return self._fused((x, *inputs), None)
 
     def _has_plain_layers(self) -> bool:
         """Whether nothing would miss a call of their own `forward`."""
@@ -69,10 +72,10 @@ class NormNeuron(nn.Module):
         )
         return spikes
 
-    def _fused(self, call: Call) -> Tensor:
-        if call.norm is not None:  # Another BatchNorm comes first.
+    def _fused(self, tensors: Sequence[Tensor], earlier: Normalization | None) -> Tensor:
+        if earlier is not None:  # Another BatchNorm comes first.
             raise NotFused
-        x, *inputs = call.operands.inputs
+        x, *inputs = tensors
         norm, neuron, preference = self.norm, self.neuron, self.neuron._preference()
         if type(x) not in PLAIN_TYPES or layer_unfused_reason(
             neuron, preference, x.device, x.dtype
@@ -84,7 +87,7 @@ class NormNeuron(nn.Module):
             (norm.running_mean, norm.running_var) if has_running else (None, None)
         )
         training, momentum = norm.training or running[0] is None, norm.momentum
-        norm_call = BatchNormCall(
+        call = BatchNormCall(
             _merged(x.detach()),
             *running,
             norm.weight,
@@ -93,14 +96,18 @@ class NormNeuron(nn.Module):
             momentum or 0.0,
             norm.eps,
         )
-        if (measure := norm_call.measurer(preference)) is None:
+        if (measure := call.measurer(preference)) is None:
             return self._unfused(x, *inputs)
+        template, (_, *others) = neuron._prepare_call(tensors, None, {}, (), neuron.stateful)
         if is_tracking and (batches := norm.num_batches_tracked) is not None:
             batches.add_(1)
             if momentum is None:  # It waits for the GPU, as torch's own does.
-                norm_call = norm_call._replace(momentum=1 / float(batches))
-        results = run_normalized(run_program, call, x, measure(norm_call)._replace(axis=2))
-        return neuron._finish_call(results).output
+                call = call._replace(momentum=1 / float(batches))
+        statistics = Normalization(*measure(call)[:5], axis=2)
+        results = run_normalized(functools.partial(run_program, template), x, others, statistics)
+        if neuron.stateful:
+            neuron._carry(results.states)
+        return results.output
 
     def _check(self, x: Tensor) -> None:
         check_input(x, time_axis=int(self.neuron.batch_first))

@@ -1,7 +1,7 @@
 """What our neurons share with other libraries' neurons, and how a fusing model sees their calls."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -13,10 +13,12 @@ from snncore.backends.selection import Choice, Preference, explain_request
 from snncore.frontend.precision import Precision
 from snncore.functional import as_inputs
 from snncore.program.program import Program
-from snncore.runtime.call import Call
+from snncore.runtime.call import Normalization
 from snncore.runtime.checks import check_module
 
 _T = TypeVar("_T")
+# Runs a layer on the tensors of its call, with any BatchNorm to apply to the first.
+Run = Callable[[Sequence[Tensor], Normalization | None], _T]
 
 
 class SpikingLayer(nn.Module):
@@ -48,21 +50,13 @@ class LayerInterceptor(overrides.TorchFunctionMode, abc.ABC):
     """A mode that may rewrite a layer's call before it runs."""
 
     @abc.abstractmethod
-    def run_layer(self, layer: SpikingLayer, call: Call, run: Callable[[Call], _T]) -> _T:
-        """Calls `run`, perhaps with a BatchNorm and its input in place of the first input."""
+    def run_layer(self, layer: SpikingLayer, run: Run[_T], tensors: Sequence[Tensor]) -> _T:
+        """Calls `run`, perhaps with a BatchNorm and its input in place of the first tensor."""
 
 
 def current_interceptor() -> LayerInterceptor | None:
     mode = _torch.innermost_function_mode()
     return mode if isinstance(mode, LayerInterceptor) else None
-
-
-def run_layer(layer: SpikingLayer, call: Call, run: Callable[[Call], _T]) -> _T:
-    """`run(call)`, through the fusing model that the layer is in, if there is one."""
-    is_eager = call.step.program is not None
-    if is_eager and _torch.has_function_mode() and (interceptor := current_interceptor()):
-        return interceptor.run_layer(layer, call, run)
-    return run(call)
 
 
 def reset(model: nn.Module, mask: Tensor | None = None) -> None:

@@ -1,13 +1,14 @@
 """`Neuron`, the nn.Module around a step function."""
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from snncore import _torch
+from snncore._torch import has_function_mode, in_backward
 from snncore.backends import selection
 from snncore.backends.formats import effective_formats
 from snncore.errors import SnnError, check_format
@@ -15,13 +16,14 @@ from snncore.frontend import binding
 from snncore.frontend.precision import Precision, check_precision, formats_of
 from snncore.frontend.signature import as_mapping, check_names
 from snncore.functional import Result, as_inputs, name_results
-from snncore.nn.call_template import CallTemplate
-from snncore.nn.layer import run_layer
+from snncore.nn.layer import current_interceptor
+from snncore.nn.layer_template import LayerTemplate
 from snncore.nn.state import INITIAL_PREFIX, StateOwner
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of
-from snncore.runtime.call import Call, Options, TracedStep
+from snncore.runtime.call import Options, Values
+from snncore.runtime.call_cache import CallTemplate, as_template
 from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.op_call import is_exporting
@@ -52,7 +54,7 @@ class Neuron(StateOwner):
     _step: Step
     _input_count: int
     _precision: Precision | None  # `precision`, unless the step has a parameter so named.
-    _templates: dict[Hashable, CallTemplate]
+    _templates: dict[Hashable, LayerTemplate]
 
     def __init__(
         self,
@@ -99,8 +101,8 @@ class Neuron(StateOwner):
         `inputs` are the step's later inputs, which broadcast to `x`. `lengths` has the number of
         steps of each sample. After those its output is 0, and its state stays.
         """
-        call = self._make_call((x, *inputs), lengths, {}, (), self.stateful)
-        return self._finish_call(run_layer(self, call, run_program)).output
+        template, tensors = self._prepare_call((x, *inputs), lengths, {}, (), self.stateful)
+        return self._run_call(template, tensors).output
 
     def forward_step(self, *inputs: Tensor) -> Tensor:
         """Take one time step of a stateful layer, on inputs that have no time axis."""
@@ -131,71 +133,83 @@ class Neuron(StateOwner):
         state if there is one, else from `initial`. `lengths` is as in `forward`.
         """
         given = {} if state is None else binding.given_states(self._initial, state)
-        call = self._make_call(as_inputs(x), lengths, given, binding.record_names(record), True)
-        return name_results(call.step, self._finish_call(run_layer(self, call, run_program)))
+        record = binding.record_names(record)
+        template, tensors = self._prepare_call(as_inputs(x), lengths, given, record, True)
+        return name_results(template.step, self._run_call(template, tensors))
 
-    def _make_call(
+    def _prepare_call(
         self,
         inputs: Sequence[Tensor],
         lengths: Tensor | None,
         given: Mapping[str, Value],
         record: tuple[str, ...],
         final_state: bool,
-    ) -> Call:
-        """It looks at none of the tensors. `run_program` checks them."""
-        carried = self._carried_places(given) if self.stateful else ()
-        key = (record, final_state, carried)
-        template = None if is_compiling() else self._templates.get(key)
-        if template and (found := template.read(self)):
-            step, options, (states, values) = template.step, template.options, found
-        else:
-            step, options, states, values = self._bind_call(*key)
-        if given or carried:
-            starts = {**self._carried_after_reset(states), **given} if carried else given
-            states = [*map(starts.get, self._initial, states)]
-        return Call(step, Operands(inputs, lengths, states, values), options)
+    ) -> tuple[CallTemplate, list[Tensor]]:
+        """The arguments of `run_program`, which checks the tensors."""
+        starts = self._with_carried(given) if self.stateful else given
+        key = (record, final_state, lengths is None, len(starts), *given)
+        known = None if is_dynamo_compiling() else self._templates.get(key)
+        tensors = [*inputs] if lengths is None else [*inputs, lengths]
+        if known and known.gather(self, starts, tensors):
+            return known.call, tensors
 
-    def _finish_call(self, results: Results[Tensor]) -> Results[Tensor]:
-        if self.stateful:
-            self._carry(dict(zip(self._initial, results.states, strict=True)))
-        return results
-
-    def _carried_places(self, given: Mapping[str, Value]) -> tuple[int, ...]:
-        """The states that this call takes from the last one."""
-        if is_compiling() and is_exporting():
-            raise _cannot_follow("torch.export")
-        if not is_compiling() and _torch.in_backward():
-            raise _cannot_follow("torch.utils.checkpoint")
-        return tuple([place for place, name in enumerate(self._carried) if name not in given])
-
-    def _bind_call(
-        self, record: tuple[str, ...], final_state: bool, carried: tuple[int, ...]
-    ) -> tuple[TracedStep, Options, Sequence[Value], Sequence[Value]]:
-        """Works out what a `CallTemplate` holds, and keeps one for the next call."""
         params = {name: self._read_value(name) for name in self._param_names}
         step, values = binding.bind(self._step, self._input_count, params, record)
+        states = {**self._initial_state(), **starts}
+        carried = tuple(
+            [at for at, name in enumerate(states) if name in starts and name not in given]
+        )
         formats = formats_of(self._precision)
         options = Options(final_state, self.backend, self.batch_first, formats, carried)
-        states = self._initial_state()
-        # Without an assignment, only a tensor can change. Any other value must be a constant.
-        if not is_compiling() and all(
-            isinstance(value, Tensor) or name in self._constants for name, value in params.items()
-        ):
-            self._templates[record, final_state, carried] = CallTemplate(
-                self._step,
-                step,
-                options,
-                params.values(),
-                [
-                    self._initial_source(n) if isinstance(v, Tensor) else v
-                    for n, v in states.items()
-                ],
-                [
-                    name if isinstance(params.get(name), Tensor) else value
-                    for name, value in zip(step.names.params, values, strict=True)
-                ],
-            )
-        return step, options, list(states.values()), values
+        operands = Operands(inputs, lengths, list(states.values()), values)
+        template, tensors = as_template(step, operands, options)
+        if not is_compiling():
+            self._keep_template(key, template, operands, params, starts)
+        return template, tensors
+
+    def _keep_template(
+        self,
+        key: Hashable,
+        template: CallTemplate,
+        operands: Values,
+        params: Mapping[str, Any],
+        starts: Mapping[str, Value],
+    ) -> None:
+        """Only if each value that can change without an assignment is a tensor."""
+        changeable = [value for name, value in params.items() if name not in self._constants]
+        if not all(isinstance(value, Tensor) for value in (*changeable, *starts.values())):
+            return
+        names = template.step.names
+        states = [
+            (name, None if name in starts else str(self._initial_source(name)))
+            for name, value in zip(names.states, operands.states, strict=True)
+            if isinstance(value, Tensor)
+        ]
+        sources = [
+            name if name in params else value
+            for name, value in zip(names.params, operands.params, strict=True)
+            if isinstance(value, Tensor)
+        ]
+        self._templates[key] = LayerTemplate(template, self._step, params.values(), states, sources)
+
+    def _run_call(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
+        is_eager = template.cache is not None
+        if is_eager and has_function_mode() and (interceptor := current_interceptor()):
+            results = interceptor.run_layer(self, functools.partial(run_program, template), tensors)
+        else:
+            results = run_program(template, tensors)
+        if self.stateful:
+            self._carry(results.states)
+        return results
+
+    def _with_carried(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
+        if not is_compiling():
+            if in_backward():
+                raise _cannot_follow("torch.utils.checkpoint")
+        elif is_exporting():
+            raise _cannot_follow("torch.export")
+        carried = self._carried_after_reset()
+        return {**carried, **given} if given else carried
 
     def _drop_templates(self) -> None:
         self._templates = {}

@@ -14,6 +14,8 @@ from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.spike import Surrogate
 from snncore.runtime.values import check_value, is_number, without_numpy
 
+_STORES = (*_torch.MODULE_STORES[:2], "_constants")
+
 
 class Parameters(Mapping[str, Any]):
     """Reads and assigns by name. It holds nothing itself, so copies of a module stay apart."""
@@ -60,9 +62,9 @@ class ParameterOwner(SpikingLayer):
         """Called after any assignment that may change a call."""
 
     def _read_value(self, name: str) -> Any:
-        for store in (self._constants, _torch.own_parameters(self), _torch.own_buffers(self)):
-            if name in store:
-                return store[name]
+        for store in _STORES:
+            if name in (values := getattr(self, store)):
+                return values[name]
         return getattr(self, name)  # A tool of torch's has made it a property or an attribute.
 
     def _assign_param(self, name: str, value: Any) -> None:

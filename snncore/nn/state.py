@@ -27,7 +27,7 @@ class StateOwner(ParameterOwner):
     @property
     def carried_state(self) -> Mapping[str, Tensor]:
         """The states that the next call starts from, by name. It is empty after `reset()`."""
-        return MappingProxyType(self._carried_after_reset([*self._initial_state().values()]))
+        return MappingProxyType(self._carried_after_reset())
 
     def reset(self, mask: Tensor | None = None) -> None:
         """Forget the carried state, so that the next call starts from `initial`.
@@ -35,7 +35,7 @@ class StateOwner(ParameterOwner):
         With a bool `mask` of the shape `[batch]`, only the samples where it is true do.
         """
         if mask is None:
-            self._carry({})
+            self._carry(())
             return
         self._check_mask(mask)
         for state in list(self._carried.values())[:1]:
@@ -61,17 +61,19 @@ class StateOwner(ParameterOwner):
     def _check_mask(self, mask: Tensor) -> None:
         check_mask(mask, next(iter(self._carried.values()), None))
 
-    def _carry(self, states: dict[str, Tensor]) -> None:
+    def _carry(self, states: Sequence[Tensor]) -> None:
         # Past `__setattr__`, which would take longer than the launch.
-        object.__setattr__(self, "_carried", states)
+        object.__setattr__(self, "_carried", dict(zip(self._initial, states, strict=False)))
         if self._pending_reset is not None:
             self._pending_reset = None
 
-    def _carried_after_reset(self, initial: Sequence[Value]) -> dict[str, Tensor]:
+    def _carried_after_reset(self) -> dict[str, Tensor]:
         if (mask := self._pending_reset) is None:
             return self._carried
-        pairs = zip(self._carried.items(), initial, strict=True)
-        return {name: reset_samples(state, mask, rest) for (name, state), rest in pairs}
+        rest = self._initial_state()
+        return {
+            name: reset_samples(state, mask, rest[name]) for name, state in self._carried.items()
+        }
 
     def _set_initial(self, name: str, start: Value | str) -> None:
         if isinstance(start, str):

@@ -1,12 +1,13 @@
 """Joins the two passes to autograd in eager mode, where a torch.library op costs too much."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snncore import _torch
+from snncore.backends.layout import geometry
 from snncore.errors import SnnError
 from snncore.runtime.launch import Launch
 
@@ -53,8 +54,8 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Any:
         tensors = inputs[:-1]
         kernel, numbers = ctx.bound = inputs[-1]
-        flat, count = kernel.launch(tensors, numbers), len(kernel.returned)
-        if (copy := kernel.places.input_copy) is not None:
+        flat, count = kernel.launch(tensors, numbers), kernel.returned_count
+        if (copy := kernel.copy_place) is not None:
             tensors = (flat[copy], *tensors[1:])
         if kernel.inert:
             ctx.mark_non_differentiable(*(flat[place] for place in kernel.inert))
@@ -69,8 +70,17 @@ class _Scan(torch.autograd.Function):
         (kernel, numbers), saved = ctx.bound, saved_tensors(ctx)
         if ctx.listener and (listener := ctx.listener()):
             listener.before_backward(kernel, saved, numbers)
-        launch = kernel.backward_launch(saved, incoming, numbers, ctx)
-        return *last_derivative(launch, saved + incoming, numbers), None
+        # Saved-tensor hooks may give back another layout, so the saved tensors count too.
+        tensors = saved + incoming
+        key: tuple[Hashable, ...] = ()
+        for tensor in tensors:
+            key += geometry(tensor)
+        if (launch := kernel.backward_launches.get(key)) is None:
+            launch = kernel.bind_backward(saved, incoming, numbers, ctx.needs_input_grad)
+            kernel.backward_launches[key] = launch
+        if torch.is_grad_enabled():
+            return *last_derivative(launch, tensors, numbers), None
+        return *launch(tensors, numbers), None
 
 
 def apply_scan() -> Callable[..., Any]:

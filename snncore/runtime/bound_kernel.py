@@ -11,12 +11,13 @@ from torch import Tensor
 from snncore import _torch
 from snncore.backends.contract import BITS, Backend, Request
 from snncore.backends.formats import Dtypes, carries_gradient
-from snncore.backends.layout import Layout, geometry
+from snncore.backends.layout import Layout
 from snncore.backends.selection import choose
 from snncore.memory import origin
 from snncore.program.fields import Results
 from snncore.runtime.autograd import apply_scan, needs_gradient
 from snncore.runtime.call import Call, Values, split
+from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant, result_names
 from snncore.runtime.passes import backward_pass, forward_pass, tensor_names
@@ -32,8 +33,8 @@ class UntrackedKernel:
         )
         self._launch = forward_pass(variant, call.operands, self._names.flat())
 
-    def run(self, _: Call, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Results[Tensor]:
-        return self._names.refill(self._launch(tensors, numbers))
+    def run(self, template: CallTemplate, tensors: Sequence[Tensor], _: object) -> Results[Tensor]:
+        return self._names.refill(self._launch(tensors, template.numbers))
 
 
 class BoundKernel:
@@ -52,48 +53,48 @@ class BoundKernel:
         )
         differentiable = _differentiable(variant, names_for(training=False))
         # A forward-mode tangent must reach the Function, which refuses it, and not vanish.
-        training = bool(differentiable) and (needs_gradient(tensors) or _torch.in_forward_mode())
+        training = bool(differentiable) and (
+            needs_gradient(tensors) or _torch.forward_mode_level() >= 0
+        )
         names = names_for(training=training, bits=self._marks and _can_write_bits(variant, x))
         self.launch = forward_pass(variant, operands, names.flat())
         self._apply = apply_scan() if training else None
-        self._backward_launches: dict[Hashable, Launch] = {}
+        self.backward_launches: dict[Hashable, Launch] = {}
         self._states_launch: Launch | None = None
 
         # Where each field lies in what `launch` returns. Checkpoints come last.
-        self.places = places = names.refill(itertools.count())
-        self.returned = names._replace(checkpoints=()).flat()
+        self._places = places = names.refill(itertools.count())
+        self._returned = names._replace(checkpoints=()).flat()
         # The input's copy stands in for the input, so it must lead back to it.
-        differentiable += [names.input_copy or ""]
-        self.inert = [at for at, name in enumerate(self.returned) if name not in differentiable]
+        tracked = {*differentiable, names.input_copy}
+        self.inert = [place for place, name in enumerate(self._returned) if name not in tracked]
+        self.returned_count, self.copy_place = len(self._returned), places.input_copy
         self._traces, self._states = _as_slice(places.traces), _as_slice(places.states)
 
-    def run(self, _: Call, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Results[Tensor]:
-        apply, places = self._apply, self.places
+    def run(self, template: CallTemplate, tensors: Sequence[Tensor], _: Any) -> Results[Tensor]:
+        apply, places, numbers = self._apply, self._places, template.numbers
         flat = apply(*tensors, (self, numbers)) if apply else self.launch(tensors, numbers)
         if self._marks:
             origin.mark(flat[places.output], None if places.bits is None else flat[places.bits])
-        return Results(flat[places.output], flat[self._traces], flat[self._states])
+        # This is `Results(...)` without the Python frame of its constructor.
+        fields = (flat[places.output], flat[self._traces], flat[self._states], None, None, ())
+        return tuple.__new__(Results, fields)
 
-    def backward_launch(
+    def bind_backward(
         self,
         saved: Sequence[Tensor],
         incoming: Sequence[Tensor | None],
         numbers: Sequence[float],
-        ctx: Any,
+        needs_input_grad: Sequence[bool],
     ) -> Launch:
         """`saved` has the operands that are tensors, and then the checkpoints."""
-        # Saved-tensor hooks may give back another layout, so the saved tensors count too.
-        key = tuple(map(geometry, (*saved, *incoming)))
-        launch = self._backward_launches.get(key)
-        if launch is None:
-            count = len(self._tensor_names)
-            launch = self._backward_launches[key] = self._backward_pass(
-                self._job_operands(self._operands(saved[:count], numbers)),
-                saved[count:],
-                dict(zip(self.returned, incoming, strict=True)),
-                set(itertools.compress(self._tensor_names, ctx.needs_input_grad)),
-            )
-        return launch
+        count = len(self._tensor_names)
+        return self._backward_pass(
+            self._job_operands(self._operands(saved[:count], numbers)),
+            saved[count:],
+            dict(zip(self._returned, incoming, strict=True)),
+            set(itertools.compress(self._tensor_names, needs_input_grad)),
+        )
 
     def final_states(self, saved: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
         """Another forward pass, outside autograd, that writes nothing else."""

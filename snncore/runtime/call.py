@@ -62,19 +62,13 @@ class Normalization(NamedTuple):
 
 
 class Call(NamedTuple):
+    """A whole call, with each operand in its field."""
+
     step: TracedStep
     operands: Values
     options: Options
     # For the kernel to apply to the first input. A call that cannot do that raises `NotFused`.
     norm: Normalization | None = None
-
-    def with_first_input(self, x: Tensor, norm: Normalization | None = None) -> "Call":
-        step, (inputs, lengths, states, params), options, _ = self
-        return Call(step, Operands((x, *inputs[1:]), lengths, states, params), options, norm)
-
-
-# Runs any call with the same key in the call cache. It is also given the result of `split`.
-Runner = Callable[[Call, Sequence[Tensor], Sequence[float]], Results[Tensor]]
 
 
 def split(operands: Values) -> tuple[list[Tensor], list[float]]:

@@ -1,9 +1,10 @@
 """`run_program`: the one way from a call to its results."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from snncore import _torch
 from snncore.backends import selection
@@ -15,8 +16,8 @@ from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
 from snncore.runtime.bound_kernel import BoundKernel, UntrackedKernel
-from snncore.runtime.call import Call, Runner, split
-from snncore.runtime.call_cache import PLAIN_TYPES, describe, remember
+from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values, split
+from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate, as_template, call_key
 from snncore.runtime.checks import check_inputs, check_states_and_params
 from snncore.runtime.emulation import emulated_step
 from snncore.runtime.launch_spec import Variant
@@ -25,36 +26,45 @@ from snncore.runtime.loop import scan_in_python
 from snncore.runtime.normalization import NormKernel, NotFused, unfused_reason
 from snncore.runtime.op_call import run_op
 
+# Runs any call with the same key in the call cache. It takes the arguments of `run_program`.
+_Runner = Callable[[CallTemplate, Sequence[Tensor], Normalization | None], Results[Tensor]]
 
-def run_program(call: Call) -> Results[Tensor]:
+
+def run_program(
+    template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None = None
+) -> Results[Tensor]:
     """Checks the call, and runs it in a kernel, as an op, or as a Python loop."""
-    program = call.step.program
-    if program is None or (described := describe(call)) is None:
-        return _run_bound(_bind(call), call)
-    key, tensors, numbers = described
-    runner: Runner = program.call_cache.get(key) or remember(program, key, _bind(call))
-    return runner(call, tensors, numbers)
+    cache = template.cache
+    if cache is None or (key := call_key(template, tensors, norm)) is None:
+        return _bind(template.fill(tensors, norm))(template, tensors, norm)
+    runner: _Runner = cache.get(key) or cache.add(key, _bind(template.fill(tensors, norm)))
+    return runner(template, tensors, norm)
 
 
-def _run_bound(runner: Runner, call: Call) -> Results[Tensor]:
-    return runner(call, *split(call.operands))
+def run_once(step: TracedStep, operands: Values, options: Options) -> Results[Tensor]:
+    """`run_program`, for a caller that keeps no template."""
+    return run_program(*as_template(step, operands, options))
 
 
-def _bind(call: Call) -> Runner:
+def _bind(call: Call) -> _Runner:
     """Checks the call, and chooses how calls like it run."""
     check_inputs(call)
-    is_lone_neuron = call.operands.inputs[0].dim() == 1 and not call.options.inside_op
-    if call.options.batch_first or is_lone_neuron:
-        return functools.partial(_run_rearranged, _bind_time_first(_time_first(call)))
-    return _bind_time_first(call)
+    operands, options = call.operands, call.options
+    is_lone_neuron = operands.inputs[0].dim() == 1 and not options.inside_op
+    if not (options.batch_first or is_lone_neuron):
+        return _bind_time_first(call)
+    inputs = _time_first(operands.inputs, options.batch_first)
+    operands = Operands(inputs, operands.lengths, operands.states, operands.params)
+    runner = _bind_time_first(Call(call.step, operands, options, call.norm))
+    return functools.partial(_run_rearranged, runner)
 
 
-def _bind_time_first(call: Call) -> Runner:
+def _bind_time_first(call: Call) -> _Runner:
     check_states_and_params(call)
     step, operands, options, norm = call
     x = operands.inputs[0]
     formats = effective_formats(options.formats, x.dtype)
-    if step.program is None:
+    if step.program is None or (is_compiling() and not options.inside_op):
         return functools.partial(_run_compiled, _text_with_formats(step.text, tuple(formats)))
     program = step.program.with_formats(formats).with_lengths(operands.lengths is not None)
     # The op's `backend` has what `use_backend` chose when the op was traced.
@@ -71,7 +81,8 @@ def _bind_time_first(call: Call) -> Runner:
     kind = UntrackedKernel if options.inside_op else NormKernel if norm else BoundKernel
     if operands.lengths is None:
         return kind(variant, call).run
-    return functools.partial(_run_with_lengths, kind(variant, _with_lengths(call)).run)
+    kernel = kind(variant, call._replace(operands=with_kernel_lengths(operands)))
+    return functools.partial(_run_with_lengths, kernel.run)
 
 
 def _is_watched(call: Call) -> bool:
@@ -85,20 +96,26 @@ def _text_with_formats(text: str, formats: Sequence[str | None]) -> str:
     return Program.load(text).with_formats(Formats(*formats)).text
 
 
-def _run_compiled(text: str, call: Call, *_: object) -> Results[Tensor]:
-    return run_op(text, call)
+def _run_compiled(
+    text: str, template: CallTemplate, tensors: Sequence[Tensor], _: object
+) -> Results[Tensor]:
+    return run_op(text, template.fill(tensors))
 
 
-def _run_watched(program: Program, call: Call, *_: object) -> Results[Tensor]:
-    return _marked(program, run_op(program.text, call))
+def _run_watched(
+    program: Program, template: CallTemplate, tensors: Sequence[Tensor], _: object
+) -> Results[Tensor]:
+    return _marked(program, run_op(program.text, template.fill(tensors)))
 
 
-def _run_loop(program: Program, call: Call, *_: object) -> Results[Tensor]:
-    step, formats = call.step.in_python, program.step.formats
+def _run_loop(
+    program: Program, template: CallTemplate, tensors: Sequence[Tensor], _: object
+) -> Results[Tensor]:
+    step, formats = template.step.in_python, program.step.formats
     if step is None or formats.forward or formats.backward:
         step = emulated_step(program.step)
-    operands = with_kernel_lengths(call.operands)
-    return _marked(program, scan_in_python(step, operands, call.options.final_state, formats))
+    operands = with_kernel_lengths(template.fill(tensors).operands)
+    return _marked(program, scan_in_python(step, operands, template.options.final_state, formats))
 
 
 def _marked(program: Program, results: Results[Tensor]) -> Results[Tensor]:
@@ -107,24 +124,23 @@ def _marked(program: Program, results: Results[Tensor]) -> Results[Tensor]:
     return results
 
 
-def _with_lengths(call: Call) -> Call:
-    return Call(call.step, with_kernel_lengths(call.operands), call.options, call.norm)
+def _run_with_lengths(
+    runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
+) -> Results[Tensor]:
+    return runner(template, split(with_kernel_lengths(template.fill(tensors).operands))[0], norm)
 
 
-def _run_with_lengths(runner: Runner, call: Call, *_: object) -> Results[Tensor]:
-    return _run_bound(runner, _with_lengths(call))
+def _time_first(inputs: Sequence[Tensor], batch_first: bool) -> list[Tensor]:
+    """As `[T, ...]`. A lone neuron gets an axis, so that a parameter of the shape [1] fits it."""
+    return [x.transpose(0, 1) if batch_first else x[:, None] for x in inputs]
 
 
-def _time_first(call: Call) -> Call:
-    """Its inputs as `[T, ...]`. A lone neuron gets an axis, so that a parameter of [1] fits it."""
-    step, (inputs, lengths, states, params), options, norm = call
-    inputs = [x.transpose(0, 1) if options.batch_first else x[:, None] for x in inputs]
-    return Call(step, Operands(inputs, lengths, states, params), options, norm)
-
-
-def _run_rearranged(runner: Runner, call: Call, *_: object) -> Results[Tensor]:
-    results = _run_bound(runner, _time_first(call))
-    if call.options.batch_first:
+def _run_rearranged(
+    runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
+) -> Results[Tensor]:
+    count, batch_first = len(template.step.names.inputs), template.options.batch_first
+    results = runner(template, [*_time_first(tensors[:count], batch_first), *tensors[count:]], norm)
+    if batch_first:
         traces = [trace.transpose(0, 1) for trace in results.traces]
         return Results(results.output.transpose(0, 1), traces, results.states)
     return results.refill([result[..., 0] for result in results.flat()])

@@ -18,6 +18,7 @@ from snncore.program.fields import Results
 from snncore.program.variables import FIRST_INPUT
 from snncore.runtime.bound_kernel import BoundKernel, chosen_backend
 from snncore.runtime.call import Call, Values
+from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant
 from snncore.runtime.passes import backward_pass
@@ -56,10 +57,8 @@ class NormKernel(BoundKernel):
         operands = operands._replace(params=(*operands.params, *norm.vectors))
         super().__init__(variant, call._replace(operands=operands))
 
-    def run(
-        self, call: Call, tensors: Sequence[Tensor], numbers: Sequence[float]
-    ) -> Results[Tensor]:
-        return super().run(call, (*tensors, *call.norm.vectors), numbers)  # type: ignore[union-attr]
+    def run(self, template: CallTemplate, tensors: Sequence[Tensor], norm: Any) -> Results[Tensor]:
+        return super().run(template, (*tensors, *norm.vectors), None)
 
     def _job_operands(self, operands: Values) -> Values:
         """A kernel reads only the vectors' memory, so just its job needs their broadcast shape."""

@@ -18,9 +18,9 @@ from snncore.backends.selection import Preference
 from snncore.program.fields import Results
 from snncore.program.program import Program
 from snncore.runtime.autograd import refuse_second_derivative, saved_tensors
-from snncore.runtime.call import Call, Options, TracedStep, Values, split
-from snncore.runtime.call_cache import remember
-from snncore.runtime.dispatch import run_program
+from snncore.runtime.call import Options, TracedStep, Values, split
+from snncore.runtime.call_cache import CallCache
+from snncore.runtime.dispatch import run_once
 from snncore.runtime.launch_spec import Variant, checkpoint_count
 from snncore.runtime.lengths import with_kernel_lengths
 from snncore.runtime.op_call import op_operands
@@ -75,7 +75,7 @@ def _run(
 ) -> Results[Tensor]:
     step = TracedStep(program.text, program, program.step.operands, program.step.trace_names)
     options = Options(final_state, backend, inside_op=True, training=training)
-    return run_program(Call(step, operands, options))
+    return run_once(step, operands, options)
 
 
 @torch.library.custom_op("snncore::scan_forward", mutates_args=())
@@ -156,15 +156,12 @@ def _gradients(
     variant, operands = variant._replace(program=program), with_kernel_lengths(operands)
     names, (tensors, numbers) = tensor_names(variant, operands), split(operands)
     given = (*tensors, *checkpoints, *incoming)
-    settings = (variant.preference, variant.dtype, tensors[0].device, wanted, len(checkpoints))
-    key = ("backward", *settings, *names, *map(geometry, given))
-    launch = program.call_cache.get(key)
-    if launch is None:
+    cache = CallCache.of(program, ("backward", variant.preference, variant.dtype, wanted, *names))
+    key = (tensors[0].device, len(checkpoints), *map(geometry, given))
+    if (launch := cache.get(key)) is None:
         results = (*program.step.series, *program.step.final_states)
         arriving = dict(zip(results, incoming, strict=False))
-        launch = remember(
-            program, key, backward_pass(variant, operands, checkpoints, arriving, wanted)
-        )
+        launch = cache.add(key, backward_pass(variant, operands, checkpoints, arriving, wanted))
     return dict(zip(names, launch(given, numbers), strict=True))
 
 

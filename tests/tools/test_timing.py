@@ -8,7 +8,7 @@ import torch
 
 import snncore
 from snncore import cli
-from snncore.tools import timing
+from snncore.tools import measuring, timing
 
 
 def test_median_after_warm_up(monkeypatch):
@@ -43,7 +43,7 @@ def test_bad_input(arguments, error, message):
 @pytest.fixture
 def bench(capsys, monkeypatch):
     monkeypatch.setattr(timing, "_BATCHES", 1)
-    monkeypatch.setattr(snncore.measuring, "_COPIED_BYTES", {"cpu": 1 << 20})
+    monkeypatch.setattr(measuring, "_COPIED_BYTES", {"cpu": 1 << 20})
 
     def run(arguments, status=0):
         assert cli.main(["bench", *arguments.split()]) == status

@@ -13,7 +13,7 @@ from snncore.compat.methods.operands import (
 )
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Options, TracedStep
-from snncore.runtime.dispatch import run_program
+from snncore.runtime.dispatch import run_once
 
 
 def run_compiled(
@@ -37,6 +37,6 @@ def run_compiled(
     call = Call(step, operands, Options(final_state=True))
     if widening_parameter(call):
         return None
-    results = run_program(call)
+    results = run_once(step, operands, call.options)
     assign_states(module, dict(zip(states, results.states, strict=True)), detached)
     return results

@@ -13,7 +13,8 @@ from snncore.errors import SnnError
 from snncore.program.fields import Results
 from snncore.runtime.autograd import SPENT_STATE
 from snncore.runtime.bound_kernel import BoundKernel
-from snncore.runtime.call import Call, Options, split
+from snncore.runtime.call import Normalization, Options
+from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.dispatch import run_program
 
 
@@ -45,12 +46,13 @@ def _stamp(tensor: Tensor) -> tuple[int, int]:
     return 0 if tensor.is_inference() else _torch.version(tensor), tensor.data_ptr()
 
 
-def with_own_parameters(call: Call) -> Call:
-    """For a replay that may come after the optimizer's step."""
-    step, operands, options, norm = call
-    params = [value.clone() if isinstance(value, Tensor) else value for value in operands.params]
+def with_own_parameters(
+    tensors: Sequence[Tensor], count: int, norm: Normalization | None
+) -> tuple[list[Tensor], Normalization | None]:
+    """Copies the last `count` tensors, for a replay that may come after the optimizer's step."""
+    first = len(tensors) - count
     norm = norm and norm._replace(weight=norm.weight.clone(), bias=norm.bias.clone())
-    return Call(step, operands._replace(params=params), options, norm)
+    return [*tensors[:first], *map(Tensor.clone, tensors[first:])], norm
 
 
 class Replay:
@@ -62,30 +64,29 @@ class Replay:
 
     _results: Results[Any] = Results(None)
 
-    def __init__(self, call: Call, last: Tensor | None = None) -> None:
-        self._call: Any = call
-        self._last, self._ambient = last, ambient_preference()
+    def __init__(
+        self,
+        template: CallTemplate,
+        tensors: Sequence[Tensor],
+        norm: Normalization | None,
+        last: Tensor | None = None,
+    ) -> None:
+        self._call: Any = template, tensors, norm
+        self._record, self._last, self._ambient = template.step.record, last, ambient_preference()
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        self._watched = split(call.operands)[0]
-        if call.norm:  # Its mean and inverse deviation belong to this call alone.
-            self._watched += (call.norm.weight, call.norm.bias)
+        # BatchNorm's mean and inverse deviation belong to this call alone.
+        self._watched = [*tensors, norm.weight, norm.bias] if norm else tensors
         self._last_stamp = None if last is None else _stamp(last)
         self._stamps = [*map(_stamp, self._watched)]
 
-    def lazy_traces(self) -> list[LazyState]:
-        return [LazyState(self, "traces", index) for index in range(len(self._call.step.record))]
-
-    def lazy_states(self) -> list[LazyState]:
-        return [
-            LazyState(self, "states", index) for index in range(len(self._call.operands.states))
-        ]
+    def lazy(self, field: str, count: int) -> list[LazyState]:
+        return [*map(LazyState, [self] * count, [field] * count, range(count))]
 
     def results(self) -> Results[Any]:
         if self._call:
             results = self._run() if [*map(_stamp, self._watched)] == self._stamps else None
             if results is None or not self._ends_as_before(results.states[-1]):
-                is_trace = bool(self._call.step.record)
-                cure = "Set store_v_seq = True on" if is_trace else "Read it sooner, or reset"
+                cure = "Set store_v_seq = True on" if self._record else "Read it sooner, or reset"
                 raise SnnError(
                     "this value is computed from the neuron's last input when it is first read, "
                     f"but that input or a parameter has been changed in place since. {cure} "
@@ -110,7 +111,11 @@ class Replay:
             torch.inference_mode(is_inference),
             torch.set_grad_enabled(has_grad),
         ):
-            results = run_program(self._call._replace(options=Options(True, backend)))
+            template, tensors, norm = self._call
+            step, operands, _, _ = template.fill(tensors)
+            results = run_program(
+                CallTemplate(step, operands, Options(True, backend)), tensors, norm
+            )
         return Results(None, results.traces, results.states)  # The spikes would only take memory.
 
 
@@ -119,8 +124,14 @@ class StatesUntilBackward(Replay):
 
     _is_spent = False
 
-    def __init__(self, call: Call, spikes: Tensor) -> None:
-        super().__init__(call)
+    def __init__(
+        self,
+        template: CallTemplate,
+        tensors: Sequence[Tensor],
+        norm: Normalization | None,
+        spikes: Tensor,
+    ) -> None:
+        super().__init__(template, tensors, norm)
         spikes.grad_fn.listener = weakref.ref(self)  # type: ignore[union-attr]
 
     def before_backward(

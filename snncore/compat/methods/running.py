@@ -4,6 +4,7 @@ A network of small layers is bound by the host, so a call from rest makes few Py
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,15 +25,12 @@ from snncore.compat.methods.operands import (
 )
 from snncore.compat.methods.trace import Trace
 from snncore.memory import saved
-from snncore.nn.layer import run_layer
-from snncore.program.fields import Operands, Results
-from snncore.runtime.call import Call, Options, TracedStep
-from snncore.runtime.call_cache import PLAIN_TYPES
+from snncore.nn.layer import current_interceptor
+from snncore.program.fields import Results
+from snncore.runtime.call import Normalization
+from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.normalization import NotFused
-
-_WITH_STATES, _WITHOUT_STATES = Options(final_state=True), Options(final_state=False)
-_REPLAYABLE = PLAIN_TYPES | ONLY_FLOATS
 
 
 def run_fused(
@@ -49,47 +47,48 @@ def run_fused(
         return None
     if not isinstance(x, Tensor) or not x.is_floating_point():
         x = as_real(x)
-    device_type = "cuda" if x.is_cuda else "cpu"
     starts: Any = tuple(map(module._memories.get, trace.states))
+    tensors = [x]
     if not ONLY_FLOATS.issuperset(map(type, starts)):
-        starts = starts_of(module, trace.states, trace.read_states, x)
-    params: Any
-    step, params = trace.program(device_type, record)
-    if trace.params:
-        params = (*[on_device_of(x, lookup(module, path)) for path in trace.params], *params)
-    unrecorded = trace.program(device_type, ())[0] if record_lazily else None
-    call = Call(step, Operands((x,), None, starts, params), _WITH_STATES)
-    return run_layer(module, call, functools.partial(_run, module, trace, unrecorded))
+        values = starts_of(module, trace.states, trace.read_states, x)
+        tensors += [value for value in values if not isinstance(value, float)]
+        starts = tuple([value if isinstance(value, float) else None for value in values])
+    for path in trace.params:
+        tensors.append(on_device_of(x, lookup(module, path)))
+    settings = (module, trace, starts, record, record_lazily)
+    if _torch.has_function_mode() and (interceptor := current_interceptor()):
+        return interceptor.run_layer(module, functools.partial(_run, *settings), tensors)
+    return _run(*settings, tensors, None)
 
 
 def _run(
-    module: TracedModule, trace: Trace, unrecorded: TracedStep | None, call: Call
+    module: TracedModule,
+    trace: Trace,
+    starts: tuple[float | None, ...],
+    record: tuple[str, ...],
+    record_lazily: bool,
+    tensors: Sequence[Tensor],
+    norm: Normalization | None,
 ) -> Results[Any] | None:
-    """With `unrecorded`, it runs that step, and leaves the call's traces until they are read."""
-    step, operands, _, norm = call
-    x, memories = operands.inputs[0], module._memories
-    are_memories = memories.keys() >= trace.state_set
-    if unrecorded and not _can_replay(call):
-        unrecorded = None
+    x, memories = tensors[0], module._memories
+    are_memories, is_cuda = memories.keys() >= trace.state_set, x.is_cuda
+    traces_wait = record_lazily and _can_replay(tensors)
     states_wait = norm is not None and are_memories and _states_can_wait(x)
-    options = _WITHOUT_STATES if states_wait else _WITH_STATES
-    results: Results[Any] | None = _run_if_it_fits(
-        module, Call(unrecorded or step, operands, options, norm)
-    )
-    if results is None:
+    template = trace.template(is_cuda, starts, () if traces_wait else record, not states_wait)
+    if (results := _run_if_it_fits(module, template, tensors, norm)) is None:
         return None
 
-    if unrecorded:
-        call = with_own_parameters(call) if trace.params or norm else call
-        is_checked = (x.is_cpu or x.is_inference()) and not states_wait
-        traces = Replay(call, results.states[-1] if is_checked else None).lazy_traces()
-        results = Results(results.output, traces, results.states)
-    finals = results.states
+    finals: Sequence[Any] = results.states
+    if traces_wait:
+        if trace.params or norm:
+            tensors, norm = with_own_parameters(tensors, len(trace.params), norm)
+        last = finals[-1] if (x.is_cpu or x.is_inference()) and not states_wait else None
+        replay = Replay(trace.template(is_cuda, starts, record, True), tensors, norm, last)
+        results = Results(results.output, replay.lazy("traces", len(record)))
     if states_wait:
-        bare = Call(unrecorded or step, *call[1:])
-        finals = (
-            Replay(bare) if unrecorded else StatesUntilBackward(bare, results.output)
-        ).lazy_states()
+        again = (trace.template(is_cuda, starts, (), True), tensors, norm)
+        replay = Replay(*again) if traces_wait else StatesUntilBackward(*again, results.output)
+        finals = replay.lazy("states", len(starts))
     if are_memories and not trace.detached:
         memories.update(zip(trace.states, finals, strict=True))
     else:
@@ -97,24 +96,28 @@ def _run(
     return results
 
 
-def _run_if_it_fits(module: TracedModule, call: Call) -> Results[Tensor] | None:
+def _run_if_it_fits(
+    module: TracedModule,
+    template: CallTemplate,
+    tensors: Sequence[Tensor],
+    norm: Normalization | None,
+) -> Results[Any] | None:
     # `run_program` would give a lone neuron an axis, where the module's own code would not.
-    reason = widening_parameter(call) if call.operands.inputs[0].dim() == 1 else None
+    reason = widening_parameter(template.fill(tensors)) if tensors[0].ndim == 1 else None
     try:
         if reason is None:
-            return run_program(call)
+            return run_program(template, tensors, norm)
     except ValueError:
-        if (reason := widening_parameter(call)) is None:
+        if (reason := widening_parameter(template.fill(tensors))) is None:
             raise
-    if call.norm is not None:
+    if norm is not None:
         raise NotFused
     module._warn_of_loop(reason)
     return None
 
 
-def _can_replay(call: Call) -> bool:
-    is_plain = _REPLAYABLE.issuperset(map(type, call.operands.flat()))
-    return is_plain and not _torch.LAZY_STATES.is_off()
+def _can_replay(tensors: Sequence[Tensor]) -> bool:
+    return PLAIN_TYPES.issuperset(map(type, tensors)) and not _torch.LAZY_STATES.is_off()
 
 
 def _states_can_wait(x: Tensor) -> bool:

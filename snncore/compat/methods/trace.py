@@ -10,7 +10,10 @@ from snncore.compat.methods.graphs import lift_literals
 from snncore.program import text
 from snncore.program.fields import Operands
 from snncore.program.program import Program
-from snncore.runtime.call import TracedStep
+from snncore.runtime.call import Options, TracedStep
+from snncore.runtime.call_cache import CallTemplate
+
+_MAX_TEMPLATES = 64  # A model may start its states from another number each time.
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,9 +32,28 @@ class Trace:
         default_factory=dict
     )
 
+    _templates: dict[Hashable, CallTemplate] = dataclasses.field(default_factory=dict)
+
     @functools.cached_property
     def state_set(self) -> frozenset[str]:
         return frozenset(self.states)
+
+    def template(
+        self,
+        is_cuda: bool,
+        starts: tuple[float | None, ...],
+        record: tuple[str, ...],
+        final_state: bool,
+    ) -> CallTemplate:
+        """`starts` has the number that each state starts from, or None for a tensor."""
+        key = (is_cuda, starts, record, final_state)
+        if (found := self._templates.get(key)) is None:
+            if len(self._templates) >= _MAX_TEMPLATES:
+                self._templates.clear()
+            step, numbers = self.program("cuda" if is_cuda else "cpu", record)
+            operands: Any = Operands((), None, starts, [*(None for _ in self.params), *numbers])
+            found = self._templates[key] = CallTemplate(step, operands, Options(final_state))
+        return found
 
     def program(
         self, device_type: str, record: tuple[str, ...]

@@ -1,0 +1,66 @@
+"""What a layer's calls share until something is assigned to it.
+
+Splitting the parameters and finding their program cost more than a kernel's launch.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from snncore.frontend import binding
+from snncore.nn.parameters import ParameterOwner
+from snncore.program.trace import Step
+from snncore.runtime.call_cache import CallTemplate
+from snncore.runtime.spike import Surrogate
+from snncore.runtime.values import Value
+
+
+class LayerTemplate:
+    """A `CallTemplate`, where its tensors come from, and the test of whether it still holds.
+
+    It holds none of the layer's own tensors, which torch swaps without an assignment.
+    """
+
+    def __init__(
+        self,
+        call: CallTemplate,
+        step: Step,
+        params: Iterable[Any],
+        states: Sequence[tuple[str, str | None]],
+        sources: Sequence[str | Tensor],
+    ) -> None:
+        """For each state that is a tensor, `states` has its name, and the attribute that it starts
+        from unless each call brings it. For each such parameter, `sources` has the attribute, or
+        the tensor itself if that belongs to a surrogate."""
+        self.call, self._step, self._states, self._sources = call, step, states, sources
+        self._revisions = [(each, each._mark_revision()) for each in _surrogates(params)]
+        self._captured = binding.captured_values(step)
+        self._seen = self._captured.read(step)
+
+    def gather(
+        self, layer: ParameterOwner, starts: Mapping[str, Value], tensors: list[Any]
+    ) -> bool:
+        """Appends the states and parameters to `tensors`. It is false if the template is stale."""
+        for surrogate, revision in self._revisions:
+            if surrogate._revision is not revision:
+                return False
+        if self._seen and self._captured.read(self._step) != self._seen:
+            return False
+        # A state may be given as a number, and functional_call can leave None in a tensor's place.
+        for state, attribute in self._states:
+            tensors.append(layer._read_value(attribute) if attribute else starts[state])
+            if not isinstance(tensors[-1], Tensor):
+                return False
+        for source in self._sources:
+            tensors.append(layer._read_value(source) if type(source) is str else source)
+            if not isinstance(tensors[-1], Tensor):
+                return False
+        return True
+
+
+def _surrogates(values: Iterable[Any]) -> Iterator[Surrogate]:
+    for value in values:
+        if isinstance(value, Surrogate):
+            yield value
+            yield from _surrogates(value._attributes().values())

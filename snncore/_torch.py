@@ -19,6 +19,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Function)
 _Context = Callable[[], AbstractContextManager[Any]]
 SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -110,6 +111,13 @@ def in_backward() -> bool:
 def unchecked_apply(function: type[Function]) -> Callable[..., Any]:
     """Its `apply` without the checks for torch.func, which take longer than a launch."""
     return getattr(super(Function, function), "apply", function.apply)
+
+
+def with_direct_backward(function: type[_Function]) -> type[_Function]:
+    """Lets autograd call its `backward` itself. torch's wrapper looks it up anew each time."""
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
+    return function
 
 
 def functions_behind(node: Any) -> list[type]:

@@ -22,6 +22,8 @@ class LayerTemplate:
     It holds none of the layer's own tensors, which torch swaps without an assignment.
     """
 
+    __slots__ = ("_captured", "_revisions", "_seen", "_sources", "_states", "_step", "call")
+
     def __init__(
         self,
         call: CallTemplate,
@@ -33,8 +35,9 @@ class LayerTemplate:
         """For each state that is a tensor, `states` has its name, and the attribute that it starts
         from unless each call brings it. For each such parameter, `sources` has the attribute, or
         the tensor itself if that belongs to a surrogate."""
-        self.call, self._step, self._states, self._sources = call, step, states, sources
-        self._revisions = [(each, each._mark_revision()) for each in _surrogates(params)]
+        self.call, self._step = call, step
+        self._states, self._sources = tuple(states), tuple(sources)
+        self._revisions = tuple((each, each._mark_revision()) for each in _surrogates(params))
         self._captured = binding.captured_values(step)
         self._seen = self._captured.read(step)
 

@@ -147,12 +147,24 @@ class Neuron(StateOwner):
     ) -> tuple[CallTemplate, list[Tensor]]:
         """The arguments of `run_program`, which checks the tensors."""
         starts = self._with_carried(given) if self.stateful else given
-        key = (record, final_state, lengths is None, len(starts), *given)
+        key = (record, final_state, lengths is None, (len(starts), *given) if starts else None)
         known = None if is_dynamo_compiling() else self._templates.get(key)
         tensors = [*inputs] if lengths is None else [*inputs, lengths]
         if known and known.gather(self, starts, tensors):
             return known.call, tensors
+        return self._bind_call(inputs, lengths, given, starts, record, final_state, key)
 
+    def _bind_call(
+        self,
+        inputs: Sequence[Tensor],
+        lengths: Tensor | None,
+        given: Mapping[str, Value],
+        starts: Mapping[str, Value],
+        record: tuple[str, ...],
+        final_state: bool,
+        key: Hashable,
+    ) -> tuple[CallTemplate, list[Tensor]]:
+        """`starts` has the `given` states and the carried ones."""
         params = {name: self._read_value(name) for name in self._param_names}
         step, values = binding.bind(self._step, self._input_count, params, record)
         states = {**self._initial_state(), **starts}

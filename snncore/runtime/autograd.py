@@ -47,6 +47,7 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
     )
 
 
+@_torch.with_direct_backward
 class _Scan(torch.autograd.Function):
     """Its inputs are the call's tensors, and then its `BoundKernel` paired with its numbers."""
 
@@ -58,11 +59,11 @@ class _Scan(torch.autograd.Function):
         if (copy := kernel.copy_place) is not None:
             tensors = (flat[copy], *tensors[1:])
         if kernel.inert:
-            ctx.mark_non_differentiable(*(flat[place] for place in kernel.inert))
+            ctx.mark_non_differentiable(*map(flat.__getitem__, kernel.inert))
         # A caller may leave a weak reference there, which costs far less than a hook.
         ctx.listener = None
-        ctx.save_for_backward(*tensors, *flat[count:])
-        ctx.set_materialize_grads(False)
+        # All that save_for_backward and set_materialize_grads do, without their two calls.
+        ctx.to_save, ctx.materialize_grads = tensors + flat[count:], False
         return flat[:count]
 
     @staticmethod

@@ -115,6 +115,14 @@ def test_use_backend_reaches_the_compiled_op():
     assert fast(x).shape == x.shape
 
 
+def test_a_compiled_layer_follows_use_backend():
+    fast, x = compiled(snncore.IF()), torch.ones(2, 3)
+    with snncore.use_backend("reference"):
+        assert fast(x).all()
+    with snncore.use_backend("cupy"), pytest.raises(snncore.BackendError, match="on cpu"):
+        fast(x)
+
+
 def test_surrogate_on_a_tensor(device):
     spike, u = snncore.surrogate.ATan(np.float32(2)), uniform(9, device=device)
     slopes = [

@@ -6,6 +6,7 @@ So the other checkout is imported into this process under another name, and the 
 
 import argparse
 import importlib
+import os
 import statistics
 import sys
 import tempfile
@@ -16,13 +17,14 @@ from typing import Any
 
 import torch
 from tables import finish, print_row
-from workloads import SMALL
 
 import snncore
 from snncore.tools import measuring
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 _PLUGIN = "triton" if DEVICE.type == "cuda" else "numba"
+_PACKAGES = ("snncore", f"plugins/snn_{_PLUGIN}/snn_{_PLUGIN}")
+_SHAPE = (4, 4, 1024)
 _ROUNDS, _CALLS = 201, 50
 _TARGET = "LIF, training"
 
@@ -31,7 +33,7 @@ def import_renamed(checkout: Path, folder: Path) -> Any:
     def renamed(text: str) -> str:
         return text.replace("snncore", "snnother").replace("snn_", "snnother_")
 
-    for package in (checkout / "snncore", checkout / f"plugins/snn_{_PLUGIN}/snn_{_PLUGIN}"):
+    for package in (checkout / name for name in _PACKAGES):
         for path in package.rglob("*.py"):
             copy = folder / renamed(str(path.relative_to(package.parent)))
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -44,7 +46,7 @@ def import_renamed(checkout: Path, folder: Path) -> Any:
 
 
 def works(library: Any) -> dict[str, Callable[[], object]]:
-    x, gradient = measuring.draw(SMALL.shape, torch.float32, DEVICE)
+    x, gradient = measuring.draw(_SHAPE, torch.float32, DEVICE)
     nodes = importlib.import_module(f"{library.__name__}.compat.spikingjelly.neuron")
     lif, frozen = library.LIF(surrogate=library.surrogate.ATan()), x.detach()
     step, params, stream = library.steps.leaky, dict(lif.params), library.LIF(stateful=True)
@@ -79,12 +81,13 @@ def main() -> None:
         "checkout", type=Path, help="a folder with the other version of the project"
     )
     checkout = parser.parse_args().checkout
-    if not (checkout / "snncore").is_dir():
-        parser.error(f"{checkout} has no folder snncore. Make a checkout with `git worktree add`.")
+    if not all((checkout / folder).is_dir() for folder in _PACKAGES):
+        parser.error(f"{checkout} lacks {' or '.join(_PACKAGES)}. Make it with `git worktree add`.")
+    os.environ["SNN_BACKEND"] = _PLUGIN
     ratios = {}
     with tempfile.TemporaryDirectory() as folder:
         ours, others = works(snncore), works(import_renamed(checkout, Path(folder)))
-        relu = measuring.work(torch.relu, *measuring.draw(SMALL.shape, torch.float32, DEVICE))
+        relu = measuring.work(torch.relu, *measuring.draw(_SHAPE, torch.float32, DEVICE))
         print(f"On {DEVICE}, a ReLU trains in {1000 * snncore.time_ms(relu, DEVICE):.0f} us.\n")
         print_row(["", "this, us", "the other, us", "ratio"], header=True)
         for name in ours:

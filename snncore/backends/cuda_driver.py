@@ -32,56 +32,71 @@ class Function(NamedTuple):
     parameters: int  # At least as many as it has.
 
 
-def launcher(
-    device: torch.device,
-    kernel: Function,
-    blocks: int,
-    threads: int,
-    numbers: Sequence[bool],
-    sizes: tuple[int, ...],
-) -> Callable[..., Any]:
-    """A function of the kernel's first parameters. `numbers` says which are doubles, not tensors.
+class KernelLaunch:
+    """Call it with the kernel's first parameters. `numbers` says which are doubles, not tensors.
 
     `sizes` come after those. Any further parameter is null, such as the pointers to scratch memory
     that Triton appends.
     """
-    index, launch, function = device.index, _driver().cuLaunchKernelEx, kernel.handle
-    shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
-    values = [*[0] * len(numbers), *sizes]
-    new_buffer = functools.partial(
-        _new_buffer, shape, values + [0] * (kernel.parameters - len(values))
-    )
 
-    def launch_again(buffer: Any, addresses: Any) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        kernel: Function,
+        blocks: int,
+        threads: int,
+        numbers: Sequence[bool],
+        sizes: tuple[int, ...],
+    ) -> None:
+        self._index, self._numbers = device.index, numbers
+        self._function = ctypes.c_void_p.from_param(kernel.handle.value)
+        self._shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
+        self._values = [*[0] * len(numbers), *sizes]
+        self._values += [0] * (kernel.parameters - len(self._values))
+
+    def __call__(self, *arguments: torch.Tensor | float) -> None:
+        self.function(*arguments)
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        """The same as a plain function, which is quicker to call."""
+        arguments = [f"a{index}" for index in range(len(self._numbers))]
+        script = Script(arguments)
+        self.write(script, arguments)
+        return script.returning([])
+
+    def write(self, script: Script, arguments: Sequence[str]) -> None:
+        """Adds the launch to a script, in which these variables hold its arguments."""
+        layout = struct.Struct(_STREAM + "".join("d" if flag else "Q" for flag in self._numbers))
+        pairs = zip(arguments, self._numbers, strict=True)
+        values = (name if is_number else f"{name}.data_ptr()" for name, is_number in pairs)
+        stream = script.call(_torch.current_cuda_stream, script.name(self._index))
+        idle = script.name([])  # A call takes a buffer out, so that no two threads share one.
+        launch = ("config", script.name(self._function), "addresses", "None")
+        script.add(
+            "try:",
+            f"    buffer, config, addresses = taken = {idle}.pop()",
+            "except IndexError:",
+            f"    buffer, config, addresses = taken = {script.call(self._new_buffer)}",
+            script.call(layout.pack_into, "buffer", str(struct.calcsize(_SHAPE)), stream, *values),
+            f"if {script.call(_driver().cuLaunchKernelEx, *launch)}:",
+            f"    {script.call(self._launch_again, *launch)}",
+            f"{idle}.append(taken)",
+        )
+
+    def _new_buffer(self) -> tuple[Any, Any, Any]:
+        """The configuration and 8 bytes for each parameter, and pointers to both for the driver."""
+        count = len(self._values)
+        content = struct.pack(f"{_SHAPE}{_STREAM}{count}q", *self._shape, 0, *self._values)
+        buffer = (ctypes.c_uint64 * (len(content) // 8)).from_buffer_copy(content)
+        end = ctypes.addressof(buffer) + len(content)
+        addresses = (ctypes.c_void_p * count)(*range(end - 8 * count, end, 8))
+        return memoryview(buffer), ctypes.byref(buffer), ctypes.byref(addresses)
+
+    def _launch_again(self, *arguments: Any) -> None:
         # A thread on which torch has launched nothing yet, such as autograd's, has no context.
-        _enter_context(index)
-        _check(launch(buffer, function, addresses, None))
-
-    is_number = {f"a{i}": flag for i, flag in enumerate(numbers)}
-    layout = struct.Struct(_STREAM + "".join("d" if flag else "Q" for flag in is_number.values()))
-    given = (name if flag else f"{name}.data_ptr()" for name, flag in is_number.items())
-    script = Script(is_number)
-    idle = script.name([])  # A call takes a buffer out, so that no two threads share one.
-    stream = script.call(_torch.current_cuda_stream, script.name(index))
-    script.add(
-        "try:",
-        f"    buffer, addresses = taken = {idle}.pop()",
-        "except IndexError:",
-        f"    buffer, addresses = taken = {script.call(new_buffer)}",
-        script.call(layout.pack_into, "buffer", str(struct.calcsize(_SHAPE)), stream, *given),
-        f"if {script.call(launch, 'buffer', script.name(function), 'addresses', 'None')}:",
-        f"    {script.call(launch_again, 'buffer', 'addresses')}",
-        f"{idle}.append(taken)",
-    )
-    return script.returning([])
-
-
-def _new_buffer(shape: tuple[int, ...], values: Sequence[int]) -> tuple[Any, Any]:
-    """A launch's configuration, followed by 8 bytes for each parameter, and their addresses."""
-    content = struct.pack(f"{_SHAPE}{_STREAM}{len(values)}q", *shape, 0, *values)
-    buffer = (ctypes.c_uint64 * (len(content) // 8)).from_buffer_copy(content)
-    end = ctypes.addressof(buffer) + len(content)
-    return buffer, (ctypes.c_void_p * len(values))(*range(end - 8 * len(values), end, 8))
+        _enter_context(self._index)
+        _check(_driver().cuLaunchKernelEx(*arguments))
 
 
 # Never unloaded, since a CUDA graph may replay a kernel long after its layer is gone.

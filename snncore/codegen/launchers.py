@@ -39,7 +39,7 @@ def cuda_launcher(
     """
     kernel, shape = _load(job, source.text, options, compile), (tiling.blocks(job), tiling.threads)
     numbers = [isinstance(argument, Number) for argument in job.arguments]
-    return cuda_driver.launcher(job.device, kernel, *shape, numbers, source.sizes)
+    return cuda_driver.KernelLaunch(job.device, kernel, *shape, numbers, source.sizes)
 
 
 def cuda_task_launcher(
@@ -48,7 +48,8 @@ def cuda_task_launcher(
     """The same for a task. It is called with the tensors and numbers that `grid` counts."""
     kernel = _load(task, source, options, compile)
     numbers = [False] * grid.tensors + [True] * grid.numbers
-    return cuda_driver.launcher(task.device, kernel, grid.blocks, grid.threads, numbers, grid.sizes)
+    shape = (grid.blocks, grid.threads)
+    return cuda_driver.KernelLaunch(task.device, kernel, *shape, numbers, grid.sizes).function
 
 
 def _load(

@@ -54,7 +54,7 @@ def value_names(structure: Structure) -> list[str]:
     for name, kind, detail in structure:
         if kind is None:
             names.append(name)
-        elif kind != _FIXED:
+        elif not isinstance(kind, str):
             names += [f"{name}.{inner}" for inner in value_names(detail)]
     return names
 
@@ -66,7 +66,7 @@ def assemble(structure: Structure, values: Iterable[Any]) -> dict[str, Any]:
     for name, kind, detail in structure:
         if kind is None:
             params[name] = next(rest)
-        elif kind == _FIXED:
+        elif isinstance(kind, str):
             params[name] = detail
         else:
             params[name] = kind._from_attributes(assemble(detail, rest))

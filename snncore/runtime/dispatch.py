@@ -21,7 +21,7 @@ from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate, as_template, c
 from snncore.runtime.checks import check_inputs, check_states_and_params
 from snncore.runtime.emulation import emulated_step
 from snncore.runtime.launch_spec import Variant
-from snncore.runtime.lengths import with_kernel_lengths
+from snncore.runtime.lengths import kernel_lengths, with_kernel_lengths
 from snncore.runtime.loop import scan_in_python
 from snncore.runtime.normalization import NormKernel, NotFused, unfused_reason
 from snncore.runtime.op_call import run_op
@@ -127,7 +127,9 @@ def _marked(program: Program, results: Results[Tensor]) -> Results[Tensor]:
 def _run_with_lengths(
     runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
 ) -> Results[Tensor]:
-    return runner(template, split(with_kernel_lengths(template.fill(tensors).operands))[0], norm)
+    place = len(template.step.names.inputs)
+    lengths = kernel_lengths(tensors[place], tensors[0])
+    return runner(template, [*tensors[:place], lengths, *tensors[place + 1 :]], norm)
 
 
 def _time_first(inputs: Sequence[Tensor], batch_first: bool) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from snncore import _torch
 from snncore.backends import selection
 from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Request
+from snncore.backends.cuda_driver import KernelLaunch
 from snncore.backends.devices import allocator, on_device
 from snncore.backends.discovery import describe
 from snncore.backends.lock import one_at_a_time
@@ -38,12 +39,15 @@ def write_launch(
     arguments = []
     for group, place, convert in spec.sources:
         value = f"{group}[{place}]"
-        arguments.append(script.call(convert, value) if convert else value)
+        arguments.append(script.assign(script.call(convert, value)) if convert else value)
     outputs = [_allocate(script, job, kernel, output) for output in spec.outputs]
     for variable, output in zip(outputs, spec.outputs, strict=True):
         count = len(output.names)
         arguments += script.unpack(f"{variable}.unbind()", count) if count > 1 else [variable]
-    script.add(script.call(kernel.run, *arguments))
+    if isinstance(kernel.run, KernelLaunch):
+        kernel.run.write(script, arguments)
+    else:
+        script.add(script.call(kernel.run, *arguments))
     return script, outputs
 
 

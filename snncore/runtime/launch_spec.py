@@ -259,8 +259,8 @@ class _Arguments:
         return self._tensor(name, self._layout.as_spread, copy)
 
     def step_count(self) -> Number:
-        place = self._tensors.index(FIRST_INPUT)
-        self.sources.append(Source("tensors", place, lambda x: float(len(x))))
+        place, steps = self._tensors.index(FIRST_INPUT), float(self._layout.shape[0])
+        self.sources.append(Source("tensors", place, lambda _: steps))
         return Number(STEP_COUNT)
 
     def series(self, name: str) -> Any:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
-from snncore.program.fields import Operands
 from snncore.runtime.call import Values
 from snncore.runtime.call_cache import PLAIN_TYPES
 
@@ -40,24 +39,28 @@ def check_lengths(lengths: object, x: Tensor, time_axis: int) -> None:
 
 
 def with_kernel_lengths(operands: Values) -> Values:
-    """The operands, with the lengths as real numbers that broadcast to one time step.
+    if operands.lengths is None:
+        return operands
+    return operands._replace(lengths=kernel_lengths(operands.lengths, operands.inputs[0]))
+
+
+def kernel_lengths(lengths: Tensor, x: Tensor) -> Tensor:
+    """The lengths as new, real numbers that broadcast to one time step of `x`.
 
     Their range is checked unless that would make a GPU call wait. A step counts if its index is
     below the length, which clamps any other length to the range.
     """
-    inputs, lengths, states, params = operands
-    if lengths is None:
-        return operands
-    x = inputs[0]
     if x.shape[0] > MAX_STEPS and x.dtype != torch.float64:
         raise ValueError(
             f"with lengths, x may have {MAX_STEPS} time steps, but has {x.shape[0]}. Split it "
             "over time, and pass the state on."
         )
-    if type(lengths) in PLAIN_TYPES and not lengths.is_meta and (lengths.is_cpu or x.is_cpu):
+    if (lengths.is_cpu or x.is_cpu) and type(lengths) in PLAIN_TYPES and not lengths.is_meta:
         _check_range(lengths, x)
-    real = lengths.to(arithmetic_dtype(x.dtype)).to(x.device, non_blocking=not x.is_cpu)
-    return Operands(inputs, real.view(lengths.shape[0], *[1] * (x.dim() - 2)), states, params)
+    real = lengths.to(arithmetic_dtype(x.dtype))
+    if real.device != x.device:
+        real = real.to(x.device, non_blocking=not x.is_cpu)
+    return real.view(x.shape[1], *[1] * (x.dim() - 2))
 
 
 def _check_range(lengths: Tensor, x: Tensor) -> None:

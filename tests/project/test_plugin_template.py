@@ -43,7 +43,7 @@ print(snncore.explain(layer, x).backend, layer(x).sum().item())
 def test_passes_the_suite(site):
     result = python(site, "-m", "snncore", "check", "numpy")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"numpy on cpu: 2\d\d passed, 0 failed", result.stdout)
+    assert re.search(r"numpy on cpu: 3\d\d passed, 0 failed", result.stdout)
     declined = [line for line in result.stdout.splitlines() if line.startswith("declined")]
     assert all("bfloat16" in line for line in declined)
 

@@ -21,7 +21,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Named, not discovered, so that a missing backend fails its tests.
-KERNEL_BACKENDS = ["triton", "cupy", "numba"] if HAS_GPU else ["triton", "numba"]
+# Numba takes a second to compile a CPU kernel, and Triton's interpreter takes the same way through
+# the core. So with no GPU, a test of the core meets Numba under `-m long`, or if it is `quick`.
+_NUMBA_ON_A_CPU = pytest.param("numba", marks=pytest.mark.long)
+KERNEL_BACKENDS = ["triton", "cupy", "numba"] if HAS_GPU else ["triton", _NUMBA_ON_A_CPU]
 
 
 def pytest_collection_modifyitems(items):

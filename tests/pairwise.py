@@ -9,7 +9,7 @@ import torch
 def _pairs(backend, case):
     """Every two of its settings, such as (triton, float16) or (LIF, v_reset=None)."""
     check, _, settings = case.name.removesuffix("]").partition("[")
-    values = [("backend", backend), *enumerate(settings.split(", "))]
+    values = [backend, *settings.split(", ")]
     return {(check, *pair) for pair in itertools.combinations(values, 2)}
 
 
@@ -17,8 +17,10 @@ def matrix(backends, cases):
     """Each backend with each case, as parameters. `-m long` runs them all, and so does a GPU.
 
     Other runs have a subset in which any two settings of a check still meet, backends included.
+    The reference is the quickest, so it takes the pairs that need no particular backend.
     """
-    rows = {(backend, case): _pairs(backend, case) for case in cases for backend in backends}
+    names = dict.fromkeys(["reference", *backends])
+    rows = {(name, case): _pairs(name, case) for name in names for case in cases}
     uncovered, quick = set().union(*rows.values()), set()
     # First the rows that cover the most new pairs.
     for least in range(max(map(len, rows.values())), 0, -1):
@@ -34,4 +36,5 @@ def matrix(backends, cases):
             marks=[pytest.mark.long, *[pytest.mark.quick] * (is_all or row in quick)],
         )
         for row in rows
+        if row[0] in backends
     ]

@@ -92,7 +92,7 @@ class Flat(snncore.Surrogate):
 
 
 @pytest.mark.parametrize("cls", [surrogate.ATan, surrogate.StraightThrough, Flat])
-def test_strict_is_kept_and_can_be_changed(fast_auto, device, cls):
+def test_strict_is_kept_and_can_be_changed(quick_kernels, device, cls):
     layer, x = snncore.IF(surrogate=cls(strict=True)), torch.ones(1, 1, device=device)
     assert repr(layer.surrogate).endswith("strict=True)")
     assert layer(x).item() == pickle.loads(pickle.dumps(layer))(x).item() == 0

@@ -13,7 +13,7 @@ from snncore.runtime import launch_spec
 from snncore.testing.networks import laid_out
 from snncore.testing.oracle import assert_close, loop, uniform
 
-pytestmark = pytest.mark.usefixtures("fast_auto")
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 
 NORMS = {3: nn.BatchNorm1d, 4: nn.BatchNorm1d, 5: nn.BatchNorm2d, 6: nn.BatchNorm3d}
 

@@ -19,7 +19,7 @@ from saved_tensors import large, saved_by
 from snncore.backends import selection
 from snncore.fusion import layouts
 
-pytestmark = pytest.mark.usefixtures("fast_auto")
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 
 
 class Net(nn.Module):

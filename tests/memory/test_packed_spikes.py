@@ -14,7 +14,7 @@ from saved_tensors import large, saved_by
 from snncore.memory import saved as saving
 from snncore.testing.oracle import DTYPES, uniform
 
-pytestmark = pytest.mark.usefixtures("fast_auto")
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 
 SHAPE = (2, 3, 4, 6, 8)
 COUNT = 2 * 3 * 4 * 6 * 8

@@ -131,7 +131,7 @@ def compiled(model, x, lengths):
 
 
 @pytest.mark.parametrize("tool", [optimized, exported, compiled])
-def test_under_a_tool(fast_auto, device, tool):
+def test_under_a_tool(quick_kernels, device, tool):
     plain, x = Padded().to(device, DOUBLE), uniform(20, 3, 5, device=device, dtype=DOUBLE)
     model = tool(copy.deepcopy(plain), x, torch.tensor([1, 1, 1], device=device))
     plain.neuron.backend = "reference"

@@ -81,7 +81,7 @@ class Scaled(snncore.Surrogate):
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_change_to_a_shared_inner_surrogate(fast_auto, device, is_compiled):
+def test_change_to_a_shared_inner_surrogate(quick_kernels, device, is_compiled):
     def change(x):
         inner.k = 5.0
         return x + 1
@@ -93,7 +93,7 @@ def test_change_to_a_shared_inner_surrogate(fast_auto, device, is_compiled):
     assert [torch.autograd.grad(layer(x), x)[0].item() for layer in layers] == [10, 10]
 
 
-def test_none_comes_back_after_a_functional_call(fast_auto, device):
+def test_none_comes_back_after_a_functional_call(quick_kernels, device):
     layer, x = snncore.IF(v_reset=None), torch.full((1, 1), 1.5, device=device)
     layer.register_forward_hook(lambda layer, inputs, _: layer.scan(*inputs).state["v"])
     for _ in range(2):

@@ -72,7 +72,7 @@ def test_scan_and_a_lone_neuron(backend, device):
     varies=st.lists(st.booleans(), min_size=4, max_size=4),
     is_expanded=st.booleans(),
 )
-def test_any_broadcast_in_any_layout(fast_auto, device, orders, shape, varies, is_expanded):
+def test_any_broadcast_in_any_layout(quick_kernels, device, orders, shape, varies, is_expanded):
     def laid_out(order, *sizes):
         x = uniform(*sizes, high=1.5, device=device, dtype=torch.float64)
         return x.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
@@ -119,7 +119,7 @@ def test_compiled(backend, device, dynamic):
         )
 
 
-def test_the_op_describes_its_gradients_rightly(fast_auto, device):
+def test_the_op_describes_its_gradients_rightly(quick_kernels, device):
     x, leak, gate = gated_inputs(20, 3, 5, device=device, dtype=FLOAT)
     x = x.detach().transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
     text = snncore.nn.neuron.program_of(make(device), FLOAT).text
@@ -135,7 +135,7 @@ def test_the_op_describes_its_gradients_rightly(fast_auto, device):
     assert set(outcomes.values()) == {"SUCCESS"}
 
 
-def test_exported_saved_and_trained_at_another_length(fast_auto, device):
+def test_exported_saved_and_trained_at_another_length(quick_kernels, device):
     layer, time = make(device, 5), {0: torch.export.Dim("T", max=1000)}
     example = tuple(x.detach() for x in gated_inputs(6, 3, 5, device=device, dtype=FLOAT))
     file = io.BytesIO()
@@ -149,7 +149,7 @@ def test_exported_saved_and_trained_at_another_length(fast_auto, device):
     )
 
 
-def test_under_a_dispatch_mode(fast_auto, device):
+def test_under_a_dispatch_mode(quick_kernels, device):
     layer, inputs = make(device, 5), gated_inputs(20, 3, 5, device=device, dtype=FLOAT)
     with FlopCounterMode(display=False):
         got = trained(layer.forward, inputs, layer.gain)
@@ -167,7 +167,7 @@ class TwoBranches(nn.Module):
         return self.neuron(x, leak, gate)
 
 
-def test_batch_norm_before_two_of_the_inputs(fast_auto, device):
+def test_batch_norm_before_two_of_the_inputs(quick_kernels, device):
     plain = TwoBranches(device).to(device, torch.float64)
     x, _, gate = gated_inputs(4, 3, 5, device=device, dtype=torch.float64)
     fused = snncore.optimize(copy.deepcopy(plain), x, gate)
@@ -214,7 +214,7 @@ def test_a_backend_without_the_capability_is_passed_over_or_named(add_backend):
         layer(*inputs)
 
 
-def test_one_step_function_with_two_counts_of_inputs(fast_auto, device):
+def test_one_step_function_with_two_counts_of_inputs(quick_kernels, device):
     def step(a, b):
         return (a + b,) if calls_with_two else (a + b, b + 1)
 

@@ -30,7 +30,7 @@ def test_steps_equal_the_whole_sequence(backend, device, batch_first):
         assert_close(*pair)
 
 
-def test_a_step_fires_hooks_and_compiles(fast_auto, device):
+def test_a_step_fires_hooks_and_compiles(quick_kernels, device):
     torch.compiler.reset()
     layer, x = snncore.LIF(stateful=True), uniform(4, 3, 5, device=device).detach()
     step = torch.compile(copy.deepcopy(layer).forward_step, fullgraph=True, backend="aot_eager")
@@ -41,12 +41,12 @@ def test_a_step_fires_hooks_and_compiles(fast_auto, device):
     assert seen == [(1, 3, 5)] * 4
 
 
-def test_a_single_number_is_one_step(fast_auto, device):
+def test_a_single_number_is_one_step(quick_kernels, device):
     layer, x = snncore.IF(stateful=True), torch.tensor(0.6, device=device)
     assert [layer.forward_step(x).tolist() for _ in range(3)] == [0, 1, 0]
 
 
-def test_carried_state_is_read_only_and_follows_the_layer(fast_auto, device):
+def test_carried_state_is_read_only_and_follows_the_layer(quick_kernels, device):
     layer, x = snncore.SynapticLIF(stateful=True), uniform(4, 3, 5, device=device)
     assert layer.carried_state == snncore.LIF().carried_state == {}
     layer(x)
@@ -77,7 +77,7 @@ def test_masked_samples_start_from_rest_and_lose_their_history(backend, device):
     assert torch.equal(layer.carried_state["w"], got)
 
 
-def test_masks_add_up_and_clear_a_nan(fast_auto, device):
+def test_masks_add_up_and_clear_a_nan(quick_kernels, device):
     layer = snncore.LeakyIntegrator(stateful=True)
     layer.reset(MASK)  # There is nothing to reset yet.
     layer.forward_step(torch.tensor([torch.nan, torch.nan, 2.0], device=device))
@@ -86,7 +86,7 @@ def test_masks_add_up_and_clear_a_nan(fast_auto, device):
     assert layer.forward_step(torch.zeros(3, device=device)).tolist() == [0, 0, 0.5]
 
 
-def test_a_learned_start_is_read_by_the_next_call(fast_auto, device):
+def test_a_learned_start_is_read_by_the_next_call(quick_kernels, device):
     layer = snncore.LeakyIntegrator(initial={"v": nn.Parameter(torch.ones(1))}, stateful=True)
     x = torch.zeros(3, 1, device=device)
     layer.to(device).forward_step(x)
@@ -98,7 +98,7 @@ def test_a_learned_start_is_read_by_the_next_call(fast_auto, device):
     assert torch.autograd.grad(output.sum(), layer.initial_v)[0].item() == 0.5
 
 
-def test_a_mask_that_one_layer_refuses_changes_no_other(fast_auto, device):
+def test_a_mask_that_one_layer_refuses_changes_no_other(quick_kernels, device):
     model = nn.Sequential(*(snncore.LeakyIntegrator(stateful=True) for _ in range(2)))
     for layer, batch in zip(model, (3, 4), strict=True):
         layer.forward_step(torch.ones(batch, device=device))

@@ -32,7 +32,7 @@ def test_learned_cases_have_constants_for_each_feature(case):
 
 
 @pytest.mark.parametrize("case", workloads.INPUTS, ids=str)
-def test_cases_with_more_arguments_are_checked_too(monkeypatch, fast_auto, case):
+def test_cases_with_more_arguments_are_checked_too(monkeypatch, quick_kernels, case):
     monkeypatch.setattr(timing, "_BATCHES", 1)
     case = case._replace(shape=(3, 4, 50))
     layer = workloads.our_layer(case, None, worker.DEVICE)

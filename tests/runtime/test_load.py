@@ -38,6 +38,7 @@ def _restless_threads():
     sys.setswitchinterval(interval)
 
 
+@pytest.mark.quick
 @pytest.mark.usefixtures("cold_cache", "_restless_threads")
 def test_threads_call_and_compile_at_once_while_the_collector_runs(backend, device):
     def leaking(rate):

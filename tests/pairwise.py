@@ -7,16 +7,15 @@ import torch
 
 
 def _pairs(backend, case):
-    """Every two of its settings, such as (triton, float16) or (LIF, v_reset=None)."""
+    """Every two of its backend, check and settings, such as (triton, float16)."""
     check, _, settings = case.name.removesuffix("]").partition("[")
-    values = [backend, *settings.split(", ")]
-    return {(check, *pair) for pair in itertools.combinations(values, 2)}
+    return set(itertools.combinations([backend, check, *settings.split(", ")], 2))
 
 
 def matrix(backends, cases):
     """Each backend with each case, as parameters. `-m long` runs them all, and so does a GPU.
 
-    Other runs have a subset in which any two settings of a check still meet, backends included.
+    Other runs have a subset in which every such pair still meets.
     The reference is the quickest, so it takes the pairs that need no particular backend.
     """
     names = dict.fromkeys(["reference", *backends])

@@ -16,7 +16,10 @@ from snncore.plugin import Task
 from snn_triton.writer import TritonWriter
 
 architecture, kernels = int(sys.argv[1]), {}
-work = gpu_jobs() | precision_jobs(float8=architecture >= 89)
+work = gpu_jobs()
+if sys.argv[2] == "large layers":
+    work = {name: job for name, job in work.items() if job.neurons >= 1 << 18}
+work |= precision_jobs(float8=architecture >= 89)
 for name, job in (work | (network_work(TritonBackend()) if architecture == 90 else {})).items():
     if isinstance(job, Task):
         def prepare(launch):
@@ -32,13 +35,20 @@ json.dump(kernels, sys.stdout)
 """
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90])
-def test_compiles_with_no_gpu(architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "layers"),
+    [
+        (90, "all"),
+        *((older, "large layers") for older in (80, 89)),
+        *(pytest.param(older, "all", marks=pytest.mark.long) for older in (80, 89)),
+    ],
+)
+def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     # A process of its own, since Triton cannot compile once its interpreter is on.
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     environment |= dict.fromkeys(("TRITON_CACHE_DIR", "SNN_CACHE_DIR"), str(tmp_path))
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", PROGRAM, str(architecture)]
+    command = [sys.executable, "-c", PROGRAM, str(architecture), layers]
     kernels = json.loads(subprocess.check_output(command, env=environment))
     for name, ptx in kernels.items():
         assert f".target sm_{architecture}" in ptx, name

@@ -73,7 +73,7 @@ def _from_disk(source: str, options: Hashable, compile: Callable[[], bytes]) -> 
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """Other processes see the old file or the new one, and never a part."""
+    """Writes a file atomically, so that other processes never see a part of it."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
     try:
         with os.fdopen(descriptor, "wb") as file:

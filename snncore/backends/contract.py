@@ -30,7 +30,7 @@ def arithmetic_dtype(input_dtype: torch.dtype) -> torch.dtype:
 
 
 class Request(NamedTuple):
-    """What a backend is asked whether it can run."""
+    """The device, dtype and operations of a call, which a backend accepts or refuses."""
 
     device: torch.device
     dtype: torch.dtype
@@ -68,9 +68,9 @@ class Series(NamedTuple):
 
 
 class Bits(Series):
-    """The plan's `y` at one bit each, where it is not 0. Offsets and strides count bits.
+    """The plan's output `y` as bits, each set where `y` is not 0. Offsets and strides count bits.
 
-    The first is a byte's lowest. A row's length is a multiple of 8.
+    A byte's lowest bit comes first. A row's length is a multiple of 8.
     """
 
 
@@ -108,7 +108,7 @@ class Job:
     row: int  # Equals `neurons`, unless time is not the outermost axis in memory.
     constants: tuple[Number | Spread, ...]  # Read before `setup`.
     reads: tuple[Series | Broadcast, ...]  # Read before each step.
-    # Entry `c` is that state before step `(c + 1) * CHUNK`. Forward writes it, backward reads it.
+    # Entry `c` is a state before step `(c + 1) * CHUNK`. Forward writes it, backward reads it.
     checkpoints: tuple[Series, ...]
     writes: tuple[Series, ...]  # Written after each step.
     # Written after `finish`, for each neuron. Where `length` is 1, see `Kernel.sum_width`.
@@ -152,11 +152,11 @@ class Backend(abc.ABC):
     source_suffix: str = ".py"  # Of the files that `snncore dump` writes.
 
     def problems(self, device_type: str) -> list[str]:
-        """Why it cannot run on any such device of this machine, each reason with its cure."""
+        """Why the backend cannot run on this machine's devices of that type, and each fix."""
         return []
 
     def refusals(self, request: Request) -> list[str]:
-        """Why it cannot run this request."""
+        """Why the backend cannot run this request."""
         reasons = []
         if self.devices is not None and request.device.type not in self.devices:
             reasons.append(
@@ -171,7 +171,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def build(self, job: Job) -> Kernel:
-        """Called once for each job. Jobs that share a plan should share compiled code."""
+        """Build a job's kernel, once per job. Jobs that share a plan should share compiled code."""
 
     def build_task(self, task: Task) -> Callable[..., object] | None:
         """The kernel for a task whose `operation` is in `operations`. None leaves it to torch."""

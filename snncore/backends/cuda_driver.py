@@ -29,14 +29,14 @@ class Function(NamedTuple):
 
     handle: ctypes.c_void_p
     shared_bytes: int
-    parameters: int  # At least as many as it has.
+    parameters: int  # An upper bound on the number of the kernel's parameters.
 
 
 class KernelLaunch:
-    """Call it with the kernel's first parameters. `numbers` says which are doubles, not tensors.
+    """Launches a kernel when called with its first parameters. `numbers` marks the doubles.
 
-    `sizes` come after those. Any further parameter is null, such as the pointers to scratch memory
-    that Triton appends.
+    The others are tensors, and `sizes` follow. Any further parameter is null, such as the pointers
+    to scratch memory that Triton appends.
     """
 
     def __init__(
@@ -59,14 +59,14 @@ class KernelLaunch:
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
-        """The same as a plain function, which is quicker to call."""
+        """This launch as a plain function, which is quicker to call."""
         arguments = [f"a{index}" for index in range(len(self._numbers))]
         script = Script(arguments)
         self.write(script, arguments)
         return script.returning([])
 
     def write(self, script: Script, arguments: Sequence[str]) -> None:
-        """Adds the launch to a script, in which these variables hold its arguments."""
+        """Adds the launch to a script. `arguments` names the variables that it passes."""
         layout = struct.Struct(_STREAM + "".join("d" if flag else "Q" for flag in self._numbers))
         pairs = zip(arguments, self._numbers, strict=True)
         values = (name if is_number else f"{name}.data_ptr()" for name, is_number in pairs)
@@ -85,7 +85,7 @@ class KernelLaunch:
         )
 
     def _new_buffer(self) -> tuple[Any, Any, Any]:
-        """The configuration and 8 bytes for each parameter, and pointers to both for the driver."""
+        """A buffer for the launch configuration and 8 bytes per parameter, and pointers to both."""
         count = len(self._values)
         content = struct.pack(f"{_SHAPE}{_STREAM}{count}q", *self._shape, 0, *self._values)
         buffer = (ctypes.c_uint64 * (len(content) // 8)).from_buffer_copy(content)
@@ -116,7 +116,7 @@ def load(code: bytes, name: str, shared_bytes: int, index: int) -> Function:
 
 
 def _count_parameters(handle: ctypes.c_void_p) -> int:
-    """The driver reads an address for each, so too few would crash the process."""
+    """Counts a kernel's parameters. A launch reads an address for each, so too few would crash."""
     if not hasattr(_driver(), "cuFuncGetParamInfo"):
         return _MAX_PARAMETERS_BEFORE_12_4
     count, offset, size = 0, ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t())
@@ -124,7 +124,7 @@ def _count_parameters(handle: ctypes.c_void_p) -> int:
         status := _driver().cuFuncGetParamInfo(handle, ctypes.c_size_t(count), offset, size)
     ):
         count += 1
-    if status != _INVALID_VALUE:  # That is its answer for an index past the last.
+    if status != _INVALID_VALUE:  # The driver's answer for an index past the last parameter.
         _check(status)
     return count
 
@@ -135,7 +135,7 @@ def _enter_context(index: int) -> None:
 
 @functools.cache
 def _context(index: int) -> ctypes.c_void_p:
-    """The one that torch uses."""
+    """The GPU's primary context, which is the one that torch uses."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     _check(_driver().cuDeviceGet(ctypes.byref(device), index))
     _check(_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))

@@ -13,7 +13,7 @@ _T = TypeVar("_T")
 
 
 def allocator(device: torch.device) -> Callable[..., Tensor]:
-    """It takes a shape, strides and a dtype. A GPU must be the current one when it is called."""
+    """An `empty(shape, strides, dtype)` for the device. On a GPU, call it with that GPU current."""
     if device.type == "cuda":
         return _torch.empty_on_current_gpu
     return lambda shape, strides, dtype: torch.empty_strided(

@@ -31,7 +31,7 @@ class Installed:
     failures: list[str] = field(default_factory=list)
 
     def problems(self) -> dict[str, list[str]]:
-        """For each type of device that it declares, or "any", why it cannot run there."""
+        """Why the backend cannot run, for each device type that it declares, or for "any"."""
         devices = (self.backend.devices if self.backend else None) or ()
         return {device: self.problems_on(device) for device in devices} or {
             "any": self.problems_on("cpu")
@@ -56,7 +56,7 @@ class Installed:
 
 
 def missing_capabilities(backend: Backend, operations: frozenset[str]) -> list[str]:
-    """Not left to `refusals`, which a plugin that is older than they are may have replaced."""
+    """Refusals for missing capabilities, which an old plugin's own `refusals` may not check."""
     missing, reasons = operations.difference(backend.operations), []
     if formats := sorted(op.removeprefix("to_") for op in missing.intersection(CONVERSIONS)):
         reasons.append(f"it lacks what the Precision asks for: {', '.join(formats)}")
@@ -69,7 +69,7 @@ def missing_capabilities(backend: Backend, operations: frozenset[str]) -> list[s
 
 
 def describe(error: BaseException) -> str:
-    """Its type and its message, for a list of reasons."""
+    """An error's type and message, for a list of reasons."""
     return f"{type(error).__name__}: {error}"
 
 
@@ -82,7 +82,7 @@ def _ask(question: Callable[[], list[str]]) -> list[str]:
 
 @functools.cache
 def installed() -> dict[str, Installed]:
-    """By name, from the highest priority to the lowest, and then the broken ones."""
+    """Every backend by name, from the highest priority to the lowest, and then the broken ones."""
     found = _load("reference", "built in", lambda: reference)
     for point in sorted(metadata.entry_points(group=_GROUP), key=lambda point: point.name):
         origin = f"{point.dist.name} {point.dist.version}" if point.dist else point.value

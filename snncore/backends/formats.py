@@ -25,7 +25,7 @@ class Dtypes(NamedTuple):
 
 
 def effective_formats(formats: Formats | None, input_dtype: torch.dtype) -> Formats:
-    """Those that change something for this input. The others then need no backend's support."""
+    """Drops the formats that change nothing for this input, so they need no backend support."""
     if formats is None:
         return Formats()
     arithmetic, names = arithmetic_dtype(input_dtype), []
@@ -56,7 +56,7 @@ def carries_gradient(dtype: torch.dtype) -> bool:
 
 
 def narrow(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """The conversion that every backend must match."""
+    """Converts `value` to `dtype`, in the way that every backend must match."""
     if dtype in (torch.bool, torch.float64):
         return value.to(dtype)
     value = value.float()

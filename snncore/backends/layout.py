@@ -28,7 +28,7 @@ def geometry(tensor: torch.Tensor | None) -> tuple[Hashable, ...]:
 
 
 def memory_format(tensor: torch.Tensor) -> torch.memory_format | None:
-    """The one of torch's named layouts that it has, if any."""
+    """The tensor's memory format, if it is contiguous or channels-last."""
     if tensor.is_contiguous():
         return torch.contiguous_format
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
@@ -141,7 +141,7 @@ class Layout:
 
 
 def _axis_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
-    """Outermost first. It only compares sizes, so it works on torch.compile's symbolic ones."""
+    """The axes in memory, outermost first. Sizes are only compared, so they may be symbolic."""
     axes = range(len(shape))
     if any(strides[axis] == 0 and shape[axis] != 1 for axis in axes[1:]):
         return list(axes)

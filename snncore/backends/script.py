@@ -1,4 +1,4 @@
-"""Writes the Python that runs on every call as one straight line.
+"""Generates straight-line Python for the code that runs on every call.
 
 Loops, unpacking and layers of calls around a launch take longer than the launch, above all on
 autograd's thread, which wakes with cold caches.
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Script:
-    """A function in the making. Its text holds only names that snncore chose, and no value."""
+    """Builds a function line by line. Its text holds only names that snncore chose, not values."""
 
     def __init__(self, parameters: Iterable[str]) -> None:
         self._lines = [f"def script({', '.join(parameters)}):"]
@@ -28,7 +28,7 @@ class Script:
         self._lines += (f"    {line}" for line in lines)
 
     def assign(self, expression: str) -> str:
-        """A new variable that holds it."""
+        """Assigns the expression to a new variable, and returns the variable's name."""
         variable = f"v{len(self._lines)}"
         self.add(f"{variable} = {expression}")
         return variable
@@ -43,7 +43,7 @@ class Script:
         return f"({''.join(f'{expression}, ' for expression in expressions)})"
 
     def returning(self, expressions: Iterable[str]) -> Callable[..., Any]:
-        """The function, which returns them as a tuple."""
+        """Compiles the finished function, which returns `expressions` as a tuple."""
         self.add(f"return {self.as_tuple(expressions)}")
         exec(compile("\n".join(self._lines), "<snncore script>", "exec"), self._names)
         function: Callable[..., Any] = self._names["script"]

@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
 
 class Preference(NamedTuple):
-    """Backend names as the user wrote them, and where."""
+    """Backend names as the user wrote them, and the argument or variable that they came from."""
 
     text: str
     source: str
@@ -41,12 +41,12 @@ class Preference(NamedTuple):
 
     @staticmethod
     def current(argument: str | None = None) -> "Preference":
-        """What decides on this thread, for a call with that `backend=`."""
+        """The preference in force on this thread, for a call with `backend=argument`."""
         return Preference.resolve(preference_in_code(argument))
 
     @staticmethod
     def of(ambient: tuple[Any, Any]) -> "Preference":
-        """What decided when `ambient_preference` gave that."""
+        """The preference that was in force when `ambient_preference` returned `ambient`."""
         return (
             _from_environment(ambient[1]) if ambient[0] is None else Preference.resolve(ambient[0])
         )
@@ -85,14 +85,14 @@ def available_backends() -> list[str]:
 
 
 def preference_in_code(argument: str | None) -> str | None:
-    """What the program asks for. None leaves the choice to SNN_BACKEND."""
+    """The `backend=` argument, or else `use_backend`'s name. None leaves it to SNN_BACKEND."""
     if argument is not None:
         return argument
     return getattr(_scope, "name", None)
 
 
 def ambient_preference() -> tuple[object, object]:
-    """Changes whenever anything changes that decides beside the `backend=` argument."""
+    """The raw settings of `use_backend` and SNN_BACKEND, which decide if `backend=` does not."""
     return _scope.__dict__.get("name"), _ENVIRONMENT.get(_VARIABLE)
 
 
@@ -123,7 +123,10 @@ def _named(preference: Preference) -> list[Installed]:
 
 
 def accepting(preference: Preference, request: Request) -> Iterator[Backend]:
-    """Best first. Looking for problems may import a large library, so it is done last and late."""
+    """The backends that accept the request, best first.
+
+    Looking for problems may import a large library, so it is done last, and lazily.
+    """
     return (
         entry.backend
         for entry in _named(preference)

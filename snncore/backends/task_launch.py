@@ -1,4 +1,4 @@
-"""Runs a task on the preferred backend's kernel, or with torch where that has none."""
+"""Runs a task on the preferred backend's kernel, or with torch if the backend has none."""
 
 import functools
 from collections.abc import Callable

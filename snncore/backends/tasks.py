@@ -1,7 +1,7 @@
-"""Work beside the neurons, for which a backend may have a kernel. torch does what it leaves.
+"""Tasks: work other than neurons, such as pooling. torch does any that a backend has no kernel for.
 
 A task's kernel is called with the arguments that its docstring lists, and does not wait. Tensors
-are dense and start at a multiple of 16 bytes, unless it says otherwise.
+are dense and start at a multiple of 16 bytes, unless the docstring says otherwise.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import torch
 
 @dataclass(frozen=True)
 class Task:
-    """A piece of work beside the neurons, with its sizes."""
+    """A piece of work other than a neuron's, with its sizes."""
 
     operation: ClassVar[str]  # A backend lists it in `operations` to be given such tasks.
     device: torch.device
@@ -55,7 +55,7 @@ class Moments(Task):
     """`(x, mean, invstd, running_mean, running_var, eps, momentum)`: BatchNorm's statistics.
 
     `x` has its channels on axis 1, and lies in memory as `[outer, channels, inner]`. The running
-    statistics may start at any address. If `running` is None, they are stand-ins to leave alone.
+    statistics may start at any address. If `running` is None, they are dummies to leave alone.
     """
 
     operation = "moments"
@@ -77,7 +77,7 @@ class PooledAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooling(Task):
-    """Tensors are `[batch, channels, ...]` with two or three more `axes`, all in one layout.
+    """A max-pooling of `[batch, channels, ...]` over two or three `axes`. Tensors share a layout.
 
     A tap is a uint8 that gives a place in the window, counted in row-major order.
     """
@@ -94,7 +94,7 @@ class Pooling(Task):
 class MaxPool(Pooling):
     """`(x, pooled, taps, mean, invstd, weight, bias)`: picks an element of `x` in each window.
 
-    It is the one that torch would pick, after BatchNorm if `normalized`, and is stored as it was.
+    It picks as torch would, after BatchNorm if `normalized`, and stores the element unnormalised.
     """
 
     operation = "max_pool"
@@ -102,7 +102,7 @@ class MaxPool(Pooling):
 
 @dataclass(frozen=True)
 class MaxUnpool(Pooling):
-    """`(dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share)`: its gradient.
+    """`(dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share)`: MaxPool's gradient.
 
     If `normalized`, it adds the gradient that reaches `x` through the batch's statistics. `share`
     is 1 over the number of elements in a channel.

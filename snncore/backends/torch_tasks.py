@@ -1,4 +1,4 @@
-"""Each task with torch's operations: what it means, and the fallback for a missing kernel."""
+"""Each task in torch operations, as its definition and as the fallback for a missing kernel."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -66,7 +66,7 @@ def _moments(task: Moments, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any)
     if task.running:
         count = task.outer * task.inner
         for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-            # torch's own update leaves the version alone, and an earlier call may have saved it.
+            # `.data` keeps the version, as torch does: an earlier call may have saved the tensor.
             running.data.copy_((1 - momentum) * running.to(new.dtype) + momentum * new)
 
 
@@ -101,7 +101,8 @@ def _max_pool(task: MaxPool, x: Tensor, pooled: Tensor, taps: Tensor, *norm: Ten
     if task.normalized:
         largest = x.flatten(2).gather(2, indices.flatten(2)).view(indices.shape)
     pooled.copy_(largest)
-    # A tap is the element's code less that of its window's start. Bytes wrap, and still give it.
+    # A tap is the element's index minus its window's start, both counted with the window's sizes.
+    # The difference is right even where the bytes wrap around.
     kernels = [axis.kernel for axis in task.axes]
     places = [torch.arange(a.size, device=task.device) // a.dilation for a in task.axes]
     starts = [_starts(task, axis) // axis.dilation for axis in task.axes]

@@ -13,7 +13,7 @@ _FAST_IN_FLOAT64 = (80, 90, 100)
 
 
 def with_inverted_divisors(job: Job) -> Job:
-    """The job with two more operations, which a backend that calls this must be able to spell.
+    """The job with constant divisors inverted once. The backend must print two more operations.
 
     `invert(b)` is `1 / b` as a float64, and `times_inverse(a, r)` is `a * r` computed in float64.
     That product rounds to exactly the float32 `a / b`: it is off by 2^-52 at most, and a quotient

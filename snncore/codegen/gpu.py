@@ -15,12 +15,12 @@ def gpu_problems() -> list[str]:
 
 
 def cuda_major() -> int:
-    """The CUDA version to name in a cure: torch's own, or else that of PyPI's."""
+    """The CUDA major version for install advice: this torch's, or else that of PyPI's torch."""
     return int((torch.version.cuda or "13").partition(".")[0])
 
 
 def architecture(device: torch.device) -> int:
-    """90 for sm_90."""
+    """The GPU's compute capability as one number, such as 90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 

@@ -23,7 +23,7 @@ def _ahead(series: _Read) -> _Read:
 
 
 class GpuWriter(KernelWriter):
-    """It needs `open_buffer` and `copy_buffer` in place of `open_chunk`."""
+    """Writes a GPU kernel. Subclasses define `open_buffer` and `copy_buffer`, not `open_chunk`."""
 
     def __init__(self, job: Job, tiling: Tiling) -> None:
         super().__init__(job, tiling)
@@ -52,7 +52,7 @@ class GpuWriter(KernelWriter):
 
     @staticmethod
     def parameter(argument: Argument) -> str:
-        """A chunk that is loaded ahead comes from the same argument."""
+        """The kernel's name for an argument. A chunk that is loaded ahead uses the same name."""
         return KernelWriter.parameter(argument).replace(_AHEAD, "")
 
     def open_chunk(self) -> None:
@@ -106,7 +106,7 @@ class GpuWriter(KernelWriter):
             self.load(_ahead(saved), self.offset(saved, index))
 
     def _fetch_ahead(self, chunk: str, exists: str | None) -> None:
-        """In `exists`, braces stand for the time step."""
+        """Load a chunk early, where the condition `exists` holds. Its `{}` is the time step."""
         time = f"{chunk} * {self.tiling.unroll} + i"
         with self.each_slot():
             for series in self.job.reads:

@@ -45,7 +45,7 @@ def cuda_launcher(
 def cuda_task_launcher(
     task: Task, source: str, grid: Grid, options: Hashable, compile: Callable[[], Cubin]
 ) -> Callable[..., object]:
-    """The same for a task. It is called with the tensors and numbers that `grid` counts."""
+    """A launcher for a task's kernel. It takes the tensors and numbers that `grid` counts."""
     kernel = _load(task, source, options, compile)
     numbers = [False] * grid.tensors + [True] * grid.numbers
     shape = (grid.blocks, grid.threads)

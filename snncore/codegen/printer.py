@@ -53,7 +53,7 @@ class Printer:
 
 
 def _contract(block: Block) -> Iterator[Statement]:
-    """A product that this leaves unused is the compiler's to remove."""
+    """Turns inexact sums of products into fma or fnma. The compiler removes unused products."""
     products: dict[str, tuple[bool, tuple[str, ...]]] = {}  # Whether it is negated, and factors.
     for line in block:
         if line.op == "mul":

@@ -17,7 +17,7 @@ _CHUNK_REGISTERS = 128
 _WIDEST_LOAD = 16
 # Unrolled code beyond this many instructions takes seconds to compile, and waits on arithmetic.
 _MAX_LENGTH = 3000
-# About the instructions of each operation that has many.
+# Rough instruction counts of the expensive operations.
 _LONG = {
     **dict.fromkeys(("pow", "sin", "cos"), 100),
     **dict.fromkeys(("log", "log1p", "erf", "tanh"), 25),
@@ -63,7 +63,7 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:
     threads = 128  # A short chunk is so little work that starting blocks would be the limit.
     if unroll == CHUNK:
         # Backward takes many registers, so small blocks pack a multiprocessor better. Forward's
-        # steps lie far apart in memory, and gain from longer runs of it.
+        # steps lie far apart in memory, so it gains from the longer runs that large blocks read.
         is_wide = not job.plan.backward and job.neurons >= lanes * 4 * _ENOUGH_THREADS
         threads = 256 if is_wide else 64
     return Tiling(unroll, job.steps > CHUNK, job.steps % unroll != 0, lanes, threads)
@@ -79,7 +79,7 @@ def should_prefetch(job: Job, tiling: Tiling) -> bool:
 
 
 def _registers(job: Job, unroll: int) -> int:
-    """About how many one neuron takes: its chunk, and a step's values that are live at once."""
+    """Estimates the registers for one neuron: its chunk, and the values live at once in a step."""
     kept = len(job.plan.states) * job.dtype.itemsize if job.plan.backward else 0
     chunk = unroll * (sum(series.dtype.itemsize for series in job.reads) + kept)
     return (chunk + len(job.plan.step) // 3 * job.dtype.itemsize) // 4

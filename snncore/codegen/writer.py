@@ -119,7 +119,7 @@ class KernelWriter(abc.ABC):
         return (*map(self.parameter, self.job.arguments), *self.sizes)
 
     def size(self, name: str, value: int) -> str:
-        """A run-time parameter, so that one compiled kernel serves every size."""
+        """Declare a size as a run-time parameter, so that one compiled kernel serves every size."""
         self.sizes[name] = value
         return name
 
@@ -224,10 +224,10 @@ class KernelWriter(abc.ABC):
         return self.under(self.loop("chunk", "chunks", reverse=reverse, unrolled=False))
 
     def _before_setup(self) -> None:  # noqa: B027
-        """A place to start loads early."""
+        """A hook to start loads early, before the plan's `setup`."""
 
     def _before_chunks(self) -> None:  # noqa: B027
-        """Another, where `chunks` is known."""
+        """A hook to start loads before the loop over chunks, once `chunks` is defined."""
 
     def start_chunk(self) -> str:
         """Issue all of a chunk's loads, so that they are in flight together. Return its length."""

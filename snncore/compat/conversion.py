@@ -22,7 +22,7 @@ def convert(model: _M) -> _M:
     """
     model = unwrapped(model)
     check_module("model", model)
-    is_blank = not vars(model)  # It is being unpickled, and its state follows.
+    is_blank = not vars(model)  # An empty model is being unpickled, and gets its state later.
     for name, module in [("", model)] if is_blank else model.named_modules():
         for library in (FromSpikingJelly, FromSnnTorch):
             if isinstance(module, TracedModule) or not library.has_neuron(type(module)):

@@ -1,4 +1,4 @@
-"""What converting a neuron takes, whichever library it is from."""
+"""The steps of converting a neuron that are the same for every library."""
 
 import abc
 import functools
@@ -11,12 +11,12 @@ from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.validation import shallow_copy
 from snncore.nn.subclassing import subclass
 
-# A subclass's own version of these works the same after conversion.
+# Members that a subclass may override, since they work the same after conversion.
 _HARMLESS = {*dir(nn.Module), "reset", "detach", "supported_backends"} - {"forward", "__call__"}
 
 
 class Converter(abc.ABC):
-    """For one class of neuron. `theirs` is the nearest of its bases that we have a version of."""
+    """Converts one class of neuron. `theirs` is its nearest base that snncore has a version of."""
 
     _packages: ClassVar[tuple[str, ...]]
     _ours: ClassVar[Mapping[str, type[TracedModule]]]
@@ -39,7 +39,7 @@ class Converter(abc.ABC):
         return (self._ours[self.theirs.__name__],)
 
     def _overrides(self, module: nn.Module) -> list[str]:
-        """What it defines in place of the library's code, or ours."""
+        """The members of the library's class, or of ours, that the module overrides."""
         classes = (cls for cls in self.cls.__mro__ if cls not in self.theirs.__mro__)
         own = {name for cls in classes for name in vars(cls)}
         own |= {name for name, value in vars(module).items() if callable(value)}
@@ -48,7 +48,7 @@ class Converter(abc.ABC):
 
     @abc.abstractmethod
     def _known_objection(self, module: Any) -> str | None:
-        """What rules it out, short of tracing it."""
+        """Why the module cannot be converted, as far as is known without tracing it."""
 
     def _validate(self, candidate: Any, module: Any) -> str | None:
         failure: str | None = candidate._current_trace().failure
@@ -68,7 +68,7 @@ class Converter(abc.ABC):
 
 @functools.cache
 def _converted(cls: Any, theirs: Any, ours: tuple[type, ...], remake: Callable[[Any], Any]) -> Any:
-    """The library's `isinstance` tests still pass, and a subclass's `super()` reaches our code."""
+    """The converted class. `isinstance` still passes, and a subclass's `super()` runs our code."""
     named = {"__module__": "snncore.compat", "_theirs": theirs}
     bridge = subclass(theirs, (*ours, theirs), remake, __init__=theirs.__init__, **named)
     return bridge if cls is theirs else subclass(cls, (cls, bridge), remake, **named)

@@ -44,7 +44,7 @@ _HELPERS = ("fire", "mem_reset", "_base_state_function")
 
 
 def _fire(spike_grad: Any, u: Symbol) -> Any:
-    """Strictly above the threshold. snnTorch's surrogates are closures over their arguments."""
+    """Spikes where `u > 0`. The surrogate's arguments are read from snnTorch's closure."""
     if not inspect.isfunction(spike_grad) or not spike_grad.__module__.startswith("snntorch."):
         return spike_grad(u)
     spikes, maker = u.lift(u > 0), spike_grad.__qualname__.partition(".")[0]
@@ -56,7 +56,7 @@ def _fire(spike_grad: Any, u: Symbol) -> Any:
 
 
 class _Converted(TracedModule):
-    """It comes before snnTorch's class, whose attributes it uses."""
+    """The base of a converted neuron. It precedes snnTorch's class, whose attributes it uses."""
 
     _theirs: ClassVar[Any]
     mem: Any
@@ -77,7 +77,7 @@ class _Converted(TracedModule):
         for name in _HELPERS:
             if getattr(getattr(self, name), "__func__", None) is not getattr(self._theirs, name):
                 raise UntraceableError(f"it has its own {name}.")
-        # A spike resets the membrane one step later, so it is found again here.
+        # A spike resets the membrane one step later, so the last step's spike is recomputed here.
         due = _fire(self.spike_grad, self.mem - self.threshold).detach()
         mechanism = self.state_function.__name__
         mem = self._charge(x, 1 - due if mechanism == "_base_zero" else 1)
@@ -91,7 +91,7 @@ class _Converted(TracedModule):
         return spikes
 
     def _step_on_tensors(self, x: Tensor) -> Any:
-        self.reset_mechanism = self.reset_mechanism  # That brings its buffer to the CPU.
+        self.reset_mechanism = self.reset_mechanism  # The setter puts its buffer on the CPU.
         return self._step_as_snntorch(x)
 
     def _step_as_snntorch(self, x: Tensor) -> Any:
@@ -104,7 +104,7 @@ class _Converted(TracedModule):
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
-        if not (stored := self.reset_mechanism_val).is_meta:  # No call may wait to read it.
+        if not (stored := self.reset_mechanism_val).is_meta:  # Read now, so no call waits.
             self._reset_mechanism = list(self._theirs.reset_dict)[int(stored)]
 
     def _forget(self) -> None:
@@ -195,4 +195,4 @@ class FromSnnTorch(Converter):
 
     def apply(self, module: Any) -> None:
         super().apply(module)
-        vars(module).pop("reset", None)  # snnTorch's last step left it, and it would go stale.
+        vars(module).pop("reset", None)  # snnTorch's last step set this, and it would go stale.

@@ -22,7 +22,7 @@ class _ClockDriven(neuron.BaseNode):
 
 
 class _Version2(neuron.BaseNode):
-    """Where 2.0.0 behaves otherwise. Its `v_seq` is a plain attribute."""
+    """The behaviour that differs in SpikingJelly 2.0.0, where `v_seq` is a plain attribute."""
 
     _detaches_only_the_charge = False
 
@@ -104,7 +104,7 @@ class FromSpikingJelly(Converter):
         return None
 
     def _validate(self, candidate: Any, module: Any) -> str | None:
-        """Against the library's own code, which may be of a version that we have not seen."""
+        """Compares the trace with the library's own code, which may be of an unknown version."""
         real = shallow_copy(module)
         candidate.training = real.training = True  # 0.0.0.0.14 has no gradient in eval mode.
         trace = candidate._current_trace()

@@ -22,7 +22,7 @@ from snncore.runtime.call import PythonStep, TracedStep
 from snncore.runtime.values import Value, as_operand
 
 # torch.compile guards a function by its code, which closures share, and would run one closure's
-# program for another. It does guard the attributes that it sees read, so each step gets its own.
+# program for another. It does guard attributes that it sees read, so each step gets a unique stamp.
 _STAMP = "_snncore_stamp"
 
 
@@ -45,7 +45,7 @@ def _lookup(step: Step) -> _KnownStep:
         with contextlib.suppress(AttributeError):
             setattr(step, _STAMP, uuid.uuid4().hex)
         return _known.setdefault(step, _KnownStep(step))
-    except TypeError:  # It has no hash or no weak references.
+    except TypeError:  # The step is unhashable, or cannot be weakly referenced.
         return _KnownStep(step)
 
 

@@ -12,7 +12,7 @@ from snncore.runtime.values import is_number
 
 
 class CapturedValues:
-    """It refers to nothing that could keep the step alive."""
+    """Watches a step's plain globals and closure variables, without keeping the step alive."""
 
     def __init__(self, step: Step) -> None:
         self._globals: list[str] = []
@@ -29,7 +29,7 @@ class CapturedValues:
         return bool(self._seen)
 
     def have_changed(self, step: Step) -> bool:
-        """Whether they differ from the last time that this was asked."""
+        """Whether any captured value has changed since the last check."""
         if not self._seen:
             return False
         before, self._seen = self._seen, self.read(step)
@@ -49,7 +49,7 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def cell_contents(cell: types.CellType) -> object:
-    with contextlib.suppress(ValueError):  # It is not assigned yet.
+    with contextlib.suppress(ValueError):  # The variable is not assigned yet.
         return cell.cell_contents
     return None
 

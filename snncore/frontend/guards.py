@@ -13,17 +13,17 @@ from snncore.program.symbol import Symbol
 
 _LIBRARIES = {"torch", "numpy", "snncore", "snntorch", "spikingjelly", *sys.stdlib_module_names}
 _DEPTH = 3  # As in `config.neuron.tau.value`.
-_MAX_ITEMS = 256  # A larger container is data, and no setting.
+_MAX_ITEMS = 256  # A larger container is taken to hold data, not settings.
 
 
 class Guards:
-    """It goes by the names in each function's code, so it may watch a few values too many."""
+    """Watches the outside values that functions name in their code, which may be a few too many."""
 
     def __init__(self, functions: Iterable[Any]) -> None:
         self.watched: list[tuple[Callable[[], Any], Any]] = []
         self._lists: list[list[Any]] = []
         self._seen: set[tuple[int, ...]] = set()
-        self.names: set[str] = set()  # All that the user's own code mentions.
+        self.names: set[str] = set()  # Every name that the user's own code mentions.
         for function in functions:
             self._function(
                 getattr(function, "__func__", function), getattr(function, "__self__", None)
@@ -33,7 +33,7 @@ class Guards:
         return all(read() is value for read, value in self.watched)
 
     def forget_what_changed(self) -> None:
-        """That is the step's own doing, and a new trace would only change it again."""
+        """Stops watching values that the step itself changed: a new trace would change them too."""
         self.watched = [(read, value) for read, value in self.watched if read() is value]
 
     def remove_symbols(self) -> None:
@@ -92,7 +92,7 @@ def _item(read: Callable[[], Any], key: Any) -> Any:
 
 
 def _attribute(read: Callable[[], Any], name: str) -> Any:
-    """It runs no property, which might compute anything."""
+    """Reads an attribute without running a property, which might compute anything."""
     owner = read()
     value = inspect.getattr_static(owner, name, None)
     is_method = inspect.isfunction(value) or isinstance(value, staticmethod | classmethod)

@@ -12,7 +12,7 @@ _NAMES = dict(zip(CONVERSIONS.values(), FORMATS, strict=True))
 
 @dataclass(frozen=True, repr=False)
 class Precision:
-    """Number formats, each independent of the others. None leaves one as it would be.
+    """Number formats, each independent of the others. None leaves a format at its default.
 
     Args:
         storage: What the input is rounded to before use and kept in for backward, and the dtype

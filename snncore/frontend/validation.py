@@ -33,7 +33,7 @@ def validate_trace(step: Step, in_python: PythonStep, program: Program) -> None:
         graph = program.step
         inputs, states = draw(graph.input_count, -1, 3), draw(len(graph.states), -1, 2)
         params = draw(graph.param_count, 1.1, 1.9)  # Within every built-in limit.
-        # As the op runs it, since that follows the plan and not the step.
+        # `inside_op` makes the reference backend run the traced plan, not the Python step.
         options = Options(final_state=True, backend="reference", inside_op=True)
         named = TracedStep(program.text, program, graph.operands, graph.trace_names)
         operands = Values(inputs.split(1), None, [*states], [*params])
@@ -55,7 +55,7 @@ def validate_trace(step: Step, in_python: PythonStep, program: Program) -> None:
 
 
 def run_isolated(step: Step, check: Callable[[], None]) -> None:
-    """A new thread is free of the caller's modes: no_grad, fake tensors, saved-tensor hooks."""
+    """Runs `check` on a new thread, to escape no_grad, fake tensors and saved-tensor hooks."""
     with ThreadPoolExecutor(1) as thread:
         error = thread.submit(check).exception()
     if isinstance(error, Exception):

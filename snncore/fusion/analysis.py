@@ -21,15 +21,18 @@ from snncore.nn.layer import SpikingLayer
 
 
 class Finding(NamedTuple):
-    """`chain` names the neuron, and then each module that its input passes. It is empty if the
-    BatchNorm is left alone."""
+    """What the example run found for one BatchNorm.
+
+    `chain` names the neuron, and then each module that its input passes. It is empty if the
+    BatchNorm is left alone.
+    """
 
     chain: list[str]
     verdict: str
 
 
 class FusionAnalysis(FusionMode):
-    """It defers every BatchNorm, whatever the backend, since the model may move later."""
+    """The example run's mode. It defers BatchNorms on any backend, as the model may move later."""
 
     def __init__(self, model: nn.Module, *, channels_last: bool, fuses: bool) -> None:
         super().__init__({}, channels_last=channels_last)
@@ -78,7 +81,7 @@ class FusionAnalysis(FusionMode):
 
     @_torch.never_compiled
     def _pass(self, module: nn.Module, values: Any, running: nn.Module | None) -> Any:
-        """Notes what goes by. The user's own hooks come next, and get ordinary tensors."""
+        """Records the deferred tensors that pass a module. The user's hooks get ordinary ones."""
         self._running = running
         deferred = [value for value in _torch.tree_leaves(values) if isinstance(value, Deferred)]
         for value in deferred:

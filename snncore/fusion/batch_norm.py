@@ -1,4 +1,4 @@
-"""BatchNorm split in two: its statistics, which cannot wait, and its output, which can."""
+"""BatchNorm split in two: its statistics, computed at once, and its output, which is deferred."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ class BatchNormCall(NamedTuple):
         )
 
     def measurer(self, preference: Preference) -> "Measure | None":
-        """What finds the statistics of any call like this one. None unless it is ordinary."""
+        """A function that finds the statistics of calls like this one, or None if torch must."""
         tensors = self[:5]
         types = tuple(map(type, tensors))
         if not _PLAIN_OR_NONE.issuperset(types) or getattr(
@@ -77,7 +77,7 @@ _measurers: dict[Hashable, Measure | None] = {}
 
 
 def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
-    """It also updates the running statistics, as torch would."""
+    """Builds a function that finds the statistics, and updates the running ones as torch would."""
     x = like.input
     dtype, channels, empty = arithmetic_dtype(x.dtype), x.shape[1], allocator(x.device)
     running, kernel = getattr(like.running_mean, "dtype", None), None
@@ -119,13 +119,13 @@ def _is_dense(x: Tensor) -> bool:
 
 
 def output(x: Tensor, norm: Normalization) -> Tensor:
-    """What a fused kernel gives its neuron, bit for bit, with the strides of `x`."""
+    """BatchNorm's output, bit for bit as a fused kernel computes it, with the strides of `x`."""
     normalized = normalize(x, *along(norm.axis, x, *norm.vectors))
     return x.new_empty_strided(x.shape, x.stride()).copy_(normalized)
 
 
 def gradients(x: Tensor, norm: Normalization, incoming: Tensor) -> Sequence[Tensor]:
-    """Those of `x`, the weight and the bias."""
+    """The gradients of `x`, the weight and the bias."""
     mean, invstd, weight, _ = along(norm.axis, x, *norm.vectors)
     others = [axis for axis in range(x.dim()) if axis != norm.axis]
     incoming = incoming.to(mean.dtype)

@@ -1,4 +1,4 @@
-"""The torch functions that a fusing model treats apart, and how to read their arguments."""
+"""The torch functions that an optimized model treats specially, and how to read their arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,24 +15,24 @@ def _spellings(*names: str) -> frozenset[Callable[..., Any]]:
     return frozenset(getattr(o, name) for o in owners for name in names if hasattr(o, name))
 
 
-# They keep every element once.
+# Functions that only rearrange a tensor, and keep every element exactly once.
 REARRANGING = _spellings(
     *("view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("transpose", "permute", "movedim", "swapaxes"),
 )
-# Each with the function that copies where it would fail.
+# Views that fail on some layouts, each with the function that copies instead.
 STRICT_VIEWS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.view: Tensor.reshape,
     Tensor.view_as: Tensor.reshape_as,
 }
-# Their results are new tensors, whose values do not depend on the layout of their inputs.
+# Functions that return a new tensor, whose values do not depend on the layout of the inputs.
 LAYOUT_BLIND = _spellings(
     *("add", "sub", "mul", "mean", "sum", "matmul", "linear"),
     *("avg_pool2d", "adaptive_avg_pool2d"),
 )
-# They give a way to change a tensor that leaves its version as it is.
+# `.data` lets code change a tensor without raising its version counter.
 UNVERSIONED: tuple[Callable[..., Any], ...] = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
-# They read no value.
+# Functions that read only a tensor's metadata.
 HARMLESS = _spellings("dim", "size", "is_floating_point").union(
     getattr(Tensor, name).__get__ for name in ("shape", "is_cuda", "is_cpu")
 )
@@ -49,7 +49,7 @@ def read_window(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Window | None:
-    """The window of a max-pooling, with an axis in front if it has only one."""
+    """The window of a max-pooling, or None to leave it to torch. A 1-d one gains a first axis."""
     settings = []
     for given, neutral in (
         (kernel_size, 1),
@@ -71,7 +71,7 @@ def is_refused_for_its_layout(func: Callable[..., Any], error: RuntimeError) -> 
 
 
 def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """What the call changes, or None."""
+    """The argument that the call changes in place, or None."""
     name = getattr(func, "__name__", "").partition(".")[0]
     is_marked = name.endswith("_") and not name.endswith("__")
     if args and (is_marked or name == "__setitem__" or kwargs.get("inplace")):

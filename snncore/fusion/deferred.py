@@ -44,17 +44,20 @@ class DeferredValues:
     """The values that a deferred tensor and its views share."""
 
     values: Tensor | None = None
-    is_bypassed = False  # A gradient takes another way to its inputs.
+    is_bypassed = False  # A layer took the inputs directly, so its gradient skips this tensor.
 
     def __init__(self, x: Tensor, norm: Normalization | None, uses: OutputUses) -> None:
-        """They are `x` after `norm`, or else a contiguous copy of it."""
+        """The values are `x` after `norm`, or a contiguous copy of `x` if `norm` is None."""
         self.inputs: tuple[Tensor, ...] = (x, norm.weight, norm.bias) if norm else (x,)
         self.uses, self._norm = uses, norm
         self.versions = _versions(self.inputs)
         self.needs_gradient = True in map(_requires_grad, self.inputs)
 
     def misses_gradient(self) -> bool:
-        """In an example run it does no harm, since it shows what to leave alone."""
+        """Whether some gradient skips this tensor.
+
+        That is harmless in the example run, which only finds out what to leave unfused.
+        """
         return self.is_bypassed and self.needs_gradient and not self.uses.is_example
 
     def read(self, reader: str) -> Tensor:
@@ -110,7 +113,7 @@ class Source(NamedTuple):
 
 
 def _on_values(name: str) -> Callable[..., Any]:
-    """For a method that does not go through torch's dispatcher."""
+    """Makes a method run on the computed values, for one that skips torch's dispatcher."""
 
     def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
         return getattr(self.read(name), name)(*args, **kwargs)
@@ -119,7 +122,7 @@ def _on_values(name: str) -> Callable[..., Any]:
 
 
 def _watching(name: str) -> Callable[..., Any]:
-    """For a method that asks for the tensor's gradient, which must then pass through it."""
+    """Wraps a method that asks for the tensor's gradient, so that no layer bypasses the tensor."""
 
     def method(self: "Deferred", *args: Any) -> Any:
         if self.pending.misses_gradient():
@@ -131,10 +134,10 @@ def _watching(name: str) -> Callable[..., Any]:
 
 
 class Deferred(Tensor):
-    """It has a shape and strides, and no memory."""
+    """A tensor with a shape and strides, but no memory until its values are read."""
 
     pending: DeferredValues
-    # Set only where the way from the BatchNorm is known to leave values and gradients alone.
+    # Set only if every operation since the BatchNorm is known to preserve values and gradients.
     source: Source | None = None
 
     @staticmethod
@@ -146,7 +149,7 @@ class Deferred(Tensor):
         return deferred
 
     def read(self, reader: str) -> Tensor:
-        """Its values, outside autograd."""
+        """The tensor's values, computed if need be, outside autograd."""
         with _torch.no_torch_function():
             values = self.pending.read(reader)
             return values.as_strided(self.shape, self.stride(), self.storage_offset())
@@ -157,14 +160,14 @@ class Deferred(Tensor):
         for pending in source.chain:
             if pending.values is not None or _versions(pending.inputs) != pending.versions:
                 return None
-        # It may have been made under no_grad, or detached since.
+        # This tensor may have been made under no_grad, or detached since.
         is_attached = (
             self.grad_fn is not None if source.chain[0].needs_gradient else not self.requires_grad
         )
         return source if is_attached or not torch.is_grad_enabled() else None
 
     def rearranged(self, view: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        """`view(self, ...)` without the slow way through `__torch_dispatch__`. It must not copy."""
+        """`view(self, ...)` without the slow `__torch_dispatch__`. `view` must not copy."""
         with _torch.no_torch_dispatch():
             deferred = view(self, *args, **kwargs).as_subclass(Deferred)
         deferred.pending = self.pending
@@ -179,7 +182,7 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         is_view = func.is_view and func is not torch.ops.aten.view.dtype
-        if is_view and _torch.can_decompose(func):  # Only inference mode lets these through whole.
+        if is_view and _torch.can_decompose(func):  # Only inference mode passes composite views.
             return func.decompose(*args, **kwargs)
         if (is_view or torch.Tag.inplace_view in func.tags) and isinstance(args[0], Deferred):
             with _torch.no_torch_dispatch():
@@ -223,14 +226,14 @@ class Deferred(Tensor):
 
 
 def defer_output(x: Tensor, norm: Normalization, uses: OutputUses) -> Deferred:
-    """BatchNorm's output for the dense `x`."""
+    """BatchNorm's output for the dense `x`, as a deferred tensor."""
     deferred: Deferred = _normalize(x, norm.weight, norm.bias, norm, uses)
     deferred.source = Source(x, norm, x.stride(norm.axis), (deferred.pending,))
     return deferred
 
 
 def defer_contiguous(x: Tensor, source: Source | None, uses: OutputUses) -> Deferred:
-    """`x.contiguous()`. If `x` is itself deferred, `source` is its own."""
+    """A deferred `x.contiguous()`. If `x` is itself deferred, `source` is its source."""
     deferred: Deferred = _contiguous(x, source.chain[0].uses if source else uses)
     source = source or Source(x, None, 0, ())
     deferred.source = source._replace(chain=(*source.chain, deferred.pending))
@@ -238,7 +241,7 @@ def defer_contiguous(x: Tensor, source: Source | None, uses: OutputUses) -> Defe
 
 
 def reveal(deferred: Deferred, reader: str) -> Tensor:
-    """An ordinary tensor in its place."""
+    """An ordinary tensor with the deferred one's values, which passes its gradient on."""
     with _torch.no_torch_function():
         revealed: Tensor = _Reveal.apply(deferred, reader)
     return revealed
@@ -254,7 +257,10 @@ def run_normalized(run: Run[_T], x: Tensor, others: Sequence[Tensor], norm: Norm
 
 
 class _Normalize(torch.autograd.Function):
-    """It saves nothing through torch, whose hooks would copy it for a node that is rarely used."""
+    """The autograd node of a deferred BatchNorm output.
+
+    It avoids `save_for_backward`, whose hooks would copy the inputs for a node that rarely runs.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, norm: Any, uses: OutputUses) -> Tensor:

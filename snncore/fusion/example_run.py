@@ -26,7 +26,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 
 def _protect(value: Any, seen: dict[int, Any], undo: contextlib.ExitStack) -> Any:
-    """What the run gets in its place. The model's own tensors keep their values."""
+    """Returns what the run uses in place of `value`, so the model's tensors keep their values."""
     if id(value) in seen:
         return seen[id(value)]
     seen[id(value)] = value

@@ -27,7 +27,7 @@ class LayoutChange:
         return saved.saving_only(x, layouts.conv1d if is_flat else func, x, *args, **kwargs)
 
     def view(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """A model's `view` may rely on a layout that has changed."""
+        """Rearranges `x`, and copies where a `view` relied on a layout that has changed."""
         try:
             result = func(x, *args, **kwargs)
         except RuntimeError as error:

@@ -19,7 +19,7 @@ def _convolution_dtype(x: Tensor) -> torch.dtype:
 
 
 def channels_last_pays(x: Tensor) -> bool:
-    """cuDNN's 16-bit kernels are channels-last, and it transposes any other tensor."""
+    """Whether cuDNN would use its 16-bit kernels, which transpose all but channels-last input."""
     is_narrow = x.is_cuda and _convolution_dtype(x).itemsize == 2
     return is_narrow and torch.backends.cudnn.enabled and _has_tensor_cores(x.get_device())
 
@@ -30,7 +30,7 @@ def _has_tensor_cores(index: int) -> bool:
 
 
 def is_channels_last(x: Tensor) -> bool:
-    """Of sequences or images, after any number of axes for time and batch."""
+    """Whether `x` holds channels-last sequences or images, after any axes for time and batch."""
     is_strided = x.layout == torch.strided and not x.is_nested and x.dim() >= 3
     return is_strided and 1 in x.stride()[-3:-1] and not x.is_contiguous()
 
@@ -57,7 +57,7 @@ def conv1d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor:
-    """On images of height 1, since torch's own makes its input contiguous."""
+    """`conv1d` as a `conv2d` on images of height 1, since torch's makes its input contiguous."""
 
     def in_2d(setting: Any, neutral: int) -> Any:
         if isinstance(setting, str):

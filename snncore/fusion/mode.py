@@ -1,6 +1,6 @@
-"""One call of a fusing model. It sees the torch functions that the model calls, and swaps a few.
+"""The mode that an optimized model runs under. It sees each torch function, and replaces a few.
 
-All of this runs for every layer of every step, often on a host that can barely feed its GPU.
+All of this runs for every layer of every step, often on a CPU that can barely feed its GPU.
 """
 
 import functools
@@ -41,7 +41,7 @@ _KEPT = "code that keeps or returns it"
 
 
 class FusionMode(LayerInterceptor):
-    """`neurons` has the neuron after each BatchNorm that may fuse, under its `norm_keys`."""
+    """The mode for one call. `neurons` maps each fusable BatchNorm's `norm_keys` to its neuron."""
 
     def __init__(self, neurons: Mapping[int, SpikingLayer], *, channels_last: bool) -> None:
         self._neurons, self._channels_last = neurons, channels_last
@@ -54,7 +54,7 @@ class FusionMode(LayerInterceptor):
             self._hook, self._has_tangents = saved.foreign_hook(), _torch.tangents_enabled()
             with self:
                 outputs: Any = forward(*args, **kwargs)
-            for pending in self._unread():  # Nothing will watch their inputs any more.
+            for pending in self._unread():  # After the call, nothing watches their inputs.
                 pending.read(_KEPT)
                 if pending.misses_gradient() and torch.is_grad_enabled():
                     warn_once(f"the model keeps or returns an intermediate tensor, but {BYPASSED}")
@@ -80,9 +80,10 @@ class FusionMode(LayerInterceptor):
         return output.contiguous() if self._needs_handing_over(output) else output
 
     def is_recomputed(self) -> bool:
-        """Checkpointing runs a part again outside this mode, and needs the same saved tensors.
+        """Whether the running code may run again outside this mode, and so must stay unfused.
 
-        It brings its own hooks for those, or else a Function, in which tangents are off.
+        Checkpointing does that, and needs the same saved tensors both times. It is recognised by
+        its saved-tensor hooks, or by its autograd.Function, in which tangents are off.
         """
         return (
             saved.foreign_hook() is not self._hook
@@ -141,7 +142,7 @@ class FusionMode(LayerInterceptor):
         return is_plain and not x.is_nested and not self.is_recomputed()
 
     def admit(self, call: BatchNormCall) -> tuple[Measure, OutputUses] | None:
-        """None leaves this BatchNorm to torch."""
+        """The statistics function and a record of uses, or None to leave the BatchNorm to torch."""
         x, known_by = call.input, call.weight if call.running_mean is None else call.running_mean
         neuron = self._neurons.get(id(known_by))
         if neuron is None or not self._is_ours(x):
@@ -169,7 +170,7 @@ class FusionMode(LayerInterceptor):
         before = source.tensor
         after = self._layout.view(func, before, *args, **kwargs)
         is_view = after.dtype is before.dtype and _torch.share_memory(after, before)
-        if is_view and (x.stride() == before.stride() or x.is_contiguous()):  # It cannot copy.
+        if is_view and (x.stride() == before.stride() or x.is_contiguous()):  # Never a copy.
             result = x.rearranged(func, *args, **kwargs)
         else:
             result = self._layout.view(func, x, *args, **kwargs)
@@ -241,7 +242,7 @@ class FusionMode(LayerInterceptor):
                 return run(tensors, None)
             source.chain[0].uses.neurons.append(layer)
             results = run_normalized(run, source.bypass(), others, norm)
-            # The model may have asked for a layout.
+            # The model may have called `contiguous()`, and expect that layout in the results.
             if len(source.chain) > 1 and not self._layout.has_converted:
                 results = _torch.tree_map_only(
                     Tensor, functools.partial(layouts.laid_out_as, x), results
@@ -252,7 +253,7 @@ class FusionMode(LayerInterceptor):
 
 
 def norm_keys(norm: nn.Module) -> list[int]:
-    """torch's function is not told its module, so a BatchNorm is known by a tensor of its own."""
+    """The ids of the tensors that identify a BatchNorm, as `batch_norm` is not given its module."""
     running_mean, weight = (
         _torch.own_buffers(norm).get("running_mean"),
         _torch.own_parameters(norm).get("weight"),

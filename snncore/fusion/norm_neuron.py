@@ -18,7 +18,7 @@ from snncore.runtime.checks import check_input
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.normalization import NotFused
 
-# For each number of axes that the input may have, those after the channels.
+# For each BatchNorm and each number of input axes, the names of the axes after the channels.
 _FORMS: dict[type, dict[int, str]] = {
     nn.BatchNorm1d: {3: "", 4: ", L"},
     nn.BatchNorm2d: {5: ", H, W"},
@@ -56,7 +56,7 @@ class NormNeuron(nn.Module):
         return self._fused((x, *inputs), None)
 
     def _has_plain_layers(self) -> bool:
-        """Whether nothing would miss a call of their own `forward`."""
+        """Whether both layers' `forward` can be skipped: no override, hook or tracer needs it."""
         norm, neuron = self.norm, self.neuron
         return (
             not must_run_plain()
@@ -101,7 +101,7 @@ class NormNeuron(nn.Module):
         template, (_, *others) = neuron._prepare_call(tensors, None, {}, (), neuron.stateful)
         if is_tracking and (batches := norm.num_batches_tracked) is not None:
             batches.add_(1)
-            if momentum is None:  # It waits for the GPU, as torch's own does.
+            if momentum is None:  # This waits for the GPU, as torch's BatchNorm does.
                 call = call._replace(momentum=1 / float(batches))
         statistics = Normalization(*measure(call)[:5], axis=2)
         results = run_normalized(functools.partial(run_program, template), x, others, statistics)

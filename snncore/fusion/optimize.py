@@ -37,7 +37,7 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     """
     model = unwrapped(model)
     check_module("model", model)
-    if vars(model):  # Otherwise it is being unpickled, and its state follows.
+    if vars(model):  # An empty model is being unpickled, and gets its state later.
         _check(model, example_inputs, channels_last)
         if _torch.FUSION.is_off():
             return model
@@ -73,7 +73,7 @@ def _make_plan(
             analysis.watch(lambda: _plain_class(model).forward(model, *inputs))
         return analysis
 
-    # From the most to the least. If that fails too, the error is the model's own.
+    # Try the most optimized settings first. If the plainest fails too, the error is the model's.
     layouts = (True, False) if channels_last is None else (channels_last,)
     *attempts, last = ((converts, fuses) for fuses in (True, False) for converts in layouts)
     for attempt in attempts:
@@ -104,7 +104,7 @@ def _packing() -> contextlib.AbstractContextManager[None]:
 
 
 def _fusion_mode(model: nn.Module, plan: dict[str, Any]) -> FusionMode:
-    """Hooks come and go, and layers may be replaced, so each call looks again."""
+    """Builds the mode anew for each call, since hooks come and go and layers may be replaced."""
     check_format(
         "this model was optimized", plan["version"], _PLAN_VERSION, ", or call optimize on it again"
     )
@@ -124,7 +124,7 @@ def _fusion_mode(model: nn.Module, plan: dict[str, Any]) -> FusionMode:
 
 
 class _Submodules(dict[str, Any]):
-    """Finds each by its path from its parent's entry. One that is gone is None."""
+    """A model's submodules by dotted path, each found through its parent. A missing one is None."""
 
     def __missing__(self, path: str) -> Any:
         above, _, name = path.rpartition(".")
@@ -139,12 +139,12 @@ def _plain_class(model: nn.Module) -> Any:
 
 @functools.cache
 def _optimized(cls: type[nn.Module]) -> Any:
-    """A subclass, since hooks could not leave the mode after a KeyboardInterrupt."""
+    """A subclass that runs under the mode. Hooks could not leave it after a KeyboardInterrupt."""
     plain_forward: Callable[..., Any] = cls.forward
 
     @functools.wraps(plain_forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # A slice of an nn.Sequential has its class, and no plan.
+        # A slice of an optimized nn.Sequential has this class, but no plan.
         if must_run_plain() or (plan := vars(self).get(_PLAN)) is None:
             return plain_forward(self, *args, **kwargs)
         with _packing():

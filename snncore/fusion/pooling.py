@@ -21,7 +21,7 @@ _MAX_TAPS = 64  # A kernel unrolls its window.
 
 
 class Window(NamedTuple):
-    """torch's arguments, with a value for each of two or three axes."""
+    """The arguments of torch's max-pooling, with a value for each of two or three axes."""
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
@@ -31,7 +31,7 @@ class Window(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """A pooling of one kind of tensor. Each pair of tasks is plain, and then normalised."""
+    """The tasks that pool one kind of tensor. Each pair is (plain, normalised)."""
 
     forward: tuple[MaxPool, MaxPool]
     backward: tuple[MaxUnpool, MaxUnpool]
@@ -45,7 +45,7 @@ class Pool(NamedTuple):
 
 
 def find_pool(x: Tensor, window: Window) -> Pool | None:
-    """None leaves it to torch, which also explains what is wrong with a window."""
+    """The pooling of `x`, or None to leave it to torch, which also reports an invalid window."""
     if x.dim() != 2 + len(window.kernel) or not x.numel() or math.prod(window.kernel) > _MAX_TAPS:
         return None
     layout = memory_format(x)
@@ -86,10 +86,10 @@ def max_pool(pool: Pool, x: Tensor) -> Tensor:
 
 
 def max_pool_normalized(pool: Pool, x: Tensor, norm: Normalization) -> tuple[Tensor, Normalization]:
-    """The elements of `x` that are largest after `norm`, and the normalisation that they await.
+    """The elements of `x` that are largest after `norm`, and the normalisation still to apply.
 
-    That one has fixed statistics. Its weight's and bias's gradients come back through the pooling,
-    which needs just those two sums for the gradient through the batch's statistics.
+    That normalisation has fixed statistics. Its weight's and bias's gradients come back through
+    the pooling, which needs just those two sums for the gradient through the batch's statistics.
     """
     if not (norm.follows_batch and x.requires_grad):
         return _MaxPool.apply(pool, norm, x), norm._replace(follows_batch=False)

@@ -13,7 +13,7 @@ from snncore.backends.contract import DTYPES
 
 # An attribute of a storage, and a key of an autograd node's metadata. Both die with their owner.
 _KEY = "_snncore_spikes"
-# Autograd's nodes, by name. All that their results hold comes from their first input.
+# Names of the autograd nodes whose results hold only values from their first input.
 _VIEWS = frozenset(
     f"{name}Backward{overload}"
     for name in (
@@ -44,7 +44,7 @@ class _VersionWatch:
 
     def __init__(self, tensor: Tensor) -> None:
         self._alias = tensor.detach()
-        self._alias.data = _NOTHING  # It lets go of the memory, and still shares the version.
+        self._alias.data = _NOTHING  # The alias drops the memory, but still shares the version.
         self.version = _torch.version(tensor)
 
     def assume_a_change(self) -> None:
@@ -64,7 +64,7 @@ class Spikes:
         self._copies: dict[str, weakref.ref[Tensor]] = {}
 
     def shared_copy(self, kept_as: str, make: Callable[[], Tensor]) -> Tensor:
-        """It lives only as long as a layer that saved it."""
+        """The compact copy that layers share. It lives only as long as one of them has it saved."""
         copy = self._copies[kept_as]() if kept_as in self._copies else None
         if copy is None and kept_as == "bits":
             copy, self._unclaimed = self._unclaimed, None
@@ -75,7 +75,7 @@ class Spikes:
 
 
 def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
-    """`spikes` is new, dense, and only 0 and 1. `bits` has them in the order of memory."""
+    """Marks a new, dense tensor of 0s and 1s as spikes. `bits` has them packed in memory order."""
     if _is_ordinary(spikes) and spikes.untyped_storage().nbytes() == spikes.nbytes:
         found = Spikes(spikes, bits)
         setattr(spikes.untyped_storage(), _KEY, found)
@@ -129,7 +129,10 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _is_copy_of_spikes(tensor: Tensor) -> bool:
-    """It follows one copy at most, since a change to a copy on the way would leave no trace."""
+    """Whether autograd's graph shows that `tensor` is a copy of unchanged spikes.
+
+    It follows one copy at most, since a change to a copy in between could not be detected.
+    """
     node: Any = tensor.grad_fn
     is_copied = False
     while node is not None:

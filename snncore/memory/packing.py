@@ -97,7 +97,7 @@ def pack(spikes: Tensor, *, check: bool = True) -> PackedSpikes:
     return PackedSpikes(bits, spikes.shape, spikes.dtype)
 
 
-# The GPU idles while a checked call starts, so a flag that stayed clear serves again.
+# `invalid` flags that are still 0, kept for reuse since the GPU idles while a checked call starts.
 _clear_flags: dict[torch.device, Tensor] = {}
 
 
@@ -122,7 +122,7 @@ def unpack(packed: PackedSpikes) -> Tensor:
 def pack_memory(
     spikes: Tensor, count: int, preference: Preference, invalid: Tensor | None = None
 ) -> Tensor:
-    """The bits of the `count` elements in memory from where the addressable `spikes` starts."""
+    """Packs `count` elements of memory from the start of `spikes`, which must be `addressable`."""
     packer = _packer(spikes.device, count, spikes.dtype, invalid is not None, preference)
     return packer(spikes, invalid)
 
@@ -135,11 +135,11 @@ def unpack_memory(
     shape: Sequence[int],
     strides: Sequence[int],
 ) -> Tensor:
-    """A new tensor of that shape and those strides, which spans `count` elements."""
+    """Unpacks into a new tensor of that shape and those strides, which spans `count` elements."""
     return _unpacker(bits.device, count, dtype, preference)(addressable(bits), shape, strides)
 
 
-# Making a task, and allocating through torch's dispatcher, each take longer than a launch.
+# Cached, since making a task and allocating through torch's dispatcher each outlast a launch.
 @functools.lru_cache(maxsize=1024)
 def _packer(
     device: torch.device, count: int, dtype: torch.dtype, checked: bool, preference: Preference

@@ -23,7 +23,7 @@ _Restore = Callable[[], Tensor]
 class packed_spikes:
     """While this is active, the spikes that layers save for backward take one bit each.
 
-    It holds for the spikes that this thread's neurons fire inside it, and for their views. No
+    It applies to the spikes that this thread's neurons fire inside it, and for their views. No
     result changes. With `as_bool`, they take a byte each.
     """
 
@@ -48,7 +48,7 @@ class packed_spikes:
 
 
 def _can_pack() -> bool:
-    """The compiler decides for itself what to save."""
+    """Whether packing is available. Under torch.compile, the compiler decides what to save."""
     return not torch.compiler.is_compiling() and not _torch.PACKING.is_off()
 
 
@@ -61,9 +61,9 @@ def foreign_hook() -> object:
 
 
 def saving_only(tensor: Tensor, layer: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-    """Calls a layer that saves no spikes, unless `tensor` is some.
+    """Calls a layer whose saved tensors cannot be spikes, except perhaps for `tensor`.
 
-    If it is not, the layer runs without the hooks, which cost two calls into Python a tensor.
+    If `tensor` is not spikes either, this skips the hooks, which cost two Python calls a tensor.
     """
     hooks = _torch.saved_tensor_hooks()
     if not hooks or type(hooks[0]) is not _Saver or hooks[0].outer or origin.identify(tensor):
@@ -76,7 +76,7 @@ def saving_only(tensor: Tensor, layer: Callable[..., _T], *args: Any, **kwargs: 
 
 
 class _Saver:
-    """torch calls only the innermost hooks, so it hands what it keeps to those outside it."""
+    """The hook that packs spikes. It calls any outer hooks, as torch calls only the innermost."""
 
     def __init__(
         self, kept_as: str, kept_outside: str | None, outer: _torch.SavedTensorHooks | None
@@ -112,7 +112,7 @@ class _Saver:
 
 
 class _View(NamedTuple):
-    """Where a saved tensor lay among `count` spikes. With no `preference`, those are bools."""
+    """Where a saved tensor lay among `count` spikes. With no `preference`, they are bools."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -136,7 +136,7 @@ class _View(NamedTuple):
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    """torch skips this check for a tensor that went through hooks."""
+    """Raises if a saved tensor was changed in place, which torch does not check under hooks."""
     if (current := _torch.version(tensor)) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace "

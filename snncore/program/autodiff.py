@@ -1,4 +1,4 @@
-"""Reverse-mode derivation: each rule builds more graph."""
+"""Reverse-mode differentiation, which adds each gradient to the graph as new nodes."""
 
 import math
 from collections.abc import Callable, Container, Iterable
@@ -21,7 +21,7 @@ def _power(g: Symbol, y: Symbol, base: Symbol, exponent: Symbol) -> _Gradients:
     )
 
 
-# (incoming gradient, result, *arguments) -> a gradient for each argument, with torch's at ties.
+# (incoming gradient, result, *arguments) -> a gradient for each argument. Ties follow torch.
 # An operation that is not listed passes no gradient.
 _RULES: dict[str, Callable[..., _Gradients]] = {
     "add": lambda g, y, a, b: (g, g),

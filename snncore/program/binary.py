@@ -6,7 +6,10 @@ _COPYING = ("single", *GRADIENT_OPS, *ROUNDING_OPS)
 
 
 def has_binary_output(step: StepGraph) -> bool:
-    """A state counts as unknown, since a caller may start it anywhere. So does -0.0."""
+    """Whether the output is provably 0 or 1.
+
+    A state is not binary, since a caller may start it at any value. Neither is -0.0.
+    """
     graph = step.graph
     binary: set[int] = set()
     for position, (op, args, label) in enumerate(graph.nodes):

@@ -12,7 +12,7 @@ _V = TypeVar("_V")
 
 
 class Operands(NamedTuple, Generic[_T, _V]):
-    """Inputs and lengths are tensors, and a state or a parameter may also be a number."""
+    """What a scan takes. Inputs and lengths are tensors; states and parameters may be numbers."""
 
     inputs: Sequence[_T]  # Each `[T, ...]`. The later ones broadcast to the first.
     lengths: _T | None  # The number of steps that each sample has before its padding.
@@ -23,7 +23,7 @@ class Operands(NamedTuple, Generic[_T, _V]):
         return [*self.inputs, *_listed(self.lengths), *self.states, *self.params]
 
     def refill(self, values: Iterable[Any]) -> "Operands[Any, Any]":
-        """These fields, with `values` in the order of `flat`."""
+        """A copy with the same structure, filled from `values` in the order of `flat`."""
         rest = iter(values)
         return Operands(
             [next(rest) for _ in self.inputs],
@@ -34,7 +34,7 @@ class Operands(NamedTuple, Generic[_T, _V]):
 
 
 class Results(NamedTuple, Generic[_T]):
-    """The last three fields are for the runtime alone, and are mostly empty."""
+    """What a scan returns. The last three fields are for the runtime only, and usually empty."""
 
     output: _T
     traces: Sequence[_T] = ()
@@ -48,7 +48,7 @@ class Results(NamedTuple, Generic[_T]):
         return [self.output, *self.traces, *self.states, *extras]
 
     def refill(self, values: Iterable[_V]) -> "Results[_V]":
-        """These fields, with `values` in the order of `flat`."""
+        """A copy with the same structure, filled from `values` in the order of `flat`."""
         rest = iter(values)
         return Results(
             next(rest),

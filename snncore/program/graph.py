@@ -25,17 +25,17 @@ KERNEL_OPS = {
 GRADIENT_OPS = {"detach": "r>r", "with_slope": "rrr>r"}
 OPS = KERNEL_OPS | GRADIENT_OPS
 
-# Named as torch's dtypes. The operation `to_<format>` rounds to one. It is never in a program's
-# text, which names the formats instead.
+# Number formats, named as torch's dtypes. The operation `to_<format>` rounds to one. It is never in
+# a program's text, which names the formats instead.
 FLOAT_FORMATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 FORMATS = (*FLOAT_FORMATS, "uint8", "bool")
 ROUNDING_OPS = tuple(f"to_{name}" for name in FORMATS)
-# No node has this operation. A backend lists it if it can run a step with several inputs.
+# A capability, not a node's operation: a backend lists it if it runs steps with several inputs.
 INPUTS = "inputs"
 
 
 class Formats(NamedTuple):
-    """A `Precision`, by name. None leaves that format to the input's dtype."""
+    """A `Precision` with its dtypes as names. None leaves a format to the input's dtype."""
 
     storage: str | None = None
     forward: str | None = None
@@ -125,9 +125,9 @@ class StepGraph:
     traces: tuple[int, ...]
     formats: Formats = Formats()  # noqa: RUF009 - It is a tuple.
     input_count: int = 1
-    # The text holds neither of these. They belong to programs that are derived for one call.
+    # The next two fields are not in the text. Only programs derived for a call set them.
     has_lengths: bool = False
-    added_gradient: int | None = None  # Added to that of the first input.
+    added_gradient: int | None = None  # A node that is added to the first input's gradient.
 
     @property
     def roots(self) -> tuple[int, ...]:

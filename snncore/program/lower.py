@@ -12,7 +12,10 @@ class Target(NamedTuple):
 
 
 def multiplier_for(divisor: float | None, device_type: str) -> float | None:
-    """On a GPU, torch multiplies by a literal's reciprocal, and one bit can flip a spike."""
+    """The reciprocal that torch multiplies by on a GPU to divide by a literal, or else None.
+
+    Kernels must do the same, since one bit of difference can flip a spike.
+    """
     if divisor is None or device_type != "cuda":
         return None
     return 1 / divisor if divisor else math.copysign(math.inf, divisor)

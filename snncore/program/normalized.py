@@ -24,8 +24,8 @@ def through_statistics(
 def after_batch_norm(step: StepGraph, rounding: str | None, *, corrected: bool) -> StepGraph:
     """The step, on a first input that is normalised and then rounded to the format `rounding`.
 
-    It gains the parameters of `normalize`. If `corrected`, it gains the rest of those of
-    `through_statistics` too, and adds that to the input's gradient.
+    The step gains the parameters of `normalize`. If `corrected`, it also gains the remaining ones
+    of `through_statistics`, whose result it adds to the input's gradient.
     """
     graph = Graph()
     count = step.param_count + (7 if corrected else 4)

@@ -19,7 +19,7 @@ from snncore.program.variables import (
 # Steps between checkpoints. A float32 state then costs a quarter of a byte per step, and a chunk
 # still fits in registers.
 CHUNK = 16
-# The last bit of an argument can change their result by much more.
+# Discontinuous operations: the last bit of an argument can change the result by much more.
 _JUMPING = ("floor", "round", *ROUNDING_OPS)
 
 
@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def statements(self) -> Block:
-        """Those of all five blocks."""
+        """The statements of all five blocks."""
         return self.setup + self.start + self.replay + self.step + self.finish
 
 
@@ -86,7 +86,7 @@ class _Padding:
             self.tick[CLOCK] = graph.apply("sub" if backward else "add", clock, one)
 
     def or_zero(self, node: int) -> int:
-        """It selects, since a product with 0 would let a NaN in the padding through."""
+        """`node`, or 0 in the padding. Multiplying by 0 instead would let a NaN through."""
         if self._is_valid is None:
             return node
         return self._graph.apply("where", self._is_valid, node, self._graph.constant(0))
@@ -150,7 +150,7 @@ def plan_backward(
     finish = {gradient_of(param): find(param, totals) for param in step.params}
     for state, initial in zip(step.states, step.initial_states, strict=True):
         finish[gradient_of(initial)] = graph.input(gradient_of(state)) if state in carried else zero
-    # It may run on into the padding, since no gradient of those steps is used.
+    # The replay may run on into the padding, since no gradient of those steps is used.
     replay = dict(zip(step.states, step.next_states, strict=True))
     blocks = {"setup": setup, "replay": replay, "step": retreat | padding.tick, "finish": finish}
     return _schedule(step, graph, target, blocks, wanted, backward=True)

@@ -17,15 +17,15 @@ from snncore.program.plan import Plan, plan_backward, plan_forward
 from snncore.program.rounding import with_rounding
 from snncore.program.variables import LENGTH, gradient_of
 
-# An exported model or a throw-away lambda owns no program, and would recompile on each call.
+# Keeps recent programs alive, or an exported model or throw-away lambda would recompile each call.
 _recent: deque["Program"] = deque(maxlen=64)
 
 
 class Program:
-    """Get one from `Program.load`, so that equal steps share their kernels."""
+    """A traced step and its plans. Use `Program.load`, so that equal steps share their kernels."""
 
     def __init__(self, text: str, step: StepGraph | None = None) -> None:
-        """A `step` is given for a program that is derived from the text's, and never exported."""
+        """`step` replaces the text's graph in a derived program, which is never exported."""
         self.text = text
         self.step = step or with_rounding(text_form.parse(text))
         self.is_binary = has_binary_output(self.step)
@@ -44,7 +44,7 @@ class Program:
         return program
 
     def with_formats(self, formats: Formats) -> "Program":
-        """For a program that has none."""
+        """This program with `formats` applied. It must have no formats yet."""
         if any(formats) and formats not in self._derived:
             step = dataclasses.replace(self.step, formats=formats)
             self._derived[formats] = Program.load(text_form.dump(step))
@@ -80,7 +80,7 @@ class Program:
 
     @functools.cached_property
     def operations(self) -> frozenset[str]:
-        """All that a kernel for this step may have to compute, forward or backward."""
+        """Every operation that a kernel for this step may have to compute, forward or backward."""
         step, target = self.step, Target("cpu", double=True)
         incoming = [*map(gradient_of, (*step.series, *step.final_states))]
         wanted = [*map(gradient_of, step.operands.flat())]

@@ -4,12 +4,12 @@ import dataclasses
 
 from snncore.program.graph import Graph, StepGraph
 
-# Given values that are in a format, these give one that is too.
+# Operations whose result needs no rounding if their arguments are already rounded.
 _SELECTING = ("where", "neg", "abs", "minimum", "maximum", "detach")
 
 
 def with_rounding(step: StepGraph) -> StepGraph:
-    """Round the inputs and each result. Literals stay as they are, as beside torch's own halves."""
+    """Round the inputs and each result. Literals stay unrounded, as in torch's half precision."""
     source, graph, formats = step.graph, Graph(), step.formats
     if not formats.storage and not formats.forward:
         return step
@@ -22,7 +22,7 @@ def with_rounding(step: StepGraph) -> StepGraph:
         return node
 
     def unrounded(slope: int, u: int) -> int:
-        """A derivative belongs to the backward pass, and takes only its argument from this one."""
+        """Copies a slope, which belongs to backward, with no forward rounding except in `u`."""
         copies = {u: moved[u]}
         for position in source.cone([slope]):
             node = source.nodes[position]

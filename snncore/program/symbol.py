@@ -240,7 +240,7 @@ class Symbol:
         bounds = [isinstance(bound, Symbol) for bound in (min, max)]
         if not _CLAMP_SHARES_TIES:
             if all(bounds):
-                min = where(min < max, min, min.detach())  # It gets no gradient where they meet.
+                min = where(min < max, min, min.detach())  # No gradient if `min >= max`.
             return _clamp(self, min, max, operator.lt)
         if not any(bounds):
             return _clamp(self, min, max, operator.le)

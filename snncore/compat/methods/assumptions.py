@@ -11,7 +11,7 @@ from snncore.frontend.captured import is_plain
 from snncore.frontend.guards import Guards
 
 ABSENT = object()
-# Where a module keeps what its slow `__getattr__` finds.
+# The dictionaries that a module's slow `__getattr__` looks in.
 STORES = ("_memories", *_torch.MODULE_STORES)
 
 
@@ -24,10 +24,10 @@ def lookup(root: object, path: str) -> Any:
 
 class Assumptions:
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {}  # By their paths.
-        self.tensors: Collection[str] = ()  # The paths that lead to one.
-        self.has_own_object = False  # Such as a function or a tuple, on an instance.
-        self.sizes: dict[str, int] = {}  # Of the dictionaries of hooks.
+        self.values: dict[str, Any] = {}  # The attributes that were read, by dotted path.
+        self.tensors: Collection[str] = ()  # The paths that must lead to a tensor.
+        self.has_own_object = False  # An object that was read, such as a function, is per instance.
+        self.sizes: dict[str, int] = {}  # The length of each dictionary of hooks, by path.
         self.functions: set[Callable[..., Any]] = set()
         self.guards = Guards(())
 
@@ -35,15 +35,19 @@ class Assumptions:
         self.values = {path: value for path, value in self.values.items() if path not in states}
 
     def settings(self) -> tuple[tuple[str, Any], ...] | None:
-        """The values that no class settles, or None unless all are plain and in the module."""
+        """The plain values that the trace read, by path.
+
+        None if it also read a value outside the module, or an object that is set on an instance.
+        """
         if self.guards.watched or self.has_own_object:
             return None
         return tuple((path, value) for path, value in self.values.items() if is_plain(value))
 
     def test_for(self, module: object) -> Callable[[Any], tuple[bool]]:
-        """It follows paths, so it serves the module's replicas too, and raises where one is gone.
+        """Builds a function that tests whether the assumptions still hold for a module.
 
-        It compares by identity, since `==` on a tensor would wait for the GPU.
+        The test follows paths, so it serves replicas too, and raises where a path is gone. It
+        compares by identity, since `==` on a tensor would wait for the GPU.
         """
         script, owners = Script(["module"]), {"": "module"}
         tests = [
@@ -66,7 +70,7 @@ class Assumptions:
 
 
 def _write_lookup(script: Script, module: object, path: str, owners: dict[str, str]) -> str:
-    """`owners` has a variable for each path that leads to others."""
+    """An expression for the attribute at `path`. `owners` has a variable for each parent path."""
     above, _, name = path.rpartition(".")
     if above not in owners:
         owners[above] = script.assign(_write_lookup(script, module, above, owners))

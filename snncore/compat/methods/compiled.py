@@ -19,12 +19,12 @@ from snncore.runtime.dispatch import run_once
 def run_compiled(
     module: TracedModule, x: Tensor, record: tuple[str, ...]
 ) -> Results[Tensor] | None:
-    """With None, the compiler follows the module's own methods."""
+    """Runs the module as one op, or returns None to let the compiler follow its own methods."""
     x = as_real(x)
     if (found := module._describe_to_compiler(x.device.type, record)) is None:
         return None
     text, states, read_states, paths, param_names, detached, literals, settings = found
-    # The compiler guards what it sees compared. It may also have assigned one of them itself.
+    # Comparing makes the compiler guard each setting. The compiled code may also have changed one.
     for path, value in settings:
         if isinstance(current := lookup(module, path), Tensor) or current != value:
             return None

@@ -1,4 +1,4 @@
-"""What is worked out from the graph of a module's step."""
+"""Analyses and rewrites the graph of a module's step."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ def value_sources(step: StepGraph) -> list[set[str]]:
 
 
 def gradient_sources(step: StepGraph) -> list[set[str]]:
-    """For each state, those of them that its gradient reaches."""
+    """For each state, the inputs that its gradient reaches over any number of steps."""
 
     def reached(node: int) -> set[str]:
         graph = Graph(step.graph.nodes)
@@ -32,7 +32,7 @@ def _over_time(step: StepGraph, in_one_step: Callable[[int], set[str]]) -> list[
 
 
 def lift_literals(step: StepGraph, device_type: str) -> tuple[StepGraph, tuple[float, ...]]:
-    """Makes parameters of its literals, so that a new time constant compiles no new kernel.
+    """Turns the step's literals into parameters, so a new time constant compiles no new kernel.
 
     0 and 1 stay, since they show that an output is binary.
     """

@@ -1,4 +1,4 @@
-"""A symbol that also takes the spellings of code that was written for tensors alone."""
+"""A symbol that also accepts common tensor idioms, such as `+=`, `.float()` and `zeros_like`."""
 
 import operator
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def _pairwise(method: Callable[[Any, Any], Symbol]) -> Callable[..., Symbol]:
     return extreme
 
 
-# Each is a method, and one of torch's functions.
+# The extra operations. Each works both as a method and as a function of torch.
 _SPELLINGS: dict[str, Callable[..., Symbol]] = {
     **{name: getattr(operator, name) for name in ("ge", "gt", "le", "lt", "eq", "ne")},
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "neg")},
@@ -45,7 +45,7 @@ _SPELLINGS: dict[str, Callable[..., Symbol]] = {
 
 def _in_place(operation: Callable[[Any, Any], Symbol]) -> Any:
     def change(self: Symbol, other: Any) -> Symbol:
-        """Every other name for this value sees the change, as with a tensor."""
+        """Updates the symbol itself, so that its aliases see the change, as with a tensor."""
         result = operation(self, other)
         self.node, self.is_boolean = result.node, result.is_boolean
         return self
@@ -63,7 +63,7 @@ class LenientSymbol(Symbol):
 
     @property
     def dtype(self) -> Symbol:
-        """It serves only as the argument of `to`."""
+        """The symbol itself, so that `.to(x.dtype)` works. It has no other use."""
         return self
 
     def __getattr__(self, name: str) -> Any:

@@ -42,7 +42,7 @@ class LazyState:
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
-    """Moving a module gives its parameters new memory, and no new version."""
+    """A tensor's version and address. Moving a module changes only its parameters' addresses."""
     return 0 if tensor.is_inference() else _torch.version(tensor), tensor.data_ptr()
 
 
@@ -74,7 +74,7 @@ class Replay:
         self._call: Any = template, tensors, norm
         self._record, self._last, self._ambient = template.step.record, last, ambient_preference()
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        # BatchNorm's mean and inverse deviation belong to this call alone.
+        # BatchNorm's mean and inverse deviation need no watching, as only this call has them.
         self._watched = [*tensors, norm.weight, norm.bias] if norm else tensors
         self._last_stamp = None if last is None else _stamp(last)
         self._stamps = [*map(_stamp, self._watched)]
@@ -120,7 +120,10 @@ class Replay:
 
 
 class StatesUntilBackward(Replay):
-    """Backward settles them, since it frees the input and the optimizer then changes weights."""
+    """Final states that are computed when read, or at the latest just before backward.
+
+    They cannot wait longer, since backward frees the input and the optimizer then changes weights.
+    """
 
     _is_spent = False
 
@@ -151,7 +154,7 @@ class StatesUntilBackward(Replay):
 
 
 def _refusing_backward(state: Tensor) -> Tensor:
-    """As a state does whose call has had its backward."""
+    """A copy of `state` that raises in backward, as any tensor does once its graph is freed."""
 
     def refuse(_: Tensor) -> None:
         raise RuntimeError(f"Trying to backward through the graph a second time.\n{SPENT_STATE}")

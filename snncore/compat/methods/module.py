@@ -1,4 +1,4 @@
-"""`TracedModule`: keeps a module's trace up to date, and says when it has none."""
+"""`TracedModule`: keeps a module's trace up to date, and warns when it cannot be traced."""
 
 import functools
 import warnings
@@ -25,7 +25,7 @@ from snncore.program.program import Program
 from snncore.program.trace import explain_failure
 from snncore.runtime.values import is_number
 
-# For each class, the traces that have passed. A new number alone needs no new validation.
+# For each class, the traces that have passed validation. A new number alone needs no new one.
 _validated: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
 _MAX_KNOWN = 1024
 ONLY_FLOATS = frozenset((float,))
@@ -55,7 +55,7 @@ class TracedModule(SpikingLayer):
         raise NotImplementedError
 
     def _step_on_tensors(self, x: Tensor) -> Any:
-        """What a trace of `_step` must equal."""
+        """One time step on real tensors, which the trace of `_step` must match."""
         return self._step(x)
 
     @staticmethod
@@ -64,11 +64,11 @@ class TracedModule(SpikingLayer):
         return None
 
     def _start(self, name: str, x: Tensor) -> Any:
-        """That state before the sequence `x`."""
+        """The value of the state `name` before the sequence `x`."""
         return getattr(self, name, None)
 
     def _note_states(self, states: tuple[str, ...]) -> None:
-        """It is told which attributes its step assigns."""
+        """A hook that is called after tracing, with the attributes that the step assigns."""
 
     def _rest_states(self) -> Mapping[str, Any]:
         """What a full reset gives each state that it changes."""
@@ -92,7 +92,7 @@ class TracedModule(SpikingLayer):
         )
 
     def _current_trace(self) -> Trace:
-        """It holds for the attributes and the states as they stand."""
+        """The trace for the module's current attributes and states, made anew if need be."""
         trace = self._trace
         try:
             is_valid = trace is not None and trace.holds_for(self)[0]
@@ -164,12 +164,15 @@ class TracedModule(SpikingLayer):
 
     @constant_under_compile
     def _describe_to_compiler(self, device_type: str, record: tuple[str, ...]) -> Any:
-        """It is a method, since torch 2.11 cannot pass a module to a constant function."""
+        """The trace as constants for `run_compiled`, or None if the compiler cannot use it.
+
+        It is a method, since torch 2.11 cannot pass a module to a constant function.
+        """
         trace = self._current_trace()
         if trace.failure:
             self._warn_of_loop(trace.failure)
             return None
-        if (settings := trace.assumptions.settings()) is None:  # Only the compiler can guard those.
+        if (settings := trace.assumptions.settings()) is None:  # The compiler must do the guarding.
             return None
         step, literals = trace.program(device_type, record)
         names = (trace.states, trace.read_states, trace.params, step.names.params, trace.detached)

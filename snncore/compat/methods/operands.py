@@ -20,7 +20,7 @@ def as_real(x: Tensor) -> Tensor:
 
 
 def on_device_of(x: Tensor, tensor: Tensor) -> Tensor:
-    """torch lets a tensor with no dimensions stay on the CPU, and a kernel does not."""
+    """Moves a 0-d CPU tensor to the device of `x`. torch can mix the two, but a kernel cannot."""
     is_scalar = tensor.is_cpu and not x.is_cpu and not tensor.dim()
     return tensor.to(x.device, non_blocking=True) if is_scalar else tensor
 
@@ -40,7 +40,7 @@ def starts_of(
 def assign_states(
     module: TracedModule, finals: dict[str, Any], detached: Sequence[tuple[str, Sequence[str]]]
 ) -> None:
-    """All of a kernel's results require grad, so this detaches those that the step detached."""
+    """Assigns the final states, and detaches those that the step did, which a kernel does not."""
     for name, sources in detached:
         if not any(getattr(lookup(module, path), "requires_grad", False) for path in sources):
             finals[name] = finals[name].detach()

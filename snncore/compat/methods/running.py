@@ -1,6 +1,6 @@
 """Runs a sequence through a traced module's kernel, and assigns the states that it ends in.
 
-A network of small layers is bound by the host, so a call from rest makes few Python calls.
+Python's overhead limits a network of small layers, so a call after a reset makes few Python calls.
 """
 
 import functools
@@ -36,7 +36,10 @@ from snncore.runtime.normalization import NotFused
 def run_fused(
     module: TracedModule, x: Tensor, record: tuple[str, ...] = (), record_lazily: bool = False
 ) -> Results[Any] | None:
-    """A trace may be a `LazyState` if `record_lazily`. None calls for a Python loop."""
+    """Runs `x` through the module's kernel, or returns None if the caller must loop in Python.
+
+    With `record_lazily`, each of the results' `traces` may be a `LazyState`.
+    """
     if is_compiling():
         return run_compiled(module, x, record)
     if _torch.in_functorch_transform():
@@ -121,9 +124,9 @@ def _can_replay(tensors: Sequence[Tensor]) -> bool:
 
 
 def _states_can_wait(x: Tensor) -> bool:
-    """In a network the final states would add a third to the memory, and are mostly reset unread.
+    """Whether the final states can be computed later, from the input that backward holds anyway.
 
-    They cost nothing while backward holds the input, from which they follow.
+    In a network, storing them would add a third to the memory, and most are reset unread.
     """
     is_saved = x.requires_grad and torch.is_grad_enabled() and saved.foreign_hook() is None
     return is_saved and x.shape[0] > 1

@@ -40,14 +40,17 @@ class SymbolicRun:
         self.assigned: dict[str, Any] = {
             name: self.new_symbol(f"s{index}") for index, name in enumerate(states)
         }
-        self.tensors: dict[str, Symbol] = {}  # By their paths.
+        self.tensors: dict[str, Symbol] = {}  # A symbol for each tensor that is read, by path.
 
     def new_symbol(self, name: str) -> Symbol:
         return LenientSymbol(self.graph, self.graph.input(name))
 
 
 class StandIn:
-    """`super()` and `isinstance` take it for its target, since they ask for `__class__`."""
+    """A proxy that records what a step reads and assigns on its target.
+
+    `super()` and `isinstance` take it for the target, since they ask for `__class__`.
+    """
 
     def __init__(self, target: Any, run: SymbolicRun, path: str = "") -> None:
         object.__setattr__(self, "parts", (target, run, path))
@@ -65,7 +68,7 @@ class StandIn:
             run.assumptions.has_own_object |= name in vars(target)
         if isinstance(value, types.MethodType):
             run.assumptions.values[f"{path}.__func__"] = value.__func__
-            # `super()` reaches the other versions of a method without asking here.
+            # `super()` reaches the other versions of a method without going through this proxy.
             versions = (vars(cls).get(name) for cls in type(target).__mro__)
             run.assumptions.functions.update((value.__func__, *filter(callable, versions)))
             if value.__self__ is not target:
@@ -123,7 +126,7 @@ def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> Non
     for name in _torch.MODULE_HOOKS:
         hooks = getattr(module, name)
         assumptions.sizes[f"{path}.{name}".lstrip(".")] = len(hooks)
-        # `optimize` hooks every module for its example run, and can do without this one.
+        # `optimize` hooks every module for its example run, and those hooks may be skipped.
         if not all(
             isinstance(getattr(hook, "__self__", None), LayerInterceptor) for hook in hooks.values()
         ):

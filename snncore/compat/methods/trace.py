@@ -21,10 +21,10 @@ class Trace:
     assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
     holds_for: Any = None  # The test of those assumptions.
     failure: str | None = None
-    step: Any = None  # Its `StepGraph`, with the module's numbers as literals.
+    step: Any = None  # The `StepGraph`, with the module's numbers as literals.
     states: tuple[str, ...] = ()
-    read_states: tuple[str, ...] = ()  # The others are only written, so their start is free.
-    params: tuple[str, ...] = ()  # The paths of the tensors that it reads.
+    read_states: tuple[str, ...] = ()  # The other states are only written, and need no start.
+    params: tuple[str, ...] = ()  # The paths of the tensors that the step reads.
     # Each state that passes no gradient to the input, with the attributes that it passes one to.
     detached: tuple[tuple[str, tuple[str, ...]], ...] = ()
     validated_starts: set[Hashable] = dataclasses.field(default_factory=set)
@@ -45,7 +45,7 @@ class Trace:
         record: tuple[str, ...],
         final_state: bool,
     ) -> CallTemplate:
-        """`starts` has the number that each state starts from, or None for a tensor."""
+        """The call's template. `starts` has each state's starting number, or None for a tensor."""
         key = (is_cuda, starts, record, final_state)
         if (found := self._templates.get(key)) is None:
             if len(self._templates) >= _MAX_TEMPLATES:

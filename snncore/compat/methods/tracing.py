@@ -29,7 +29,7 @@ _RANDOM = re.compile("rand|bernoulli|normal|uniform|choice|gauss|sample|poisson|
 
 
 def fill(trace: Trace, module: Any) -> None:
-    """It starts from the usual states, and goes again while the step assigns others."""
+    """Traces the step into `trace`, first with the usual states and again if it assigns others."""
     trace.states = module._usual_states
     for _ in range(_ATTEMPTS):
         states = trace.states
@@ -53,9 +53,9 @@ def fill(trace: Trace, module: Any) -> None:
 
 
 def first_step(trace: Trace, module: Any, tensors: Collection[str]) -> Hashable:
-    """Traces it with only those states as tensors, since code often treats the others apart.
+    """Traces with only the states in `tensors` as symbols, since code often treats numbers apart.
 
-    It returns what it found. Its numbers are there by their place, where the later steps have them.
+    Returns a key for that trace. A number that later steps also have appears as its index there.
     """
     step, params, assigned = _read(trace, module, tensors)
     if extra := [name for name in (*params, *assigned) if name not in trace.params + trace.states]:
@@ -78,7 +78,7 @@ def _read(
         output = type(module)._step(StandIn(module, run), run.x)
     finally:
         trace.assumptions.drop(run.assigned.keys() - set(symbolic))
-    # Another thread may have drawn them, so the step's own code must also speak of it.
+    # Another thread may have drawn the numbers, so the step must also name a random function.
     if _generators() != generators and any(
         map(_RANDOM.search, Guards(trace.assumptions.functions).names)
     ):

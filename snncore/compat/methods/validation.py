@@ -19,12 +19,12 @@ from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
 
 _STEPS, _NEURONS = 3, 16
-# The trace has its own version of these, which the gradients then test.
+# Packages whose autograd.Functions the trace reproduces. Comparing gradients checks that it does.
 _KNOWN_FUNCTIONS = ("snncore.", "snntorch.surrogate", "spikingjelly.")
 
 
 def shallow_copy(module: Any) -> Any:
-    """Assigning to its attributes leaves the original as it is."""
+    """A copy of the module whose attributes can be assigned without changing the original."""
     cls: Any = type(module)
     copy = cls.__new__(cls)
     for name, value in vars(module).items():
@@ -35,7 +35,7 @@ def shallow_copy(module: Any) -> Any:
 
 
 def _put(module: Any, path: str, value: Any) -> None:
-    """Past every check of `nn.Module`, and into copies of the objects on the way."""
+    """Sets the attribute at `path` without `nn.Module`'s checks, copying objects on the way."""
     name, _, below = path.partition(".")
     if below:
         _put(child := shallow_copy(getattr(module, name)), below, value)
@@ -45,7 +45,10 @@ def _put(module: Any, path: str, value: Any) -> None:
 
 
 def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor]) -> None:
-    """A state that is not a tensor starts as it stands, since code often treats that apart."""
+    """Raises unless the trace and `take_step` give the same results and gradients on random data.
+
+    A state that is not a tensor keeps its starting value, since code often treats that specially.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape: Sequence[int], low: float, high: float) -> Tensor:
@@ -84,7 +87,7 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
             loss = loss + (result * weight).sum()
         return [*results, *torch.autograd.grad(loss, [x, *params], materialize_grads=True)]
 
-    # Wide enough for code that passes through float32.
+    # The tolerance is wide enough for code that passes through float32.
     for ours, theirs in zip(*map(with_gradients, (traced, expected)), strict=True):
         if not torch.allclose(ours, theirs.double(), rtol=1e-5, atol=1e-6, equal_nan=True):
             raise UntraceableError(

@@ -17,7 +17,7 @@ from snncore.program.fields import Results
 from snncore.runtime.checks import check_input
 from snncore.runtime.values import check_value
 
-# Each node gets a copy of it.
+# The default surrogate. Each node gets its own copy.
 SIGMOID = surrogate.Sigmoid()
 SurrogateFunction = Callable[[Tensor], Tensor]
 BACKENDS = ("torch", "cupy", "triton")
@@ -32,7 +32,7 @@ class BaseNode(MemoryModule):
         surrogate_function: From `v - v_threshold` to the spikes.
         detach_reset: Pass no gradient through the spike that resets `v`.
         step_mode: "s" takes one time step a call, and "m" takes `[T, ...]`.
-        backend: It is kept, and changes nothing: the best installed backend runs.
+        backend: Stored, but changes nothing: the best installed backend runs.
         store_v_seq: Keep `v` after each step of a sequence, as `v_seq`.
     """
 
@@ -170,7 +170,7 @@ class BaseNode(MemoryModule):
 
     @property
     def backend(self) -> str:
-        """What the code asked for. `snncore.use_backend` and `SNN_BACKEND` choose what runs."""
+        """The backend asked for. Only `snncore.use_backend` and `SNN_BACKEND` choose what runs."""
         return self._backend
 
     @backend.setter

@@ -15,13 +15,13 @@ from snncore.program.symbol import Symbol, UntraceableError
 from snncore.runtime.spike import Surrogate
 
 _PICKLE_KEY, _LOST_KEY, _PICKLE_VERSION = "_snncore_version", "_snncore_was_running", 1
-SETTINGS = ("v_threshold", "v_reset")  # Memories in 0.0.0.0.12, but no running state.
+SETTINGS = ("v_threshold", "v_reset")  # Memories in 0.0.0.0.12, though they are only settings.
 
 
 class MemoryModule(TracedModule):
-    """Its two dictionaries have SpikingJelly's names, so a converted module keeps its own.
+    """Holds memories in two dictionaries named as SpikingJelly's, so conversion keeps them.
 
-    There SpikingJelly's class comes next, and its versions of these methods must not run.
+    In a converted module `super()` is SpikingJelly's class, whose own versions must not run.
     """
 
     _memories_rv: dict[str, Any]
@@ -89,7 +89,7 @@ class MemoryModule(TracedModule):
         if name in self.__dict__.get("_memories", ()):
             self._memories[name] = value
         else:
-            if isinstance(value, Surrogate):  # It is no module, and may take the place of one.
+            if isinstance(value, Surrogate):  # It is not a module, but may replace one.
                 _torch.own_children(self).pop(name, None)
             nn.Module.__setattr__(self, name, value)
 
@@ -121,4 +121,4 @@ class MemoryModule(TracedModule):
         check_format("this neuron was saved", state.pop(_PICKLE_KEY, 1), _PICKLE_VERSION)
         super().__setstate__(state)
         if has_lost_state and type(self).reset.__module__.partition(".")[0] != "snncore":
-            self.reset()  # A subclass may have its own idea of rest.
+            self.reset()  # A subclass's reset may give other values.

@@ -30,7 +30,7 @@ _OURS_FOR_VERSION_2: dict[str, type[surrogate._BuiltIn]] = _OURS | {
 
 
 def equivalent_of(cls: type) -> Callable[[Any, Any], Any] | None:
-    """Our function for an instance of that class and its input. Validation compares the two."""
+    """A traceable `call(surrogate, x)` for that class, if any. Validation compares the two."""
     ours = (_OURS_FOR_VERSION_2 if hasattr(cls, "_sg_params") else _OURS).get(cls.__name__)
     if ours is None or cls.__module__ not in _MODULES:
         return None

@@ -11,7 +11,7 @@ from snncore.runtime.checks import check_module
 
 __all__ = ["detach_net", "reset_net", "seq_to_ann_forward", "set_backend", "set_step_mode"]
 __getattr__ = explaining_absence(__name__)
-# They call their layers one step at a time, whatever their own mode.
+# Containers that call their layers in single-step mode, whatever their own mode.
 _STEPPING_CONTAINERS = {
     *("StepModeContainer", "MultiStepContainer", "SeqToANNContainer"),
     *("ElementWiseRecurrentContainer", "LinearRecurrentContainer"),

@@ -49,7 +49,7 @@ def _assign(node: BaseNode, **constants: Any) -> None:
 
 
 def _mode(step_mode: str | bool) -> str:
-    """0.0.0.0.12 has `cupy_fp32_inference` in this place."""
+    """The step mode. A bool is 0.0.0.0.12's `cupy_fp32_inference`, which has the same position."""
     return "s" if isinstance(step_mode, bool) else step_mode
 
 
@@ -119,17 +119,17 @@ class LIFNode(BaseNode):
 
     @staticmethod
     def neuronal_charge_no_decay_input(x: Tensor, v: Tensor, v_reset: Any, tau: Any) -> Any:
-        """The charged membrane, without it."""
+        """The charged membrane, without `decay_input`."""
         return steps.leak(x, v, lambda change: change / tau, v_reset, decay_input=False)
 
     @staticmethod
     def neuronal_charge_decay_input_reset0(x: Tensor, v: Tensor, tau: Any) -> Any:
-        """With `decay_input`, for a rest of 0."""
+        """The charged membrane, with `decay_input` and a resting potential of 0."""
         return LIFNode.neuronal_charge_decay_input(x, v, None, tau)
 
     @staticmethod
     def neuronal_charge_no_decay_input_reset0(x: Tensor, v: Tensor, tau: Any) -> Any:
-        """Without it, for a rest of 0."""
+        """The charged membrane, without `decay_input` and with a resting potential of 0."""
         return LIFNode.neuronal_charge_no_decay_input(x, v, None, tau)
 
 
@@ -298,13 +298,13 @@ class _MultiStep(BaseNode):
         return self.multi_step_forward(x_seq)
 
     def _step(self, x: Any) -> Any:
-        """A subclass may have a base after this one, whose own `forward` takes the single step."""
+        """One time step, through the `forward` of a later base class if that has its own."""
         step = super().forward
         return self.single_step_forward(x) if step.__func__ is BaseNode.forward else step(x)  # type: ignore[attr-defined]
 
     @property
     def step_mode(self) -> str:
-        """Always "m", so that `set_step_mode` passes it by."""
+        """Always "m": `set_step_mode` does not change it."""
         return "m"
 
     @step_mode.setter

@@ -103,7 +103,7 @@ class _BuiltIn(SurrogateFunctionBase):
 
 
 def _odd(x: Tensor, right_half: Callable[[Tensor], Any]) -> Any:
-    """Unlike `abs`, it has the slope of the right half at 0."""
+    """Extends `right_half` to an odd function. Unlike with `abs`, 0 gets the right half's slope."""
     side = 2 * heaviside(x) - 1
     return side * right_half(side * x)
 
@@ -227,7 +227,7 @@ class _SteeperLeakyReLU(core.PiecewiseLeakyReLU):
 
 
 class PiecewiseLeakyReLU(_BuiltIn):
-    """`1 / w` where `|x| < w`, else `c`. `snncore.surrogate`'s has `1 / (2 * w)` there."""
+    """A slope of `1 / w` where `|x| < w`, else `c`. `snncore.surrogate`'s has `1 / (2 * w)`."""
 
     _derivative, _arguments = _SteeperLeakyReLU, ("w", "c")
 

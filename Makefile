@@ -16,7 +16,7 @@ test: .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjell
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
-	$(BIN)/pytest -n auto --maxprocesses 16
+	$(BIN)/pytest -n auto --maxprocesses 16 --dist worksteal
 
 dist: .venv/dist.installed
 	rm -rf dist
@@ -61,7 +61,7 @@ INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation
 
 test-gpu: gpu-site
 	$(ON_GPU) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	$(ON_GPU) -m pytest -n auto --maxprocesses 16
+	$(ON_GPU) -m pytest -n auto --maxprocesses 16 --dist worksteal
 
 bench: gpu-site
 	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)

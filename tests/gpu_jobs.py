@@ -3,6 +3,7 @@
 import dataclasses
 from unittest import mock
 
+import pytest
 import torch
 from models import EachStep
 from torch import nn
@@ -59,6 +60,15 @@ def gpu_jobs():
     jobs = jobs_of(layers()) | several_inputs()
     assert {line.op for job in jobs.values() for line in job.plan.step} >= OPERATIONS
     return jobs
+
+
+def compile_matrix(jobs):
+    """Their names, as parameters. A job of `every_operation` has all that a small built-in's has,
+    so most of those are compiled only under `-m long`."""
+    others = BUILT_INS.keys() - {"LIF", "AdaptiveLIF"}
+    return [
+        pytest.param(name, marks=[pytest.mark.long] * (name.split()[0] in others)) for name in jobs
+    ]
 
 
 def precision_jobs(float8):

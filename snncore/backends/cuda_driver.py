@@ -100,12 +100,12 @@ class KernelLaunch:
 
 
 # Never unloaded, since a CUDA graph may replay a kernel long after its layer is gone.
-_functions: dict[tuple[bytes, int], Function] = {}
+_functions: dict[tuple[bytes, str, int], Function] = {}
 
 
 def load(code: bytes, name: str, shared_bytes: int, index: int) -> Function:
     """The kernel `name` of a cubin, on the GPU `index`."""
-    key = (hashlib.sha256(code).digest(), index)
+    key = (hashlib.sha256(code).digest(), name, index)
     if key not in _functions:
         module, handle = ctypes.c_void_p(), ctypes.c_void_p()
         _enter_context(index)

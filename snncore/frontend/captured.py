@@ -25,9 +25,6 @@ class CapturedValues:
             self._cells = [index for index, cell in cells if is_plain(cell_contents(cell))]
         self._seen = self.read(step)
 
-    def exist(self) -> bool:
-        return bool(self._seen)
-
     def have_changed(self, step: Step) -> bool:
         """Whether any captured value has changed since the last check."""
         if not self._seen:

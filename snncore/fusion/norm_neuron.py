@@ -49,6 +49,8 @@ class NormNeuron(nn.Module):
     def forward(self, x: Tensor, *inputs: Tensor) -> Tensor:
         """Return the spikes, with the shape and dtype of `x`. Later `inputs` skip the norm."""
         self._check(x)
+        if inputs or self.neuron._input_count > 1:  # Before the running statistics move.
+            self.neuron._check_inputs((x, *inputs))
         if not self._has_plain_layers():
             return self._unfused(x, *inputs)
         if interceptor := current_interceptor():

@@ -112,7 +112,7 @@ class Neuron(StateOwner):
                 "none. Build it with stateful=True, and call snncore.reset(model) between "
                 "sequences."
             )
-        check_later_inputs(binding.input_names(self._step, self._input_count), inputs)
+        self._check_inputs(inputs)
         time_axis = int(self.batch_first)
         if inputs[0].dim() < time_axis:
             raise ValueError("with batch_first, one step of x must be [batch, ...], but got []")
@@ -136,6 +136,9 @@ class Neuron(StateOwner):
         record = binding.record_names(record)
         template, tensors = self._prepare_call(as_inputs(x), lengths, given, record, True)
         return name_results(template.step, self._run_call(template, tensors))
+
+    def _check_inputs(self, inputs: Sequence[Tensor]) -> None:
+        check_later_inputs(binding.input_names(self._step, self._input_count), inputs)
 
     def _prepare_call(
         self,
@@ -187,7 +190,7 @@ class Neuron(StateOwner):
         params: Mapping[str, Any],
         starts: Mapping[str, Value],
     ) -> None:
-        """Only if each value that can change without an assignment is a tensor."""
+        """Keeps it, unless a value that is no tensor could change without an assignment."""
         changeable = [value for name, value in params.items() if name not in self._constants]
         if not all(isinstance(value, Tensor) for value in (*changeable, *starts.values())):
             return

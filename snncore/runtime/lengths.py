@@ -59,7 +59,7 @@ def kernel_lengths(lengths: Tensor, x: Tensor) -> Tensor:
         _check_range(lengths, x)
     real = lengths.to(arithmetic_dtype(x.dtype))
     if real.device != x.device:
-        real = real.to(x.device, non_blocking=not x.is_cpu)
+        real = real.to(x.device, non_blocking=x.is_cuda)
     return real.view(x.shape[1], *[1] * (x.dim() - 2))
 
 

@@ -12,10 +12,8 @@ import distributed_ranks
 import snncore
 from distributed_ranks import assert_same, make, torchrun, train
 
-pytestmark = pytest.mark.usefixtures("fast_auto")
 
-
-def test_two_gloo_processes(device):
+def test_two_gloo_processes(fast_auto, device):
     printed = torchrun(2, distributed_ranks.__file__, "gloo")
     assert printed.count("same:") == (6 if device.type == "cuda" else 12)
 
@@ -27,7 +25,7 @@ def test_nccl():
 
 
 @pytest.mark.parametrize("is_optimized", [False, True])
-def test_data_parallel(device, monkeypatch, is_optimized):
+def test_data_parallel(quick_kernels, device, monkeypatch, is_optimized):
     """Its two replicas share one device. Without a GPU they are made and run as torch would."""
     expected, (model, images) = train(*make()), make()
     model = snncore.optimize(model, images) if is_optimized else model
@@ -45,7 +43,7 @@ def test_data_parallel(device, monkeypatch, is_optimized):
     assert_same(train(parallel, images), expected)
 
 
-def test_a_model_built_on_the_meta_device_takes_a_checkpoint(device):
+def test_a_model_built_on_the_meta_device_takes_a_checkpoint(quick_kernels, device):
     (real, images), (plain, _) = make(), make()
     with torch.device("meta"):
         model = distributed_ranks.Network().double().eval()
@@ -60,7 +58,7 @@ def test_a_model_built_on_the_meta_device_takes_a_checkpoint(device):
         assert_same(train(snncore.optimize(loaded, images), images), expected)
 
 
-def test_weights_are_averaged_in_a_copy():
+def test_weights_are_averaged_in_a_copy(quick_kernels):
     model, images = make()
     snncore.optimize(model, images)(images)
     average, states = swa_utils.AveragedModel(model), []

@@ -184,6 +184,9 @@ def test_norm_neuron_normalises_the_first_alone(backend, device):
 
     layer = snncore.NormNeuron(norm, neuron)
     inputs = gated_inputs(4, 3, 5, device=device, dtype=torch.float64)
+    with pytest.raises(TypeError, match="takes 3 input"):
+        layer(inputs[0])
+    assert norm.num_batches_tracked == 0
     results = (trained(function, inputs, *layer.parameters()) for function in (layer, plain))
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
 

@@ -3,6 +3,8 @@ import pytest
 import mnist_conv
 
 
-@pytest.mark.parametrize("arguments", [[], ["--no-optimize"]], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [[], pytest.param(["--no-optimize"], marks=pytest.mark.long)], ids=str
+)
 def test_reaches_95_percent(fast_auto, arguments):
     assert mnist_conv.main(arguments) >= 0.95

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import snncore
-from gpu_jobs import gpu_jobs
+from gpu_jobs import compile_matrix, gpu_jobs
 from snn_cupy import CupyBackend, compiler, diagnosis
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
@@ -14,7 +14,7 @@ from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, unif
 JOBS = gpu_jobs()
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", compile_matrix(JOBS))
 def test_nvrtc_compiles_with_no_gpu(name):
     for architecture in (75, 90):  # sm_75 has no instruction that rounds to bfloat16.
         cubin = compiler.compile_cubin(

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import pairwise
-from gpu_jobs import gpu_jobs
+from gpu_jobs import compile_matrix, gpu_jobs
 from snn_numba import gpu
 from snn_numba.expressions import LIBM
 from snn_numba.packing import packing_source
@@ -23,7 +23,7 @@ from snncore.plugin import INPUTS, OPERATIONS, Backend, Kernel, Pack, Unpack, py
 JOBS = gpu_jobs()
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", compile_matrix(JOBS))
 def test_compiles_with_no_gpu(name):
     job = JOBS[name]
     ptx = gpu.compile_ptx(job, CudaWriter(job).write(), 90)

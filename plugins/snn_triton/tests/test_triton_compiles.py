@@ -9,7 +9,7 @@ import pytest
 
 PROGRAM = """
 import json, sys
-from gpu_jobs import gpu_jobs, network_work, precision_jobs
+from gpu_jobs import compile_matrix, gpu_jobs, network_work, precision_jobs
 from snn_triton import TritonBackend, tasks
 from snn_triton.compiler import compile_stages, compile_written
 from snncore.plugin import Task
@@ -17,8 +17,9 @@ from snn_triton.writer import TritonWriter
 
 architecture, kernels = int(sys.argv[1]), {}
 work = gpu_jobs()
-if sys.argv[2] == "large layers":
-    work = {name: job for name, job in work.items() if job.neurons >= 1 << 18}
+if sys.argv[2] == "some":
+    quick = [row.values[0] for row in compile_matrix(work) if not row.marks]
+    work = {name: work[name] for name in quick if architecture == 90 or name.startswith("large")}
 work |= precision_jobs(float8=architecture >= 89)
 for name, job in (work | (network_work(TritonBackend()) if architecture == 90 else {})).items():
     if isinstance(job, Task):
@@ -35,14 +36,8 @@ json.dump(kernels, sys.stdout)
 """
 
 
-@pytest.mark.parametrize(
-    ("architecture", "layers"),
-    [
-        (90, "all"),
-        *((older, "large layers") for older in (80, 89)),
-        *(pytest.param(older, "all", marks=pytest.mark.long) for older in (80, 89)),
-    ],
-)
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize("layers", ["some", pytest.param("all", marks=pytest.mark.long)])
 def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     # A process of its own, since Triton cannot compile once its interpreter is on.
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}

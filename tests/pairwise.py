@@ -5,11 +5,21 @@ import itertools
 import pytest
 import torch
 
+# Their first setting only picks a formula. A backend sees its operations, and meets each of those.
+_FORMULAS = ("built_in", "surrogate")
+
+
+def marks(is_quick=False):
+    """For a test that always runs on a GPU, and elsewhere needs `-m long` unless it is quick."""
+    return [pytest.mark.long, *[pytest.mark.quick] * (is_quick or torch.cuda.is_available())]
+
 
 def _pairs(backend, case):
     """Every two of its backend, check and settings, such as (triton, float16)."""
-    check, _, settings = case.name.removesuffix("]").partition("[")
-    return set(itertools.combinations([backend, check, *settings.split(", ")], 2))
+    check, _, listed = case.name.removesuffix("]").partition("[")
+    settings = listed.split(", ")
+    pairs = set(itertools.combinations([backend, check, *settings], 2))
+    return pairs - {(backend, settings[0])} if check in _FORMULAS else pairs
 
 
 def matrix(backends, cases):
@@ -27,13 +37,8 @@ def matrix(backends, cases):
             if len(pairs & uncovered) >= least:
                 quick.add(row)
                 uncovered -= pairs
-    is_all = torch.cuda.is_available()
     return [
-        pytest.param(
-            *row,
-            id=f"{row[0]}-{row[1].name}",
-            marks=[pytest.mark.long, *[pytest.mark.quick] * (is_all or row in quick)],
-        )
+        pytest.param(*row, id=f"{row[0]}-{row[1].name}", marks=marks(row in quick))
         for row in rows
         if row[0] in backends
     ]

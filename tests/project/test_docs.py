@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import pairwise
 import real_peers
 from distributed_ranks import torchrun
 from snncore import cli
@@ -19,6 +20,7 @@ from snncore import cli
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+TORCHRUN_LINES = [line for page in PAGES for line in re.findall("torchrun --.*", page.read_text())]
 
 
 def anchors(page):
@@ -46,11 +48,16 @@ def run_command(line):
         offline = ["--dry-run", "--no-index", "--no-deps", "--no-build-isolation"]
         subprocess.run([sys.executable, "-m", "pip", *arguments, *offline], cwd=ROOT, check=True)
     else:
-        assert program == "torchrun"
-        processes = min(int(arguments[2]), torch.cuda.device_count() or 2)
-        printed = torchrun(processes, ROOT / arguments[3], *arguments[4:])
-        ((accuracy, count),) = re.findall(r"accuracy ([0-9.]+)%.* (\d) process", printed)
-        assert (float(accuracy) > 80, int(count)) == (True, processes)
+        assert line in TORCHRUN_LINES
+
+
+@pytest.mark.parametrize("line", [pytest.param(t, marks=pairwise.marks()) for t in TORCHRUN_LINES])
+def test_torchrun(line, fast_auto):
+    _, _, _, wanted, script, *arguments = shlex.split(line)
+    processes = min(int(wanted), torch.cuda.device_count() or 2)
+    printed = torchrun(processes, ROOT / script, *arguments)
+    ((accuracy, count),) = re.findall(r"accuracy ([0-9.]+)%.* (\d) process", printed)
+    assert (float(accuracy) > 80, int(count)) == (True, processes)
 
 
 def run_diff(block, namespace):
@@ -64,9 +71,10 @@ def run_diff(block, namespace):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_blocks(page, monkeypatch, tmp_path):
-    if not torch.cuda.is_available():  # What a user gets there, and not Triton's slow interpreter.
-        monkeypatch.setenv("SNN_BACKEND", "numba,reference")
+@pytest.mark.parametrize("first", ["planned", pytest.param("numba", marks=pytest.mark.long)])
+def test_blocks(page, first, quick_kernels, monkeypatch, tmp_path):
+    if not torch.cuda.is_available():  # A user gets Numba there, never Triton's slow interpreter.
+        monkeypatch.setenv("SNN_BACKEND", f"{first},reference")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": page.stem}
     runners = {

@@ -33,7 +33,10 @@ def read_signature(step: Step) -> Signature:
 
 def as_mapping(argument: str, given: Mapping[str, Any] | None) -> Mapping[str, Any]:
     if given is not None and not isinstance(given, Mapping):
-        raise TypeError(f"{argument} must map names to values, but got a {type(given).__name__}")
+        raise TypeError(
+            f"{argument} must map names to values, but got a {type(given).__name__}. Give it as a "
+            "dict. Several inputs go to scan in one tuple."
+        )
     return {} if given is None else given
 
 

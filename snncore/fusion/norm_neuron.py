@@ -14,7 +14,7 @@ from snncore.nn.layer import current_interceptor
 from snncore.nn.neuron import Neuron
 from snncore.runtime.call import Normalization
 from snncore.runtime.call_cache import PLAIN_TYPES
-from snncore.runtime.checks import check_input
+from snncore.runtime.checks import check_carried, check_input
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.normalization import NotFused
 
@@ -49,8 +49,11 @@ class NormNeuron(nn.Module):
     def forward(self, x: Tensor, *inputs: Tensor) -> Tensor:
         """Return the spikes, with the shape and dtype of `x`. Later `inputs` skip the norm."""
         self._check(x)
-        if inputs or self.neuron._input_count > 1:  # Before the running statistics move.
+        # The neuron would check these only once the running statistics had moved.
+        if inputs or self.neuron._input_count > 1:
             self.neuron._check_inputs((x, *inputs))
+        for state in self.neuron._carried.values() if self.neuron.stateful else ():
+            check_carried(state, x, int(self.neuron.batch_first))
         if not self._has_plain_layers():
             return self._unfused(x, *inputs)
         if interceptor := current_interceptor():

@@ -221,6 +221,8 @@ class Neuron(StateOwner):
         if not is_compiling():
             if in_backward():
                 raise _cannot_follow("torch.utils.checkpoint")
+            if self._carried and torch.is_grad_enabled():
+                self._leave_inference_mode()
         elif is_exporting():
             raise _cannot_follow("torch.export")
         carried = self._carried_after_reset()

@@ -26,8 +26,8 @@ class StateOwner(ParameterOwner):
 
     @property
     def carried_state(self) -> Mapping[str, Tensor]:
-        """The states that the next call starts from, by name. It is empty after `reset()`."""
-        return MappingProxyType(self._carried_after_reset())
+        """Copies of the states that the next call starts from. It is empty after `reset()`."""
+        return MappingProxyType({n: v.clone() for n, v in self._carried_after_reset().items()})
 
     def reset(self, mask: Tensor | None = None) -> None:
         """Forget the carried state, so that the next call starts from `initial`.
@@ -66,6 +66,15 @@ class StateOwner(ParameterOwner):
         object.__setattr__(self, "_carried", dict(zip(self._initial, states, strict=False)))
         if self._pending_reset is not None:
             self._pending_reset = None
+
+    def _leave_inference_mode(self) -> None:
+        """Copies what was stored under `torch.inference_mode`, which autograd could not save."""
+        for state in self._carried.values():
+            if state.is_inference():
+                self._carried = {name: value.clone() for name, value in self._carried.items()}
+            break
+        if self._pending_reset is not None and self._pending_reset.is_inference():
+            self._pending_reset = self._pending_reset.clone()
 
     def _carried_after_reset(self) -> dict[str, Tensor]:
         if (mask := self._pending_reset) is None:

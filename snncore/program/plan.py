@@ -91,6 +91,13 @@ class _Padding:
             return node
         return self._graph.apply("where", self._is_valid, node, self._graph.constant(0))
 
+    def unless_empty(self, node: int) -> int:
+        """`node`, or 0 for a sample with no steps, whose own parameters may be padding too."""
+        if self._is_valid is None:
+            return node
+        graph, zero = self._graph, self._graph.constant(0)
+        return graph.apply("where", graph.apply("lt", zero, graph.input(LENGTH)), node, zero)
+
     def or_unchanged(self, name: str, node: int) -> int:
         if self._is_valid is None:
             return node
@@ -147,7 +154,7 @@ def plan_backward(
         retreat[name] = graph.apply("add", retreat[name], step.added_gradient)
     for name, node in summed.items():
         retreat[name] = graph.apply("add", graph.input(name), padding.or_zero(gradients[node]))
-    finish = {gradient_of(param): find(param, totals) for param in step.params}
+    finish = {gradient_of(name): padding.unless_empty(find(name, totals)) for name in step.params}
     for state, initial in zip(step.states, step.initial_states, strict=True):
         finish[gradient_of(initial)] = graph.input(gradient_of(state)) if state in carried else zero
     # The replay may run on into the padding, since no gradient of those steps is used.

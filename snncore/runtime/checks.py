@@ -35,7 +35,7 @@ def check_inputs(call: Call) -> None:
         check_lengths(lengths, inputs[0], time_axis)
     for place, state in enumerate(states):
         if place in options.carried and isinstance(state, Tensor):
-            _check_carried(state, inputs[0], time_axis)
+            check_carried(state, inputs[0], time_axis)
 
 
 def check_later_inputs(names: Sequence[str], inputs: Sequence[object]) -> None:
@@ -71,7 +71,7 @@ def _dense_tensor(what: str, x: object, dtypes: Sequence[torch.dtype]) -> Tensor
         *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(
             f"{what} must be {', '.join(others)} or {last}, but got {x.dtype}. Convert it with "
-            "x.float()."
+            f"{'x' if what == 'x' else ''}.float()."
         )
     if x.layout != torch.strided:
         raise TypeError(
@@ -80,7 +80,7 @@ def _dense_tensor(what: str, x: object, dtypes: Sequence[torch.dtype]) -> Tensor
     return x
 
 
-def _check_carried(state: Tensor, x: Tensor, time_axis: int) -> None:
+def check_carried(state: Tensor, x: Tensor, time_axis: int) -> None:
     step = [size for axis, size in enumerate(x.shape) if axis != time_axis]
     if list(state.shape) != step or state.device != x.device:
         raise ValueError(

@@ -74,6 +74,6 @@ def _check_range(lengths: Tensor, x: Tensor) -> None:
         sample = next(index for index, length in enumerate(values) if not 0 <= length <= steps)
         raise ValueError(
             f"lengths[{sample}] is {values[sample]}, but must be from 0 to {steps}: lengths has "
-            f"the shape {list(lengths.shape)}, and x is {list(x.shape)} with time first. Pad x to "
-            "the longest sample, or set batch_first=True if its batch comes first."
+            f"the shape {list(lengths.shape)}, and x is {list(x.shape)} once its time is put "
+            "first. Pad x to the longest sample, and see that batch_first fits its axes."
         )

@@ -112,9 +112,22 @@ def _padding_where_the_slope_is_infinite(device: torch.device) -> None:
     assert_matches_each_sample(step, x, {"gain": around(0.5, 3, device=device)}, [2, 5])
 
 
+def _padding_in_a_parameter(device: torch.device) -> None:
+    def step(x: Tensor, v: Tensor, *, tau: Tensor) -> Any:
+        h = torch.exp(-1 / tau) * v + x
+        return h, h
+
+    x, lengths = uniform(4, 3, 5, device=device), torch.tensor([4, 0, 0], device=device)
+    tau = torch.tensor([[2.0], [0.0], [math.nan]], device=device, requires_grad=True)
+    padded = snncore.scan(step, x, {"tau": tau}, lengths=lengths).spikes
+    alone = loop(step, x[:, :1], {"tau": tau[:1]}).spikes
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [x, tau]) for y in (padded, alone)))
+
+
 def cases() -> Iterator[Case]:
     yield from (case(_lengths, dtype, steps) for dtype in DTYPES for steps in (5, 35))
     for name in ("batch outermost", "one sample", "one neuron a sample"):
         yield case(_lengths_in_a_layout, name)
     yield from (case(_lengths_wide, dtype) for dtype in (torch.float32, torch.bfloat16))
     yield case(_padding_where_the_slope_is_infinite)
+    yield case(_padding_in_a_parameter)

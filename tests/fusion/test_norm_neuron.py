@@ -163,6 +163,12 @@ def test_bad_input_changes_nothing():
         with pytest.raises(ValueError, match=r"\[T, batch, 3, H, W\] for this BatchNorm2d"):
             layer(torch.rand(shape))
     assert layer.norm.num_batches_tracked == 0
+    layer.neuron.stateful = True
+    layer.neuron(torch.rand(2, 5, 3, 4, 4))
+    with pytest.raises(ValueError, match="carries a state of shape"):
+        layer(torch.rand(2, 2, 3, 4, 4))
+    assert layer.norm.num_batches_tracked == 0
+    layer.neuron.reset()
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         layer(torch.rand(1, 1, 3, 1, 1))
     with pytest.raises(TypeError, match="norm must be a BatchNorm1d"):

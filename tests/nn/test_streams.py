@@ -55,6 +55,8 @@ def test_carried_state_is_read_only_and_follows_the_layer(quick_kernels, device)
         layer.carried_state["v"] = x[0]
     with pytest.raises(AttributeError):
         layer.carried_state = {}
+    layer.carried_state["v"].fill_(torch.nan)  # Only a copy.
+    assert layer.carried_state["v"].isfinite().all()
     assert torch.equal(snncore.SynapticLIF().scan(x, layer.carried_state).spikes, layer(x))
     layer.reset()
     assert not layer.carried_state
@@ -84,6 +86,19 @@ def test_masks_add_up_and_clear_a_nan(quick_kernels, device):
     layer.reset(MASK)
     layer.reset(MASK.roll(-1))
     assert layer.forward_step(torch.zeros(3, device=device)).tolist() == [0, 0, 0.5]
+
+
+@pytest.mark.parametrize("action", [lambda layer, x: layer(x), lambda layer, x: layer.reset(MASK)])
+def test_training_goes_on_from_inference_mode(backend, device, action):
+    x, gradients = uniform(2, 3, 5, device=device), []
+    for mode in (torch.inference_mode, torch.no_grad):
+        layer = snncore.PLIF(stateful=True).to(device)
+        layer(x)
+        with mode():
+            action(layer, x)
+        layer.detach()
+        gradients.append(torch.autograd.grad(layer(x).sum(), [x, layer.w]))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 def test_a_learned_start_is_read_by_the_next_call(quick_kernels, device):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import subprocess
 import sys
 
@@ -84,6 +85,18 @@ def test_surrogate_made_in_compiled_code_or_frozen(backend, device):
 
     x = uniform(2, 3, device=device)
     assert torch.autograd.grad(compiled(function)(x).sum(), x)[0].unique().item() == 3.25
+
+
+def test_each_partial_keeps_its_own_default(quick_kernels, device):
+    def step(x, *, gain):
+        return gain * x
+
+    def spikes(step, x):
+        return snncore.scan(step, x).spikes
+
+    run = torch.compile(spikes, backend="aot_eager", dynamic=False)
+    x = torch.ones(1, device=device)
+    assert [run(functools.partial(step, gain=k), x).item() for k in (2.0, 3.0, 5.0)] == [2, 3, 5]
 
 
 def test_dynamic_shapes(backend, device):

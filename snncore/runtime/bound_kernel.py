@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant, result_names
 from snncore.runtime.passes import backward_pass, forward_pass, tensor_names
+
+_UNRETURNED_FIELDS = Results(None)[3:]  # The defaults of those after the states.
 
 
 class UntrackedKernel:
@@ -69,16 +72,18 @@ class BoundKernel:
         tracked = {*differentiable, names.input_copy}
         self.inert = [place for place, name in enumerate(self._returned) if name not in tracked]
         self.returned_count, self.copy_place = len(self._returned), places.input_copy
-        self._traces, self._states = _as_slice(places.traces), _as_slice(places.states)
+        self._fields = operator.itemgetter(
+            places.output, _as_slice(places.traces), _as_slice(places.states)
+        )
 
     def run(self, template: CallTemplate, tensors: Sequence[Tensor], _: Any) -> Results[Tensor]:
-        apply, places, numbers = self._apply, self._places, template.numbers
+        apply, numbers = self._apply, template.numbers
         flat = apply(*tensors, (self, numbers)) if apply else self.launch(tensors, numbers)
         if self._marks:
+            places = self._places
             origin.mark(flat[places.output], None if places.bits is None else flat[places.bits])
         # This is `Results(...)` without the Python frame of its constructor.
-        fields = (flat[places.output], flat[self._traces], flat[self._states], None, None, ())
-        return tuple.__new__(Results, fields)
+        return tuple.__new__(Results, self._fields(flat) + _UNRETURNED_FIELDS)
 
     def bind_backward(
         self,

@@ -124,9 +124,11 @@ def test_memory_falls_and_returns(device, name):
     x, plain = torch.randn(4, 16, 3, 128, 128, device=device), NETWORKS[name]().to(device)
     optimized = snncore.optimize(copy.deepcopy(plain), x)
     works = [lambda model=model: training_step(model, x) for model in (optimized, plain)] * 2
-    *_, small, full = (measuring.peak_bytes(work, device) for work in works)
+    # Autograd's own thread would let go of the last gradients at some later time.
+    with torch.autograd.set_multithreading_enabled(False):
+        *_, small, full = (measuring.peak_bytes(work, device) for work in works)
     assert small < 0.7 * full
-    gc.collect()  # Autograd's thread may still be letting go of the last gradients.
+    gc.collect()
     torch.cuda.synchronize()
     before = torch.cuda.memory_allocated()
     optimized(x)

@@ -5,9 +5,6 @@ import itertools
 import pytest
 import torch
 
-# Their first setting only picks a formula. A backend sees its operations, and meets each of those.
-_FORMULAS = ("built_in", "surrogate")
-
 
 def marks(is_quick=False):
     """For a test that always runs on a GPU, and elsewhere needs `-m long` unless it is quick."""
@@ -16,10 +13,8 @@ def marks(is_quick=False):
 
 def _pairs(backend, case):
     """Every two of its backend, check and settings, such as (triton, float16)."""
-    check, _, listed = case.name.removesuffix("]").partition("[")
-    settings = listed.split(", ")
-    pairs = set(itertools.combinations([backend, check, *settings], 2))
-    return pairs - {(backend, settings[0])} if check in _FORMULAS else pairs
+    check, _, settings = case.name.removesuffix("]").partition("[")
+    return set(itertools.combinations([backend, check, *settings.split(", ")], 2))
 
 
 def matrix(backends, cases):

@@ -8,7 +8,8 @@ import functools
 import operator
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -104,6 +105,22 @@ backward_keeps_graph: Callable[[], bool] = _needed(
 tangents_enabled: Callable[[], bool] = _needed("torch._C:_is_fwd_grad_enabled", FUSION)
 
 
+_running_node = _find("torch._C:_current_autograd_node")
+_next_sequence_number = _find("torch._C:_autograd._get_sequence_nr")
+
+
+def backward_step() -> object:
+    """Equal only while one node of one backward pass runs. Where torch cannot say, it is new."""
+    node = _graph_task_id and _running_node and _running_node()
+    number = getattr(node, "_sequence_nr", None)
+    return (_graph_task_id(), number()) if _graph_task_id and number else object()
+
+
+def forward_position() -> object:
+    """Equal only until autograd makes its next node. Where torch cannot say, it is new."""
+    return _next_sequence_number() if _next_sequence_number else object()
+
+
 def in_backward() -> bool:
     return _graph_task_id() >= 0 if _graph_task_id else bool(ModuleTracker().is_bw)
 
@@ -191,6 +208,11 @@ make_subclass: Callable[..., Any] = _needed("torch:Tensor._make_subclass", FUSIO
 make_wrapper_subclass: Callable[..., Any] = _needed("torch:Tensor._make_wrapper_subclass", FUSION)
 disabled_torch_function: Any = _needed("torch._C:_disabled_torch_function_impl", FUSION)
 _can_decompose = _attribute("torch._ops:OpOverload._can_decompose", FUSION)
+
+
+def known_version(tensor: Tensor) -> int:
+    """Its version, or 0 where it has none."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -286,6 +308,37 @@ def constant_under_compile(function: _F) -> _F:
     """What `torch.compiler.assume_constant_result` does."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def guard_compiled_code(
+    holds: Callable[[], bool], names: Container[str], identities: Container[int | None]
+) -> bool:
+    """Makes the code that torch.compile is tracing run only while `holds()`.
+
+    It is false if torch cannot do that. It is also false if that code has assigned one of `names`
+    or changed one of those objects, since torch.compile puts such changes off until its end.
+    """
+    try:
+        changes = _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
+        changes = changes.output.side_effects
+        for variable, assigned in changes.store_attr_mutations.items():
+            is_new = type(variable.mutation_type).__name__.endswith("New")
+            if not is_new and any(name in names for name in assigned):
+                return False
+        for found in changes.keepalive:
+            is_watched = id(found) in identities and isinstance(found, dict | list | set | deque)
+            if is_watched and found in changes and changes.is_modified(changes[found]):
+                return False
+
+        def create(builder: Any, _: object) -> None:
+            reason = ["a value that a neuron's step reads has changed"]
+            builder.guard_manager.root.add_lambda_guard(lambda _: holds(), reason, None)
+
+        source = _find("torch._dynamo.source:GlobalStateSource")()
+        _find("torch._dynamo.guards:install_guard")(source.make_guard(create))
+        return True
+    except (AttributeError, TypeError):
+        return False
 
 
 def outside_graphs(function: _F) -> _F:

@@ -51,7 +51,7 @@ def scan(
     params = binding.complete_params(step, params)
     names = binding.state_names(step, len(inputs))
     given = binding.given_states(names, state)
-    traced, values = binding.bind(step, len(inputs), params, binding.record_names(record))
+    traced, values, _ = binding.bind(step, len(inputs), params, binding.record_names(record))
     operands = Operands(inputs, lengths, [given.get(name, 0.0) for name in names], values)
     options = Options(final_state=True, backend=backend, formats=formats_of(precision))
     return name_results(traced, run_once(traced, operands, options))

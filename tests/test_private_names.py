@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SOURCES = [*ROOT.glob("snncore/**/*.py"), *ROOT.glob("plugins/*/snn_*/*.py")]
 HOME = ROOT / "snncore" / "_torch.py"
-OF_PYTHON = {"_replace", "_fields", "_reconstructor"}
+OF_PYTHON = {"_replace", "_fields", "_reconstructor", "_reconstruct"}
 
 
 def test_no_other_file_uses_one():

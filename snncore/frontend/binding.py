@@ -1,106 +1,66 @@
-"""Finds the program for a step and its parameters, and traces the step if there is none yet."""
+"""Binds a step to its parameters: splits them, and finds the program for their structure."""
 
-import contextlib
-import functools
-import uuid
-import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from snncore._torch import constant_under_compile
-from snncore.frontend.captured import CapturedValues
-from snncore.frontend.signature import as_mapping, check_names, read_signature
-from snncore.frontend.structure import Structure, assemble, split, value_names
-from snncore.frontend.validation import validate_trace
-from snncore.program.fields import Operands, Results
-from snncore.program.program import Program
-from snncore.program.trace import Step, name_of, read_returned, trace
-from snncore.runtime.call import PythonStep, TracedStep
+from snncore._torch import constant_under_compile, outside_graphs
+from snncore.frontend import traces
+from snncore.frontend.signature import as_mapping, check_names
+from snncore.frontend.structure import split, value_names
+from snncore.program.fields import Operands
+from snncore.program.trace import Step, name_of
+from snncore.runtime.call import TracedStep
 from snncore.runtime.values import Value, as_operand
 
-# torch.compile guards a function by its code, which closures share, and would run one closure's
-# program for another. It does guard attributes that it sees read, so each step gets a unique stamp.
-_STAMP = "_snncore_stamp"
 
-
-class _KnownStep:
-    """What is known about one step. It must not refer to the step, which keys it weakly."""
-
-    def __init__(self, step: Step) -> None:
-        self.signature = read_signature(step)
-        self.programs: dict[Hashable, Program] = {}
-        self.captured = CapturedValues(step)
-
-
-_known: weakref.WeakKeyDictionary[Step, _KnownStep] = weakref.WeakKeyDictionary()
-
-
-def _lookup(step: Step) -> _KnownStep:
-    try:
-        return _known[step]
-    except KeyError:
-        with contextlib.suppress(AttributeError):
-            setattr(step, _STAMP, uuid.uuid4().hex)
-        return _known.setdefault(step, _KnownStep(step))
-    except TypeError:  # The step is unhashable, or cannot be weakly referenced.
-        return _KnownStep(step)
+class Binding(NamedTuple):
+    step: TracedStep
+    values: list[Value]  # The run-time parameters.
+    # Whether `step` still stands for the function. None if nothing can change that.
+    holds: Callable[[], bool] | None = None
 
 
 def bind(
     step: Step, input_count: int, params: Mapping[str, Any], record: tuple[str, ...]
-) -> tuple[TracedStep, list[Value]]:
-    """The traced step, and its run-time parameters. `params` is complete and in order."""
+) -> Binding:
+    """`params` is complete and in order."""
     values: list[Value] = []
     structure = split(params, values)
     states = state_names(step, input_count)
     names = Operands(input_names(step, input_count), None, states, value_names(structure))
+    in_python = traces.in_python(step, states, structure, record)
     if is_compiling():
-        text = _constant_text(step, getattr(step, _STAMP, None), input_count, structure, record)
-        return TracedStep(text, None, names, record), values
-    program = _program(step, input_count, structure, record)
-    in_python = _in_python(step, states, structure, record)
-    return TracedStep(program.text, program, names, record, in_python), values
+        stamp = getattr(step, traces.STAMP, None)
+        found = _guarded_text(step, stamp, is_dynamo_compiling(), input_count, structure, record)
+        text, loop_reason = found or _current_text(step, input_count, structure, record)
+        return Binding(TracedStep(text, None, names, record, in_python, loop_reason), values)
+    trace = traces.current(step, input_count, structure, record)
+    program, reason = trace.program, trace.guards.impure
+    traced = TracedStep(program.text, program, names, record, in_python, reason)
+    return Binding(traced, values, trace.test_for(step, structure))
 
 
 @constant_under_compile
-def _constant_text(step: Step, stamp: object, *arguments: Any) -> str:
-    return _program(step, *arguments).text
+def _guarded_text(
+    step: Step, stamp: object, needs_guards: bool, *arguments: Any
+) -> tuple[str, str | None] | None:
+    """The program's text, and any reason to loop. None if torch.compile cannot guard them."""
+    trace = traces.current(step, *arguments)
+    is_guarded = not needs_guards or trace.guard_compiled_code(step, arguments[1])
+    return (trace.program.text, trace.guards.impure) if is_guarded else None
 
 
-def _program(
-    step: Step, input_count: int, structure: Structure, record: tuple[str, ...]
-) -> Program:
-    known, key = _lookup(step), (input_count, structure, record)
-    if known.captured.have_changed(step):
-        known.programs = {}
-    program = known.programs.get(key)
-    if program is None:
-        states, count = state_names(step, input_count), len(value_names(structure))
-        keywords = functools.partial(assemble, structure)
-        program = trace(step, input_count, states, count, keywords, record)
-        validate_trace(step, _in_python(step, states, structure, record), program)
-        known.programs[key] = program
-    return program
-
-
-def _in_python(
-    step: Step, state_names: Sequence[str], structure: Structure, record: Sequence[str]
-) -> PythonStep:
-    def advance(
-        inputs: Sequence[Tensor], states: Sequence[Tensor], params: Sequence[Tensor]
-    ) -> Results[Tensor]:
-        returned = step(*inputs, *states, **assemble(structure, params))
-        return read_returned(returned, state_names, record)[0]
-
-    return advance
+@outside_graphs
+def _current_text(step: Step, *arguments: Any) -> tuple[str, str | None]:
+    trace = traces.current(step, *arguments)
+    return trace.program.text, trace.guards.impure
 
 
 @constant_under_compile
 def _positional(step: Step) -> tuple[str, ...]:
-    return _lookup(step).signature.positional
+    return traces.signature_of(step).positional
 
 
 def input_names(step: Step, input_count: int) -> tuple[str, ...]:
@@ -120,21 +80,18 @@ def state_names(step: Step, input_count: int) -> tuple[str, ...]:
 
 @constant_under_compile
 def param_names(step: Step) -> tuple[str, ...]:
-    return _lookup(step).signature.params
+    traces.forget_if_edited(step)
+    return traces.signature_of(step).params
 
 
 @constant_under_compile
 def _default(step: Step, name: str) -> Any:
-    signature = _lookup(step).signature
+    signature = traces.signature_of(step)
     if name not in signature.defaults:
         raise ValueError(
             f"params lacks {name!r}: the step's parameters are {list(signature.params)}"
         )
     return signature.defaults[name]
-
-
-def captured_values(step: Step) -> CapturedValues:
-    return _lookup(step).captured
 
 
 def complete_params(step: Step, params: Mapping[str, Any] | None) -> dict[str, Any]:

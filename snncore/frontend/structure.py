@@ -60,6 +60,16 @@ def value_names(structure: Structure) -> list[str]:
     return names
 
 
+def fixed_parts(structure: Structure) -> Iterator[tuple[str, Any, bool]]:
+    """Each name with its fixed value, or with its surrogate's class and then True."""
+    for name, kind, detail in structure:
+        if isinstance(kind, str):
+            yield name, detail, False
+        elif kind is not None:
+            yield name, kind, True
+            yield from fixed_parts(detail)
+
+
 def assemble(structure: Structure, values: Iterable[Any]) -> dict[str, Any]:
     """Undoes `split`, with other values: tensors, or symbols for a trace."""
     rest: Iterator[Any] = iter(values)

@@ -1,9 +1,10 @@
 """Runs a newly traced step once on real tensors, to catch what symbols cannot show.
 
-A step that tests a value's type, draws a random number or brings its own autograd.Function traces
-without complaint, and its kernels would then compute something else.
+A step that tests a value's type or brings its own autograd.Function traces without complaint, and
+its kernels would then compute something else.
 """
 
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
+from snncore.frontend.guards import Guards
 from snncore.program.program import Program
 from snncore.program.symbol import UntraceableError
 from snncore.program.trace import OWN_GRADIENT, Step, explain_failure
@@ -22,7 +24,7 @@ from snncore.runtime.loop import scan_in_python
 _NEURONS = 16
 
 
-def validate_trace(step: Step, in_python: PythonStep, program: Program) -> None:
+def validate_trace(step: Step, in_python: PythonStep, program: Program, guards: Guards) -> None:
     def compare() -> None:
         generator = torch.Generator().manual_seed(0)
 
@@ -46,18 +48,30 @@ def validate_trace(step: Step, in_python: PythonStep, program: Program) -> None:
         if has_foreign_function([result.grad_fn for result in real], ("snncore.",)):
             raise UntraceableError(OWN_GRADIENT)
         if not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(traced, real, strict=True)):
-            raise UntraceableError(
-                "it gives other results on tensors than on symbols. It must not test a value's "
-                "type (torch.is_tensor, isinstance), draw random numbers, or count its calls."
-            )
+            if not guards.unwatched:
+                raise UntraceableError(
+                    "it gives other results on tensors than on symbols. It must not test a "
+                    "value's type (torch.is_tensor, isinstance)."
+                )
+            guards.impure = f"it reads {guards.unwatched}, and two runs of it disagree."
 
-    run_isolated(step, compare)
+    run_isolated(step, compare, grad_mode_for(guards))
 
 
-def run_isolated(step: Step, check: Callable[[], None]) -> None:
+def grad_mode_for(guards: Guards) -> bool:
+    """The grad mode to validate in. It is on, unless the step may have asked for it."""
+    return torch.is_grad_enabled() or (guards.grad_mode is None and not guards.unwatched)
+
+
+def run_isolated(step: Step, check: Callable[[], None], grad_mode: bool = True) -> None:
     """Runs `check` on a new thread, to escape no_grad, fake tensors and saved-tensor hooks."""
+
+    def run() -> None:
+        with torch.set_grad_enabled(grad_mode):
+            check()
+
     with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(check).exception()
+        error = thread.submit(contextvars.copy_context().run, run).exception()
     if isinstance(error, Exception):
         raise explain_failure(step, error) from error
 

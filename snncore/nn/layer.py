@@ -9,6 +9,7 @@ from torch import Tensor, nn, overrides
 
 from snncore import _torch
 from snncore.backends.contract import Request
+from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference, explain_request
 from snncore.frontend.precision import Precision
 from snncore.functional import as_inputs
@@ -41,6 +42,11 @@ class SpikingLayer(nn.Module):
 
     def _explain(self, x: Tensor) -> Choice:
         raise NotImplementedError
+
+    def _explain_loop(self, reason: str) -> Choice:
+        return Choice(
+            "reference", {name: [reason] for name in sorted({*installed()} - {"reference"})}
+        )
 
     def _explain_program(self, program: Program, x: Tensor) -> Choice:
         return explain_request(self._preference(), Request(x.device, x.dtype, program.operations))

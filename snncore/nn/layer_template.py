@@ -3,14 +3,12 @@
 Splitting the parameters and finding their program cost more than a kernel's launch.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from snncore.frontend import binding
 from snncore.nn.parameters import ParameterOwner
-from snncore.program.trace import Step
 from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.spike import Surrogate
 from snncore.runtime.values import Value
@@ -22,12 +20,12 @@ class LayerTemplate:
     It holds none of the layer's own tensors, which torch swaps without an assignment.
     """
 
-    __slots__ = ("_captured", "_revisions", "_seen", "_sources", "_states", "_step", "call")
+    __slots__ = ("_holds", "_revisions", "_sources", "_states", "call")
 
     def __init__(
         self,
         call: CallTemplate,
-        step: Step,
+        holds: Callable[[], bool] | None,
         params: Iterable[Any],
         states: Sequence[tuple[str, str | None]],
         sources: Sequence[str | Tensor],
@@ -35,11 +33,9 @@ class LayerTemplate:
         """For each state that is a tensor, `states` has its name, and the attribute that it starts
         from unless each call brings it. For each such parameter, `sources` has the attribute, or
         the tensor itself if that belongs to a surrogate."""
-        self.call, self._step = call, step
+        self.call, self._holds = call, holds
         self._states, self._sources = tuple(states), tuple(sources)
         self._revisions = tuple((each, each._mark_revision()) for each in _surrogates(params))
-        self._captured = binding.captured_values(step)
-        self._seen = self._captured.read(step)
 
     def gather(
         self, layer: ParameterOwner, starts: Mapping[str, Value], tensors: list[Any]
@@ -48,7 +44,7 @@ class LayerTemplate:
         for surrogate, revision in self._revisions:
             if surrogate._revision is not revision:
                 return False
-        if self._seen and self._captured.read(self._step) != self._seen:
+        if self._holds and not self._holds():
             return False
         # A state may be given as a number, and functional_call can leave None in a tensor's place.
         for state, attribute in self._states:

@@ -1,7 +1,7 @@
 """`Neuron`, the nn.Module around a step function."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +11,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from snncore._torch import has_function_mode, in_backward
 from snncore.backends import selection
 from snncore.backends.formats import effective_formats
-from snncore.errors import SnnError, check_format
+from snncore.errors import SnnError, TraceError, check_format
 from snncore.frontend import binding
 from snncore.frontend.precision import Precision, check_precision, formats_of
 from snncore.frontend.signature import as_mapping, check_names
@@ -169,7 +169,7 @@ class Neuron(StateOwner):
     ) -> tuple[CallTemplate, list[Tensor]]:
         """`starts` has the `given` states and the carried ones."""
         params = {name: self._read_value(name) for name in self._param_names}
-        step, values = binding.bind(self._step, self._input_count, params, record)
+        step, values, holds = binding.bind(self._step, self._input_count, params, record)
         states = {**self._initial_state(), **starts}
         carried = tuple(
             [at for at, name in enumerate(states) if name in starts and name not in given]
@@ -179,13 +179,14 @@ class Neuron(StateOwner):
         operands = Operands(inputs, lengths, list(states.values()), values)
         template, tensors = as_template(step, operands, options)
         if not is_compiling():
-            self._keep_template(key, template, operands, params, starts)
+            self._keep_template(key, template, holds, operands, params, starts)
         return template, tensors
 
     def _keep_template(
         self,
         key: Hashable,
         template: CallTemplate,
+        holds: Callable[[], bool] | None,
         operands: Values,
         params: Mapping[str, Any],
         starts: Mapping[str, Value],
@@ -205,7 +206,7 @@ class Neuron(StateOwner):
             for name, value in zip(names.params, operands.params, strict=True)
             if isinstance(value, Tensor)
         ]
-        self._templates[key] = LayerTemplate(template, self._step, params.values(), states, sources)
+        self._templates[key] = LayerTemplate(template, holds, params.values(), states, sources)
 
     def _run_call(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
         is_eager = template.cache is not None
@@ -236,6 +237,8 @@ class Neuron(StateOwner):
 
     def _explain(self, x: Tensor) -> selection.Choice:
         check_input(x, time_axis=int(self.batch_first))
+        if reason := binding.bind(self._step, self._input_count, self.params, ()).step.loop_reason:
+            return self._explain_loop(reason)
         return self._explain_program(program_of(self, x.dtype), x)
 
     def __getattr__(self, name: str) -> Any:
@@ -299,6 +302,8 @@ def _cannot_follow(tool: str) -> SnnError:
 
 
 def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:
-    step, _ = binding.bind(layer._step, layer._input_count, layer.params, ())
+    step = binding.bind(layer._step, layer._input_count, layer.params, ()).step
+    if step.loop_reason:
+        raise TraceError(f"{name_of(layer._step)} has no kernels: {step.loop_reason}")
     formats = effective_formats(formats_of(layer._precision), input_dtype)
     return Program.load(step.text).with_formats(formats)

@@ -38,6 +38,7 @@ _ADVICE = {
             "A step sees one neuron at a time: combine neurons in a layer before or after it"
         ),
         _PRODUCTS: _RECURRENT,
+        "rand_like randn_like bernoulli poisson dropout": "Pass the noise as one more input",
         "unbind chunk split": _SEVERAL_INPUTS,
         "max min": "For the larger or smaller of two values write torch.maximum or torch.minimum",
         "float double half type type_as dtype": "To make a comparison a number write .to(x)",

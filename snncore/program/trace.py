@@ -54,13 +54,21 @@ def read_returned(
 
 
 class StepRecorder(Graph):
-    def intern(self, node: Node) -> int:
-        if not torch.is_grad_enabled():
+    """It records in the caller's grad mode, since a step may ask for that."""
+
+    def __init__(self) -> None:
+        self._grad_mode = torch.is_grad_enabled()
+        super().__init__()
+
+    def check_grad_mode(self) -> None:
+        if torch.is_grad_enabled() != self._grad_mode:
             raise UntraceableError(OWN_GRADIENT)
+
+    def intern(self, node: Node) -> int:
+        self.check_grad_mode()
         return super().intern(node)
 
 
-@torch.enable_grad()
 def trace(
     step: Step,
     input_count: int,

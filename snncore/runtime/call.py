@@ -25,6 +25,7 @@ class TracedStep(NamedTuple):
     record: tuple[str, ...]  # The names of the traces.
     # The user's own function, for the reference backend. Without it, that follows the graph.
     in_python: PythonStep | None = None
+    loop_reason: str | None = None  # Why only that function can run, if so.
 
 
 class Options(NamedTuple):

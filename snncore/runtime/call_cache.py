@@ -61,7 +61,8 @@ class CallTemplate:
         self.cache: CallCache | None = None
         if step.program is not None:
             is_tensor = tuple([value is None for value in self._values])
-            self.cache = CallCache.of(step.program, (options, self._has_lengths, is_tensor))
+            first_part = (options, self._has_lengths, is_tensor, step.loop_reason)
+            self.cache = CallCache.of(step.program, first_part)
 
     def fill(self, tensors: Sequence[Tensor], norm: Normalization | None = None) -> Call:
         """The whole call. Any tensor too many or too few counts as an input, for the check."""

@@ -11,6 +11,7 @@ from snncore.backends import selection
 from snncore.backends.contract import Request
 from snncore.backends.formats import effective_formats
 from snncore.backends.reference import ReferenceBackend
+from snncore.errors import TraceError
 from snncore.memory import origin
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
@@ -64,6 +65,8 @@ def _bind_time_first(call: Call) -> _Runner:
     step, operands, options, norm = call
     x = operands.inputs[0]
     formats = effective_formats(options.formats, x.dtype)
+    if step.loop_reason:
+        return _bind_loop(call, formats)
     if step.program is None or (is_compiling() and not options.inside_op):
         return functools.partial(_run_compiled, _text_with_formats(step.text, tuple(formats)))
     program = step.program.with_formats(formats).with_lengths(operands.lengths is not None)
@@ -83,6 +86,29 @@ def _bind_time_first(call: Call) -> _Runner:
         return kind(variant, call).run
     kernel = kind(variant, call._replace(operands=with_kernel_lengths(operands)))
     return functools.partial(_run_with_lengths, kernel.run)
+
+
+def _bind_loop(call: Call, formats: Formats) -> _Runner:
+    """For a step that no program can stand for."""
+    if call.norm:
+        raise NotFused
+    if formats.forward or formats.backward:
+        raise TraceError(
+            "a Precision with forward or backward needs a step that can be traced, but "
+            f"{call.step.loop_reason}"
+        )
+    return functools.partial(_run_uncompiled if is_compiling() else _run_own_loop, formats)
+
+
+def _run_own_loop(
+    formats: Formats, template: CallTemplate, tensors: Sequence[Tensor], _: object
+) -> Results[Tensor]:
+    step, operands = template.step.in_python, with_kernel_lengths(template.fill(tensors).operands)
+    assert step is not None
+    return scan_in_python(step, operands, template.options.final_state, formats)
+
+
+_run_uncompiled = _torch.outside_graphs(_run_own_loop)
 
 
 def _is_watched(call: Call) -> bool:

@@ -30,7 +30,7 @@ def training_jobs(
     For a layer with several inputs it is a tuple of them, or one tensor that each is like.
     """
     inputs = as_inputs(x) if isinstance(x, tuple) else (x,) * layer._input_count
-    step, values = binding.bind(layer._step, layer._input_count, layer.params, ())
+    step, values, _ = binding.bind(layer._step, layer._input_count, layer.params, ())
     states, params = (
         [value.to("meta") if isinstance(value, Tensor) else value for value in group]
         for group in (layer._initial_state().values(), values)

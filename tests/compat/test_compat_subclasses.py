@@ -4,14 +4,16 @@ import copy
 import math
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import snncore
 from real_peers import assert_same, currents, with_gradients
-from snncore.compat.methods import tracing
+from snncore.compat.methods import stand_in
 from snncore.compat.spikingjelly import neuron, surrogate
 
 pytestmark = [
@@ -318,7 +320,14 @@ def test_a_surrogate_or_a_method_from_elsewhere_may_change():
 
 
 def test_random_numbers_of_another_thread_are_not_the_steps(monkeypatch):
-    monkeypatch.setattr(tracing, "_generators", object)  # They never stand still.
+    new_symbol = stand_in.SymbolicRun.new_symbol
+
+    def meanwhile(run, name):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(lambda: (random.random(), np.random.rand(), torch.rand(()))).result()
+        return new_symbol(run, name)
+
+    monkeypatch.setattr(stand_in.SymbolicRun, "new_symbol", meanwhile)
     assert_follows_its_methods(Adapting().double(), currents(7, 3, 12))
 
 

@@ -1,18 +1,21 @@
 """What a trace has taken as fixed, and a quick test of whether that still holds."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from snncore import _torch
 from snncore.backends.script import Script
-from snncore.frontend.captured import is_plain
-from snncore.frontend.guards import Guards
+from snncore.frontend.guards import ABSENT, Guards
+from snncore.runtime.values import is_number
 
-ABSENT = object()
 # The dictionaries that a module's slow `__getattr__` looks in.
 STORES = ("_memories", *_torch.MODULE_STORES)
+
+
+def is_plain(value: object) -> bool:
+    return value is None or isinstance(value, bool | str) or is_number(value)
 
 
 def lookup(root: object, path: str) -> Any:
@@ -28,18 +31,21 @@ class Assumptions:
         self.tensors: Collection[str] = ()  # The paths that must lead to a tensor.
         self.has_own_object = False  # An object that was read, such as a function, is per instance.
         self.sizes: dict[str, int] = {}  # The length of each dictionary of hooks, by path.
-        self.functions: set[Callable[..., Any]] = set()
-        self.guards = Guards(())
+        self.guards = Guards()  # On what the methods read from outside the module.
+        self.roots: Sequence[object] = ()
 
     def drop(self, states: Collection[str]) -> None:
         self.values = {path: value for path, value in self.values.items() if path not in states}
 
-    def settings(self) -> tuple[tuple[str, Any], ...] | None:
+    def settings(self, needs_guards: bool) -> tuple[tuple[str, Any], ...] | None:
         """The plain values that the trace read, by path.
 
-        None if it also read a value outside the module, or an object that is set on an instance.
+        None if it also read an object that is set on an instance, or one that cannot be guarded.
         """
-        if self.guards.watched or self.has_own_object:
+        roots = self.roots
+        if self.has_own_object or (
+            needs_guards and not self.guards.guard_compiled_code(lambda: roots)
+        ):
             return None
         return tuple((path, value) for path, value in self.values.items() if is_plain(value))
 
@@ -64,8 +70,10 @@ class Assumptions:
             f"len({_write_lookup(script, module, path, owners)}) == {size}"
             for path, size in self.sizes.items()
         )
-        if self.guards.watched:
-            tests.append(script.call(self.guards.hold))
+        if self.guards.unwatched:
+            tests = ["False"]
+        elif self.guards.checks:
+            tests.append(script.call(self.guards.hold, script.name(self.roots)))
         return script.returning([" and ".join(tests) or "True"])
 
 

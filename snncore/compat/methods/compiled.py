@@ -1,6 +1,7 @@
 """A traced module under `torch.compile` and `torch.export`, as one op."""
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.module import TracedModule
@@ -21,7 +22,9 @@ def run_compiled(
 ) -> Results[Tensor] | None:
     """Runs the module as one op, or returns None to let the compiler follow its own methods."""
     x = as_real(x)
-    if (found := module._describe_to_compiler(x.device.type, record)) is None:
+    if (
+        found := module._describe_to_compiler(x.device.type, record, is_dynamo_compiling())
+    ) is None:
         return None
     text, states, read_states, paths, param_names, detached, literals, settings = found
     # Comparing makes the compiler guard each setting. The compiled code may also have changed one.

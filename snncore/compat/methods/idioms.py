@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from snncore.program.symbol import Symbol, UntraceableError
-from snncore.program.trace import OWN_GRADIENT
+from snncore.program.trace import StepRecorder
 
 
 def _like(x: Symbol, value: Any) -> Symbol:
@@ -67,8 +67,8 @@ class LenientSymbol(Symbol):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        if not torch.is_grad_enabled() and not name.startswith("_"):
-            raise UntraceableError(OWN_GRADIENT)
+        if not name.startswith("_") and isinstance(self.graph, StepRecorder):
+            self.graph.check_grad_mode()
         if spelling := _SPELLINGS.get(name):
             return lambda *args, **kwargs: spelling(self, *args, **kwargs)
         return super().__getattr__(name)

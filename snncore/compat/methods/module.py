@@ -1,25 +1,25 @@
 """`TracedModule`: keeps a module's trace up to date, and warns when it cannot be traced."""
 
 import functools
+import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from snncore._torch import constant_under_compile
-from snncore.backends.discovery import installed
+from snncore._torch import constant_under_compile, never_compiled
 from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
-from snncore.compat.methods.assumptions import ABSENT
+from snncore.compat.methods.assumptions import is_plain
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.trace import Trace
 from snncore.errors import SnnError, TraceError
-from snncore.frontend.captured import is_plain
-from snncore.frontend.guards import Guards
-from snncore.frontend.validation import run_isolated
+from snncore.frontend.dependencies import Dependencies
+from snncore.frontend.guards import ABSENT, Guards
+from snncore.frontend.validation import grad_mode_for, run_isolated
 from snncore.nn.layer import SpikingLayer, check_mask, reset_samples
 from snncore.program.program import Program
 from snncore.program.trace import explain_failure
@@ -28,6 +28,7 @@ from snncore.runtime.values import is_number
 # For each class, the traces that have passed validation. A new number alone needs no new one.
 _validated: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
 _MAX_KNOWN = 1024
+_NOT_PICKLED = ("_trace", "_has_warned", "_has_hinted")
 ONLY_FLOATS = frozenset((float,))
 
 
@@ -48,7 +49,7 @@ class TracedModule(SpikingLayer):
     # The states that are read through `LazyState.read`, and so may be left for later.
     _memories: dict[str, Any] = {}  # noqa: RUF012 - Nothing is ever added to this one.
     _trace: Trace | None = None
-    _has_warned = False
+    _has_warned = _has_hinted = False
 
     def _step(self, x: Any) -> Any:
         """One time step. It runs on a stand-in for `self`, and on symbols."""
@@ -99,7 +100,7 @@ class TracedModule(SpikingLayer):
         except (AttributeError, KeyError):
             is_valid = False
         if trace is None or not is_valid:
-            return self._prepare(Trace())
+            return self._prepare()
         starts = tuple(map(self._memories.get, trace.states))
         is_from_rest = ONLY_FLOATS.issuperset(map(type, starts))
         if (
@@ -107,7 +108,7 @@ class TracedModule(SpikingLayer):
             or (starts if is_from_rest else self._kinds(trace)) in trace.validated_starts
         ):
             return trace
-        return self._prepare(trace)
+        return self._prepare(trace.validated_starts)
 
     def _kinds(self, trace: Trace) -> tuple[Any, ...]:
         """Each state if it is a number or None, and else its type."""
@@ -115,34 +116,48 @@ class TracedModule(SpikingLayer):
         starts = (memories[n] if n in memories else getattr(self, n, ABSENT) for n in trace.states)
         return tuple(map(_kind, starts))
 
-    def _prepare(self, trace: Trace) -> Trace:
+    @never_compiled
+    def _prepare(self, validated_starts: Set[Hashable] = frozenset()) -> Trace:
+        trace, dependencies = Trace(validated_starts=set(validated_starts)), Dependencies()
         assumed = trace.assumptions
         try:
-            if not trace.validated_starts:
-                tracing.fill(trace, self)
-            assumed.guards = Guards(assumed.functions)
-            self._validate_start(trace)
-            assumed.guards.forget_what_changed()
+            tracing.fill(trace, self, dependencies)
+            self._validate_start(trace, dependencies)
+            assumed.guards, assumed.roots = dependencies.guards, dependencies.roots
         except Exception as error:
             is_explained = isinstance(error, TraceError)
             trace.failure = str(error if is_explained else explain_failure(type(self), error))
-            Guards(assumed.functions).remove_symbols()
-            assumed.guards = Guards(())
+        self._hint_if_repeated(assumed.guards)
         assumed.tensors = trace.params
         trace.holds_for = assumed.test_for(self)
         vars(self)["_trace"] = trace
         self._note_states(trace.states)
         return trace
 
-    def _validate_start(self, trace: Trace) -> None:
+    def _hint_if_repeated(self, guards: Guards) -> None:
+        is_repeated = self._trace is not None and self._trace.assumptions.guards.unwatched
+        if guards.unwatched and is_repeated and not self._has_hinted:
+            vars(self)["_has_hinted"] = True
+            warnings.warn(
+                f"{type(self).__name__} is traced again at each call, which is slow, since it "
+                f"reads {guards.unwatched}. Keep what it needs of that as a number or a tensor "
+                "on the neuron.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _validate_start(self, trace: Trace, dependencies: Dependencies) -> None:
         kinds, cls = self._kinds(trace), type(self)
         tensors = [name for name, kind in zip(trace.states, kinds, strict=True) if kind is Tensor]
-        first = tracing.first_step(trace, self, tensors)
+        first = tracing.first_step(trace, self, dependencies, tensors)
         fixed = (value for value in trace.assumptions.values.values() if not is_number(value))
         identities = (id(getattr(value, "__code__", value)) for value in fixed)
-        key = (trace.program("cpu", ())[0].text, kinds, first, *identities)
+        codes = (id(c.constant) for c in dependencies.guards.checks if inspect.iscode(c.constant))
+        grad_mode = grad_mode_for(dependencies.guards)
+        key = (trace.program("cpu", ())[0].text, kinds, first, grad_mode, *identities, *codes)
         if key not in (passed := _validated.setdefault(cls, set())):
-            run_isolated(cls, lambda: validation.compare(trace, self, cls._step_on_tensors))
+            compare = functools.partial(validation.compare, trace, self, cls._step_on_tensors)
+            run_isolated(cls, compare, grad_mode)
         for known, new in ((passed, key), (trace.validated_starts, kinds)):
             if len(known) >= _MAX_KNOWN:
                 known.clear()
@@ -163,7 +178,9 @@ class TracedModule(SpikingLayer):
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     @constant_under_compile
-    def _describe_to_compiler(self, device_type: str, record: tuple[str, ...]) -> Any:
+    def _describe_to_compiler(
+        self, device_type: str, record: tuple[str, ...], needs_guards: bool
+    ) -> Any:
         """The trace as constants for `run_compiled`, or None if the compiler cannot use it.
 
         It is a method, since torch 2.11 cannot pass a module to a constant function.
@@ -172,8 +189,8 @@ class TracedModule(SpikingLayer):
         if trace.failure:
             self._warn_of_loop(trace.failure)
             return None
-        if (settings := trace.assumptions.settings()) is None:  # The compiler must do the guarding.
-            return None
+        if (settings := trace.assumptions.settings(needs_guards)) is None:
+            return None  # The compiler must follow the methods, and so guards them itself.
         step, literals = trace.program(device_type, record)
         names = (trace.states, trace.read_states, trace.params, step.names.params, trace.detached)
         return step.text, *names, literals, settings
@@ -184,10 +201,9 @@ class TracedModule(SpikingLayer):
     def _explain(self, x: Tensor) -> Choice:
         trace = self._current_trace()
         if trace.failure:
-            others = installed().keys() - {"reference"}
-            return Choice("reference", {name: [trace.failure] for name in sorted(others)})
+            return self._explain_loop(trace.failure)
         return self._explain_program(Program.load(trace.program(x.device.type, ())[0].text), x)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return {name: state[name] for name in state if name not in ("_trace", "_has_warned")}
+        return {name: state[name] for name in state if name not in _NOT_PICKLED}

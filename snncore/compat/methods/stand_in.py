@@ -3,6 +3,7 @@
 Its tensors become symbols. Its numbers stay numbers, so Python may branch on them and call `math`.
 """
 
+import enum
 import functools
 import inspect
 import numbers
@@ -14,17 +15,19 @@ import torch
 from torch import Tensor, nn
 
 from snncore import _torch
-from snncore.compat.methods.assumptions import ABSENT, Assumptions
+from snncore.compat.methods.assumptions import Assumptions, is_plain
 from snncore.compat.methods.idioms import LenientSymbol
-from snncore.frontend.captured import is_plain
+from snncore.frontend.dependencies import Dependencies
+from snncore.frontend.guards import ABSENT
 from snncore.nn.layer import LayerInterceptor
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.program.trace import StepRecorder
+from snncore.runtime.spike import Surrogate
 
 # For a class whose call cannot be traced, a function of the object and its arguments that can.
 Substitute = Callable[[type], Callable[..., Any] | None]
 _IMMUTABLE = (
-    *(type(None), numbers.Real, str, tuple, torch.dtype, type),
+    *(type(None), numbers.Real, str, tuple, torch.dtype, type, enum.Enum),
     *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, functools.partial),
 )
 
@@ -33,8 +36,13 @@ class SymbolicRun:
     """One run of a step on stand-ins, with `states` as symbols."""
 
     def __init__(
-        self, states: Collection[str], assumptions: Assumptions, substitute: Substitute
+        self,
+        states: Collection[str],
+        assumptions: Assumptions,
+        dependencies: Dependencies,
+        substitute: Substitute,
     ) -> None:
+        self.dependencies = dependencies
         self.graph, self.assumptions, self.substitute = StepRecorder(), assumptions, substitute
         self.x = self.new_symbol("x")
         self.assigned: dict[str, Any] = {
@@ -60,6 +68,7 @@ class StandIn:
         if not owner and name in run.assigned:
             return run.assigned[name]
         if isinstance(member := inspect.getattr_static(type(target), name, None), property):
+            run.dependencies.watch_property(type(target), name)
             return member.__get__(self)
         value, path = getattr(target, name, ABSENT), f"{owner}.{name}".lstrip(".")
         if isinstance(value, Tensor):
@@ -68,24 +77,24 @@ class StandIn:
             run.assumptions.has_own_object |= name in vars(target)
         if isinstance(value, types.MethodType):
             run.assumptions.values[f"{path}.__func__"] = value.__func__
-            # `super()` reaches the other versions of a method without going through this proxy.
-            versions = (vars(cls).get(name) for cls in type(target).__mro__)
-            run.assumptions.functions.update((value.__func__, *filter(callable, versions)))
             if value.__self__ is not target:
                 run.assumptions.values[f"{path}.__self__"] = value.__self__
-                run.assumptions.functions.add(value)
+                run.dependencies.watch(value, f"self.{path}")
                 return value
+            run.dependencies.watch_method(value.__func__, type(target))
             return types.MethodType(value.__func__, self)
         if value is ABSENT or isinstance(value, _IMMUTABLE):
             run.assumptions.values[path] = value
-            if inspect.isfunction(value):
-                run.assumptions.functions.add(value)
+            if name != "__class__":  # The code that reads from the class is watched already.
+                run.dependencies.watch(value, f"self.{path}")
             if value is ABSENT:
                 raise AttributeError(f"{type(target).__name__} has no attribute {name!r}")
             return value
         run.assumptions.values[f"{path}.__class__"] = type(value)
         if not hasattr(value, "__dict__") or isinstance(value, list | dict | set):
             raise UntraceableError(f"it uses self.{path}, which is a {type(value).__name__}.")
+        if not isinstance(value, nn.Module | Surrogate):  # A replica has other modules.
+            run.assumptions.values[path] = value
         return StandIn(value, run, path)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -102,11 +111,16 @@ class StandIn:
             return substitute(self, *args, **kwargs)
         if isinstance(target, nn.Module):
             return self.forward(*args, **kwargs)
-        run.assumptions.functions.add(type(target).__call__)
+        run.dependencies.watch_method(type(target).__call__, type(target))
+        if isinstance(target, Surrogate):  # It runs `derivative` on a copy of itself.
+            run.dependencies.watch_instances(type(target))
         return type(target).__call__(self, *args, **kwargs)
 
     def __bool__(self) -> bool:
-        return bool(_parts(self)[0])
+        target, run, path = _parts(self)
+        if hasattr(target, "__bool__") or hasattr(target, "__len__"):
+            run.dependencies.watch(target, f"self.{path}")
+        return bool(target)
 
 
 def _parts(stand_in: StandIn) -> tuple[Any, SymbolicRun, str]:

@@ -82,6 +82,8 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
     weights = [draw(result.shape, -1, 1) for result in traced]
 
     def with_gradients(results: Sequence[Tensor]) -> list[Tensor]:
+        if not torch.is_grad_enabled():
+            return list(results)
         loss = 0 * x.sum()  # A step may pass no gradient at all.
         for result, weight in zip(results, weights, strict=True):
             loss = loss + (result * weight).sum()

@@ -1,0 +1,415 @@
+"""Follows what a step can read from outside its arguments, and writes the guards on it.
+
+The step runs on symbols, so its branches depend on those values alone. If all are watched, and one
+run changes none of them and draws no random number, then every time step does what the trace did.
+Whatever is not recognised here counts as unwatched.
+"""
+
+import collections
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from snncore import _torch
+from snncore.frontend import readers
+from snncore.frontend.bytecode import CLASS, Access, Read, reads_of
+from snncore.frontend.guards import ABSENT, Check, Guards, Reader, is_constant
+from snncore.frontend.libraries import Kind, is_native, kind_of
+from snncore.frontend.randomness import Draws
+from snncore.program.symbol import Symbol
+
+_MAX_CHECKS = 2048
+# The attributes of each kind of wrapper that decide what it does.
+_WRAPPERS: Mapping[type, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.cached_property: ("func",),
+}
+_CODE = (types.FunctionType, *_WRAPPERS)
+_CALLED = ("__call__", "forward", "derivative")
+_CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
+_NEVER_CALLED = ("__repr__", "__getstate__", "__setstate__", "__deepcopy__", "__annotate_func__")
+_ADVICE = "Add the noise to its input, or pass it as one more input."
+
+
+class _Place(NamedTuple):
+    """A value, the position of the check that reads it, and how the user would write it."""
+
+    position: int
+    value: Any
+    label: str
+
+
+class _Owner(NamedTuple):
+    """What fills a method's first argument."""
+
+    place: _Place
+    is_stand_in: bool = False  # Then `place` has its class, and the stand-in sees its reads.
+
+
+class Dependencies:
+    """Call `watch` on each root before its code runs, and run that code inside `observing`."""
+
+    def __init__(self, *roots: object) -> None:
+        self.guards, self._draws = Guards(), Draws()
+        self.roots = list(roots)  # A root that is not given here is appended.
+        self._places = [_Place(0, self.roots, "")]
+        self._known: dict[tuple[object, ...], _Place] = {}
+        self._visited: set[tuple[object, ...]] = set()
+        # Code that a step names comes first. The other methods of its objects may never run.
+        self._named: collections.deque[Callable[[], None]] = collections.deque()
+        self._possible: collections.deque[Callable[[], None]] = collections.deque()
+        self._queue = self._named
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        try:
+            with self._draws:
+                yield
+        finally:
+            self._judge()
+
+    def _judge(self) -> None:
+        guards = self.guards
+        if self._draws.undo():
+            guards.impure = f"it draws random numbers. {_ADVICE}"
+        for _, found, label in self._places:
+            if type(found) is list and any(isinstance(item, Symbol) for item in found):
+                found[:] = [item for item in found if not isinstance(item, Symbol)]
+                guards.impure = guards.impure or f"it keeps values in {label}. Record them instead."
+        if position := guards.first_change(self.roots):
+            label = self._places[position].label
+            guards.impure = guards.impure or f"it changes {label}. Make that a state."
+            guards.watch_only_code()
+
+    def watch(self, value: object, label: str) -> None:
+        """The step may do anything with `value`."""
+        if not is_constant(value) and not _is_closed_library_code(value):
+            self._finish(functools.partial(self._value, self._root(value, label)))
+
+    def watch_step(self, step: Any) -> None:
+        """Its keyword-only arguments are always given, so its defaults matter only by identity."""
+        if _is_closed_library_code(step):
+            return
+        place = self._root(step, "the step")
+        while type(place.value) is functools.partial:
+            self._entries(self._attribute(place, "keywords"))
+            self._later(self._attribute(place, "args"))
+            place = self._attribute(place, "func")
+        self._finish(functools.partial(self._callable, place, is_step=True))
+
+    def watch_method(self, function: Any, cls: type) -> None:
+        """The function runs with a stand-in for an instance of `cls` as its first argument."""
+        if not isinstance(function, types.FunctionType):
+            self.watch(function, cls.__name__)
+        elif not _is_closed_library_code(function):
+            owner = _Owner(self._root(cls, cls.__name__), is_stand_in=True)
+            self._finish(functools.partial(self._function, self._root(function, ""), owner))
+
+    def watch_property(self, cls: type, name: str) -> None:
+        """Its function runs with a stand-in, as in `watch_method`."""
+        index, base = next(pair for pair in enumerate(cls.__mro__) if name in vars(pair[1]))
+        if kind_of(base) is not Kind.PURE:
+            root = self._root(cls, cls.__name__)
+            found = self._read(root, readers.member, (index, name), f"self.{name}")
+            self._finish(functools.partial(self._member, found, _Owner(root, is_stand_in=True)))
+
+    def watch_instances(self, cls: type) -> None:
+        """The step gets an instance whose own attributes are accounted for."""
+        if kind_of(cls) is not Kind.PURE:
+            self._finish(functools.partial(self._class, self._root(cls, cls.__name__), None, False))
+
+    # Bookkeeping.
+
+    def _finish(self, task: Callable[[], None]) -> None:
+        self._named.append(task)
+        while self._named or self._possible:
+            self._queue = self._named or self._possible
+            if len(self._places) > _MAX_CHECKS:
+                self._unwatched("more than can be checked quickly")
+                self._queue.clear()
+            else:
+                self._queue.popleft()()
+        self._queue = self._named
+
+    def _later(self, place: _Place) -> None:
+        if not is_constant(place.value):
+            self._queue.append(functools.partial(self._value, place))
+
+    def _is_new(self, *key: object) -> bool:
+        count = len(self._visited)
+        self._visited.add((self._queue is self._named, *key))
+        return len(self._visited) > count
+
+    def _root(self, value: object, label: str) -> _Place:
+        index = next((at for at, root in enumerate(self.roots) if root is value), len(self.roots))
+        self.roots[index : index + 1] = [value]
+        return self._read(self._places[0], operator.getitem, index, label)
+
+    def _read(self, source: _Place, read: Reader, key: Any, label: str) -> _Place:
+        """Reads a value, and adds the check that it stays."""
+        if (place := self._known.get(known_by := (source.position, read, key))) is None:
+            value = read(source.value, key)
+            is_bound = readers.is_bound(value)
+            is_kept = is_constant(value) or (isinstance(value, readers.BUILT_INS) and not is_bound)
+            # Each read of a method makes a new object. Its parts get checks of their own.
+            identity = None if is_bound else id(value)
+            check = Check(source.position, read, key, identity, value if is_kept else ABSENT)
+            self.guards.checks.append(check)
+            place = self._known[known_by] = _Place(len(self._places), value, label)
+            self._places.append(place)
+        return place
+
+    def _attribute(self, owner: _Place, name: str) -> _Place:
+        label = owner.label if name.startswith("__") else f"{owner.label}.{name}"
+        return self._read(owner, readers.attribute, name, label)
+
+    def _apply(self, function: Callable[[Any], Any], place: _Place) -> _Place:
+        return self._read(place, readers.applied, function, place.label)
+
+    def _unwatched(self, what: str) -> None:
+        self.guards.unwatched = self.guards.unwatched or what
+        self._draws.watch_shared_generators()
+
+    def _trust(self, kind: Kind, label: str) -> None:
+        if kind is Kind.RANDOM or (kind is Kind.VOLATILE and self._queue is self._named):
+            reason = f"it uses {label}, which may draw random numbers or change at each step."
+            self.guards.impure = self.guards.impure or f"{reason} {_ADVICE}"
+        elif kind not in (Kind.PURE, Kind.SILENT):
+            self._unwatched(label)
+
+    # Values that the step may do anything with.
+
+    def _value(self, place: _Place) -> None:
+        value = place.value
+        if is_constant(value) or not self._is_new(id(value)):
+            return
+        if value is torch.is_grad_enabled:
+            self.guards.grad_mode = torch.is_grad_enabled()
+        elif isinstance(value, types.ModuleType):
+            self._module(place)
+        elif isinstance(value, type):
+            self._class(place, None, constructs=True)
+        elif type(value) in _WRAPPERS:
+            for name in _WRAPPERS[type(value)]:
+                self._later(self._attribute(place, name))
+        else:
+            self._callable(place)
+
+    def _callable(self, place: _Place, is_step: bool = False) -> None:
+        value = place.value
+        if isinstance(value, types.FunctionType):
+            self._function(place, None, is_step)
+        elif isinstance(value, types.MethodType):
+            owner = _Owner(self._attribute(place, "__self__"))
+            self._method(self._attribute(place, "__func__"), owner, is_step)
+        elif readers.is_bound(value):
+            name = self._attribute(place, "__name__").value
+            target = self._attribute(place, "__self__")
+            if (type(target.value), name) != (list, "append"):  # That reads nothing.
+                self._later(target)
+        elif callable(value) and is_native(type(value)) and not hasattr(value, "cache_clear"):
+            self._trust(kind_of(value), place.label)
+        else:
+            self._instance(place)
+
+    def _module(self, place: _Place) -> None:
+        kind = kind_of(place.value)
+        if kind is Kind.USER:
+            self._unwatched(place.label)
+            self._search(place)
+        elif place.value.__name__ in ("random", "numpy", "numpy.random"):
+            self._unwatched(place.label)
+        else:
+            self._trust(kind, place.label)
+
+    def _search(self, place: _Place) -> None:
+        """Looks for generators among the attributes of something that is not watched."""
+        for name in [*getattr(place.value, "__dict__", ())][: readers.MAX_ITEMS]:
+            if name == "__wrapped__" or not name.startswith("__"):
+                self._possible.append(functools.partial(self._value, self._attribute(place, name)))
+
+    def _instance(self, place: _Place) -> None:
+        value, cls = place.value, type(place.value)
+        if self._draws.watch(value) or kind_of(cls) is Kind.SILENT:
+            return
+        if isinstance(value, torch.Tensor):
+            self._apply(_torch.known_version, place)  # A step that changes it must loop.
+            self._unwatched(f"the tensor {place.label}")
+        elif readers.is_small_array(value):
+            self._apply(readers.array_contents, place)
+        elif isinstance(value, Iterator):
+            self._trust(Kind.VOLATILE, place.label)
+        elif closed := readers.closed_base(cls):
+            kind = kind_of(closed)
+            self._trust(Kind.UNKNOWN if kind is Kind.PURE else kind, place.label)
+            self._search(place)
+        else:
+            for item in self._contents(place):
+                self._later(item)
+        if kind_of(cls) is Kind.USER:
+            self._class(self._apply(type, place), _Owner(place), constructs=False)
+
+    def _contents(self, place: _Place) -> Iterator[_Place]:
+        value = place.value
+        self._apply(type, place)
+        if isinstance(value, (dict, *readers.SEQUENCES, *readers.SETS)):
+            yield from self._entries(place)
+        for name in self._apply(readers.attribute_names, place).value:
+            yield self._read(place, readers.own_attribute, name, f"{place.label}.{name}")
+
+    def _entries(self, place: _Place) -> list[_Place]:
+        if len(place.value) > readers.MAX_ITEMS:
+            self._apply(len, place)
+        elif is_constant(keys := readers.keys(place.value)):
+            self._apply(readers.keys, place)
+            is_set = isinstance(place.value, readers.SETS)
+            return [] if is_set else [self._item(place, key) for key in keys]
+        self._unwatched(place.label)
+        return []
+
+    def _item(self, place: _Place, key: Any) -> _Place:
+        return self._read(place, readers.item, key, f"{place.label}[{key!r}]")
+
+    def _class(self, place: _Place, owner: _Owner | None, constructs: bool) -> None:
+        """Any of its members may be used."""
+        for index, cls in enumerate(place.value.__mro__):
+            if (kind := kind_of(cls)) is not Kind.USER:
+                if constructs:
+                    self._trust(kind, place.label)
+                continue
+            self._read(place, readers.member_count, index, place.label)
+            for name, member in list(vars(cls).items()):
+                if _may_be_used(name, member, constructs):
+                    found = self._read(
+                        place, readers.member, (index, name), f"{place.label}.{name}"
+                    )
+                    is_called = name in _CALLED or not isinstance(member, _CODE)
+                    queue = self._queue if is_called else self._possible
+                    queue.append(functools.partial(self._member, found, owner))
+
+    def _member(self, place: _Place, owner: _Owner | None) -> None:
+        if isinstance(place.value, types.FunctionType):
+            self._function(place, owner)
+        elif type(place.value) in (property, functools.cached_property):
+            self._method(self._attribute(place, _WRAPPERS[type(place.value)][0]), owner)
+        else:
+            self._value(place)
+
+    # Code.
+
+    def _method(self, function: _Place, owner: _Owner | None, is_step: bool = False) -> None:
+        if owner and self._draws.watch(owner.place.value):
+            return
+        if isinstance(function.value, types.FunctionType):
+            self._function(function, owner, is_step)
+        else:
+            self._later(function)
+            self._follow_self(owner, ())
+
+    def _function(self, place: _Place, owner: _Owner | None, is_step: bool = False) -> None:
+        function = place.value
+        if not self._is_new(id(function), owner and id(owner.place.value), is_step):
+            return
+        code = self._attribute(place, "__code__").value
+        if (kind := kind_of(function)) is not Kind.USER:
+            self._trust(kind, place.label or function.__name__)
+            for index, name in enumerate(code.co_freevars):  # A decorator's function is in one.
+                if name != "__class__":
+                    self._later(self._cell(place, index, name))
+            self._follow_self(owner, ())
+            return
+        if not is_step:
+            self._later(self._attribute(place, "__defaults__"))
+            self._later(self._attribute(place, "__kwdefaults__"))
+        elif function.__kwdefaults__:
+            self._entries(self._attribute(place, "__kwdefaults__"))
+        if not code.co_argcount:  # Its owner goes into `*args`.
+            self._follow_self(owner, ())
+        for read in reads_of(code):
+            self._queue.append(functools.partial(self._follow_read, place, owner, read))
+
+    def _cell(self, function: _Place, index: int, name: str) -> _Place:
+        cell = self._read(function, readers.cell, index, name)
+        return self._read(cell, readers.cell_contents, "cell_contents", name)
+
+    def _follow_read(self, function: _Place, owner: _Owner | None, read: Read) -> None:
+        scope, name, path = read
+        if scope == "self":
+            self._follow_self(owner, path)
+        elif scope == "super":
+            self._follow_super(function, owner, name)
+        elif scope == "closure":
+            index = function.value.__code__.co_freevars.index(name)
+            self._follow(self._cell(function, index, name), path)
+        elif scope == "global":
+            self._follow(self._read(function, readers.global_name, name, name), path)
+        elif readers.imported(None, name) is ABSENT:
+            self._unwatched(f"a late import of {name}")
+        else:
+            self._later(self._read(function, readers.imported, name, name))
+
+    def _follow_self(self, owner: _Owner | None, path: tuple[Access, ...]) -> None:
+        if owner and not owner.is_stand_in:
+            self._follow(owner.place, path)
+        elif owner and path[:1] == (CLASS,):
+            self._follow(owner.place, path[1:])
+
+    def _follow_super(self, function: _Place, owner: _Owner | None, name: str) -> None:
+        cells = function.value.__code__.co_freevars
+        if owner is not None:
+            is_class = isinstance(owner.place.value, type)
+            place = owner.place if is_class else self._apply(type, owner.place)
+        elif "__class__" in cells:
+            place = self._cell(function, cells.index("__class__"), "super()")
+        else:
+            return
+        for index, cls in enumerate(place.value.__mro__):
+            if name in vars(cls) or kind_of(cls) is Kind.USER:
+                self._member(self._read(place, readers.member, (index, name), name), owner)
+
+    def _follow(self, place: _Place, path: tuple[Access, ...]) -> None:
+        """Watches only what lies on the path, as far as each of its steps is a plain lookup."""
+        for is_item, key in path:
+            value = place.value
+            if is_constant(value):
+                return
+            if is_item:
+                if type(value) not in (dict, list, tuple) or not is_constant(key):
+                    break
+                place = self._item(place, key)
+            elif readers.is_plain_lookup(value, key):
+                place = self._attribute(place, key)
+            elif (kind := readers.property_kind(value, key)) is None:
+                break
+            else:
+                found = self._read(place, readers.inherited_member, key, f"{place.label}.{key}")
+                self._member(found, _Owner(place))
+                if kind is functools.cached_property:  # Its first use will store a value.
+                    self._unwatched(found.label)
+                return  # What it returns is made of values that are now watched.
+        self._later(place)
+
+
+def _is_closed_library_code(value: Any) -> bool:
+    """Whether it is a library's function that can reach nothing of the user's."""
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, type):
+        return kind_of(value.__self__) is Kind.PURE and _is_closed_library_code(value.__func__)
+    if not isinstance(value, types.FunctionType):
+        return False
+    return kind_of(value) is Kind.PURE and set(value.__code__.co_freevars) <= {"__class__"}
+
+
+def _may_be_used(name: str, member: object, constructs: bool) -> bool:
+    if name in _CONSTRUCTORS:
+        return constructs
+    if name.startswith("__"):
+        return name not in _NEVER_CALLED and isinstance(member, _CODE)
+    return name != "_abc_impl" and not isinstance(member, readers.FIELDS)

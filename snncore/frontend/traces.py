@@ -1,0 +1,171 @@
+"""Keeps each step's traces for as long as their guards hold."""
+
+import contextlib
+import functools
+import inspect
+import uuid
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from snncore import _torch
+from snncore.frontend.dependencies import Dependencies
+from snncore.frontend.guards import Guards
+from snncore.frontend.signature import Signature, read_signature
+from snncore.frontend.structure import Structure, assemble, fixed_parts, value_names
+from snncore.frontend.validation import grad_mode_for, validate_trace
+from snncore.program.fields import Results
+from snncore.program.program import Program
+from snncore.program.trace import Step, name_of, read_returned, trace
+from snncore.runtime.call import PythonStep
+
+# torch.compile guards a function by its code, which closures share, and would run one closure's
+# program for another. It does guard attributes that it sees read, so each step gets a unique stamp.
+STAMP = "_snncore_stamp"
+_MAX_VALIDATED = 64
+
+
+class StepTrace(NamedTuple):
+    program: Program
+    guards: Guards
+
+    def test_for(self, step: Step, structure: Structure) -> Callable[[], bool] | None:
+        """A function that says whether this trace still holds, or None if it always will."""
+        guards = self.guards
+        if guards.unwatched and not guards.impure:
+            return bool
+        return functools.partial(guards.hold, _roots(step, structure)) if guards.checks else None
+
+    def guard_compiled_code(self, step: Step, structure: Structure) -> bool:
+        find = _weakly(step)
+        _, *others = _roots(step, structure)
+        return self.guards.guard_compiled_code(lambda: (find(), *others))
+
+
+def _weakly(step: Step) -> Callable[[], object]:
+    """Compiled code outlives a model, and must not keep it alive through its step."""
+    if inspect.ismethod(step):
+        return weakref.WeakMethod(step)
+    # torch.compile passes its own copy of a partial, which nothing else holds.
+    is_weak = hasattr(step, "__weakref__") or inspect.isfunction(step)
+    return weakref.ref(step) if is_weak and type(step) is not functools.partial else lambda: step
+
+
+class _KnownStep:
+    """What is known about one step. It must not refer to the step, which keys it weakly."""
+
+    def __init__(self, step: Step) -> None:
+        self.traces: dict[Hashable, StepTrace] = {}
+        self.validated: set[Hashable] = set()  # For a step that is traced at each call.
+        self.said: set[str] = set()
+        self.read_signature(step)
+
+    def read_signature(self, step: Step) -> None:
+        self.signature = read_signature(step)
+        dependencies = Dependencies(step)
+        dependencies.watch_step(step)
+        self.signature_guards = dependencies.guards
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+_known: weakref.WeakKeyDictionary[Step, _KnownStep] = weakref.WeakKeyDictionary()
+
+
+def _lookup(step: Step) -> _KnownStep:
+    try:
+        return _known[step]
+    except KeyError:
+        with contextlib.suppress(AttributeError):
+            setattr(step, STAMP, uuid.uuid4().hex)
+        return _known.setdefault(step, _KnownStep(step))
+    except TypeError:  # The step is unhashable, or cannot be weakly referenced.
+        return _KnownStep(step)
+
+
+def signature_of(step: Step) -> Signature:
+    return _lookup(step).signature
+
+
+@_torch.never_compiled
+def forget_if_edited(step: Step) -> None:
+    """Reads the signature again if the step's code or its defaults may have changed."""
+    known = _lookup(step)
+    if known.signature_guards.first_change((step,)):
+        known.read_signature(step)
+
+
+def _roots(step: Step, structure: Structure) -> tuple[object, ...]:
+    return step, *[part for _, part, _ in fixed_parts(structure)]
+
+
+@_torch.never_compiled
+def current(
+    step: Step, input_count: int, structure: Structure, record: tuple[str, ...]
+) -> StepTrace:
+    """The trace for the values that the step would read now."""
+    known, key = _lookup(step), (input_count, structure, record)
+    earlier = known.traces.get(key)
+    is_repeated = False
+    if earlier is not None:
+        guards = earlier.guards
+        is_repeated = bool(guards.unwatched and not guards.impure)
+        if not is_repeated and (not guards.checks or guards.hold(_roots(step, structure))):
+            return earlier
+    found = known.traces[key] = _trace(known, step, *key)
+    if reason := found.guards.impure:
+        known.warn_once(f"{name_of(step)} runs as a slow Python loop: {reason}")
+    elif is_repeated and found.guards.unwatched:
+        known.warn_once(
+            f"{name_of(step)} is traced again at each call, which is slow, since it reads "
+            f"{found.guards.unwatched}. Pass what it needs of that as a keyword-only parameter."
+        )
+    return found
+
+
+def _trace(
+    known: _KnownStep, step: Step, input_count: int, structure: Structure, record: tuple[str, ...]
+) -> StepTrace:
+    dependencies = Dependencies(*_roots(step, structure))
+    dependencies.watch_step(step)
+    for name, part, is_class in fixed_parts(structure):
+        if is_class:
+            dependencies.watch_instances(part)
+        else:
+            dependencies.watch(part, name)
+    states, count = known.signature.positional[input_count:], len(value_names(structure))
+    keywords = functools.partial(assemble, structure)
+    with dependencies.observing():
+        program = trace(step, input_count, states, count, keywords, record)
+    guards = dependencies.guards
+    key = (program.text, structure, grad_mode_for(guards))
+    if not guards.impure and not (guards.unwatched and key in known.validated):
+        validate_trace(step, in_python(step, states, structure, record), program, guards)
+        if len(known.validated) >= _MAX_VALIDATED:
+            known.validated.clear()
+        known.validated |= set() if guards.impure else {key}
+    return StepTrace(program, guards)
+
+
+def in_python(
+    step: Step, state_names: Sequence[str], structure: Structure, record: Sequence[str]
+) -> PythonStep:
+    return functools.partial(_advance, step, state_names, structure, record)
+
+
+def _advance(
+    step: Step,
+    state_names: Sequence[str],
+    structure: Structure,
+    record: Sequence[str],
+    *operands: Sequence[Tensor],
+) -> Results[Tensor]:
+    inputs, states, params = operands
+    returned = step(*inputs, *states, **assemble(structure, params))
+    return read_returned(returned, state_names, record)[0]

@@ -8,7 +8,7 @@ from torch import nn
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
 from snncore.compat.methods.module import TracedModule
-from snncore.nn.subclassing import unwrapped
+from snncore.nn.subclassing import class_of, unwrapped
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -27,7 +27,7 @@ def convert(model: _M) -> _M:
         for library in (FromSpikingJelly, FromSnnTorch):
             if isinstance(module, TracedModule) or not library.has_neuron(type(module)):
                 continue
-            converter = library(type(module), remake=convert)
+            converter = library(class_of(module), remake=convert)
             if not is_blank and (reason := converter.objection(module)):
                 warnings.warn(
                     f"snncore.convert left {repr(name) if name else 'the model'} "

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from snncore.compat import patches
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.validation import shallow_copy
-from snncore.nn.subclassing import subclass
+from snncore.nn.subclassing import asks_for_its_own_class, set_class, subclass
 
 # Members that a subclass may override, since they work the same after conversion.
 _HARMLESS = {*dir(nn.Module), "reset", "detach", "supported_backends"} - {"forward", "__call__"}
@@ -57,18 +58,28 @@ class Converter(abc.ABC):
     def objection(self, module: nn.Module) -> str | None:
         if self.theirs is None:
             return f"snncore converts only {', '.join(self._ours)} and their subclasses."
+        if name := patches.patched_method(self.theirs):
+            return f"the library's {name} has been replaced."
         if reason := self._known_objection(module):
             return reason
         self.apply(candidate := shallow_copy(module))
         return self._validate(candidate, module)
 
     def apply(self, module: Any) -> None:
-        module.__class__ = _converted(self.cls, self.theirs, self._bases(), self._remake)
+        methods = patches.method_reader(self.theirs)(self.cls)
+        key = (methods, asks_for_its_own_class(self.cls))
+        set_class(module, _converted(self.cls, self.theirs, self._bases(), self._remake, key))
 
 
 @functools.cache
-def _converted(cls: Any, theirs: Any, ours: tuple[type, ...], remake: Callable[[Any], Any]) -> Any:
+def _converted(
+    cls: Any, theirs: Any, ours: tuple[type, ...], remake: Callable[[Any], Any], key: object
+) -> Any:
     """The converted class. `isinstance` still passes, and a subclass's `super()` runs our code."""
-    named = {"__module__": "snncore.compat", "_theirs": theirs}
-    bridge = subclass(theirs, (*ours, theirs), remake, __init__=theirs.__init__, **named)
+    read = patches.method_reader(theirs)
+    named = {"__module__": "snncore.compat", "_theirs": theirs, "_plain_converted": cls}
+    named |= {"_read_methods": read, "_methods_when_converted": read(cls)}
+    entries = patches.checked_entries(ours)
+    bases = (patches.Converted, *ours, theirs)
+    bridge = subclass(theirs, bases, remake, __init__=theirs.__init__, **entries, **named)
     return bridge if cls is theirs else subclass(cls, (cls, bridge), remake, **named)

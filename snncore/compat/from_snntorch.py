@@ -107,6 +107,11 @@ class _Converted(TracedModule):
         if not (stored := self.reset_mechanism_val).is_meta:  # Read now, so no call waits.
             self._reset_mechanism = list(self._theirs.reset_dict)[int(stored)]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in self._usual_states:
+            self._note_assignment((name,))
+
     def _forget(self) -> None:
         self.reset_mem()  # type: ignore[operator]
 

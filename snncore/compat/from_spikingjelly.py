@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from snncore.backends.selection import warn_once
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.validation import compare, shallow_copy
@@ -19,6 +20,19 @@ _DERIVE = "Derive it from snncore.compat.spikingjelly.neuron, which follows ever
 
 class _ClockDriven(neuron.BaseNode):
     _starts_as_a_number = True
+
+
+class _WithoutGradientInEval(neuron.BaseNode):
+    """0.0.0.0.14's `IFNode` and `LIFNode`, whose spikes have no gradient in eval mode."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        spikes = super().forward(*args, **kwargs)
+        if not self.training and spikes.requires_grad and not torch.compiler.is_compiling():
+            warn_once(
+                "in eval mode, a converted neuron passes gradients, and SpikingJelly 0.0.0.0.14's "
+                "passes none. If you relied on that, call the model under torch.no_grad()."
+            )
+        return spikes
 
 
 class _Version2(neuron.BaseNode):
@@ -82,11 +96,17 @@ class FromSpikingJelly(Converter):
     def _is_clock_driven(self) -> bool:
         return "clock_driven" in self.theirs.__module__
 
+    @property
+    def _has_own_eval_mode(self) -> bool:
+        return not self._is_clock_driven and self.theirs.__name__ in ("IFNode", "LIFNode")
+
     def _bases(self) -> tuple[type, ...]:
         ours = super()._bases()
         if self._is_version_2:
             return _Version2, *ours
-        return (_ClockDriven, *ours) if self._is_clock_driven else ours
+        if self._is_clock_driven:
+            return _ClockDriven, *ours
+        return (_WithoutGradientInEval, *ours) if self._has_own_eval_mode else ours
 
     def _known_objection(self, module: Any) -> str | None:
         backend = getattr(module, "backend", "torch")
@@ -99,7 +119,7 @@ class FromSpikingJelly(Converter):
                 return f"this SpikingJelly may ignore its {name}. {_DERIVE}"
             if backend != "torch" or getattr(module, "cupy_fp32_inference", False):
                 return f"SpikingJelly ignores its {name} with CuPy. {_DERIVE}"
-            if not self._is_clock_driven and self.theirs.__name__ in ("IFNode", "LIFNode"):
+            if self._has_own_eval_mode:
                 return f"SpikingJelly ignores its {name} in eval mode. {_DERIVE}"
         return None
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +16,7 @@ from snncore.fusion.example_run import leaving_no_trace
 from snncore.fusion.mode import FusionMode, norm_keys
 from snncore.memory.saved import packed_spikes
 from snncore.nn.layer import SpikingLayer
-from snncore.nn.subclassing import subclass, unwrapped
+from snncore.nn.subclassing import asks_for_its_own_class, class_of, set_class, subclass, unwrapped
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -42,7 +41,8 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
         if _torch.FUSION.is_off():
             return model
         vars(model)[_PLAN] = _make_plan(model, example_inputs, channels_last)
-    model.__class__ = _optimized(_plain_class(model))
+    plain = _plain_class(model)
+    set_class(model, _optimized(plain, asks_for_its_own_class(plain)))
     return model
 
 
@@ -134,20 +134,19 @@ class _Submodules(dict[str, Any]):
 
 
 def _plain_class(model: nn.Module) -> Any:
-    return vars(type(model)).get("_plain_class", type(model))
+    return vars(class_of(model)).get("_plain_class", class_of(model))
 
 
 @functools.cache
-def _optimized(cls: type[nn.Module]) -> Any:
+def _optimized(cls: type[nn.Module], key: object) -> Any:
     """A subclass that runs under the mode. Hooks could not leave it after a KeyboardInterrupt."""
-    plain_forward: Callable[..., Any] = cls.forward
 
-    @functools.wraps(plain_forward)
+    @functools.wraps(cls.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A slice of an optimized nn.Sequential has this class, but no plan.
         if must_run_plain() or (plan := vars(self).get(_PLAN)) is None:
-            return plain_forward(self, *args, **kwargs)
+            return cls.forward(self, *args, **kwargs)
         with _packing():
-            return _fusion_mode(self, plan).run(plain_forward, self, *args, **kwargs)
+            return _fusion_mode(self, plan).run(cls.forward, self, *args, **kwargs)
 
     return subclass(cls, (cls,), optimize, forward=forward, _plain_class=cls)

@@ -1,11 +1,13 @@
 """What our neurons share with other libraries' neurons, and how a fusing model sees their calls."""
 
 import abc
+import copy
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn, overrides
+from torch.nn.utils import parametrize
 
 from snncore import _torch
 from snncore.backends.contract import Request
@@ -13,6 +15,7 @@ from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference, explain_request
 from snncore.frontend.precision import Precision
 from snncore.functional import as_inputs
+from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
 from snncore.runtime.call import Normalization
 from snncore.runtime.checks import check_module
@@ -42,6 +45,16 @@ class SpikingLayer(nn.Module):
 
     def _explain(self, x: Tensor) -> Choice:
         raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """torch would give a parametrized layer a copy of all it holds, running state included."""
+        if own := getattr(super(), "__deepcopy__", None):
+            return cast("Self", own(memo))
+        if parametrize.is_parametrized(self):  # Its own class refuses to be pickled.
+            reduced: Any = object.__new__, (type(self),), class_of(self).__getstate__(self)
+        else:
+            reduced = self.__reduce_ex__(4)
+        return cast("Self", copy._reconstruct(self, memo, *reduced))  # type: ignore[attr-defined]
 
     def _explain_loop(self, reason: str) -> Choice:
         return Choice(

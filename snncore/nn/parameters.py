@@ -1,5 +1,6 @@
 """Keeps a step's parameters on a module: as nn.Parameters, as buffers, or as plain values."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -72,6 +73,15 @@ class ParameterOwner(SpikingLayer):
         split({name: value}, [])
         if isinstance(value, Tensor) or is_number(value):
             check_value(name, value)
+        current = _torch.own_parameters(self).get(name)
+        if getattr(current, "requires_grad", False) and not isinstance(value, nn.Parameter):
+            warnings.warn(
+                f"{name} was learned, and this assignment makes it a constant. To limit it, write "
+                f"`with torch.no_grad(): layer.{name}.clamp_(...)`, or `copy_` for a new value. "
+                f"To stop it on purpose, first call layer.{name}.requires_grad_(False).",
+                RuntimeWarning,
+                stacklevel=3,
+            )
         self._store_param(name, without_numpy(value))
         self._drop_templates()
 
@@ -80,6 +90,8 @@ class ParameterOwner(SpikingLayer):
             object.__setattr__(self, name, value)
             return
         learned, buffers = _torch.own_parameters(self), _torch.own_buffers(self)
+        if name in self._constants or not isinstance(value, Tensor):
+            self._constants = dict(self._constants)  # A replica shares them with its original.
         home = vars(self) if as_attribute else self._constants
         if isinstance(value, Tensor) and not as_attribute:
             home = learned if isinstance(value, nn.Parameter) else buffers
@@ -136,6 +148,11 @@ class ParameterOwner(SpikingLayer):
         super().__delattr__(name)
         if name in self._param_names:
             self._deleted |= {name}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A shallow copy gets its own tables, since an assignment moves a name between them."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {store: state[store].copy() for store in _STORES}
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         self._is_loading = True

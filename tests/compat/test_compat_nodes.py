@@ -5,6 +5,7 @@ import copy
 import gc
 import io
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import snncore
 from real_peers import assert_same, currents, with_gradients
 from saved_tensors import large, saved_by
+from snncore.backends import selection
 from snncore.backends.reference import ReferenceBackend
 from snncore.compat.spikingjelly import functional, layer, neuron, surrogate
 
@@ -182,13 +184,37 @@ def test_an_optimized_model_holds_the_input_or_the_state_but_never_both(jobs):
         net(x).sum().backward()
 
 
-def test_a_state_whose_parameters_have_changed_is_refused():
-    x = currents(4, 6, 5)
-    net = snncore.optimize(block(izhikevich()), x)
-    net(x)
-    nn.init.ones_(net[0][1].bias)
-    with pytest.raises(snncore.SnnError, match=r"changed in place.*reset the neuron"):
-        net(x)
+@pytest.mark.parametrize("make", [izhikevich, neuron.MultiStepParametricLIFNode])
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("reach", [torch.Tensor.detach, lambda tensor: tensor.data])
+def test_a_lazy_state_is_the_one_that_forward_reached(make, backward, reach, device):
+    def voltage(net):
+        loss = net(x).sum()
+        for parameter in (*net[0][1].parameters(), *net[1].parameters()):
+            (parameter.data if backward else reach(parameter)).mul_(0.5)
+        if backward:
+            loss.backward()
+        return net[1].v
+
+    x = currents(4, 6, 5, device=device)
+    fused = snncore.optimize(block(make(), device), x)
+    torch.testing.assert_close(voltage(fused), voltage(block(make(), device)))
+
+
+def test_v_seq_notices_a_change_through_data(device):
+    node, x = neuron.MultiStepLIFNode(), currents(6, 40, device=device)
+    node(x)
+    x.data.mul_(2)
+    with pytest.raises(snncore.SnnError, match="store_v_seq"):
+        _ = node.v_seq
+
+
+def test_changing_the_default_surrogate_says_that_it_is_not_shared():
+    first, second = neuron.LIFNode(), neuron.LIFNode()
+    selection.warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="all nodes share the default"):
+        first.surrogate_function.alpha = 2.0
+    assert second.surrogate_function.alpha == 4
 
 
 def test_single_steps_fuse_with_batch_norm():
@@ -203,6 +229,7 @@ def test_single_steps_fuse_with_batch_norm():
 
 
 def test_new_numbers_compile_no_new_kernel(jobs):
+    warnings.filterwarnings("ignore", ".*share the default")
     node, x = neuron.LIFNode(step_mode="m"), currents(3, 8)
     for step in range(1, 20):
         node.tau, node.v_threshold = 2 + step / 7, 1 + step / 41
@@ -245,7 +272,11 @@ def test_copies_and_files_hold_no_running_state():
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for clone in (copy.deepcopy(node), loaded):
         assert (clone.v, clone.v_seq) == (0, None)
-        assert torch.equal(clone(x), expected)
+        with pytest.warns(RuntimeWarning, match="starts from rest"):
+            assert torch.equal(clone(x), expected)
+        again = copy.deepcopy(clone)
+        again.reset()
+        again(x)  # After a reset, nothing differs.
     assert b"snncore.compat.spikingjelly._" not in pickle.dumps(neuron.BaseNode())
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
         node.__setstate__({"_snncore_version": 2})

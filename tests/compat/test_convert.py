@@ -7,12 +7,15 @@ import subprocess
 import sys
 
 import pytest
+import snntorch
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import real_peers
 import snncore
 from real_peers import assert_same, currents, with_gradients
+from snncore.backends import selection
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels"),
@@ -135,7 +138,65 @@ def test_hooks_parameters_state_and_copies_stay(sj):
     assert len(seen) == 1
     for clone in (copy.deepcopy(node), copy.copy(node), pickle.loads(pickle.dumps(node))):
         assert (type(clone), clone.v) == (type(node), 0)
-        assert torch.equal(clone(x[0]), type(real)()(x[0]))
+        with pytest.warns(RuntimeWarning, match="starts from rest"):
+            assert torch.equal(clone(x[0]), type(real)()(x[0]))
+
+
+def test_a_later_patch_to_the_library_is_followed(sj, monkeypatch):
+    node, real, x = snncore.convert(sj.neuron.LIFNode()), sj.neuron.LIFNode(), currents(3, 20)
+    node(x[0]), real(x[0])
+    forward = sj.neuron.LIFNode.forward
+    monkeypatch.setattr(sj.neuron.LIFNode, "forward", lambda self, x: 3 * forward(self, 2 * x))
+    with pytest.warns(RuntimeWarning, match="replaced after snncore.convert"):
+        assert_same([node(x[1]), node(x[2]), node.v], [real(x[1]), real(x[2]), real.v])
+    with pytest.warns(RuntimeWarning, match="forward has been replaced"):
+        assert type(snncore.convert(node)) is type(real)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: torch.compile(f, backend="eager")])
+def test_a_later_patch_to_snntorch_is_followed(monkeypatch, wrap):
+    torch.compiler.reset()
+    lif, x = snncore.convert(snntorch.Leaky(0.9)), currents(20, dtype=torch.float32)
+    other, run = copy.deepcopy(lif), wrap(lambda x: lif(x, 0 * x)[1])
+    run(x)
+    monkeypatch.setattr(snntorch.Leaky, "_base_state_function", lambda self, x: 5 * x)
+    with pytest.warns(RuntimeWarning, match="replaced after"):
+        assert torch.equal(run(x), 5 * x)
+    with pytest.raises(snncore.SnnError, match="scan would ignore"):
+        other.scan(x[None])
+
+
+def test_a_subclass_may_name_its_class_through_self():
+    with real_peers.spikingjelly(real_peers.OLD, "clock_driven") as sj:
+
+        class Doubled(sj.neuron.LIFNode):
+            def __init__(self):
+                super(type(self), self).__init__()
+
+            def neuronal_charge(self, x):
+                super(self.__class__, self).neuronal_charge(2 * x)
+
+        ours, real, x = snncore.convert(Doubled()), Doubled(), currents(5, 20)
+        assert_same(*([torch.stack([*map(node, x)]), node.v] for node in (ours, real)))
+
+
+def test_a_parametrized_neuron_converts_and_is_freed_again():
+    lif, x = snntorch.Leaky(0.9), currents(3, 20, dtype=torch.float32)
+    lif.gain = nn.Parameter(torch.ones(1))
+    snncore.convert(parametrize.register_parametrization(lif, "gain", nn.Tanh()))
+    spikes = lif.scan(x).spikes
+    parametrize.remove_parametrizations(lif, "gain")
+    assert lif.gain == torch.ones(1).tanh()
+    assert torch.equal(lif.scan(x).spikes, spikes)
+
+
+def test_gradients_in_eval_mode_are_said_where_the_library_has_none():
+    selection.warn_once.cache_clear()
+    with real_peers.spikingjelly(real_peers.OLD, "activation_based") as sj:
+        node, x = snncore.convert(sj.neuron.LIFNode().eval()), currents(20)
+        node(x.detach())
+        with pytest.warns(RuntimeWarning, match="eval mode.*passes none"):
+            node(x)
 
 
 def test_2_0_0_starts_again_on_a_new_shape(new_sj):

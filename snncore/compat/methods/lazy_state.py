@@ -43,7 +43,7 @@ class LazyState:
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
     """A tensor's version and address. Moving a module changes only its parameters' addresses."""
-    return 0 if tensor.is_inference() else _torch.version(tensor), tensor.data_ptr()
+    return _torch.known_version(tensor), tensor.data_ptr()
 
 
 def with_own_parameters(
@@ -58,8 +58,8 @@ def with_own_parameters(
 class Replay:
     """Runs a call again, for its traces and final states.
 
-    A change in inference mode or through NumPy leaves no version behind. To notice one, the replay
-    compares its last state with `last`, which the first run gave.
+    A change in inference mode, or through `.data` or NumPy, leaves no version behind. To notice
+    one, the replay compares its last state with `last`, which the first run gave.
     """
 
     _results: Results[Any] = Results(None)
@@ -74,8 +74,7 @@ class Replay:
         self._call: Any = template, tensors, norm
         self._record, self._last, self._ambient = template.step.record, last, ambient_preference()
         self._modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        # BatchNorm's mean and inverse deviation need no watching, as only this call has them.
-        self._watched = [*tensors, norm.weight, norm.bias] if norm else tensors
+        self._watched = tensors  # Only this call has the vectors of `norm`.
         self._last_stamp = None if last is None else _stamp(last)
         self._stamps = [*map(_stamp, self._watched)]
 
@@ -89,7 +88,7 @@ class Replay:
                 cure = "Set store_v_seq = True on" if self._record else "Read it sooner, or reset"
                 raise SnnError(
                     "this value is computed from the neuron's last input when it is first read, "
-                    f"but that input or a parameter has been changed in place since. {cure} "
+                    f"but that input has been changed in place since. {cure} "
                     "the neuron."
                 )
             self._keep(results)
@@ -98,6 +97,8 @@ class Replay:
     def _ends_as_before(self, last: Tensor) -> bool:
         if self._last is None or _stamp(self._last) != self._last_stamp:
             return True  # Nothing is left to compare with.
+        if last.is_cuda and torch.cuda.is_current_stream_capturing():
+            return True  # A graph cannot wait for the answer. The run before its capture did.
         return torch.allclose(last, self._last, 0, 0, equal_nan=True)
 
     def _keep(self, results: Results[Any]) -> None:
@@ -122,7 +123,7 @@ class Replay:
 class StatesUntilBackward(Replay):
     """Final states that are computed when read, or at the latest just before backward.
 
-    They cannot wait longer, since backward frees the input and the optimizer then changes weights.
+    They cannot wait longer, since backward frees the input.
     """
 
     _is_spent = False
@@ -143,7 +144,9 @@ class StatesUntilBackward(Replay):
         if self._call and _torch.backward_keeps_graph():
             self._keep(self._run())
         elif self._call:
-            self._keep(Results(None, states=kernel.final_states(saved, numbers)))
+            _, tensors, norm = self._call  # They have the parameters as forward saw them.
+            tensors = (saved[0], *tensors[1:], *norm.vectors)
+            self._keep(Results(None, states=kernel.final_states(tensors, numbers)))
             self._is_spent = True
 
     def results(self) -> Results[Any]:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +15,7 @@ from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
 from snncore.compat.methods.assumptions import is_plain
 from snncore.compat.methods.lazy_state import LazyState
+from snncore.compat.methods.recomputation import Regions, current_region
 from snncore.compat.methods.trace import Trace
 from snncore.errors import SnnError, TraceError
 from snncore.frontend.dependencies import Dependencies
@@ -28,7 +29,7 @@ from snncore.runtime.values import is_number
 # For each class, the traces that have passed validation. A new number alone needs no new one.
 _validated: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
 _MAX_KNOWN = 1024
-_NOT_PICKLED = ("_trace", "_has_warned", "_has_hinted")
+_NOT_PICKLED = ("_trace", "_has_warned", "_has_hinted", "_regions", "_has_lost_state")
 ONLY_FLOATS = frozenset((float,))
 
 
@@ -49,7 +50,9 @@ class TracedModule(SpikingLayer):
     # The states that are read through `LazyState.read`, and so may be left for later.
     _memories: dict[str, Any] = {}  # noqa: RUF012 - Nothing is ever added to this one.
     _trace: Trace | None = None
+    _regions: Regions | None = None
     _has_warned = _has_hinted = False
+    _has_lost_state = False  # It is a copy of a running neuron, and has not been reset.
 
     def _step(self, x: Any) -> Any:
         """One time step. It runs on a stand-in for `self`, and on symbols."""
@@ -91,6 +94,26 @@ class TracedModule(SpikingLayer):
             f"snncore cannot reset only some samples of this {type(self).__name__}, since "
             f"{reason}. Reset it with no mask, or assign its states yourself."
         )
+
+    def _note_assignment(self, names: Collection[str]) -> None:
+        """Called when its states are reset or assigned."""
+        if self._has_lost_state and self._usual_states[0] in names:
+            object.__setattr__(self, "_has_lost_state", False)
+        if not torch.compiler.is_compiling() and (region := current_region()) is not None:
+            self._own_regions().note_assignment(names, region)
+
+    def _check_recomputation(self, trace: Trace, region: object) -> None:
+        read = trace.states if trace.failure else trace.read_states
+        starts = zip(trace.states, self._kinds(trace), strict=True)
+        self._own_regions().check_call(self, {n: kind for n, kind in starts if n in read}, region)
+
+    def _own_regions(self) -> Regions:
+        regions: Regions = self._regions or vars(self).setdefault("_regions", Regions())
+        return regions
+
+    def _drop_trace(self) -> None:
+        for name in _NOT_PICKLED:
+            vars(self).pop(name, None)
 
     def _current_trace(self) -> Trace:
         """The trace for the module's current attributes and states, made anew if need be."""
@@ -168,7 +191,7 @@ class TracedModule(SpikingLayer):
         if failure := self._current_trace().failure:
             self._warn_of_loop(failure)
         replica = nn.Module._replicate_for_data_parallel(self)
-        vars(replica)["_memories"] = dict(self._memories)
+        vars(replica).update(_memories=dict(self._memories), _regions=Regions())
         return replica
 
     def _warn_of_loop(self, reason: str) -> None:

@@ -4,6 +4,7 @@ Python's overhead limits a network of small layers, so a call after a reset make
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from snncore.compat.methods.operands import (
     starts_of,
     widening_parameter,
 )
+from snncore.compat.methods.recomputation import current_region
 from snncore.compat.methods.trace import Trace
 from snncore.memory import saved
 from snncore.nn.layer import current_interceptor
@@ -44,7 +46,11 @@ def run_fused(
         return run_compiled(module, x, record)
     if _torch.in_functorch_transform():
         return None
+    if module._has_lost_state:
+        _warn_of_lost_state(module)
     trace = module._current_trace()
+    if (region := current_region()) is not None:
+        module._check_recomputation(trace, region)
     if trace.failure:
         module._warn_of_loop(trace.failure)
         return None
@@ -62,6 +68,16 @@ def run_fused(
     if _torch.has_function_mode() and (interceptor := current_interceptor()):
         return interceptor.run_layer(module, functools.partial(_run, *settings), tensors)
     return _run(*settings, tensors, None)
+
+
+def _warn_of_lost_state(module: TracedModule) -> None:
+    vars(module)["_has_lost_state"] = False
+    warnings.warn(
+        f"this {type(module).__name__} was copied or saved while it carried a state, and starts "
+        "from rest, where SpikingJelly would go on. Reset it first, or assign its states.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def _run(
@@ -82,10 +98,10 @@ def _run(
         return None
 
     finals: Sequence[Any] = results.states
+    if (traces_wait or states_wait) and (trace.params or norm):
+        tensors, norm = with_own_parameters(tensors, len(trace.params), norm)
     if traces_wait:
-        if trace.params or norm:
-            tensors, norm = with_own_parameters(tensors, len(trace.params), norm)
-        last = finals[-1] if (x.is_cpu or x.is_inference()) and not states_wait else None
+        last = None if states_wait or x.is_meta else finals[-1]
         replay = Replay(trace.template(is_cuda, starts, record, True), tensors, norm, last)
         results = Results(results.output, replay.lazy("traces", len(record)))
     if states_wait:

@@ -70,8 +70,10 @@ class BaseNode(MemoryModule):
         super().__init__()
         self.register_memory("v", as_rest(v_reset))
         self.v_threshold, self.v_reset, self.detach_reset = v_threshold, v_reset, detach_reset
-        is_default = surrogate_function is SIGMOID
-        self.surrogate_function = copy.deepcopy(SIGMOID) if is_default else surrogate_function
+        if surrogate_function is SIGMOID:
+            surrogate_function = copy.deepcopy(SIGMOID)
+            vars(surrogate_function)["_is_default"] = True
+        self.surrogate_function = surrogate_function
         self.step_mode, self.backend, self.store_v_seq = step_mode, backend, store_v_seq
 
     def neuronal_charge(self, x: Tensor) -> None:

@@ -49,6 +49,7 @@ class MemoryModule(TracedModule):
         for name in memories:
             rest = self._memories_rv[name]
             memories[name] = rest if rest is None or type(rest) is float else copy.deepcopy(rest)
+        self._note_assignment(memories)
 
     def detach(self) -> None:
         """Keep every memory, but let no gradient flow back into earlier calls."""
@@ -92,6 +93,7 @@ class MemoryModule(TracedModule):
             if isinstance(value, Surrogate):  # It is not a module, but may replace one.
                 _torch.own_children(self).pop(name, None)
             nn.Module.__setattr__(self, name, value)
+        self._note_assignment((name,))
 
     def __delattr__(self, name: str) -> None:
         if name in self._memories:
@@ -114,7 +116,8 @@ class MemoryModule(TracedModule):
                 memories[name] = copy.deepcopy(self._memories_rv[name])
         has_lost_state = any(map(operator.is_not, memories.values(), self._memories.values()))
         marks = {_PICKLE_KEY: _PICKLE_VERSION, _LOST_KEY: has_lost_state}
-        return super().__getstate__() | {"_memories": memories, **marks}
+        tables = {"_memories": memories, "_memories_rv": dict(self._memories_rv)}
+        return super().__getstate__() | tables | marks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         has_lost_state = state.pop(_LOST_KEY, False)
@@ -122,3 +125,5 @@ class MemoryModule(TracedModule):
         super().__setstate__(state)
         if has_lost_state and type(self).reset.__module__.partition(".")[0] != "snncore":
             self.reset()  # A subclass's reset may give other values.
+        if has_lost_state:
+            vars(self)["_has_lost_state"] = True

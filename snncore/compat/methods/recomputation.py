@@ -1,0 +1,65 @@
+"""Refuses to run again, under checkpointing, from another state than the first pass had.
+
+Checkpointing repeats a region of code during backward, and does not restore a module's state. The
+repeat is right if the region itself sets the state, or if it starts from rest both times.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore import _torch
+from snncore.errors import SnnError
+from snncore.memory import saved
+
+
+def current_region() -> object:
+    """What tells one checkpointed region from the next. None if this code will not be repeated."""
+    if _torch.in_backward():
+        return _torch.backward_step()
+    if _torch.FUSION.missing:  # torch cannot say, so each call counts as a region.
+        return object()
+    # One form has its own hooks. The other runs in an autograd.Function, where tangents are off.
+    hook = saved.foreign_hook()
+    is_inside = not (_torch.tangents_enabled() or torch.is_inference_mode_enabled())
+    if hook is None and not is_inside:
+        return None
+    try:
+        return hook and weakref.ref(hook), is_inside and _torch.forward_position()
+    except TypeError:
+        return object()
+
+
+class Regions:
+    """What one module's states were, on entering the regions that it has run in."""
+
+    def __init__(self) -> None:
+        self._region: object = None
+        self._own: set[str] = set()  # The states that the current region has set.
+        self._entered_with: dict[str, Any] = {}  # Each state's number, or Tensor if that varied.
+
+    def note_assignment(self, names: Iterable[str], region: object) -> None:
+        if region != self._region:
+            self._region, self._own = region, set()
+        self._own.update(names)
+
+    def check_call(self, module: Any, starts: dict[str, Any], region: object) -> None:
+        """`starts` has each state that the call reads: its number, or else its class."""
+        own = self._own if region == self._region else ()
+        for name, start in starts.items():
+            if name in own:
+                continue
+            is_as_before = self._entered_with.get(name, start) == start
+            if not _torch.in_backward():
+                self._entered_with[name] = start if is_as_before else Tensor
+            elif start is Tensor or not is_as_before:
+                raise SnnError(
+                    f"torch.utils.checkpoint runs this {type(module).__name__} again in backward, "
+                    f"but its {name} is no longer what the first pass started from. Reset the "
+                    "neuron at the start of the checkpointed function, or give that function the "
+                    "state as an argument and assign it there."
+                )
+        self.note_assignment(starts, region)

@@ -1,0 +1,101 @@
+"""Gives a converted neuron its own class back, if that class is patched.
+
+Our methods come before the library's, and would hide the patch.
+"""
+
+import functools
+import inspect
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from snncore import _torch
+from snncore.errors import SnnError
+from snncore.frontend.libraries import Kind, kind_of
+from snncore.nn.subclassing import set_class
+
+_ENTRIES = ("forward", "multi_step_forward", "scan", "reset")
+_OF_ANY_MODULE = {*dir(nn.Module)} - {"forward"}
+
+
+def _methods(theirs: type) -> Iterator[tuple[str, Any]]:
+    for name in dir(theirs):
+        member = inspect.getattr_static(theirs, name)
+        member = getattr(member, "__func__", member)
+        if name not in _OF_ANY_MODULE and (callable(member) or isinstance(member, property)):
+            yield name, member
+
+
+def patched_method(theirs: type) -> str | None:
+    """The name of a method of the library's class that has been replaced with the user's code."""
+    functions = ((name, each) for name, each in _methods(theirs) if inspect.isfunction(each))
+    return next((name for name, each in functions if kind_of(each) is Kind.USER), None)
+
+
+def method_reader(theirs: type) -> Callable[[type], tuple[Any, ...]]:
+    """Reads all of the library's methods from a class."""
+    return operator.attrgetter(*[name for name, _ in _methods(theirs)])
+
+
+class Converted:
+    """The first base of each converted class."""
+
+    _memories: Any
+    _drop_trace: Any
+    _plain_converted: Any  # The class that it had.
+    _read_methods: Any
+    _methods_when_converted: tuple[Any, ...]
+
+    @_torch.constant_under_compile
+    def _is_patched(self, needs_guard: bool) -> bool:
+        holds = functools.partial(_is_as_converted, type(self))
+        if needs_guard and holds():
+            _torch.guard_compiled_code(holds, (), ())
+        return not holds()
+
+    def _leave_snncore(self) -> None:
+        """Puts the attributes back as the library keeps them."""
+        for name in self._memories:
+            getattr(self, name)  # This computes a lazy state.
+        if "_backend" in vars(self) and not hasattr(self._plain_converted, "backend"):
+            vars(self)["backend"] = vars(self).pop("_backend")
+        self._drop_trace()
+
+
+def _is_as_converted(cls: Any) -> bool:
+    try:
+        return bool(cls._read_methods(cls._plain_converted) == cls._methods_when_converted)
+    except AttributeError:
+        return False
+
+
+def checked_entries(ours: tuple[type, ...]) -> dict[str, Callable[..., Any]]:
+    """The methods by which a call reaches our code, each with a look for patches first."""
+    found = {name: [getattr(c, name) for c in ours if hasattr(c, name)] for name in _ENTRIES}
+    return {name: _checked(name, methods[0]) for name, methods in found.items() if methods}
+
+
+def _checked(name: str, like: Any) -> Callable[..., Any]:
+    @functools.wraps(like)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_patched(True) if is_dynamo_compiling() else not _is_as_converted(type(self)):
+            return _take_the_plain_way(self, name)(*args, **kwargs)
+        return getattr(super(Converted, self), name)(*args, **kwargs)
+
+    return method
+
+
+@_torch.outside_graphs
+def _take_the_plain_way(module: Any, name: str) -> Any:
+    plain = module._plain_converted
+    cause = f"a method of {plain.__name__} was replaced after snncore.convert"
+    if not hasattr(plain, name):
+        raise SnnError(f"{cause}, and {name} would ignore that. Call the neuron once a step.")
+    module._leave_snncore()
+    set_class(module, plain)
+    warnings.warn(f"{cause}, so this neuron runs its own code again.", RuntimeWarning, stacklevel=2)
+    return getattr(module, name)

@@ -4,6 +4,7 @@ torch may drop any of them. A missing one gives way to a public equivalent if th
 Otherwise the features that need it turn off, each with one warning, and results stay right.
 """
 
+import contextlib
 import functools
 import operator
 import pkgutil
@@ -189,14 +190,20 @@ has_function_mode: Callable[[], bool] = (
 innermost_function_mode: Callable[[], object] = _needed(
     "torch.overrides:_get_current_function_mode", FUSION
 ) or type(None)
-pop_function_mode: Callable[[], Any] = _needed("torch._C:_pop_torch_function_stack", FUSION)
+function_modes: Callable[[], list[Any]] = _needed(
+    "torch.overrides:_get_current_function_mode_stack", FUSION, PACKING
+)
+pop_function_mode: Callable[[], Any] = _needed(
+    "torch._C:_pop_torch_function_stack", FUSION, PACKING
+)
 push_function_mode: Callable[[Any], None] = _needed(
-    "torch._C:_push_on_torch_function_stack", FUSION
+    "torch._C:_push_on_torch_function_stack", FUSION, PACKING
 )
 no_torch_function: _Context = _needed("torch._C:DisableTorchFunction", FUSION, PACKING, LAZY_STATES)
 no_torch_dispatch: _Context = _needed("torch._C:_DisableTorchDispatch", FUSION)
-no_dispatch_modes: _Context = _needed(
-    "torch.utils._python_dispatch:_disable_current_modes", LAZY_STATES
+no_dispatch_modes: _Context = (
+    _needed("torch.utils._python_dispatch:_disable_current_modes", LAZY_STATES)
+    or contextlib.nullcontext
 )
 
 # Tensors and their subclasses.

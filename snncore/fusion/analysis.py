@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from snncore import _torch
 from snncore.backends.selection import Preference
-from snncore.fusion import calls
+from snncore.fusion import calls, escapes
 from snncore.fusion.batch_norm import BatchNormCall, Measure
 from snncore.fusion.conditions import layer_unfused_reason
 from snncore.fusion.deferred import Deferred, OutputUses, reveal
@@ -35,7 +35,7 @@ class FusionAnalysis(FusionMode):
     """The example run's mode. It defers BatchNorms on any backend, as the model may move later."""
 
     def __init__(self, model: nn.Module, *, channels_last: bool, fuses: bool) -> None:
-        super().__init__({}, channels_last=channels_last)
+        super().__init__(model, {}, channels_last=channels_last)
         self._names = {module: name for name, module in model.named_modules()}
         self._hooked = {module for module in self._names if _torch.is_hooked(module)}
         self._paired = {module.norm for module in self._names if isinstance(module, NormNeuron)}
@@ -44,16 +44,27 @@ class FusionAnalysis(FusionMode):
         self._passed: dict[OutputUses, list[nn.Module]] = defaultdict(list)
         self._refused: dict[nn.Module, str] = {}
         self._fuses = fuses
-        self.has_unwatched_code = False
+        self.layout_objection: str | None = None  # Why channels-last must be off.
 
     @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_compiling() and args and isinstance(args[0], Tensor):
-            self.has_unwatched_code |= (
-                self.is_recomputed() and args[0].dim() > 2 and type(args[0]) is not nn.Parameter
-            )
-            self.has_unwatched_code |= func in calls.RAW_ACCESS
+            is_data = args[0].dim() > 2 and type(args[0]) is not nn.Parameter
+            if (is_data and self.is_recomputed()) or func in calls.RAW_ACCESS:
+                reason = "checkpointed code, an autograd.Function or raw access may rely on it"
+                self.relies_on_layout(reason, False)
         return super().__torch_function__(func, types, args, kwargs)
+
+    def relies_on_layout(self, reason: str, is_wrong: bool) -> None:
+        self.layout_objection = self.layout_objection or reason
+
+    def lacks_gradient(self, uses: OutputUses) -> None:
+        """It has been read, so `findings` leaves its BatchNorm alone."""
+        if uses.norm_key is None:
+            self.relies_on_layout("it keeps or returns a copy that layers have skipped", False)
+
+    def kept_tensors(self) -> list[Tensor]:
+        return escapes.kept_by(self._model)
 
     def new_uses(self) -> OutputUses:
         return OutputUses(is_example=True)
@@ -103,7 +114,7 @@ class FusionAnalysis(FusionMode):
         elif not self._is_ours(x) or not (measure := call.measurer(Preference.current())):
             self._refused[norm] = "its input is not a plain, dense tensor"
         else:
-            uses = self.new_uses()
+            uses = OutputUses(id(norm), is_example=True)
             self._calls.setdefault(norm, []).append((uses, x.device, x.dtype))
             return measure, uses
         return None

@@ -25,18 +25,32 @@ STRICT_VIEWS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.view: Tensor.reshape,
     Tensor.view_as: Tensor.reshape_as,
 }
+PERMUTING = _spellings("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims").union(
+    getattr(Tensor, name).__get__ for name in ("T", "mT")
+)
+# Functions whose result shares memory with the input on some layouts, and not on others.
+MAY_COPY = _spellings("reshape", "reshape_as", "flatten", "ravel", "contiguous").union(STRICT_VIEWS)
+# Functions that draw a number for each element, in the order of memory.
+RANDOM = _spellings(
+    *("dropout", "alpha_dropout", "rrelu", "bernoulli", "poisson", "normal", "gumbel_softmax"),
+    *("rand_like", "randn_like", "randint_like", "dropout_", "bernoulli_", "normal_", "uniform_"),
+    *("random_", "exponential_", "cauchy_", "geometric_", "log_normal_"),
+)
 # Functions that return a new tensor, whose values do not depend on the layout of the inputs.
 LAYOUT_BLIND = _spellings(
     *("add", "sub", "mul", "mean", "sum", "matmul", "linear"),
     *("avg_pool2d", "adaptive_avg_pool2d"),
 )
-# `.data` lets code change a tensor without raising its version counter.
-UNVERSIONED: tuple[Callable[..., Any], ...] = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
 # Functions that read only a tensor's metadata.
 HARMLESS = _spellings("dim", "size", "is_floating_point").union(
     getattr(Tensor, name).__get__ for name in ("shape", "is_cuda", "is_cpu")
 )
-RAW_ACCESS = _spellings("as_strided", "data_ptr")
+RAW_ACCESS = _spellings("as_strided", "as_strided_", "data_ptr")
+_KEEPING_VALUES = ("requires_grad_", "detach_")
+_WRITING_OPERATORS = frozenset(
+    f"__{name}__"
+    for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
+)
 POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in _spellings(f"max_pool{axes}d")}
 
 
@@ -74,6 +88,10 @@ def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     """The argument that the call changes in place, or None."""
     name = getattr(func, "__name__", "").partition(".")[0]
     is_marked = name.endswith("_") and not name.endswith("__")
-    if args and (is_marked or name == "__setitem__" or kwargs.get("inplace")):
+    if args and (
+        (is_marked and name not in _KEEPING_VALUES)
+        or name in _WRITING_OPERATORS
+        or kwargs.get("inplace")
+    ):
         return args[0]
     return kwargs.get("out")

@@ -33,7 +33,8 @@ _requires_grad = operator.attrgetter("requires_grad")
 class OutputUses:
     """What became of one output of a BatchNorm."""
 
-    def __init__(self, *, is_example: bool = False) -> None:
+    def __init__(self, norm_key: int | None = None, *, is_example: bool = False) -> None:
+        self.norm_key = norm_key  # Which BatchNorm's it is. See `mode.norm_keys`.
         self.readers: list[str] = []
         self.neurons: list[nn.Module] = []
         self.is_pooled = False
@@ -75,7 +76,7 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
     try:
         return list(map(_torch.version, tensors))
     except RuntimeError:  # An inference tensor has none.
-        return [0 if tensor.is_inference() else _torch.version(tensor) for tensor in tensors]
+        return list(map(_torch.known_version, tensors))
 
 
 def _check_unchanged(tensors: Sequence[Tensor], versions: list[int]) -> None:

@@ -35,6 +35,17 @@ def is_channels_last(x: Tensor) -> bool:
     return is_strided and 1 in x.stride()[-3:-1] and not x.is_contiguous()
 
 
+def is_dense_channels_last(x: Tensor) -> bool:
+    """Whether it is contiguous but for the place of its channels."""
+    axes = [(size, stride) for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
+    expected = 1
+    for size, stride in sorted(axes[::-1], key=lambda axis: axis[1] != 1):
+        if stride != expected:
+            return False
+        expected *= size
+    return is_channels_last(x)
+
+
 def laid_out_as(model: Tensor, x: Tensor) -> Tensor:
     if x.shape != model.shape or x.stride() == model.stride():
         return x

@@ -3,6 +3,7 @@
 All of this runs for every layer of every step, often on a CPU that can barely feed its GPU.
 """
 
+import abc
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +17,10 @@ from torch.nn import functional
 from snncore import _torch
 from snncore.backends.contract import DTYPES
 from snncore.backends.layout import memory_format
-from snncore.backends.selection import warn_once
-from snncore.fusion import calls, layouts, pooling
+from snncore.fusion import calls, escapes, layouts, pooling
 from snncore.fusion.batch_norm import BatchNormCall, Measure
 from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
 from snncore.fusion.deferred import (
-    BYPASSED,
     Deferred,
     DeferredValues,
     OutputUses,
@@ -31,48 +30,98 @@ from snncore.fusion.deferred import (
     reveal,
     run_normalized,
 )
-from snncore.fusion.layout_change import LayoutChange
+from snncore.fusion.layout_change import LayoutChange, memory_of
 from snncore.memory import origin, saved
-from snncore.nn.layer import LayerInterceptor, Run, SpikingLayer, current_interceptor
+from snncore.memory.thread_state import ThreadState
+from snncore.memory.watching import UNVERSIONED, WatchingMode, current_mode
+from snncore.nn.layer import Run, SpikingLayer
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
 _KEPT = "code that keeps or returns it"
 
 
-class FusionMode(LayerInterceptor):
+class FusionMode(WatchingMode, abc.ABC):
     """The mode for one call. `neurons` maps each fusable BatchNorm's `norm_keys` to its neuron."""
 
-    def __init__(self, neurons: Mapping[int, SpikingLayer], *, channels_last: bool) -> None:
-        self._neurons, self._channels_last = neurons, channels_last
-        self._layout = LayoutChange()
+    def __init__(
+        self, model: nn.Module, neurons: Mapping[int, SpikingLayer], *, channels_last: bool
+    ) -> None:
+        self._model, self._neurons, self._channels_last = model, neurons, channels_last
+        self._layout = LayoutChange(weakref.proxy(self))
         self._deferred: set[weakref.ref[DeferredValues]] = set()
 
+    @abc.abstractmethod
+    def relies_on_layout(self, reason: str, is_wrong: bool) -> None:
+        """The model does something whose result channels-last may change, or surely does."""
+
+    @abc.abstractmethod
+    def lacks_gradient(self, uses: OutputUses) -> None:
+        """A deferred tensor outlives the call, and some of its gradient will skip it."""
+
+    def kept_tensors(self) -> list[Tensor]:
+        """What the model holds after the call, if that is worth the time to find."""
+        return escapes.kept_by(self._model) if self._layout.stale else []
+
     def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-        outer = current_interceptor() and _torch.pop_function_mode()
+        before = ThreadState()
         try:
+            outer = current_mode() and _torch.pop_function_mode()
+            if packs := _torch.saved_tensor_hooks_enabled() and not _torch.PACKING.is_off():
+                saved.start_packing("bits")
             self._hook, self._has_tangents = saved.foreign_hook(), _torch.tangents_enabled()
             with self:
-                outputs: Any = forward(*args, **kwargs)
-            for pending in self._unread():  # After the call, nothing watches their inputs.
-                pending.read(_KEPT)
-                if pending.misses_gradient() and torch.is_grad_enabled():
-                    warn_once(f"the model keeps or returns an intermediate tensor, but {BYPASSED}")
-            if type(outputs) is Tensor:
-                outputs = self._hand_over(outputs)
-            elif any(map(self._needs_handing_over, _torch.tree_leaves(outputs))):
-                outputs = _torch.tree_map_only(Tensor, self._hand_over, outputs)
-            return cast("_T", outputs)
-        finally:
-            self._layout.copied_views.clear()
+                outputs = forward(*args, **kwargs)
+            outputs = self._finish(outputs)
+            if packs:
+                saved.stop_packing()
             if outer:
                 _torch.push_function_mode(outer)
+            return cast("_T", outputs)
+        except BaseException as error:
+            before.restore(error)
+            raise
+        finally:
+            self._layout.copied_views.clear()
 
-    def _needs_handing_over(self, output: object) -> bool:
+    def _finish(self, outputs: Any) -> Any:
+        """Makes the outputs ordinary tensors, and reports those that cannot act as such."""
+        for pending in self._alive():
+            is_read = pending.values is not None
+            pending.read(_KEPT)  # After the call, nothing watches its inputs.
+            # One that was read may only be saved for backward. A layout's copy often is.
+            may_be_kept = not is_read or pending.uses.norm_key is not None
+            if may_be_kept and pending.misses_gradient() and torch.is_grad_enabled():
+                self.lacks_gradient(pending.uses)
+        kept = self.kept_tensors()
+        if type(outputs) is Tensor and not (kept or self._layout.stale):
+            return self._hand_over(outputs)
+        leaves = {id(leaf): leaf for leaf in _torch.tree_leaves(outputs)}.values()
+        returned = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        kept += escapes.tensors_in(leaf for leaf in leaves if not isinstance(leaf, Tensor))
+        self._layout.check_fresh((*returned, *kept))
+        if any(type(tensor) is Tensor and self._needs_handing_over(tensor) for tensor in kept):
+            self.relies_on_layout("it keeps a tensor, or returns one inside an object", False)
+        if not (copied := [tensor for tensor in returned if self._needs_handing_over(tensor)]):
+            return outputs
+        self._check_copies(copied, [*returned, *kept])
+        copies = {id(tensor): self._hand_over(tensor) for tensor in copied}
+        return _torch.tree_map_only(Tensor, lambda t: copies.get(id(t), t), outputs)
+
+    def _check_copies(self, copied: Sequence[Tensor], escaping: Sequence[Tensor]) -> None:
+        """A copy has neither the memory nor the readers of its original."""
+        for tensor in copied if len(escaping) > 1 else ():
+            others = [other for other in escaping if other is not tensor]
+            is_shared = any(memory_of(other) is memory_of(tensor) for other in others)
+            if is_shared or escapes.feeds_another([tensor], others):
+                if type(tensor) is Deferred:
+                    self.lacks_gradient(tensor.pending.uses)
+                else:
+                    self.relies_on_layout("it returns a tensor that another one comes from", False)
+
+    def _needs_handing_over(self, output: Tensor) -> bool:
         return type(output) is Deferred or (
-            self._layout.has_converted
-            and isinstance(output, Tensor)
-            and layouts.is_channels_last(output)
+            self._layout.has_converted and layouts.is_channels_last(output)
         )
 
     def _hand_over(self, output: Tensor) -> Tensor:
@@ -98,9 +147,19 @@ class FusionMode(LayerInterceptor):
         kwargs = kwargs or {}
         if is_dynamo_compiling() or func in calls.HARMLESS:
             return func(*args, **kwargs)
+        layout = self._layout
+        if layout.stale:
+            layout.check_fresh((args, kwargs))
         if func in _HANDLERS and args:
-            return _HANDLERS[func](self, func, *args, **kwargs)
-        is_watching = self._deferred or self._layout.copied_views
+            result = _HANDLERS[func](self, func, *args, **kwargs)
+        else:
+            result = self._call(func, *args, **kwargs)
+        if layout.has_converted and args and (func in _NOTED or "memory_format" in kwargs):
+            layout.note(func, args[0], result, kwargs)
+        return result
+
+    def _call(self, func: _Function, /, *args: Any, **kwargs: Any) -> Any:
+        is_watching = self._deferred or self._layout.has_converted
         if is_watching and (written := calls.written_in_place(func, args, kwargs)) is not None:
             return self._write(written, func, args, kwargs)
         return func(*args, **kwargs)
@@ -112,18 +171,18 @@ class FusionMode(LayerInterceptor):
         self._deferred.add(weakref.ref(deferred.pending, self._deferred.discard))
         return deferred
 
-    def _unread(self) -> list[DeferredValues]:
-        alive = [reference() for reference in list(self._deferred)]
-        return [pending for pending in alive if pending and pending.values is None]
+    def _alive(self) -> list[DeferredValues]:
+        return [pending for reference in list(self._deferred) if (pending := reference())]
 
     def _write(self, written: Any, func: _Function, args: Any, kwargs: Any) -> Any:
         self._read_before_writing(written)
         result = func(*args, **kwargs)
-        self._layout.write_back(written)
+        for tensor in escapes.tensors_in([written]) if self._layout.has_converted else ():
+            self._layout.after_write(tensor)
         return result
 
     def _read_before_writing(self, written: Any) -> None:
-        for pending in self._unread():
+        for pending in self._alive():
             is_tensor = isinstance(written, Tensor)
             if not is_tensor or any(
                 _torch.share_memory(written, tensor) for tensor in pending.inputs
@@ -151,7 +210,7 @@ class FusionMode(LayerInterceptor):
         if layer_unfused_reason(neuron, preference, x.device, x.dtype):
             return None
         measure = call.measurer(preference)
-        return (measure, OutputUses()) if measure else None
+        return (measure, OutputUses(id(known_by))) if measure else None
 
     def _batch_norm(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         call = BatchNormCall(self._uncopied(x), *args, **kwargs)
@@ -195,10 +254,33 @@ class FusionMode(LayerInterceptor):
             return self._write(kwargs["out"], func, args, kwargs)
         return func(*map(self._uncopied, args), **kwargs)
 
-    def _expose(self, func: _Function, x: Tensor, *args: Any) -> Any:
+    def expose(self, func: _Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._read_before_writing(x)
-        origin.disown(x)
-        return func(x, *args)
+        self._layout.after_write(x, is_seen=False)
+        return super().expose(func, x, *args, **kwargs)
+
+    def _is_converted(self, x: object) -> bool:
+        """Whether its layout may differ from the plain model's."""
+        layout = self._layout
+        is_possible = layout.has_converted and isinstance(x, Tensor) and x.dim() > 1
+        return is_possible and (layout.has_permuted or layouts.is_channels_last(x))  # type: ignore[arg-type]
+
+    def _raw_access(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_converted(x):
+            self.relies_on_layout(
+                f"it calls {func.__name__}",
+                func is not Tensor.data_ptr and not self._layout.has_permuted,
+            )
+        return self._call(func, x, *args, **kwargs)
+
+    def _draw(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        is_idle = kwargs.get("p") == 0 or kwargs.get("training") is False
+        if self._is_converted(x) and not is_idle:
+            if self._layout.has_permuted or calls.written_in_place(func, (x,), kwargs) is not None:
+                self.relies_on_layout("it draws random numbers in the order of memory", False)
+            else:
+                x = x.contiguous()
+        return self._call(func, x, *args, **kwargs)
 
     def _convolve(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         x, is_flat = self._uncopied(x), func is functional.conv1d
@@ -228,28 +310,26 @@ class FusionMode(LayerInterceptor):
         uses.is_pooled = True
         return self._watch(defer_output(pooled.squeeze(2) if axes == 1 else pooled, norm, uses))
 
-    def run_layer(self, layer: SpikingLayer, run: Run[_T], tensors: Sequence[Tensor]) -> _T:
-        _torch.pop_function_mode()  # snncore's own use of torch needs no watching.
-        try:
-            source = self._source(tensors[0]) if tensors else None
-            if source is None:
-                return run(tensors, None)
-            x, *others = tensors
-            if source.norm is None:
-                return run((source.bypass(), *others), None)
-            norm = source.along_its_axis()
-            if norm is None or norm.axis <= layer.batch_first:
-                return run(tensors, None)
-            source.chain[0].uses.neurons.append(layer)
-            results = run_normalized(run, source.bypass(), others, norm)
-            # The model may have called `contiguous()`, and expect that layout in the results.
-            if len(source.chain) > 1 and not self._layout.has_converted:
-                results = _torch.tree_map_only(
-                    Tensor, functools.partial(layouts.laid_out_as, x), results
-                )
-            return results
-        finally:
-            _torch.push_function_mode(self)
+    def _run_unwatched(self, layer: SpikingLayer, run: Run[_T], tensors: Sequence[Tensor]) -> _T:
+        if self._layout.stale:
+            self._layout.check_fresh(tensors)
+        source = self._source(tensors[0]) if tensors else None
+        if source is None:
+            return run(tensors, None)
+        x, *others = tensors
+        if source.norm is None:
+            return run((source.bypass(), *others), None)
+        norm = source.along_its_axis()
+        if norm is None or norm.axis <= layer.batch_first:
+            return run(tensors, None)
+        source.chain[0].uses.neurons.append(layer)
+        results = run_normalized(run, source.bypass(), others, norm)
+        # The model may have called `contiguous()`, and expect that layout in the results.
+        if len(source.chain) > 1 and not self._layout.has_converted:
+            results = _torch.tree_map_only(
+                Tensor, functools.partial(layouts.laid_out_as, x), results
+            )
+        return results
 
 
 def norm_keys(norm: nn.Module) -> list[int]:
@@ -261,10 +341,13 @@ def norm_keys(norm: nn.Module) -> list[int]:
     return [id(tensor) for tensor in (running_mean, weight) if tensor is not None] or [id(None)]
 
 
+_NOTED = calls.PERMUTING | calls.MAY_COPY
 _HANDLERS: dict[_Function, _Function] = {
     **dict.fromkeys((*calls.REARRANGING, *calls.STRICT_VIEWS), FusionMode._rearrange),
     **dict.fromkeys(calls.LAYOUT_BLIND, FusionMode._layout_blind),
-    **dict.fromkeys(calls.UNVERSIONED, FusionMode._expose),
+    **dict.fromkeys(UNVERSIONED, FusionMode.expose),
+    **dict.fromkeys(calls.RAW_ACCESS, FusionMode._raw_access),
+    **dict.fromkeys(calls.RANDOM, FusionMode._draw),
     **dict.fromkeys(calls.POOLED_AXES, FusionMode._max_pool),
     **dict.fromkeys((functional.conv1d, functional.conv2d), FusionMode._convolve),
     functional.batch_norm: FusionMode._batch_norm,

@@ -10,7 +10,7 @@ from snncore import _torch
 from snncore.fusion.batch_norm import BatchNormCall
 from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
 from snncore.fusion.deferred import run_normalized
-from snncore.nn.layer import current_interceptor
+from snncore.memory.watching import current_mode
 from snncore.nn.neuron import Neuron
 from snncore.runtime.call import Normalization
 from snncore.runtime.call_cache import PLAIN_TYPES
@@ -56,8 +56,8 @@ class NormNeuron(nn.Module):
             check_carried(state, x, int(self.neuron.batch_first))
         if not self._has_plain_layers():
             return self._unfused(x, *inputs)
-        if interceptor := current_interceptor():
-            return interceptor.run_layer(self.neuron, self._fused, (x, *inputs))
+        if mode := current_mode():
+            return mode.run_layer(self.neuron, self._fused, (x, *inputs))
         return self._fused((x, *inputs), None)
 
     def _has_plain_layers(self) -> bool:

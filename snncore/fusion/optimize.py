@@ -1,6 +1,5 @@
 """`optimize`: makes a model's own `forward` run under a `FusionMode`."""
 
-import contextlib
 import functools
 import logging
 from typing import Any, TypeVar
@@ -9,20 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from snncore import _torch
-from snncore.errors import check_format
 from snncore.fusion.analysis import FusionAnalysis
 from snncore.fusion.conditions import must_run_plain
 from snncore.fusion.example_run import leaving_no_trace
-from snncore.fusion.mode import FusionMode, norm_keys
-from snncore.memory.saved import packed_spikes
-from snncore.nn.layer import SpikingLayer
+from snncore.fusion.planned import PLAN_VERSION, PlannedMode
 from snncore.nn.subclassing import asks_for_its_own_class, class_of, set_class, subclass, unwrapped
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
 _log = logging.getLogger("snncore")
 # The model's attribute for what the example run found. It is pickled, so it is plain data.
-_PLAN, _PLAN_VERSION = "_snncore_plan", 1
+_PLAN = "_snncore_plan"
 
 
 def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None) -> _M:
@@ -68,7 +64,7 @@ def _make_plan(
 ) -> dict[str, Any]:
     def analyse(channels_last: bool, fuses: bool) -> FusionAnalysis:
         inputs = _torch.tree_map_only(Tensor, Tensor.clone, example_inputs)
-        with leaving_no_trace(model), _packing():
+        with leaving_no_trace(model):
             analysis = FusionAnalysis(model, channels_last=channels_last, fuses=fuses)
             analysis.watch(lambda: _plain_class(model).forward(model, *inputs))
         return analysis
@@ -90,47 +86,12 @@ def _make_plan(
     for name, finding in findings.items():
         _log.info("BatchNorm %r %s", name, finding.verdict)
     converts, layout = attempt[0], "on for 16-bit convolutions on a GPU" if attempt[0] else "off"
-    if converts and channels_last is None and analysis.has_unwatched_code:
-        converts = False
-        layout = "off: checkpointed code, an autograd.Function or raw access may rely on the layout"
+    if converts and channels_last is None and analysis.layout_objection:
+        converts, layout = False, f"off: {analysis.layout_objection}"
     _log.info("Spikes are kept as bits, and channels-last is %s", layout)
     norms = {name: finding.chain for name, finding in findings.items() if finding.chain}
-    return {"version": _PLAN_VERSION, "channels_last": converts, "norms": norms}
-
-
-def _packing() -> contextlib.AbstractContextManager[None]:
-    is_possible = _torch.saved_tensor_hooks_enabled()
-    return packed_spikes() if is_possible else contextlib.nullcontext()
-
-
-def _fusion_mode(model: nn.Module, plan: dict[str, Any]) -> FusionMode:
-    """Builds the mode anew for each call, since hooks come and go and layers may be replaced."""
-    check_format(
-        "this model was optimized", plan["version"], _PLAN_VERSION, ", or call optimize on it again"
-    )
-    neurons: dict[int, SpikingLayer] = {}
-    submodule = _Submodules({"": model}).__getitem__
-    for name, chain in plan["norms"].items():
-        norm, neuron, *passed = map(submodule, (name, *chain))
-        is_pair = isinstance(neuron, SpikingLayer) and isinstance(norm, nn.Module)
-        if (
-            is_pair
-            and not isinstance(norm, nn.SyncBatchNorm)
-            and None not in passed
-            and not _torch.is_hooked(neuron, *passed)
-        ):
-            neurons |= dict.fromkeys(norm_keys(norm), neuron)
-    return FusionMode(neurons, channels_last=plan["channels_last"])
-
-
-class _Submodules(dict[str, Any]):
-    """A model's submodules by dotted path, each found through its parent. A missing one is None."""
-
-    def __missing__(self, path: str) -> Any:
-        above, _, name = path.rpartition(".")
-        parent = self[above]
-        found = self[path] = None if parent is None else _torch.own_children(parent).get(name)
-        return found
+    insists = {"insists_on_layout": True} if channels_last else {}
+    return {"version": PLAN_VERSION, "channels_last": converts, "norms": norms, **insists}
 
 
 def _plain_class(model: nn.Module) -> Any:
@@ -146,7 +107,6 @@ def _optimized(cls: type[nn.Module], key: object) -> Any:
         # A slice of an optimized nn.Sequential has this class, but no plan.
         if must_run_plain() or (plan := vars(self).get(_PLAN)) is None:
             return cls.forward(self, *args, **kwargs)
-        with _packing():
-            return _fusion_mode(self, plan).run(cls.forward, self, *args, **kwargs)
+        return PlannedMode(self, plan).run(cls.forward, self, *args, **kwargs)
 
     return subclass(cls, (cls,), optimize, forward=forward, _plain_class=cls)

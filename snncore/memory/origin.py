@@ -24,6 +24,7 @@ _VIEWS = frozenset(
 )
 _POOLS = ("MaxPool2DWithIndicesBackward0", "MaxPool3DWithIndicesBackward0")
 _COPIES = frozenset(("CloneBackward0", "ToCopyBackward0", *_POOLS))
+_EXPOSED = object()
 _NOTHING = torch.empty(0, device="cpu")
 
 
@@ -45,12 +46,12 @@ class _VersionWatch:
     def __init__(self, tensor: Tensor) -> None:
         self._alias = tensor.detach()
         self._alias.data = _NOTHING  # The alias drops the memory, but still shares the version.
-        self.version = _torch.version(tensor)
-
-    def assume_a_change(self) -> None:
-        self.version = -1
+        self.version, self.is_exposed = _torch.version(tensor), False
 
     def saw_no_change(self) -> bool:
+        return not self.is_exposed and self.has_its_version()
+
+    def has_its_version(self) -> bool:
         return _torch.version(self._alias) == self.version
 
 
@@ -60,8 +61,15 @@ class Spikes:
     def __init__(self, tensor: Tensor, bits: Tensor | None) -> None:
         self.count = tensor.untyped_storage().nbytes() // tensor.itemsize
         self.dtype, self.watch = tensor.dtype, _VersionWatch(tensor)
+        self.storage: Callable[[], Any] = weakref.ref(tensor.untyped_storage())
         self._unclaimed = bits
         self._copies: dict[str, weakref.ref[Tensor]] = {}
+
+    def original(self) -> Any:
+        """Their storage if it is still there, with whatever `.data` has written to it since."""
+        storage = self.storage()
+        is_whole = storage is not None and storage.nbytes() == self.count * self.dtype.itemsize
+        return storage if is_whole and self.watch.has_its_version() else None
 
     def shared_copy(self, kept_as: str, make: Callable[[], Tensor]) -> Tensor:
         """The compact copy that layers share. It lives only as long as one of them has it saved."""
@@ -88,7 +96,9 @@ def identify(tensor: Tensor) -> Spikes | None:
     if type(tensor) is not Tensor or not _torch.has_storage(tensor):
         return None
     storage = tensor.untyped_storage()
-    found: Spikes | None = getattr(storage, _KEY, None)
+    found: Any = getattr(storage, _KEY, None)
+    if found is _EXPOSED:
+        return None
     if found is None:
         if not (
             _is_copy_of_spikes(tensor) and _is_ordinary(tensor) and _torch.version(tensor) == 0
@@ -113,8 +123,13 @@ def pass_on(spikes: Tensor, copy: Tensor) -> Tensor:
 
 
 def disown(tensor: Tensor) -> None:
-    if found := identify(tensor):
-        found.watch.assume_a_change()
+    """Its memory may now change with no new version, so its values are no longer known."""
+    if type(tensor) is Tensor and _torch.has_storage(tensor):
+        storage = tensor.untyped_storage()
+        if isinstance(found := getattr(storage, _KEY, None), Spikes):
+            # A layer that has saved them must see the change, as it would with no packing.
+            found.watch.is_exposed, found.storage = True, lambda: storage
+        setattr(storage, _KEY, _EXPOSED)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

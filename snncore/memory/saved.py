@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +13,8 @@ from snncore import _torch
 from snncore.backends.selection import Preference
 from snncore.memory import origin
 from snncore.memory.packing import pack_memory, unpack_memory
+from snncore.memory.thread_state import ThreadState
+from snncore.memory.watching import WatchingMode, current_mode
 
 # A restored view keeps its offset modulo this. Libraries choose their kernels by alignment, and
 # another kernel may round differently.
@@ -35,16 +38,44 @@ class packed_spikes:
     @_torch.never_compiled
     def __enter__(self) -> None:
         if _can_pack():
-            saver = _Saver(self._kept_as, origin.scope.kept_as, _torch.saved_tensor_hooks())
-            _torch.push_saved_tensor_hooks(saver, operator.call)
-            origin.scope.kept_as = self._kept_as
+            before, is_watched = ThreadState(), current_mode() is not None
+            _entered.contexts.append((self, before, is_watched))
+            start_packing(self._kept_as)
+            if not is_watched:
+                _torch.push_function_mode(WatchingMode())
 
     @_torch.never_compiled
-    def __exit__(self, *error: object) -> None:
-        if _can_pack():
-            hooks: Any = _torch.saved_tensor_hooks()
-            origin.scope.kept_as = hooks[0].kept_outside
-            _torch.pop_saved_tensor_hooks()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        context = None
+        while _can_pack() and context is not self:  # An interrupt may have left inner ones.
+            context, before, is_watched = _entered.contexts.pop()
+        if context and error is not None:
+            before.restore(error)
+        elif context:
+            if not is_watched:
+                _torch.pop_function_mode()
+            stop_packing()
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[tuple[packed_spikes, ThreadState, bool]] = []
+
+
+_entered = _Entered()
+
+
+def start_packing(kept_as: str) -> None:
+    """The caller must run under a `WatchingMode`."""
+    saver = _Saver(kept_as, origin.scope.kept_as, _torch.saved_tensor_hooks())
+    _torch.push_saved_tensor_hooks(saver, operator.call)
+    origin.scope.kept_as = kept_as
+
+
+def stop_packing() -> None:
+    hooks: Any = _torch.saved_tensor_hooks()
+    origin.scope.kept_as = hooks[0].kept_outside
+    _torch.pop_saved_tensor_hooks()
 
 
 def _can_pack() -> bool:
@@ -106,7 +137,7 @@ class _Saver:
         kept = spikes.shared_copy(self.kept_as, compact)
         view = _View(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, count, preference)
         if self.outer is None:
-            return functools.partial(view.restore, kept)
+            return functools.partial(view.find, spikes, kept)
         unpack, packed = self.outer[1], self.outer[0](kept)
         return lambda: view.restore(unpack(packed))
 
@@ -120,6 +151,12 @@ class _View(NamedTuple):
     dtype: torch.dtype
     count: int  # type: ignore[assignment]
     preference: Preference | None
+
+    def find(self, spikes: origin.Spikes, kept: Tensor) -> Tensor:
+        if (storage := spikes.original()) is None:
+            return self.restore(kept)
+        empty = torch.empty(0, dtype=self.dtype, device=kept.device)
+        return empty.set_(storage, self.offset, self.shape, self.strides)
 
     def restore(self, kept: Tensor) -> Tensor:
         shape, strides, offset, dtype, count, preference = self

@@ -1,15 +1,13 @@
-"""What our neurons share with other libraries' neurons, and how a fusing model sees their calls."""
+"""What our neurons share with other libraries' neurons."""
 
-import abc
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, cast
 
 import torch
-from torch import Tensor, nn, overrides
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from snncore import _torch
 from snncore.backends.contract import Request
 from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference, explain_request
@@ -63,19 +61,6 @@ class SpikingLayer(nn.Module):
 
     def _explain_program(self, program: Program, x: Tensor) -> Choice:
         return explain_request(self._preference(), Request(x.device, x.dtype, program.operations))
-
-
-class LayerInterceptor(overrides.TorchFunctionMode, abc.ABC):
-    """A mode that may rewrite a layer's call before it runs."""
-
-    @abc.abstractmethod
-    def run_layer(self, layer: SpikingLayer, run: Run[_T], tensors: Sequence[Tensor]) -> _T:
-        """Calls `run`, perhaps with a BatchNorm and its input in place of the first tensor."""
-
-
-def current_interceptor() -> LayerInterceptor | None:
-    mode = _torch.innermost_function_mode()
-    return mode if isinstance(mode, LayerInterceptor) else None
 
 
 def reset(model: nn.Module, mask: Tensor | None = None) -> None:

@@ -16,7 +16,7 @@ from snncore.frontend import binding
 from snncore.frontend.precision import Precision, check_precision, formats_of
 from snncore.frontend.signature import as_mapping, check_names
 from snncore.functional import Result, as_inputs, name_results
-from snncore.nn.layer import current_interceptor
+from snncore.memory.watching import current_mode
 from snncore.nn.layer_template import LayerTemplate
 from snncore.nn.state import INITIAL_PREFIX, StateOwner
 from snncore.program.fields import Operands, Results
@@ -210,8 +210,8 @@ class Neuron(StateOwner):
 
     def _run_call(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
         is_eager = template.cache is not None
-        if is_eager and has_function_mode() and (interceptor := current_interceptor()):
-            results = interceptor.run_layer(self, functools.partial(run_program, template), tensors)
+        if is_eager and has_function_mode() and (mode := current_mode()):
+            results = mode.run_layer(self, functools.partial(run_program, template), tensors)
         else:
             results = run_program(template, tensors)
         if self.stateful:

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint
 
 import snncore
 from saved_tensors import large, saved_by
-from snncore.backends import selection
 from snncore.fusion import layouts
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
@@ -260,10 +259,7 @@ def test_channels_last_can_be_overruled(device, log, monkeypatch):
         strides.clear()
         model(x)
         assert bool(strides) == (choice or (branch, choice) == ("plain", None))
-    assert (
-        "off: checkpointed code, an autograd.Function or raw access may rely on the layout"
-        in log.text
-    )
+    assert "off: checkpointed code, an autograd.Function or raw access may rely on it" in log.text
 
 
 def test_compiled_code_inside_the_model(device, log, monkeypatch):
@@ -420,7 +416,6 @@ def test_returned_and_kept_tensors_are_ordinary(device, layout, monkeypatch):
             return {"spikes": self.lif(y.unflatten(0, x.shape[:2])), "y": [self.kept]}
 
     (optimized, plain), x = pair(device, model=Leaky()), images(device)
-    selection.warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="keeps or returns.*its own gradient is incomplete"):
         found, expected = optimized(x, True), plain(x, True)
     assert type(found["y"][0]) is torch.Tensor

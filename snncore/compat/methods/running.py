@@ -27,7 +27,7 @@ from snncore.compat.methods.operands import (
 from snncore.compat.methods.recomputation import current_region
 from snncore.compat.methods.trace import Trace
 from snncore.memory import saved
-from snncore.nn.layer import current_interceptor
+from snncore.memory.watching import current_mode
 from snncore.program.fields import Results
 from snncore.runtime.call import Normalization
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
@@ -65,8 +65,8 @@ def run_fused(
     for path in trace.params:
         tensors.append(on_device_of(x, lookup(module, path)))
     settings = (module, trace, starts, record, record_lazily)
-    if _torch.has_function_mode() and (interceptor := current_interceptor()):
-        return interceptor.run_layer(module, functools.partial(_run, *settings), tensors)
+    if _torch.has_function_mode() and (mode := current_mode()):
+        return mode.run_layer(module, functools.partial(_run, *settings), tensors)
     return _run(*settings, tensors, None)
 
 

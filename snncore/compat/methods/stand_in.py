@@ -19,7 +19,7 @@ from snncore.compat.methods.assumptions import Assumptions, is_plain
 from snncore.compat.methods.idioms import LenientSymbol
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import ABSENT
-from snncore.nn.layer import LayerInterceptor
+from snncore.memory.watching import WatchingMode
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.program.trace import StepRecorder
 from snncore.runtime.spike import Surrogate
@@ -142,6 +142,6 @@ def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> Non
         assumptions.sizes[f"{path}.{name}".lstrip(".")] = len(hooks)
         # `optimize` hooks every module for its example run, and those hooks may be skipped.
         if not all(
-            isinstance(getattr(hook, "__self__", None), LayerInterceptor) for hook in hooks.values()
+            isinstance(getattr(hook, "__self__", None), WatchingMode) for hook in hooks.values()
         ):
             raise UntraceableError(f"a hook on self.{path} must see each time step.")

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from snncore import _torch
 from snncore.backends.selection import Preference
-from snncore.fusion import calls, escapes
+from snncore.fusion import calls
 from snncore.fusion.batch_norm import BatchNormCall, Measure
 from snncore.fusion.conditions import layer_unfused_reason
 from snncore.fusion.deferred import Deferred, OutputUses, reveal
@@ -32,9 +32,14 @@ class Finding(NamedTuple):
 
 
 class FusionAnalysis(FusionMode):
-    """The example run's mode. It defers BatchNorms on any backend, as the model may move later."""
+    """The example run's mode. It fuses and converts on any device, as the model may move later."""
 
-    def __init__(self, model: nn.Module, *, channels_last: bool, fuses: bool) -> None:
+    is_example = True
+
+    def __init__(
+        self, model: nn.Module, *, channels_last: bool, fused: Container[str] | None
+    ) -> None:
+        """`fused` names the BatchNorms to defer. None stands for all."""
         super().__init__(model, {}, channels_last=channels_last)
         self._names = {module: name for name, module in model.named_modules()}
         self._hooked = {module for module in self._names if _torch.is_hooked(module)}
@@ -43,7 +48,7 @@ class FusionAnalysis(FusionMode):
         self._calls: dict[nn.Module, list[tuple[OutputUses, torch.device, torch.dtype]]] = {}
         self._passed: dict[OutputUses, list[nn.Module]] = defaultdict(list)
         self._refused: dict[nn.Module, str] = {}
-        self._fuses = fuses
+        self._fused = fused
         self.layout_objection: str | None = None  # Why channels-last must be off.
 
     @_torch.never_compiled
@@ -61,13 +66,16 @@ class FusionAnalysis(FusionMode):
     def lacks_gradient(self, uses: OutputUses) -> None:
         """It has been read, so `findings` leaves its BatchNorm alone."""
         if uses.norm_key is None:
-            self.relies_on_layout("it keeps or returns a copy that layers have skipped", False)
+            self.relies_on_layout("it needs the gradient of a copy that layers skip", False)
 
-    def kept_tensors(self) -> list[Tensor]:
-        return escapes.kept_by(self._model)
+    def cannot_change(self, uses: OutputUses, operation: str) -> None:
+        self.lacks_gradient(uses)
 
-    def new_uses(self) -> OutputUses:
-        return OutputUses(is_example=True)
+    def wants_channels_last(self, x: Tensor) -> bool:
+        return True
+
+    def deferred_norms(self) -> set[str]:
+        return {self._names[norm] for norm in self._calls}
 
     def watch(self, forward: Callable[[], object]) -> None:
         with self._hooks():
@@ -97,7 +105,7 @@ class FusionAnalysis(FusionMode):
         deferred = [value for value in _torch.tree_leaves(values) if isinstance(value, Deferred)]
         for value in deferred:
             self._passed[value.pending.uses].append(module)
-        if deferred and module in self._hooked:
+        if module in self._hooked and any(value.pending.uses.norm_key for value in deferred):
             return _torch.tree_map_only(Deferred, lambda value: reveal(value, "a hook"), values)
         return None
 
@@ -105,7 +113,7 @@ class FusionAnalysis(FusionMode):
         norm, x = self._running, call.input
         if norm is None or isinstance(norm, nn.SyncBatchNorm) or norm in self._paired:
             return None
-        if not self._fuses:
+        if self._fused is not None and self._names[norm] not in self._fused:
             self._refused[norm] = "the model fails with any BatchNorm fused"
         elif norm in self._hooked:
             self._refused[norm] = _hook_on("it")

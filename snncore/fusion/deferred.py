@@ -45,6 +45,7 @@ class DeferredValues:
     """The values that a deferred tensor and its views share."""
 
     values: Tensor | None = None
+    has_moved = False  # The shape or the strides of one of its tensors have changed in place.
     is_bypassed = False  # A layer took the inputs directly, so its gradient skips this tensor.
 
     def __init__(self, x: Tensor, norm: Normalization | None, uses: OutputUses) -> None:
@@ -55,11 +56,8 @@ class DeferredValues:
         self.needs_gradient = True in map(_requires_grad, self.inputs)
 
     def misses_gradient(self) -> bool:
-        """Whether some gradient skips this tensor.
-
-        That is harmless in the example run, which only finds out what to leave unfused.
-        """
-        return self.is_bypassed and self.needs_gradient and not self.uses.is_example
+        """Whether some gradient skips this tensor."""
+        return self.is_bypassed and self.needs_gradient
 
     def read(self, reader: str) -> Tensor:
         if self.values is None:
@@ -126,7 +124,8 @@ def _watching(name: str) -> Callable[..., Any]:
     """Wraps a method that asks for the tensor's gradient, so that no layer bypasses the tensor."""
 
     def method(self: "Deferred", *args: Any) -> Any:
-        if self.pending.misses_gradient():
+        # The example run only finds out what to leave unfused.
+        if self.pending.misses_gradient() and not self.pending.uses.is_example:
             raise SnnError(f"{name} comes too late: {BYPASSED}")
         self.read(name)
         return getattr(Tensor, name)(self, *args)
@@ -199,7 +198,7 @@ class Deferred(Tensor):
 
     def _adopt(self, view: Tensor) -> "Deferred":
         if view is self:  # Its shape has changed in place.
-            self.source = None
+            self.source, self.pending.has_moved = None, True
             return self
         deferred: Deferred = _torch.make_subclass(Deferred, view)
         deferred.pending = self.pending

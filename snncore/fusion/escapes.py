@@ -11,6 +11,7 @@ from snncore.frontend.readers import attribute_names
 from snncore.nn.layer import SpikingLayer
 
 _MAX_OBJECTS = 10_000
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 _OPAQUE = (str, int, float, type, types.ModuleType, types.FunctionType, nn.Module, type(None))
 
 
@@ -32,21 +33,26 @@ def tensors_in(roots: Iterable[object]) -> Iterator[Tensor]:
 
 
 def kept_by(model: nn.Module) -> list[Tensor]:
-    """The tensors in the model's attributes, less its parameters and its neurons' states."""
-    modules = [module for module in model.modules() if not isinstance(module, SpikingLayer)]
-    skipped = (_torch.MODULE_STORES[0], *_torch.MODULE_HOOKS)
-    values = (value for m in modules for name, value in vars(m).items() if name not in skipped)
+    """The tensors in the model's attributes, apart from torch's layers and the neurons."""
+    values: list[object] = []
+    for module in model.modules():
+        if not isinstance(module, SpikingLayer) and not type(module).__module__.startswith(
+            "torch."
+        ):
+            values += (value for name, value in vars(module).items() if name not in _OF_ANY_MODULE)
+            values += _torch.own_buffers(module).values()
     return list(tensors_in(values))
 
 
-def feeds_another(sources: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
-    """Whether autograd leads from one of `tensors` back to another that is among `sources`."""
-    edges = {(source.grad_fn, source.output_nr) for source in sources if source.grad_fn}
-    pending, seen = [tensor.grad_fn for tensor in tensors] if edges else [], {None}
+def feeds_another(source: Tensor, others: Sequence[Tensor]) -> bool:
+    """Whether autograd leads from one of `others` back to `source`."""
+    edge = (source.grad_fn, source.output_nr)
+    pending = [other.grad_fn for other in others] if source.grad_fn else []
+    seen = set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)  # type: ignore[arg-type]
-            if not edges.isdisjoint(node.next_functions):
+            seen.add(node)
+            if edge in node.next_functions:
                 return True
             pending += [earlier for earlier, _ in node.next_functions]
     return False

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,28 +17,35 @@ from snncore.fusion import calls, escapes, layouts
 from snncore.fusion.deferred import Deferred
 from snncore.memory import origin, saved
 
+_Memory = weakref.ref[Any]
 _Function = Callable[..., Any]
 
 
-def memory_of(tensor: Tensor) -> Any:
+def memory_of(tensor: Tensor) -> _Memory:
+    """Equal for tensors that share memory. It does not keep that alive."""
     if type(tensor) is Deferred:
-        return tensor.pending
-    return tensor.untyped_storage() if _torch.has_storage(tensor) else type(tensor)
+        memory: _Memory = weakref.ref(tensor.pending)
+    else:
+        memory = weakref.ref(
+            tensor.untyped_storage() if _torch.has_storage(tensor) else tensor.__class__
+        )
+    hash(memory)  # Only a reference that has been hashed can be hashed after its object is gone.
+    return memory
 
 
 class LayoutChange:
     def __init__(self, mode: Any) -> None:
         self._mode = mode  # The `FusionMode` to report to.
         self.has_converted = False
-        # Once a converted tensor's axes are reordered, the plain model's layout is unknown.
+        # Once the last axes of a tensor are reordered, the plain model's layout is unknown.
         self.has_permuted = False
         # For each `view` that had to copy: the copy's memory, and the original to write back to.
-        self.copied_views: dict[weakref.ref[Any], Tensor] = {}
+        self.copied_views: dict[_Memory, Tensor] = {}
         # Pairs of memories that the plain model may share, and whether it surely does.
-        self._copies: list[tuple[weakref.ref[Any], weakref.ref[Any], bool]] = []
-        self._shared: set[weakref.ref[Any]] = set()  # What the plain model may have copied.
+        self._copies: list[tuple[_Memory, _Memory, bool]] = []
+        self._shared: set[_Memory] = set()  # What the plain model may have copied.
         # What has missed a change that it would have seen in the plain model.
-        self.stale: dict[weakref.ref[Any], bool] = {}
+        self.stale: dict[_Memory, bool] = {}
 
     def convolve(self, func: _Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         is_flat = func is functional.conv1d
@@ -50,7 +58,7 @@ class LayoutChange:
         try:
             result = func(x, *args, **kwargs)
         except RuntimeError as error:
-            if not (self.has_converted and calls.is_refused_for_its_layout(func, error)):
+            if not calls.is_refused_for_its_layout(func, error):
                 raise
             result = calls.STRICT_VIEWS[func](x, *args, *kwargs.values())
             copies = self.copied_views
@@ -60,34 +68,37 @@ class LayoutChange:
             origin.pass_on(x, result) if is_copy and not _torch.share_memory(x, result) else result
         )
 
+    def note_permutation(self, x: Tensor, result: Tensor) -> None:
+        if not self.has_permuted and x.dim() > 2 and x.layout is torch.strided and not x.is_nested:
+            # Swapping time and batch, say, leaves the channels and the image as they were.
+            self.has_permuted = x.stride()[-3:] != result.stride()[-3:]
+
     def note(self, func: _Function, x: Any, result: Any, kwargs: Mapping[str, Any]) -> None:
         """Remembers how a rearranged tensor's sharing may differ from the plain model's."""
-        if func in calls.PERMUTING:
-            self.has_permuted = self.has_permuted or layouts.is_channels_last(x)
-        elif isinstance(x, Tensor) and isinstance(result, Tensor):
+        if isinstance(x, Tensor) and isinstance(result, Tensor):
             before, after = memory_of(x), memory_of(result)
-            if before is not after and func in calls.MAY_COPY:
+            if before != after and func in calls.MAY_COPY:
                 is_sure = func in calls.STRICT_VIEWS or (
                     not self.has_permuted and layouts.is_dense_channels_last(x)
                 )
-                self._copies.append((weakref.ref(before), weakref.ref(after), is_sure))
+                self._copies.append((before, after, is_sure))
             elif (
-                before is after
+                before == after
                 and func not in calls.STRICT_VIEWS
                 and (self.has_permuted or "memory_format" in kwargs)
             ):
-                self._shared.add(weakref.ref(before))
+                self._shared.add(before)
 
     def after_write(self, written: Tensor, is_seen: bool = True) -> None:
         """Without `is_seen`, code has only gained a way to write later."""
         if not (self._copies or self._shared):
             return
-        memory = weakref.ref(memory_of(written))
+        memory = memory_of(written)
         group, current = self._group_of(memory), {memory}
         if is_seen and (original := self.copied_views.get(memory)) is not None:
             base = _torch.view_base(written)
             original.copy_((written if base is None else base).reshape(original.shape))
-            current.add(weakref.ref(memory_of(original)))
+            current.add(memory_of(original))
         if not self._shared.isdisjoint(current):
             self._mode.relies_on_layout(
                 "it changes a reshaped tensor in place, which may or may not be a copy", False
@@ -96,7 +107,11 @@ class LayoutChange:
             other: is_sure and is_seen for other, is_sure in group.items() if other not in current
         }
 
-    def _group_of(self, memory: weakref.ref[Any]) -> dict[weakref.ref[Any], bool]:
+    def has_copy(self, x: Tensor) -> bool:
+        """Whether a tensor that is `x` itself in the plain model may be another here."""
+        return len(self._group_of(memory_of(x))) > 1
+
+    def _group_of(self, memory: _Memory) -> dict[_Memory, bool]:
         """All that copies link with `memory`, and whether each link on the way is sure."""
         group, size = {memory: True}, 0
         while len(group) > size:
@@ -109,7 +124,7 @@ class LayoutChange:
 
     def check_fresh(self, values: Iterable[object]) -> None:
         for tensor in escapes.tensors_in(values):
-            if (is_sure := self.stale.pop(weakref.ref(memory_of(tensor)), None)) is not None:
+            if (is_sure := self.stale.pop(memory_of(tensor), None)) is not None:
                 self._mode.relies_on_layout(
                     "it changes a tensor in place, and reads a view of it", is_sure
                 )

@@ -37,13 +37,8 @@ def is_channels_last(x: Tensor) -> bool:
 
 def is_dense_channels_last(x: Tensor) -> bool:
     """Whether it is contiguous but for the place of its channels."""
-    axes = [(size, stride) for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1]
-    expected = 1
-    for size, stride in sorted(axes[::-1], key=lambda axis: axis[1] != 1):
-        if stride != expected:
-            return False
-        expected *= size
-    return is_channels_last(x)
+    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return is_channels_last(x) and 1 in strides and x.movedim(strides.index(1), -1).is_contiguous()
 
 
 def laid_out_as(model: Tensor, x: Tensor) -> Tensor:

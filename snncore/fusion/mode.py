@@ -44,6 +44,8 @@ _KEPT = "code that keeps or returns it"
 class FusionMode(WatchingMode, abc.ABC):
     """The mode for one call. `neurons` maps each fusable BatchNorm's `norm_keys` to its neuron."""
 
+    is_example = False
+
     def __init__(
         self, model: nn.Module, neurons: Mapping[int, SpikingLayer], *, channels_last: bool
     ) -> None:
@@ -59,9 +61,12 @@ class FusionMode(WatchingMode, abc.ABC):
     def lacks_gradient(self, uses: OutputUses) -> None:
         """A deferred tensor outlives the call, and some of its gradient will skip it."""
 
-    def kept_tensors(self) -> list[Tensor]:
-        """What the model holds after the call, if that is worth the time to find."""
-        return escapes.kept_by(self._model) if self._layout.stale else []
+    @abc.abstractmethod
+    def cannot_change(self, uses: OutputUses, operation: str) -> None:
+        """The operation is about to change a deferred tensor, and would get a wrong gradient."""
+
+    def wants_channels_last(self, x: Tensor) -> bool:
+        return layouts.channels_last_pays(x)
 
     def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         before = ThreadState()
@@ -93,31 +98,37 @@ class FusionMode(WatchingMode, abc.ABC):
             may_be_kept = not is_read or pending.uses.norm_key is not None
             if may_be_kept and pending.misses_gradient() and torch.is_grad_enabled():
                 self.lacks_gradient(pending.uses)
-        kept = self.kept_tensors()
-        if type(outputs) is Tensor and not (kept or self._layout.stale):
-            return self._hand_over(outputs)
+        looks_further = self.is_example or self._layout.stale
+        if type(outputs) is Tensor and not (looks_further or self._needs_handing_over(outputs)):
+            return outputs
         leaves = {id(leaf): leaf for leaf in _torch.tree_leaves(outputs)}.values()
         returned = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        kept += escapes.tensors_in(leaf for leaf in leaves if not isinstance(leaf, Tensor))
+        copied = [tensor for tensor in returned if self._needs_handing_over(tensor)]
+        kept = [*escapes.tensors_in(leaf for leaf in leaves if not isinstance(leaf, Tensor))]
+        kept += escapes.kept_by(self._model) if looks_further or copied else ()
         self._layout.check_fresh((*returned, *kept))
-        if any(type(tensor) is Tensor and self._needs_handing_over(tensor) for tensor in kept):
+        if self._layout.has_converted and any(map(layouts.is_channels_last, kept)):
             self.relies_on_layout("it keeps a tensor, or returns one inside an object", False)
-        if not (copied := [tensor for tensor in returned if self._needs_handing_over(tensor)]):
-            return outputs
-        self._check_copies(copied, [*returned, *kept])
+        escaping = [tensor for tensor in (*returned, *kept) if tensor.grad_fn]
+        if len(escaping) > 1 and any(map(self._layout.has_copy, escaping)):
+            self.relies_on_layout("it returns a copy beside other tensors", False)
+        for tensor in copied:
+            self._check_copy(tensor, [*(other for other in returned if other is not tensor), *kept])
         copies = {id(tensor): self._hand_over(tensor) for tensor in copied}
-        return _torch.tree_map_only(Tensor, lambda t: copies.get(id(t), t), outputs)
+        return (
+            _torch.tree_map_only(Tensor, lambda t: copies.get(id(t), t), outputs)
+            if copies
+            else outputs
+        )
 
-    def _check_copies(self, copied: Sequence[Tensor], escaping: Sequence[Tensor]) -> None:
-        """A copy has neither the memory nor the readers of its original."""
-        for tensor in copied if len(escaping) > 1 else ():
-            others = [other for other in escaping if other is not tensor]
-            is_shared = any(memory_of(other) is memory_of(tensor) for other in others)
-            if is_shared or escapes.feeds_another([tensor], others):
-                if type(tensor) is Deferred:
-                    self.lacks_gradient(tensor.pending.uses)
-                else:
-                    self.relies_on_layout("it returns a tensor that another one comes from", False)
+    def _check_copy(self, tensor: Tensor, others: Sequence[Tensor]) -> None:
+        """The copy that is returned has neither the memory nor the readers of `tensor`."""
+        is_shared = memory_of(tensor) in map(memory_of, others)
+        if is_shared or escapes.feeds_another(tensor, others):
+            if type(tensor) is Deferred:
+                self.lacks_gradient(tensor.pending.uses)
+            else:
+                self.relies_on_layout("it returns a tensor that another one comes from", False)
 
     def _needs_handing_over(self, output: Tensor) -> bool:
         return type(output) is Deferred or (
@@ -154,7 +165,11 @@ class FusionMode(WatchingMode, abc.ABC):
             result = _HANDLERS[func](self, func, *args, **kwargs)
         else:
             result = self._call(func, *args, **kwargs)
-        if layout.has_converted and args and (func in _NOTED or "memory_format" in kwargs):
+        if func in calls.PERMUTING:
+            layout.note_permutation(args[0] if args else result, result)
+        elif (
+            layout.has_converted and args and (func in calls.MAY_COPY or "memory_format" in kwargs)
+        ):
             layout.note(func, args[0], result, kwargs)
         return result
 
@@ -165,7 +180,7 @@ class FusionMode(WatchingMode, abc.ABC):
         return func(*args, **kwargs)
 
     def new_uses(self) -> OutputUses:
-        return OutputUses()
+        return OutputUses(is_example=self.is_example)
 
     def _watch(self, deferred: Deferred) -> Deferred:
         self._deferred.add(weakref.ref(deferred.pending, self._deferred.discard))
@@ -176,8 +191,14 @@ class FusionMode(WatchingMode, abc.ABC):
 
     def _write(self, written: Any, func: _Function, args: Any, kwargs: Any) -> Any:
         self._read_before_writing(written)
+        tensors = [written] if isinstance(written, Tensor) else [*escapes.tensors_in([written])]
+        for tensor in tensors:
+            # autograd loses track of a subclass's views in both of these cases.
+            is_tracked = type(tensor) is Deferred and tensor.requires_grad
+            if is_tracked and (tensor is not written or tensor.pending.has_moved):
+                self.cannot_change(tensor.pending.uses, func.__name__)  # type: ignore[attr-defined]
         result = func(*args, **kwargs)
-        for tensor in escapes.tensors_in([written]) if self._layout.has_converted else ():
+        for tensor in tensors if self._layout.has_converted else ():
             self._layout.after_write(tensor)
         return result
 
@@ -225,17 +246,22 @@ class FusionMode(WatchingMode, abc.ABC):
 
     def _rearrange(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         if type(x) is not Deferred or (source := self._source(x)) is None:
-            return self._layout.view(func, x, *args, **kwargs)
+            return self._view(func, x, *args, **kwargs)
         before = source.tensor
         after = self._layout.view(func, before, *args, **kwargs)
         is_view = after.dtype is before.dtype and _torch.share_memory(after, before)
         if is_view and (x.stride() == before.stride() or x.is_contiguous()):  # Never a copy.
             result = x.rearranged(func, *args, **kwargs)
         else:
-            result = self._layout.view(func, x, *args, **kwargs)
+            result = self._view(func, x, *args, **kwargs)
         if type(result) is Deferred and (is_view or source.norm is None):
             result.source = Source(after, *source[1:])
         return result
+
+    def _view(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._layout.has_converted or func not in calls.STRICT_VIEWS:
+            return self._layout.view(func, x, *args, **kwargs)
+        return func(x, *args, **kwargs)
 
     def _contiguous(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         if not args and not kwargs and not x.is_contiguous():
@@ -273,10 +299,16 @@ class FusionMode(WatchingMode, abc.ABC):
             )
         return self._call(func, x, *args, **kwargs)
 
+    def _watch_gradient(self, func: _Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self._layout.has_copy(x):
+            self.relies_on_layout(f"it calls {func.__name__} on a tensor that was copied", False)
+        return func(x, *args, **kwargs)
+
     def _draw(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         is_idle = kwargs.get("p") == 0 or kwargs.get("training") is False
         if self._is_converted(x) and not is_idle:
-            if self._layout.has_permuted or calls.written_in_place(func, (x,), kwargs) is not None:
+            is_known = not self._layout.has_permuted and layouts.is_dense_channels_last(x)
+            if not is_known or calls.written_in_place(func, (x,), kwargs) is not None:
                 self.relies_on_layout("it draws random numbers in the order of memory", False)
             else:
                 x = x.contiguous()
@@ -285,7 +317,7 @@ class FusionMode(WatchingMode, abc.ABC):
     def _convolve(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         x, is_flat = self._uncopied(x), func is functional.conv1d
         is_eligible = self._channels_last and self._is_ours(x) and x.dim() == 4 - is_flat
-        if not (is_eligible and layouts.channels_last_pays(x)):
+        if not (is_eligible and self.wants_channels_last(x)):
             return func(x, *args, **kwargs)
         return self._layout.convolve(func, x, *args, **kwargs)
 
@@ -341,7 +373,6 @@ def norm_keys(norm: nn.Module) -> list[int]:
     return [id(tensor) for tensor in (running_mean, weight) if tensor is not None] or [id(None)]
 
 
-_NOTED = calls.PERMUTING | calls.MAY_COPY
 _HANDLERS: dict[_Function, _Function] = {
     **dict.fromkeys((*calls.REARRANGING, *calls.STRICT_VIEWS), FusionMode._rearrange),
     **dict.fromkeys(calls.LAYOUT_BLIND, FusionMode._layout_blind),
@@ -350,6 +381,7 @@ _HANDLERS: dict[_Function, _Function] = {
     **dict.fromkeys(calls.RANDOM, FusionMode._draw),
     **dict.fromkeys(calls.POOLED_AXES, FusionMode._max_pool),
     **dict.fromkeys((functional.conv1d, functional.conv2d), FusionMode._convolve),
+    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), FusionMode._watch_gradient),
     functional.batch_norm: FusionMode._batch_norm,
     Tensor.contiguous: FusionMode._contiguous,
 }

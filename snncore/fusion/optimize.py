@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import torch
@@ -62,23 +63,24 @@ def _check(model: nn.Module, example_inputs: tuple[Any, ...], channels_last: obj
 def _make_plan(
     model: nn.Module, example_inputs: tuple[Any, ...], channels_last: bool | None
 ) -> dict[str, Any]:
-    def analyse(channels_last: bool, fuses: bool) -> FusionAnalysis:
+    def analyse(channels_last: bool, fused: Container[str] | None) -> FusionAnalysis:
         inputs = _torch.tree_map_only(Tensor, Tensor.clone, example_inputs)
         with leaving_no_trace(model):
-            analysis = FusionAnalysis(model, channels_last=channels_last, fuses=fuses)
+            analysis = FusionAnalysis(model, channels_last=channels_last, fused=fused)
             analysis.watch(lambda: _plain_class(model).forward(model, *inputs))
         return analysis
 
     # Try the most optimized settings first. If the plainest fails too, the error is the model's.
     layouts = (True, False) if channels_last is None else (channels_last,)
-    *attempts, last = ((converts, fuses) for fuses in (True, False) for converts in layouts)
+    *attempts, last = ((converts, fused) for fused in (None, ()) for converts in layouts)
     for attempt in attempts:
         try:
             analysis = analyse(*attempt)
             break
         except RuntimeError as error:
+            settings = (attempt[0], attempt[1] is None)
             _log.info(
-                "The model fails with channels-last=%s and fusion=%s: %s", *attempt, str(error)
+                "The model fails with channels-last=%s and fusion=%s: %s", *settings, str(error)
             )
     else:
         analysis = analyse(*(attempt := last))
@@ -86,10 +88,13 @@ def _make_plan(
     for name, finding in findings.items():
         _log.info("BatchNorm %r %s", name, finding.verdict)
     converts, layout = attempt[0], "on for 16-bit convolutions on a GPU" if attempt[0] else "off"
-    if converts and channels_last is None and analysis.layout_objection:
-        converts, layout = False, f"off: {analysis.layout_objection}"
-    _log.info("Spikes are kept as bits, and channels-last is %s", layout)
     norms = {name: finding.chain for name, finding in findings.items() if finding.chain}
+    if converts and channels_last is None:
+        if not analysis.layout_objection and analysis.deferred_norms() != norms.keys():
+            analysis = analyse(True, norms)  # A BatchNorm that is left alone passes the layout on.
+        if analysis.layout_objection:
+            converts, layout = False, f"off: {analysis.layout_objection}"
+    _log.info("Spikes are kept as bits, and channels-last is %s", layout)
     insists = {"insists_on_layout": True} if channels_last else {}
     return {"version": PLAN_VERSION, "channels_last": converts, "norms": norms, **insists}
 

@@ -48,20 +48,33 @@ class PlannedMode(FusionMode):
 
     def lacks_gradient(self, uses: OutputUses) -> None:
         if uses.norm_key is None:
-            self.relies_on_layout("it keeps or returns a copy that layers have skipped", False)
-            return
-        norms = self._plan["norms"]
-        found = [(name, self._submodules[name]) for name in norms]
-        if names := [n for n, norm in found if norm and uses.norm_key in norm_keys(norm)]:
-            self._plan["norms"] = {name: norms[name] for name in norms if name not in names}
+            self.relies_on_layout("it needs the gradient of a copy that layers skip", False)
+        elif (name := self._stop_fusing(uses)) is not None:
             warnings.warn(
-                f"the model keeps or returns the output of the fused BatchNorm {names[0]!r}, or "
-                "gives it a second reader. In this call its own gradient is incomplete, though "
-                "those of the parameters and inputs are right. Later calls do not fuse it. "
-                f"{_CURE}.",
+                f"the model keeps or returns the output of the fused BatchNorm {name!r}, or gives "
+                "it a second reader. In this call its own gradient is incomplete, though those of "
+                f"the parameters and inputs are right. Later calls do not fuse it. {_CURE}.",
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+    def cannot_change(self, uses: OutputUses, operation: str) -> None:
+        if uses.norm_key is None:
+            self.relies_on_layout(f"it calls {operation} on a copy", True)
+        raise SnnError(
+            f"{operation} would get a wrong gradient on the output of the fused BatchNorm "
+            f"{self._stop_fusing(uses)!r}. Later calls do not fuse it. {_CURE}."
+        )
+
+    def _stop_fusing(self, uses: OutputUses) -> str | None:
+        """Takes that BatchNorm out of the plan, and returns its name if it was still there."""
+        norms = self._plan["norms"]
+        for name in norms:
+            norm = self._submodules[name]
+            if norm is not None and uses.norm_key in norm_keys(norm):
+                self._plan["norms"] = {other: norms[other] for other in norms if other != name}
+                return str(name)
+        return None
 
 
 class _Submodules(dict[str, Any]):

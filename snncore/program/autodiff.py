@@ -1,7 +1,7 @@
 """Reverse-mode differentiation, which adds each gradient to the graph as new nodes."""
 
 import math
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 
 from snncore.program.graph import ROUNDING_OPS, Graph
 from snncore.program.symbol import Symbol, where
@@ -53,12 +53,13 @@ def backpropagate(
     seeds: Iterable[tuple[int, int]],
     stop_at: Container[int] = (),
     rounding: str | None = None,
+    masks: Mapping[int, int] | None = None,
 ) -> dict[int, int]:
     """Map each node that the seeds reach to the node that holds its gradient.
 
     A seed pairs a node with its incoming gradient. Nodes in `stop_at` receive a gradient but pass
     none on. Each gradient that is passed is rounded to the format `rounding`, and so is their sum
-    at a node outside `stop_at`.
+    at a node outside `stop_at`. A node in `masks` passes exactly 0 where its condition is false.
     """
     gradients: dict[int, int] = {}
 
@@ -76,6 +77,8 @@ def backpropagate(
         if op in _RULES:
             passed = _RULES[op](*(Symbol(graph, n) for n in (gradients[node], node, *args)))
             for arg, symbol in zip(args, passed, strict=True):
-                if symbol is not None:
+                if symbol is not None and masks and node in masks:
+                    receive(arg, graph.apply("where", masks[node], symbol.node, graph.constant(0)))
+                elif symbol is not None:
                     receive(arg, symbol.node)
     return gradients

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from snncore.program.autodiff import backpropagate
 from snncore.program.graph import KERNEL_OPS, ROUNDING_OPS, Graph, StepGraph
 from snncore.program.lower import Target, lower
+from snncore.program.unused_states import UnusedStates
 from snncore.program.variables import (
     CLOCK,
     FIRST_INPUT,
@@ -133,7 +134,13 @@ def plan_backward(
         for state, final in zip(step.states, step.final_states, strict=True)
         if gradient_of(final) in incoming
     }
-    gradients, carried = _derive_step(step, graph, hoisted, incoming, set(arriving))
+    seeds = [
+        (node, graph.input(gradient_of(name)))
+        for name, node in step.series.items()
+        if gradient_of(name) in incoming
+    ]
+    unused = UnusedStates(step, graph, hoisted, [node for node, _ in seeds], arriving)
+    gradients, carried = _derive_step(step, graph, hoisted, seeds, set(arriving), unused.masks)
 
     def find(name: str, among: dict[int, int]) -> int:
         return among.get(graph.input(name), zero)
@@ -144,11 +151,12 @@ def plan_backward(
 
     padding = _Padding(step, graph, backward=True)
     setup = {gradient_of(state): arriving.get(state, zero) for state in carried}
-    setup |= dict.fromkeys(summed, zero) | padding.setup
+    setup |= dict.fromkeys(summed, zero) | padding.setup | unused.setup
     retreat = {gradient_of(name): padding.or_zero(find(name, gradients)) for name in step.inputs}
     for state in carried:
         name = gradient_of(state)
         retreat[name] = padding.or_unchanged(name, find(state, gradients))
+    retreat |= {flag: padding.or_unchanged(flag, node) for flag, node in unused.retreat.items()}
     if step.added_gradient is not None:
         name = gradient_of(FIRST_INPUT)
         retreat[name] = graph.apply("add", retreat[name], step.added_gradient)
@@ -164,21 +172,21 @@ def plan_backward(
 
 
 def _derive_step(
-    step: StepGraph, graph: Graph, hoisted: set[int], incoming: Collection[str], reached: set[str]
+    step: StepGraph,
+    graph: Graph,
+    hoisted: set[int],
+    seeds: list[tuple[int, int]],
+    reached: set[str],
+    masks: dict[int, int],
 ) -> tuple[dict[int, int], list[str]]:
     """One step's gradients, and the states whose gradient can ever be other than zero."""
-    seeds = [
-        (node, graph.input(gradient_of(name)))
-        for name, node in step.series.items()
-        if gradient_of(name) in incoming
-    ]
     while True:
         carried = [
             (node, graph.input(gradient_of(state)))
             for state, node in zip(step.states, step.next_states, strict=True)
             if state in reached
         ]
-        gradients = backpropagate(graph, seeds + carried, hoisted, step.formats.backward)
+        gradients = backpropagate(graph, seeds + carried, hoisted, step.formats.backward, masks)
         found = {state for state in step.states if graph.input(state) in gradients}
         if found <= reached:
             return gradients, [state for state in step.states if state in reached]

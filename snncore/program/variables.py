@@ -7,6 +7,7 @@ Every variable holds one value for each neuron:
     i0, s0, f0   a state's initial, current and final value    p0   a parameter
     k, b         the first input's copy, and the packed output
     l0, l1, c0   the sample's length, the number of steps, and this step's index
+    u0           whether a gradient has reached that state
     d*           the gradient of *
 """
 

@@ -35,7 +35,7 @@ def zeroed(net, k, a, b):
 
 
 def with_a_hook(net, k, a, b):
-    if a.requires_grad:
+    if a.grad_fn is not None:  # Unless a stale view is asked for it first, torch crashes.
         a.register_hook(lambda gradient: None if gradient is None else 2 * gradient)
     return a
 
@@ -71,6 +71,9 @@ OPERATIONS = {
     "relu_": lambda net, k, a, b: functional.relu(a, inplace=True),
     "add_": lambda net, k, a, b: a.add_(b.reshape(a.shape).cos()),
     "slice add_": lambda net, k, a, b: (a[0].add_(0.25), a)[1],
+    "tanh_": lambda net, k, a, b: a.tanh_(),
+    "transpose_": lambda net, k, a, b: a.view_as(a).transpose_(0, -1),
+    "foreach": lambda net, k, a, b: (torch._foreach_mul_([a], 1.5), a)[1],
     "setitem": zeroed,
     "data": dimmed,
     "tensor hook": with_a_hook,
@@ -100,6 +103,8 @@ class Model(nn.Module):
         super().__init__()
         self.convs = nn.ModuleList(nn.Conv2d(3, 3, 3, padding=1) for _ in range(3))
         self.norms = nn.ModuleList(nn.BatchNorm2d(3) for _ in range(3))
+        for norm in self.norms:  # With no bias, a silent layer would sit on ReLU's kink.
+            nn.init.uniform_(norm.bias, 0.05, 0.25)
         nodes = [snncore.LIF(v_threshold=0.3), neuron.MultiStepIFNode(0.4), snncore.PLIF()]
         self.neurons = nn.ModuleList(nodes)
         self.lines, self.returned, self.container = [], returned, container
@@ -125,13 +130,14 @@ def observe(model, x, takes_all):
     snncore.reset(model)
     outputs = model(x, takes_all)
     outputs = [outputs] if torch.is_tensor(outputs) else list(getattr(outputs, "tensors", outputs))
+    can_be_viewed = [y.is_contiguous() for y in outputs]
     outputs += [] if model.kept is None else [model.kept]
     loss = 0 * x.sum() + sum((y * torch.randn(y.shape).to(y)).sum() for y in outputs)
     leaves, inner = [x, *model.parameters()], [y for y in outputs if y.requires_grad]
     gradients = torch.autograd.grad(loss, [*leaves, *inner], materialize_grads=True)
     values = [y.detach().clone() for y in outputs]
     seen = values, gradients[: len(leaves)], list(model.buffers()), model.neurons[1].v
-    return seen, gradients[len(leaves) :], [y.is_contiguous() for y in outputs]
+    return seen, gradients[len(leaves) :], can_be_viewed
 
 
 def assert_equal(found, expected):
@@ -148,6 +154,9 @@ def outcome(optimized, plain, x, takes_all):
             found = observe(optimized, x, takes_all)
         except snncore.SnnError:
             return "refused"
+        except RuntimeError:  # torch may notice a change that the layout has let through.
+            if not caught:
+                raise
     said = " ".join(str(warning.message) for warning in caught)
     if "channels-last may change" in said:
         return "warned of the layout"

@@ -257,3 +257,41 @@ def test_it_ends_with_an_error(device):
         raise KeyError
     _, saved = gradients(lambda x, w: snncore.IF()(x) @ w, uniform(*SHAPE, device=device))
     assert float_spikes(saved)
+
+
+CHANGES = {
+    "data": lambda s: s.data.mul_(0.5),
+    "new data": lambda s: setattr(s, "data", s.data * 0.5),
+    "dlpack": lambda s: torch.from_dlpack(s.detach().__dlpack__()).mul_(0.5),
+    "numpy": lambda s: s.detach().numpy().fill(0.5) if s.is_cpu else s.data.fill_(0.5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("of_a_copy", [False, True])
+def test_a_change_that_leaves_no_version_reaches_backward(device, change, of_a_copy):
+    def forward(x, weight):
+        spikes = snncore.IF()(x)
+        spikes = spikes.clone() if of_a_copy else spikes
+        CHANGES[change](spikes)
+        return functional.linear(spikes, weight)
+
+    assert_exact(forward, uniform(*SHAPE, high=2, device=device))
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_such_a_change_after_a_layer_has_saved_the_spikes(device, is_inside):
+    def gradient(context):
+        weight = torch.ones(8, 8, device=device, requires_grad=True)
+        with context():
+            spikes = snncore.IF()(x)
+            loss = functional.linear(spikes, weight).sum()
+            if is_inside:
+                spikes.data.mul_(0.5)
+                del spikes
+        if not is_inside:
+            spikes.data.mul_(0.5)
+        return torch.autograd.grad(loss, weight)[0]
+
+    x = uniform(*SHAPE, high=2, device=device).float()
+    assert torch.equal(gradient(snncore.packed_spikes), gradient(contextlib.nullcontext))

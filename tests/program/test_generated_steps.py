@@ -113,3 +113,26 @@ def test_generated_steps(backend, device, shard):
         check(recipe, starts, shapes, steps, record, {"device": device, "dtype": dtype})
 
     holds()
+
+
+@pytest.mark.parametrize("steps", [2, 3, 18])
+@pytest.mark.parametrize("reads_the_state", [False, True])
+def test_an_infinite_slope_in_a_state_that_nobody_reads(backend, device, steps, reads_the_state):
+    def step(x, root, delayed):
+        return delayed * x, torch.sqrt(root + x) * (x > 0), root
+
+    x = uniform(steps, 3, device=device).detach() + 0.5
+    x[-2:] = 0  # `root` takes two steps to reach the output.
+    x[-3:-2] = 1
+    x.requires_grad_()
+    states, spikes = [torch.zeros_like(x[0])] * 2, []
+    for current in x:
+        output, *states = step(current, *states)
+        spikes.append(output)
+    result = snncore.scan(step, x)
+    found, expected = (
+        torch.autograd.grad(y.sum() + (last.sum() if reads_the_state else 0), x)[0]
+        for y, last in ((result.spikes, result.state["root"]), (torch.stack(spikes), states[0]))
+    )
+    assert expected.isfinite().all() != reads_the_state
+    torch.testing.assert_close(found, expected, equal_nan=True)

@@ -8,7 +8,6 @@ Whatever is not recognised here counts as unwatched.
 import collections
 import contextlib
 import functools
-import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -18,7 +17,8 @@ import torch
 from snncore import _torch
 from snncore.frontend import readers
 from snncore.frontend.bytecode import CLASS, Access, Read, reads_of
-from snncore.frontend.guards import ABSENT, Check, Guards, Reader, is_constant
+from snncore.frontend.check_writer import CheckWriter, Place
+from snncore.frontend.guards import ABSENT, is_constant
 from snncore.frontend.libraries import Kind, is_native, kind_of
 from snncore.frontend.randomness import Draws
 from snncore.program.symbol import Symbol
@@ -39,29 +39,19 @@ _NEVER_CALLED = ("__repr__", "__getstate__", "__setstate__", "__deepcopy__", "__
 _ADVICE = "Add the noise to its input, or pass it as one more input."
 
 
-class _Place(NamedTuple):
-    """A value, the position of the check that reads it, and how the user would write it."""
-
-    position: int
-    value: Any
-    label: str
-
-
 class _Owner(NamedTuple):
     """What fills a method's first argument."""
 
-    place: _Place
+    place: Place
     is_stand_in: bool = False  # Then `place` has its class, and the stand-in sees its reads.
 
 
-class Dependencies:
+class Dependencies(CheckWriter):
     """Call `watch` on each root before its code runs, and run that code inside `observing`."""
 
     def __init__(self, *roots: object) -> None:
-        self.guards, self._draws = Guards(), Draws()
-        self.roots = list(roots)  # A root that is not given here is appended.
-        self._places = [_Place(0, self.roots, "")]
-        self._known: dict[tuple[object, ...], _Place] = {}
+        super().__init__(*roots)
+        self._draws = Draws()
         self._visited: set[tuple[object, ...]] = set()
         # Code that a step names comes first. The other methods of its objects may never run.
         self._named: collections.deque[Callable[[], None]] = collections.deque()
@@ -139,7 +129,7 @@ class Dependencies:
                 self._queue.popleft()()
         self._queue = self._named
 
-    def _later(self, place: _Place) -> None:
+    def _later(self, place: Place) -> None:
         if not is_constant(place.value):
             self._queue.append(functools.partial(self._value, place))
 
@@ -147,32 +137,6 @@ class Dependencies:
         count = len(self._visited)
         self._visited.add((self._queue is self._named, *key))
         return len(self._visited) > count
-
-    def _root(self, value: object, label: str) -> _Place:
-        index = next((at for at, root in enumerate(self.roots) if root is value), len(self.roots))
-        self.roots[index : index + 1] = [value]
-        return self._read(self._places[0], operator.getitem, index, label)
-
-    def _read(self, source: _Place, read: Reader, key: Any, label: str) -> _Place:
-        """Reads a value, and adds the check that it stays."""
-        if (place := self._known.get(known_by := (source.position, read, key))) is None:
-            value = read(source.value, key)
-            is_bound = readers.is_bound(value)
-            is_kept = is_constant(value) or (isinstance(value, readers.BUILT_INS) and not is_bound)
-            # Each read of a method makes a new object. Its parts get checks of their own.
-            identity = None if is_bound else id(value)
-            check = Check(source.position, read, key, identity, value if is_kept else ABSENT)
-            self.guards.checks.append(check)
-            place = self._known[known_by] = _Place(len(self._places), value, label)
-            self._places.append(place)
-        return place
-
-    def _attribute(self, owner: _Place, name: str) -> _Place:
-        label = owner.label if name.startswith("__") else f"{owner.label}.{name}"
-        return self._read(owner, readers.attribute, name, label)
-
-    def _apply(self, function: Callable[[Any], Any], place: _Place) -> _Place:
-        return self._read(place, readers.applied, function, place.label)
 
     def _unwatched(self, what: str) -> None:
         self.guards.unwatched = self.guards.unwatched or what
@@ -187,7 +151,7 @@ class Dependencies:
 
     # Values that the step may do anything with.
 
-    def _value(self, place: _Place) -> None:
+    def _value(self, place: Place) -> None:
         value = place.value
         if is_constant(value) or not self._is_new(id(value)):
             return
@@ -203,7 +167,7 @@ class Dependencies:
         else:
             self._callable(place)
 
-    def _callable(self, place: _Place, is_step: bool = False) -> None:
+    def _callable(self, place: Place, is_step: bool = False) -> None:
         value = place.value
         if isinstance(value, types.FunctionType):
             self._function(place, None, is_step)
@@ -220,7 +184,7 @@ class Dependencies:
         else:
             self._instance(place)
 
-    def _module(self, place: _Place) -> None:
+    def _module(self, place: Place) -> None:
         kind = kind_of(place.value)
         if kind is Kind.USER:
             self._unwatched(place.label)
@@ -230,13 +194,13 @@ class Dependencies:
         else:
             self._trust(kind, place.label)
 
-    def _search(self, place: _Place) -> None:
+    def _search(self, place: Place) -> None:
         """Looks for generators among the attributes of something that is not watched."""
         for name in [*getattr(place.value, "__dict__", ())][: readers.MAX_ITEMS]:
             if name == "__wrapped__" or not name.startswith("__"):
                 self._possible.append(functools.partial(self._value, self._attribute(place, name)))
 
-    def _instance(self, place: _Place) -> None:
+    def _instance(self, place: Place) -> None:
         value, cls = place.value, type(place.value)
         if self._draws.watch(value) or kind_of(cls) is Kind.SILENT:
             return
@@ -257,7 +221,7 @@ class Dependencies:
         if kind_of(cls) is Kind.USER:
             self._class(self._apply(type, place), _Owner(place), constructs=False)
 
-    def _contents(self, place: _Place) -> Iterator[_Place]:
+    def _contents(self, place: Place) -> Iterator[Place]:
         value = place.value
         self._apply(type, place)
         if isinstance(value, (dict, *readers.SEQUENCES, *readers.SETS)):
@@ -265,7 +229,7 @@ class Dependencies:
         for name in self._apply(readers.attribute_names, place).value:
             yield self._read(place, readers.own_attribute, name, f"{place.label}.{name}")
 
-    def _entries(self, place: _Place) -> list[_Place]:
+    def _entries(self, place: Place) -> list[Place]:
         if len(place.value) > readers.MAX_ITEMS:
             self._apply(len, place)
         elif is_constant(keys := readers.keys(place.value)):
@@ -275,10 +239,7 @@ class Dependencies:
         self._unwatched(place.label)
         return []
 
-    def _item(self, place: _Place, key: Any) -> _Place:
-        return self._read(place, readers.item, key, f"{place.label}[{key!r}]")
-
-    def _class(self, place: _Place, owner: _Owner | None, constructs: bool) -> None:
+    def _class(self, place: Place, owner: _Owner | None, constructs: bool) -> None:
         """Any of its members may be used."""
         for index, cls in enumerate(place.value.__mro__):
             if (kind := kind_of(cls)) is not Kind.USER:
@@ -295,7 +256,7 @@ class Dependencies:
                     queue = self._queue if is_called else self._possible
                     queue.append(functools.partial(self._member, found, owner))
 
-    def _member(self, place: _Place, owner: _Owner | None) -> None:
+    def _member(self, place: Place, owner: _Owner | None) -> None:
         if isinstance(place.value, types.FunctionType):
             self._function(place, owner)
         elif type(place.value) in (property, functools.cached_property):
@@ -305,7 +266,7 @@ class Dependencies:
 
     # Code.
 
-    def _method(self, function: _Place, owner: _Owner | None, is_step: bool = False) -> None:
+    def _method(self, function: Place, owner: _Owner | None, is_step: bool = False) -> None:
         if owner and self._draws.watch(owner.place.value):
             return
         if isinstance(function.value, types.FunctionType):
@@ -314,7 +275,7 @@ class Dependencies:
             self._later(function)
             self._follow_self(owner, ())
 
-    def _function(self, place: _Place, owner: _Owner | None, is_step: bool = False) -> None:
+    def _function(self, place: Place, owner: _Owner | None, is_step: bool = False) -> None:
         function = place.value
         if not self._is_new(id(function), owner and id(owner.place.value), is_step):
             return
@@ -336,11 +297,7 @@ class Dependencies:
         for read in reads_of(code):
             self._queue.append(functools.partial(self._follow_read, place, owner, read))
 
-    def _cell(self, function: _Place, index: int, name: str) -> _Place:
-        cell = self._read(function, readers.cell, index, name)
-        return self._read(cell, readers.cell_contents, "cell_contents", name)
-
-    def _follow_read(self, function: _Place, owner: _Owner | None, read: Read) -> None:
+    def _follow_read(self, function: Place, owner: _Owner | None, read: Read) -> None:
         scope, name, path = read
         if scope == "self":
             self._follow_self(owner, path)
@@ -362,7 +319,7 @@ class Dependencies:
         elif owner and path[:1] == (CLASS,):
             self._follow(owner.place, path[1:])
 
-    def _follow_super(self, function: _Place, owner: _Owner | None, name: str) -> None:
+    def _follow_super(self, function: Place, owner: _Owner | None, name: str) -> None:
         cells = function.value.__code__.co_freevars
         if owner is not None:
             is_class = isinstance(owner.place.value, type)
@@ -375,7 +332,7 @@ class Dependencies:
             if name in vars(cls) or kind_of(cls) is Kind.USER:
                 self._member(self._read(place, readers.member, (index, name), name), owner)
 
-    def _follow(self, place: _Place, path: tuple[Access, ...]) -> None:
+    def _follow(self, place: Place, path: tuple[Access, ...]) -> None:
         """Watches only what lies on the path, as far as each of its steps is a plain lookup."""
         for is_item, key in path:
             value = place.value

@@ -105,7 +105,7 @@ class FusionAnalysis(FusionMode):
         deferred = [value for value in _torch.tree_leaves(values) if isinstance(value, Deferred)]
         for value in deferred:
             self._passed[value.pending.uses].append(module)
-        if module in self._hooked and any(value.pending.uses.norm_key for value in deferred):
+        if deferred and module in self._hooked:
             return _torch.tree_map_only(Deferred, lambda value: reveal(value, "a hook"), values)
         return None
 

@@ -6,6 +6,7 @@ tensor that passes gradients on, so a branch that the example run missed still t
 
 import copy
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,6 +28,7 @@ BYPASSED = (
     "parameters' and the inputs' gradients are right. To get this one, call optimize again with "
     "example inputs that take this branch, and with channels_last=False."
 )
+REVEALS = "_snncore_reveals"  # On the storage of a revealed tensor: the values that it holds.
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -244,6 +246,8 @@ def reveal(deferred: Deferred, reader: str) -> Tensor:
     """An ordinary tensor with the deferred one's values, which passes its gradient on."""
     with _torch.no_torch_function():
         revealed: Tensor = _Reveal.apply(deferred, reader)
+        hash(values := weakref.ref(deferred.pending))  # It can then be a key after its death.
+        setattr(revealed.untyped_storage(), REVEALS, values)
     return revealed
 
 

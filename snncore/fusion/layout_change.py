@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from snncore import _torch
 from snncore.fusion import calls, escapes, layouts
-from snncore.fusion.deferred import Deferred
+from snncore.fusion.deferred import REVEALS, Deferred
 from snncore.memory import origin, saved
 
 _Memory = weakref.ref[Any]
@@ -26,9 +26,8 @@ def memory_of(tensor: Tensor) -> _Memory:
     if type(tensor) is Deferred:
         memory: _Memory = weakref.ref(tensor.pending)
     else:
-        memory = weakref.ref(
-            tensor.untyped_storage() if _torch.has_storage(tensor) else tensor.__class__
-        )
+        storage = tensor.untyped_storage() if _torch.has_storage(tensor) else type(tensor)
+        memory = getattr(storage, REVEALS, None) or weakref.ref(storage)
     hash(memory)  # Only a reference that has been hashed can be hashed after its object is gone.
     return memory
 

@@ -3,11 +3,10 @@
 All of this runs for every layer of every step, often on a CPU that can barely feed its GPU.
 """
 
-import abc
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,122 +21,32 @@ from snncore.fusion.batch_norm import BatchNormCall, Measure
 from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
 from snncore.fusion.deferred import (
     Deferred,
-    DeferredValues,
     OutputUses,
     Source,
     defer_contiguous,
     defer_output,
-    reveal,
     run_normalized,
 )
-from snncore.fusion.layout_change import LayoutChange, memory_of
+from snncore.fusion.model_call import ModelCall
 from snncore.memory import origin, saved
-from snncore.memory.thread_state import ThreadState
-from snncore.memory.watching import UNVERSIONED, WatchingMode, current_mode
+from snncore.memory.watching import UNVERSIONED
 from snncore.nn.layer import Run, SpikingLayer
 
 _T = TypeVar("_T")
 _Function = Callable[..., Any]
-_KEPT = "code that keeps or returns it"
 
 
-class FusionMode(WatchingMode, abc.ABC):
+class FusionMode(ModelCall):
     """The mode for one call. `neurons` maps each fusable BatchNorm's `norm_keys` to its neuron."""
-
-    is_example = False
 
     def __init__(
         self, model: nn.Module, neurons: Mapping[int, SpikingLayer], *, channels_last: bool
     ) -> None:
-        self._model, self._neurons, self._channels_last = model, neurons, channels_last
-        self._layout = LayoutChange(weakref.proxy(self))
-        self._deferred: set[weakref.ref[DeferredValues]] = set()
-
-    @abc.abstractmethod
-    def relies_on_layout(self, reason: str, is_wrong: bool) -> None:
-        """The model does something whose result channels-last may change, or surely does."""
-
-    @abc.abstractmethod
-    def lacks_gradient(self, uses: OutputUses) -> None:
-        """A deferred tensor outlives the call, and some of its gradient will skip it."""
-
-    @abc.abstractmethod
-    def cannot_change(self, uses: OutputUses, operation: str) -> None:
-        """The operation is about to change a deferred tensor, and would get a wrong gradient."""
+        super().__init__(model)
+        self._neurons, self._channels_last = neurons, channels_last
 
     def wants_channels_last(self, x: Tensor) -> bool:
         return layouts.channels_last_pays(x)
-
-    def run(self, forward: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-        before = ThreadState()
-        try:
-            outer = current_mode() and _torch.pop_function_mode()
-            if packs := _torch.saved_tensor_hooks_enabled() and not _torch.PACKING.is_off():
-                saved.start_packing("bits")
-            self._hook, self._has_tangents = saved.foreign_hook(), _torch.tangents_enabled()
-            with self:
-                outputs = forward(*args, **kwargs)
-            outputs = self._finish(outputs)
-            if packs:
-                saved.stop_packing()
-            if outer:
-                _torch.push_function_mode(outer)
-            return cast("_T", outputs)
-        except BaseException as error:
-            before.restore(error)
-            raise
-        finally:
-            self._layout.copied_views.clear()
-
-    def _finish(self, outputs: Any) -> Any:
-        """Makes the outputs ordinary tensors, and reports those that cannot act as such."""
-        for pending in self._alive():
-            is_read = pending.values is not None
-            pending.read(_KEPT)  # After the call, nothing watches its inputs.
-            # One that was read may only be saved for backward. A layout's copy often is.
-            may_be_kept = not is_read or pending.uses.norm_key is not None
-            if may_be_kept and pending.misses_gradient() and torch.is_grad_enabled():
-                self.lacks_gradient(pending.uses)
-        looks_further = self.is_example or self._layout.stale
-        if type(outputs) is Tensor and not (looks_further or self._needs_handing_over(outputs)):
-            return outputs
-        leaves = {id(leaf): leaf for leaf in _torch.tree_leaves(outputs)}.values()
-        returned = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        copied = [tensor for tensor in returned if self._needs_handing_over(tensor)]
-        kept = [*escapes.tensors_in(leaf for leaf in leaves if not isinstance(leaf, Tensor))]
-        kept += escapes.kept_by(self._model) if looks_further or copied else ()
-        self._layout.check_fresh((*returned, *kept))
-        if self._layout.has_converted and any(map(layouts.is_channels_last, kept)):
-            self.relies_on_layout("it keeps a tensor, or returns one inside an object", False)
-        escaping = [tensor for tensor in (*returned, *kept) if tensor.grad_fn]
-        if len(escaping) > 1 and any(map(self._layout.has_copy, escaping)):
-            self.relies_on_layout("it returns a copy beside other tensors", False)
-        for tensor in copied:
-            self._check_copy(tensor, [*(other for other in returned if other is not tensor), *kept])
-        copies = {id(tensor): self._hand_over(tensor) for tensor in copied}
-        return (
-            _torch.tree_map_only(Tensor, lambda t: copies.get(id(t), t), outputs)
-            if copies
-            else outputs
-        )
-
-    def _check_copy(self, tensor: Tensor, others: Sequence[Tensor]) -> None:
-        """The copy that is returned has neither the memory nor the readers of `tensor`."""
-        is_shared = memory_of(tensor) in map(memory_of, others)
-        if is_shared or escapes.feeds_another(tensor, others):
-            if type(tensor) is Deferred:
-                self.lacks_gradient(tensor.pending.uses)
-            else:
-                self.relies_on_layout("it returns a tensor that another one comes from", False)
-
-    def _needs_handing_over(self, output: Tensor) -> bool:
-        return type(output) is Deferred or (
-            self._layout.has_converted and layouts.is_channels_last(output)
-        )
-
-    def _hand_over(self, output: Tensor) -> Tensor:
-        output = reveal(output, _KEPT) if type(output) is Deferred else output
-        return output.contiguous() if self._needs_handing_over(output) else output
 
     def is_recomputed(self) -> bool:
         """Whether the running code may run again outside this mode, and so must stay unfused.
@@ -185,9 +94,6 @@ class FusionMode(WatchingMode, abc.ABC):
     def _watch(self, deferred: Deferred) -> Deferred:
         self._deferred.add(weakref.ref(deferred.pending, self._deferred.discard))
         return deferred
-
-    def _alive(self) -> list[DeferredValues]:
-        return [pending for reference in list(self._deferred) if (pending := reference())]
 
     def _write(self, written: Any, func: _Function, args: Any, kwargs: Any) -> Any:
         self._read_before_writing(written)

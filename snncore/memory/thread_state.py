@@ -4,6 +4,7 @@ Ctrl-C can strike between any two instructions, also between a push and the `try
 """
 
 import contextlib
+import traceback
 
 import torch
 
@@ -41,9 +42,9 @@ def _finish_context_managers(error: BaseException) -> None:
 
     If the exception left one suspended, that would happen only when the traceback is freed.
     """
-    entry = error.__traceback__
-    while entry:
-        if entry.tb_frame.f_code.co_filename == contextlib.__file__:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code.co_filename == contextlib.__file__:
             with contextlib.suppress(RuntimeError):  # The frame is still running.
-                entry.tb_frame.clear()
-        entry = entry.tb_next
+                frame.clear()
+    if error.__context__ is not None:
+        _finish_context_managers(error.__context__)

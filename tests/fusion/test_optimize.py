@@ -2,6 +2,7 @@ import copy
 import logging
 import pickle
 import random
+import warnings
 import weakref
 
 import models
@@ -159,8 +160,10 @@ def test_benchmark_models_train_as_the_plain_ones(device, layout, log, make):
     assert log.text.count("is fused") == sum(
         "BatchNorm" in type(m).__name__ for m in plain.modules()
     )
-    for _ in range(3):
-        assert_same_step(optimized, plain, torch.randn_like(x))
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        for _ in range(3):
+            assert_same_step(optimized, plain, torch.randn_like(x))
+    assert "channels-last is on" in log.text
 
 
 def test_benchmark_models_have_spikingjellys_sizes():

@@ -32,7 +32,10 @@ from snncore.runtime.values import Value
 # Version 2 adds "precision", and 3 "inputs". A neuron is written in the lowest that can hold it.
 _PICKLE_VERSION = 3
 _OPTIONS = ("stateful", "batch_first", "backend")
-_NOT_PICKLED = ("_carried", "_pending_reset", "_templates", "_param_names", "_deleted")
+_NOT_PICKLED = (
+    *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state"),
+    *("_templates", "_param_names", "_deleted"),
+)
 
 
 class Neuron(StateOwner):
@@ -224,6 +227,8 @@ class Neuron(StateOwner):
                 raise _cannot_follow("torch.utils.checkpoint")
             if self._carried and torch.is_grad_enabled():
                 self._leave_inference_mode()
+            if self._ended_in_replica is not None:
+                self._note_parallel_call(self._ended_in_replica)
         elif is_exporting():
             raise _cannot_follow("torch.export")
         carried = self._carried_after_reset()

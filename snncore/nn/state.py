@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
 
+from snncore import _torch
 from snncore.frontend.signature import check_names
 from snncore.nn.layer import check_mask, reset_samples
 from snncore.nn.parameters import ParameterOwner
@@ -23,6 +26,9 @@ class StateOwner(ParameterOwner):
     # The samples that the next call starts from rest. As after a full reset, that call reads the
     # initial state, which an optimizer may have moved by then.
     _pending_reset: Tensor | None = None
+    # Shared with DataParallel's replicas. It is set while the last state ended with one of them.
+    _ended_in_replica: threading.Event | None = None
+    _has_lost_state = False
 
     @property
     def carried_state(self) -> Mapping[str, Tensor]:
@@ -36,6 +42,9 @@ class StateOwner(ParameterOwner):
         """
         if mask is None:
             self._carry(())
+            if self._ended_in_replica is not None:
+                self._ended_in_replica.clear()
+                self._has_lost_state = False
             return
         self._check_mask(mask)
         for state in list(self._carried.values())[:1]:
@@ -66,6 +75,24 @@ class StateOwner(ParameterOwner):
         object.__setattr__(self, "_carried", dict(zip(self._initial, states, strict=False)))
         if self._pending_reset is not None:
             self._pending_reset = None
+
+    def _replicate_for_data_parallel(self) -> Any:
+        ended = self._ended_in_replica = self._ended_in_replica or threading.Event()
+        replica = nn.Module._replicate_for_data_parallel(self)
+        replica._has_lost_state = ended.is_set()
+        return replica
+
+    def _note_parallel_call(self, ended: threading.Event) -> None:
+        is_replica = _torch.is_replica(self)
+        if self._has_lost_state if is_replica else ended.is_set():
+            self._has_lost_state = False
+            warnings.warn(
+                "DataParallel dropped the state that this neuron's last call ended in. Reset the "
+                "model between calls, or use DistributedDataParallel to carry it.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        (ended.set if is_replica else ended.clear)()
 
     def _leave_inference_mode(self) -> None:
         """Copies what was stored under `torch.inference_mode`, which autograd could not save."""

@@ -52,6 +52,27 @@ def test_a_shallow_copy_changes_alone(duplicate, before, after):
     assert torch.equal(twin(X), snncore.LIF(tau=1.0)(X))
 
 
+def test_a_state_that_ended_with_a_replica_is_missed_aloud():
+    layer = snncore.LIF(stateful=True)
+
+    def parallel_call(prepare=lambda replica: None):
+        for replica in [layer._replicate_for_data_parallel() for _ in range(2)]:
+            prepare(replica)
+            replica(X), replica(X)
+
+    with warnings.catch_warnings(action="error"):
+        parallel_call()
+        layer.reset()
+        parallel_call()
+        parallel_call(snncore.reset)
+        copy.deepcopy(layer)(X)
+    for call in (parallel_call, lambda: layer(X)):
+        with pytest.warns(RuntimeWarning, match="DataParallel dropped"):
+            call()
+    with warnings.catch_warnings(action="error"):
+        layer(X)
+
+
 def test_a_shallow_copy_of_a_node_has_its_own_rest():
     node = neuron.LIFNode()
     copy.copy(node).set_reset_value("v", 0.5)

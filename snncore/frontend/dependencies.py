@@ -18,7 +18,7 @@ from snncore import _torch
 from snncore.frontend import readers
 from snncore.frontend.bytecode import CLASS, Access, Read, reads_of
 from snncore.frontend.check_writer import CheckWriter, Place
-from snncore.frontend.guards import ABSENT, is_constant
+from snncore.frontend.guards import ABSENT, changeable, is_constant
 from snncore.frontend.libraries import Kind, is_native, kind_of
 from snncore.frontend.randomness import Draws
 from snncore.program.symbol import Symbol
@@ -37,6 +37,9 @@ _CALLED = ("__call__", "forward", "derivative")
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _NEVER_CALLED = ("__repr__", "__getstate__", "__setstate__", "__deepcopy__", "__annotate_func__")
 _ADVICE = "Add the noise to its input, or pass it as one more input."
+_TOO_MUCH = (
+    "it can reach too many objects to rule out random numbers. Pass what it needs as parameters."
+)
 
 
 class _Owner(NamedTuple):
@@ -85,15 +88,31 @@ class Dependencies(CheckWriter):
             self._finish(functools.partial(self._value, self._root(value, label)))
 
     def watch_step(self, step: Any) -> None:
-        """Its keyword-only arguments are always given, so its defaults matter only by identity."""
+        """Its keyword-only arguments are always given, so their defaults do not matter."""
         if _is_closed_library_code(step):
             return
         place = self._root(step, "the step")
         while type(place.value) is functools.partial:
-            self._entries(self._attribute(place, "keywords"))
             self._later(self._attribute(place, "args"))
             place = self._attribute(place, "func")
         self._finish(functools.partial(self._callable, place, is_step=True))
+
+    def watch_signature(self, step: Any) -> None:
+        """Its code, and the identity of each default."""
+        place = self._root(step, "the step")
+        while not _is_closed_library_code(value := place.value):
+            if type(value) is functools.partial:
+                self._entries(self._attribute(place, "keywords"))
+                place = self._attribute(place, "func")
+            elif isinstance(value, types.FunctionType | types.MethodType):
+                self._attribute(place, "__code__")
+                if isinstance((defaults := self._attribute(place, "__kwdefaults__")).value, dict):
+                    self._entries(defaults)
+                return
+            elif isinstance(getattr(type(value), "__call__", None), types.FunctionType):  # noqa: B004
+                place = self._attribute(place, "__call__")
+            else:
+                return
 
     def watch_method(self, function: Any, cls: type) -> None:
         """The function runs with a stand-in for an instance of `cls` as its first argument."""
@@ -123,7 +142,8 @@ class Dependencies(CheckWriter):
         while self._named or self._possible:
             self._queue = self._named or self._possible
             if len(self._places) > _MAX_CHECKS:
-                self._unwatched("more than can be checked quickly")
+                self.guards.impure = self.guards.impure or _TOO_MUCH
+                self._draws.watch_shared_generators()
                 self._queue.clear()
             else:
                 self._queue.popleft()()
@@ -196,7 +216,7 @@ class Dependencies(CheckWriter):
 
     def _search(self, place: Place) -> None:
         """Looks for generators among the attributes of something that is not watched."""
-        for name in [*getattr(place.value, "__dict__", ())][: readers.MAX_ITEMS]:
+        for name in [*getattr(place.value, "__dict__", ())]:
             if name == "__wrapped__" or not name.startswith("__"):
                 self._possible.append(functools.partial(self._value, self._attribute(place, name)))
 
@@ -237,7 +257,14 @@ class Dependencies(CheckWriter):
             is_set = isinstance(place.value, readers.SETS)
             return [] if is_set else [self._item(place, key) for key in keys]
         self._unwatched(place.label)
+        values = place.value.values() if isinstance(place.value, dict) else ()
+        for item in [*changeable(place.value), *changeable(values)][:_MAX_CHECKS]:
+            self._possible.append(functools.partial(self._search_item, item, place.label))
         return []
+
+    def _search_item(self, item: object, label: str) -> None:
+        """It may hold a generator."""
+        self._value(self._root(item, label))
 
     def _class(self, place: Place, owner: _Owner | None, constructs: bool) -> None:
         """Any of its members may be used."""
@@ -290,8 +317,6 @@ class Dependencies(CheckWriter):
         if not is_step:
             self._later(self._attribute(place, "__defaults__"))
             self._later(self._attribute(place, "__kwdefaults__"))
-        elif function.__kwdefaults__:
-            self._entries(self._attribute(place, "__kwdefaults__"))
         if not code.co_argcount:  # Its owner goes into `*args`.
             self._follow_self(owner, ())
         for read in reads_of(code):

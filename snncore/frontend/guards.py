@@ -2,30 +2,20 @@
 
 import numbers
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from snncore import _torch
+from snncore.backends.script import Script
 
 ABSENT = object()
 Reader = Callable[[Any, Any], Any]
+_LOOKUP_ERRORS = (AttributeError, LookupError, TypeError, ValueError)
 _CONSTANTS = (
-    *(
-        type(None),
-        type(...),
-        type(NotImplemented),
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        range,
-        types.CodeType,
-    ),
-    *(torch.dtype, torch.device),
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, types.CodeType),
+    *(bool, int, float, complex, str, bytes, range, torch.dtype, torch.device),
 )
 
 
@@ -39,6 +29,22 @@ def is_constant(value: object) -> bool:
         or value is ABSENT
         or (is_library_number and isinstance(value, numbers.Number))
     )
+
+
+def changeable(values: Collection[object]) -> list[object]:
+    """Those that are not constant. It is quick for a long list of numbers."""
+    others = {*map(type, values)}.difference(_CONSTANTS)
+    return [value for value in values if not is_constant(value)] if others else []
+
+
+def inlined(expression: str) -> Callable[[Reader], Reader]:
+    """Gives a reader a quicker form, of its value and its key. It may raise for an absent one."""
+
+    def mark(read: Reader) -> Reader:
+        read.inline = expression  # type: ignore[attr-defined]
+        return read
+
+    return mark
 
 
 class Check(NamedTuple):
@@ -59,11 +65,33 @@ class Guards:
         self.grad_mode: bool | None = None  # What it was, if the step asked.
         self.unwatched: str | None = None  # Why the step must be traced again at each call.
         self.impure: str | None = None  # Why it must run as a Python loop.
+        self._quick_test: Callable[[Sequence[object]], tuple[bool]] | None = None
 
     @_torch.never_compiled
     def hold(self, roots: Sequence[object]) -> bool:
         """Whether all that is watched is as it was."""
-        return self.grad_mode in (None, torch.is_grad_enabled()) and not self.first_change(roots)
+        if self.grad_mode is not None and self.grad_mode != torch.is_grad_enabled():
+            return False
+        test = self._quick_test = self._quick_test or self._written_out()
+        try:
+            return test(roots)[0]
+        except _LOOKUP_ERRORS:
+            return not self.first_change(roots)
+
+    def _written_out(self) -> Callable[[Sequence[object]], tuple[bool]]:
+        """`first_change` as straight-line Python."""
+        script, variables = Script(["roots"]), ["roots"]
+        for source, read, key, identity, constant in self.checks:
+            value, named = variables[source], script.name(key)
+            inline = getattr(read, "inline", None)
+            value = script.assign(
+                inline.format(value, named) if inline else script.call(read, value, named)
+            )
+            variables.append(value)
+            if identity:
+                is_equal = script.call(_equals, value, script.name(constant))
+                script.add(f"if id({value}) != {identity} and not {is_equal}: return False,")
+        return script.returning(["True"])
 
     def first_change(self, roots: Sequence[object]) -> int:
         """The position of the first check that fails, or 0."""
@@ -74,7 +102,7 @@ class Guards:
                 if id(value) != identity and identity and not _equals(value, constant):
                     return len(values)
                 values.append(value)
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except _LOOKUP_ERRORS:
             return len(values)
         return 0
 

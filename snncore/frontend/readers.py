@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from snncore.frontend.guards import ABSENT
+from snncore.frontend.guards import ABSENT, inlined
 from snncore.frontend.libraries import Kind, is_native, kind_of
 from snncore.runtime.spike import Surrogate
 
@@ -33,6 +33,7 @@ _PLAIN_DESCRIPTORS = (
 )
 
 
+@inlined("getattr({}, {})")
 def attribute(owner: object, name: str) -> Any:
     return getattr(owner, name, ABSENT)
 
@@ -49,15 +50,18 @@ def item(container: Any, key: Any) -> Any:
     return ABSENT
 
 
+@inlined("{0}.__globals__[{1}] if {1} in {0}.__globals__ else {0}.__builtins__[{1}]")
 def global_name(function: Any, name: str) -> Any:
     found = function.__globals__.get(name, ABSENT)
     return function.__builtins__.get(name, ABSENT) if found is ABSENT else found
 
 
+@inlined("{}.__closure__[{}]")
 def cell(function: Any, index: int) -> Any:
     return function.__closure__[index]
 
 
+@inlined("{}.cell_contents")
 def cell_contents(cell: types.CellType, _: str) -> Any:
     try:
         return cell.cell_contents
@@ -83,6 +87,7 @@ def inherited_member(owner: object, name: str) -> Any:
     return next(found, ABSENT)
 
 
+@inlined("{1}({0})")
 def applied(value: object, function: Callable[[Any], Any]) -> Any:
     return function(value)
 

@@ -66,7 +66,7 @@ class _KnownStep:
     def read_signature(self, step: Step) -> None:
         self.signature = read_signature(step)
         dependencies = Dependencies(step)
-        dependencies.watch_step(step)
+        dependencies.watch_signature(step)
         self.signature_guards = dependencies.guards
 
     def warn_once(self, message: str) -> None:

@@ -143,6 +143,7 @@ TRACED_AGAIN = {
     "tensor": item_of(lambda: torch.zeros(1, dtype=torch.float64), 0),
     "large array": item_of(lambda: np.zeros(1000), 7),
     "large dict": item_of(lambda: dict.fromkeys(range(1000)), 7),
+    "object as a key": item_of(dict, types.SimpleNamespace),
     "environment": written(
         "read = lambda: float(os.environ.get('SNN_TEST_DECAY', 0.9))",
         "os.environ['SNN_TEST_DECAY'] = '0.1'",
@@ -380,6 +381,8 @@ RANDOM = {
     "a late import": shared(
         random.seed, in_a_notebook("def f():\n import random\n return random.random()")["f"]
     ),
+    "a long list": seeded(lambda: [0] * 999 + [random.Random(1)], lambda d: d[-1].random()),
+    "a key": seeded(lambda: {random.Random(1): 0}, lambda d: min(d).random()),
     "a property": seeded(
         lambda: type(
             "C", (), {"dice": random.Random(1), "k": property(lambda s: s.dice.random())}
@@ -413,11 +416,17 @@ def counter():
     return count
 
 
+def behind_many_objects():
+    rows = [[[] for _ in range(200)] for _ in range(20)] + [[[random.Random(1)]]]
+    return lambda: rows[len(rows) - 1][0][0].randrange(50)
+
+
 @pytest.mark.parametrize("form", [as_layer, as_node])
 @pytest.mark.parametrize(
     "make",
     [
         counter,
+        behind_many_objects,
         lambda: itertools.count(1).__next__,
         lambda: functools.partial(lambda t: int(t.add_(1)), torch.zeros(())),
         lambda: lambda: secrets.randbelow(50),

@@ -176,6 +176,13 @@ saved_tensor_hooks_enabled: Callable[[], bool] = _needed(
 )
 
 
+def is_plain_forward() -> bool:
+    """Whether no backward pass, hook for saved tensors or autograd.Function is running."""
+    if FUSION.missing or not _graph_task_id:
+        return False
+    return _graph_task_id() < 0 and tangents_enabled() and _top_hooks(True) is None
+
+
 def saved_tensor_hooks() -> SavedTensorHooks | None:
     """The innermost pair, which is the only one that torch calls."""
     hooks: SavedTensorHooks | None = _top_hooks(True)

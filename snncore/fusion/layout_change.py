@@ -74,19 +74,15 @@ class LayoutChange:
 
     def note(self, func: _Function, x: Any, result: Any, kwargs: Mapping[str, Any]) -> None:
         """Remembers how a rearranged tensor's sharing may differ from the plain model's."""
-        if isinstance(x, Tensor) and isinstance(result, Tensor):
-            before, after = memory_of(x), memory_of(result)
-            if before != after and func in calls.MAY_COPY:
-                is_sure = func in calls.STRICT_VIEWS or (
-                    not self.has_permuted and layouts.is_dense_channels_last(x)
-                )
-                self._copies.append((before, after, is_sure))
-            elif (
-                before == after
-                and func not in calls.STRICT_VIEWS
-                and (self.has_permuted or "memory_format" in kwargs)
-            ):
+        if not (isinstance(x, Tensor) and isinstance(result, Tensor)):
+            return
+        is_strict = func in calls.STRICT_VIEWS
+        if (before := memory_of(x)) == (after := memory_of(result)):
+            if not is_strict and (self.has_permuted or "memory_format" in kwargs):
                 self._shared.add(before)
+        elif func in calls.MAY_COPY:
+            is_dense = layouts.is_dense_channels_last(x.shape, x.stride())
+            self._copies.append((before, after, is_strict or (is_dense and not self.has_permuted)))
 
     def after_write(self, written: Tensor, is_seen: bool = True) -> None:
         """Without `is_seen`, code has only gained a way to write later."""

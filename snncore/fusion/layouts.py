@@ -1,6 +1,8 @@
 """Runs convolutions channels-last, and leaves their weights as they are."""
 
 import functools
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -35,10 +37,16 @@ def is_channels_last(x: Tensor) -> bool:
     return is_strided and 1 in x.stride()[-3:-1] and not x.is_contiguous()
 
 
-def is_dense_channels_last(x: Tensor) -> bool:
-    """Whether it is contiguous but for the place of its channels."""
-    strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return is_channels_last(x) and 1 in strides and x.movedim(strides.index(1), -1).is_contiguous()
+@functools.lru_cache(maxsize=256)
+def is_dense_channels_last(shape: torch.Size, strides: tuple[int, ...]) -> bool:
+    """Whether such a tensor is contiguous but for the place of its channels."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
+    if (channels := next((axis for axis in axes[-3:-1] if axis[1] == 1), None)) is None:
+        return False
+    sizes, found = zip(
+        channels, *[axis for axis in reversed(axes) if axis != channels], strict=True
+    )
+    return found == tuple(itertools.accumulate(sizes[:-1], operator.mul, initial=1))
 
 
 def laid_out_as(model: Tensor, x: Tensor) -> Tensor:

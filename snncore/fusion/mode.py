@@ -213,7 +213,9 @@ class FusionMode(ModelCall):
     def _draw(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         is_idle = kwargs.get("p") == 0 or kwargs.get("training") is False
         if self._is_converted(x) and not is_idle:
-            is_known = not self._layout.has_permuted and layouts.is_dense_channels_last(x)
+            is_known = not self._layout.has_permuted and layouts.is_dense_channels_last(
+                x.shape, x.stride()
+            )
             if not is_known or calls.written_in_place(func, (x,), kwargs) is not None:
                 self.relies_on_layout("it draws random numbers in the order of memory", False)
             else:

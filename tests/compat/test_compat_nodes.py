@@ -201,6 +201,22 @@ def test_a_lazy_state_is_the_one_that_forward_reached(make, backward, reach, dev
     torch.testing.assert_close(voltage(fused), voltage(block(make(), device)))
 
 
+@pytest.mark.parametrize("changed", ["input", "state"])
+def test_v_ignores_a_later_change_to_the_users_own_tensors(changed, device):
+    def voltage(prepare):
+        torch.manual_seed(0)
+        x, v = currents(4, 6, 5, device=device), currents(6, 5, device=device)
+        first = [nn.Identity() if changed == "input" else nn.Tanh()]
+        norm = layer.SeqToANNContainer(nn.BatchNorm1d(5))
+        net = prepare(nn.Sequential(*first, norm, neuron.MultiStepIFNode(9.0)).to(x), x)
+        net[-1].v = 0.0 if changed == "input" else v
+        net(x)
+        (x if changed == "input" else v).data.mul_(2)
+        return net[-1].v
+
+    torch.testing.assert_close(voltage(snncore.optimize), voltage(lambda net, _: net))
+
+
 def test_v_seq_notices_a_change_through_data(device):
     node, x = neuron.MultiStepLIFNode(), currents(6, 40, device=device)
     node(x)

@@ -43,7 +43,7 @@ class LazyState:
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
     """A tensor's version and address. Moving a module changes only its parameters' addresses."""
-    return _torch.known_version(tensor), tensor.data_ptr()
+    return 0 if tensor.is_inference() else _torch.version(tensor), tensor.data_ptr()
 
 
 def with_own_parameters(
@@ -95,7 +95,7 @@ class Replay:
         return self._results
 
     def _ends_as_before(self, last: Tensor) -> bool:
-        if self._last is None or _stamp(self._last) != self._last_stamp:
+        if self._last is None or last.is_meta or _stamp(self._last) != self._last_stamp:
             return True  # Nothing is left to compare with.
         if last.is_cuda and torch.cuda.is_current_stream_capturing():
             return True  # A graph cannot wait for the answer. The run before its capture did.

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from snncore._torch import constant_under_compile, never_compiled
+from snncore._torch import constant_under_compile, is_plain_forward, never_compiled
 from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
 from snncore.compat.methods.assumptions import is_plain
@@ -99,7 +99,7 @@ class TracedModule(SpikingLayer):
         """Called when its states are reset or assigned."""
         if self._has_lost_state and self._usual_states[0] in names:
             object.__setattr__(self, "_has_lost_state", False)
-        if not torch.compiler.is_compiling() and (region := current_region()) is not None:
+        if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
             self._own_regions().note_assignment(names, region)
 
     def _check_recomputation(self, trace: Trace, region: object) -> None:
@@ -195,7 +195,7 @@ class TracedModule(SpikingLayer):
         return replica
 
     def _warn_of_loop(self, reason: str) -> None:
-        if not self._has_warned and not torch.compiler.is_dynamo_compiling():
+        if not self._has_warned and not is_dynamo_compiling():
             vars(self)["_has_warned"] = True
             message = f"{type(self).__name__} runs as a slow Python loop: {reason}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

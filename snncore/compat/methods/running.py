@@ -49,7 +49,7 @@ def run_fused(
     if module._has_lost_state:
         _warn_of_lost_state(module)
     trace = module._current_trace()
-    if (region := current_region()) is not None:
+    if not _torch.is_plain_forward() and (region := current_region()) is not None:
         module._check_recomputation(trace, region)
     if trace.failure:
         module._warn_of_loop(trace.failure)
@@ -92,7 +92,7 @@ def _run(
     x, memories = tensors[0], module._memories
     are_memories, is_cuda = memories.keys() >= trace.state_set, x.is_cuda
     traces_wait = record_lazily and _can_replay(tensors)
-    states_wait = norm is not None and are_memories and _states_can_wait(x)
+    states_wait = norm is not None and are_memories and _states_can_wait(tensors, trace)
     template = trace.template(is_cuda, starts, () if traces_wait else record, not states_wait)
     if (results := _run_if_it_fits(module, template, tensors, norm)) is None:
         return None
@@ -101,7 +101,7 @@ def _run(
     if (traces_wait or states_wait) and (trace.params or norm):
         tensors, norm = with_own_parameters(tensors, len(trace.params), norm)
     if traces_wait:
-        last = None if states_wait or x.is_meta else finals[-1]
+        last = None if states_wait else finals[-1]
         replay = Replay(trace.template(is_cuda, starts, record, True), tensors, norm, last)
         results = Results(results.output, replay.lazy("traces", len(record)))
     if states_wait:
@@ -139,10 +139,14 @@ def _can_replay(tensors: Sequence[Tensor]) -> bool:
     return PLAIN_TYPES.issuperset(map(type, tensors)) and not _torch.LAZY_STATES.is_off()
 
 
-def _states_can_wait(x: Tensor) -> bool:
+def _states_can_wait(tensors: Sequence[Tensor], trace: Trace) -> bool:
     """Whether the final states can be computed later, from the input that backward holds anyway.
 
-    In a network, storing them would add a third to the memory, and most are reset unread.
+    In a network, storing them would add a third to the memory, and most are reset unread. A
+    leaf or a carried state is the user's, who may change it through `.data`.
     """
+    x, base = tensors[0], _torch.view_base(tensors[0])
+    if (x if base is None else base).is_leaf or len(tensors) > 1 + len(trace.params):
+        return False
     is_saved = x.requires_grad and torch.is_grad_enabled() and saved.foreign_hook() is None
     return is_saved and x.shape[0] > 1

@@ -25,6 +25,11 @@ def every_operation(x, v, *, p):
     return torch.maximum(-smooth, x.abs()).minimum(v.floor()) + flag * 0.1, v - x.round()
 
 
+def steep_state(x, v):
+    """Its backward carries a flag from step to step, for as long as nothing reads `v`."""
+    return v * x, (v + x).sqrt()
+
+
 def layers():
     yield from ((name, cls(), (3, 33), torch.float32) for name, cls in BUILT_INS.items())
     yield "large", snncore.LIF(), (4, 1 << 20), torch.float32
@@ -32,6 +37,8 @@ def layers():
     per_channel = snncore.LIF(nn.Parameter(torch.full((3, 1), 2.0)), batch_first=True)
     yield "looped", per_channel, (2, 35, 3, 5), torch.float32
     yield "looped halves", snncore.Izhikevich(), (35, 1 << 18), torch.bfloat16
+    yield "unused state", snncore.Neuron(steep_state), (3, 33), torch.float32
+    yield "looped unused state", snncore.Neuron(steep_state), (35, 1 << 18), torch.bfloat16
     for dtype in DTYPES:
         layer = snncore.Neuron(every_operation, {"p": nn.Parameter(torch.ones(1))})
         yield f"every operation {dtype}", layer, (2, 33), dtype

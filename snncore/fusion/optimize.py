@@ -26,8 +26,8 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     """Make the model's training step faster and smaller, in place, with the same mathematics.
 
     It fuses each BatchNorm with its neuron, keeps spikes as bits, max-pools without indices, and
-    runs convolutions channels-last where that pays. It runs `model(*example_inputs)` once, to see
-    what can fuse, and logs that to the logger "snncore" at level INFO.
+    runs convolutions channels-last where that pays. It runs `model(*example_inputs)`, perhaps
+    several times, to see what can fuse, and logs that to the logger "snncore" at level INFO.
 
     `channels_last` overrules its judgement of whether the model can take that layout.
     """

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from snncore import surrogate
+from snncore import _torch, surrogate
 from snncore.backends.contract import arithmetic_dtype
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
@@ -100,20 +100,31 @@ class _Converted(TracedModule):
 
     def _start(self, name: str, x: Tensor) -> Any:
         state = getattr(self, name)
-        return state if state.shape == x.shape[1:] else 0.0
+        if state.shape == x.shape[1:]:
+            return state
+        if torch.compiler.is_compiling() or _torch.is_plain_forward():
+            return 0.0
+        # Checkpointing's second pass gets zeros of this shape, and must save the same tensors.
+        return x.new_zeros(x.shape[1:], dtype=arithmetic_dtype(x.dtype))
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         super()._load_from_state_dict(*arguments)
         if not (stored := self.reset_mechanism_val).is_meta:  # Read now, so no call waits.
             self._reset_mechanism = list(self._theirs.reset_dict)[int(stored)]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
         if name in self._usual_states:
-            self._note_assignment((name,))
+            self._note_read(name, value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._usual_states:  # First, since torch reads a buffer as it assigns it.
+            self._note_assignment((name,), value)
+        super().__setattr__(name, value)
 
     def _forget(self) -> None:
-        self.reset_mem()  # type: ignore[operator]
+        self.reset_mem()
 
     def _rest_states(self) -> dict[str, Any]:
         return dict.fromkeys(self._usual_states, 0.0)
@@ -140,8 +151,7 @@ class _Converted(TracedModule):
         check_input(x)
         names, record = self._usual_states, record_names(record)
         check_names("record", record, "states", names)
-        carried = {name: self._start(name, x) if self.init_hidden else 0.0 for name in names}
-        starts = carried | given_states(names, state)
+        starts = dict.fromkeys(() if self.init_hidden else names, 0.0) | given_states(names, state)
         for name, start in starts.items():
             if isinstance(start, Tensor):
                 check_operand(f"state {name!r}", start, x)

@@ -5,6 +5,7 @@ import functools
 import pytest
 import snntorch
 import torch
+from snntorch import utils
 from torch.utils.checkpoint import checkpoint
 
 import snncore
@@ -61,12 +62,41 @@ def state_as_an_argument(node, call, x):
     return torch.cat(spikes)
 
 
+def zeroed_inside(node, call, x):
+    def block(x):
+        for name in node._usual_states:
+            setattr(node, name, torch.zeros_like(getattr(node, name)))
+        return node(x)
+
+    return node(x) + call(block, x)
+
+
+def carried_through(change):
+    """The function assigns the state, but what it assigns depends on the old one."""
+
+    def program(node, call, x):
+        def block(x):
+            change(node)
+            return node(x)
+
+        return node(x) + call(block, x)
+
+    return program
+
+
+def halve(node):
+    for name in node._usual_states:
+        setattr(node, name, getattr(node, name).detach() / 2)
+
+
 RIGHT = {
+    "zeroed inside": zeroed_inside,
     "reset inside": reset_inside,
     "state as an argument": state_as_an_argument,
     "reset before backward": lambda node, call, x: then_reset(node, call(node, x)),
 }
 REFUSED = {
+    "halved inside": carried_through(halve),
     "no reset": lambda node, call, x: call(node, x),
     "detached": lambda node, call, x: [call(node, x), node.detach()][0],
     "carried in": lambda node, call, x: then_reset(node, node(x) + call(node, x)),
@@ -139,5 +169,41 @@ def test_snntorch_with_its_state_passed_or_hidden(call):
         gradient(passed, ours, call), gradient(passed, real, plainly), rtol=1e-5, atol=1e-6
     )
     hidden = snncore.convert(snntorch.Leaky(0.9, init_hidden=True))
-    with pytest.raises(snncore.SnnError, match="its mem is no longer"):
+    with pytest.raises(snncore.SnnError, match="its mem may no longer"):
         gradient(REFUSED["no reset"], hidden, call)
+
+
+@forms
+def test_a_reset_of_some_samples_does_not_set_the_state(call):
+    program = carried_through(lambda node: snncore.reset(node, torch.tensor([True, False])))
+    with pytest.raises(snncore.SnnError, match="checkpoint"):
+        gradient(program, neuron.MultiStepLIFNode(), call)
+
+
+@forms
+@pytest.mark.parametrize("reset", [utils.reset, lambda net: net[0].reset_mem()])
+def test_snntorch_that_is_reset_inside(call, reset):
+    def program(net, call, x):
+        def block(x):
+            reset(net)
+            return torch.stack([*map(net, x)])
+
+        return call(block, x) + call(block, x[:, :1])
+
+    ours, real = (
+        torch.nn.Sequential(snntorch.Synaptic(0.5, 0.9, init_hidden=True)) for _ in range(2)
+    )
+    found = gradient(program, snncore.convert(ours), call)
+    torch.testing.assert_close(found, gradient(program, real, plainly), rtol=1e-5, atol=1e-6)
+
+
+@forms
+@pytest.mark.parametrize("change", [halve, lambda lif: None])
+def test_a_scan_from_a_hidden_state_is_refused(call, change):
+    def block(x):
+        change(lif)
+        return lif.scan(x).spikes
+
+    lif = snncore.convert(snntorch.Leaky(0.9, init_hidden=True))
+    with pytest.raises(snncore.SnnError, match="checkpoint"):
+        call(block, currents(4, 2, 6)).sum().backward()

@@ -83,8 +83,10 @@ class Replay:
 
     def results(self) -> Results[Any]:
         if self._call:
-            results = self._run() if [*map(_stamp, self._watched)] == self._stamps else None
-            if results is None or not self._ends_as_before(results.states[-1]):
+            with _torch.no_torch_function():  # An optimized model would take these for its own.
+                results = self._run() if [*map(_stamp, self._watched)] == self._stamps else None
+                is_same = results is not None and self._ends_as_before(results.states[-1])
+            if results is None or not is_same:
                 cure = "Set store_v_seq = True on" if self._record else "Read it sooner, or reset"
                 raise SnnError(
                     "this value is computed from the neuron's last input when it is first read, "

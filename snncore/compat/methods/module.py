@@ -95,12 +95,16 @@ class TracedModule(SpikingLayer):
             f"{reason}. Reset it with no mask, or assign its states yourself."
         )
 
-    def _note_assignment(self, names: Collection[str]) -> None:
-        """Called when its states are reset or assigned."""
+    def _note_read(self, name: str, state: object) -> None:
+        if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
+            self._own_regions().note_read(name, _kind(state), region)
+
+    def _note_assignment(self, names: Collection[str], value: object = None) -> None:
+        """Called when its states are reset, or when one is assigned that value."""
         if self._has_lost_state and self._usual_states[0] in names:
             object.__setattr__(self, "_has_lost_state", False)
         if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
-            self._own_regions().note_assignment(names, region)
+            self._own_regions().note_assignment(names, value, region)
 
     def _check_recomputation(self, trace: Trace, region: object) -> None:
         read = trace.states if trace.failure else trace.read_states

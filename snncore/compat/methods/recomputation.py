@@ -39,27 +39,46 @@ class Regions:
     def __init__(self) -> None:
         self._region: object = None
         self._own: set[str] = set()  # The states that the current region has set.
+        self._read: dict[str, Any] = {}  # What its own code found in a state before setting it.
         self._entered_with: dict[str, Any] = {}  # Each state's number, or Tensor if that varied.
 
-    def note_assignment(self, names: Iterable[str], region: object) -> None:
+    def _enter(self, region: object) -> None:
         if region != self._region:
-            self._region, self._own = region, set()
-        self._own.update(names)
+            self._region, self._own, self._read = region, set(), {}
+
+    def note_read(self, name: str, start: object, region: object) -> None:
+        self._enter(region)
+        if name not in self._own:
+            self._read.setdefault(name, start)
+
+    def note_assignment(self, names: Iterable[str], value: object, region: object) -> None:
+        """After a read, a tensor may be made from the old state, as in `v = v.detach()`."""
+        self._enter(region)
+        for name in names:
+            if name not in self._read or not isinstance(value, Tensor):
+                self._own.add(name)
+            elif self._read[name] != 0 and _is_zero(value):  # snnTorch resets with `zeros_like`.
+                self._read[name] = 0.0
 
     def check_call(self, module: Any, starts: dict[str, Any], region: object) -> None:
         """`starts` has each state that the call reads: its number, or else its class."""
-        own = self._own if region == self._region else ()
-        for name, start in starts.items():
-            if name in own:
-                continue
+        self._enter(region)
+        for name in starts.keys() - self._own:
+            start = self._read.get(name, starts[name])
             is_as_before = self._entered_with.get(name, start) == start
             if not _torch.in_backward():
                 self._entered_with[name] = start if is_as_before else Tensor
             elif start is Tensor or not is_as_before:
                 raise SnnError(
                     f"torch.utils.checkpoint runs this {type(module).__name__} again in backward, "
-                    f"but its {name} is no longer what the first pass started from. Reset the "
+                    f"but its {name} may no longer be what the first pass started from. Reset the "
                     "neuron at the start of the checkpointed function, or give that function the "
                     "state as an argument and assign it there."
                 )
-        self.note_assignment(starts, region)
+        self._own.update(starts)
+
+
+def _is_zero(state: Tensor) -> bool:
+    if state.is_meta or (state.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return True  # A graph cannot wait for the answer. The run before its capture did.
+    return not (state.requires_grad or state.any())

@@ -82,6 +82,7 @@ class MemoryModule(TracedModule):
             return nn.Module.__getattr__(self, name)
         if type(memories[name]) is LazyState:
             memories[name] = memories[name].read()
+        self._note_read(name, memories[name])
         return memories[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -93,7 +94,7 @@ class MemoryModule(TracedModule):
             if isinstance(value, Surrogate):  # It is not a module, but may replace one.
                 _torch.own_children(self).pop(name, None)
             nn.Module.__setattr__(self, name, value)
-        self._note_assignment((name,))
+        self._note_assignment((name,), value)
 
     def __delattr__(self, name: str) -> None:
         if name in self._memories:

@@ -3,6 +3,7 @@
 Splitting the parameters and finding their program cost more than a kernel's launch.
 """
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ class LayerTemplate:
     It holds none of the layer's own tensors, which torch swaps without an assignment.
     """
 
-    __slots__ = ("_holds", "_revisions", "_sources", "_states", "call")
+    __slots__ = ("_holds", "_snapshots", "_sources", "_states", "call")
 
     def __init__(
         self,
@@ -35,14 +36,15 @@ class LayerTemplate:
         the tensor itself if that belongs to a surrogate."""
         self.call, self._holds = call, holds
         self._states, self._sources = tuple(states), tuple(sources)
-        self._revisions = tuple((each, each._mark_revision()) for each in _surrogates(params))
+        self._snapshots = tuple((each, each._snapshot()) for each in _surrogates(params))
 
     def gather(
         self, layer: ParameterOwner, starts: Mapping[str, Value], tensors: list[Any]
     ) -> bool:
         """Appends the states and parameters to `tensors`. It is false if the template is stale."""
-        for surrogate, revision in self._revisions:
-            if surrogate._revision is not revision:
+        for surrogate, before in self._snapshots:
+            now = surrogate.__dict__.values()
+            if len(now) != len(before) or not all(map(operator.is_, now, before)):
                 return False
         if self._holds and not self._holds():
             return False

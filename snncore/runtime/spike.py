@@ -1,10 +1,12 @@
 """The spike function: a step going forward, and a surrogate's derivative going back."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.reference import scalar
@@ -25,10 +27,21 @@ class Surrogate:
     _limits: ClassVar[Mapping[str, Limit]] = {}
     # A subclass that never passes `strict` to `__init__` may have its own meaning for the name.
     _has_strict = False
-    # Any assignment clears it. That is how a layer notices a change to its surrogate.
+    # Any assignment clears it, so that `_snapshot` shows a change to a slot too.
     _revision: object = None
     # Its attributes. It may have slots, and torch.compile cannot read a __dict__ in torch 2.11.
     _names: tuple[str, ...] = ()
+    # The class's own numbers and flags, which an instance may override without `__setattr__`.
+    _class_settings: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._class_settings = tuple(
+            name
+            for name in dir(cls)
+            if not hasattr(Surrogate, name)
+            and isinstance(getattr(cls, name, ()), int | float | str | None)
+        )
 
     def __init__(self, *args: Any, strict: bool | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # A subclass may have further bases.
@@ -62,6 +75,10 @@ class Surrogate:
             value = without_numpy(value)
         self._store(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        vars(self).update(_revision=None, _names=tuple(n for n in self._names if n != name))
+
     def __repr__(self) -> str:
         shown = dict(self._attributes())
         if self._has_strict:
@@ -83,16 +100,32 @@ class Surrogate:
         if name not in self._names and not isinstance(getattr(type(self), name, None), property):
             object.__setattr__(self, "_names", (*self._names, name))
 
-    def _mark_revision(self) -> object:
-        """What `_revision` is until the next assignment."""
+    def _snapshot(self) -> list[object]:
+        """The objects that `vars(self)` holds until something changes."""
         if self._revision is None:
             object.__setattr__(self, "_revision", object())
-        return self._revision
+        return [*vars(self).values()]
 
     def _attributes(self) -> dict[str, Any]:
         # A frozen dataclass sets its fields without our __setattr__.
         names = self._names or getattr(type(self), "__dataclass_fields__", ())
+        if is_dynamo_compiling():
+            names = (*names, *[n for n in self._class_settings if self._differs_from_class(n)])
+        elif issubclass(type(self), Surrogate):  # In another library's neuron, it is a stand-in.
+            known = {*names, "_names", "_revision"}
+            if unseen := [n for n in vars(self) if n not in known and self._is_setting(n)]:
+                object.__setattr__(self, "_names", names := (*names, *unseen))
         return {name: getattr(self, name) for name in names}
+
+    def _differs_from_class(self, name: str) -> bool:
+        value = getattr(self, name)
+        return isinstance(value, Tensor) or bool(value != getattr(type(self), name))
+
+    def _is_setting(self, name: str) -> bool:
+        """For an attribute that got past `__setattr__`, as in `vars(self).update(options)`."""
+        if hasattr(type(self), name):
+            return not isinstance(getattr(type(self), name), functools.cached_property)
+        return not isinstance(vars(self)[name], list | dict | set)  # nn.Module has many of these.
 
     @classmethod
     def _from_attributes(cls, attributes: Mapping[str, Any]) -> Self:

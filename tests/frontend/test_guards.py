@@ -339,6 +339,36 @@ def test_a_surrogate_follows_its_class_its_config_and_its_globals(make):
         assert torch.autograd.grad(layer(x), x)[0] == slope
 
 
+@pytest.mark.parametrize("make", [snncore.IF, lambda **s: neuron.IFNode(1.0, 0.0, *s.values())])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_surrogate_follows_what_gets_past_setattr(make, is_compiled):
+    class Flat(snncore.Surrogate):
+        gain = scale = 1.0
+
+        def __init__(self, **options):
+            self.__dict__.update(options)
+
+        def derivative(self, u):
+            return 0 * u + self.gain * self.scale
+
+    def slope():
+        snncore.reset(layer)
+        return torch.autograd.grad(run(x), x)[0].item()
+
+    torch.compiler.reset()
+    layer, x = make(surrogate=(flat := Flat(gain=2.0))), torch.zeros(1, 1, requires_grad=True)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer
+    assert slope() == 2
+    vars(flat).update(gain=3.0)
+    assert slope() == 3
+    object.__setattr__(flat, "scale", 5.0)
+    assert slope() == 15
+    del flat.gain
+    assert slope() == 5
+    Flat.gain = 2.0
+    assert slope() == 10
+
+
 def test_a_node_follows_objects_and_enums_that_it_compares():
     mode, fast = enum.Enum("Mode", "SLOW FAST"), types.SimpleNamespace()
 

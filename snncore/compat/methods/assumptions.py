@@ -30,7 +30,7 @@ class Assumptions:
         self.values: dict[str, Any] = {}  # The attributes that were read, by dotted path.
         self.tensors: Collection[str] = ()  # The paths that must lead to a tensor.
         self.has_own_object = False  # An object that was read, such as a function, is per instance.
-        self.sizes: dict[str, int] = {}  # The length of each dictionary of hooks, by path.
+        self.sizes: dict[str, int] = {}  # The length of each dictionary, such as of hooks.
         self.guards = Guards()  # On what the methods read from outside the module.
         self.roots: Sequence[object] = ()
 

@@ -95,6 +95,11 @@ class StandIn:
             raise UntraceableError(f"it uses self.{path}, which is a {type(value).__name__}.")
         if not isinstance(value, nn.Module | Surrogate):  # A replica has other modules.
             run.assumptions.values[path] = value
+        if isinstance(value, Surrogate):
+            value._attributes()  # This brings `_names` up to date before the stand-in reads it.
+            run.assumptions.sizes[f"{path}.__dict__"] = len(vars(value))
+            for name in value._class_settings:
+                run.assumptions.values[f"{path}.{name}"] = getattr(value, name)
         return StandIn(value, run, path)
 
     def __setattr__(self, name: str, value: Any) -> None:

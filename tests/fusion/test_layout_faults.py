@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import snncore
+from snncore.compat.spikingjelly import neuron
 from snncore.fusion import layouts
 from snncore.memory import origin
 
@@ -203,3 +204,15 @@ def test_an_interrupt_at_any_moment_leaves_torch_as_it_was(device, count):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert torch.func.grad(torch.sin)(torch.tensor(0.0)) == 1
+
+
+def test_reading_a_lazy_state_inside_the_model_keeps_channels_last(device):
+    def branch(net, z):
+        net.lif.reset()
+        return net.lif(net.normalized(z)).sum() + net.lif.v.sum() + net.lif.v_seq.sum()
+
+    plain, x = Net(), torch.randn(4, 3, 4, 4, device=device, dtype=torch.float64)
+    plain.lif = neuron.MultiStepLIFNode()
+    optimized = snncore.optimize(copy.deepcopy(plain.to(x)), x, branch)
+    assert vars(optimized)["_snncore_plan"]["channels_last"]
+    assert_same(optimized, plain, x, branch)

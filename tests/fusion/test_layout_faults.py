@@ -26,6 +26,7 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def _channels_last(monkeypatch):
     monkeypatch.setattr(layouts, "channels_last_pays", lambda x: True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 class Net(nn.Module):
@@ -87,8 +88,9 @@ DOUBTFUL = {
 
 
 def models(device, *example, **options):
-    plain = Net().to(device, torch.float64)
-    x = torch.randn(4, 3, 4, 4, device=device, dtype=torch.float64)
+    # cuDNN returns float64 contiguous, whatever the layout of its input.
+    plain = Net().to(device, torch.float32 if device.type == "cuda" else torch.float64)
+    x = torch.randn(4, 3, 4, 4).to(plain.conv.weight)
     return snncore.optimize(copy.deepcopy(plain), x, *example, **options), plain, x
 
 

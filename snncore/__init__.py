@@ -29,7 +29,9 @@ from snncore.nn.built_ins import (
 )
 from snncore.nn.layer import explain, reset
 from snncore.nn.neuron import Neuron
+from snncore.nn.recurrent import Recurrent
 from snncore.runtime import ops as _ops  # noqa: F401 - Importing it registers the ops.
+from snncore.runtime.recurrent import ops as _recurrent_ops  # noqa: F401
 from snncore.runtime.spike import Surrogate
 from snncore.tools.timing import time_ms
 
@@ -49,6 +51,7 @@ __all__ = [
     "NormNeuron",
     "PackedSpikes",
     "Precision",
+    "Recurrent",
     "Result",
     "SnnError",
     "Surrogate",

@@ -296,6 +296,10 @@ def is_hooked(*modules: nn.Module) -> bool:
     return any(map(any, map(_read_hooks, modules))) or bool(_has_global_hook())
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name, None) for name in MODULE_HOOKS)
+
+
 # CUDA. The private forms skip Python wrappers and the dispatcher, which cost more than a launch.
 
 current_cuda_device: Callable[[], int] = _or_public(

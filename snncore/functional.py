@@ -1,6 +1,6 @@
 """`scan`: runs a step function over time, with no module."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,9 +10,11 @@ from snncore.frontend import binding
 from snncore.frontend.precision import Precision, check_precision, formats_of
 from snncore.program.fields import Operands, Results
 from snncore.program.trace import Step
-from snncore.runtime.call import Options, TracedStep
+from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.checks import check_input
 from snncore.runtime.dispatch import run_once
+from snncore.runtime.recurrent.checks import FEEDBACK, check_state_names, fed_inputs
+from snncore.runtime.recurrent.dispatch import checked, run_recurrent
 from snncore.runtime.values import Value
 
 
@@ -34,6 +36,8 @@ def scan(
     backend: str | None = None,
     precision: Precision | None = None,
     lengths: Tensor | None = None,
+    recurrent: Tensor | None = None,
+    into: str | Sequence[str] | None = None,
 ) -> Result:
     """Run `step` over the first axis of `x`, which is time. A tuple gives it several inputs.
 
@@ -41,7 +45,10 @@ def scan(
     dict of named intermediates. `state` gives the states before the first step (missing ones are
     0). `record` names the states and intermediates to keep after each step, as `traces`. After its
     entry in `lengths`, a sample's output and traces are 0 and its state stays.
-    The result is differentiable in `x`, `params` and `state`.
+
+    With a weight as `recurrent`, `x` is `[T, batch, size]`, and each step's input also gets
+    `output[t - 1] @ recurrent.T`. The state `feedback` is the last output. `into` is as in
+    `Recurrent`. The result is differentiable in `x`, `params`, `state` and `recurrent`.
     """
     inputs = as_inputs(x)
     check_input(inputs[0] if inputs else x)
@@ -50,10 +57,18 @@ def scan(
         check_preference(backend, "backend")
     params = binding.complete_params(step, params)
     names = binding.state_names(step, len(inputs))
-    given = binding.given_states(names, state)
+    given = binding.given_states(names if recurrent is None else (*names, FEEDBACK), state)
     traced, values, _ = binding.bind(step, len(inputs), params, binding.record_names(record))
     operands = Operands(inputs, lengths, [given.get(name, 0.0) for name in names], values)
     options = Options(final_state=True, backend=backend, formats=formats_of(precision))
+    if recurrent is not None:
+        check_state_names(names)
+        fed = fed_inputs(into, tuple(traced.names.inputs))
+        feedback = given.get(FEEDBACK, 0.0)
+        call, weight = checked(Call(traced, operands, options), recurrent, fed, feedback)
+        return name_results(call.step, run_recurrent(call, weight, fed))
+    if into is not None:
+        raise ValueError(f"into is {into!r:.80}, but nothing is fed back. Pass recurrent=weight.")
     return name_results(traced, run_once(traced, operands, options))
 
 

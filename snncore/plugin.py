@@ -13,7 +13,9 @@ from snncore.backends.contract import (
     Broadcast,
     Job,
     Kernel,
+    Matrix,
     Number,
+    RecurrentJob,
     Request,
     Series,
     Spread,
@@ -35,8 +37,14 @@ from snncore.codegen.gpu_writer import GpuWriter
 from snncore.codegen.launchers import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.codegen.printer import Printer
 from snncore.codegen.python_source import python_function
+from snncore.codegen.recurrent.launcher import persistent_launcher
+from snncore.codegen.recurrent.ptx import Assembly
+from snncore.codegen.recurrent.ptx_writer import PtxWriter
+from snncore.codegen.recurrent.tiling import persistent_refusals
+from snncore.codegen.recurrent.writer import RecurrentWriter
+from snncore.codegen.source import Source
 from snncore.codegen.tiling import Tiling, tile_for_gpu
-from snncore.codegen.writer import KernelWriter, Source
+from snncore.codegen.writer import KernelWriter
 from snncore.program.plan import CHUNK, Block, Plan, Statement
 
 __all__ = [
@@ -47,6 +55,7 @@ __all__ = [
     "FOLD",
     "INPUTS",
     "OPERATIONS",
+    "Assembly",
     "Backend",
     "Bits",
     "Block",
@@ -57,6 +66,7 @@ __all__ = [
     "Job",
     "Kernel",
     "KernelWriter",
+    "Matrix",
     "MaxPool",
     "MaxUnpool",
     "Moments",
@@ -64,6 +74,9 @@ __all__ = [
     "Pack",
     "Plan",
     "Printer",
+    "PtxWriter",
+    "RecurrentJob",
+    "RecurrentWriter",
     "Request",
     "Series",
     "Source",
@@ -83,6 +96,8 @@ __all__ = [
     "gpu_problems",
     "hookimpl",
     "narrow",
+    "persistent_launcher",
+    "persistent_refusals",
     "python_function",
     "raw_arguments",
     "tile_for_gpu",

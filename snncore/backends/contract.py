@@ -127,6 +127,37 @@ class Job:
         return (*(() if self.plan.backward else self.checkpoints), *self.writes, *self.results)
 
 
+class Matrix(NamedTuple):
+    """A recurrent job's weight. Entry `[i, j]` is at `i * row_stride + j * column_stride`."""
+
+    name: str
+    dtype: torch.dtype
+    aligned: bool
+    row_stride: int
+    column_stride: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentJob(Job):
+    """A pass in which each row is one sample, whose neurons meet in a product between steps.
+
+    Both passes run `setup`, `start`, `step` for each time step (backward from the last one), and
+    `finish`. There are no checkpoints. After a step, a sample's `received` variables, joined end
+    to end, become `matrix` times its `sent` values, also joined. Those values are as they were
+    stored. Both they and the product are rounded to the matrix's dtype.
+    """
+
+    matrix: Matrix  # The last argument.
+    sent: tuple[Series, ...]  # Among the writes.
+    received: tuple[str, ...]
+    is_binary: bool  # All that is sent is 0 or 1.
+    allows_tf32: bool  # A float32 product need only be as exact as one in TF32.
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        return (*super().arguments, self.matrix)  # type: ignore[arg-type]
+
+
 class Kernel(NamedTuple):
     """`run` takes a tensor or a float for each of the job's arguments, and does not wait.
 
@@ -168,6 +199,13 @@ class Backend(abc.ABC):
         if missing := request.operations.difference(self.operations, CONVERSIONS, [INPUTS]):
             reasons.append(f"it lacks the operations {', '.join(sorted(missing))}")
         return reasons
+
+    def recurrent_refusals(self, job: RecurrentJob) -> list[str]:
+        """Why it has no persistent kernel for this job. If none, `build` and `source` get the job.
+
+        Otherwise the core runs each step as an ordinary job.
+        """
+        return ["it has no persistent kernel"]
 
     @abc.abstractmethod
     def build(self, job: Job) -> Kernel:

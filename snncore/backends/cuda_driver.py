@@ -17,8 +17,11 @@ import torch
 from snncore import _torch
 from snncore.backends.script import Script
 
-# CUlaunchConfig: the grid, the block and the shared memory, then the stream and no attributes.
-_SHAPE, _STREAM = "7I4x", "Q16x"
+# CUlaunchConfig: the grid, the block and the shared memory, then the stream and the attributes.
+_SHAPE, _STREAM = "7I4x", "3Q"
+_ATTRIBUTE = "Q3I52x"  # CUlaunchAttribute: an id, and a union of 64 bytes.
+_COOPERATIVE, _CLUSTER_SIZE = 2, 4
+_MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_BYTES = 8, 48 << 10
 _INVALID_VALUE = 1
 # A kernel's parameters may take 4,096 bytes on any driver that cannot count them for us.
 _MAX_PARAMETERS_BEFORE_12_4 = 4096 // 8
@@ -36,7 +39,8 @@ class KernelLaunch:
     """Launches a kernel when called with its first parameters. `numbers` marks the doubles.
 
     The others are tensors, and `sizes` follow. Any further parameter is null, such as the pointers
-    to scratch memory that Triton appends.
+    to scratch memory that Triton appends. Blocks that wait for each other must run at the same
+    time: either each `cluster` of neighbours does, or all do if the launch is `cooperative`.
     """
 
     def __init__(
@@ -47,12 +51,35 @@ class KernelLaunch:
         threads: int,
         numbers: Sequence[bool],
         sizes: tuple[int, ...],
+        *,
+        cluster: int = 1,
+        cooperative: bool = False,
     ) -> None:
         self._index, self._numbers = device.index, numbers
         self._function = ctypes.c_void_p.from_param(kernel.handle.value)
         self._shape = (blocks, 1, 1, threads, 1, 1, kernel.shared_bytes)
         self._values = [*[0] * len(numbers), *sizes]
         self._values += [0] * (kernel.parameters - len(self._values))
+        self._attribute = None
+        if cooperative or cluster > 1:
+            fields = (_COOPERATIVE, 1, 0, 0) if cooperative else (_CLUSTER_SIZE, cluster, 1, 1)
+            self._attribute = ctypes.create_string_buffer(struct.pack(_ATTRIBUTE, *fields))
+        self._attributes = (ctypes.addressof(self._attribute), 1) if self._attribute else (0, 0)
+
+    def resident_blocks(self) -> int:
+        """How many of its blocks a multiprocessor can hold at once."""
+        count, (threads, shared_bytes) = ctypes.c_int(), self._shape[3::3]
+        query = _driver().cuOccupancyMaxActiveBlocksPerMultiprocessor
+        _enter_context(self._index)
+        _check(query(ctypes.byref(count), self._function, threads, ctypes.c_size_t(shared_bytes)))
+        return count.value
+
+    def resident_clusters(self) -> int:
+        """How many of its clusters the GPU can hold at once."""
+        count, (_, config, _) = ctypes.c_int(), self._new_buffer()
+        _enter_context(self._index)
+        _check(_driver().cuOccupancyMaxActiveClusters(ctypes.byref(count), self._function, config))
+        return count.value
 
     def __call__(self, *arguments: torch.Tensor | float) -> None:
         self.function(*arguments)
@@ -71,6 +98,8 @@ class KernelLaunch:
         pairs = zip(arguments, self._numbers, strict=True)
         values = (name if is_number else f"{name}.data_ptr()" for name, is_number in pairs)
         stream = script.call(_torch.current_cuda_stream, script.name(self._index))
+        stream += ", {}, {}".format(*self._attributes)
+        script.name(self._attribute)  # The script may outlive this object, and has its address.
         idle = script.name([])  # A call takes a buffer out, so that no two threads share one.
         launch = ("config", script.name(self._function), "addresses", "None")
         script.add(
@@ -86,8 +115,8 @@ class KernelLaunch:
 
     def _new_buffer(self) -> tuple[Any, Any, Any]:
         """A buffer for the launch configuration and 8 bytes per parameter, and pointers to both."""
-        count = len(self._values)
-        content = struct.pack(f"{_SHAPE}{_STREAM}{count}q", *self._shape, 0, *self._values)
+        count, config = len(self._values), (*self._shape, 0, *self._attributes)
+        content = struct.pack(f"{_SHAPE}{_STREAM}{count}q", *config, *self._values)
         buffer = (ctypes.c_uint64 * (len(content) // 8)).from_buffer_copy(content)
         end = ctypes.addressof(buffer) + len(content)
         addresses = (ctypes.c_void_p * count)(*range(end - 8 * count, end, 8))
@@ -111,6 +140,8 @@ def load(code: bytes, name: str, shared_bytes: int, index: int) -> Function:
         _enter_context(index)
         _check(_driver().cuModuleLoadData(ctypes.byref(module), code))
         _check(_driver().cuModuleGetFunction(ctypes.byref(handle), module, name.encode()))
+        if shared_bytes > _DEFAULT_SHARED_BYTES:
+            _check(_driver().cuFuncSetAttribute(handle, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
         _functions[key] = Function(handle, shared_bytes, _count_parameters(handle))
     return _functions[key]
 

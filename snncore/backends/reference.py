@@ -68,28 +68,23 @@ def _run(job: Job, *arguments: Any) -> None:
     plan = job.plan
     given = dict(zip(job.arguments, arguments, strict=True))
     bits = next((given.pop(write) for write in job.writes if isinstance(write, Bits)), None)
-    views = {a.name: _view(job, a, value) for a, value in given.items() if a not in job.results}
+    views = {a.name: view(job, a, value) for a, value in given.items() if a not in job.results}
     variables = {constant.name: views[constant.name] for constant in job.constants}
 
-    def execute(block: Block) -> None:
-        for target, op, args, value, _ in block:
-            if op == "const":
-                variables[target] = scalar(value, job.dtype, job.device)
-            else:
-                variables[target] = function_for(op)(*(variables[name] for name in args))
+    run = functools.partial(execute, job, variables=variables)
 
     def step(block: Block, t: int, writes: tuple[Series, ...]) -> None:
         variables.update({read.name: views[read.name][t].to(job.dtype) for read in job.reads})
-        execute(block)
+        run(block)
         for write in writes:
             if not isinstance(write, Bits):
                 views[write.name][t].copy_(narrow(variables[write.name], write.dtype))
 
-    execute(plan.setup)
+    run(plan.setup)
     chunks = [range(t, min(t + CHUNK, job.steps)) for t in range(0, job.steps, CHUNK)]
     if plan.backward:
         for index, chunk in reversed(list(enumerate(chunks))):
-            execute(plan.start)
+            run(plan.start)
             for saved in job.checkpoints if index else ():
                 variables[saved.name] = views[saved.name][index - 1]
             history = []
@@ -100,13 +95,13 @@ def _run(job: Job, *arguments: Any) -> None:
                 variables.update(history.pop())
                 step(plan.step, t, job.writes)
     else:
-        execute(plan.start)
+        run(plan.start)
         for index, chunk in enumerate(chunks):
             for saved in job.checkpoints if index else ():
                 views[saved.name][index - 1].copy_(variables[saved.name])
             for t in chunk:
                 step(plan.step, t, job.writes)
-    execute(plan.finish)
+    run(plan.finish)
     if bits is not None:
         bits.copy_(to_bits(views[OUTPUT].transpose(0, 1).flatten() != 0))
     for result in job.results:
@@ -117,6 +112,14 @@ def _run(job: Job, *arguments: Any) -> None:
         given[result].as_strided(values.shape, (1,)).copy_(values)
 
 
+def execute(job: Job, block: Block, variables: dict[str, Tensor]) -> None:
+    for target, op, args, value, _ in block:
+        if op == "const":
+            variables[target] = scalar(value, job.dtype, job.device)
+        else:
+            variables[target] = function_for(op)(*(variables[name] for name in args))
+
+
 def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A number as a tensor, with no copy from the host to wait for."""
     if abs(value) > torch.finfo(dtype).max:  # A kernel gets infinity, which torch.full won't make.
@@ -124,7 +127,7 @@ def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
 
-def _view(job: Job, argument: Argument, value: Any) -> Tensor:
+def view(job: Job, argument: Argument, value: Any) -> Tensor:
     """The argument as `[rows, row]`, after a time axis if it has one."""
     if isinstance(argument, Number):
         return scalar(value, job.dtype, job.device)

@@ -8,8 +8,8 @@ from snncore.backends import cuda_driver
 from snncore.backends.cache import cached_kernel
 from snncore.backends.contract import Job, Number
 from snncore.backends.tasks import Task
+from snncore.codegen.source import Source
 from snncore.codegen.tiling import Tiling
-from snncore.codegen.writer import Source
 
 
 class Cubin(NamedTuple):
@@ -37,7 +37,10 @@ def cuda_launcher(
 
     `options` and `compile` are as in `cached_kernel`.
     """
-    kernel, shape = _load(job, source.text, options, compile), (tiling.blocks(job), tiling.threads)
+    kernel, shape = (
+        load_cubin(job, source.text, options, compile),
+        (tiling.blocks(job), tiling.threads),
+    )
     numbers = [isinstance(argument, Number) for argument in job.arguments]
     return cuda_driver.KernelLaunch(job.device, kernel, *shape, numbers, source.sizes)
 
@@ -46,13 +49,13 @@ def cuda_task_launcher(
     task: Task, source: str, grid: Grid, options: Hashable, compile: Callable[[], Cubin]
 ) -> Callable[..., object]:
     """A launcher for a task's kernel. It takes the tensors and numbers that `grid` counts."""
-    kernel = _load(task, source, options, compile)
+    kernel = load_cubin(task, source, options, compile)
     numbers = [False] * grid.tensors + [True] * grid.numbers
     shape = (grid.blocks, grid.threads)
     return cuda_driver.KernelLaunch(task.device, kernel, *shape, numbers, grid.sizes).function
 
 
-def _load(
+def load_cubin(
     job: Job | Task, source: str, options: Hashable, compile: Callable[[], Cubin]
 ) -> cuda_driver.Function:
     def serialised() -> bytes:

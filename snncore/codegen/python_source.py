@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from snncore.codegen.writer import Source
+from snncore.codegen.source import Source
 
 
 @contextlib.contextmanager

@@ -2,41 +2,23 @@
 
 import abc
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable
 
-from snncore.backends.contract import Argument, Broadcast, Job, Number, Series, Spread
+from snncore.backends.contract import Broadcast, Job, Number, Series, Spread
+from snncore.codegen.source import SourceWriter
 from snncore.codegen.tiling import Tiling
 from snncore.program.plan import Block
 
 
-class Source(NamedTuple):
-    """A kernel that takes the job's arguments, and then the integers in `sizes`."""
-
-    text: str
-    name: str
-    parameters: tuple[str, ...]
-    sizes: tuple[int, ...]
-    wide: bool  # Some offset needs 64 bits.
-
-
-class KernelWriter(abc.ABC):
+class KernelWriter(SourceWriter):
     """Writes the code for a group of neighbouring neurons that starts at neuron `n`.
 
-    Each of the plan's variables stands for that whole group. The syntax is Python's unless a
-    subclass overrides `loop`, `branch`, `define`, `quotient` and `closer`.
+    Each of the plan's variables stands for that whole group.
     """
 
-    quotient = "//"
-    closer = ""
-
     def __init__(self, job: Job, tiling: Tiling) -> None:
-        self.job = job
+        super().__init__(job)
         self.tiling = tiling
-        self.name = "backward" if job.plan.backward else "forward"
-        self.sizes: dict[str, int] = {}
-        self._lines: list[str] = []
-        self._depth = 1
         self._series = (*job.reads, *job.checkpoints, *job.writes)
         # Steps and neurons past the end may still have their offsets computed.
         overshoot = job.neurons + (job.period or 0) + tiling.block
@@ -46,10 +28,6 @@ class KernelWriter(abc.ABC):
             for series in self._series
         ]
         self.wide = max(extents, default=0) + overshoot >= 1 << 31
-
-    @abc.abstractmethod
-    def frame(self, body: str) -> str:
-        """The whole source, around the kernel's indented body. `sizes` is complete by now."""
 
     @abc.abstractmethod
     def begin(self) -> None:
@@ -91,62 +69,10 @@ class KernelWriter(abc.ABC):
         """Write a result whose length is 1. By default each neuron writes its own share."""
         self.store(result, "n")
 
-    def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
-        """The header of a loop over `range(count)`."""
-        return f"for {variable} in range({f'{count} - 1, -1, -1' if reverse else count}):"
-
-    def branch(self, condition: str) -> str:
-        """The header of a branch."""
-        return f"if {condition}:"
-
-    def define(self, name: str, integer: str) -> str:
-        """The line that makes an integer variable."""
-        return f"{name} = {integer}"
-
     @property
     def kept(self) -> tuple[str, ...]:
         """The states that backward holds for every step of a chunk."""
         return self.job.plan.states if self.job.plan.backward else ()
-
-    @staticmethod
-    def parameter(argument: Argument) -> str:
-        """The kernel's name for that argument."""
-        return f"{argument.name}_{'value' if isinstance(argument, Number) else 'ptr'}"
-
-    @property
-    def parameters(self) -> tuple[str, ...]:
-        """The names of all that the kernel takes, in order."""
-        return (*map(self.parameter, self.job.arguments), *self.sizes)
-
-    def size(self, name: str, value: int) -> str:
-        """Declare a size as a run-time parameter, so that one compiled kernel serves every size."""
-        self.sizes[name] = value
-        return name
-
-    def emit(self, *lines: str) -> None:
-        """Add lines at the current depth."""
-        self._lines += ["    " * self._depth + line for line in lines]
-
-    @contextlib.contextmanager
-    def under(self, header: str | None) -> Iterator[None]:
-        """Indent what is emitted under a loop or a branch, if there is one."""
-        if header is None:
-            yield
-            return
-        self.emit(header)
-        self._depth += 1
-        before = len(self._lines)
-        yield
-        if len(self._lines) == before and not self.closer:
-            self.emit("pass")
-        self._depth -= 1
-        self.emit(*filter(None, [self.closer]))
-
-    def write(self) -> Source:
-        """The whole kernel."""
-        self.write_body()
-        text = self.frame("\n".join(self._lines))
-        return Source(text, self.name, self.parameters, tuple(self.sizes.values()), self.wide)
 
     def write_body(self) -> None:
         """Emit all that goes inside the frame."""
@@ -223,10 +149,10 @@ class KernelWriter(abc.ABC):
         reverse = self.job.plan.backward
         return self.under(self.loop("chunk", "chunks", reverse=reverse, unrolled=False))
 
-    def _before_setup(self) -> None:  # noqa: B027
+    def _before_setup(self) -> None:
         """A hook to start loads early, before the plan's `setup`."""
 
-    def _before_chunks(self) -> None:  # noqa: B027
+    def _before_chunks(self) -> None:
         """A hook to start loads before the loop over chunks, once `chunks` is defined."""
 
     def start_chunk(self) -> str:

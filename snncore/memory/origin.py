@@ -85,7 +85,7 @@ class Spikes:
 def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
     """Marks a new, dense tensor of 0s and 1s as spikes. `bits` has them packed in memory order."""
     if _is_ordinary(spikes) and spikes.untyped_storage().nbytes() == spikes.nbytes:
-        found = Spikes(spikes, bits)
+        found = getattr(spikes.untyped_storage(), _KEY, None) or Spikes(spikes, bits)
         setattr(spikes.untyped_storage(), _KEY, found)
         if (node := spikes.grad_fn) is not None:
             node.metadata[_KEY, spikes.output_nr] = found.watch  # type: ignore[index]

@@ -17,6 +17,7 @@ from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
 from snncore.runtime.call import Normalization
 from snncore.runtime.checks import check_module
+from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _T = TypeVar("_T")
 # Runs a layer on the tensors of its call, with any BatchNorm to apply to the first.
@@ -41,7 +42,7 @@ class SpikingLayer(nn.Module):
         """Raises if it cannot reset just those samples. The function that it returns does it."""
         raise NotImplementedError
 
-    def _explain(self, x: Tensor) -> Choice:
+    def _explain(self, x: Tensor) -> Choice | RecurrentChoice:
         raise NotImplementedError
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -102,10 +103,11 @@ def reset_samples(state: Tensor, mask: Tensor, rest: Tensor | float) -> Tensor:
     return torch.where(flags, rest.to(state) if isinstance(rest, Tensor) else rest, state)
 
 
-def explain(layer: SpikingLayer, x: Tensor | tuple[Tensor, ...]) -> Choice:
+def explain(layer: SpikingLayer, x: Tensor | tuple[Tensor, ...]) -> Choice | RecurrentChoice:
     """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`.
 
-    Only the first input decides, so it may stand for a tuple of several.
+    Only the first input decides, so it may stand for a tuple of several. For a `Recurrent`,
+    `.path` and `.reason` say how that backend runs it, and why.
     """
     if not isinstance(layer, SpikingLayer):
         raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")

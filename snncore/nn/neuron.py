@@ -109,18 +109,7 @@ class Neuron(StateOwner):
 
     def forward_step(self, *inputs: Tensor) -> Tensor:
         """Take one time step of a stateful layer, on inputs that have no time axis."""
-        if not self.stateful:
-            raise SnnError(
-                "forward_step goes on from the state of the last step, but this neuron carries "
-                "none. Build it with stateful=True, and call snncore.reset(model) between "
-                "sequences."
-            )
-        self._check_inputs(inputs)
-        time_axis = int(self.batch_first)
-        if inputs[0].dim() < time_axis:
-            raise ValueError("with batch_first, one step of x must be [batch, ...], but got []")
-        spikes: Tensor = self(*[x.unsqueeze(time_axis) for x in inputs])
-        return spikes.squeeze(time_axis)
+        return take_one_step(self, self, inputs)
 
     def scan(
         self,
@@ -173,7 +162,7 @@ class Neuron(StateOwner):
         """`starts` has the `given` states and the carried ones."""
         params = {name: self._read_value(name) for name in self._param_names}
         step, values, holds = binding.bind(self._step, self._input_count, params, record)
-        states = {**self._initial_state(), **starts}
+        states = {name: starts.get(name, rest) for name, rest in self._initial_state().items()}
         carried = tuple(
             [at for at, name in enumerate(states) if name in starts and name not in given]
         )
@@ -297,6 +286,22 @@ class Neuron(StateOwner):
         step: Any = self._own_step or state["step"]
         self._adopt(step, state.get("inputs", 1), state["constants"], state["initial"])
         self._precision = state.get("precision")
+
+
+def take_one_step(layer: Callable[..., Tensor], neuron: Neuron, inputs: Sequence[Tensor]) -> Tensor:
+    """`forward_step` of a layer that is `neuron`, or holds it."""
+    if not neuron.stateful:
+        raise SnnError(
+            "forward_step goes on from the state of the last step, but this neuron carries "
+            "none. Build it with stateful=True, and call snncore.reset(model) between "
+            "sequences."
+        )
+    neuron._check_inputs(inputs)
+    time_axis = int(neuron.batch_first)
+    if inputs[0].dim() < time_axis:
+        raise ValueError("with batch_first, one step of x must be [batch, ...], but got []")
+    spikes: Tensor = layer(*[x.unsqueeze(time_axis) for x in inputs])
+    return spikes.squeeze(time_axis)
 
 
 def _cannot_follow(tool: str) -> SnnError:

@@ -106,9 +106,10 @@ class StateOwner(ParameterOwner):
     def _carried_after_reset(self) -> dict[str, Tensor]:
         if (mask := self._pending_reset) is None:
             return self._carried
-        rest = self._initial_state()
+        rest = self._initial_state()  # A recurrent layer's feedback is not in it, and rests at 0.
         return {
-            name: reset_samples(state, mask, rest[name]) for name, state in self._carried.items()
+            name: reset_samples(state, mask, rest.get(name, 0.0))
+            for name, state in self._carried.items()
         }
 
     def _set_initial(self, name: str, start: Value | str) -> None:

@@ -1,8 +1,9 @@
 """The expression graph of one time step."""
 
 import ctypes
+import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -168,4 +169,18 @@ class StepGraph:
         """The node of each variable that a call returns for every time step."""
         return {variables.OUTPUT: self.output} | dict(
             zip(self.trace_names, self.traces, strict=True)
+        )
+
+    def rebuilt_in(self, graph: Graph, inputs: Mapping[str, int]) -> "StepGraph":
+        """This step, copied into `graph`, with those nodes in the place of the named inputs."""
+        moved: list[int] = []
+        for node in self.graph.nodes:
+            copy = node._replace(args=tuple(moved[arg] for arg in node.args))
+            moved.append(inputs[node.label] if node.label in inputs else graph.intern(copy))
+        return dataclasses.replace(
+            self,
+            graph=graph,
+            output=moved[self.output],
+            next_states=tuple(moved[state] for state in self.next_states),
+            traces=tuple(moved[trace] for trace in self.traces),
         )

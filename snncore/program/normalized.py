@@ -32,16 +32,8 @@ def after_batch_norm(step: StepGraph, rounding: str | None, *, corrected: bool) 
     names = (FIRST_INPUT, *param_names(count)[step.param_count :])
     x, mean, invstd, weight, bias, *sums = (Symbol(graph, graph.input(name)) for name in names)
     normalized = graph.round_to(rounding, normalize(x, mean, invstd, weight, bias).node)
-    moved: list[int] = []
-    for node in step.graph.nodes:
-        copy = node._replace(args=tuple(moved[arg] for arg in node.args))
-        moved.append(normalized if node.label == FIRST_INPUT else graph.intern(copy))
     return dataclasses.replace(
-        step,
-        graph=graph,
+        step.rebuilt_in(graph, {FIRST_INPUT: normalized}),
         param_count=count,
-        output=moved[step.output],
-        next_states=tuple(moved[state] for state in step.next_states),
-        traces=tuple(moved[trace] for trace in step.traces),
         added_gradient=through_statistics(x, mean, invstd, weight, *sums).node if sums else None,
     )

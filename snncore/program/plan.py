@@ -68,6 +68,22 @@ class Plan:
         return self.setup + self.start + self.replay + self.step + self.finish
 
 
+def carried_variables(plan: Plan) -> tuple[str, ...]:
+    """The variables that one step leaves for the next, or for `finish`."""
+    assigned = {line.target for line in plan.step if line.op == "copy"}
+    return tuple(line.target for line in plan.setup + plan.start if line.target in assigned)
+
+
+def needed_statements(block: Block, wanted: Iterable[str]) -> Block:
+    """The part of the block that gives the `wanted` variables their values."""
+    needed, kept = set(wanted), []
+    for line in reversed(block):
+        if line.target in needed:
+            needed = needed.difference([line.target]).union(line.args)
+            kept.append(line)
+    return tuple(reversed(kept))
+
+
 _Assignments = dict[str, int]
 
 
@@ -123,9 +139,17 @@ def plan_forward(
 
 
 def plan_backward(
-    step: StepGraph, target: Target, *, incoming: Collection[str], wanted: Collection[str]
+    step: StepGraph,
+    target: Target,
+    *,
+    incoming: Collection[str],
+    wanted: Collection[str],
+    replays: bool = True,
 ) -> Plan:
-    """`incoming` names the gradients that arrive (dy, dr0, df0), `wanted` those to return."""
+    """`incoming` names the gradients that arrive (dy, dr0, df0), `wanted` those to return.
+
+    Without `replays`, each step reads its states as it reads its inputs.
+    """
     graph = Graph(step.graph.nodes)
     zero = graph.constant(0)
     hoisted = graph.computed_from(step.params)
@@ -168,6 +192,8 @@ def plan_backward(
     # The replay may run on into the padding, since no gradient of those steps is used.
     replay = dict(zip(step.states, step.next_states, strict=True))
     blocks = {"setup": setup, "replay": replay, "step": retreat | padding.tick, "finish": finish}
+    if not replays:
+        blocks |= {"start": {}, "replay": {}}
     return _schedule(step, graph, target, blocks, wanted, backward=True)
 
 

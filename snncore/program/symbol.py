@@ -27,8 +27,8 @@ _SEVERAL_INPUTS = (
 )
 _RECURRENT = (
     "A step sees one neuron at a time, so it cannot multiply by a matrix. For a recurrent layer, "
-    "add the product to the input outside the step, and call forward_step of a stateful neuron "
-    "for each time step"
+    "take the product out of the step, and wrap the neuron in snncore.Recurrent, or give scan the "
+    "weight as recurrent="
 )
 _PRODUCTS = "matmul __matmul__ __rmatmul__ mm bmm mv addmm linear einsum T t mT"
 _ADVICE = {

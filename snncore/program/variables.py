@@ -8,6 +8,7 @@ Every variable holds one value for each neuron:
     k, b         the first input's copy, and the packed output
     l0, l1, c0   the sample's length, the number of steps, and this step's index
     u0           whether a gradient has reached that state
+    q0           a recurrent current at the first step; after that it is one more input
     d*           the gradient of *
 """
 

@@ -18,8 +18,8 @@ SPENT_STATE = (
 _CURES = {
     "a second time": SPENT_STATE,
     "inplace operation": (
-        "A neuron keeps its input and its parameters for backward. After it has run, write "
-        "`x = x + y`, and not `x += y`."
+        "A neuron keeps its input and its parameters for backward, and a recurrent layer its "
+        "output. After it has run, write `x = x + y`, and not `x += y`."
     ),
 }
 

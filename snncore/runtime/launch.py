@@ -29,7 +29,7 @@ def write_launch(
 ) -> tuple[Script, list[str]]:
     """The start of a `Launch`, and the variable that holds each of the spec's outputs."""
     job, script = spec.job, Script(["tensors", "numbers"])
-    kernel = _build(job, preference, request)
+    kernel = build_kernel(job, preference, request)
     if job.device.type == "cuda":
         guarded = script.call(on_device, script.name(job.device), "script")
         script.add(
@@ -70,7 +70,7 @@ def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> str:
     return script.assign(f"{block}.as_strided(*{script.name(stack)})")
 
 
-def _build(job: Job, preference: Preference, request: Request) -> Kernel:
+def build_kernel(job: Job, preference: Preference, request: Request) -> Kernel:
     selection.choose(preference, request)
     if job.neurons == 0:
         return Kernel(lambda *_: None)

@@ -1,7 +1,7 @@
 """Runs a step in a Python loop under torch autograd. This is the reference backend's eager form."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,12 @@ def scan_in_python(
     operands: Values,
     final_state: bool,
     formats: Formats = Formats(),  # noqa: B008 - It is a tuple.
+    mix: Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]] | None = None,
 ) -> Results[Tensor]:
-    """The results are laid out as a kernel's are. Any lengths must broadcast to one time step."""
+    """The results are laid out as a kernel's are. Any lengths must broadcast to one time step.
+
+    `mix` makes a step's inputs from the given ones and the states, and may mix neurons.
+    """
     x, lengths = operands.inputs[0], operands.lengths
     dtypes, layout = Dtypes.of(formats, x.dtype), Layout(x)
     # Python's own arithmetic on numbers is float64, and would round differently from a kernel's.
@@ -46,6 +50,7 @@ def scan_in_python(
     states: Sequence[Tensor] = [*map(per_neuron, operands.states)]
     params, history = [*map(convert, operands.params)], []
     for index, inputs in enumerate(zip(*map(steps_of, operands.inputs), strict=True)):
+        inputs = tuple(mix(inputs, states)) if mix else inputs
         if lengths is None:
             results = advance(inputs, states, params)
         else:

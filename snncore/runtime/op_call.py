@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snncore.backends.selection import preference_in_code
 from snncore.program.fields import Operands, Results
-from snncore.program.program import Program
+from snncore.program.graph import StepGraph
 from snncore.runtime.autograd import needs_gradient
 from snncore.runtime.call import Call, Values, split
 
@@ -23,10 +23,14 @@ def is_exporting() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
 
 
+def kinds_of(states: Sequence[Any], params: Sequence[Any]) -> str:
+    return "".join(["t" if isinstance(value, Tensor) else "n" for value in (*states, *params)])
+
+
 def run_op(text: str, call: Call) -> Results[Tensor]:
     (inputs, lengths, states, params), options = call.operands, call.options
     tensors, numbers = split(Operands(inputs, None, states, params))
-    kinds = "".join(["t" if isinstance(value, Tensor) else "n" for value in (*states, *params)])
+    kinds = kinds_of(states, params)
     # Export would tie T to the count of checkpoints. Backward then makes them itself.
     training = needs_gradient(tensors) and not is_exporting()
     settings = (preference_in_code(options.backend), options.final_state, training, lengths)
@@ -37,14 +41,13 @@ def run_op(text: str, call: Call) -> Results[Tensor]:
 
 
 def op_operands(
-    program: Program,
+    step: StepGraph,
     tensors: Sequence[Tensor],
     kinds: str,
     numbers: Sequence[float],
     lengths: Tensor | None,
 ) -> Values:
     """A loaded program reaches the kernels through here alone, so nothing is taken on trust."""
-    step = program.step
     inputs, others = tensors[: step.input_count], tensors[step.input_count :]
     fits = len(inputs) == step.input_count and len(kinds) == len(step.states) + step.param_count
     if not fits or "".join(sorted(kinds)) != "n" * len(numbers) + "t" * len(others):

@@ -91,7 +91,7 @@ def _forward(
 ) -> list[Tensor]:
     """The output, traces and final states. If `training`, the checkpoints and any copy follow."""
     program = Program.load(text)
-    operands = op_operands(program, tensors, kinds, numbers, lengths)
+    operands = op_operands(program.step, tensors, kinds, numbers, lengths)
     results = _run(program, operands, backend, final_state, training)
     if training and not results.checkpoints:  # The number of outputs must not depend on T.
         results = results._replace(checkpoints=_empty_checkpoints(program, tensors[0]))
@@ -129,7 +129,7 @@ def _backward(
     `input_dtype` is given if the first of them is a narrower copy of the input.
     """
     program, x = Program.load(text), saved[0]
-    operands = op_operands(program, saved[: len(wanted)], kinds, numbers, lengths)
+    operands = op_operands(program.step, saved[: len(wanted)], kinds, numbers, lengths)
     checkpoints = saved[len(wanted) :] if checkpoint_count(len(x)) else []
     if checkpoint_count(len(x)) and not checkpoints and program.step.states:
         # It was exported for inference, and is now being trained.

@@ -34,6 +34,7 @@ def each_sample_alone(
     params: Values,
     state: Values,
     record: Sequence[str],
+    loop: Callable[..., snncore.Result] = loop,
 ) -> snncore.Result:
     """`loop` on the samples of each length, unpadded. No parameter may have a batch axis."""
     first = as_tuple(x)[0]
@@ -41,7 +42,8 @@ def each_sample_alone(
     # Converted once, so that a shared input's gradient is summed before it is rounded.
     inputs = [series.to(real).expand(first.shape) for series in as_tuple(x)]
     zeros = torch.zeros(first.shape, dtype=real, device=first.device)
-    finals = {name: zeros[0] + state.get(name, 0) for name in state_names(step, len(inputs))}
+    names = (*state_names(step, len(inputs)), *state)
+    finals = {name: zeros[0] + state.get(name, 0) for name in names}
     spikes, traces = zeros.clone(), {name: zeros.clone() for name in record}
     for length in set(lengths) - {0}:
         chosen = [sample for sample, its_length in enumerate(lengths) if its_length == length]

@@ -1,5 +1,7 @@
 """The jobs that a layer would give a backend, worked out with no device and no data."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -7,8 +9,8 @@ from snncore.backends.contract import Job
 from snncore.backends.formats import carries_gradient
 from snncore.backends.selection import Preference
 from snncore.frontend import binding
-from snncore.functional import as_inputs
 from snncore.nn.neuron import Neuron, program_of
+from snncore.nn.recurrent import Recurrent
 from snncore.program.fields import Operands
 from snncore.runtime.call import Call, Options
 from snncore.runtime.checks import check_inputs, check_states_and_params
@@ -20,16 +22,21 @@ from snncore.runtime.launch_spec import (
     result_names,
 )
 from snncore.runtime.ops import empty_results
+from snncore.runtime.recurrent import explanation
 
 
 def training_jobs(
-    layer: Neuron, x: Tensor | tuple[Tensor, ...], device: torch.device
+    layer: Neuron | Recurrent, x: Tensor | tuple[Tensor, ...], device: torch.device
 ) -> tuple[Job, Job]:
     """The forward and backward job of `layer(x)` on `device`. `x` is on the meta device.
 
     For a layer with several inputs it is a tuple of them, or one tensor that each is like.
     """
-    inputs = as_inputs(x) if isinstance(x, tuple) else (x,) * layer._input_count
+    neuron = layer.neuron if isinstance(layer, Recurrent) else layer
+    inputs = x if isinstance(x, tuple) else (x,) * neuron._input_count
+    if isinstance(layer, Recurrent):
+        bound = copy.deepcopy(layer).to("meta")._bind(inputs, None, {}, (), layer.stateful)
+        return explanation.training_jobs(*bound, device)
     step, values, _ = binding.bind(layer._step, layer._input_count, layer.params, ())
     states, params = (
         [value.to("meta") if isinstance(value, Tensor) else value for value in group]

@@ -68,8 +68,8 @@ def described():
     for name in snncore.__all__:
         if inspect.isclass(cls := getattr(snncore, name)):
             yield f"{name} can be imported from {cls.__module__}"
-    for op in (torch.ops.snncore.scan_forward, torch.ops.snncore.scan_backward):
-        yield str(op.default._schema)
+    for op in ("scan_forward", "scan_backward", "recurrent_forward", "recurrent_backward"):
+        yield str(getattr(torch.ops.snncore, op).default._schema)
     sources = "".join(path.read_text() for path in source_files())
     yield from sorted(set(re.findall(r'"(SNN_[A-Z_]+)"', sources)))
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 from snn_cupy.diagnosis import installation_problems
+from snn_cupy.recurrent import CudaRecurrentWriter
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
 from snncore.plugin import (
@@ -13,10 +14,12 @@ from snncore.plugin import (
     Job,
     Kernel,
     Pack,
+    RecurrentJob,
     Task,
     Unpack,
     gpu_problems,
     hookimpl,
+    persistent_refusals,
 )
 
 
@@ -35,12 +38,19 @@ class CupyBackend(Backend):
     def problems(self, device_type: str) -> list[str]:
         return installation_problems(self.settings) + gpu_problems()
 
+    def recurrent_refusals(self, job: RecurrentJob) -> list[str]:
+        return persistent_refusals(job)
+
     def source(self, job: Job) -> str:
+        if isinstance(job, RecurrentJob):
+            return CudaRecurrentWriter(job).write().text
         return CudaWriter(job, self.settings.threads).write().text
 
     def build(self, job: Job) -> Kernel:
-        from snn_cupy.compiler import build
+        from snn_cupy.compiler import build, build_recurrent
 
+        if isinstance(job, RecurrentJob):
+            return build_recurrent(job, self.settings)
         return build(job, self.settings)
 
     def build_task(self, task: Task) -> Callable[..., object] | None:

@@ -10,6 +10,7 @@ import torch
 from cupy.cuda import compiler, nvrtc
 
 from snn_cupy.packing import packing_grid, packing_source
+from snn_cupy.recurrent import CudaRecurrentWriter
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
 from snncore.plugin import (
@@ -17,10 +18,12 @@ from snncore.plugin import (
     Job,
     Kernel,
     Pack,
+    RecurrentJob,
     Unpack,
     architecture,
     cuda_launcher,
     cuda_task_launcher,
+    persistent_launcher,
 )
 
 # A fused multiply-add rounds once where torch rounds twice, which flips spikes.
@@ -66,6 +69,13 @@ def build(job: Job, settings: Settings) -> Kernel:
     source = writer.write()
     recipe = _recipe(source.text, source.name, settings, job.device)
     return Kernel(cuda_launcher(job, source, writer.tiling, *recipe), sum_width=writer.tiling.lanes)
+
+
+def build_recurrent(job: RecurrentJob, settings: Settings) -> Kernel:
+    writer = CudaRecurrentWriter(job)
+    source = writer.write()
+    recipe = _recipe(source.text, source.name, settings, job.device)
+    return Kernel(persistent_launcher(job, writer, source, *recipe))
 
 
 def build_packing(task: Pack | Unpack, settings: Settings) -> Callable[..., object]:

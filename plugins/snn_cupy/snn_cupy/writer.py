@@ -15,12 +15,16 @@ from snncore.plugin import (
     Number,
     Series,
     Spread,
+    Statement,
     tile_for_gpu,
     with_inverted_divisors,
 )
 
-_PRELUDE = resources.files("snn_cupy").joinpath("prelude.cuh").read_text()
-_RESULT_TYPES = {"invert": "double"}
+PRELUDE = resources.files("snn_cupy").joinpath("prelude.cuh").read_text()
+
+
+def result_type(line: Statement) -> str:
+    return "bool" if line.is_boolean else "double" if line.op == "invert" else "real"
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -51,10 +55,23 @@ def _aligned_lanes(job: Job) -> int:
     return math.gcd(*sizes)
 
 
-class CudaWriter(GpuWriter):
+class CSyntax:
     quotient = "/"
     closer = "}"
 
+    def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
+        v = variable
+        bounds = f"{count} - 1; {v} >= 0; --{v}" if reverse else f"0; {v} < {count}; ++{v}"
+        return f"{'UNROLLED ' if unrolled else ''}for (index_t {v} = {bounds}) {{"
+
+    def branch(self, condition: str) -> str:
+        return f"if ({condition}) {{"
+
+    def define(self, name: str, integer: str) -> str:
+        return f"const index_t {name} = {integer};"
+
+
+class CudaWriter(CSyntax, GpuWriter):
     def __init__(self, job: Job, threads: int | None = None) -> None:
         tiling = tile_for_gpu(job, _aligned_lanes(job))
         tiling = tiling._replace(threads=threads or tiling.threads)
@@ -75,7 +92,7 @@ class CudaWriter(GpuWriter):
                 f"typedef {'double' if job.dtype == torch.float64 else 'float'} real;",
                 f"typedef {'long long' if self.wide else 'int'} index_t;",
                 f"#define LANES {self.tiling.lanes}\n",
-                _PRELUDE,
+                PRELUDE,
                 f'extern "C" __global__ void __launch_bounds__({self.tiling.threads}) {self.name}(',
                 textwrap.indent(",\n".join(parameters), "    "),
                 f") {{\n    const index_t {sizes};\n{body}\n}}\n",
@@ -92,21 +109,10 @@ class CudaWriter(GpuWriter):
         )
         kinds = {argument.name: "real" for argument in (*job.arguments, *self.saved_ahead)}
         for line in plan.statements:
-            kinds[line.target] = "bool" if line.is_boolean else _RESULT_TYPES.get(line.op, "real")
+            kinds[line.target] = result_type(line)
         for kind in dict.fromkeys(kinds.values()):
             arrays = [f"{name}[LANES]" for name in kinds if kinds[name] == kind]
             self.emit(*textwrap.wrap(f"{kind} {', '.join(arrays)};", 96))
-
-    def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
-        v = variable
-        bounds = f"{count} - 1; {v} >= 0; --{v}" if reverse else f"0; {v} < {count}; ++{v}"
-        return f"{'UNROLLED ' if unrolled else ''}for (index_t {v} = {bounds}) {{"
-
-    def branch(self, condition: str) -> str:
-        return f"if ({condition}) {{"
-
-    def define(self, name: str, integer: str) -> str:
-        return f"const index_t {name} = {integer};"
 
     def code(self, block: Block) -> None:
         with self.under("EACH {" if block else None):

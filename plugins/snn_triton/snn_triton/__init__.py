@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from snn_triton.recurrent import TritonRecurrentWriter
 from snn_triton.writer import TritonWriter
 from snncore.plugin import (
     BITS,
@@ -23,6 +24,7 @@ from snncore.plugin import (
     MaxUnpool,
     Moments,
     Pack,
+    RecurrentJob,
     Request,
     Task,
     Unpack,
@@ -32,6 +34,8 @@ from snncore.plugin import (
     describe,
     gpu_problems,
     hookimpl,
+    persistent_launcher,
+    persistent_refusals,
 )
 
 _FLOAT8 = {"to_float8_e4m3fn", "to_float8_e5m2"}
@@ -75,10 +79,19 @@ class TritonBackend(Backend):
             )
         return reasons
 
+    def recurrent_refusals(self, job: RecurrentJob) -> list[str]:
+        if self._interpreted and torch.cuda.is_available():
+            return ["its interpreter cannot run blocks side by side"]
+        return persistent_refusals(job)
+
     def source(self, job: Job) -> str:
+        if isinstance(job, RecurrentJob):
+            return TritonRecurrentWriter(job).write().text
         return TritonWriter(job).write().text
 
     def build(self, job: Job) -> Kernel:
+        if isinstance(job, RecurrentJob):
+            return _build_recurrent(job)
         writer = TritonWriter(job)
         source, tiling = writer.write(), writer.tiling
         if self._interpreted:
@@ -127,6 +140,19 @@ class TritonBackend(Backend):
 
             return on_words(task, run)
         return run
+
+
+def _build_recurrent(job: RecurrentJob) -> Kernel:
+    writer = TritonRecurrentWriter(job)
+    source = writer.write()
+    given = (writer.signature(), writer.tiling.threads, architecture(job.device))
+
+    def compile_kernel() -> Cubin:
+        from snn_triton.compiler import as_cubin, compile_for_threads
+
+        return as_cubin(compile_for_threads(source, *given))
+
+    return Kernel(persistent_launcher(job, writer, source, (_toolchain(), given), compile_kernel))
 
 
 @functools.cache

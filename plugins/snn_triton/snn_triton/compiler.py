@@ -6,6 +6,7 @@ Triton's search for a layout takes time that grows with the square of a kernel's
 
 from typing import Any
 
+from triton import jit, language
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
@@ -15,11 +16,13 @@ from triton.language import constexpr
 from triton.language.extra import libdevice
 
 from snn_triton import helpers
+from snn_triton.recurrent import SHARED_MEMORY
 from snn_triton.writer import WARP, Signature
 from snncore.plugin import Cubin, Source, Tiling, python_function
 
 _NAMES = {name: getattr(helpers, name) for name in ("tl", "rounded", "convert", "approximate")}
 _NAMES |= {"jit": gluon.jit, "libdevice": libdevice}
+_KERNEL_START = ".visible .entry"
 # The result of each stage, such as "ptx" and "cubin", and Triton's metadata.
 Stages = tuple[dict[str, Any], dict[str, Any]]
 
@@ -43,6 +46,16 @@ def compile_written(
     return _run_stages(_parse(ASTSource, kernel, signature, constants), threads, architecture)
 
 
+def compile_for_threads(
+    source: Source, signature: Signature, threads: int, architecture: int
+) -> Stages:
+    """The same for a kernel of scalars, which has no layouts to state."""
+    names = {"tl": language, "libdevice": libdevice, "approximate": helpers.approximate_scalar}
+    with python_function(source, names) as function:
+        parsed = _parse(ASTSource, jit(function), signature, {})
+    return _run_stages(parsed, threads, architecture, SHARED_MEMORY)
+
+
 def compile_cubin(source: Source, signature: Signature, tiling: Tiling, architecture: int) -> Cubin:
     return as_cubin(compile_stages(source, signature, tiling, architecture))
 
@@ -58,7 +71,7 @@ def _parse(kind: Any, kernel: Any, signature: Signature, constants: dict[str, An
     return kind(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants, hints)
 
 
-def _run_stages(parsed: Any, threads: int, architecture: int) -> Stages:
+def _run_stages(parsed: Any, threads: int, architecture: int, declaration: str = "") -> Stages:
     target = GPUTarget("cuda", architecture, WARP)
     backend = make_backend(target)
     # A fused multiply-add rounds once where torch rounds twice, which flips spikes.
@@ -74,5 +87,7 @@ def _run_stages(parsed: Any, threads: int, architecture: int) -> Stages:
     metadata = {"target": target, **vars(options)}
     backend.add_stages(stages, options, parsed.language)
     for name, stage in stages.items():
+        if name == "cubin" and declaration:
+            module = module.replace(_KERNEL_START, f"{declaration}\n{_KERNEL_START}", 1)
         module = stages[name] = stage(module, metadata)
     return {name: stages[name] for name in ("ptx", "cubin")}, metadata

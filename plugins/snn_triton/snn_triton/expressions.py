@@ -1,5 +1,6 @@
 """How Triton spells each operation."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -65,12 +66,13 @@ _EXACT = {
     **{op: _rounded(dtype) for op, dtype in CONVERSIONS.items()},
 }
 # In float32, `/` is approximate too.
+_SIGMOID = "tl.div_rn({}, 1.0 + libdevice.exp(-{{0}}))"
 _EXACT_FLOAT32 = {
     "div": "tl.div_rn({0}, {1})",
     "invert": "1.0 / {0}.to(tl.float64)",
     "times_inverse": "({0}.to(tl.float64) * {1}).to(REAL)",
     "sqrt": "tl.sqrt_rn({0})",
-    "sigmoid": "tl.div_rn(tl.full([BLOCK], 1.0, REAL, LAYOUT), 1.0 + libdevice.exp(-{0}))",
+    "sigmoid": _SIGMOID.format("tl.full([BLOCK], 1.0, REAL, LAYOUT)"),
 }
 # Triton's own forms spend more instructions on subnormal numbers than on the function.
 RECIPROCAL, EXP2 = "rcp.approx.ftz.f32 $0, $1;", "ex2.approx.ftz.f32 $0, $1;"
@@ -84,12 +86,17 @@ _FAST_FLOAT32 = {
 }
 
 
-def _constant(value: float) -> str:
-    literal = repr(value) if math.isfinite(value) else f'float("{value}")'
-    return f"tl.full([BLOCK], {literal}, REAL, LAYOUT)"
+def _constant(value: float, template: str = "tl.full([BLOCK], {}, REAL, LAYOUT)") -> str:
+    return template.format(repr(value) if math.isfinite(value) else f'float("{value}")')
 
 
 PRINTERS = {
     torch.float32: Printer(_EXACT | _EXACT_FLOAT32, _constant, _FAST_FLOAT32),
     torch.float64: Printer(_EXACT, _constant),
 }
+_SCALAR = "tl.full([], {}, REAL)"
+SCALAR_PRINTER = Printer(
+    _EXACT | _EXACT_FLOAT32 | {"sigmoid": _SIGMOID.format(_SCALAR.format(1.0))},
+    functools.partial(_constant, template=_SCALAR),
+    _FAST_FLOAT32,
+)

@@ -1,6 +1,7 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """The functions that generated source calls."""
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as tl
 
@@ -45,3 +46,6 @@ def convert(value, dtype: tl.constexpr):
 @gluon.jit
 def approximate(instruction: tl.constexpr, value):
     return tl.inline_asm_elementwise(instruction, "=r,r", [value], tl.float32, True, 1)
+
+
+approximate_scalar = triton.jit(approximate.fn)

@@ -1,0 +1,49 @@
+"""Spells the persistent recurrent kernel in Triton.
+
+Triton gives each thread its own copy of a scalar. So code with nothing but scalars is code for one
+thread, as in CUDA C, and inline PTX gives it all that Triton's language lacks.
+"""
+
+from collections.abc import Callable
+
+from snn_triton.expressions import SCALAR_PRINTER
+from snn_triton.writer import Signature
+from snncore.plugin import Assembly, Block, Number, PtxWriter
+
+_TYPES = {"r": "tl.int32", "l": "tl.int64", "f": "tl.float32"}
+# PTX allows this only outside a kernel, where inline assembly cannot put it.
+SHARED_MEMORY = ".extern .shared .align 128 .b8 dynamic[];"
+
+
+class TritonRecurrentWriter(PtxWriter):
+    """Its source needs `tl` and `libdevice`, and `approximate` from `helpers`. Its PTX
+    needs `SHARED_MEMORY`."""
+
+    def frame(self, body: str) -> str:
+        header = "REAL = tl.constexpr(tl.float32)"
+        return f"{header}\n\ndef {self.name}({', '.join(self.parameters)}):\n{body}\n"
+
+    def signature(self) -> Signature:
+        """Call it after `write`."""
+        numbers = [self.parameter(a) for a in self.job.arguments if isinstance(a, Number)]
+        return tuple(("fp64" if name in numbers else "i64", 1) for name in self.parameters)
+
+    def find_shared_memory(self, name: str) -> None:
+        self.run(Assembly("mov.u32 $0, dynamic;", "r", "", True), name)
+
+    def assign(self, name: str, expression: str) -> None:
+        self.emit(f"{name} = {expression}")
+
+    def assemble(self, piece: Assembly, results: list[str], operands: list[str]) -> None:
+        text, kinds = piece.text, piece.results
+        if not results:  # Triton wants one, which comes first and so renumbers the operands.
+            for index in reversed(range(len(operands))):
+                text = text.replace(f"${index}", f"${index + 1}")
+            kinds, results = "r", ["unused"]
+        constraints = ",".join([*(f"={kind}" for kind in kinds), *piece.operands])
+        types = "".join(f"{_TYPES[kind]}, " for kind in kinds)
+        given = f'"{text}", "{constraints}", [{", ".join(operands)}], ({types})'
+        self.emit(f"{', '.join(results)}, = tl.inline_asm_elementwise({given}, {piece.is_pure}, 1)")
+
+    def code(self, block: Block, spell: Callable[[str], str]) -> None:
+        self.emit(*SCALAR_PRINTER.lines(block, spell))

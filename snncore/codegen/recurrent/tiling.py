@@ -1,0 +1,293 @@
+"""How a recurrent job is shared out on a GPU, solved from that GPU's own limits.
+
+A group of blocks takes a few samples through all steps. Each block owns some of the neurons, and
+keeps their rows of the matrix in registers, and in shared memory where those run out.
+benchmarks/recurrent_tilings.py compares the choice with a search.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from snncore.backends.contract import RecurrentJob, Spread
+from snncore.codegen.gpu import architecture
+from snncore.program.plan import carried_variables
+
+WARP = 32
+SLAB = 32  # The columns of the matrix that one 16-byte load of each thread multiplies.
+TILE = 8  # The samples in one product of the tensor cores.
+SLAB_BYTES = TILE * SLAB * 2
+HEADER_BYTES = 128  # For the mbarriers, or for a group's counter.
+_FIRST_ARCHITECTURE, _FIRST_WITH_CLUSTERS = 80, 90
+_MAX_CLUSTER = 8  # Not every GPU that has clusters has larger ones.
+_REGISTERS = 255
+# More than these in one thread take seconds to compile, and are no faster than the general path.
+_MAX_ELEMENTS, _MAX_PRODUCTS = 16, 1024
+
+# Where a group's blocks meet: there is only one, or they form a cluster, or in global memory.
+Exchange = Literal["block", "cluster", "grid"]
+
+
+class Limits(NamedTuple):
+    architecture: int
+    processors: int
+    shared_bytes: int  # For one block.
+    has_clusters: bool
+
+
+@functools.cache
+def limits_of(device: torch.device) -> Limits:
+    """With no GPU, as for `snncore dump`, they are an H100's."""
+    if not torch.cuda.is_available():
+        return Limits(90, 132, 227 << 10, True)
+    found: Any = torch.cuda.get_device_properties(device)
+    version = architecture(device)
+    sizes = (found.multi_processor_count, found.shared_memory_per_block_optin)
+    return Limits(version, *sizes, has_clusters=version >= _FIRST_WITH_CLUSTERS)
+
+
+class Problem(NamedTuple):
+    """All that a tiling depends on in a job."""
+
+    batch: int
+    size: int
+    sent: int
+    received: int
+    # Tensor cores take 16-bit numbers, so a float32 is a sum of bfloat16 planes.
+    weight_planes: int
+    value_planes: int
+    step_length: int  # Instructions for one neuron.
+    live: int  # Registers that one neuron of one sample needs from step to step.
+    shared_live: int  # Those that all samples of a neuron share.
+
+    @staticmethod
+    def of(job: RecurrentJob) -> "Problem":
+        planes = 1 if job.matrix.dtype.itemsize == 2 else 2 if job.allows_tf32 else 3
+        plan, moved = job.plan, len(job.reads) + len(job.writes)
+        spreads = sum(isinstance(constant, Spread) for constant in job.constants)
+        return Problem(
+            job.neurons // job.row,
+            job.row,
+            len(job.sent),
+            len(job.received),
+            planes,
+            1 if job.is_binary else planes,
+            sum(line.op not in ("copy", "const") for line in plan.step) + 4 * moved,
+            len(carried_variables(plan)) + len(job.received) + max(len(job.reads), len(job.writes)),
+            2 * moved + 2 * spreads,
+        )
+
+    @property
+    def terms(self) -> list[tuple[int, int]]:
+        """The pairs of a weight's plane and a value's whose product is large enough to count."""
+        pairs = itertools.product(range(self.weight_planes), range(self.value_planes))
+        return [pair for pair in pairs if sum(pair) < self.weight_planes]
+
+
+class Tiling(NamedTuple):
+    problem: Problem
+    exchange: Exchange
+    neurons: int  # In a block. It divides the threads.
+    samples: int  # In a group.
+    row_warps: int
+    column_warps: int
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.row_warps * self.column_warps
+
+    @property
+    def ranks(self) -> int:
+        """Blocks in a group."""
+        return -(-self.problem.size // self.neurons)
+
+    @property
+    def groups(self) -> int:
+        return -(-self.problem.batch // self.samples)
+
+    @property
+    def blocks(self) -> int:
+        return self.groups * self.ranks
+
+    @property
+    def abreast(self) -> int:
+        """Samples that a block's threads take side by side."""
+        return self.threads // self.neurons
+
+    @property
+    def elements(self) -> int:
+        """Samples in a thread, which has one neuron of each."""
+        return -(-self.samples // self.abreast)
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.samples // TILE)
+
+    @property
+    def rows(self) -> int:
+        """Of the matrix, in a block."""
+        return self.problem.received * self.neurons
+
+    @property
+    def strips(self) -> int:
+        """Sets of 16 rows in a warp."""
+        return self.rows // 16 // self.row_warps
+
+    @property
+    def slabs_per_value(self) -> int:
+        return -(-self.problem.size // SLAB)
+
+    @property
+    def slabs(self) -> int:
+        """In a warp."""
+        return -(-self.problem.sent * self.slabs_per_value // self.column_warps)
+
+    @property
+    def products(self) -> int:
+        """Instructions of the tensor cores, in a warp at each step."""
+        return 2 * self.strips * self.slabs * self.tiles * len(self.problem.terms)
+
+    @property
+    def loads_ahead(self) -> int:
+        """How many loads of sent values a thread has in flight."""
+        count = self.tiles * self.slabs * self.problem.value_planes
+        return min(count, 8 if self.exchange == "grid" else 4)
+
+    @property
+    def sums(self) -> int:
+        """Separate sums for each strip. Small terms stay apart from large ones, which the tensor
+        cores would truncate them to. More sums also wait less for each other."""
+        return min(self.problem.weight_planes, 2) * (2 if self.strips <= 2 else 1)
+
+    @property
+    def fragments(self) -> int:
+        """Pieces of the matrix in a thread. Each is one plane of a strip's slab, in 8 registers."""
+        return self.strips * self.slabs * self.problem.weight_planes
+
+    @property
+    def spilled(self) -> int:
+        """The fragments that are in shared memory."""
+        problem = self.problem
+        cell = self.elements * problem.live + problem.shared_live
+        product = 4 * self.strips * self.sums + 4 * self.loads_ahead
+        return max(0, self.fragments - max(0, _REGISTERS - 44 - cell - product) // 8)
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.column_warps * self.slabs * SLAB_BYTES
+
+    @property
+    def values_bytes(self) -> int:
+        """What a group sends in one step. There is room for two steps."""
+        return self.tiles * self.problem.value_planes * self.plane_bytes
+
+    @property
+    def sample_bytes(self) -> int:
+        """One sample's partial sums. The padding keeps them in different banks."""
+        return 4 * (self.rows + 4)
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.column_warps * self.tiles * TILE * self.sample_bytes
+
+    @property
+    def sums_start(self) -> int:
+        """Shared memory has a header, the values, the partial sums, and the spilled fragments."""
+        return 0 if self.exchange == "grid" else HEADER_BYTES + 2 * self.values_bytes
+
+    @property
+    def spilled_start(self) -> int:
+        # In a cluster no barrier stands between a step's sums and those of the next.
+        return self.sums_start + self.sums_bytes * (2 if self.exchange == "cluster" else 1)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.spilled_start + self.spilled * 32 * self.threads
+
+    @property
+    def group_bytes(self) -> int:
+        """A group's global memory, if its blocks meet there."""
+        return HEADER_BYTES + 2 * self.values_bytes
+
+
+def resident_groups(ranks: int, exchange: Exchange, limits: Limits) -> int:
+    """With one block on each multiprocessor. A cluster must lie within one part of the chip."""
+    usable = limits.processors * 10 // 11 if exchange == "cluster" and ranks > 2 else None
+    return (usable or limits.processors) // ranks
+
+
+def candidates(problem: Problem, limits: Limits) -> Iterator[Tiling]:
+    for neurons in (32, 64, 128, 256):
+        ranks = -(-problem.size // neurons)
+        exchanges: list[Exchange] = ["block"] if ranks == 1 else ["grid"]
+        # A cluster sends neurons in pairs.
+        if limits.has_clusters and 1 < ranks <= _MAX_CLUSTER and problem.size % 2 == 0:
+            exchanges.append("cluster")
+        for exchange in exchanges:
+            if room := resident_groups(ranks, exchange, limits):
+                least = -(-problem.batch // room)
+                for samples in sorted({least, 1 << (least - 1).bit_length(), 1, 2, 4, 8, 16}):
+                    is_resident = exchange != "grid" or samples >= least
+                    if is_resident and samples <= 2 * least:
+                        yield from _with_warps(problem, exchange, neurons, samples, limits)
+        if ranks == 1:
+            return
+
+
+def _with_warps(
+    problem: Problem, exchange: Exchange, neurons: int, samples: int, limits: Limits
+) -> Iterator[Tiling]:
+    for warps, row_warps in itertools.product((4, 8), (1, 2, 4, 8)):
+        if row_warps <= min(warps, neurons // 16) and neurons <= WARP * warps:
+            tiling = Tiling(problem, exchange, neurons, samples, row_warps, warps // row_warps)
+            is_short = tiling.elements <= _MAX_ELEMENTS and tiling.products <= _MAX_PRODUCTS
+            if is_short and tiling.shared_bytes <= limits.shared_bytes:
+                yield tiling
+
+
+def cycles(tiling: Tiling, limits: Limits) -> float:
+    """Estimates the time of one step."""
+    problem, warps = tiling.problem, tiling.threads // WARP
+    busy_warps = min(warps, tiling.samples * tiling.neurons // WARP)
+    length = problem.step_length + 2 * tiling.column_warps * problem.received
+    cell = tiling.elements * length * max(busy_warps / 4, 1.5)
+    loads = warps * tiling.tiles * tiling.slabs * problem.value_planes
+    shared = 8 * warps * tiling.tiles * tiling.spilled + 4 * warps * tiling.tiles * tiling.strips
+    chain = tiling.products / tiling.strips / tiling.sums * 30
+    sent = 2 * tiling.samples * problem.sent * problem.size * problem.value_planes
+    if tiling.exchange == "grid":
+        exchange = 2200 + 10 * tiling.ranks + loads * 12 * min(tiling.samples, TILE) / TILE
+    else:
+        exchange, shared = (
+            400 + sent / 16 if tiling.exchange == "cluster" else 50,
+            shared + 4 * loads,
+        )
+    product = max(1.7 * warps * tiling.products, shared, chain)
+    waves = -(-tiling.groups // resident_groups(tiling.ranks, tiling.exchange, limits))
+    return float(waves * (200 + cell + exchange + product))
+
+
+@functools.lru_cache(maxsize=256)
+def _best(problem: Problem, limits: Limits) -> Tiling | None:
+    return min(candidates(problem, limits), key=lambda each: cycles(each, limits), default=None)
+
+
+def choose_tiling(job: RecurrentJob) -> Tiling | None:
+    return _best(Problem.of(job), limits_of(job.device))
+
+
+def persistent_refusals(job: RecurrentJob) -> list[str]:
+    """Why a `PtxWriter` cannot write this job's kernel for its GPU."""
+    if job.device.type != "cuda":
+        return ["its persistent kernel needs a GPU"]
+    if (found := limits_of(job.device).architecture) < _FIRST_ARCHITECTURE:
+        return [f"its persistent kernel needs sm_{_FIRST_ARCHITECTURE}, and this is sm_{found}"]
+    if job.dtype != torch.float32:
+        return ["its persistent kernel has no float64"]
+    if choose_tiling(job) is None:
+        sizes = f"{job.row} neurons, with the states of {job.neurons // job.row} samples,"
+        return [f"the weights of {sizes} do not fit on this GPU's chip"]
+    return []

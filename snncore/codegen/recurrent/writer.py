@@ -1,0 +1,44 @@
+"""The order of a persistent kernel's parts, on any device."""
+
+import abc
+
+from snncore.backends.contract import RecurrentJob
+from snncore.codegen.source import SourceWriter
+
+
+class RecurrentWriter(SourceWriter):
+    """Writes the code for a few samples, through all steps. Samples never depend on each other."""
+
+    job: RecurrentJob
+
+    def __init__(self, job: RecurrentJob) -> None:
+        super().__init__(job)
+
+    @abc.abstractmethod
+    def begin(self) -> None:
+        """Find this code's samples, load the constants, and run `setup` and `start`."""
+
+    @abc.abstractmethod
+    def advance(self) -> None:
+        """Run the pass's step `i`, with its reads and writes, and make `sent` known."""
+
+    @abc.abstractmethod
+    def multiply(self) -> None:
+        """Set `received` to the matrix times `sent`."""
+
+    @abc.abstractmethod
+    def end(self) -> None:
+        """Run `finish`, and store the results."""
+
+    def time(self, index: str) -> str:
+        """The time of the pass's step `index`."""
+        return f"(steps - 1 - {index})" if self.job.plan.backward else index
+
+    def write_body(self) -> None:
+        self.size("steps", self.job.steps)
+        self.size("batch", self.job.neurons // self.job.row)
+        self.begin()
+        with self.under(self.loop("i", "steps", reverse=False, unrolled=False)):
+            self.advance()
+            self.multiply()
+        self.end()

@@ -1,0 +1,201 @@
+"""`Recurrent`, a layer of neurons that feed their output back to each other."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from snncore import _torch
+from snncore.backends.selection import Preference
+from snncore.errors import check_format
+from snncore.frontend import binding
+from snncore.functional import Result, as_inputs, name_results
+from snncore.nn.layer import SpikingLayer
+from snncore.nn.neuron import Neuron, take_one_step
+from snncore.program.fields import Results
+from snncore.runtime.call import Call
+from snncore.runtime.checks import check_input
+from snncore.runtime.recurrent import checks
+from snncore.runtime.recurrent.checks import FEEDBACK
+from snncore.runtime.recurrent.dispatch import checked, run_recurrent
+from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
+from snncore.runtime.values import Value
+
+_PICKLE_VERSION = 1
+
+
+def _of_the_neuron(name: str) -> Any:
+    return property(
+        lambda self: getattr(self.neuron, name),
+        lambda self, value: setattr(self.neuron, name, value),
+        doc=f"The neuron's `{name}`.",
+    )
+
+
+class Recurrent(SpikingLayer):
+    """A layer whose neuron gets `x[t] + output[t - 1] @ weight.T`, for `x` of `[T, batch, size]`.
+
+    Args:
+        neuron: Any `Neuron`. The layer follows its `batch_first`, `stateful` and `backend`.
+        size: The number of neurons.
+        self_connections: If false, the weight's diagonal counts as 0 and gets no gradient.
+        into: The names of the step's inputs that get feedback, by default the first. For K names
+            the weight is `[K * size, size]`, in that order.
+    """
+
+    neuron: Neuron
+    batch_first = _of_the_neuron("batch_first")
+    stateful = _of_the_neuron("stateful")
+    backend = _of_the_neuron("backend")
+
+    def __init__(
+        self,
+        neuron: Neuron,
+        size: int,
+        *,
+        self_connections: bool = True,
+        into: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        _check_neuron(neuron)
+        if not isinstance(size, int) or isinstance(size, bool):
+            raise TypeError(f"size must be the number of neurons, but got {size!r:.80}")
+        if size < 1:
+            raise ValueError(f"size must be at least 1, but got {size}")
+        if self_connections not in (True, False):
+            raise TypeError(
+                f"self_connections must be True or False, but got {self_connections!r:.80}"
+            )
+        self.neuron, self.size, self.self_connections = neuron, size, self_connections
+        self.into = into if into is None or isinstance(into, str) else tuple(into)
+        self.weight = nn.Parameter(torch.empty(len(self._fed_inputs()) * size, size))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Make the weight orthogonal again, less any diagonal that does not count."""
+        with torch.no_grad():
+            start = torch.empty_like(self.weight, dtype=torch.float32)
+            self.weight.copy_(self._connected(nn.init.orthogonal_(start)))
+
+    def forward(self, x: Tensor, *inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Return the output, with the shape and dtype of `x`. The arguments are a neuron's."""
+        return self._run((x, *inputs), lengths, {}, (), self.neuron.stateful)[1].output
+
+    def forward_step(self, *inputs: Tensor) -> Tensor:
+        """Take one time step of a stateful layer, on inputs that have no time axis."""
+        return take_one_step(self, self.neuron, inputs)
+
+    def scan(
+        self,
+        x: Tensor | tuple[Tensor, ...],
+        state: Mapping[str, Value] | None = None,
+        record: Iterable[str] = (),
+        *,
+        lengths: Tensor | None = None,
+    ) -> Result:
+        """As `Neuron.scan`, with one more state: `feedback`, the last output."""
+        given = binding.given_states((*self.neuron._initial, FEEDBACK), state)
+        call, results = self._run(as_inputs(x), lengths, given, binding.record_names(record), True)
+        return name_results(call.step, results)
+
+    @property
+    def carried_state(self) -> Mapping[str, Tensor]:
+        """Copies of the states that the next call starts from, with `feedback` among them."""
+        return self.neuron.carried_state
+
+    def reset(self, mask: Tensor | None = None) -> None:
+        """Forget the carried state, or with a bool `mask`, that of the samples where it is true."""
+        self.neuron.reset(*([] if mask is None else [mask]))
+
+    def detach(self) -> None:
+        """Keep the carried state, but let no gradient flow back into earlier calls."""
+        self.neuron.detach()
+
+    def _fed_inputs(self) -> tuple[int, ...]:
+        neuron = self.neuron
+        return checks.fed_inputs(self.into, binding.input_names(neuron._step, neuron._input_count))
+
+    def _connected(self, weight: Tensor) -> Tensor:
+        if self.self_connections or weight.dim() != 2 or weight.shape[0] % self.size:
+            return weight  # A call's own check reports a wrong shape.
+        masked = weight.clone(memory_format=torch.contiguous_format)
+        masked.unflatten(0, (-1, self.size)).diagonal(0, 1, 2).zero_()
+        return masked
+
+    def _bind(
+        self,
+        inputs: Sequence[Tensor],
+        lengths: Tensor | None,
+        given: Mapping[str, Value],
+        record: tuple[str, ...],
+        final_state: bool,
+    ) -> tuple[Call, Tensor, tuple[int, ...]]:
+        """The arguments of `run_recurrent`."""
+        neuron, weight, into = self.neuron, self.weight, self._fed_inputs()
+        _check_neuron(neuron)
+        check_input(inputs[0] if inputs else inputs, int(neuron.batch_first))
+        checks.check_size(inputs[0], self.size, weight, neuron.batch_first)
+        own = {name: value for name, value in given.items() if name != FEEDBACK}
+        template, tensors = neuron._prepare_call(inputs, lengths, own, record, final_state)
+        # The neuron carries the feedback too, so that any way to reset it resets both.
+        starts = {**(neuron._carried_after_reset() if neuron.stateful else {}), **given}
+        feedback = (starts.get(FEEDBACK, 0.0), FEEDBACK not in given)
+        return *checked(template.fill(tensors), self._connected(weight), into, *feedback), into
+
+    def _run(self, *arguments: Any) -> tuple[Call, Results[Tensor]]:
+        call, weight, into = self._bind(*arguments)
+        neuron = self.neuron
+        if not is_compiling() and _torch.has_own_hooks(neuron):
+            warnings.warn(
+                "Recurrent runs its neuron's step and does not call the neuron, so the hooks on "
+                "the neuron do not run. Register them on the Recurrent. To constrain a parameter "
+                "of the neuron, use torch.nn.utils.parametrize.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        results = run_recurrent(call, weight, into)
+        if neuron.stateful:
+            neuron._carry(results.states)
+            neuron._carried[FEEDBACK] = results.states[-1]
+        return call, results
+
+    def _preference(self) -> Preference:
+        return self.neuron._preference()
+
+    def _forget(self) -> None:
+        """`snncore.reset` reaches the neuron too, which carries all the state."""
+
+    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
+        return self._forget
+
+    def _explain(self, x: Tensor) -> RecurrentChoice:
+        choice, inputs = self.neuron._explain(x), (x,) * self.neuron._input_count
+        return explain_call(choice, *self._bind(inputs, None, {}, (), self.neuron.stateful))
+
+    def extra_repr(self) -> str:
+        shown = [f"size={self.size}", *["self_connections=False"] * (not self.self_connections)]
+        return ", ".join(shown + [f"into={self.into!r}"] * (self.into is not None))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _PICKLE_VERSION, "module": super().__getstate__()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("this recurrent layer was saved", state["version"], _PICKLE_VERSION)
+        super().__setstate__(state["module"])
+
+
+def _check_neuron(neuron: object) -> None:
+    if not isinstance(neuron, Neuron):
+        raise TypeError(
+            f"neuron must be a snncore.Neuron, such as snncore.LIF(), but got {neuron!r:.80}. Wrap "
+            "a step function in snncore.Neuron first."
+        )
+    if type(neuron).forward is not Neuron.forward or "forward" in neuron.__dict__:
+        raise TypeError(
+            f"this {type(neuron).__name__} has a forward of its own, which Recurrent would skip. "
+            "Move what it does into the step, or around the Recurrent."
+        )
+    checks.check_state_names(neuron._initial)

@@ -1,0 +1,1 @@
+"""Running a step whose output is fed back through a weight."""

@@ -1,0 +1,112 @@
+"""`run_recurrent`: checks a recurrent call, and runs it in kernels, as an op, or as a loop."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from snncore import _torch
+from snncore.backends import selection
+from snncore.backends.contract import Request, arithmetic_dtype
+from snncore.backends.reference import ReferenceBackend
+from snncore.memory import origin
+from snncore.program.fields import Operands, Results
+from snncore.runtime.autograd import needs_gradient
+from snncore.runtime.call import Call, Options, TracedStep, Values, split
+from snncore.runtime.call_cache import PLAIN_TYPES
+from snncore.runtime.checks import check_carried, check_inputs, check_states_and_params
+from snncore.runtime.op_call import is_exporting, kinds_of
+from snncore.runtime.recurrent import autograd
+from snncore.runtime.recurrent.autograd import Settings
+from snncore.runtime.recurrent.checks import FEEDBACK, check_formats, check_weight
+from snncore.runtime.recurrent.loop import scan_with_feedback
+from snncore.runtime.values import Value
+
+
+def product_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    """As in nn.Linear. Where that would refuse two dtypes, it is the one that holds both."""
+    real, device = arithmetic_dtype(x.dtype), x.device.type
+    if real == torch.float32 and device != "meta" and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype if weight.dtype == x.dtype else real
+
+
+def checked(
+    call: Call, weight: Tensor, into: Sequence[int], feedback: Value, is_carried: bool = False
+) -> tuple[Call, Tensor]:
+    """The call with time first and the feedback as its last state, and the product's weight."""
+    step, (inputs, lengths, states, params), options, _ = call
+    check_inputs(call)
+    x = inputs[0]
+    check_weight(weight, x, len(into), options.batch_first)
+    check_formats(options.formats, x, weight)
+    if is_carried and isinstance(feedback, Tensor):
+        check_carried(feedback, x, int(options.batch_first))
+    if not isinstance(feedback, Tensor) and feedback != 0:
+        feedback = torch.full((), feedback, dtype=arithmetic_dtype(x.dtype), device=x.device)
+    inputs = [series.transpose(0, 1) for series in inputs] if options.batch_first else inputs
+    names = Operands(step.names.inputs, None, (*step.names.states, FEEDBACK), step.names.params)
+    step = TracedStep(step.text, step.program, names, step.record, step.in_python, step.loop_reason)
+    call = Call(step, Operands(inputs, lengths, [*states, feedback], params), options)
+    check_states_and_params(call)
+    return call, weight.to(product_dtype(x, weight))
+
+
+def run_recurrent(call: Call, weight: Tensor, into: Sequence[int]) -> Results[Tensor]:
+    """For a call and a weight that `checked` has returned."""
+    step, operands, options, _ = call
+    x = operands.inputs[0]
+    if step.loop_reason or _gets_the_reference(step, x, options):
+        loop = _scan_uncompiled if is_compiling() else scan_with_feedback
+        assert step.in_python is not None
+        results = loop(step.in_python, operands, options.final_state, weight, into)
+    else:
+        results = _run_kernels(step, operands, options, weight, into)
+    if step.program and step.program.is_binary and not step.loop_reason and origin.tracking():
+        origin.mark(results.output)
+    output, traces, states = results[:3]
+    if states and x.dtype != states[-1].dtype:  # The feedback is the output as it was stored.
+        states = [*states[:-1], states[-1].to(x.dtype).to(states[-1].dtype)]
+    if options.batch_first:
+        return Results(output.transpose(0, 1), [trace.transpose(0, 1) for trace in traces], states)
+    return Results(output, traces, states)
+
+
+_scan_uncompiled = _torch.outside_graphs(scan_with_feedback)
+
+
+def _gets_the_reference(step: TracedStep, x: Tensor, options: Options) -> bool:
+    if step.program is None or is_compiling():
+        return False
+    request = Request(x.device, x.dtype, step.program.operations)
+    backend = selection.choose(selection.Preference.current(options.backend), request)
+    return type(backend) is ReferenceBackend
+
+
+def _run_kernels(
+    step: TracedStep, operands: Values, options: Options, weight: Tensor, into: Sequence[int]
+) -> Results[Tensor]:
+    inputs, lengths, states, params = operands
+    tensors, numbers = split(Operands(inputs, None, states, params))
+    # An exported model is mostly for inference. Its backward pass makes what it needs.
+    training = needs_gradient([*tensors, weight]) and not is_exporting()
+    backend, kinds = selection.preference_in_code(options.backend), kinds_of(states, params)
+    flags = (options.batch_first, options.final_state, training)
+    given = (step.text, kinds, numbers, list(into), backend, *flags)
+    if step.program is None or is_compiling() or _is_watched([*tensors, weight], lengths):
+        returned = torch.ops.snncore.recurrent_forward.default(tensors, weight, lengths, *given)
+    elif training or _torch.forward_mode_level() >= 0:  # The node refuses a tangent.
+        marks = step.program.is_binary and origin.tracking() is not None
+        returned = autograd.Scan.apply(Settings(*given), marks, lengths, weight, *tensors)
+    else:
+        returned = autograd.run_forward(tensors, weight, lengths, Settings(*given))
+    finals = returned[len(returned) - len(states) :] if options.final_state else ()
+    return Results(returned[0], returned[1 : 1 + len(step.record)], finals)
+
+
+def _is_watched(tensors: Sequence[Tensor], lengths: Tensor | None) -> bool:
+    """Whether a tracer, a dispatch mode or a tensor subclass needs to see the call as an op."""
+    kinds = map(type, tensors if lengths is None else [*tensors, lengths])
+    is_traced = _torch.is_tracing() or _torch.dispatch_mode_count() > 0
+    return is_traced or not PLAIN_TYPES.issuperset(kinds)

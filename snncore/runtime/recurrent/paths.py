@@ -1,0 +1,67 @@
+"""Chooses between a backend's persistent kernel and the general path, and builds that kernel."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from snncore.backends import selection
+from snncore.backends.contract import Backend, RecurrentJob, Request
+from snncore.backends.devices import on_device
+from snncore.backends.discovery import describe
+from snncore.backends.general_path import GeneralPath
+from snncore.backends.lock import one_at_a_time
+from snncore.backends.selection import Preference
+from snncore.program.recurrent import RecurrentProgram
+from snncore.runtime.call_cache import CallCache
+from snncore.runtime.launch import build_kernel
+from snncore.runtime.recurrent.passes import Pass
+
+
+def request_for(program: RecurrentProgram, device: torch.device, dtype: torch.dtype) -> Request:
+    return Request(device, dtype, program.program.operations | {"add"})
+
+
+def _candidates(preference: Preference, request: Request) -> Iterator[Backend]:
+    """A backend that the user names keeps the call. `auto` looks on for a persistent kernel."""
+    yield selection.choose(preference, request)
+    if preference.names == ["auto"]:
+        yield from list(selection.accepting(preference, request))[1:]
+
+
+def find_persistent(
+    job: RecurrentJob, preference: Preference, request: Request
+) -> tuple[Backend | None, dict[str, list[str]]]:
+    """The backend whose persistent kernel gets the job, and why those before it have none."""
+    refused: dict[str, list[str]] = {}
+    for backend in _candidates(preference, request):
+        if not (reasons := backend.recurrent_refusals(job)):
+            return backend, refused
+        refused[backend.name] = reasons
+    return None, refused
+
+
+def launch(
+    program: RecurrentProgram, preference: Preference, dtype: torch.dtype, work: Pass
+) -> None:
+    """`dtype` is that of the first input."""
+    job, kernels = work.job, CallCache.of(program.program, (RecurrentJob, preference))
+    if job.neurons:
+        request = functools.partial(request_for, program, job.device, dtype)
+        run = kernels.get(job) or kernels.add(job, _build(job, preference, request()))
+        run(*work.arguments)
+
+
+def _build(job: RecurrentJob, preference: Preference, request: Request) -> Callable[..., object]:
+    backend, _ = find_persistent(job, preference, request)
+    if backend:
+        try:
+            with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
+                return on_device(job.device, backend.build(job).run)
+        except Exception as error:
+            selection.warn_once(
+                f"snncore fell back to the general path for a recurrent layer:\n  {backend.name}: "
+                f"its persistent kernel cannot run: {describe(error)}"
+            )
+    build = functools.partial(build_kernel, preference=preference, request=request)
+    return on_device(job.device, GeneralPath(job, build))

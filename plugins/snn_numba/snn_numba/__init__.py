@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from snn_numba.recurrent import CpuRecurrentWriter, refusals
 from snn_numba.writers import CpuWriter, CudaWriter
 from snncore.plugin import (
     INPUTS,
@@ -11,6 +12,7 @@ from snncore.plugin import (
     Job,
     Kernel,
     Pack,
+    RecurrentJob,
     Task,
     Unpack,
     cuda_major,
@@ -30,7 +32,12 @@ class NumbaBackend(Backend):
     def problems(self, device_type: str) -> list[str]:
         return gpu_problems() or _cuda_problems() if device_type == "cuda" else _cpu_problems()
 
+    def recurrent_refusals(self, job: RecurrentJob) -> list[str]:
+        return refusals(job)
+
     def source(self, job: Job) -> str:
+        if isinstance(job, RecurrentJob):
+            return CpuRecurrentWriter(job).write().text
         return (CudaWriter if job.device.type == "cuda" else CpuWriter)(job).write().text
 
     def build(self, job: Job) -> Kernel:

@@ -1,6 +1,7 @@
 """Compiles a job's kernel for this CPU, and runs it."""
 
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from numba.extending import intrinsic
 from snn_numba import memory
 from snn_numba.intrinsics import FINGERPRINT, Work, arithmetic_dtype, names_for, parameter_types
 from snn_numba.packing import byte_count, packing_source
+from snn_numba.recurrent import CpuRecurrentWriter
 from snn_numba.threads import run_tiles
 from snn_numba.writers import CpuWriter
 from snncore.plugin import (
@@ -21,6 +23,7 @@ from snncore.plugin import (
     Kernel,
     Number,
     Pack,
+    RecurrentJob,
     Source,
     Unpack,
     cached_kernel,
@@ -59,10 +62,25 @@ def build(job: Job) -> Kernel:
     stored = {argument.dtype for argument in job.arguments if not isinstance(argument, Number)}
     if torch.float16 in stored and "-f16c" in _processor()[2]:
         raise RuntimeError("this CPU cannot convert float16: use bfloat16 or float32")
+    if isinstance(job, RecurrentJob):
+        return _build_recurrent(job)
     writer = CpuWriter(job)
     return Kernel(
         _runner(job, writer.write(), writer.tiles, job.neurons * job.steps), empty=memory.empty
     )
+
+
+def _build_recurrent(job: RecurrentJob) -> Kernel:
+    writer = CpuRecurrentWriter(job)
+    widened = dataclasses.replace(job, matrix=job.matrix._replace(dtype=job.dtype))
+    run = _runner(
+        widened, writer.write(), writer.tiles, job.neurons * job.steps * (1 + job.row // 32)
+    )
+
+    def with_columns(*arguments: Any) -> None:
+        run(*arguments[:-1], arguments[-1].t().to(job.dtype).contiguous())
+
+    return Kernel(with_columns)
 
 
 def build_packing(task: Pack | Unpack) -> Callable[..., None]:

@@ -99,6 +99,7 @@ def _cpu_instructions(double: bool) -> dict[str, _Emit]:
     for name in ("sqrt", "floor", "rint", "fabs"):  # These have SIMD instructions.
         names[name] = f"llvm.{name}.f{64 if double else 32}"
     return {name: functools.partial(_call, symbol) for name, symbol in names.items()} | {
+        "multiply_add": functools.partial(_call, f"llvm.fmuladd.f{64 if double else 32}"),
         "fast_divide": _divide,
         "fast_exp": _simd_exp,
         "from_float16": lambda builder, bits: builder.fpext(
@@ -143,6 +144,11 @@ def names_for(intrinsic: Any, types: Any, device_type: str, dtype: torch.dtype) 
         def binary(context: Any, a: Any, b: Any) -> Any:
             return result(a, b), generate
 
+        def ternary(context: Any, a: Any, b: Any, c: Any) -> Any:
+            return result(a, b, c), generate
+
+        if name == "multiply_add":
+            return intrinsic(ternary)
         return intrinsic(binary if name.endswith(("pow", "divide", "multiply")) else unary)
 
     def select(context: Any, condition: Any, a: Any, b: Any) -> Any:

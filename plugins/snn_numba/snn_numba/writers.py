@@ -31,6 +31,16 @@ _TILE_BYTES = 192 << 10
 _MIN_TILE, _MAX_TILE = 256, 8192
 
 
+def widened(stored: str, dtype: torch.dtype) -> str:
+    if dtype in STORED_AS_BITS:
+        stored = f"from_{STORED_AS_BITS[dtype]}({stored})"
+    return f"real({stored})"
+
+
+def narrowed(value: str, dtype: torch.dtype) -> str:
+    return f"to_{STORED_AS_BITS[dtype]}({value})" if dtype in STORED_AS_BITS else value
+
+
 class _NumbaWriter(KernelWriter):
     def frame(self, body: str) -> str:
         return f"def {self.name}({', '.join(self.parameters)}):\n{body}\n"
@@ -47,11 +57,6 @@ class _NumbaWriter(KernelWriter):
     def slot(self, name: str, index: str) -> str:
         return f"{name}_chunk[{index}]"
 
-    def widened(self, argument: Spread | Series | Broadcast, stored: str) -> str:
-        if argument.dtype in STORED_AS_BITS:
-            stored = f"from_{STORED_AS_BITS[argument.dtype]}({stored})"
-        return stored if argument.dtype == self.job.dtype else f"real({stored})"
-
     def code(self, block: Block) -> None:
         self.per_neuron(*printer(self.job.device.type, self.job.dtype).lines(block, self.spell))
 
@@ -59,20 +64,18 @@ class _NumbaWriter(KernelWriter):
         self.emit(f"{number.name} = real({self.parameter(number)})")
 
     def load(self, argument: Spread | Series | Broadcast, offset: str) -> None:
-        value = self.widened(argument, self.element(argument, offset))
+        value = widened(self.element(argument, offset), argument.dtype)
         self.per_neuron(f"{self.spell(argument.name)} = {value}")
 
     def store(self, argument: Spread | Series, offset: str) -> None:
-        value = self.spell(argument.name)
-        if argument.dtype in STORED_AS_BITS:
-            value = f"to_{STORED_AS_BITS[argument.dtype]}({value})"
+        value = narrowed(self.spell(argument.name), argument.dtype)
         self.per_neuron(f"{self.element(argument, offset)} = {value}")
 
     def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         # Bits stay as they are, since converting them here would wait for the load.
         value, kind = self.element(series, offset), "uint16"
         if series.dtype not in STORED_AS_BITS:
-            value, kind = self.widened(series, value), "real"
+            value, kind = widened(value, series.dtype), "real"
         otherwise = f" if {exists} else {kind}(0)" if exists else ""
         self.per_neuron(f"{self.slot(series.name, 'i')} = {value}{otherwise}")
 
@@ -100,7 +103,7 @@ class CudaWriter(_NumbaWriter, GpuWriter):
         self.emit(f"{name}_chunk = {stack}({self.tiling.unroll})")
 
     def read(self, series: Series | Broadcast) -> None:
-        self.emit(f"{series.name} = {self.widened(series, self.slot(series.name, 'i'))}")
+        self.emit(f"{series.name} = {widened(self.slot(series.name, 'i'), series.dtype)}")
 
     def copy_buffer(self, target: str, source: str) -> None:
         with self.each_slot():
@@ -205,7 +208,7 @@ class CpuWriter(_NumbaWriter):
         if not isinstance(argument, Spread) or offset == "n":
             super().load(argument, offset)
         elif argument.length == 1:
-            value = self.widened(argument, f"{self.parameter(argument)}[0]")
+            value = widened(f"{self.parameter(argument)}[0]", argument.dtype)
             self.emit(f"{argument.name} = {value}")
         else:
             self._load_spread(argument)
@@ -214,7 +217,7 @@ class CpuWriter(_NumbaWriter):
         """Counts along, since a division for each neuron would cost more than several steps."""
         repeat = self.size(f"{spread.name}_repeat", spread.repeat)
         length = self.size(f"{spread.name}_length", spread.length)
-        value = self.widened(spread, f"{self.parameter(spread)}[at]")
+        value = widened(f"{self.parameter(spread)}[at]", spread.dtype)
         self.emit(f"at = n // {repeat} % {length}", f"phase = n % {repeat}")
         self.per_neuron(
             f"{spread.name}[j] = {value}",

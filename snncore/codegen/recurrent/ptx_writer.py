@@ -4,7 +4,6 @@ A thread has one neuron of a few samples, its elements. Each step has three phas
 the plan's step, the group's blocks exchange what that gave, and each block multiplies.
 """
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from typing import cast
@@ -62,9 +61,6 @@ class PtxWriter(ThreadWriter):
             self._fetch(stage, f"left * ({ahead} < steps)")
         for constant in job.constants:
             self._load_constant(constant)
-        for element in self._elements:
-            for name in (*job.received, *(series.name for series in job.writes)):
-                self.let(_of_element(element, name), "nothing", "f")
         self._run(job.plan.setup + job.plan.start)
         self._exchange.begin()
 
@@ -91,50 +87,42 @@ class PtxWriter(ThreadWriter):
     def advance(self) -> None:
         job = self.job
         self.let("side", f"(i & 1) * {self.tiling.values_bytes}")
-        with self._in_busy_warps():
-            for element in self._elements:
-                for series in self._reads:
-                    name = _of_element(element, series.name)
-                    self.run(ptx.widen(series.dtype), name, f"{name}_now")
-            self._run(job.plan.step)
-            self._exchange.start_sending()
-            for element in self._elements:
-                for part, series in enumerate(job.sent):
-                    self._send(element, part, series)
+        for element in self._elements:
+            for series in self._reads:
+                name = _of_element(element, series.name)
+                self.run(ptx.widen(series.dtype), name, f"{name}_now")
+        self._run(job.plan.step)
+        self._exchange.start_sending()
+        for element in self._elements:
+            for part, series in enumerate(job.sent):
+                self._send(element, part, series)
         self._exchange.arrive()
         # Nothing waits for these, so they fill the time until the others' values arrive.
-        with self._in_busy_warps():
-            for series in job.writes:
-                self._store(series, f"{series.name}_at")
-                self._move_on(series)
-            self._fetch_ahead()
+        for series in job.writes:
+            self._store(series, f"{series.name}_at")
+            self._move_on(series)
+        self._fetch_ahead()
         self._exchange.wait()
 
     def multiply(self) -> None:
         self._product.multiply(self._exchange.kind)
-        with self._in_busy_warps():
-            for element in self._elements:
-                for part, variable in enumerate(self.job.received):
-                    name = _of_element(element, variable)
-                    self._product.collect(name, part, self._index(element))
-                    if self.job.matrix.dtype.itemsize == 2:
-                        self.round_to(self.job.matrix.dtype, name, name)
+        for element in self._elements:
+            for part, variable in enumerate(self.job.received):
+                name = _of_element(element, variable)
+                self._product.collect(name, part, self._index(element))
+                if self.job.matrix.dtype.itemsize == 2:
+                    self.round_to(self.job.matrix.dtype, name, name)
 
     def end(self) -> None:
         self._run(self.job.plan.finish)
         for result in self.job.results:
-            series = self._as_series(result)
+            series = self.as_series(result)
             self._store(series, self._place(series))
         self._exchange.end()
 
     def _run(self, block: Block) -> None:
         for element in self._elements:
             self.code(block, functools.partial(_of_element, element))
-
-    def _in_busy_warps(self) -> contextlib.AbstractContextManager[None]:
-        """Leaves out the warps that have no sample, which would take turns from the others."""
-        has_idle = self.tiling.samples < self.tiling.abreast
-        return self.under(self.branch(f"slot < {self.tiling.samples}") if has_idle else None)
 
     def _index(self, element: int) -> int:
         return element * self.tiling.abreast
@@ -158,12 +146,6 @@ class PtxWriter(ThreadWriter):
                 value = self.let("rest", f"{value} - taken", "f")
 
     # Addresses, in bytes.
-
-    def _as_series(self, spread: Spread) -> Series:
-        size = self.job.row
-        if spread.length == 1 or spread.repeat > 1:
-            return Series(*spread[:3], 0, int(spread.length > 1), 0)
-        return Series(*spread[:3], 0, size if spread.length > size else 0, 1)
 
     def _step_bytes(self, series: Series) -> str:
         return self.size(f"{series.name}_step", series.step_stride * series.dtype.itemsize)
@@ -200,7 +182,7 @@ class PtxWriter(ThreadWriter):
                     ptx.TO_FLOAT, _of_element(element, constant.name), self.parameter(constant)
                 )
             return
-        series = self._as_series(constant)
+        series = self.as_series(constant)
         for name, address, offset, index in self._addresses(series, self._place(series)):
             if index and not series.row_stride:  # One register then serves all elements.
                 self.let(name, _of_element(0, constant.name), "f")

@@ -249,25 +249,20 @@ def _with_warps(
 
 
 def cycles(tiling: Tiling, limits: Limits) -> float:
-    """Estimates the time of one step."""
+    """Estimates the time of one step. The constants are a fit to 900 tilings on an H100."""
     problem, warps = tiling.problem, tiling.threads // WARP
-    busy_warps = min(warps, tiling.samples * tiling.neurons // WARP)
-    length = problem.step_length + 2 * tiling.column_warps * problem.received
-    cell = tiling.elements * length * max(busy_warps / 4, 1.5)
+    length = problem.step_length + 4 * tiling.column_warps * problem.received
+    cell = tiling.elements * length * (2.2 + warps / 4)
+    product = warps * (1.6 * tiling.products + tiling.tiles * (5 * tiling.spilled + tiling.strips))
     loads = warps * tiling.tiles * tiling.slabs * problem.value_planes
-    shared = 8 * warps * tiling.tiles * tiling.spilled + 4 * warps * tiling.tiles * tiling.strips
-    chain = tiling.products / tiling.strips / tiling.sums * 30
-    sent = 2 * tiling.samples * problem.sent * problem.size * problem.value_planes
-    if tiling.exchange == "grid":
-        exchange = 2200 + 10 * tiling.ranks + loads * 12 * min(tiling.samples, TILE) / TILE
-    else:
-        exchange, shared = (
-            400 + sent / 16 if tiling.exchange == "cluster" else 50,
-            shared + 4 * loads,
-        )
-    product = max(1.7 * warps * tiling.products, shared, chain)
+    sent = tiling.samples * problem.sent * problem.size * problem.value_planes
+    exchange = {
+        "block": 3.2 * loads,
+        "cluster": 3.2 * loads + 150 + sent / 10,
+        "grid": 2200 + 11 * loads * min(tiling.samples, TILE) / TILE,
+    }
     waves = -(-tiling.groups // resident_groups(tiling.ranks, tiling.exchange, limits))
-    return float(waves * (200 + cell + exchange + product))
+    return waves * (250 + cell + product + exchange[tiling.exchange])
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,7 +2,7 @@
 
 import abc
 
-from snncore.backends.contract import RecurrentJob
+from snncore.backends.contract import RecurrentJob, Series, Spread
 from snncore.codegen.source import SourceWriter
 
 
@@ -33,6 +33,13 @@ class RecurrentWriter(SourceWriter):
     def time(self, index: str) -> str:
         """The time of the pass's step `index`."""
         return f"(steps - 1 - {index})" if self.job.plan.backward else index
+
+    def as_series(self, spread: Spread) -> Series:
+        """The same tensor, with a stride for samples and one for neurons."""
+        size = self.job.row
+        if spread.length == 1 or spread.repeat > 1:
+            return Series(*spread[:3], 0, int(spread.length > 1), 0)
+        return Series(*spread[:3], 0, size if spread.length > size else 0, 1)
 
     def write_body(self) -> None:
         self.size("steps", self.job.steps)

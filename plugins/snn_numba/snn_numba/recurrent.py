@@ -1,0 +1,162 @@
+"""Writes the persistent recurrent kernel for a CPU, where a tile is a few whole samples."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from snn_numba.expressions import printer
+from snn_numba.writers import narrowed, widened
+from snncore.plugin import Block, Number, RecurrentJob, RecurrentWriter, Series, Spread
+
+# The product takes this many samples and columns at once, so that each load serves several sums.
+_SAMPLES, _COLUMNS = 4, 4
+# A larger matrix does not stay in a core's cache, and torch's matmul is then faster.
+_MAX_MATRIX_BYTES = 1 << 20
+_MAX_STACK_BYTES = 256 << 10
+
+
+def refusals(job: RecurrentJob) -> list[str]:
+    if job.device.type != "cpu":
+        return ["its persistent kernel is for the CPU: on a GPU, triton and cupy have one"]
+    if len(job.sent) * len(job.received) * job.row**2 * job.dtype.itemsize > _MAX_MATRIX_BYTES:
+        return [f"the weights of {job.row} neurons do not fit in a core's cache"]
+    if (
+        len(_arrays(job)) + len(job.sent)
+    ) * _SAMPLES * job.row * job.dtype.itemsize > _MAX_STACK_BYTES:
+        return [f"the states and parameters of {job.row} neurons do not fit on a thread's stack"]
+    return []
+
+
+def _arrays(job: RecurrentJob) -> set[str]:
+    """The variables that differ between neurons, and outlive the loop that sets them."""
+    plan = job.plan
+    varying = {c.name for c in job.constants if isinstance(c, Spread) and c.length > 1}
+    varying |= {line.target for line in plan.step if line.op == "copy"}.union(job.received)
+    for line in plan.setup:
+        if varying.intersection(line.args):
+            varying.add(line.target)
+    first = {c.name for c in job.constants} | {line.target for line in plan.setup + plan.start}
+    later = {name for line in plan.step + plan.finish for name in (line.target, *line.args)}
+    return varying & first & later.union(job.received)
+
+
+class CpuRecurrentWriter(RecurrentWriter):
+    """The kernel runs the tiles `first` to `last`. Each loop over `j` becomes SIMD.
+
+    It takes the matrix transposed, dense, and in the arithmetic's dtype.
+    """
+
+    def __init__(self, job: RecurrentJob) -> None:
+        super().__init__(job)
+        batch, self._arrays = job.neurons // job.row, sorted(_arrays(job))
+        self._samples = _SAMPLES if batch >= _SAMPLES else 1
+        self.tiles = -(-batch // self._samples)
+        self._flags = {line.target for line in job.plan.setup if line.is_boolean}
+        self._inputs = len(job.sent) * job.row
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return (*super().parameters, "first", "last")
+
+    def frame(self, body: str) -> str:
+        return f"def {self.name}({', '.join(self.parameters)}):\n{body}\n"
+
+    def write_body(self) -> None:
+        for name in self._arrays:
+            self.emit(f"{name}_all = stack({self._samples * self.job.row})")
+        self.emit(f"sent = stack({self._samples * self._inputs})")
+        with self.under("for tile in range(first, last):"):
+            super().write_body()
+
+    def begin(self) -> None:
+        job = self.job
+        self.emit(f"live = min({self._samples}, batch - tile * {self._samples})")
+        with self.under(f"for j in range({self._samples * self._inputs}):"):
+            self.emit("sent[j] = real(0)")
+        # What all neurons share is in no array, and keeps the value that this loop gives it.
+        with self._each_neuron(loaded=(), stored=self._arrays):
+            self._load_constants(job.constants)
+            self._code(job.plan.setup + job.plan.start)
+
+    def advance(self) -> None:
+        job, plan = self.job, self.job.plan
+        # If LLVM sees time run backward, its test for overlap always picks the scalar loop.
+        self.emit(f"time = opaque({self.time('i')})")
+        changed = {line.target for line in plan.step}.intersection(self._arrays)
+        with self._each_neuron(loaded=self._arrays, stored=sorted(changed)):
+            for name in job.received:
+                self.emit(f"{name} = {_rounded(name, job.matrix.dtype)}")
+            for series in job.reads:
+                assert isinstance(series, Series)
+                self.emit(f"{series.name} = {widened(self._element(series), series.dtype)}")
+            self._code(plan.step)
+            for series in job.writes:
+                self.emit(f"{self._element(series)} = {narrowed(series.name, series.dtype)}")
+            for part, series in enumerate(job.sent):
+                value = _rounded(_rounded(series.name, series.dtype), job.matrix.dtype)
+                self.emit(f"sent[k * {self._inputs} + {part * job.row} + j] = {value}")
+
+    def multiply(self) -> None:
+        size, samples = self.job.row, range(self._samples)
+        whole = self._inputs - self._inputs % _COLUMNS
+        for part, name in enumerate(self.job.received):
+            with self.under(f"for j in range({self._samples * size}):"):
+                self.emit(f"{name}_all[j] = real(0)")
+            for first, last, count in ((0, whole, _COLUMNS), (whole, self._inputs, 1)):
+                if first < last:
+                    with self.under(f"for column in range({first}, {last}, {count}):"):
+                        self._add_columns(name, part, samples, range(count))
+
+    def _add_columns(self, name: str, part: int, samples: range, columns: range) -> None:
+        size, outputs = self.job.row, len(self.job.received) * self.job.row
+        for k in samples:
+            self.emit(*(f"v{k}_{c} = sent[{k * self._inputs + c} + column]" for c in columns))
+        with self.under(f"for j in range({size}):"):
+            for c in columns:
+                self.emit(f"w{c} = weight_ptr[(column + {c}) * {outputs} + {part * size} + j]")
+            for k in samples:
+                total = place = f"{name}_all[{k * size} + j]"
+                for c in columns:
+                    total = f"multiply_add(v{k}_{c}, w{c}, {total})"
+                self.emit(f"{place} = {total}")
+
+    def end(self) -> None:
+        with self._each_neuron(loaded=self._arrays, stored=()):
+            self._code(self.job.plan.finish)
+            for result in self.job.results:
+                self.emit(f"{self._element(result)} = {result.name}")
+
+    @contextlib.contextmanager
+    def _each_neuron(self, loaded: Iterable[str], stored: Iterable[str]) -> Iterator[None]:
+        """In between, the plan's variables are those of neuron `j` in the tile's sample `k`."""
+        place = f"k * {self.job.row} + j"
+        with self.under("for k in range(live):"):
+            self.emit(f"sample = tile * {self._samples} + k")
+            with self.under(f"for j in range({self.job.row}):"):
+                for name in loaded:
+                    test = " != real(0)" * (name in self._flags)
+                    self.emit(f"{name} = {name}_all[{place}]{test}")
+                yield
+                self.emit(*(f"{name}_all[{place}] = real({name})" for name in stored))
+
+    def _code(self, block: Block) -> None:
+        self.emit(*printer("cpu", self.job.dtype).lines(block))
+
+    def _load_constants(self, constants: Iterable[Number | Spread]) -> None:
+        for constant in constants:
+            if isinstance(constant, Number):
+                self.emit(f"{constant.name} = real({self.parameter(constant)})")
+            else:
+                self.emit(f"{constant.name} = {widened(self._element(constant), constant.dtype)}")
+
+    def _element(self, argument: Spread | Series) -> str:
+        series = argument if isinstance(argument, Series) else self.as_series(argument)
+        place = f"sample * {self.size(f'{series.name}_row', series.row_stride)}"
+        if series is argument:
+            place += f" + time * {self.size(f'{series.name}_step', series.step_stride)}"
+        return f"{self.parameter(series)}[{place}{' + j' * series.neuron_stride}]"
+
+
+def _rounded(value: str, dtype: torch.dtype) -> str:
+    return widened(narrowed(value, dtype), dtype) if dtype.itemsize == 2 else value

@@ -6,7 +6,7 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test dist test-installs test-gpu bench bench-networks bench-compat bench-cpu gpu-site
+.PHONY: demo test dist test-installs test-gpu test-races bench bench-networks bench-recurrent bench-compat bench-cpu gpu-site
 
 demo: .venv/demo.linked
 	$(BIN)/python examples/spoken_digits.py
@@ -27,6 +27,7 @@ test-installs: dist
 
 bench-cpu: .venv/demo.installed .venv/peers.installed
 	$(BIN)/python benchmarks/lif_cpu.py
+	$(BIN)/python benchmarks/recurrent_cpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -58,16 +59,26 @@ ON_GPU := PYTHONPATH=$(CURDIR)/build/site $(PYTHON)
 # numba-cuda needs that NumPy.
 CARRIED := -r requirements/data.txt -r requirements/peers.txt "numpy<2.5"
 INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --find-links wheels
+SANITIZER := PYTHONPATH=$(CURDIR)/build/site PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
+	--error-exitcode 1 --report-api-errors no --kernel-name kne=forward --kernel-name kne=backward
+TILINGS := tests/recurrent/test_persistent_kernel.py -k "any_tiling or many_samples"
 
 test-gpu: gpu-site
 	$(ON_GPU) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(ON_GPU) -m pytest -n auto --maxprocesses 16 --dist worksteal
+
+# The persistent recurrent kernels, in many tilings, under NVIDIA's checks of memory and of races.
+test-races: gpu-site
+	$(foreach tool,memcheck racecheck,$(SANITIZER) --tool $(tool) $(PYTHON) -m pytest -q -n 8 $(TILINGS) &&) true
 
 bench: gpu-site
 	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)
 
 bench-networks: gpu-site
 	$(ON_GPU) benchmarks/networks.py $(BENCH_OPTIONS)
+
+bench-recurrent: gpu-site
+	$(ON_GPU) benchmarks/recurrent.py $(BENCH_OPTIONS)
 
 bench-compat: gpu-site
 	$(ON_GPU) benchmarks/compat.py

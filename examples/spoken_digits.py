@@ -25,6 +25,8 @@ BATCH = 48
 # Where each constant starts, drawn for each neuron. Training keeps it there: outside, the coupled
 # membrane and adaptation can grow without bound.
 RANGES = {"alpha": (0.6, 0.96), "beta": (0.9, 0.99), "a": (0.0, 1.0), "b": (0.0, 2.0)}
+# A recurrent network can excite itself, so its loss grows once a neuron fires more often than this.
+MAX_RATE = 0.1
 
 
 class Recordings(NamedTuple):
@@ -63,41 +65,51 @@ def load(device: torch.device) -> tuple[Recordings, Recordings]:
 
 
 class SpikingLayer(nn.Module):
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, inputs: int, recurrent: bool) -> None:
         super().__init__()
         self.linear = nn.Linear(inputs, HIDDEN, bias=False)
         self.norm = nn.BatchNorm1d(HIDDEN)
         alpha, beta, a, b = (
             nn.Parameter(torch.empty(HIDDEN).uniform_(*r)) for r in RANGES.values()
         )
-        self.neuron = snncore.AdaptiveLIF(
+        neuron = snncore.AdaptiveLIF(
             alpha, beta=beta, a=a, b=b, v_threshold=0.5, surrogate=snncore.surrogate.ATan()
         )
+        self.constants, self.threshold = neuron.params, neuron.v_threshold
+        self.neuron: snncore.Neuron | snncore.Recurrent = neuron
+        if recurrent:
+            self.neuron = snncore.Recurrent(neuron, HIDDEN, self_connections=False)
 
     def current(self, x: Tensor) -> Tensor:
         normalised: Tensor = self.norm(self.linear(x).flatten(0, 1))
         return normalised.view(*x.shape[:2], HIDDEN)
 
-    def forward(self, x: Tensor) -> Tensor:
-        spikes: Tensor = self.neuron(self.current(x))
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        spikes: Tensor = self.neuron(self.current(x), lengths=lengths)
         return spikes
 
     @torch.no_grad()
     def keep_stable(self) -> None:
         for name, (low, high) in RANGES.items():
-            self.neuron.params[name].clamp_(low, high)
+            self.constants[name].clamp_(low, high)
 
 
 class Network(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, recurrent: bool) -> None:
         super().__init__()
-        self.first, self.second = SpikingLayer(FEATURES), SpikingLayer(HIDDEN)
+        self.recurrent = recurrent
+        self.first, self.second = (SpikingLayer(size, recurrent) for size in (FEATURES, HIDDEN))
         self.readout = nn.Sequential(nn.Dropout(0.1), nn.Linear(HIDDEN, DIGITS))
 
-    def forward(self, frames: Tensor, lengths: Tensor) -> Tensor:
-        votes: Tensor = self.readout(self.second(self.first(frames)))
+    def forward(self, frames: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """The score of each digit, and each neuron's spikes per frame."""
+        first = self.first(frames, lengths)
+        second = self.second(first, lengths)
+        votes = self.readout(second)
         spoken = torch.arange(frames.shape[0], device=frames.device).unsqueeze(1) < lengths
-        return 4 * (votes * spoken.unsqueeze(2)).sum(0) / lengths.unsqueeze(1)
+        # A neuron's output is 0 after its recording's length, so the padding adds no spikes.
+        rates = torch.cat([first.sum((0, 1)), second.sum((0, 1))]) / lengths.sum()
+        return 4 * (votes * spoken.unsqueeze(2)).sum(0) / lengths.unsqueeze(1), rates
 
 
 def train(
@@ -105,7 +117,7 @@ def train(
     training: Recordings,
     held_out: Recordings,
     epochs: int,
-    classify: Callable[[Tensor, Tensor], Tensor],
+    classify: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
 ) -> list[Epoch]:
     """`classify` is the network itself, or its compiled form."""
     steps = epochs * -(-len(training.digits) // BATCH)
@@ -117,9 +129,10 @@ def train(
             network.train()
             started, losses = time.perf_counter(), []
             for batch in training.batches():
-                loss = nn.functional.cross_entropy(
-                    classify(batch.frames, batch.lengths), batch.digits
-                )
+                scores, rates = classify(batch.frames, batch.lengths)
+                loss = nn.functional.cross_entropy(scores, batch.digits)
+                if network.recurrent:
+                    loss = loss + 0.1 * (rates - MAX_RATE).relu().square().sum()
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
@@ -137,7 +150,7 @@ def train(
 
 @torch.no_grad()
 def accuracy(network: Network, data: Recordings) -> float:
-    guesses = network.eval()(data.frames, data.lengths).argmax(1)
+    guesses = network.eval()(data.frames, data.lengths)[0].argmax(1)
     return float((guesses == data.digits).float().mean())
 
 
@@ -157,7 +170,7 @@ def draw(network: Network, data: Recordings, history: Sequence[Epoch], path: Pat
     )
     for neuron in spikes.sum(0).argsort()[-40::13].tolist():
         traces.plot(membrane[:, neuron], label=f"neuron {neuron}")
-    traces.axhline(layer.neuron.v_threshold, color="grey", linestyle="--", label="threshold")
+    traces.axhline(layer.threshold, color="grey", linestyle="--", label="threshold")
     traces.set(title="Membrane potential", xlabel="frame", ylabel="v")
     traces.legend()
     numbers = range(1, len(history) + 1)
@@ -173,6 +186,7 @@ def main(argv: Sequence[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description="Train a spiking network on spoken digits.")
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--recurrent", action="store_true", help="feed each layer's spikes back")
     parser.add_argument("--compile", action="store_true", help="train under torch.compile")
     parser.add_argument("--picture", type=Path, default=Path("outputs/spoken_digits.png"))
     options = parser.parse_args(argv)
@@ -182,8 +196,9 @@ def main(argv: Sequence[str] | None = None) -> float:
     torch.manual_seed(options.seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     training, held_out = load(device)
-    network = Network().to(device)
-    backend = snncore.explain(network.first.neuron, training.frames).backend
+    network = Network(options.recurrent).to(device)
+    batch = torch.empty(len(training.frames), BATCH, HIDDEN, device=device)
+    backend = snncore.explain(network.first.neuron, batch).backend
     print(f"Training on {device} with the {backend} backend", flush=True)
 
     classify = torch.compile(network, fullgraph=True) if options.compile else network

@@ -296,8 +296,8 @@ def is_hooked(*modules: nn.Module) -> bool:
     return any(map(any, map(_read_hooks, modules))) or bool(_has_global_hook())
 
 
-def has_own_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, name, None) for name in MODULE_HOOKS)
+def own_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [hook for name in MODULE_HOOKS for hook in getattr(module, name, {}).values()]
 
 
 # CUDA. The private forms skip Python wrappers and the dispatcher, which cost more than a launch.

@@ -40,11 +40,13 @@ class Network(nn.Module):
         neurons = [snncore.PLIF(), snncore.LIF(tau, v_threshold=0.5), node]
         tau.data[0] = 0.9  # Training may take it past its limit, and a wrapper must not mind.
         self.blocks = nn.Sequential(*map(Block, (2, 4, 4), neurons))
+        self.recurrent = snncore.Recurrent(snncore.LIF(v_threshold=0.2), 4)
         self.head = nn.Linear(4, 2)
 
     def forward(self, images):
         snncore.reset(self)
-        return self.head(self.blocks(images.expand(STEPS, *images.shape)).mean((0, 3, 4)))
+        rates = self.blocks(images.expand(STEPS, *images.shape)).mean((3, 4))
+        return self.head((rates + self.recurrent(rates)).mean(0))
 
 
 def make():

@@ -11,6 +11,7 @@ from torch import nn
 import snncore
 from snncore.backends import discovery
 from snncore.cli.layers import BUILT_INS
+from snncore.codegen.recurrent import tiling
 from snncore.plugin import OPERATIONS, Backend, Kernel
 from snncore.testing import training_jobs
 from snncore.testing.inputs import gated, gated_params
@@ -125,4 +126,19 @@ def network_work(backend):
             spikes.backward(spikes.detach())
         for dtype in (torch.bool, torch.bfloat16, torch.float32, torch.float64):
             snncore.unpack(snncore.pack(torch.zeros(77, dtype=dtype)))
+    return found
+
+
+def recurrent_work(architecture):
+    """A job and a tiling for each way in which blocks meet on that architecture."""
+    limits, found = tiling.Limits(architecture, 80, 99 << 10, architecture >= 90), {}
+    tau = torch.nn.Parameter(torch.full((96,), 2.0))
+    neurons = {"block": snncore.EIF(tau), "grid": snncore.PLIF(), "cluster": snncore.AdaptiveLIF()}
+    dtypes = (torch.float16, torch.float32, torch.bfloat16)
+    for (exchange, neuron), dtype in zip(neurons.items(), dtypes, strict=True):
+        x, layer = torch.empty(5, 3, 96, dtype=dtype, device="meta"), snncore.Recurrent(neuron, 96)
+        for job in snncore.testing.training_jobs(layer.to(dtype), x, torch.device("cuda")):
+            for shape in tiling.candidates(tiling.Problem.of(job), limits):
+                if shape.exchange == exchange:
+                    found[f"recurrent {exchange} {job.plan.backward}"] = job, shape
     return found

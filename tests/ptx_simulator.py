@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from snncore.backends.reference import ReferenceBackend, function_for
-from snncore.codegen.recurrent import tiling
-from snncore.plugin import Kernel, PtxWriter, RecurrentJob, python_function, raw_arguments
+from snncore.plugin import Kernel, PtxWriter, python_function, raw_arguments
 
 SHARED_START, RANK_SHIFT = 1024, 24
 HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
@@ -101,7 +100,7 @@ class Machine:
             assert acts.all()
         else:
             count = 4 if "v4" in name or name[0] == "mma" else 1
-            assert acts.all() or name[0] not in ("mma",)
+            assert acts.all() or name[0] != "mma"
             results = self.compute(name, acts, *map(self.read, words[count:]))
             for word, value in zip(words, results if count > 1 else [results], strict=False):
                 self.registers[word] = np.where(acts, value, self.registers.get(word, 0))
@@ -206,8 +205,8 @@ class Machine:
 
 
 class SimulatedWriter(PtxWriter):
-    def __init__(self, job, shape):
-        super().__init__(job, shape)
+    def __init__(self, job):
+        super().__init__(job)
         self.pieces = []
 
     def frame(self, body):
@@ -237,24 +236,14 @@ class SimulatedWriter(PtxWriter):
 
 
 class SimulatedGpu(ReferenceBackend):
-    """`choose` picks a tiling, from those that the limits allow."""
-
     name = "simulated"
 
-    def __init__(self, limits, choose=None):
-        self.limits, self.choose, self.chosen = limits, choose, []
-
     def recurrent_refusals(self, job):
-        return [] if job.dtype == torch.float32 else ["it has no float64"]
+        return []
 
     def build(self, job):
-        if not isinstance(job, RecurrentJob):
-            return super().build(job)
-        possible = list(tiling.candidates(tiling.Problem.of(job), self.limits))
-        possible.sort(key=lambda each: tiling.cycles(each, self.limits))
-        self.chosen.append(shape := self.choose(possible) if self.choose else possible[0])
-        writer = SimulatedWriter(job, shape)
-        source = writer.write()
+        writer = SimulatedWriter(job)
+        source, shape = writer.write(), writer.tiling
         with python_function(source, {"np": np, "pieces": writer.pieces}) as function:
             pass
 

@@ -32,14 +32,15 @@ def run(options: argparse.Namespace) -> int:
     names = Preference(options.backend, "--backend").names
     device = available_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     like, is_training = layers.meta_input(options), not options.inference
-    layer = layers.make_layer(options.neuron or "LIF", options).to(device)
-    spikes = (layer._precision or snncore.Precision()).spikes or like.dtype
+    neuron = layers.make_layer(options.neuron or "LIF", options)
+    layer = layers.as_asked(neuron, options).to(device)
+    spikes = (neuron._precision or snncore.Precision()).spikes or like.dtype
     if is_training and not carries_gradient(spikes):
         raise ValueError("spikes of that dtype carry no gradient. Add --inference.")
     speed = measuring.copy_bytes_per_ms(device)
     try:
         x, gradient = measuring.draw(like.shape, like.dtype, device)
-        later = measuring.draw_like(x, layer._input_count - 1)
+        later = measuring.draw_like(x, neuron._input_count - 1)
     except RuntimeError as error:
         raise ValueError(f"--shape {options.shape} does not fit on {device}: {error}") from error
     if layer.stateful:  # Each timed call then starts from rest.
@@ -68,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _rows(
-    layer: snncore.Neuron,
+    layer: snncore.Neuron | snncore.Recurrent,
     names: list[str],
     refused: dict[str, list[str]],
     x: Tensor,
@@ -90,7 +91,10 @@ def _rows(
     for name in names:
         if name not in refused:
             layer.backend = name
-        yield measure(name, layer, refused.get(name, []), *later)
+        row = measure(name, layer, refused.get(name, []), *later)
+        if isinstance(layer, snncore.Recurrent) and row["ms"]:
+            row["path"] = layer._explain(x).path
+        yield row
 
 
 def _table(report: dict[str, Any]) -> str:
@@ -109,4 +113,5 @@ def _table(report: dict[str, Any]) -> str:
         else:
             peak = "-" if row["peak_bytes"] is None else f"{row['peak_bytes'] / 2**20:.1f}"
             lines.append(f"{name:20}{row['ms']:10.3f}{row['over_floor']:10.2f}{peak:>10}")
+            lines[-1] += f"  {row['path']}" if "path" in row else ""
     return "\n".join(lines)

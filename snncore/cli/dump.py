@@ -5,7 +5,9 @@ from pathlib import Path
 
 import torch
 
+from snncore.backends.contract import RecurrentJob
 from snncore.backends.discovery import missing_capabilities
+from snncore.backends.general_path import step_job
 from snncore.backends.selection import find
 from snncore.cli import layers
 from snncore.errors import BackendError
@@ -35,12 +37,14 @@ def run(options: argparse.Namespace) -> int:
         if missing := missing_capabilities(entry.backend, program_of(layer, x.dtype).operations):
             raise BackendError(f"{entry.name} cannot write this kernel: {missing[0]}. Try triton.")
     for name, layer in made.items():
-        for title, job in zip(
-            ("forward", "backward"), training_jobs(layer, x, device), strict=True
-        ):
+        jobs = training_jobs(layers.as_asked(layer, options), x, device)
+        for title, job in zip(("forward", "backward"), jobs, strict=True):
+            if isinstance(job, RecurrentJob) and entry.backend.recurrent_refusals(job):
+                job, title = step_job(job), f"{title}_step"  # The general path's kernel.
             if (source := entry.backend.source(job)) is None:
                 raise BackendError(f"{entry.name} generates no source. Try triton, cupy or numba.")
-            stem = f"{name.rpartition(':')[2]}_{options.dtype}_{title}"
+            kind = "_recurrent" * options.recurrent
+            stem = f"{name.rpartition(':')[2]}{kind}_{options.dtype}_{title}"
             if options.output is None:
                 print(f"===== {stem} =====\n{source}")
             else:

@@ -22,6 +22,7 @@ BUILT_INS = {
     if isinstance(cls, type) and issubclass(cls, snncore.Neuron) and cls is not snncore.Neuron
 }
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+_MAX_RECURRENT_SIZE = 8192  # Making a larger weight orthogonal takes minutes.
 
 
 def add_arguments(parser: argparse.ArgumentParser, default_neuron: str) -> None:
@@ -50,13 +51,20 @@ def add_arguments(parser: argparse.ArgumentParser, default_neuron: str) -> None:
         "--shape",
         type=int,
         nargs="+",
-        default=[4, 1 << 20],
         metavar="SIZE",
-        help="T, then the rest (default: 4 1048576)",
+        help="T, then the rest (default: 4 1048576, or 100 128 128 if recurrent)",
+    )
+    parser.add_argument(
+        "--recurrent", action="store_true", help="feed its output back, for a shape of T, batch, H"
     )
 
 
 def meta_input(options: argparse.Namespace) -> torch.Tensor:
+    options.shape = options.shape or ([100, 128, 128] if options.recurrent else [4, 1 << 20])
+    if options.recurrent and len(options.shape) != 3:
+        raise ValueError(f"with --recurrent, --shape is T, batch and H, but got {options.shape}")
+    if options.recurrent and options.shape[2] > _MAX_RECURRENT_SIZE:
+        raise ValueError(f"with --recurrent, H may be {_MAX_RECURRENT_SIZE} at most")
     if min(options.shape) < 1:
         raise ValueError(f"--shape must be sizes of at least 1, but got {options.shape}")
     if math.prod(options.shape) >= 1 << 48:
@@ -69,6 +77,17 @@ def make_layer(name: str, options: argparse.Namespace) -> snncore.Neuron:
     if options.precision:
         formats = dict(map(_format, options.precision))
         layer._precision = dataclasses.replace(layer._precision or snncore.Precision(), **formats)
+    return layer
+
+
+def as_asked(
+    neuron: snncore.Neuron, options: argparse.Namespace
+) -> snncore.Neuron | snncore.Recurrent:
+    """The neuron, or with --recurrent a layer around it, whose weight has the input's dtype."""
+    if not options.recurrent:
+        return neuron
+    layer = snncore.Recurrent(neuron, options.shape[2])
+    layer.weight = torch.nn.Parameter(layer.weight.detach().to(_DTYPES[options.dtype]))
     return layer
 
 

@@ -70,7 +70,7 @@ class Recurrent(SpikingLayer):
                 f"self_connections must be True or False, but got {self_connections!r:.80}"
             )
         self.neuron, self.size, self.self_connections = neuron, size, self_connections
-        self.into = into if into is None or isinstance(into, str) else tuple(into)
+        self.into = tuple(into) if isinstance(into, list) else into
         self.weight = nn.Parameter(torch.empty(len(self._fed_inputs()) * size, size))
         self.reset_parameters()
 
@@ -148,7 +148,7 @@ class Recurrent(SpikingLayer):
     def _run(self, *arguments: Any) -> tuple[Call, Results[Tensor]]:
         call, weight, into = self._bind(*arguments)
         neuron = self.neuron
-        if not is_compiling() and _torch.has_own_hooks(neuron):
+        if not is_compiling() and not all(map(_is_ours, _torch.own_hooks(neuron))):
             warnings.warn(
                 "Recurrent runs its neuron's step and does not call the neuron, so the hooks on "
                 "the neuron do not run. Register them on the Recurrent. To constrain a parameter "
@@ -185,6 +185,11 @@ class Recurrent(SpikingLayer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("this recurrent layer was saved", state["version"], _PICKLE_VERSION)
         super().__setstate__(state["module"])
+
+
+def _is_ours(hook: object) -> bool:
+    """`optimize` puts hooks on every module for its example run."""
+    return str(getattr(hook, "__module__", "")).startswith("snncore.")
 
 
 def _check_neuron(neuron: object) -> None:

@@ -1,4 +1,5 @@
 import ast
+import json
 
 import pytest
 
@@ -35,6 +36,27 @@ def test_dump_follows_dtype_shape_and_options(capsys):
     assert dump("--set", "v_reset=None") != plain
 
 
+@pytest.mark.parametrize(
+    ("backend", "shape", "expected"),
+    [
+        ("triton", "9 4 256", "mma.sync"),
+        ("cupy", "9 4 256", "st.async"),
+        ("numba", "9 4 256", "multiply_add"),
+        ("numba", "9 4 600", "LIF_recurrent_float32_backward_step"),
+    ],
+)
+def test_dump_of_a_recurrent_layer(capsys, backend, shape, expected):
+    assert cli.main(["dump", backend, "LIF", "--recurrent", "--shape", *shape.split()]) == 0
+    assert expected in capsys.readouterr().out
+
+
+def test_bench_of_a_recurrent_layer_names_each_path(capsys):
+    command = "bench --recurrent --shape 3 4 8 --device cpu --backend numba,reference --json"
+    assert cli.main(command.split()) == 0
+    paths = {row["name"]: row.get("path") for row in json.loads(capsys.readouterr().out)["results"]}
+    assert paths == {"torch.relu": None, "numba": "persistent", "reference": "loop"}
+
+
 def test_dump_of_a_user_neuron(tmp_path, monkeypatch, capsys):
     (tmp_path / "mine.py").write_text("import snncore\nlayer = snncore.Neuron(lambda x: x.tanh())")
     monkeypatch.syspath_prepend(tmp_path)
@@ -68,6 +90,9 @@ def test_check_fails_when_nothing_ran(capsys):
         ("dump cupy --device cpu", "runs on ['cuda']"),
         ("dump cupy LIF --precision storage=float16", "lacks what the Precision asks for: float16"),
         ("bench --shape 99999999999 99999999999", "more elements"),
+        ("dump triton --recurrent --shape 4 8", "T, batch and H"),
+        ("bench --recurrent --shape 4 8 99999", "8192 at most"),
+        ("bench --recurrent --precision storage=float16", "cannot honour"),
         ("bench Lif", "IF, LIF"),
         ("bench --backend tritn", "installed backends are"),
         ("bench --device gpu", "no torch device"),

@@ -31,8 +31,9 @@ for name, device in devices.items():
     report[name] = len(cases), all(map(backend.source, jobs)), refused
 print(json.dumps(report))
 """
-QUICK = r"user_neuron\[float32, \(35|^lengths\[float32, 5|strict"
+QUICK = r"user_neuron\[float32, \(35|^lengths\[float32, 5|strict|recurrent_states\[float32"
 WIDER = r"built_in\[(LIF|Izh).*32|user_neuron|odd_sizes|input_layout|^lengths|strict|gradient_of"
+WIDER += r"|recurrent_(states|lengths)"
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.parent.name)

@@ -14,6 +14,12 @@ def test_reaches_97_percent(tmp_path, capsys, monkeypatch, name):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("name", BACKENDS[:2])
+def test_recurrent_reaches_98_percent(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("SNN_BACKEND", name)
+    assert spoken_digits.main(["--recurrent", "--picture", str(tmp_path / "picture.png")]) >= 0.98
+
+
 @pytest.mark.filterwarnings("ignore:TensorFloat32")
 def test_trains_under_torch_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("SNN_BACKEND", BACKENDS[0])

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import snncore
-from gpu_jobs import compile_matrix, gpu_jobs
+from gpu_jobs import compile_matrix, gpu_jobs, recurrent_work
 from snn_cupy import CupyBackend, compiler, diagnosis
+from snn_cupy.recurrent import CudaRecurrentWriter
 from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
 from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
@@ -22,6 +23,13 @@ def test_nvrtc_compiles_with_no_gpu(name):
         )
         assert cubin.startswith(b"\x7fELF")
         assert len(cubin) % 8 == 0
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_persistent_kernels_compile_with_no_gpu(architecture):
+    for job, tiling in recurrent_work(architecture).values():
+        source = CudaRecurrentWriter(job, tiling).write().text
+        assert compiler.compile_cubin(source, Settings(), architecture).startswith(b"\x7fELF")
 
 
 def test_lanes_follow_alignment():

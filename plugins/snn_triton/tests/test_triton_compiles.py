@@ -9,9 +9,10 @@ import pytest
 
 PROGRAM = """
 import json, sys
-from gpu_jobs import compile_matrix, gpu_jobs, network_work, precision_jobs
+from gpu_jobs import compile_matrix, gpu_jobs, network_work, precision_jobs, recurrent_work
 from snn_triton import TritonBackend, tasks
-from snn_triton.compiler import compile_stages, compile_written
+from snn_triton.compiler import compile_for_threads, compile_stages, compile_written
+from snn_triton.recurrent import TritonRecurrentWriter
 from snncore.plugin import Task
 from snn_triton.writer import TritonWriter
 
@@ -32,6 +33,10 @@ for name, job in (work | (network_work(TritonBackend()) if architecture == 90 el
     stages, _ = compile_stages(writer.write(), writer.signature(), writer.tiling, architecture)
     assert stages["cubin"].startswith(b"\\x7fELF")
     kernels[name] = stages["ptx"]
+for name, (job, tiling) in recurrent_work(architecture).items():
+    writer = TritonRecurrentWriter(job, tiling)
+    given = (writer.write(), writer.signature(), tiling.threads, architecture)
+    kernels[name] = compile_for_threads(*given)[0]["ptx"]
 json.dump(kernels, sys.stdout)
 """
 

@@ -55,10 +55,11 @@ def _limited(name: str) -> Iterator[str]:
     limits = tiling.limits_of(_DEVICE)._replace(has_clusters=False)
     with contextlib.ExitStack() as patches:
         if name.endswith("sm_80"):
-            patches.enter_context(mock.patch.object(tiling, "limits_of", lambda _: limits))
+            patches.enter_context(mock.patch.object(tiling, "limits_of", return_value=limits))
         elif name == "general path":
             name, backend = "triton", installed()["triton"].backend
-            patches.enter_context(mock.patch.object(backend, "recurrent_refusals", lambda _: ["-"]))
+            refusing = mock.patch.object(backend, "recurrent_refusals", return_value=["-"])
+            patches.enter_context(refusing)
         yield name.partition(",")[0]
 
 

@@ -52,8 +52,7 @@ def our_layer(case: Case, data: Data, backend: str | None = None) -> snncore.Rec
         starts = {"alpha": 0.9, "beta": 0.98, "a": 0.5, "b": 1.0}
         learned: Any = {name: nn.Parameter(torch.full((size,), v)) for name, v in starts.items()}
         neuron = snncore.AdaptiveLIF(**learned, surrogate=snncore.surrogate.ATan(), backend=backend)
-    with torch.device("meta"):  # Its own first weight is not used.
-        layer = snncore.Recurrent(neuron.to(data.x.device), size)
+    layer = snncore.Recurrent(neuron.to(data.x.device), size)
     layer.weight = nn.Parameter(data.weight)
     return layer
 

@@ -18,7 +18,7 @@ _step_plans: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
 def step_job(job: RecurrentJob) -> Job:
     """One step as a forward job, whose states are all that the pass carries from step to step."""
     plan = _step_plan(job)
-    dtype, width = job.matrix.dtype, len(job.received) * job.row
+    dtype, width = _received_dtype(job), len(job.received) * job.row
 
     def each_neuron(suffix: str) -> Iterable[Spread]:
         return (Spread(name + suffix, job.dtype, True, 1, job.neurons) for name in plan.states)
@@ -44,6 +44,11 @@ def step_job(job: RecurrentJob) -> Job:
         writes=tuple(map(one_step, job.writes)),
         results=tuple(each_neuron("_out")),
     )
+
+
+def _received_dtype(job: RecurrentJob) -> torch.dtype:
+    """A backend has agreed to the input's dtype alone, and autocast may give the product another."""
+    return job.matrix.dtype if job.matrix.dtype == job.sent[0].dtype else job.dtype
 
 
 def _step_plan(job: RecurrentJob) -> Plan:
@@ -83,7 +88,8 @@ class GeneralPath:
             return torch.empty((job.neurons // job.row, width), dtype=dtype, device=job.device)
 
         product = new(len(job.received) * job.row, matrix.dtype)
-        received = product.split(job.row, 1)
+        readable = product.to(_received_dtype(job))
+        received = readable.split(job.row, 1)
         for name, part in zip(job.received, received, strict=True):
             part.copy_(variables[name])
         carried = [new(job.row, job.dtype).copy_(variables[name]) for name in self._carried]
@@ -110,6 +116,8 @@ class GeneralPath:
                 torch.mm(sent[0][t].to(matrix.dtype), first, out=product)
                 for steps, part in zip(sent[1:], others, strict=True):
                     product.addmm_(steps[t].to(matrix.dtype), part)
+                if readable is not product:
+                    readable.copy_(product)
 
         variables.update(zip(self._carried, carried, strict=True))
         reference.execute(job, self._finish, variables)

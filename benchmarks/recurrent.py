@@ -47,6 +47,7 @@ _RATIOS = [
 _FIRST_CALL_SECONDS = 5
 _OURS = ("auto", "triton", "cupy", "triton, sm_80", "cupy, sm_80", "general path")
 Figures = dict[str, float]
+Faults = list[str]
 
 
 @contextlib.contextmanager
@@ -76,7 +77,7 @@ def _captured(work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
     return functools.partial(lambda _: graph.replay(), work), results
 
 
-def _prepare(case: Case, names: tuple[str, ...], has_peers: bool) -> dict[str, Any]:
+def _prepare(case: Case, names: tuple[str, ...], has_peers: bool) -> tuple[dict[str, Any], Faults]:
     data, results = recurrent_work.draw(case, _DEVICE), {}
     works: dict[str, Any] = {}
     for name in names:
@@ -86,16 +87,24 @@ def _prepare(case: Case, names: tuple[str, ...], has_peers: bool) -> dict[str, A
         program_of(layer.neuron, data.x.dtype).call_cache.clear()
     works["auto, eager"] = recurrent_work.ours(recurrent_work.our_layer(case, data), data)
     if has_peers:
-        works["loop"], expected = _captured(recurrent_work.loop(data, compiled=True))
-        for name, found in results.items():
-            recurrent_work.check(found, expected, f"{case}, {name}")
+        works["loop"], _ = _captured(recurrent_work.loop(data, compiled=True))
         works |= {"JAX": recurrent_work.lax_scan(data), "cuDNN": recurrent_work.cudnn(data)}
     for work in works.values():
         work()
-    return works
+    return works, _faults(case, data, results) if case.neuron == "LIF" else []
 
 
-def _measure(cases: list[Case], has_peers: bool, ready: Any, turn: Any) -> list[Figures]:
+def _faults(case: Case, data: recurrent_work.Data, results: dict[str, Any]) -> Faults:
+    """Compares with the plain loop. The compiled one rounds otherwise, so it can flip a spike."""
+    expected = recurrent_work.loop(data, compiled=False)()
+    return [
+        f"{case}, {name}: {fault}"
+        for name, found in results.items()
+        for fault in recurrent_work.faults(found, expected)
+    ]
+
+
+def _measure(cases: list[Case], has_peers: bool, ready: Any, turn: Any) -> list[tuple[Figures, Faults]]:
     warnings.simplefilter("error", RuntimeWarning)  # Such as a fall to another path.
     try:
         first, *others = cases
@@ -107,11 +116,12 @@ def _measure(cases: list[Case], has_peers: bool, ready: Any, turn: Any) -> list[
     finally:
         ready.wait()
     with turn:
-        return [
-            {n: 1000 * snncore.time_ms(work, _DEVICE) for n, work in works.items()}
-            | {"MiB": (measuring.peak_bytes(works["auto, eager"], _DEVICE) or 0) / 2**20}
-            for works in prepared
-        ]
+        return [(_timed(works), faults) for works, faults in prepared]
+
+
+def _timed(works: dict[str, Any]) -> Figures:
+    times = {name: 1000 * snncore.time_ms(work, _DEVICE) for name, work in works.items()}
+    return times | {"MiB": (measuring.peak_bytes(works["auto, eager"], _DEVICE) or 0) / 2**20}
 
 
 def _first_call(case: Case, backend: str) -> float:
@@ -128,7 +138,7 @@ def _first_call(case: Case, backend: str) -> float:
         return time.perf_counter() - started
 
 
-def measure(has_peers: bool) -> tuple[dict[Case, Figures], dict[str, float]]:
+def measure(has_peers: bool) -> tuple[dict[Case, Figures], Faults]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     shares = [[case] for case in (*HEADLINE, *_UNTUNED)]
@@ -142,11 +152,17 @@ def measure(has_peers: bool) -> tuple[dict[Case, Figures], dict[str, float]]:
         pairs = (
             zip(share, run.result(), strict=True) for share, run in zip(shares, runs, strict=True)
         )
-        figures = {case: found for pair in pairs for case, found in pair}
+        found = {case: each for pair in pairs for case, each in pair}
+    faults = [line for _, lines in found.values() for line in lines]
+    return {case: figures for case, (figures, _) in found.items()}, faults
+
+
+def measure_first_calls() -> dict[str, float]:
+    context = multiprocessing.get_context("spawn")
     firsts = [(case, name) for case in (HEADLINE[0], *HEADLINE[2:5]) for name in ("triton", "cupy")]
     with ProcessPoolExecutor(len(firsts), context, max_tasks_per_child=1) as pool:
         seconds = {f"{case}, {name}": pool.submit(_first_call, case, name) for case, name in firsts}
-    return figures, {name: run.result() for name, run in seconds.items()}
+    return {name: run.result() for name, run in seconds.items()}
 
 
 def _missed_speedups(case: Case, found: Figures) -> Iterator[str]:
@@ -192,10 +208,10 @@ def main() -> None:
     relu = measuring.work(torch.relu, *measuring.draw((4, 4096), torch.float32, _DEVICE))
     print(f"{torch.cuda.get_device_name(_DEVICE)}, {versions('torch', 'triton')}")
     print(f"On this host a tiny ReLU trains in {1000 * snncore.time_ms(relu, _DEVICE):.0f} us.\n")
-    figures, first_calls = measure(not options.no_peers)
+    figures, faults = measure(not options.no_peers)
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps({str(case): found for case, found in figures.items()}))
-    finish(report(figures, first_calls))
+    finish(faults + report(figures, measure_first_calls()))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ The cell is `h = 0.9 v + x + s @ W.T`, with a hard, detached reset and the ATan 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -132,11 +132,11 @@ def lax_scan(data: Data) -> Callable[[], object]:
     return lambda: jax.block_until_ready(train(*given))
 
 
-def check(found: Sequence[Tensor], expected: Sequence[Tensor], what: str) -> None:
-    if not torch.equal(found[0], expected[0]):
-        raise AssertionError(f"{what}: the spikes differ from the loop's")
+def faults(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Iterator[str]:
+    if count := (found[0] != expected[0]).sum().item():
+        yield f"{count} outputs differ from the loop's"
     # In bfloat16 the loop itself sums the weight's gradient in 8 bits.
     limit = 1e-4 if expected[0].dtype == torch.float32 else 0.1
     for ours, theirs in zip(found[1:], expected[1:], strict=True):
         if not (error := (ours - theirs).float().norm() / theirs.float().norm()) <= limit:
-            raise AssertionError(f"{what}: a gradient is off by {error:.2g} of its norm")
+            yield f"a gradient is off by {error:.2g} of its norm"

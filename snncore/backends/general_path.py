@@ -47,7 +47,7 @@ def step_job(job: RecurrentJob) -> Job:
 
 
 def _received_dtype(job: RecurrentJob) -> torch.dtype:
-    """A backend has agreed to the input's dtype alone, and autocast may give the product another."""
+    """A backend has agreed only to the input's dtype, which autocast may not give the product."""
     return job.matrix.dtype if job.matrix.dtype == job.sent[0].dtype else job.dtype
 
 

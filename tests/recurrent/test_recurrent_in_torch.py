@@ -156,7 +156,8 @@ def test_backward_keeps_the_summed_input_the_states_and_the_spikes_as_bits(devic
 
 def test_there_is_one_autograd_node(device):
     layer, x = snncore.Recurrent(snncore.LIF(), SIZE).to(device), uniform(5, 3, SIZE, device=device)
-    nodes = [node for node, _ in layer(x).grad_fn.next_functions if node]
+    spikes = layer(x)
+    nodes = [node for node, _ in spikes.grad_fn.next_functions if node]
     assert [node.variable.shape for node in nodes] == [layer.weight.shape, x.shape]
 
 

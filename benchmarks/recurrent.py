@@ -104,7 +104,9 @@ def _faults(case: Case, data: recurrent_work.Data, results: dict[str, Any]) -> F
     ]
 
 
-def _measure(cases: list[Case], has_peers: bool, ready: Any, turn: Any) -> list[tuple[Figures, Faults]]:
+def _measure(
+    cases: list[Case], has_peers: bool, ready: Any, turn: Any
+) -> list[tuple[Figures, Faults]]:
     warnings.simplefilter("error", RuntimeWarning)  # Such as a fall to another path.
     try:
         first, *others = cases

@@ -12,14 +12,18 @@ Every variable holds one value for each neuron:
     d*           the gradient of *
 """
 
+import functools
+
 FIRST_INPUT, OUTPUT, INPUT_COPY, BITS_OUTPUT = "x", "y", "k", "b"
 LENGTH, STEP_COUNT, CLOCK = "l0", "l1", "c0"
 
 
+@functools.cache
 def numbered(prefix: str, count: int) -> tuple[str, ...]:
     return tuple(f"{prefix}{index}" for index in range(count))
 
 
+@functools.cache
 def input_names(count: int) -> tuple[str, ...]:
     return (FIRST_INPUT, *numbered(FIRST_INPUT, count)[1:])
 

@@ -23,6 +23,7 @@ SLAB_BYTES = TILE * SLAB * 2
 HEADER_BYTES = 128  # For the mbarriers, or for a group's counter.
 _FIRST_ARCHITECTURE, _FIRST_WITH_CLUSTERS = 80, 90
 _MAX_CLUSTER = 8  # Not every GPU that has clusters has larger ones.
+_PART = 16  # The multiprocessors that clusters can count on in one part of the chip.
 _REGISTERS = 255
 # More than these in one thread take seconds to compile, and are no faster than the general path.
 _MAX_ELEMENTS, _MAX_PRODUCTS = 16, 1024
@@ -215,8 +216,10 @@ class Tiling(NamedTuple):
 
 def resident_groups(ranks: int, exchange: Exchange, limits: Limits) -> int:
     """With one block on each multiprocessor. A cluster must lie within one part of the chip."""
-    usable = limits.processors * 10 // 11 if exchange == "cluster" and ranks > 2 else None
-    return (usable or limits.processors) // ranks
+    if exchange != "cluster" or ranks <= 2:
+        return limits.processors // ranks
+    parts, rest = divmod(limits.processors * 10 // 11, _PART)
+    return parts * (_PART // ranks) + rest // ranks
 
 
 def candidates(problem: Problem, limits: Limits) -> Iterator[Tiling]:

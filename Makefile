@@ -59,8 +59,10 @@ ON_GPU := PYTHONPATH=$(CURDIR)/build/site $(PYTHON)
 # numba-cuda needs that NumPy.
 CARRIED := -r requirements/data.txt -r requirements/peers.txt "numpy<2.5"
 INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --find-links wheels
+# It checks our kernels. cuBLAS's `nvjet` is in the list because it crashes racecheck when left out.
 SANITIZER := PYTHONPATH=$(CURDIR)/build/site PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
-	--error-exitcode 1 --report-api-errors no --kernel-name kne=forward --kernel-name kne=backward
+	--error-exitcode 1 --report-api-errors no \
+	$(addprefix --kernel-name ,kne=forward kne=backward kns=nvjet)
 TILINGS := tests/recurrent/test_persistent_kernel.py -k "any_tiling or many_samples"
 
 test-gpu: gpu-site

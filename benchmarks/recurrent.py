@@ -128,6 +128,7 @@ def _timed(works: dict[str, Any]) -> Figures:
 
 def _first_call(case: Case, backend: str) -> float:
     """With empty caches, once torch is ready. It includes importing the backend's library."""
+    torch.set_num_threads(1)  # Other processes compile beside this one.
     with tempfile.TemporaryDirectory() as folder:
         caches = ("SNN_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
         os.environ.update(dict.fromkeys(caches, folder))

@@ -4,6 +4,7 @@ Triton's search for a layout takes time that grows with the square of a kernel's
 `triton.compile` first hashes Triton's own 400 MB. Each would cost more than the rest together.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from triton import jit, language
@@ -22,7 +23,6 @@ from snncore.plugin import Cubin, Source, Tiling, python_function
 
 _NAMES = {name: getattr(helpers, name) for name in ("tl", "rounded", "convert", "approximate")}
 _NAMES |= {"jit": gluon.jit, "libdevice": libdevice}
-_KERNEL_START = ".visible .entry"
 # The result of each stage, such as "ptx" and "cubin", and Triton's metadata.
 Stages = tuple[dict[str, Any], dict[str, Any]]
 
@@ -53,7 +53,13 @@ def compile_for_threads(
     names = {"tl": language, "libdevice": libdevice, "approximate": helpers.approximate_scalar}
     with python_function(source, names) as function:
         parsed = _parse(ASTSource, jit(function), signature, {})
-    return _run_stages(parsed, threads, architecture, SHARED_MEMORY)
+    return _run_stages(parsed, threads, architecture, _as_persistent)
+
+
+def _as_persistent(ptx: str) -> str:
+    """Unless ptxas knows that one block will do, it saves registers by running products in turn."""
+    ptx = ptx.replace(".visible .entry", f"{SHARED_MEMORY}\n.visible .entry", 1)
+    return ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid", 1)
 
 
 def compile_cubin(source: Source, signature: Signature, tiling: Tiling, architecture: int) -> Cubin:
@@ -71,7 +77,9 @@ def _parse(kind: Any, kernel: Any, signature: Signature, constants: dict[str, An
     return kind(kernel, dict(zip(kernel.arg_names, kinds, strict=True)), constants, hints)
 
 
-def _run_stages(parsed: Any, threads: int, architecture: int, declaration: str = "") -> Stages:
+def _run_stages(
+    parsed: Any, threads: int, architecture: int, edit_ptx: Callable[[str], str] = str
+) -> Stages:
     target = GPUTarget("cuda", architecture, WARP)
     backend = make_backend(target)
     # A fused multiply-add rounds once where torch rounds twice, which flips spikes.
@@ -87,7 +95,6 @@ def _run_stages(parsed: Any, threads: int, architecture: int, declaration: str =
     metadata = {"target": target, **vars(options)}
     backend.add_stages(stages, options, parsed.language)
     for name, stage in stages.items():
-        if name == "cubin" and declaration:
-            module = module.replace(_KERNEL_START, f"{declaration}\n{_KERNEL_START}", 1)
-        module = stages[name] = stage(module, metadata)
+        module = stage(module, metadata)
+        module = stages[name] = edit_ptx(module) if name == "ptx" else module
     return {name: stages[name] for name in ("ptx", "cubin")}, metadata

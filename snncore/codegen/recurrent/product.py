@@ -8,6 +8,7 @@ of each slab, which is one 16-byte load, and uses them for two instructions.
 """
 
 import itertools
+from collections.abc import Iterator
 
 from snncore.codegen.recurrent import ptx
 from snncore.codegen.recurrent.threads import ThreadWriter
@@ -67,13 +68,6 @@ class Product:
                 words = _four(f"w{plane}_{slab}_{strip}_{half}")
                 writer.run(ptx.store_words(offset + half * 16 * tiling.threads), "spill", *words)
 
-    def _fragment(self, plane: int, slab: int, strip: int, half: int) -> list[str]:
-        if (offset := self._spilled.get((plane, slab, strip))) is None:
-            return _four(f"w{plane}_{slab}_{strip}_{half}")
-        piece = ptx.load_words(offset + half * 16 * self.tiling.threads)
-        self.writer.run(piece, *_four("spilled"), "spill")
-        return _four("spilled")
-
     def multiply(self, kind: str) -> None:
         """`kind` is that of the address `values`."""
         writer, tiling, planes = self.writer, self.tiling, range(self.problem.value_planes)
@@ -99,26 +93,31 @@ class Product:
             if slab == 0:
                 started: set[tuple[int, int]] = set()
             first = (tile * tiling.slabs + slab) * len(planes)
-            self._multiply_slab(slab, first, started)
+            writer.run_together(self._multiply_slab(slab, first, started))
             for plane in planes:
                 load(first + plane + tiling.loads_ahead)
             if slab == tiling.slabs - 1:
                 self._store_sums(tile)
         writer.run(ptx.BARRIER)
 
-    def _multiply_slab(self, slab: int, first_load: int, started: set[tuple[int, int]]) -> None:
+    def _multiply_slab(
+        self, slab: int, first_load: int, started: set[tuple[int, int]]
+    ) -> Iterator[ptx.Use]:
         writer, tiling, problem = self.writer, self.tiling, self.problem
         levels = min(problem.weight_planes, 2)
         order = (range(problem.weight_planes), range(2), range(tiling.strips))
         for weight_plane, half, strip in itertools.product(*order):
-            fragment = self._fragment(weight_plane, slab, strip, half)
+            fragment = _four(f"w{weight_plane}_{slab}_{strip}_{half}")
+            if (offset := self._spilled.get((weight_plane, slab, strip))) is not None:
+                fragment = _four("spilled")
+                yield ptx.load_words(offset + half * 16 * tiling.threads), [*fragment, "spill"]
             for value_plane in (value for weight, value in problem.terms if weight == weight_plane):
                 level = min(weight_plane + value_plane, 1)
                 key = strip, level * (tiling.sums // levels) + half % (tiling.sums // levels)
                 total = _four("sum{}_{}".format(*key))
                 values = _four(f"b{first_load + value_plane}")[2 * half : 2 * half + 2]
                 before = total if key in started else ["nothing"] * 4
-                writer.run(ptx.multiply(writer.plane_dtype), *total, *before, *fragment, *values)
+                yield ptx.multiply(writer.plane_dtype), [*total, *before, *fragment, *values]
                 started.add(key)
 
     def _store_sums(self, tile: int) -> None:
@@ -139,10 +138,11 @@ class Product:
         writer, tiling = self.writer, self.tiling
         place = f"sums + slot * {tiling.sample_bytes} + (thread & {tiling.neurons - 1}) * 4"
         terms = [f"part{warp}" for warp in range(tiling.column_warps)]
-        for warp, term in enumerate(terms):
-            sample = warp * tiling.tiles * TILE + slot
-            offset = sample * tiling.sample_bytes + 4 * part * tiling.neurons
-            writer.run(ptx.load_sum(offset), term, place)
+        first = slot * tiling.sample_bytes + 4 * part * tiling.neurons
+        stride = tiling.tiles * TILE * tiling.sample_bytes
+        writer.run_together(
+            (ptx.load_sum(first + warp * stride), [term, place]) for warp, term in enumerate(terms)
+        )
         while len(terms) > 1:
             terms = [f"({a} + {b})" for a, b in zip(terms[::2], terms[1::2], strict=True)]
         writer.let(target, terms[0], "f")

@@ -3,6 +3,8 @@
 A piece that touches global memory takes `left` last, and acts only if that is above its `index`.
 """
 
+import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +25,31 @@ class Assembly(NamedTuple):
     results: str
     operands: str
     is_pure: bool = False
+
+
+# A piece, with the names of its results and then those of its operands.
+Use = tuple[Assembly, list[str]]
+
+
+def joined(uses: Iterable[Use]) -> Use:
+    """One piece that runs them in turn. A name that an earlier one has set means that result."""
+    written: dict[str, str] = {}
+    read: dict[str, str] = {}
+    lines = []
+    for piece, names in uses:
+        count = len(piece.results)
+        inner = [name in written for name in names[count:]]
+        operands = zip(names[count:], piece.operands, strict=True)
+        read |= {name: kind for name, kind in operands if name not in written}
+        written |= zip(names, piece.results, strict=False)
+        lines.append((piece.text, list(zip(names, [True] * count + inner, strict=True))))
+    order = [*((name, True) for name in written), *((name, False) for name in read)]
+    text = " ".join(_renumbered(text, [*map(order.index, used)]) for text, used in lines)
+    return Assembly(text, "".join(written.values()), "".join(read.values())), [*written, *read]
+
+
+def _renumbered(text: str, numbers: Sequence[int]) -> str:
+    return re.sub(r"\$(\d+)", lambda found: f"${numbers[int(found[1])]}", text)
 
 
 def _scoped(*lines: str) -> str:

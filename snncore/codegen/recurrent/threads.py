@@ -1,7 +1,7 @@
 """Code for one GPU thread, whose variables are plain numbers. A plugin supplies the spelling."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -51,6 +51,11 @@ class ThreadWriter(RecurrentWriter):
         results, operands = names[: len(piece.results)], names[len(piece.results) :]
         self.variables.update(zip(results, piece.results, strict=True))
         self.assemble(piece, list(results), list(operands))
+
+    def run_together(self, uses: Iterable[ptx.Use]) -> None:
+        """The same instructions as from `run`. Triton's time to compile grows with the pieces."""
+        piece, names = ptx.joined(uses)
+        self.run(piece, *names)
 
     def round_to(self, dtype: torch.dtype, target: str, value: str) -> None:
         """Set the float `target` to the nearest number of that dtype."""

@@ -37,6 +37,7 @@ for name, (job, tiling) in recurrent_work(architecture).items():
     writer = TritonRecurrentWriter(job, tiling)
     given = (writer.write(), writer.signature(), tiling.threads, architecture)
     kernels[name] = compile_for_threads(*given)[0]["ptx"]
+    assert ".minnctapersm 1" in kernels[name]
 json.dump(kernels, sys.stdout)
 """
 

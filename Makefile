@@ -63,7 +63,7 @@ INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation
 SANITIZER := PYTHONPATH=$(CURDIR)/build/site PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
 	--error-exitcode 1 --report-api-errors no \
 	$(addprefix --kernel-name ,kne=forward kne=backward kns=nvjet)
-TILINGS := tests/recurrent/test_persistent_kernel.py -k "any_tiling or many_samples"
+TILINGS := tests/recurrent/test_persistent_kernel.py -k "any_tiling or many_samples or padding"
 
 test-gpu: gpu-site
 	$(ON_GPU) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

@@ -80,6 +80,26 @@ def test_many_samples_in_a_thread_and_weights_in_shared_memory(
     assert all(each.spilled and each.elements > 1 for each in chosen)
 
 
+def _divided(x, v, *, tau, surrogate):
+    h = v + x / tau
+    s = surrogate(h - 1)
+    return s, h * (1 - s.detach())
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("size", [35, 42])
+@pytest.mark.parametrize("exchange", ["block", "cluster", "grid"])
+def test_padding_that_divides_by_zero_reaches_no_neuron(tile_with, device, name, size, exchange):
+    if exchange == "cluster" and not tiling.limits_of(device).has_clusters:
+        pytest.skip("this GPU has no clusters")
+    tile_with(lambda tilings: next(each for each in tilings if each.exchange == exchange), 26)
+    weight = on_grid(size, size, device, torch.float32)
+    params = {"tau": torch.full((size,), 2.0, device=device), "recurrent": weight}
+    params["surrogate"] = snncore.surrogate.ATan()
+    with snncore.use_backend(name):
+        assert_matches_loop(_divided, uniform(4, 3, size, high=3, device=device), params)
+
+
 @settings(max_examples=200)
 @given(
     card=st.sampled_from(list(CARDS.values())),

@@ -6,7 +6,7 @@ block can be two steps ahead of another, so it never overwrites what another sti
 
 from snncore.codegen.recurrent import ptx
 from snncore.codegen.recurrent.threads import ThreadWriter
-from snncore.codegen.recurrent.tiling import HEADER_BYTES, SLAB_BYTES, TILE
+from snncore.codegen.recurrent.tiling import HEADER_BYTES, SLAB, SLAB_BYTES, TILE
 
 
 class InBlock:
@@ -18,7 +18,7 @@ class InBlock:
         self.writer, self.tiling = writer, writer.tiling
 
     def begin(self) -> None:
-        """Defines `values`. Padding is never written, so all start as zeros."""
+        """Defines `values`. Padding must be 0, so all start as zeros."""
         writer, stride = self.writer, 16 * self.tiling.threads
         writer.let("values", f"shared + {HEADER_BYTES}")
         for start in range(0, size := 2 * self.tiling.values_bytes, stride):
@@ -56,12 +56,18 @@ class InCluster(InBlock):
         super().begin()
         writer.run(ptx.MAKE_MBARRIERS, "shared", "thread")
         writer.run(ptx.CLUSTER_BARRIER)
-        writer.let("expected", f"live * {2 * problem.size * problem.sent * problem.value_planes}")
+        # A warp in which only some threads send diverges, so padding is sent too, as zeros.
+        padded = self.tiling.slabs_per_value * SLAB
+        writer.let("expected", f"live * {2 * padded * problem.sent * problem.value_planes}")
+        writer.let("sending", f"(live - slot) * (neuron < {padded})")
         # The two threads of a pair share the work, and each writes to every second block.
         writer.let("pair_order", "0x5410 - (thread & 1) * 0x43bc")
+        for member, to_zeros in (("neuron & -2", 0x22), ("neuron | 1", 0x2200)):
+            is_padding = f"(({member}) >= {problem.size})"
+            writer.assign("pair_order", f"pair_order + (zero + {to_zeros}) * {is_padding}")
         for peer in self._peers():
             writer.let("peer", f"{peer} + (thread & 1)")
-            writer.let(f"left_for_{peer}", f"left * (peer < {self.tiling.ranks})")
+            writer.let(f"left_for_{peer}", f"sending * (peer < {self.tiling.ranks})")
             writer.run(
                 ptx.IN_BLOCK, f"peer_{peer}", "shared", f"peer * (peer < {self.tiling.ranks})"
             )

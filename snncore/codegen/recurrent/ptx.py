@@ -221,7 +221,8 @@ EXPECT_BYTES = Assembly(
 AWAIT_BYTES = Assembly(
     _scoped(".reg .pred p", *_polling("mbarrier.try_wait.parity.shared.b64 p, [$0], $1")), "", "rr"
 )
-# Two neighbouring threads each get both of their 16-bit values. The last operand orders them.
+# Two neighbouring threads each get both of their 16-bit values. The last operand picks the bytes:
+# 0 and 1 are the thread's own, 4 and 5 its neighbour's, and the two after each are zeros.
 PAIR_UP = Assembly(
     _scoped(".reg .b32 w", "shfl.sync.bfly.b32 w, $1, 1, 31, -1", "prmt.b32 $0, $1, w, $2"),
     "r",

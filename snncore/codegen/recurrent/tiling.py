@@ -226,8 +226,7 @@ def candidates(problem: Problem, limits: Limits) -> Iterator[Tiling]:
     for neurons in (32, 64, 128, 256):
         ranks = -(-problem.size // neurons)
         exchanges: list[Exchange] = ["block"] if ranks == 1 else ["grid"]
-        # A cluster sends neurons in pairs.
-        if limits.has_clusters and 1 < ranks <= _MAX_CLUSTER and problem.size % 2 == 0:
+        if limits.has_clusters and 1 < ranks <= _MAX_CLUSTER:
             exchanges.append("cluster")
         for exchange in exchanges:
             if room := resident_groups(ranks, exchange, limits):

@@ -49,6 +49,7 @@ class Feature:
 FUSION = Feature("optimize and NormNeuron run the plain layers")
 PACKING = Feature("spikes that are saved for backward keep their full size")
 LAZY_STATES = Feature("a compatible neuron stores its v_seq on every call")
+CHANGE_CHECK = Feature("under checkpointing, backward misses an input that was changed in place")
 DIRECT_LAUNCH = Feature("each neuron takes a slower way to its kernel, and nothing is fused")
 
 
@@ -162,7 +163,9 @@ def may_be_dilated(pooling_node: Any) -> bool:
 
 # Hooks for saved tensors.
 
-_top_hooks = _needed("torch._C:_autograd._top_saved_tensors_default_hooks", PACKING, FUSION)
+_top_hooks = _needed(
+    "torch._C:_autograd._top_saved_tensors_default_hooks", PACKING, FUSION, CHANGE_CHECK
+)
 push_saved_tensor_hooks: Callable[[Any, Any], object] = _or_public(
     "torch._C:_autograd._push_saved_tensors_default_hooks",
     lambda pack, unpack: torch.autograd.graph.saved_tensors_hooks(pack, unpack).__enter__(),
@@ -206,7 +209,9 @@ pop_function_mode: Callable[[], Any] = _needed(
 push_function_mode: Callable[[Any], None] = _needed(
     "torch._C:_push_on_torch_function_stack", FUSION, PACKING
 )
-no_torch_function: _Context = _needed("torch._C:DisableTorchFunction", FUSION, PACKING, LAZY_STATES)
+no_torch_function: _Context = _needed(
+    "torch._C:DisableTorchFunction", FUSION, PACKING, LAZY_STATES, CHANGE_CHECK
+)
 no_torch_dispatch: _Context = _needed("torch._C:_DisableTorchDispatch", FUSION)
 no_dispatch_modes: _Context = (
     _needed("torch.utils._python_dispatch:_disable_current_modes", LAZY_STATES)
@@ -215,7 +220,9 @@ no_dispatch_modes: _Context = (
 
 # Tensors and their subclasses.
 
-version: Callable[[Tensor], int] = _attribute("torch:Tensor._version", FUSION, PACKING, LAZY_STATES)
+version: Callable[[Tensor], int] = _attribute(
+    "torch:Tensor._version", FUSION, PACKING, LAZY_STATES, CHANGE_CHECK
+)
 _view_base = _attribute("torch:Tensor._base", FUSION)
 has_storage: Callable[[Tensor], bool] = _needed("torch._C:_has_storage", PACKING, FUSION)
 make_subclass: Callable[..., Any] = _needed("torch:Tensor._make_subclass", FUSION)

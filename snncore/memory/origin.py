@@ -40,7 +40,7 @@ def tracking() -> str | None:
     return scope.kept_as if torch.is_grad_enabled() else None
 
 
-class _VersionWatch:
+class VersionWatch:
     """Tells whether a tensor was changed in place, even after it is gone."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -60,7 +60,7 @@ class Spikes:
 
     def __init__(self, tensor: Tensor, bits: Tensor | None) -> None:
         self.count = tensor.untyped_storage().nbytes() // tensor.itemsize
-        self.dtype, self.watch = tensor.dtype, _VersionWatch(tensor)
+        self.dtype, self.watch = tensor.dtype, VersionWatch(tensor)
         self.storage: Callable[[], Any] = weakref.ref(tensor.untyped_storage())
         self._unclaimed = bits
         self._copies: dict[str, weakref.ref[Tensor]] = {}

@@ -174,10 +174,14 @@ class _View(NamedTuple):
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     """Raises if a saved tensor was changed in place, which torch does not check under hooks."""
-    if (current := _torch.version(tensor)) != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: a {tensor.dtype} tensor is at version {current}, and was saved at "
-            f"version {version}. Write that operation out of place."
-        )
+    if _torch.version(tensor) != version:
+        raise changed_in_place(tensor, version)
     return tensor
+
+
+def changed_in_place(tensor: Tensor, version: int) -> RuntimeError:
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a {tensor.dtype} tensor is at version {_torch.version(tensor)}, and was saved "
+        f"at version {version}. Write that operation out of place."
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 from snncore import _torch
 from snncore.backends.layout import geometry
 from snncore.errors import SnnError
+from snncore.memory.changes import change_check
 from snncore.runtime.launch import Launch
 
 SPENT_STATE = (
@@ -28,10 +29,18 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def save_tensors(ctx: Any, *tensors: Tensor | None) -> None:
+    """`ctx.save_for_backward`, for `saved_tensors` to read."""
+    ctx.save_for_backward(*tensors)
+    ctx.change_check = change_check(tensors)
+
+
 def saved_tensors(ctx: Any) -> tuple[Any, ...]:
     """`ctx.saved_tensors`, with the likely cure added when they are freed or changed."""
     try:
         saved: tuple[Any, ...] = ctx.saved_tensors
+        if ctx.change_check:
+            ctx.change_check.verify(saved)
     except RuntimeError as error:
         for symptom, cure in _CURES.items():
             if symptom in str(error):
@@ -62,8 +71,9 @@ class _Scan(torch.autograd.Function):
             ctx.mark_non_differentiable(*map(flat.__getitem__, kernel.inert))
         # A caller may leave a weak reference there, which costs far less than a hook.
         ctx.listener = None
-        # All that save_for_backward and set_materialize_grads do, without their two calls.
+        # All that save_tensors and set_materialize_grads do, without their calls.
         ctx.to_save, ctx.materialize_grads = tensors + flat[count:], False
+        ctx.change_check = change_check(tensors)
         return flat[:count]
 
     @staticmethod

@@ -11,7 +11,7 @@ from snncore.backends.formats import Dtypes, carries_gradient, narrow
 from snncore.backends.layout import Layout
 from snncore.program.fields import Results
 from snncore.program.graph import Formats
-from snncore.runtime.autograd import saved_tensors
+from snncore.runtime.autograd import save_tensors, saved_tensors
 from snncore.runtime.call import PythonStep, Values
 from snncore.runtime.emulation import rounded
 from snncore.runtime.spike import as_tensor
@@ -106,7 +106,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *results: Tensor) -> tuple[Tensor, ...]:
         copies = tuple(result.clone() for result in results)
-        ctx.save_for_backward(torch.empty(0))
+        save_tensors(ctx, torch.empty(0))
         ctx.mark_non_differentiable(*(copy for copy in copies if not carries_gradient(copy.dtype)))
         ctx.set_materialize_grads(False)
         return copies

@@ -17,7 +17,7 @@ from snncore.backends.layout import Layout, geometry
 from snncore.backends.selection import Preference
 from snncore.program.fields import Results
 from snncore.program.program import Program
-from snncore.runtime.autograd import refuse_second_derivative, saved_tensors
+from snncore.runtime.autograd import refuse_second_derivative, save_tensors, saved_tensors
 from snncore.runtime.call import Options, TracedStep, Values, split
 from snncore.runtime.call_cache import CallCache
 from snncore.runtime.dispatch import run_once
@@ -207,7 +207,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     results = _from_returned(Program.load(ctx.text), output, *settings)
     ctx.input_dtype = None if results.input_copy is None else x.dtype
     kept = x if results.input_copy is None else results.input_copy
-    ctx.save_for_backward(lengths, kept, *others, *results.checkpoints)
+    save_tensors(ctx, lengths, kept, *others, *results.checkpoints)
     visible = [results.output, *results.traces, *results.states]
     inert = [result for result in visible if not carries_gradient(result.dtype)]
     ctx.mark_non_differentiable(*inert, *results.checkpoints)

@@ -14,7 +14,7 @@ from snncore.backends.selection import Preference
 from snncore.memory import origin
 from snncore.program.program import Program
 from snncore.program.recurrent import RecurrentProgram
-from snncore.runtime.autograd import last_derivative, saved_tensors
+from snncore.runtime.autograd import last_derivative, save_tensors, saved_tensors
 from snncore.runtime.call import Values
 from snncore.runtime.lengths import with_kernel_lengths
 from snncore.runtime.op_call import op_operands
@@ -113,7 +113,7 @@ def save(
     settings: Settings,
 ) -> None:
     ctx.settings, ctx.formats = settings, [(tensor.shape, tensor.dtype) for tensor in tensors]
-    ctx.save_for_backward(weight, results[0], lengths, *for_backward(tensors, results, settings))
+    save_tensors(ctx, weight, results[0], lengths, *for_backward(tensors, results, settings))
     ctx.set_materialize_grads(False)
 
 

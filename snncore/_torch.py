@@ -10,7 +10,7 @@ import operator
 import pkgutil
 import warnings
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -301,6 +301,10 @@ def is_replica(module: nn.Module) -> bool:
 def is_hooked(*modules: nn.Module) -> bool:
     """Whether a hook or a compiler would be given what goes into or comes out of one of them."""
     return any(map(any, map(_read_hooks, modules))) or bool(_has_global_hook())
+
+
+def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
+    return module._forward_pre_hooks.values()
 
 
 def own_hooks(module: nn.Module) -> list[Callable[..., Any]]:

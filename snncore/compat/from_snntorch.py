@@ -15,6 +15,7 @@ from snncore.compat.methods.running import run_fused
 from snncore.frontend.binding import given_states, record_names
 from snncore.frontend.signature import check_names
 from snncore.functional import Result
+from snncore.nn.derived import refresh_derived
 from snncore.program.fields import Results
 from snncore.program.symbol import Symbol, UntraceableError
 from snncore.runtime.checks import check_input, check_operand
@@ -149,6 +150,7 @@ class _Converted(TracedModule):
         What `state` leaves out starts at 0, or with `init_hidden` where the last call ended.
         """
         check_input(x)
+        refresh_derived(self)
         names, record = self._usual_states, record_names(record)
         check_names("record", record, "states", names)
         starts = dict.fromkeys(() if self.init_hidden else names, 0.0) | given_states(names, state)

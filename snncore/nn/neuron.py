@@ -17,6 +17,7 @@ from snncore.frontend.precision import Precision, check_precision, formats_of
 from snncore.frontend.signature import as_mapping, check_names
 from snncore.functional import Result, as_inputs, name_results
 from snncore.memory.watching import current_mode
+from snncore.nn.derived import refresh_derived
 from snncore.nn.layer_template import LayerTemplate
 from snncore.nn.state import INITIAL_PREFIX, StateOwner
 from snncore.program.fields import Operands, Results
@@ -124,6 +125,7 @@ class Neuron(StateOwner):
         `x` is the input, or a tuple of several. What `state` leaves out comes from the carried
         state if there is one, else from `initial`. `lengths` is as in `forward`.
         """
+        refresh_derived(self)
         given = {} if state is None else binding.given_states(self._initial, state)
         record = binding.record_names(record)
         template, tensors = self._prepare_call(as_inputs(x), lengths, given, record, True)

@@ -10,9 +10,10 @@ from torch.compiler import is_compiling
 
 from snncore import _torch
 from snncore.backends.selection import Preference
-from snncore.errors import check_format
+from snncore.errors import SnnError, check_format
 from snncore.frontend import binding
 from snncore.functional import Result, as_inputs, name_results
+from snncore.nn.derived import DERIVING_HOOKS, refresh_derived
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.neuron import Neuron, take_one_step
 from snncore.program.fields import Results
@@ -76,6 +77,11 @@ class Recurrent(SpikingLayer):
 
     def reset_parameters(self) -> None:
         """Make the weight orthogonal again, less any diagonal that does not count."""
+        if "weight" not in _torch.own_parameters(self):
+            raise SnnError(
+                "this layer's weight is computed, as by pruning or a parametrization, so a reset "
+                "would be lost. Reset it before you apply that, or initialize its source."
+            )
         with torch.no_grad():
             start = torch.empty_like(self.weight, dtype=torch.float32)
             self.weight.copy_(self._connected(nn.init.orthogonal_(start)))
@@ -86,6 +92,8 @@ class Recurrent(SpikingLayer):
 
     def forward_step(self, *inputs: Tensor) -> Tensor:
         """Take one time step of a stateful layer, on inputs that have no time axis."""
+        if inputs and isinstance(inputs[0], Tensor):
+            checks.check_one_step(inputs[0], self.size)
         return take_one_step(self, self.neuron, inputs)
 
     def scan(
@@ -97,6 +105,7 @@ class Recurrent(SpikingLayer):
         lengths: Tensor | None = None,
     ) -> Result:
         """As `Neuron.scan`, with one more state: `feedback`, the last output."""
+        refresh_derived(self)
         given = binding.given_states((*self.neuron._initial, FEEDBACK), state)
         call, results = self._run(as_inputs(x), lengths, given, binding.record_names(record), True)
         return name_results(call.step, results)
@@ -146,9 +155,10 @@ class Recurrent(SpikingLayer):
         return *checked(template.fill(tensors), self._connected(weight), into, *feedback), into
 
     def _run(self, *arguments: Any) -> tuple[Call, Results[Tensor]]:
-        call, weight, into = self._bind(*arguments)
         neuron = self.neuron
-        if not is_compiling() and not all(map(_is_ours, _torch.own_hooks(neuron))):
+        refresh_derived(neuron)
+        call, weight, into = self._bind(*arguments)
+        if not is_compiling() and any(map(_is_missed, _torch.own_hooks(neuron))):
             warnings.warn(
                 "Recurrent runs its neuron's step and does not call the neuron, so the hooks on "
                 "the neuron do not run. Register them on the Recurrent. To constrain a parameter "
@@ -187,16 +197,17 @@ class Recurrent(SpikingLayer):
         super().__setstate__(state["module"])
 
 
-def _is_ours(hook: object) -> bool:
-    """`optimize` puts hooks on every module for its example run."""
-    return str(getattr(hook, "__module__", "")).startswith("snncore.")
+def _is_missed(hook: object) -> bool:
+    """`optimize` puts hooks of its own on every module for its example run."""
+    is_ours = str(getattr(hook, "__module__", "")).startswith("snncore.")
+    return not (is_ours or isinstance(hook, DERIVING_HOOKS))
 
 
 def _check_neuron(neuron: object) -> None:
     if not isinstance(neuron, Neuron):
         raise TypeError(
-            f"neuron must be a snncore.Neuron, such as snncore.LIF(), but got {neuron!r:.80}. Wrap "
-            "a step function in snncore.Neuron first."
+            f"neuron must be a snncore.Neuron, such as snncore.LIF(), but got {neuron!r:.80}. Call "
+            "a class, wrap a step function in snncore.Neuron, and put a norm before the layer."
         )
     if type(neuron).forward is not Neuron.forward or "forward" in neuron.__dict__:
         raise TypeError(

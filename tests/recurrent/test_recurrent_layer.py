@@ -115,6 +115,23 @@ def test_prune(device):
         )
 
 
+def test_a_computed_weight_refuses_a_reset():
+    for layer in (
+        prune.identity(make("cpu"), "weight"),
+        parametrize.register_parametrization(make("cpu"), "weight", nn.Tanh()),
+    ):
+        with pytest.raises(snncore.SnnError, match="a reset would be lost"):
+            layer.reset_parameters()
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_a_sample_with_no_steps_keeps_its_feedback_in_16_bits(device, backend):
+    layer, x = make(device, snncore.LIF(backend=backend)), currents(device).bfloat16()
+    result = layer.scan(x, {"feedback": 0.3}, lengths=torch.tensor([9, 0, 4]))
+    expected = [result.spikes[8, 0], torch.full((SIZE,), 0.3, device=device), result.spikes[3, 2]]
+    assert torch.equal(result.state["feedback"], torch.stack(expected))
+
+
 def test_batch_first(device):
     layer, x = make(device), currents(device)
     lengths = torch.tensor([9, 2, 5], device=device)
@@ -248,6 +265,7 @@ LIF, NARROW = snncore.LIF(), snncore.Precision(storage=torch.float16)
         (lambda: scan(state={"feedback": torch.zeros(5)}), r"'feedback' has the shape \[5\]"),
         (lambda: scan(precision=NARROW), r"storage=float16.*\[4, 2, 3\].*\[3, 3\].*autocast"),
         (lambda: snncore.Recurrent(LIF, 3)(torch.zeros(4, 2, 5)), r"\[4, 2, 5\].*Linear\(5, 3\)"),
+        (lambda: snncore.Recurrent(LIF, 3).forward_step(torch.zeros(3)), r"\[3\].*\[batch, 3\]"),
         (lambda: snncore.Recurrent(LIF, 3)([1.0]), "must be a tensor"),
         (lambda: snncore.Recurrent(LIF, 3, into="y"), "into names 'y'"),
         (lambda: snncore.Recurrent(LIF, 3, into=0), "input's name"),

@@ -84,6 +84,14 @@ def check_size(x: Tensor, size: int, weight: Tensor, batch_first: bool) -> None:
         )
 
 
+def check_one_step(x: Tensor, size: int) -> None:
+    if x.dim() != 2 or x.shape[1] != size:
+        raise ValueError(
+            f"one step of x has the shape {list(x.shape)}, but must be [batch, {size}]. Give one "
+            "sample a batch axis with unsqueeze, and call the layer itself on a sequence."
+        )
+
+
 def _form(batch_first: bool) -> str:
     return "[batch, T, size]" if batch_first else "[T, batch, size]"
 

@@ -66,11 +66,19 @@ def run_recurrent(call: Call, weight: Tensor, into: Sequence[int]) -> Results[Te
     if step.program and step.program.is_binary and not step.loop_reason and origin.tracking():
         origin.mark(results.output)
     output, traces, states = results[:3]
-    if states and x.dtype != states[-1].dtype:  # The feedback is the output as it was stored.
-        states = [*states[:-1], states[-1].to(x.dtype).to(states[-1].dtype)]
+    if states and x.dtype != states[-1].dtype:
+        states = [*states[:-1], _as_stored(states[-1], x, operands.lengths)]
     if options.batch_first:
         return Results(output.transpose(0, 1), [trace.transpose(0, 1) for trace in traces], states)
     return Results(output, traces, states)
+
+
+def _as_stored(feedback: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
+    """The last output in the input's dtype. A sample that took no step keeps what it was given."""
+    rounded = feedback.to(x.dtype).to(feedback.dtype)
+    if lengths is None:
+        return rounded
+    return torch.where(lengths.to(x.device, non_blocking=x.is_cuda)[:, None] > 0, rounded, feedback)
 
 
 _scan_uncompiled = _torch.outside_graphs(scan_with_feedback)

@@ -179,6 +179,12 @@ saved_tensor_hooks_enabled: Callable[[], bool] = _needed(
 )
 
 
+# It costs no Python call. It is true where torch cannot say.
+may_have_saved_tensor_hooks: Callable[[], object] = (
+    functools.partial(_top_hooks, True) if _top_hooks else CHANGE_CHECK.is_off
+)
+
+
 def is_plain_forward() -> bool:
     """Whether no backward pass, hook for saved tensors or autograd.Function is running."""
     if FUSION.missing or not _graph_task_id:

@@ -73,7 +73,7 @@ class _Scan(torch.autograd.Function):
         ctx.listener = None
         # All that save_tensors and set_materialize_grads do, without their calls.
         ctx.to_save, ctx.materialize_grads = tensors + flat[count:], False
-        ctx.change_check = change_check(tensors)
+        ctx.change_check = _torch.may_have_saved_tensor_hooks() and change_check(tensors)
         return flat[:count]
 
     @staticmethod

@@ -78,7 +78,8 @@ def _as_stored(feedback: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
     rounded = feedback.to(x.dtype).to(feedback.dtype)
     if lengths is None:
         return rounded
-    return torch.where(lengths.to(x.device, non_blocking=x.is_cuda)[:, None] > 0, rounded, feedback)
+    steps = lengths.to(feedback, non_blocking=x.is_cuda)
+    return torch.where(steps[:, None] > 0, rounded, feedback)
 
 
 _scan_uncompiled = _torch.outside_graphs(scan_with_feedback)

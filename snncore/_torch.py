@@ -179,7 +179,7 @@ saved_tensor_hooks_enabled: Callable[[], bool] = _needed(
 )
 
 
-# It costs no Python call. It is true where torch cannot say.
+# A test for the eager launch, which adds no Python frame. It is true where torch cannot say.
 may_have_saved_tensor_hooks: Callable[[], object] = (
     functools.partial(_top_hooks, True) if _top_hooks else CHANGE_CHECK.is_off
 )

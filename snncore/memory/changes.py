@@ -19,6 +19,7 @@ class ChangeCheck:
     """For what one autograd node saves. An nn.Parameter is left to torch, as in its own layers."""
 
     def __init__(self, tensors: Sequence[Tensor | None], is_recomputed: bool) -> None:
+        """`is_recomputed` says that the hooks are those of torch's checkpointing."""
         self._is_recomputed = is_recomputed
         with _torch.no_torch_function():
             self._watches = [

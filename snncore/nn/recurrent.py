@@ -158,7 +158,7 @@ class Recurrent(SpikingLayer):
         neuron = self.neuron
         refresh_derived(neuron)
         call, weight, into = self._bind(*arguments)
-        if not is_compiling() and any(map(_is_missed, _torch.own_hooks(neuron))):
+        if not is_compiling() and any(map(_is_skipped, _torch.own_hooks(neuron))):
             warnings.warn(
                 "Recurrent runs its neuron's step and does not call the neuron, so the hooks on "
                 "the neuron do not run. Register them on the Recurrent. To constrain a parameter "
@@ -197,8 +197,9 @@ class Recurrent(SpikingLayer):
         super().__setstate__(state["module"])
 
 
-def _is_missed(hook: object) -> bool:
-    """`optimize` puts hooks of its own on every module for its example run."""
+def _is_skipped(hook: object) -> bool:
+    """Whether this is a user's hook on the neuron, which `Recurrent` does not run."""
+    # `optimize` puts hooks of its own on every module for its example run.
     is_ours = str(getattr(hook, "__module__", "")).startswith("snncore.")
     return not (is_ours or isinstance(hook, DERIVING_HOOKS))
 
@@ -206,8 +207,9 @@ def _is_missed(hook: object) -> bool:
 def _check_neuron(neuron: object) -> None:
     if not isinstance(neuron, Neuron):
         raise TypeError(
-            f"neuron must be a snncore.Neuron, such as snncore.LIF(), but got {neuron!r:.80}. Call "
-            "a class, wrap a step function in snncore.Neuron, and put a norm before the layer."
+            f"neuron must be a snncore.Neuron, such as snncore.LIF(), but got {neuron!r:.80}. For "
+            "a class, pass an instance. Wrap a step function in snncore.Neuron. For a NormNeuron, "
+            "pass its neuron, and put its BatchNorm before the Recurrent."
         )
     if type(neuron).forward is not Neuron.forward or "forward" in neuron.__dict__:
         raise TypeError(

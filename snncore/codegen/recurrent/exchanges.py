@@ -62,6 +62,7 @@ class InCluster(InBlock):
         writer.let("sending", f"(live - slot) * (neuron < {padded})")
         # The two threads of a pair share the work, and each writes to every second block.
         writer.let("pair_order", "0x5410 - (thread & 1) * 0x43bc")
+        # For a member that is padding, add 2 to its byte numbers, so that PAIR_UP picks zeros.
         for member, to_zeros in (("neuron & -2", 0x22), ("neuron | 1", 0x2200)):
             is_padding = f"(({member}) >= {problem.size})"
             writer.assign("pair_order", f"pair_order + (zero + {to_zeros}) * {is_padding}")

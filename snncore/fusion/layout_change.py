@@ -4,6 +4,7 @@ The layout decides whether `view`, `reshape` and `contiguous` share memory or co
 matters once something is changed in place.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -38,8 +39,9 @@ class LayoutChange:
         self.has_converted = False
         # Once the last axes of a tensor are reordered, the plain model's layout is unknown.
         self.has_permuted = False
-        # For each `view` that had to copy: the copy's memory, and the original to write back to.
-        self.copied_views: dict[_Memory, Tensor] = {}
+        # By the memory of each `view` that had to copy: the original to write back to, and the
+        # reference that drops the entry with the copy.
+        self.copied_views: dict[_Memory, tuple[Tensor, _Memory]] = {}
         # Pairs of memories that the plain model may share, and whether it surely does.
         self._copies: list[tuple[_Memory, _Memory, bool]] = []
         self._shared: set[_Memory] = set()  # What the plain model may have copied.
@@ -60,8 +62,10 @@ class LayoutChange:
             if not calls.is_refused_for_its_layout(func, error):
                 raise
             result = calls.STRICT_VIEWS[func](x, *args, *kwargs.values())
-            copies = self.copied_views
-            copies[weakref.ref(result.untyped_storage(), lambda dead: copies.pop(dead, None))] = x
+            memory = weakref.ref(storage := result.untyped_storage())
+            # A callback written in Python would swallow a Ctrl-C.
+            drop = functools.partial(self.copied_views.pop, memory)
+            self.copied_views[memory] = x, weakref.ref(storage, drop)
         is_copy = type(x) is Tensor and result is not x and _torch.view_base(result) is None
         return (
             origin.pass_on(x, result) if is_copy and not _torch.share_memory(x, result) else result
@@ -90,8 +94,8 @@ class LayoutChange:
             return
         memory = memory_of(written)
         group, current = self._group_of(memory), {memory}
-        if is_seen and (original := self.copied_views.get(memory)) is not None:
-            base = _torch.view_base(written)
+        if is_seen and (copied := self.copied_views.get(memory)) is not None:
+            original, base = copied[0], _torch.view_base(written)
             original.copy_((written if base is None else base).reshape(original.shape))
             current.add(memory_of(original))
         if not self._shared.isdisjoint(current):

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import random
 import signal
+import sys
 import time
 
 import pytest
@@ -179,11 +180,17 @@ def test_a_change_in_place_that_autograd_cannot_follow_is_refused_once(device, c
 
 
 @pytest.mark.parametrize("count", [400, pytest.param(10_000, marks=pytest.mark.long)])
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_at_any_moment_leaves_torch_as_it_was(device, count):
+def test_an_interrupt_at_any_moment_leaves_torch_as_it_was(device, count, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    def swallow(lost):
+        swallowers.append(lost.exc_traceback.tb_frame.f_globals["__name__"])
+
+    # Python drops an interrupt in a callback, such as the one that hypothesis gives the garbage
+    # collector. pytest would keep it, and through its frames the tensors of the running model.
+    swallowers = []
+    monkeypatch.setattr(sys, "unraisablehook", swallow)
     model, _, x = models(device)
     model(x)
     started = time.perf_counter()
@@ -206,6 +213,7 @@ def test_an_interrupt_at_any_moment_leaves_torch_as_it_was(device, count):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert torch.func.grad(torch.sin)(torch.tensor(0.0)) == 1
+    assert not [name for name in swallowers if name.startswith("snncore")]
 
 
 def test_reading_a_lazy_state_inside_the_model_keeps_channels_last(device):

@@ -346,7 +346,7 @@ def constant_under_compile(function: _F) -> _F:
 
 
 def guard_compiled_code(
-    holds: Callable[[], bool], names: Container[str], identities: Container[int | None]
+    holds: Callable[[], bool], names: Container[str] = (), identities: Container[int | None] = ()
 ) -> bool:
     """Makes the code that torch.compile is tracing run only while `holds()`.
 

@@ -54,7 +54,7 @@ class Converted:
     def _is_patched(self, needs_guard: bool) -> bool:
         holds = functools.partial(_is_as_converted, type(self))
         if needs_guard and holds():
-            _torch.guard_compiled_code(holds, (), ())
+            _torch.guard_compiled_code(holds)
         return not holds()
 
     def _leave_snncore(self) -> None:

@@ -10,6 +10,7 @@ from snncore import _torch
 from snncore.backends.layout import geometry
 from snncore.errors import SnnError
 from snncore.memory.changes import change_check
+from snncore.runtime.copies import copies_if_traced
 from snncore.runtime.launch import Launch
 
 SPENT_STATE = (
@@ -29,8 +30,10 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def save_tensors(ctx: Any, *tensors: Tensor | None) -> None:
+def save_tensors(ctx: Any, *tensors: Tensor | None, is_exported: bool = False) -> None:
     """`ctx.save_for_backward`, for `saved_tensors` to read."""
+    if is_exported:
+        tensors = copies_if_traced(tensors)
     ctx.save_for_backward(*tensors)
     ctx.change_check = change_check(tensors)
 

@@ -16,6 +16,7 @@ from snncore.program.fields import Operands, Results
 from snncore.program.graph import StepGraph
 from snncore.runtime.autograd import needs_gradient
 from snncore.runtime.call import Call, Values, split
+from snncore.runtime.copies import copies, needs_copies
 
 
 def is_exporting() -> bool:
@@ -33,6 +34,7 @@ def run_op(text: str, call: Call) -> Results[Tensor]:
     kinds = kinds_of(states, params)
     # Export would tie T to the count of checkpoints. Backward then makes them itself.
     training = needs_gradient(tensors) and not is_exporting()
+    tensors = copies(tensors) if training and needs_copies() else tensors
     settings = (preference_in_code(options.backend), options.final_state, training, lengths)
     returned = torch.ops.snncore.scan_forward.default(text, tensors, kinds, numbers, *settings)
     # What the op saves for backward comes after these.

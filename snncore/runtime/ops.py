@@ -207,7 +207,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     results = _from_returned(Program.load(ctx.text), output, *settings)
     ctx.input_dtype = None if results.input_copy is None else x.dtype
     kept = x if results.input_copy is None else results.input_copy
-    save_tensors(ctx, lengths, kept, *others, *results.checkpoints)
+    save_tensors(ctx, lengths, kept, *others, *results.checkpoints, is_exported=not settings[1])
     visible = [results.output, *results.traces, *results.states]
     inert = [result for result in visible if not carries_gradient(result.dtype)]
     ctx.mark_non_differentiable(*inert, *results.checkpoints)

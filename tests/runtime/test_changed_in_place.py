@@ -1,6 +1,7 @@
 """Under hooks for saved tensors, a change in place gives the plain loop's gradient or an error."""
 
 import contextlib
+import copy
 import functools
 
 import pytest
@@ -84,6 +85,36 @@ def test_a_change_that_backward_would_see_is_refused(layer, x, way):
         gradients(SHARING[way], residual(layer), layer, x)
     plain = residual(layer, in_place=False)
     assert_same_as_plain(SHARING[way], plain, plain, layer, x)
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "hooks that keep the tensor"])
+def test_a_compiled_layer_keeps_a_copy(layer, x, way):
+    torch.compiler.reset()
+    compiled = copy.deepcopy(layer)
+    compiled.compile(backend="aot_eager", fullgraph=True)
+    plain = residual(layer, in_place=False)
+    expected = gradients(lambda block, x: block(x), plain, layer, x)
+    compiled(x * 1)  # With no hooks, which must not serve for the call that has them.
+    for pair in zip(
+        gradients(SHARING[way], residual(compiled), compiled, x), expected, strict=True
+    ):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize("kind", ["neuron", "recurrent"])
+def test_an_exported_and_compiled_layer_keeps_a_copy(kind, x):
+    layer = LAYERS[kind]().to(x.device)
+    compiled = torch.compile(torch.export.export(layer, (x,)).module(), backend="aot_eager")
+
+    def block(x):
+        y = x * 1
+        spikes = compiled(y)
+        return y.add_(spikes).sin() + spikes.mul_(2)
+
+    def plain(x):
+        return (x + layer(x)).sin() + layer(x) * 2
+
+    assert_same_as_plain(checkpointed, block, plain, layer, x)
 
 
 def test_a_fused_batch_norm_refuses_it_too(x):

@@ -113,7 +113,8 @@ def save(
     settings: Settings,
 ) -> None:
     ctx.settings, ctx.formats = settings, [(tensor.shape, tensor.dtype) for tensor in tensors]
-    save_tensors(ctx, weight, results[0], lengths, *for_backward(tensors, results, settings))
+    kept = for_backward(tensors, results, settings)
+    save_tensors(ctx, weight, results[0], lengths, *kept, is_exported=not settings.training)
     ctx.set_materialize_grads(False)
 
 

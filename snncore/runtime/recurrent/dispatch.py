@@ -16,6 +16,7 @@ from snncore.runtime.autograd import needs_gradient
 from snncore.runtime.call import Call, Options, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.checks import check_carried, check_inputs, check_states_and_params
+from snncore.runtime.copies import copies, needs_copies
 from snncore.runtime.op_call import is_exporting, kinds_of
 from snncore.runtime.recurrent import autograd
 from snncore.runtime.recurrent.autograd import Settings
@@ -103,8 +104,13 @@ def _run_kernels(
     backend, kinds = selection.preference_in_code(options.backend), kinds_of(states, params)
     flags = (options.batch_first, options.final_state, training)
     given = (step.text, kinds, numbers, list(into), backend, *flags)
-    if step.program is None or is_compiling() or _is_watched([*tensors, weight], lengths):
-        returned = torch.ops.snncore.recurrent_forward.default(tensors, weight, lengths, *given)
+    op = torch.ops.snncore.recurrent_forward.default
+    if training and needs_copies():
+        *tensors, weight = copies([*tensors, weight])
+        output, *others = op(tensors, weight, lengths, *given)
+        returned = copies([output]) + others
+    elif step.program is None or is_compiling() or _is_watched([*tensors, weight], lengths):
+        returned = op(tensors, weight, lengths, *given)
     elif training or _torch.forward_mode_level() >= 0:  # The node refuses a tangent.
         marks = step.program.is_binary and origin.tracking() is not None
         returned = autograd.Scan.apply(Settings(*given), marks, lengths, weight, *tensors)

@@ -1,0 +1,53 @@
+"""Copies for compiled code to keep for backward, where torch would miss a change to the original.
+
+Under hooks for saved tensors, as in checkpointing, torch checks no version. An eager call checks
+them itself, in `memory/changes.py`. Compiled code cannot: its views have versions of their own.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from snncore import _torch
+from snncore.memory.saved import foreign_hook
+from snncore.runtime.call_cache import PLAIN_TYPES
+
+
+@torch.library.custom_op("snncore::copy", mutates_args=())
+def _copy(tensor: Tensor) -> Tensor:
+    """A compiler would remove a `clone`, or repeat it in backward."""
+    return tensor.clone()
+
+
+_copy.register_fake(torch.empty_like)
+_copy.register_autograd(lambda _, gradient: gradient)
+
+
+def needs_copies() -> bool:
+    """Whether the code that is being compiled will run under such hooks."""
+    return is_dynamo_compiling() and _runs_under_hooks()
+
+
+@_torch.constant_under_compile
+def _runs_under_hooks() -> bool:
+    if _torch.CHANGE_CHECK.is_off():
+        return True
+    is_hooked = foreign_hook() is not None
+    is_guarded = _torch.guard_compiled_code(lambda: (foreign_hook() is not None) == is_hooked)
+    return is_hooked or not is_guarded
+
+
+def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """An nn.Parameter is left to torch, as in its own layers."""
+    return [tensor if isinstance(tensor, nn.Parameter) else _copy(tensor) for tensor in tensors]
+
+
+def copies_if_traced(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """For an exported program. Compiling one runs none of our code that could guard on hooks."""
+    is_kept = torch.compiler.is_exporting()
+    return tuple(
+        tensor if is_kept or tensor is None or type(tensor) in PLAIN_TYPES else _copy(tensor)
+        for tensor in tensors
+    )

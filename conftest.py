@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -9,6 +10,9 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 os.environ.pop("SNN_BACKEND", None)
 os.environ.setdefault("SNN_CACHE_DIR", os.path.join(os.path.dirname(__file__), "build", "kernels"))
+# pytest would give this logger a handler, and Dynamo would then spend long on writing to it.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 torch.set_num_threads(1)  # pytest-xdist already fills the cores.
 
 settings.register_profile(

@@ -11,6 +11,7 @@ from snncore.compat.conversion import convert
 from snncore.errors import BackendError, SnnError, TraceError
 from snncore.frontend.precision import Precision
 from snncore.functional import Result, scan
+from snncore.fusion.compile import compile
 from snncore.fusion.norm_neuron import NormNeuron
 from snncore.fusion.optimize import optimize
 from snncore.memory.packing import PackedSpikes, pack, unpack
@@ -58,6 +59,7 @@ __all__ = [
     "SynapticLIF",
     "TraceError",
     "available_backends",
+    "compile",
     "convert",
     "explain",
     "optimize",

@@ -299,6 +299,15 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    """What `nn.Module.compile` does."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `DataParallel` made it for one call."""
     return "_is_replica" in vars(module)
@@ -315,6 +324,25 @@ def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
 
 def own_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for name in MODULE_HOOKS for hook in getattr(module, name, {}).values()]
+
+
+copy_each: Callable[[Any, Any], object] = _or_public(
+    "torch:_foreach_copy_", lambda copies, tensors: [*map(Tensor.copy_, copies, tensors)]
+)
+
+
+@contextlib.contextmanager
+def no_autocast_cache() -> Iterator[None]:
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def process_group(name: str) -> Any:
+    return pkgutil.resolve_name("torch.distributed.distributed_c10d:_resolve_process_group")(name)
 
 
 # CUDA. The private forms skip Python wrappers and the dispatcher, which cost more than a launch.
@@ -393,3 +421,57 @@ def never_compiled(function: _F) -> _F:
         return outside_graphs(function)
     set_strategy(function.__code__, strategy(skip, skip))
     return function
+
+
+OUR_BACKEND = "snncore"
+_HOOK_GUARD = "EMPTY_NN_MODULE_HOOKS_DICT"
+
+
+@constant_under_compile
+def compiles_for_us() -> bool:
+    """Whether the code that Dynamo is tracing goes to our backend."""
+    try:
+        tracer = _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
+        return bool(tracer.output.compiler_fn.__name__ == OUR_BACKEND)
+    except AttributeError:
+        return False
+
+
+def compiler_settings() -> AbstractContextManager[Any]:
+    """Dynamo then guards on hooks, keeps a graph whole under DDP, and takes more kinds of call."""
+    config = pkgutil.resolve_name("torch._dynamo:config")
+    limit = max(config.recompile_limit, 32)
+    patch: AbstractContextManager[Any] = config.patch(
+        skip_nnmodule_hook_guards=False, optimize_ddp=False, recompile_limit=limit
+    )
+    return patch
+
+
+def guard_hooks() -> None:
+    """Makes Dynamo compile the current graph again once a hook is added that it would run."""
+    guards = pkgutil.resolve_name("torch._dynamo.guards")
+    tables = [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+    hooks = [*map(list, tables)]
+    guard_compiled_code(lambda: [*map(list, tables)] == hooks)
+    context = pkgutil.resolve_name("torch._guards:TracingContext").try_get()
+    for guard in list(context.guards_context.dynamo_guards) if context else ():
+        if getattr(guard.create_fn, "__name__", None) == _HOOK_GUARD:
+            source = guard.originating_source
+            guards.install_guard(source.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Whether it is Dynamo's stand-in for an ordinary, dense tensor."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor).__name__ == "FakeTensor" and is_dense
+
+
+def size_hint(size: Any) -> int:
+    """A symbolic size's value in the call that is being compiled. It adds no guard."""
+    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+
+
+def checkpoint_settings(body: Any) -> dict[str, Any]:
+    """The arguments of `checkpoint` that Dynamo has moved to the graph of its function."""
+    context = body.meta.get("_checkpoint_context_fn")
+    return {"context_fn": context} if context else {}

@@ -24,7 +24,7 @@ from snncore.backends.contract import (
 )
 from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
-from snncore.backends.tasks import MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
+from snncore.backends.tasks import MatMul, MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
 from snncore.codegen.divisors import with_inverted_divisors
 from snncore.codegen.gpu import (
     architecture,
@@ -66,6 +66,7 @@ __all__ = [
     "Job",
     "Kernel",
     "KernelWriter",
+    "MatMul",
     "Matrix",
     "MaxPool",
     "MaxUnpool",

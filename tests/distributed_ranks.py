@@ -12,6 +12,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 
 import snncore
+from compiled_models import Net, each, logged
 from snncore.compat.spikingjelly import neuron
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -56,9 +57,9 @@ def make():
 
 
 def train(model, images, gradients=lambda model: [p.grad for p in model.parameters()]):
-    """The gradients of two steps, since a wrapper settles in its first."""
+    """The gradients of each step. A wrapper settles in the first, and the third is replayed."""
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.5), []
-    for _ in range(2):
+    for _ in range(4 if DEVICE.type == "cuda" else 2):
         optimizer.zero_grad()
         model(images).square().mean().backward()
         seen += copy.deepcopy(gradients(model))
@@ -90,6 +91,45 @@ def with_the_older_fsdp(model, images):
     policy = fsdp.wrap.ModuleWrapPolicy([Block])
     options = {"device_id": DEVICE, "use_orig_params": True, "auto_wrap_policy": policy}
     return train(fsdp.FullyShardedDataParallel(model, **options), images, gradients)
+
+
+def synchronized(n, images):
+    """A BatchNorm in each place where one can be."""
+    x = images.expand(STEPS, *images.shape)
+    spikes = n.lif(each(n.pool, each(n.norms[0], each(n.first, x))))
+    total = each(n.norms[1], each(n.second, spikes)) + each(n.norms[2], spikes)
+    spikes = n.layer(n.lif(total) + each(n.norms[3], total).tanh())
+    return (spikes * total).mean((0, 3, 4))
+
+
+def compare_synchronized(rank, processes):
+    """The shares differ in size. It sums the gradients, since DDP refuses these on a CPU."""
+
+    def trained(model, images, is_shared=False):
+        optimizer = torch.optim.SGD(model.parameters(), 0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (model(images).sin().sum() / BATCH).backward()
+            for parameter in model.parameters() if is_shared else ():
+                distributed.all_reduce(parameter.grad)
+            optimizer.step()
+        return [tensor.double() for tensor in model.state_dict().values()]
+
+    _, images = make()
+    norms = nn.ModuleList(nn.BatchNorm2d(4, affine=place != 2) for place in range(4))
+    layers = {"first": nn.Conv2d(2, 4, 1), "second": nn.Conv2d(4, 4, 1), "pool": nn.MaxPool2d(2, 1)}
+    layer = snncore.NormNeuron(nn.BatchNorm2d(4), snncore.LIF(v_threshold=0.3))
+    plain = Net(synchronized, norms=norms, lif=snncore.LIF(v_threshold=0.3), layer=layer, **layers)
+    plain.to(images)
+    share = images.tensor_split([1])[rank] if processes == 2 else images
+    alone = nn.Sequential(plain.first, Net(lambda n, x: n.layer(x[None].sin())[0], layer=layer))
+    for whole, prepare in ((plain, snncore.compile), (alone, lambda model: model)):
+        model = prepare(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)))
+        with logged() as log:
+            found = trained(model, share, is_shared=True)
+        torch.testing.assert_close(found, trained(whole, images), rtol=1e-9, atol=1e-9)
+        assert len(log.fused) == 4 * (prepare is snncore.compile), log.lines
+        print("same: SyncBatchNorm, fused")
 
 
 def torchrun(processes, script, *arguments):
@@ -127,6 +167,10 @@ def main(process_backend):
                 assert len(vars(snncore.optimize(model, images))["_snncore_plan"]["norms"]) == 3
             assert_same(wrapped(model, images[share]), expected)
             print("same:", wrapped.__name__)
+    model, images = make()
+    assert_same(with_ddp(snncore.compile(model), images[share]), expected)
+    print("same: compiled")
+    compare_synchronized(distributed.get_rank(), distributed.get_world_size())
     if DEVICE.type == "cuda":
         (plain, images), (model, _) = make(), make()
         for network in (plain, model):

@@ -35,6 +35,12 @@ def memory_format(tensor: torch.Tensor) -> torch.memory_format | None:
     return last if last and tensor.is_contiguous(memory_format=last) else None
 
 
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Its axes, from the outermost in memory."""
+    strides = tensor.stride()
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
 class Layout:
     """The order of a `[T, ...]` input's axes in memory, which every output shares.
 

@@ -109,3 +109,24 @@ class MaxUnpool(Pooling):
     """
 
     operation = "max_unpool"
+
+
+class Strided(NamedTuple):
+    strides: tuple[int, ...]
+    is_aligned: bool  # Whether it starts at a multiple of 16 bytes.
+
+
+@dataclass(frozen=True)
+class MatMul(Task):
+    """`(a, b, product)`: writes `a @ b`, of this `shape`, summed over `depth` in float32 or wider.
+
+    The three have the same batch axes. Each may have any strides, and start at any address.
+    """
+
+    operation = "matmul"
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    depth: int
+    a: Strided
+    b: Strided
+    product: Strided

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends.tasks import (
+    MatMul,
     MaxPool,
     MaxUnpool,
     Moments,
@@ -129,10 +130,16 @@ def _max_unpool(task: MaxUnpool, dpooled: Tensor, taps: Tensor, dx: Tensor, *nor
     dx.copy_(gradient)
 
 
+def _matmul(task: MatMul, a: Tensor, b: Tensor, product: Tensor) -> None:
+    with torch.autocast(task.device.type, enabled=False):
+        product.copy_(a @ b)
+
+
 _KERNELS: dict[type[Task], Callable[..., None]] = {
     Pack: _pack,
     Unpack: _unpack,
     Moments: _moments,
     MaxPool: _max_pool,
     MaxUnpool: _max_unpool,
+    MatMul: _matmul,
 }

@@ -33,10 +33,30 @@ class BatchNormCall(NamedTuple):
     momentum: float = 0.1
     eps: float = 1e-5
 
-    def _is_ordinary(self) -> bool:
-        """False for what torch would refuse, and for tensors that a kernel cannot read in place."""
+    @staticmethod
+    def of(norm: Any, x: Tensor) -> "BatchNormCall":
+        """What that layer would call. Where its momentum is None, this has 0."""
+        has_running = norm.track_running_stats or not norm.training
+        mean, var = (norm.running_mean, norm.running_var) if has_running else (None, None)
+        training, momentum = norm.training or mean is None, norm.momentum or 0.0
+        return BatchNormCall(x, mean, var, norm.weight, norm.bias, training, momentum, norm.eps)
+
+    def counted(self, norm: Any) -> "BatchNormCall":
+        """Counts this batch as that layer would, which may decide the momentum."""
+        batches = norm.num_batches_tracked
+        if not (norm.training and norm.track_running_stats) or batches is None:
+            return self
+        batches.add_(1)
+        # Reading the count waits for the GPU, as torch's BatchNorm does.
+        return self._replace(momentum=1 / float(batches)) if norm.momentum is None else self
+
+    def with_dense_input(self) -> "BatchNormCall":
+        return self if _is_dense(self.input) else self._replace(input=self.input.contiguous())
+
+    def has_usual_arguments(self) -> bool:
+        """False for what torch would refuse, and for vectors that a kernel cannot read in place."""
         x, running = self.input, (self.running_mean, self.running_var)
-        if x.dim() < 2 or not x.numel() or not _is_dense(x):
+        if x.dim() < 2 or not x.numel() or getattr(running[0], "requires_grad", False):
             return False
         given = [vector for vector in (*running, self.weight, self.bias) if vector is not None]
         dtypes = {vector.dtype for vector in given}
@@ -56,9 +76,7 @@ class BatchNormCall(NamedTuple):
         """A function that finds the statistics of calls like this one, or None if torch must."""
         tensors = self[:5]
         types = tuple(map(type, tensors))
-        if not _PLAIN_OR_NONE.issuperset(types) or getattr(
-            self.running_mean, "requires_grad", False
-        ):
+        if not _PLAIN_OR_NONE.issuperset(types) or getattr(tensors[1], "requires_grad", False):
             return None
         devices = [tensor.device for tensor in tensors if tensor is not None]
         settings = (self.training, type(self.momentum), self.eps, preference)
@@ -68,7 +86,8 @@ class BatchNormCall(NamedTuple):
         except KeyError:
             if len(_measurers) >= _MAX_MEASURERS:
                 _measurers.clear()
-            found = _measurers[key] = _measurer(self, preference) if self._is_ordinary() else None
+            is_usual = self.has_usual_arguments() and _is_dense(self.input)
+            found = _measurers[key] = _measurer(self, preference) if is_usual else None
             return found
 
 

@@ -1,5 +1,6 @@
 """The torch functions that an optimized model treats specially, and how to read their arguments."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,13 @@ from torch.nn import functional
 from snncore.fusion.pooling import Window
 
 
-def _spellings(*names: str) -> frozenset[Callable[..., Any]]:
-    owners = (torch, Tensor, functional)
+def spellings(*names: str) -> frozenset[Callable[..., Any]]:
+    owners = (torch, Tensor, functional, operator)
     return frozenset(getattr(o, name) for o in owners for name in names if hasattr(o, name))
 
 
 # Functions that only rearrange a tensor, and keep every element exactly once.
-REARRANGING = _spellings(
+REARRANGING = spellings(
     *("view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("transpose", "permute", "movedim", "swapaxes"),
 )
@@ -25,33 +26,33 @@ STRICT_VIEWS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.view: Tensor.reshape,
     Tensor.view_as: Tensor.reshape_as,
 }
-PERMUTING = _spellings("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims").union(
+PERMUTING = spellings("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims").union(
     getattr(Tensor, name).__get__ for name in ("T", "mT")
 )
 # Functions whose result shares memory with the input on some layouts, and not on others.
-MAY_COPY = _spellings("reshape", "reshape_as", "flatten", "ravel", "contiguous").union(STRICT_VIEWS)
+MAY_COPY = spellings("reshape", "reshape_as", "flatten", "ravel", "contiguous").union(STRICT_VIEWS)
 # Functions that draw a number for each element, in the order of memory.
-RANDOM = _spellings(
+RANDOM = spellings(
     *("dropout", "alpha_dropout", "rrelu", "bernoulli", "poisson", "normal", "gumbel_softmax"),
     *("rand_like", "randn_like", "randint_like", "dropout_", "bernoulli_", "normal_", "uniform_"),
     *("random_", "exponential_", "cauchy_", "geometric_", "log_normal_"),
 )
 # Functions that return a new tensor, whose values do not depend on the layout of the inputs.
-LAYOUT_BLIND = _spellings(
+LAYOUT_BLIND = spellings(
     *("add", "sub", "mul", "mean", "sum", "matmul", "linear"),
     *("avg_pool2d", "adaptive_avg_pool2d"),
 )
+ADDING = spellings("add")
 # Functions that read only a tensor's metadata.
-HARMLESS = _spellings("dim", "size", "is_floating_point").union(
+HARMLESS = spellings("dim", "size", "is_floating_point").union(
     getattr(Tensor, name).__get__ for name in ("shape", "is_cuda", "is_cpu")
 )
-RAW_ACCESS = _spellings("as_strided", "as_strided_", "data_ptr")
+RAW_ACCESS = spellings("as_strided", "as_strided_", "data_ptr")
 _KEEPING_VALUES = ("requires_grad_", "detach_")
 _WRITING_OPERATORS = frozenset(
-    f"__{name}__"
-    for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
+    ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
 )
-POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in _spellings(f"max_pool{axes}d")}
+POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in spellings(f"max_pool{axes}d")}
 
 
 def read_window(
@@ -90,7 +91,7 @@ def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     is_marked = name.endswith("_") and not name.endswith("__")
     if args and (
         (is_marked and name not in _KEEPING_VALUES)
-        or name in _WRITING_OPERATORS
+        or name.strip("_") in _WRITING_OPERATORS
         or kwargs.get("inplace")
     ):
         return args[0]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from snncore import _torch
 from snncore.fusion import calls, escapes, layouts
 from snncore.fusion.deferred import REVEALS, Deferred
-from snncore.memory import origin, saved
+from snncore.memory import origin
 
 _Memory = weakref.ref[Any]
 _Function = Callable[..., Any]
@@ -49,10 +49,8 @@ class LayoutChange:
         self.stale: dict[_Memory, bool] = {}
 
     def convolve(self, func: _Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_flat = func is functional.conv1d
-        self.has_converted |= is_flat or x.stride(1) != 1
-        x = layouts.to_channels_last(x.unsqueeze(2) if is_flat else x)
-        return saved.saving_only(x, layouts.conv1d if is_flat else func, x, *args, **kwargs)
+        self.has_converted |= func is functional.conv1d or x.stride(1) != 1
+        return layouts.convolve(func, x, *args, **kwargs)
 
     def view(self, func: _Function, x: Any, *args: Any, **kwargs: Any) -> Any:
         """Rearranges `x`, and copies where a `view` relied on a layout that has changed."""

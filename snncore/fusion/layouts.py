@@ -3,13 +3,14 @@
 import functools
 import itertools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snncore.memory import origin
+from snncore.memory import origin, saved
 
 _FIRST_WITH_TENSOR_CORES = 7
 
@@ -55,6 +56,13 @@ def laid_out_as(model: Tensor, x: Tensor) -> Tensor:
     return origin.pass_on(x, x.new_empty_strided(x.shape, model.stride()).copy_(x))
 
 
+def convolve(func: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's `conv1d` or `conv2d`, channels-last."""
+    is_flat = func is functional.conv1d
+    x = to_channels_last(x.unsqueeze(2) if is_flat else x)
+    return saved.saving_only(x, _conv1d if is_flat else func, x, *args, **kwargs)
+
+
 def to_channels_last(x: Tensor) -> Tensor:
     if x.stride(1) == 1:
         return x
@@ -62,7 +70,7 @@ def to_channels_last(x: Tensor) -> Tensor:
     return origin.pass_on(x, converted)
 
 
-def conv1d(
+def _conv1d(
     images: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
 from snncore import _torch
+from snncore.fusion import statistics
 from snncore.fusion.batch_norm import BatchNormCall
 from snncore.fusion.conditions import layer_unfused_reason, must_run_plain
 from snncore.fusion.deferred import run_normalized
+from snncore.fusion.synchronized import group_of
 from snncore.memory.watching import current_mode
 from snncore.nn.neuron import Neuron
 from snncore.runtime.call import Normalization
@@ -24,6 +25,7 @@ _FORMS: dict[type, dict[int, str]] = {
     nn.BatchNorm2d: {5: ", H, W"},
     nn.BatchNorm3d: {6: ", D, H, W"},
 }
+_PLAIN_FORWARDS = (_torch.BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 class NormNeuron(nn.Module):
@@ -65,16 +67,13 @@ class NormNeuron(nn.Module):
         norm, neuron = self.norm, self.neuron
         return (
             not must_run_plain()
-            and getattr(norm.forward, "__func__", None) is _torch.BatchNorm.forward
+            and getattr(norm.forward, "__func__", None) in _PLAIN_FORWARDS
             and getattr(neuron.forward, "__func__", None) is Neuron.forward
             and not _torch.is_hooked(norm, neuron)
         )
 
     def _unfused(self, x: Tensor, *inputs: Tensor) -> Tensor:
-        normalized = self.norm(_merged(x)).unflatten(0, _in_memory_order(x).shape[:2])
-        spikes: Tensor = self.neuron(
-            normalized.transpose(0, 1) if _is_swapped(x) else normalized, *inputs
-        )
+        spikes: Tensor = self.neuron(_unmerged(self.norm(_merged(x)), x), *inputs)
         return spikes
 
     def _fused(self, tensors: Sequence[Tensor], earlier: Normalization | None) -> Tensor:
@@ -86,30 +85,19 @@ class NormNeuron(nn.Module):
             neuron, preference, x.device, x.dtype
         ):
             return self._unfused(x, *inputs)
-        is_tracking = norm.training and norm.track_running_stats
-        has_running = is_tracking or not norm.training
-        running: tuple[Any, Any] = (
-            (norm.running_mean, norm.running_var) if has_running else (None, None)
-        )
-        training, momentum = norm.training or running[0] is None, norm.momentum
-        call = BatchNormCall(
-            _merged(x.detach()),
-            *running,
-            norm.weight,
-            norm.bias,
-            training,
-            momentum or 0.0,
-            norm.eps,
-        )
+        group = group_of(norm)
+        call = BatchNormCall.of(norm, _merged(x.detach()))
         if (measure := call.measurer(preference)) is None:
             return self._unfused(x, *inputs)
         template, (_, *others) = neuron._prepare_call(tensors, None, {}, (), neuron.stateful)
-        if is_tracking and (batches := norm.num_batches_tracked) is not None:
-            batches.add_(1)
-            if momentum is None:  # This waits for the GPU, as torch's BatchNorm does.
-                call = call._replace(momentum=1 / float(batches))
-        statistics = Normalization(*measure(call)[:5], axis=2)
-        results = run_normalized(functools.partial(run_program, template), x, others, statistics)
+        call = call.counted(norm)
+        if group is None:
+            found = measure(call)
+        else:
+            merged, found = statistics.shared(call._replace(input=_merged(x)), preference, group)
+            x = _unmerged(merged, x)
+        run = functools.partial(run_program, template)
+        results = run_normalized(run, x, others, Normalization(*found[:5], axis=2))
         if neuron.stateful:
             neuron._carry(results.states)
         return results.output
@@ -142,3 +130,9 @@ def _in_memory_order(x: Tensor) -> Tensor:
 def _merged(x: Tensor) -> Tensor:
     """Time and batch as one axis, in the order that needs no copy."""
     return _in_memory_order(x).flatten(0, 1)
+
+
+def _unmerged(merged: Tensor, x: Tensor) -> Tensor:
+    """Undoes `_merged(x)`."""
+    apart: Tensor = merged.unflatten(0, _in_memory_order(x).shape[:2])
+    return apart.transpose(0, 1) if _is_swapped(x) else apart

@@ -17,7 +17,7 @@ from snncore.memory import origin
 from snncore.runtime.autograd import last_derivative
 from snncore.runtime.call import Normalization
 
-_MAX_TAPS = 64  # A kernel unrolls its window.
+MAX_TAPS = 64  # A kernel unrolls its window.
 
 
 class Window(NamedTuple):
@@ -46,7 +46,7 @@ class Pool(NamedTuple):
 
 def find_pool(x: Tensor, window: Window) -> Pool | None:
     """The pooling of `x`, or None to leave it to torch, which also reports an invalid window."""
-    if x.dim() != 2 + len(window.kernel) or not x.numel() or math.prod(window.kernel) > _MAX_TAPS:
+    if x.dim() != 2 + len(window.kernel) or not x.numel() or math.prod(window.kernel) > MAX_TAPS:
         return None
     layout = memory_format(x)
     return None if layout is None else _describe(x.shape, x.dtype, x.device, layout, window)

@@ -6,11 +6,14 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
+from snncore import _torch
 from snncore.backends.contract import Request
 from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference, explain_request
+from snncore.errors import SnnError
 from snncore.frontend.precision import Precision
 from snncore.functional import as_inputs
 from snncore.nn.subclassing import class_of
@@ -29,6 +32,7 @@ class SpikingLayer(nn.Module):
 
     batch_first: bool
     _precision: Precision | None = None
+    _is_in_stateless_model = False  # Of `compile`. A copy is not.
 
     def _preference(self) -> Preference:
         """What chooses its backend on this thread."""
@@ -37,6 +41,17 @@ class SpikingLayer(nn.Module):
     def _forget(self) -> None:
         """Drop the state that it carries."""
         raise NotImplementedError
+
+    def _drop_state(self) -> None:
+        """Let go of the final state. Until the next reset, reading it raises `dropped_state`."""
+
+    def _leave_other_compilers(self) -> None:
+        """They follow `forward`, and would skip the reset of a stateless model inside theirs.
+
+        After a graph break they call that model, which then runs its own compiled code.
+        """
+        if self._is_in_stateless_model and is_dynamo_compiling() and not _torch.compiles_for_us():
+            _break_graph()
 
     def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
         """Raises if it cannot reset just those samples. The function that it returns does it."""
@@ -62,6 +77,18 @@ class SpikingLayer(nn.Module):
 
     def _explain_program(self, program: Program, x: Tensor) -> Choice:
         return explain_request(self._preference(), Request(x.device, x.dtype, program.operations))
+
+
+@_torch.outside_graphs
+def _break_graph() -> None:
+    pass
+
+
+def dropped_state() -> SnnError:
+    return SnnError(
+        "this neuron's final state was not kept, since its model is compiled with stateless=True. "
+        "To read it or go on from it, compile with stateless=False. To start from rest, reset it."
+    )
 
 
 def reset(model: nn.Module, mask: Tensor | None = None) -> None:

@@ -34,8 +34,8 @@ from snncore.runtime.values import Value
 _PICKLE_VERSION = 3
 _OPTIONS = ("stateful", "batch_first", "backend")
 _NOT_PICKLED = (
-    *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state"),
-    *("_templates", "_param_names", "_deleted"),
+    *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state", "_has_dropped_state"),
+    *("_templates", "_param_names", "_deleted", "_is_in_stateless_model"),
 )
 
 
@@ -222,6 +222,8 @@ class Neuron(StateOwner):
                 self._note_parallel_call(self._ended_in_replica)
         elif is_exporting():
             raise _cannot_follow("torch.export")
+        else:
+            self._leave_other_compilers()
         carried = self._carried_after_reset()
         return {**carried, **given} if given else carried
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from snncore import _torch
 from snncore.frontend.signature import check_names
-from snncore.nn.layer import check_mask, reset_samples
+from snncore.nn.layer import check_mask, dropped_state, reset_samples
 from snncore.nn.parameters import ParameterOwner
 from snncore.runtime.values import Value, as_operand, check_value
 
@@ -28,7 +28,7 @@ class StateOwner(ParameterOwner):
     _pending_reset: Tensor | None = None
     # Shared with DataParallel's replicas. It is set while the last state ended with one of them.
     _ended_in_replica: threading.Event | None = None
-    _has_lost_state = False
+    _has_lost_state = _has_dropped_state = False
 
     @property
     def carried_state(self) -> Mapping[str, Tensor]:
@@ -42,6 +42,7 @@ class StateOwner(ParameterOwner):
         """
         if mask is None:
             self._carry(())
+            object.__setattr__(self, "_has_dropped_state", False)
             if self._ended_in_replica is not None:
                 self._ended_in_replica.clear()
                 self._has_lost_state = False
@@ -57,6 +58,11 @@ class StateOwner(ParameterOwner):
 
     def _forget(self) -> None:
         self.reset()
+
+    def _drop_state(self) -> None:
+        if self._carried:
+            self._carry(())
+            object.__setattr__(self, "_has_dropped_state", True)
 
     def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
         self._check_mask(mask)
@@ -104,6 +110,8 @@ class StateOwner(ParameterOwner):
             self._pending_reset = self._pending_reset.clone()
 
     def _carried_after_reset(self) -> dict[str, Tensor]:
+        if self._has_dropped_state:
+            raise dropped_state()
         if (mask := self._pending_reset) is None:
             return self._carried
         rest = self._initial_state()  # A recurrent layer's feedback is not in it, and rests at 0.

@@ -5,7 +5,7 @@ from typing import Any
 
 from snncore.program.graph import Graph, StepGraph
 from snncore.program.symbol import Symbol
-from snncore.program.variables import FIRST_INPUT, param_names
+from snncore.program.variables import FIRST_INPUT, input_names, param_names
 
 
 def normalize(x: Any, mean: Any, invstd: Any, weight: Any, bias: Any) -> Any:
@@ -37,3 +37,10 @@ def after_batch_norm(step: StepGraph, rounding: str | None, *, corrected: bool) 
         param_count=count,
         added_gradient=through_statistics(x, mean, invstd, weight, *sums).node if sums else None,
     )
+
+
+def adding_through_statistics() -> StepGraph:
+    """A step that adds `through_statistics` of its first input to its second. It has no state."""
+    graph, names = Graph(), (*input_names(2), *param_names(6))
+    x, dx, *others = (Symbol(graph, graph.input(name)) for name in names)
+    return StepGraph(graph, 6, (dx + through_statistics(x, *others)).node, (), (), input_count=2)

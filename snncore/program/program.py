@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from snncore import registry
@@ -12,10 +12,9 @@ from snncore.program import text as text_form
 from snncore.program.binary import has_binary_output
 from snncore.program.graph import INPUTS, Formats, StepGraph
 from snncore.program.lower import Target
-from snncore.program.normalized import after_batch_norm
 from snncore.program.plan import Plan, plan_backward, plan_forward
 from snncore.program.rounding import with_rounding
-from snncore.program.variables import LENGTH, gradient_of
+from snncore.program.variables import gradient_of
 
 # Keeps recent programs alive, or an exported model or throw-away lambda would recompile each call.
 _recent: deque["Program"] = deque(maxlen=64)
@@ -50,17 +49,14 @@ class Program:
             self._derived[formats] = Program.load(text_form.dump(step))
         return self._derived.get(formats, self)
 
-    def with_lengths(self, has_lengths: bool = True) -> "Program":
-        if has_lengths and LENGTH not in self._derived:
-            step = dataclasses.replace(self.step, has_lengths=True)
-            self._derived[LENGTH] = Program(self.text, step)
-        return self._derived[LENGTH] if has_lengths else self
+    def derived(self, change: Callable[..., StepGraph], *args: Any, **kwargs: Any) -> "Program":
+        """The program whose step is `change(self.step, ...)`. Its text stays this one's."""
+        if (key := (change, *args, *kwargs.items())) not in self._derived:
+            self._derived[key] = Program(self.text, change(self.step, *args, **kwargs))
+        return self._derived[key]
 
-    def after_batch_norm(self, rounding: str | None, *, corrected: bool) -> "Program":
-        if (rounding, corrected) not in self._derived:
-            step = after_batch_norm(self.step, rounding, corrected=corrected)
-            self._derived[rounding, corrected] = Program(self.text, step)
-        return self._derived[rounding, corrected]
+    def with_lengths(self, has_lengths: bool = True) -> "Program":
+        return self.derived(dataclasses.replace, has_lengths=True) if has_lengths else self
 
     def forward_plan(self, target: Target, final_state: bool, keeping: bool) -> Plan:
         key = (target, final_state, keeping)

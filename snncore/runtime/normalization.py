@@ -15,6 +15,7 @@ from snncore.backends.contract import FOLD, Backend
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.torch_tasks import along
 from snncore.program.fields import Results
+from snncore.program.normalized import after_batch_norm
 from snncore.program.variables import FIRST_INPUT
 from snncore.runtime.bound_kernel import BoundKernel, chosen_backend
 from snncore.runtime.call import Call, Values
@@ -24,7 +25,7 @@ from snncore.runtime.launch_spec import Variant
 from snncore.runtime.passes import backward_pass
 
 # BatchNorm's output is rounded as if it were stored, so that the neuron gets what it would unfused.
-_ROUNDING = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+ROUNDING = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 class NotFused(Exception):
@@ -34,7 +35,7 @@ class NotFused(Exception):
 def unfused_reason(backend: Backend, dtype: torch.dtype, has_precision: bool) -> str | None:
     if type(backend) is ReferenceBackend:
         return "the reference backend has no kernels"
-    if dtype in _ROUNDING and f"to_{_ROUNDING[dtype]}" not in backend.operations:
+    if dtype in ROUNDING and f"to_{ROUNDING[dtype]}" not in backend.operations:
         return f"the {backend.name} backend fuses only float32 and float64"
     return "the neuron has a Precision" if has_precision else None
 
@@ -47,8 +48,8 @@ class NormKernel(BoundKernel):
         assert norm is not None
         # The kernel's input has time first, which moves none of the later axes.
         self._axis, self._follows_batch = norm.axis, norm.follows_batch
-        self._neuron, self._rounding = variant.program, _ROUNDING.get(variant.dtype)
-        program = self._neuron.after_batch_norm(self._rounding, corrected=False)
+        self._neuron, self._rounding = variant.program, ROUNDING.get(variant.dtype)
+        program = self._neuron.derived(after_batch_norm, self._rounding, corrected=False)
         *_, self._weight, self._bias = program.step.params
         variant = variant._replace(program=program, vectors=(self._weight, self._bias))
         x = operands.inputs[0]
@@ -95,7 +96,7 @@ class NormKernel(BoundKernel):
         self, operands: Values, checkpoints: Sequence[Tensor], incoming: Mapping[str, Tensor | None]
     ) -> Launch:
         """Its further parameters are the two sums, and 1 over the elements in a channel."""
-        program = self._neuron.after_batch_norm(self._rounding, corrected=True)
+        program = self._neuron.derived(after_batch_norm, self._rounding, corrected=True)
         vector: Any = operands.params[-1]
         # The sums are rows of one tensor, and so no better aligned than its second.
         row = vector.new_empty(2, *vector.shape)[1]

@@ -16,6 +16,7 @@ from snncore.program.fields import Operands, Results
 from snncore.program.graph import StepGraph
 from snncore.runtime.autograd import needs_gradient
 from snncore.runtime.call import Call, Values, split
+from snncore.runtime.changing_numbers import with_tensors
 from snncore.runtime.copies import copies, needs_copies
 
 
@@ -30,6 +31,7 @@ def kinds_of(states: Sequence[Any], params: Sequence[Any]) -> str:
 
 def run_op(text: str, call: Call) -> Results[Tensor]:
     (inputs, lengths, states, params), options = call.operands, call.options
+    states, params = with_tensors(states, inputs[0]), with_tensors(params, inputs[0])
     tensors, numbers = split(Operands(inputs, None, states, params))
     kinds = kinds_of(states, params)
     # Export would tie T to the count of checkpoints. Backward then makes them itself.

@@ -1,4 +1,4 @@
-"""Packing, pooling and fused BatchNorm, against torch's own layers."""
+"""Packing, pooling, products and fused BatchNorm, against torch's own layers."""
 
 import copy
 import math
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import snncore
+from snncore.fusion.products import matmul
 from snncore.testing.case import Case, case
 from snncore.testing.oracle import (
     DTYPES,
@@ -52,6 +53,8 @@ def cases() -> Iterator[Case]:
     yield case(_pooling_after_norm, "channels last", torch.bfloat16)
     for shape in ((17, 3, 5), (3, 2, 1, 7), (3, 2, 3, 2, 1, 3)):
         yield case(_norm_neuron, shape, "channels first", torch.float32)
+    yield case(_heads, 32, 64, torch.bfloat16)
+    yield case(_heads, 5, 70, torch.float16)
 
 
 def laid_out(x: Tensor, layout: str, axis: int) -> Tensor:
@@ -106,6 +109,17 @@ def _pooling(window: str, layout: str, dtype: torch.dtype, device: torch.device)
     incoming = torch.randint(-8, 8, expected.shape).to(expected)  # Their sums are exact.
     got, wanted = (torch.autograd.grad(y, x, incoming)[0] for y in (actual, expected))
     require(torch.equal(got, wanted), "a gradient goes to another element than torch's")
+
+
+def _heads(width: int, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Attention's two products, on parts of one tensor. Sums of so few spikes are exact."""
+    x = (torch.rand(2, 1, tokens, 6, width) < 0.2).to(device, dtype).requires_grad_()
+    q, k, v = x.movedim(2, -1).chunk(3, 2)
+    actual, expected = matmul(matmul(v, k.mT), q), v @ k.mT @ q
+    require(torch.equal(actual, expected), "the product is wrong")
+    incoming = (torch.rand(expected.shape) < 0.1).to(expected)
+    got, wanted = (torch.autograd.grad(y, x, incoming)[0] for y in (actual, expected))
+    require(torch.equal(got, wanted), "the product's gradient is wrong")
 
 
 def _random_norm(x: Tensor) -> nn.Module:

@@ -15,13 +15,13 @@ from distributed_ranks import assert_same, make, torchrun, train
 
 def test_two_gloo_processes(fast_auto, device):
     printed = torchrun(2, distributed_ranks.__file__, "gloo")
-    assert printed.count("same:") == (6 if device.type == "cuda" else 12)
+    assert printed.count("same:") == (12 if device.type == "cuda" else 18)
 
 
 @pytest.mark.gpu
 def test_nccl():
     """NCCL takes one process for each GPU."""
-    assert torchrun(1, distributed_ranks.__file__, "nccl").count("same:") == 7
+    assert torchrun(1, distributed_ranks.__file__, "nccl").count("same:") == 10
 
 
 @pytest.mark.parametrize("is_optimized", [False, True])

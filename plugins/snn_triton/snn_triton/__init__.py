@@ -20,6 +20,7 @@ from snncore.plugin import (
     Cubin,
     Job,
     Kernel,
+    MatMul,
     MaxPool,
     MaxUnpool,
     Moments,
@@ -40,7 +41,7 @@ from snncore.plugin import (
 
 _FLOAT8 = {"to_float8_e4m3fn", "to_float8_e5m2"}
 _FIRST_WITH_FLOAT8 = 89
-_TASKS = (Pack, Unpack, Moments, MaxPool, MaxUnpool)
+_TASKS = (Pack, Unpack, Moments, MaxPool, MaxUnpool, MatMul)
 
 
 class TritonBackend(Backend):

@@ -280,3 +280,37 @@ def max_unpool(
         offset = tl.fma(factor, tl.load(dbias + channel), total)
         total = tl.fma(_widen(value) - tl.load(mean + channel), slope, offset)
     tl.store(dx + vector * LANES + lane, _narrow(total, dx.dtype.element_ty), inside)
+
+
+@triton.jit
+def matmul(
+    a, b, c,
+    BATCH: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """`A`, `B` and `C` have the strides: one for each axis of `BATCH`, and two for the matrix."""
+    AXES: tl.constexpr = len(BATCH)
+    ACROSS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    DOWN: tl.constexpr = (M + ROWS - 1) // ROWS
+    block = _block(WIDE)
+    column = block % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row = block // ACROSS % DOWN * ROWS + tl.arange(0, ROWS)[:, None]
+    matrix = block // (ACROSS * DOWN)
+    for axis in tl.static_range(AXES - 1, -1, -1):
+        index = matrix % BATCH[axis]
+        matrix //= BATCH[axis]
+        a += index * A[axis]
+        b += index * B[axis]
+        c += index * C[axis]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, K, DEPTH):
+        depth = start + tl.arange(0, DEPTH).to(block.dtype)
+        across, down = depth[None, :], depth[:, None]
+        left = tl.load(a + row * A[AXES] + across * A[AXES + 1], (row < M) & (across < K), 0)
+        right = tl.load(b + down * B[AXES] + column * B[AXES + 1], (down < K) & (column < N), 0)
+        if _INTERPRETED:  # It cannot multiply bfloat16.
+            left, right = _widen(left), _widen(right)
+        total = tl.dot(left, right, total)
+    place = c + row * C[AXES] + column * C[AXES + 1]
+    tl.store(place, _narrow(total, c.dtype.element_ty), (row < M) & (column < N))

@@ -1,6 +1,7 @@
 """Shares each task out among GPU threads."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,17 @@ from triton import cdiv, next_power_of_2
 from snn_triton import kernels
 from snn_triton.expressions import TYPES
 from snn_triton.writer import Signature
-from snncore.plugin import Grid, MaxPool, MaxUnpool, Moments, Pack, Task, Unpack, arithmetic_dtype
+from snncore.plugin import (
+    Grid,
+    MatMul,
+    MaxPool,
+    MaxUnpool,
+    Moments,
+    Pack,
+    Task,
+    Unpack,
+    arithmetic_dtype,
+)
 
 _THREADS = 128
 _WIDEST_LOAD = 16
@@ -37,6 +48,8 @@ def build(task: Task, prepare: Callable[[Launch], _Run]) -> _Run | None:
         return prepare(_packing(task))
     if isinstance(task, MaxPool | MaxUnpool):
         return _pooling(task, prepare)
+    if isinstance(task, MatMul):
+        return (launch := _product(task)) and prepare(launch)
     return _moments(task, prepare) if isinstance(task, Moments) else None
 
 
@@ -155,3 +168,26 @@ def _pooling(task: MaxPool | MaxUnpool, prepare: Callable[[Launch], _Run]) -> _R
     # It never reads the normalisation's tensors, so any will do in their place.
     spare, numbers = len(pointers) - 3, [0.0] * (not is_forward)
     return lambda *tensors: run(*tensors, *tensors[:1] * spare, *numbers)
+
+
+def _product(task: MatMul) -> Launch | None:
+    """Every size and stride is built in, so that the compiler finds the axis to load along."""
+    if task.dtype.itemsize != 2 or not math.prod(task.shape) or not task.depth:
+        return None
+    *batch, rows, columns = task.shape
+    tensors = (task.a, task.b, task.product)
+    tile = [min(max(next_power_of_2(size), 16), 64) for size in (rows, columns, task.depth)]
+    constants = {
+        "BATCH": (1, *batch),
+        **{name: (0, *each.strides) for name, each in zip("ABC", tensors, strict=True)},
+        **dict(zip("MNK", (rows, columns, task.depth), strict=True)),
+        **dict(zip(("ROWS", "COLUMNS", "DEPTH"), tile, strict=True)),
+    }
+    pointers = [
+        _pointers(task.dtype, alignment=_WIDEST_LOAD if each.is_aligned else 1)[0]
+        for each in tensors
+    ]
+    longest = (*batch, *[max(rows, columns, task.depth)] * 2)
+    reach = max(sum(map(operator.mul, longest, each.strides)) for each in tensors)
+    blocks = math.prod(batch) * cdiv(rows, tile[0]) * cdiv(columns, tile[1])
+    return _launch(kernels.matmul, blocks, reach, pointers, (), constants)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -61,6 +62,9 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     if architecture == 90:
         for task in ("moments", "max_pool", "max_unpool"):  # The first of each is channels-last.
             assert "ld.global.v4" in next(kernels[k] for k in kernels if k.startswith(task)), task
+        for ptx in (kernels[name] for name in kernels if name.startswith("matmul")):
+            assert "mma" in ptx
+            assert not re.search(r"(ld|st)\.global\.[bu]16", ptx), "it moves one value at a time"
     if architecture >= 89:  # Through float16, it would round twice.
         assert "cvt.rn.satfinite.e4m3x2.f32" in kernels["e4m3 forward"]
         assert "cvt.rn.satfinite.e5m2x2.f32" in kernels["e5m2 forward"]

@@ -14,6 +14,7 @@ from snncore.compat.methods.operands import (
 )
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Options, TracedStep
+from snncore.runtime.changing_numbers import is_changing, with_tensors
 from snncore.runtime.dispatch import run_once
 
 
@@ -21,17 +22,19 @@ def run_compiled(
     module: TracedModule, x: Tensor, record: tuple[str, ...]
 ) -> Results[Tensor] | None:
     """Runs the module as one op, or returns None to let the compiler follow its own methods."""
+    module._leave_other_compilers()
     x = as_real(x)
-    if (
-        found := module._describe_to_compiler(x.device.type, record, is_dynamo_compiling())
-    ) is None:
+    asked = (x.device.type, record, is_dynamo_compiling())
+    if (found := module._describe_to_compiler(*asked)) is None:
         return None
+    if changing := tuple([path for path, _ in found[-1] if is_changing(lookup(module, path))]):
+        found = module._describe_to_compiler(*asked, changing) or found
     text, states, read_states, paths, param_names, detached, literals, settings = found
     # Comparing makes the compiler guard each setting. The compiled code may also have changed one.
     for path, value in settings:
         if isinstance(current := lookup(module, path), Tensor) or current != value:
             return None
-    tensors = [lookup(module, path) for path in paths]
+    tensors = with_tensors([lookup(module, path) for path in paths], x)
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         return None
     params = [*[on_device_of(x, tensor) for tensor in tensors], *literals]

@@ -10,6 +10,7 @@ from torch import Tensor
 from snncore import _torch
 from snncore.backends.selection import Preference, ambient_preference
 from snncore.errors import SnnError
+from snncore.nn.layer import dropped_state
 from snncore.program.fields import Results
 from snncore.runtime.autograd import SPENT_STATE
 from snncore.runtime.bound_kernel import BoundKernel
@@ -39,6 +40,14 @@ class LazyState:
 
     def detach(self) -> "LazyState":
         return self.then(Tensor.detach)
+
+
+class _Dropped:
+    def results(self) -> Results[Any]:
+        raise dropped_state()
+
+
+DROPPED = LazyState(_Dropped(), "states", 0)  # type: ignore[arg-type]
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:

@@ -206,16 +206,29 @@ class TracedModule(SpikingLayer):
 
     @constant_under_compile
     def _describe_to_compiler(
-        self, device_type: str, record: tuple[str, ...], needs_guards: bool
+        self,
+        device_type: str,
+        record: tuple[str, ...],
+        needs_guards: bool,
+        changing: tuple[str, ...] = (),
     ) -> Any:
         """The trace as constants for `run_compiled`, or None if the compiler cannot use it.
 
+        The numbers at the paths in `changing` become parameters.
         It is a method, since torch 2.11 cannot pass a module to a constant function.
         """
         trace = self._current_trace()
         if trace.failure:
             self._warn_of_loop(trace.failure)
             return None
+        if changing:
+            own, trace = trace, validation.with_tensors_at(self, changing)._prepare()
+            if trace.failure:
+                return None
+            try:
+                run_isolated(type(self), lambda: validation.compare_traces(own, trace, self))
+            except TraceError:
+                return None
         if (settings := trace.assumptions.settings(needs_guards)) is None:
             return None  # The compiler must follow the methods, and so guards them itself.
         step, literals = trace.program(device_type, record)
@@ -233,4 +246,8 @@ class TracedModule(SpikingLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return {name: state[name] for name in state if name not in _NOT_PICKLED}
+        return {
+            name: state[name]
+            for name in state
+            if name not in (*_NOT_PICKLED, "_is_in_stateless_model")
+        }

@@ -44,6 +44,33 @@ def _put(module: Any, path: str, value: Any) -> None:
     next((store for store in stores if name in store), vars(module))[name] = value
 
 
+def with_tensors_at(module: Any, paths: Sequence[str]) -> Any:
+    """A copy of the module, with a tensor in the place of each of those numbers."""
+    copy = shallow_copy(module)
+    for path in paths:
+        _put(copy, path, torch.tensor(lookup(module, path), dtype=torch.float64, device="cpu"))
+    return copy
+
+
+def compare_traces(trace: Trace, lifted: Trace, module: Any) -> None:
+    """Raises unless `lifted`, a trace of `with_tensors_at(module)`, equals the module's own."""
+    generator = torch.Generator().manual_seed(0)
+    draws = torch.rand(1 + _STEPS, _NEURONS, generator=generator, dtype=torch.float64, device="cpu")
+    x, found = (4 * draws[1:] - 1).requires_grad_(), []
+    for each in (trace, lifted):
+        params = [lookup(module, path) for path in each.params]
+        params = [draws[0] + 0.3 if isinstance(param, Tensor) else param for param in params]
+        step, numbers = each.program("cpu", ())
+        values: Any = Operands([x], None, [draws[0]] * len(each.states), [*params, *numbers])
+        results = scan_in_python(emulated_step(Program.load(step.text).step), values, True).flat()
+        loss = sum((result.sin().sum() for result in results), 0 * x.sum())
+        found.append(
+            torch.cat([*(r.view(-1, _NEURONS) for r in results), *torch.autograd.grad(loss, x)])
+        )
+    if trace.states != lifted.states or not torch.allclose(found[0], found[1], 1e-9, 1e-9, True):
+        raise UntraceableError("it treats a number and a tensor differently.")
+
+
 def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor]) -> None:
     """Raises unless the trace and `take_step` give the same results and gradients on random data.
 

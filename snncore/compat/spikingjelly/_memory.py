@@ -1,14 +1,13 @@
 """A module with named memories, which it carries from call to call until `reset()`."""
 
 import copy
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from snncore import _torch
-from snncore.compat.methods.lazy_state import LazyState
+from snncore.compat.methods.lazy_state import DROPPED, LazyState
 from snncore.compat.methods.module import TracedModule
 from snncore.errors import check_format
 from snncore.program.symbol import Symbol, UntraceableError
@@ -68,6 +67,13 @@ class MemoryModule(TracedModule):
     def _forget(self) -> None:
         self.reset()
 
+    def _drop_state(self) -> None:
+        is_stored = getattr(self, "_store_v_seq", False)
+        for name, value in list(self._memories.items()):
+            is_kept = name in SETTINGS or (name == "v_seq" and is_stored)
+            if isinstance(value, Tensor | LazyState) and not is_kept:
+                self._memories[name] = DROPPED
+
     def _rest_states(self) -> dict[str, Any]:
         if not type(self).reset.__module__.startswith("snncore."):
             raise self._cannot_mask("it has its own reset()")
@@ -115,7 +121,9 @@ class MemoryModule(TracedModule):
             is_setting = name in SETTINGS and getattr(value, "is_leaf", False)
             if isinstance(value, Tensor | LazyState) and not is_setting:
                 memories[name] = copy.deepcopy(self._memories_rv[name])
-        has_lost_state = any(map(operator.is_not, memories.values(), self._memories.values()))
+        has_lost_state = any(
+            own is not DROPPED and own is not memories[name] for name, own in self._memories.items()
+        )
         marks = {_PICKLE_KEY: _PICKLE_VERSION, _LOST_KEY: has_lost_state}
         tables = {"_memories": memories, "_memories_rv": dict(self._memories_rv)}
         return super().__getstate__() | tables | marks

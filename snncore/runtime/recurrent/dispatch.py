@@ -15,6 +15,7 @@ from snncore.program.fields import Operands, Results
 from snncore.runtime.autograd import needs_gradient
 from snncore.runtime.call import Call, Options, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES
+from snncore.runtime.changing_numbers import with_tensors
 from snncore.runtime.checks import check_carried, check_inputs, check_states_and_params
 from snncore.runtime.copies import copies, needs_copies
 from snncore.runtime.op_call import is_exporting, kinds_of
@@ -98,6 +99,7 @@ def _run_kernels(
     step: TracedStep, operands: Values, options: Options, weight: Tensor, into: Sequence[int]
 ) -> Results[Tensor]:
     inputs, lengths, states, params = operands
+    params = with_tensors(params, inputs[0])
     tensors, numbers = split(Operands(inputs, None, states, params))
     # An exported model is mostly for inference. Its backward pass makes what it needs.
     training = needs_gradient([*tensors, weight]) and not is_exporting()

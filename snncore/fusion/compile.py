@@ -1,0 +1,81 @@
+"""`compile`: makes each call of a model go through Dynamo and our backend."""
+
+import itertools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from snncore import _torch
+from snncore.fusion.conditions import must_run_plain
+from snncore.fusion.graph.backend import backend
+from snncore.fusion.stateless import mark_layers, reset_all
+from snncore.fusion.synchronized import made_traceable
+from snncore.nn.layer import SpikingLayer
+from snncore.runtime.checks import check_module
+
+_M = TypeVar("_M", bound=nn.Module)
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
+_serial_numbers = itertools.count()
+
+
+def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> _M:
+    """Fuse the model's layers and replay them from CUDA graphs, in place, and return it.
+
+    It captures each new kind of call when that first comes, and logs what it fused, and why not the
+    rest, to the logger "snncore" at level INFO. A copy or a pickle is the plain model.
+
+    Args:
+        stateless: Each call starts from rest, and nothing reads a final state after it.
+        cuda_graphs: On a GPU, replay both passes, which takes the host almost no time.
+    """
+    check_module("model", model)
+    for name, flag in (("stateless", stateless), ("cuda_graphs", cuda_graphs)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, but got {flag!r:.80}")
+    if isinstance(model, _WRAPPERS) or hasattr(model, "get_compiler_config"):
+        raise TypeError(
+            f"this {type(model).__name__} wraps the model or has compiled it. Call "
+            "snncore.compile on the model itself, and wrap it afterwards."
+        )
+    mark_layers(model.modules(), is_stateless=stateless)
+    _torch.set_compiled_call(model, _CompiledCall(model, stateless, cuda_graphs))
+    return model
+
+
+def _call(model: nn.Module, discarding: Sequence[SpikingLayer], args: Any, kwargs: Any) -> Any:
+    outputs = _torch.call_uncompiled(model, args, kwargs)
+    for layer in discarding:  # Inside the graph, so that their states are not among its outputs.
+        layer._drop_state()
+    return outputs
+
+
+class _CompiledCall:
+    def __init__(self, model: nn.Module, is_stateless: bool, cuda_graphs: bool) -> None:
+        self._model, self._is_stateless = model, is_stateless
+        # Dynamo keeps its graphs with a function's code, and the sizes that it saw by that name.
+        code = _call.__code__.replace(co_name=f"compiled_{next(_serial_numbers)}")
+        self._compiled: Callable[..., Any] = torch.compile(
+            types.FunctionType(code, globals()),
+            backend=backend,
+            options={"cuda_graphs": cuda_graphs},
+        )
+
+    @_torch.outside_graphs
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        modules = list(model.modules())
+        layers: Sequence[SpikingLayer] = ()
+        if self._is_stateless:
+            reset_all(modules)
+            layers = mark_layers(modules, is_stateless=True)
+        if must_run_plain():
+            return _call(model, layers, args, kwargs)
+        with made_traceable(modules), _torch.compiler_settings():
+            return self._compiled(model, layers, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch leaves it out of most copies, but not that of a parametrized model."""
+        return type(None), ()

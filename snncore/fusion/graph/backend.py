@@ -1,0 +1,104 @@
+"""The Dynamo backend: it runs the passes on each graph that is captured, and logs what they did."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from snncore import _torch
+from snncore.backends.selection import ambient_preference
+from snncore.fusion import synchronized
+from snncore.fusion.conditions import must_run_plain
+from snncore.fusion.graph import (
+    attention,
+    checkpoints,
+    in_place,
+    layout,
+    nodes,
+    norms,
+    numbers,
+    pools,
+    repeats,
+    scans,
+    shortcuts,
+)
+from snncore.fusion.graph.effects import Effects, label_memory
+from snncore.fusion.graph.replay import Replayer
+from snncore.fusion.graph.replay_plan import NotReplayable, plan_replay
+from snncore.memory.saved import packed_spikes
+
+_log = logging.getLogger("snncore")
+_Run = Callable[..., Any]
+
+
+def backend(
+    captured: GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None
+) -> _Run:
+    """`torch.compile(model, backend="snncore")`. Its one option is "cuda_graphs"."""
+    options = {"cuda_graphs": True, **(options or {})}
+    if len(options) > 1 or not isinstance(options["cuda_graphs"], bool):
+        raise TypeError(f"the only option is 'cuda_graphs', True or False, but got {options}")
+    _torch.guard_hooks()
+    for node in captured.graph.nodes:
+        if node.target is synchronized.OP:
+            node.target = synchronized.synchronized_batch_norm
+        elif getattr(node.target, "__name__", None) == "_log_api_usage_once":
+            captured.graph.erase_node(node)  # Building a layer leaves it, and it would bar fusion.
+    graph = Graph()
+    graph.output(graph.graph_copy(captured.graph, {}))
+    plain = checkpoints.runnable(captured, captured.graph)
+    if reason := _reason_to_leave(graph):
+        _log.info("A graph runs as it is, since %s", reason)
+        return plain
+    for line in _rewrite(graph):
+        _log.info("%s", line)
+    try:
+        plan = plan_replay(captured, graph, inputs) if options["cuda_graphs"] else None
+    except NotReplayable as refusal:
+        plan = None
+        _log.info("The graph runs without a CUDA graph, since %s", refusal)
+    rewritten = checkpoints.runnable(captured, graph)
+
+    def packing(*given: Any) -> Any:
+        with packed_spikes():
+            return rewritten(*given)
+
+    fast = Replayer(packing, plan) if plan else packing
+    return lambda *given: (plain if must_run_plain() else fast)(*given)
+
+
+backend.__name__ = _torch.OUR_BACKEND
+
+
+def _reason_to_leave(graph: Graph) -> str | None:
+    if _torch.FUSION.is_off():
+        return "this torch lacks what the passes need"
+    for node in graph.nodes:
+        value, name = nodes.value_of(node), getattr(nodes.function_of(node), "__name__", "")
+        if node.op == "placeholder" and value is None:
+            return "it takes an object that is neither a tensor nor a number"
+        if isinstance(value, Tensor) and not _torch.is_plain_fake(value):
+            return f"{node.name} is a sparse or nested tensor, or one of a subclass"
+        if name in nodes.CHANGING_METADATA:
+            return f"it calls {name}, which changes a tensor's shape or history in place"
+    preference = ambient_preference()
+    is_guarded = _torch.guard_compiled_code(lambda: ambient_preference() == preference)
+    return None if is_guarded else "torch cannot guard it on the choice of backend"
+
+
+def _rewrite(graph: Graph) -> Iterator[str]:
+    label_memory(graph)
+    counts = {"in-place operations made out of place": in_place.rewrite(graph)}
+    counts["unread final states dropped"] = scans.rewrite(graph)
+    counts["changing numbers made tensors"] = numbers.rewrite(graph)
+    effects = Effects(graph)
+    counts["repeated images convolved once"] = repeats.rewrite(graph, effects)
+    yield from norms.rewrite(graph, effects)
+    counts["shortcuts added by their neuron"] = shortcuts.rewrite(graph, effects)
+    counts["other max-poolings with no indices"] = pools.rewrite(graph)
+    counts["products of attention with no copies"] = attention.rewrite(graph, effects)
+    counts["convolutions channels-last"] = layout.rewrite(graph, effects)
+    done = [f"{what}: {count}" for what, count in counts.items() if count]
+    yield "; ".join(["The graph keeps its spikes as bits", *done])

@@ -1,0 +1,103 @@
+"""Which tensors of a graph share memory, and which of those change or leave it.
+
+A pass may move a computation, or lay a tensor out anew, only where nothing could tell.
+"""
+
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from snncore import _torch
+from snncore.fusion import calls
+from snncore.fusion.graph import nodes
+from snncore.fusion.graph.nodes import function_of, is_tensor, value_of
+
+MEMORY = "snncore_memory"  # A key of a node's meta. Its values are equal for shared memory.
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+
+
+def label_memory(graph: Graph) -> None:
+    for node in filter(is_tensor, graph.nodes):
+        node.meta[MEMORY] = value_of(node).untyped_storage()
+
+
+def memory_of(node: Node) -> object:
+    """What it shares in the plain model. It is None for a tensor that a pass has added."""
+    return node.meta.get(MEMORY)
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that it may change in place, BatchNorm's running statistics aside."""
+    if (function := function_of(node)) is None or nodes.is_rearranging(node):
+        return []
+    found: list[Node] = []
+    torch.fx.map_arg(calls.written_in_place(function, node.args, node.kwargs), found.append)
+    # Other code shows only by the version that its fake run has left, or by returning its argument.
+    is_known = nodes.is_known(node)
+    return found + [
+        given
+        for given in filter(is_tensor, node.all_input_nodes)
+        if _torch.known_version(value_of(given))
+        and (not is_known or value_of(given) is value_of(node))
+        and given not in found
+    ]
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether it may change a real tensor, or a mode such as autocast."""
+    if node.op in ("placeholder", "get_attr", "output") or nodes.reads_metadata(node):
+        return False
+    if not nodes.is_known(node) or not isinstance(value_of(node), (Tensor, list, tuple, *_NUMBERS)):
+        return True
+    return any(is_tensor(each) and value_of(each).is_floating_point() for each in written_by(node))
+
+
+class Effects:
+    """They are found once, before the passes that add nodes with no fake values."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._barriers = [*filter(is_barrier, graph.nodes)]
+        self.written = _memories(each for node in graph.nodes for each in written_by(node))
+        self.given = _memories(graph.find_nodes(op="placeholder"))
+        self.returned = _memories(graph.output_node().all_input_nodes)
+
+    def is_private(self, node: Node) -> bool:
+        """Whether the graph's own readers are all that ever see it, and it never changes."""
+        memory = memory_of(node)
+        return not any(memory in group for group in (self.written, self.given, self.returned))
+
+    def is_quiet(self, start: Node, end: Node) -> bool:
+        """Whether a computation gives the same result anywhere between the two."""
+        return not any(start < barrier < end for barrier in self._barriers)
+
+
+def _memories(group: Iterable[Node]) -> set[object]:
+    return {*map(memory_of, group)} - {None}
+
+
+def hoist(node: Node, before: Node, effects: Effects) -> bool:
+    """Moves it ahead of `before`, if all that it needs from further on is views and sizes."""
+    moved, pending = {node}, [node]
+    while pending:
+        for needed in pending.pop().all_input_nodes:
+            if needed >= before and needed not in moved:
+                if needed is before or not _is_free(needed):
+                    return False
+                moved.add(needed)
+                pending.append(needed)
+    if not effects.is_quiet(before, node):
+        return False
+    for each in sorted(moved):
+        before.prepend(each)
+    return True
+
+
+def _is_free(node: Node) -> bool:
+    is_size = isinstance(value_of(node), torch.SymInt) and not any(
+        map(is_tensor, node.all_input_nodes)
+    )
+    is_item = function_of(node) is operator.getitem and not is_tensor(nodes.first(node))
+    return nodes.is_rearranging(node) or nodes.reads_metadata(node) or is_size or is_item

@@ -1,0 +1,114 @@
+"""Runs convolutions channels-last, and gives the plain model's layout to whatever could tell.
+
+It comes last, since other passes change layouts too. They mark those nodes as `CHANGED`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from snncore import _torch
+from snncore.fusion import calls, layouts
+from snncore.fusion.graph import nodes, scans
+from snncore.fusion.graph.effects import Effects, memory_of, written_by
+from snncore.fusion.graph.nodes import first, function_of, value_of
+from snncore.memory import origin
+
+CHANGED = "snncore_changed_layout"
+_CONVOLUTIONS = {functional.conv1d: 3, functional.conv2d: 4}
+# Their values do not depend on the layout of their arguments.
+_BLIND = calls.LAYOUT_BLIND.union(
+    calls.spellings(
+        *("div", "truediv", "neg", "abs", "pow", "square", "clamp", "exp", "sigmoid", "tanh"),
+        *("relu", "gelu", "silu", "cat", "stack", "chunk", "split", "unbind", "expand", "repeat"),
+        *("conv1d", "conv2d", "conv3d", "batch_norm", "clone", "detach", "float", "double"),
+        *("avg_pool1d", "adaptive_avg_pool1d", "getitem", "ge", "gt", "le", "lt"),
+    ),
+    calls.POOLED_AXES,
+)
+
+
+def rewrite(graph: Graph, effects: Effects) -> int:
+    """Returns the number of convolutions that run channels-last."""
+    seen = effects.written | effects.returned
+    seen |= {
+        memory_of(given)
+        for node in graph.nodes
+        if not _is_blind(node)
+        for given in node.all_input_nodes
+    } - {None}
+    changed: set[Node] = set()
+    count = 0
+    for node in list(graph.nodes):
+        if _pays_channels_last(node):
+            nodes.retarget(
+                node, nodes.bound(layouts.convolve, function_of(node)), *node.args, **node.kwargs
+            )
+            node.meta[CHANGED] = True
+            count += 1
+        is_view = nodes.is_rearranging(node)
+        given = [first(node)] if is_view else node.all_input_nodes
+        is_changed = node.meta.get(CHANGED) or scans.scan_of(node) or changed.intersection(given)
+        if not is_changed or nodes.reads_metadata(node):
+            continue
+        if is_view:
+            _accept_any_layout(node)
+        if memory_of(node) in seen:
+            _restore(node, must_copy=is_view)
+        else:
+            changed.add(node)
+    return count
+
+
+def _is_blind(node: Node) -> bool:
+    function = function_of(node)
+    is_ours = getattr(function, "__module__", "").startswith("snncore.fusion.")
+    is_listed = function in _BLIND and not written_by(node) and "memory_format" not in node.kwargs
+    return is_ours or is_listed or nodes.is_rearranging(node) or nodes.reads_metadata(node)
+
+
+def _pays_channels_last(node: Node) -> bool:
+    axes = _CONVOLUTIONS.get(function_of(node))
+    if axes is None or not node.args or value_of(node).dim() != axes:
+        return False
+    return layouts.channels_last_pays(value_of(node))
+
+
+def _accept_any_layout(view: Node) -> None:
+    function = function_of(view)
+    if function is Tensor.contiguous:
+        nodes.retarget(view, nodes.itself, first(view))
+    elif function in calls.STRICT_VIEWS or (function in calls.MAY_COPY and not view.kwargs):
+        reshape = nodes.bound(_reshape, calls.STRICT_VIEWS.get(function, function))
+        nodes.retarget(view, reshape, *view.args, *view.kwargs.values())
+
+
+def _restore(node: Node, *, must_copy: bool) -> None:
+    """`must_copy` is for a reshape that copies in the plain model, and may not here."""
+    strides = [*map(_torch.size_hint, value_of(node).stride())]
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    users = list(node.users)
+    with node.graph.inserting_after(node):
+        restored = node.graph.call_function(_in_order, (node, order, must_copy))
+    restored.meta = {**node.meta, CHANGED: False}
+    for user in users:
+        user.replace_input_with(node, restored)
+
+
+# What the rewritten graph calls. Each marks a copy of spikes, so that it is saved as bits too.
+
+
+def _reshape(function: Any, x: Tensor, *args: Any) -> Tensor:
+    result: Tensor = function(x, *args)
+    return result if _torch.share_memory(x, result) else origin.pass_on(x, result)
+
+
+def _in_order(x: Tensor, order: list[int], must_copy: bool) -> Tensor:
+    """`x`, dense, with its axes in that order in memory."""
+    if not must_copy and x.permute(order).is_contiguous():
+        return x
+    empty = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+    return origin.pass_on(x, empty.copy_(x))

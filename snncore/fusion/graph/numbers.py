@@ -1,0 +1,70 @@
+"""Computes with a number that changes from call to call on the device, where a replay sees it.
+
+Dynamo passes such a number as a float64 tensor on the CPU, and reads it with `item`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from snncore.backends.contract import arithmetic_dtype
+from snncore.fusion.graph import nodes
+from snncore.fusion.graph.nodes import first, function_of, value_of
+
+_ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg}
+
+
+def is_number(node: Node) -> bool:
+    """Whether it is such an input."""
+    value = value_of(node)
+    is_scalar = isinstance(value, Tensor) and value.is_cpu and not value.dim()
+    return node.op == "placeholder" and is_scalar and all(map(_is_reading, node.users))
+
+
+def is_on_device(number: Node) -> bool:
+    """Whether the graph takes that input on any device."""
+    return all(user.target is _to_device for user in number.users)
+
+
+def _is_reading(node: Node) -> bool:
+    return node.target is _to_device or function_of(node) is Tensor.item
+
+
+def rewrite(graph: Graph) -> int:
+    # All are moved or none, since arithmetic may join them.
+    reads = [read for node in filter(is_number, graph.nodes) for read in node.users]
+    floats, uses = {*reads}, []
+    for node in graph.nodes:
+        if floats.isdisjoint(node.all_input_nodes):
+            continue
+        is_arithmetic = function_of(node) in _ARITHMETIC
+        if is_arithmetic and nodes.is_tensor(node) and value_of(node).is_floating_point():
+            uses.append(node)
+        elif (is_arithmetic or node.target is torch.sym_float) and not nodes.is_tensor(node):
+            floats.add(node)
+        else:
+            return 0
+    devices = {value_of(use).device for use in uses}
+    if len(devices) != 1 or any(value_of(first(read)).dtype != torch.float64 for read in reads):
+        return 0
+    for node in floats:
+        if node in reads:
+            nodes.retarget(node, _to_device, first(node), *devices)
+        elif node.target is torch.sym_float:
+            nodes.retarget(node, operator.pos, *node.args)
+    for use in uses:
+        nodes.retarget(use, nodes.bound(_with_number, use.target, value_of(use).dtype), *use.args)
+    return len(reads)
+
+
+def _to_device(number: Tensor, device: torch.device) -> Tensor:
+    return number.to(device, non_blocking=device.type == "cuda")
+
+
+def _with_number(operation: Callable[..., Tensor], dtype: torch.dtype, *operands: Any) -> Tensor:
+    """Computes in the precision that torch uses for a tensor and a Python number."""
+    return operation(*(each.to(arithmetic_dtype(dtype)) for each in operands)).to(dtype)

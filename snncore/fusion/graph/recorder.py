@@ -1,0 +1,62 @@
+"""All that a replay needs of CUDA."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_T = TypeVar("_T")
+
+
+def can_record(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_recording() -> bool:
+    """Whether the caller is recording a graph of their own."""
+    return bool(torch.cuda.is_current_stream_capturing())
+
+
+def stream(device: torch.device) -> Hashable:
+    return torch.cuda.current_stream(device)
+
+
+def settings() -> Hashable:
+    """Those of torch's that choose kernels, and that Dynamo does not guard."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    precisions = (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.fp32_precision)  # type: ignore[attr-defined]
+    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic, precisions
+
+
+def new_pool() -> Any:
+    return torch.cuda.graph_pool_handle()
+
+
+def record(
+    work: Callable[[], _T], device: torch.device, pool: Any
+) -> tuple[_T, Callable[[], None]]:
+    """Runs nothing. It returns what `work` does, and a function that fills those tensors."""
+    graph = torch.cuda.CUDAGraph()
+    # A DataLoader's thread may pin memory meanwhile.
+    with (
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, pool, _side_stream(device), capture_error_mode="thread_local"),
+    ):
+        results = work()
+    return results, graph.replay
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs share a pool's memory only if one stream recorded them."""
+    return torch.cuda.Stream(device)
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device)
+
+
+def set_random_state(state: Tensor, device: torch.device) -> None:
+    torch.cuda.set_rng_state(state, device)

@@ -1,0 +1,117 @@
+"""One CUDA graph of each pass, with the tensors that they read and write."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore import _torch
+from snncore.fusion.graph import recorder
+from snncore.fusion.graph.replay_plan import ReplayPlan
+
+Run = Callable[..., Sequence[Tensor]]
+
+
+class Pool:
+    """Memory that recordings share. From a forward pass to its backward pass, one holds it."""
+
+    def __init__(self, stream: Hashable) -> None:
+        self.stream, self.handle, self.lock = stream, recorder.new_pool(), threading.RLock()
+        self._holder: Callable[[], object] = type(None)
+
+    def holder(self) -> object:
+        """The autograd node whose saved tensors are in it, if that is still alive."""
+        return self._holder()
+
+    def hold(self, node: object) -> None:
+        self._holder = type(None) if node is None else weakref.ref(node)
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()  # Each lives as long as its recordings.
+
+
+def free_pool(stream: Hashable) -> Pool:
+    for pool in list(_pools):
+        if pool.stream == stream and pool.holder() is None:
+            return pool
+    _pools.add(pool := Pool(stream))
+    return pool
+
+
+class Recording:
+    """`seeded` has the places of the outputs that get a gradient."""
+
+    def __init__(
+        self, run: Run, plan: ReplayPlan, inputs: Sequence[Any], seeded: Sequence[int], pool: Pool
+    ) -> None:
+        self.plan, self.seeded, self.pool = plan, seeded, pool
+        # New leaves, so that recording fires no hook and leaves no node on the user's tensors.
+        self._inputs = given = list(inputs)
+        for place in (*plan.fixed, *plan.copied):
+            tensor = inputs[place]
+            own = tensor.data if place in plan.fixed else _empty_like(tensor)
+            given[place] = own.requires_grad_(tensor.requires_grad)
+        for place in plan.numbers:
+            given[place] = torch.empty_like(inputs[place], device=plan.device)
+        self._copies = [_span(given[place].detach()) for place in plan.copied]
+        self._differentiable = [p for p in (*plan.fixed, *plan.copied) if given[p].requires_grad]
+        results: list[Tensor] = []
+
+        def forward() -> list[Tensor]:
+            # A cached cast would be missing from the graph, or outlive it.
+            with _torch.no_autocast_cache():
+                results[:] = run(*given)
+            return [result.detach() for result in results]
+
+        def backward() -> Sequence[Tensor | None]:
+            leaves = [given[place] for place in self._differentiable]
+            roots = [results[place] for place in seeded]
+            with torch.autocast(plan.device.type, enabled=False):
+                return torch.autograd.grad(roots, leaves, self._incoming, allow_unused=True)
+
+        self._outputs, self._forward = recorder.record(forward, plan.device, pool.handle)
+        self.is_tracked = [result.requires_grad for result in results]
+        self._incoming = [torch.zeros_like(results[place]) for place in seeded]
+        if seeded:
+            self._gradients, self._backward = recorder.record(backward, plan.device, pool.handle)
+        results.clear()
+
+    def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """Call it with no grad. The results are the caller's to keep."""
+        if self._copies:
+            _torch.copy_each(self._copies, [_span(inputs[place]) for place in self.plan.copied])
+        for place in self.plan.numbers:
+            self._inputs[place].fill_(float(inputs[place]))
+        self._forward()
+        torch.autograd.graph.increment_version([inputs[place] for place in self.plan.written])
+        return copies_of(self._outputs)
+
+    def backward(self, incoming: Sequence[Tensor]) -> dict[int, Tensor]:
+        """The gradient of each input that has one, by its place."""
+        _torch.copy_each(self._incoming, incoming)
+        self._backward()
+        found = zip(self._differentiable, self._gradients, strict=True)
+        kept = {place: gradient for place, gradient in found if gradient is not None}
+        return dict(zip(kept, copies_of([*kept.values()]), strict=True))
+
+
+def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    copies = [*map(torch.empty_like, tensors)]
+    if copies:
+        _torch.copy_each(copies, tensors)
+    return copies
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).detach()
+
+
+def _span(tensor: Tensor) -> Tensor:
+    """Its memory from the first element to the last, which can be copied even if it is expanded."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((reach + 1,), (1,))

@@ -1,0 +1,155 @@
+"""Replays a graph inside an ordinary training loop.
+
+A new kind of call first runs as it is, which builds its kernels and shows which outputs get a
+gradient. A backward pass that the recording cannot serve runs the forward pass again.
+"""
+
+import dataclasses
+import functools
+import logging
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore import _torch
+from snncore.fusion.graph import recorder
+from snncore.fusion.graph.recording import Recording, Run, free_pool
+from snncore.fusion.graph.replay_plan import ReplayPlan
+from snncore.fusion.graph.rerun import Rerun
+from snncore.memory.saved import foreign_hook
+from snncore.runtime.autograd import save_tensors, saved_tensors
+
+_log = logging.getLogger("snncore")
+_WARM_UPS = 2
+# For one graph, ever. Each takes a moment, so a model whose calls keep changing stops recording.
+_MAX_RECORDINGS = 16
+_MAX_PENDING = 2  # Of one kind: the forward passes that may be replayed ahead of a backward pass.
+_MAX_KINDS = 256
+
+
+@dataclasses.dataclass
+class _Kind:
+    """Calls with the same shapes, addresses and settings."""
+
+    written: list[weakref.ref[Tensor]]
+    runs: int = 0
+    is_tracked: bool = False
+    seeded: set[int] = dataclasses.field(default_factory=set)
+    recordings: list[Recording] = dataclasses.field(default_factory=list)
+
+    def note_gradient(self, place: int, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.seeded.add(place)
+
+    def is_warm(self) -> bool:
+        return self.runs >= _WARM_UPS and bool(self.seeded or not self.is_tracked)
+
+    def start_again(self) -> None:
+        self.runs, self.seeded, self.recordings = 0, set(), []
+
+
+class Replayer:
+    def __init__(self, run: Run, plan: ReplayPlan) -> None:
+        self.run, self.plan = run, plan
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._recordings_left = _MAX_RECORDINGS
+
+    def __call__(self, *inputs: Any) -> Sequence[Tensor]:
+        # Checkpointing's hooks, say, must see what the layers save.
+        if foreign_hook() or recorder.is_recording() or torch.is_anomaly_enabled():
+            return self.run(*inputs)
+        kind = self._kind_of(inputs)
+        free = (each for each in kind.recordings if each.pool.holder() is None)
+        recording = next(free, None) or self._record(kind, inputs)
+        if recording is None or not recording.pool.lock.acquire(blocking=False):
+            return self._warm_up(kind, inputs)
+        try:
+            if not recording.seeded:
+                with torch.no_grad():
+                    return recording.forward(inputs)
+            outputs: Sequence[Tensor] = _Replay.apply(self.run, kind, recording, *inputs)
+            return outputs
+        finally:
+            recording.pool.lock.release()
+
+    def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
+        plan = self.plan
+        fixed = [(inputs[place].data_ptr(), inputs[place].shape) for place in plan.fixed]
+        copied = [(inputs[place].shape, inputs[place].stride()) for place in plan.copied]
+        constants = [float(inputs[place]) for place in plan.constants]
+        modes = (torch.is_inference_mode_enabled(), recorder.settings())
+        key = (recorder.stream(plan.device), modes, *fixed, *copied, *constants)
+        if key not in self._kinds and len(self._kinds) >= _MAX_KINDS:
+            self._kinds = {key: kind for key, kind in self._kinds.items() if kind.recordings}
+        kind = self._kinds.get(key)
+        # A new tensor at an old one's address would be recorded, and never come again.
+        if kind is None or not (
+            kind.recordings or all(alive() is not None for alive in kind.written)
+        ):
+            kind = self._kinds[key] = _Kind([weakref.ref(inputs[place]) for place in plan.written])
+        return kind
+
+    def _warm_up(self, kind: _Kind, inputs: Sequence[Any]) -> Sequence[Tensor]:
+        outputs = self.run(*inputs)
+        kind.runs += 1
+        for place, output in enumerate(outputs):
+            if output.requires_grad and not kind.recordings:
+                kind.is_tracked = True
+                output.register_hook(functools.partial(kind.note_gradient, place))
+        return outputs
+
+    def _record(self, kind: _Kind, inputs: Sequence[Any]) -> Recording | None:
+        if not (kind.is_warm() and self._recordings_left) or len(kind.recordings) >= _MAX_PENDING:
+            return None
+        self._recordings_left -= 1
+        pool = free_pool(recorder.stream(self.plan.device))
+        try:
+            with pool.lock:
+                recording = Recording(self.run, self.plan, inputs, sorted(kind.seeded), pool)
+        except RuntimeError as error:
+            self._recordings_left = 0
+            _log.info("The graph runs without a CUDA graph, since recording one failed: %s", error)
+            return None
+        kind.recordings.append(recording)
+        last = "" if self._recordings_left else ". Calls of any further kind run without one"
+        _log.info("Calls like this one are replayed from a CUDA graph%s", last)
+        return recording
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Run, kind: _Kind, recording: Recording, *inputs: Any) -> Any:
+        ctx.kind, ctx.recording = kind, recording
+        ctx.call = Rerun(run, recording.plan, inputs)
+        outputs = recording.forward(inputs)
+        ctx.call.note_versions()
+        recording.pool.hold(ctx)
+        save_tensors(ctx, torch.empty(0))  # So that torch refuses a second backward pass.
+        pairs = zip(outputs, recording.is_tracked, strict=True)
+        ctx.mark_non_differentiable(*(output for output, is_tracked in pairs if not is_tracked))
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        saved_tensors(ctx)
+        recording, call = ctx.recording, ctx.call
+        arriving = {at: gradient for at, gradient in enumerate(incoming) if gradient is not None}
+        is_as_recorded = [*arriving] == recording.seeded
+        is_replayable = call.check_versions() and is_as_recorded and not torch.is_grad_enabled()
+        with recording.pool.lock:
+            if is_held := recording.pool.holder() is ctx:
+                recording.pool.hold(None)
+            gradients = (
+                recording.backward([*arriving.values()]) if is_held and is_replayable else None
+            )
+        if gradients is None:
+            gradients = call.gradients(arriving)
+            if not is_as_recorded:
+                ctx.kind.start_again()
+        if not _torch.backward_keeps_graph():
+            ctx.call = ctx.recording = None
+        return None, None, None, *map(gradients.get, range(len(call.inputs)))

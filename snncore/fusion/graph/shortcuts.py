@@ -1,0 +1,66 @@
+"""Fuses `neuron(...) + identity`, the shortcut of SEW-ResNet and Spikformer, into the neuron."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from snncore.fusion.graph import nodes, scans
+from snncore.fusion.graph.effects import Effects
+from snncore.fusion.graph.layout import CHANGED
+from snncore.fusion.graph.nodes import first, value_of
+from snncore.program.shortcuts import with_shortcut
+
+
+def rewrite(graph: Graph, effects: Effects) -> int:
+    count = 0
+    for node in graph.nodes:
+        terms = nodes.added(node) or ()
+        count += any(_fuse(node, *pair, effects) for pair in zip(terms, terms[::-1], strict=True))
+    return count
+
+
+def _fuse(total: Node, spikes: Node, identity: Node, effects: Effects) -> bool:
+    neuron = first(spikes)
+    if (scan := scans.scan_of(neuron)) is None or spikes.args[1] != 0:
+        return False
+    is_alone = all(
+        nodes.readers(each) == [total] for at, each in scans.results_of(neuron) if not at
+    )
+    # The kernel's autograd node keeps the identity, which the plain sum would not.
+    is_safe = effects.is_private(identity) and effects.is_quiet(neuron, total)
+    if not (is_alone and is_safe and identity < neuron and neuron.args[2] is None):
+        return False
+    program = scan.program.derived(with_shortcut)
+    if not scan.program.is_binary or scan.refusal(program, value_of(spikes)):
+        return False
+    tensors = scans.tensors_of(neuron)
+    with total.graph.inserting_before(neuron):
+        detached = total.graph.call_function(_detached, (identity,))
+    tensors.insert(scan.program.step.input_count, detached)
+    nodes.retarget(neuron, dataclasses.replace(scan, program=program), tensors, *neuron.args[1:])
+    nodes.retarget(total, _with_gradient, spikes, identity)
+    total.meta[CHANGED] = detached.meta[CHANGED] = True
+    return True
+
+
+def _detached(identity: Tensor) -> Tensor:
+    return identity.detach()
+
+
+def _with_gradient(total: Tensor, identity: Tensor) -> Any:
+    return _Sum.apply(total, identity)
+
+
+class _Sum(torch.autograd.Function):
+    """Gives the identity the sum's gradient itself, of which a kernel would write a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, identity: Tensor) -> Tensor:
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
+        return incoming, incoming

@@ -1,0 +1,48 @@
+"""A batched matrix product that reads its operands, and writes its result, in any layout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore.backends.layout import is_in_memory, memory_order
+from snncore.backends.selection import Preference
+from snncore.backends.task_launch import task_kernel
+from snncore.backends.tasks import MatMul, Strided
+
+
+def matmul(a: Tensor, b: Tensor) -> Any:
+    """`a @ b`, for one dtype and one batch shape. It is laid out as an operand of its shape."""
+    shape = (*a.shape[:-1], b.shape[-1])
+    like = next((operand for operand in (b, a) if operand.shape == shape), None)
+    order = range(a.dim()) if like is None else memory_order(like)
+    return _MatMul.apply(a, b, tuple(order), Preference.current())
+
+
+class _MatMul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, order: Any, preference: Preference) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.orders, ctx.preference = (memory_order(a), memory_order(b)), preference
+        shape = (*a.shape[:-1], b.shape[-1])
+        product = torch.empty_permuted(shape, order, dtype=a.dtype, device=a.device)
+        tensors = [each if is_in_memory(each) else each.clone() for each in (a, b)] + [product]
+        task = MatMul(a.device, a.dtype, shape, a.shape[-1], *map(_strided, tensors))
+        task_kernel(task, preference)(*tensors)
+        return product
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Any:
+        a, b = ctx.saved_tensors
+        factors = ((incoming, b.mT), (a.mT, incoming))
+        gradients = (
+            _MatMul.apply(*pair, order, ctx.preference) if is_wanted else None
+            for pair, order, is_wanted in zip(
+                factors, ctx.orders, ctx.needs_input_grad, strict=False
+            )
+        )
+        return *gradients, None, None
+
+
+def _strided(tensor: Tensor) -> Strided:
+    return Strided(tensor.stride(), not tensor.data_ptr() % 16)

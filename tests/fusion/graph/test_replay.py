@@ -1,0 +1,359 @@
+"""Training loops as users write them, with both passes replayed.
+
+With no GPU, a stand-in for CUDA replays by running the recorded function again, and copying its
+results into the tensors that the first run gave. That tests all but CUDA's own part.
+"""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import snncore
+from compiled_models import (
+    Net,
+    assert_equal,
+    conv,
+    each,
+    images,
+    lif,
+    logged,
+    loss_of,
+    norm,
+    pair,
+    step,
+)
+from snncore.compat.spikingjelly import neuron
+from snncore.fusion.graph import recorder, recording, replay
+
+RECORDED = "are replayed from a CUDA graph"
+
+
+def record_on_a_cpu(work, device, pool, models):
+    def flat(results):
+        return [result for result in results if result is not None]
+
+    def replay_on_a_cpu():
+        with torch.set_grad_enabled(grad_mode), torch.autocast("cpu", *autocast):
+            results = work()
+        for kept, result in zip(flat(first), flat(results), strict=True):
+            kept.data.copy_(result)
+
+    grad_mode = torch.is_grad_enabled()
+    autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+    tensors = [tensor for model in models for tensor in (*model.buffers(), *model.parameters())]
+    before = [tensor.detach().clone() for tensor in tensors]
+    with torch.random.fork_rng([]):
+        first = work()
+    for tensor, value in zip(tensors, before, strict=True):  # Recording runs nothing.
+        tensor.data.copy_(value)
+    for result in flat(first):
+        result.data.fill_(torch.nan)
+    return first, replay_on_a_cpu
+
+
+class Replays:
+    """Counts the replays of the models that `pair` makes."""
+
+    def __init__(self, device):
+        self.device, self.models, self.count = device, [], 0
+
+    def pair(self, model, *dtype, **options):
+        models = pair(model, self.device, *dtype, **options)
+        self.models.append(models[0])
+        return models
+
+    def counting(self, record):
+        def counted(*arguments):
+            def run():
+                self.count += 1
+                replay_it()
+
+            results, replay_it = record(*arguments)
+            return results, run
+
+        return counted
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    found, record = Replays(device), recorder.record
+    if device.type == "cpu":
+        stand_ins = {
+            "can_record": lambda device: True,
+            "is_recording": lambda: False,
+            "stream": lambda device: None,
+            "new_pool": object,
+            "random_state": lambda device: torch.get_rng_state(),
+            "set_random_state": lambda state, device: torch.set_rng_state(state),
+        }
+        for name, stand_in in stand_ins.items():
+            monkeypatch.setattr(recorder, name, stand_in)
+
+        def record(*arguments):
+            return record_on_a_cpu(*arguments, found.models)
+
+    monkeypatch.setattr(recorder, "record", found.counting(record))
+    monkeypatch.setattr(recording, "_pools", type(recording._pools)())
+    return found
+
+
+def body(n, x):
+    spikes = n.lif(each(n.bn, each(n.conv, x)))
+    return each(n.out, functional.dropout(spikes, 0.3, n.training)).mean((3, 4))
+
+
+def net(body=body, **others):
+    return Net(body, **{"conv": conv(), "bn": norm(), "lif": lif(), "out": conv()} | others)
+
+
+def assert_same_loop(models, loop):
+    """`loop(model)` returns what it saw. It runs after the steps that warm the model up."""
+    found = []
+    for model in models:
+        torch.manual_seed(0)
+        seen = [step(model, images(), seed) for seed in range(3)]
+        model.zero_grad()
+        seen.append(loop(model))
+        found.append((seen, [p.grad for p in model.parameters()], [*model.buffers()]))
+    assert_equal(*found)
+
+
+def batch(model):
+    return images().to(model.conv.weight).requires_grad_()
+
+
+def test_results_stay_valid_after_later_steps(replays):
+    def loop(model):
+        return [step(model, images(), seed) for seed in range(3)]
+
+    with logged() as log:
+        assert_same_loop(replays.pair(net()), loop)
+    assert (replays.count, log.count(RECORDED)) == (8, 1)
+
+
+def test_gradients_accumulate_and_their_hooks_fire_once(replays):
+    def loop(model):
+        seen = []
+        model.conv.weight.register_hook(seen.append)
+        for _ in range(3):
+            loss_of(model(batch(model))).backward()
+        return seen
+
+    assert_same_loop(replays.pair(net()), loop)
+    assert replays.count == 8
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_several_forwards_before_one_backward(count, replays):
+    def loop(model):
+        for _ in range(2):
+            loss_of([model(batch(model)) for _ in range(count)]).backward()
+
+    assert_same_loop(replays.pair(net()), loop)
+    assert replays.count == 2 + 8
+
+
+def test_a_forward_with_no_backward_holds_nothing(replays):
+    def loop(model):
+        model(batch(model))
+        loss_of(model(batch(model))).backward()
+
+    gc.disable()
+    try:
+        with logged() as log:
+            assert_same_loop(replays.pair(net()), loop)
+    finally:
+        gc.enable()
+    assert log.count(RECORDED) == 1
+
+
+def test_a_second_backward(replays):
+    def loop(model):
+        y = model(x := batch(model))
+        first = torch.autograd.grad(y.sum(), x, retain_graph=True)
+        later = model(batch(model))
+        y.square().sum().backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            y.sum().backward()
+        return first, later, x.grad, torch.rand(2, device=x.device)
+
+    assert_same_loop(replays.pair(net()), loop)
+
+
+def test_a_gradient_of_a_gradient(replays):
+    def loop(model):
+        y = model(x := batch(model))
+        torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum().backward()
+
+    assert_same_loop(replays.pair(net(lambda n, x: each(n.conv, x).sin())), loop)
+
+
+def test_outputs_that_get_a_gradient_only_at_times(replays):
+    def loop(model):
+        seen = []
+        for places in ([0], [1], [1], [1], [1], [0, 1]):
+            model.zero_grad()
+            outputs = model(batch(model))
+            loss_of([outputs[place] for place in places]).backward()
+            seen.append([p.grad for p in model.parameters()])
+        return seen
+
+    model = net(lambda n, x: (body(n, x), each(n.extra, x)), extra=conv())
+    with logged() as log:
+        assert_same_loop(replays.pair(model), loop)
+    assert log.count(RECORDED) == 2
+
+
+def test_an_evaluation_and_a_smaller_batch_between_epochs(replays):
+    def loop(model):
+        seen = []
+        for _ in range(4):
+            seen += [step(model.train(), images(size)) for size in (2, 3)]
+            with torch.no_grad():
+                seen.append(model.eval()(batch(model).detach()))
+        return seen
+
+    with logged() as log:
+        assert_same_loop(replays.pair(net()), loop)
+    assert log.count(RECORDED) >= 3
+    assert len(recording._pools) == 1
+
+
+def test_autocast_and_a_gradient_scaler(replays, device):
+    found = []
+    for model in replays.pair(net(), torch.float32), replays.pair(net(), torch.float32):
+        found.append(model[0])
+    found[1].load_state_dict(found[0].state_dict())
+    snncore.compile(found[1], cuda_graphs=False)
+    for model in found:
+        torch.manual_seed(0)
+        scaler = torch.amp.GradScaler(device.type, 2.0**21)  # The first steps overflow.
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        before = model.out.weight.detach().clone()
+        for _ in range(8):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.float16):
+                loss = model(batch(model)).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() < 2.0**21
+        assert not torch.equal(model.out.weight, before)
+    assert_equal(*(model.state_dict() for model in found), 1e-3)
+    assert replays.count == 12
+
+
+@pytest.mark.parametrize("make", [lif, lambda: neuron.LIFNode(v_threshold=0.3, step_mode="m")])
+def test_a_threshold_on_a_schedule(make, replays):
+    def loop(model):
+        seen = []
+        for count in range(6):
+            model.lif.v_threshold = 0.1 * count + 0.05
+            seen.append(step(model, images()))
+        return seen
+
+    assert_same_loop(replays.pair(net(lif=make()), stateless=True), loop)
+    assert replays.count == 2 + 8
+
+
+def test_a_state_that_is_carried_from_call_to_call(replays):
+    def loop(model):
+        snncore.reset(model)
+        for _ in range(6):
+            loss_of(model(batch(model))).backward()
+            model.lif.detach()
+        return model.lif.carried_state["v"]
+
+    assert_same_loop(replays.pair(net(lif=lif(stateful=True))), loop)
+    assert replays.count >= 2 + 6
+
+
+def test_parameters_that_are_replaced_or_limited(replays):
+    def limited(n, x):
+        with torch.no_grad():
+            n.out.weight.clamp_(-0.1, 0.1)
+        return body(n, x)
+
+    def loop(model):
+        model.conv.weight = nn.Parameter(model.conv.weight.detach() * 2)
+        model.bn.bias.data = model.bn.bias.data + 1
+        return [step(model, images(), seed) for seed in range(4)]
+
+    assert_same_loop(replays.pair(net(limited)), loop)
+    assert replays.count == 2 + 4
+
+
+def test_a_parameter_that_changes_before_backward_is_refused(replays):
+    compiled, _ = replays.pair(net())
+    for _ in range(3):
+        step(compiled, images())
+    y = compiled(batch(compiled))
+    torch.optim.SGD(compiled.parameters(), 0.1).step()
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        y.sum().backward()
+
+
+def test_an_input_that_is_expanded_or_sliced(replays):
+    def loop(model):
+        seen = []
+        for _ in range(4):
+            x = batch(model)
+            for given in (x[0].expand_as(x), x[..., ::2]):
+                seen.append(torch.autograd.grad(loss_of(model(given)), x))
+        return seen
+
+    assert_same_loop(replays.pair(net()), loop)
+    assert replays.count >= 2 + 4
+
+
+def test_each_side_of_a_graph_break_is_replayed(replays):
+    def broken(n, x):
+        y = n.lif(each(n.conv, x))
+        torch._dynamo.graph_break()
+        return each(n.out, y)
+
+    assert_same_loop(replays.pair(net(broken)), lambda model: step(model, images()))
+    assert replays.count == 8
+
+
+@torch.library.custom_op("tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+counted.register_fake(torch.empty_like)
+REFUSED = {
+    "calls counted": lambda n, x: body(n, x) * counted(x.detach()).mean(),
+    "shares memory": lambda n, x: ((y := body(n, x)), y.flatten(1)),
+    "another result is computed from": lambda n, x: ((y := body(n, x)), y.sin()),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_the_log_says_why_a_graph_is_not_replayed(reason, replays):
+    with logged() as log:
+        assert_same_loop(replays.pair(net(REFUSED[reason])), lambda model: step(model, images()))
+    assert [line for line in log.lines if "without a CUDA graph" in line and reason in line]
+    assert not replays.count
+
+
+def test_a_recording_that_fails_costs_only_speed(replays, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(recorder, "record", fail)
+    with logged() as log:
+        assert_same_loop(replays.pair(net()), lambda model: step(model, images()))
+    assert log.count("recording one failed") == 1
+
+
+def test_recordings_are_few(replays, monkeypatch):
+    monkeypatch.setattr(replay, "_MAX_RECORDINGS", 2)
+    compiled, plain = replays.pair(net())
+    with logged() as log:
+        for size in sorted([*range(2, 7)] * 3):
+            assert_equal(step(compiled, x := images(size)), step(plain, x))
+    assert (log.count(RECORDED), log.count("any further kind")) == (3, 1)

@@ -35,9 +35,8 @@ def memory_format(tensor: torch.Tensor) -> torch.memory_format | None:
     return last if last and tensor.is_contiguous(memory_format=last) else None
 
 
-def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Its axes, from the outermost in memory."""
-    strides = tensor.stride()
+def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
+    """The axes, from the outermost in memory."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
 

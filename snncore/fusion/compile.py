@@ -40,7 +40,7 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
             f"this {type(model).__name__} wraps the model or has compiled it. Call "
             "snncore.compile on the model itself, and wrap it afterwards."
         )
-    mark_layers(model.modules(), is_stateless=stateless)
+    mark_layers(model.modules(), is_waiting=stateless)
     _torch.set_compiled_call(model, _CompiledCall(model, stateless, cuda_graphs))
     return model
 
@@ -65,16 +65,20 @@ class _CompiledCall:
 
     @_torch.outside_graphs
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self._model
-        modules = list(model.modules())
-        layers: Sequence[SpikingLayer] = ()
-        if self._is_stateless:
-            reset_all(modules)
-            layers = mark_layers(modules, is_stateless=True)
+        modules = list(self._model.modules())
+        if not self._is_stateless:
+            return self._run(modules, (), args, kwargs)
+        reset_all(modules)
+        try:
+            return self._run(modules, mark_layers(modules, is_waiting=False), args, kwargs)
+        finally:
+            mark_layers(modules, is_waiting=True)
+
+    def _run(self, modules: Sequence[nn.Module], *arguments: Any) -> Any:
         if must_run_plain():
-            return _call(model, layers, args, kwargs)
+            return _call(self._model, *arguments)
         with made_traceable(modules), _torch.compiler_settings():
-            return self._compiled(model, layers, args, kwargs)
+            return self._compiled(self._model, *arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """torch leaves it out of most copies, but not that of a parametrized model."""

@@ -15,7 +15,7 @@ def matmul(a: Tensor, b: Tensor) -> Any:
     """`a @ b`, for one dtype and one batch shape. It is laid out as an operand of its shape."""
     shape = (*a.shape[:-1], b.shape[-1])
     like = next((operand for operand in (b, a) if operand.shape == shape), None)
-    order = range(a.dim()) if like is None else memory_order(like)
+    order = range(a.dim()) if like is None else memory_order(like.stride())
     return _MatMul.apply(a, b, tuple(order), Preference.current())
 
 
@@ -23,7 +23,10 @@ class _MatMul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, order: Any, preference: Preference) -> Tensor:
         ctx.save_for_backward(a, b)
-        ctx.orders, ctx.preference = (memory_order(a), memory_order(b)), preference
+        ctx.orders, ctx.preference = (
+            (memory_order(a.stride()), memory_order(b.stride())),
+            preference,
+        )
         shape = (*a.shape[:-1], b.shape[-1])
         product = torch.empty_permuted(shape, order, dtype=a.dtype, device=a.device)
         tensors = [each if is_in_memory(each) else each.clone() for each in (a, b)] + [product]

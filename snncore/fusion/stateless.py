@@ -9,14 +9,14 @@ from snncore.nn.layer import SpikingLayer
 from snncore.nn.recurrent import Recurrent
 
 
-def mark_layers(modules: Iterable[nn.Module], *, is_stateless: bool) -> tuple[SpikingLayer, ...]:
-    """Tells our layers whether their model is stateless, and returns them."""
+def mark_layers(modules: Iterable[nn.Module], *, is_waiting: bool) -> tuple[SpikingLayer, ...]:
+    """Tells our layers whether they wait for a call of a stateless model, and returns them."""
     # A recurrent layer's neuron carries all its state.
     layers = tuple(
         m for m in modules if isinstance(m, SpikingLayer) and not isinstance(m, Recurrent)
     )
     for layer in layers:
-        vars(layer)["_is_in_stateless_model"] = is_stateless
+        vars(layer)["_awaits_stateless_call"] = is_waiting
     return layers
 
 

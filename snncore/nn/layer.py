@@ -32,7 +32,7 @@ class SpikingLayer(nn.Module):
 
     batch_first: bool
     _precision: Precision | None = None
-    _is_in_stateless_model = False  # Of `compile`. A copy is not.
+    _awaits_stateless_call = False  # Its model is compiled so, and is not running now.
 
     def _preference(self) -> Preference:
         """What chooses its backend on this thread."""
@@ -50,7 +50,7 @@ class SpikingLayer(nn.Module):
 
         After a graph break they call that model, which then runs its own compiled code.
         """
-        if self._is_in_stateless_model and is_dynamo_compiling() and not _torch.compiles_for_us():
+        if self._awaits_stateless_call and is_dynamo_compiling():
             _break_graph()
 
     def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:

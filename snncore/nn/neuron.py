@@ -35,7 +35,7 @@ _PICKLE_VERSION = 3
 _OPTIONS = ("stateful", "batch_first", "backend")
 _NOT_PICKLED = (
     *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state", "_has_dropped_state"),
-    *("_templates", "_param_names", "_deleted", "_is_in_stateless_model"),
+    *("_templates", "_param_names", "_deleted", "_awaits_stateless_call"),
 )
 
 

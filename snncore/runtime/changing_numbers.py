@@ -6,6 +6,7 @@ Dynamo makes a float symbolic once it has seen a second value. An op would fix i
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -24,6 +25,8 @@ def is_changing(value: Any) -> bool:
 
 def with_tensors(values: Sequence[Any], x: Tensor) -> list[Any]:
     return [
-        x.new_ones((), dtype=arithmetic_dtype(x.dtype)) * value if is_changing(value) else value
+        torch.ones((), dtype=arithmetic_dtype(x.dtype), device=x.device) * value
+        if is_changing(value)
+        else value
         for value in values
     ]

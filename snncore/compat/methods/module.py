@@ -249,5 +249,5 @@ class TracedModule(SpikingLayer):
         return {
             name: state[name]
             for name in state
-            if name not in (*_NOT_PICKLED, "_is_in_stateless_model")
+            if name not in (*_NOT_PICKLED, "_awaits_stateless_call")
         }

@@ -70,7 +70,7 @@ class _Split(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, split: Any) -> Any:
-        ctx.split, ctx.shape, ctx.order = split, x.shape, memory_order(x)
+        ctx.split, ctx.shape, ctx.order = split, x.shape, memory_order(x.stride())
         return split(x)
 
     @staticmethod

@@ -3,8 +3,7 @@
 A pass may move a computation, or lay a tensor out anew, only where nothing could tell.
 """
 
-import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +15,9 @@ from snncore.fusion.graph import nodes
 from snncore.fusion.graph.nodes import function_of, is_tensor, value_of
 
 MEMORY = "snncore_memory"  # A key of a node's meta. Its values are equal for shared memory.
+_ON_NUMBERS = calls.spellings(
+    "getitem", "ones", "pos", "neg", "add", "sub", "mul", "floordiv", "truediv"
+)
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -78,13 +80,14 @@ def _memories(group: Iterable[Node]) -> set[object]:
     return {*map(memory_of, group)} - {None}
 
 
-def hoist(node: Node, before: Node, effects: Effects) -> bool:
-    """Moves it ahead of `before`, if all that it needs from further on is views and sizes."""
+def hoist(node: Node, readers: Sequence[Node], effects: Effects) -> bool:
+    """Moves it ahead of `readers`, unless it needs one of them or anything costly or random."""
+    before = min(readers)
     moved, pending = {node}, [node]
     while pending:
         for needed in pending.pop().all_input_nodes:
             if needed >= before and needed not in moved:
-                if needed is before or not _is_free(needed):
+                if needed in readers or not _is_free(needed):
                     return False
                 moved.add(needed)
                 pending.append(needed)
@@ -96,8 +99,8 @@ def hoist(node: Node, before: Node, effects: Effects) -> bool:
 
 
 def _is_free(node: Node) -> bool:
-    is_size = isinstance(value_of(node), torch.SymInt) and not any(
-        map(is_tensor, node.all_input_nodes)
-    )
-    is_item = function_of(node) is operator.getitem and not is_tensor(nodes.first(node))
-    return nodes.is_rearranging(node) or nodes.reads_metadata(node) or is_size or is_item
+    """Whether it is a view, a size, or arithmetic on numbers."""
+    value = value_of(node)
+    is_scalar = isinstance(value, _NUMBERS) or (isinstance(value, Tensor) and not value.dim())
+    is_arithmetic = nodes.is_ours(node) or function_of(node) in _ON_NUMBERS
+    return nodes.is_rearranging(node) or nodes.reads_metadata(node) or (is_scalar and is_arithmetic)

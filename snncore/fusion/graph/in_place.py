@@ -56,7 +56,7 @@ def _is_unseen(node: Node) -> bool:
     earlier = [other for other in node.graph.nodes if other < node]
     made, *views = (other for other in earlier if memory_of(other) is memory)
     return (
-        made.op != "placeholder"
+        made.op in ("call_function", "call_method")
         and all(map(nodes.is_rearranging, views))
         and all(
             user <= node

@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from snncore import _torch
+from snncore.backends.layout import memory_order
 from snncore.fusion import calls, layouts
 from snncore.fusion.graph import nodes, scans
 from snncore.fusion.graph.effects import Effects, memory_of, written_by
@@ -64,10 +65,12 @@ def rewrite(graph: Graph, effects: Effects) -> int:
 
 
 def _is_blind(node: Node) -> bool:
-    function = function_of(node)
-    is_ours = getattr(function, "__module__", "").startswith("snncore.fusion.")
-    is_listed = function in _BLIND and not written_by(node) and "memory_format" not in node.kwargs
-    return is_ours or is_listed or nodes.is_rearranging(node) or nodes.reads_metadata(node)
+    is_listed = (
+        function_of(node) in _BLIND and not written_by(node) and "memory_format" not in node.kwargs
+    )
+    return (
+        nodes.is_ours(node) or is_listed or nodes.is_rearranging(node) or nodes.reads_metadata(node)
+    )
 
 
 def _pays_channels_last(node: Node) -> bool:
@@ -89,10 +92,10 @@ def _accept_any_layout(view: Node) -> None:
 def _restore(node: Node, *, must_copy: bool) -> None:
     """`must_copy` is for a reshape that copies in the plain model, and may not here."""
     strides = [*map(_torch.size_hint, value_of(node).stride())]
-    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    order = memory_order(strides)
     users = list(node.users)
     with node.graph.inserting_after(node):
-        restored = node.graph.call_function(_in_order, (node, order, must_copy))
+        restored = node.graph.call_function(in_order, (node, order, must_copy))
     restored.meta = {**node.meta, CHANGED: False}
     for user in users:
         user.replace_input_with(node, restored)
@@ -106,7 +109,7 @@ def _reshape(function: Any, x: Tensor, *args: Any) -> Tensor:
     return result if _torch.share_memory(x, result) else origin.pass_on(x, result)
 
 
-def _in_order(x: Tensor, order: list[int], must_copy: bool) -> Tensor:
+def in_order(x: Tensor, order: tuple[int, ...], must_copy: bool = False) -> Tensor:
     """`x`, dense, with its axes in that order in memory."""
     if not must_copy and x.permute(order).is_contiguous():
         return x

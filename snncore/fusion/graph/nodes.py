@@ -57,6 +57,11 @@ def is_known(node: Node) -> bool:
     return node.op != "call_function" or module.partition(".")[0] in _LIBRARIES
 
 
+def is_ours(node: Node) -> bool:
+    """Whether a pass has put it there. Each such function takes any layout, and draws nothing."""
+    return str(getattr(function_of(node), "__module__", "")).startswith("snncore.fusion.")
+
+
 def reads_metadata(node: Node) -> bool:
     name = node.args[1] if node.target is getattr else node.target
     return node.op in ("call_method", "call_function") and name in _METADATA

@@ -82,6 +82,8 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
     if addend and len(terms) == 1 and not effects.is_private(addend):
         raise _Unfused("what is added to it is changed in place, or comes from or leaves the graph")
     others = sorted({user for each in tail for user in nodes.readers(each)} - {*tail, node})
+    if any(each in tail for each in scans.tensors_of(node)[1:]):
+        raise _Unfused("the neuron takes its output twice")
     if (addend or others) and node.args[2] is not None:
         raise _Unfused("the neuron has lengths, and a sum or a second reader comes before it")
 
@@ -94,7 +96,7 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
         program = program.derived(after_sum, ROUNDING.get(x.dtype), normalized=len(terms) > 1)
     if reason_text := scan.refusal(program, x):
         raise _Unfused(reason_text)
-    if others and others[0] < node and not hoist(node, others[0], effects):
+    if others and others[0] < node and not hoist(node, others, effects):
         raise _Unfused("a second reader needs its output before the neuron can run")
 
     graph, tensors = node.graph, scans.tensors_of(node)

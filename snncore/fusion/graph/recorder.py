@@ -54,6 +54,18 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def reserved_bytes(device: torch.device) -> int:
+    """What torch holds, once it has given back all that it can."""
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def unallocated_bytes(device: torch.device) -> int:
+    """What no tensor takes. That includes the idle memory of the pools."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
 def random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device)
 

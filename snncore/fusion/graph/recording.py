@@ -20,6 +20,8 @@ class Pool:
 
     def __init__(self, stream: Hashable) -> None:
         self.stream, self.handle, self.lock = stream, recorder.new_pool(), threading.RLock()
+        self.bytes = 0
+        self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # Each has a list of `recordings`.
         self._holder: Callable[[], object] = type(None)
 
     def holder(self) -> object:
@@ -39,6 +41,18 @@ def free_pool(stream: Hashable) -> Pool:
             return pool
     _pools.add(pool := Pool(stream))
     return pool
+
+
+def make_room(device: torch.device) -> None:
+    """A call with no CUDA graph cannot use a pool. If it may need that memory, the pool goes."""
+    stream = recorder.stream(device)
+    pools = [pool for pool in _pools if pool.stream == stream]
+    sizes = [pool.bytes for pool in pools]
+    if pools and recorder.unallocated_bytes(device) - sum(sizes) < max(sizes):
+        for pool in (pool for pool in pools if pool.holder() is None):
+            _pools.discard(pool)
+            for owner in pool.owners:
+                owner.recordings = [each for each in owner.recordings if each.pool is not pool]
 
 
 class Recording:
@@ -70,14 +84,17 @@ class Recording:
             leaves = [given[place] for place in self._differentiable]
             roots = [results[place] for place in seeded]
             with torch.autocast(plan.device.type, enabled=False):
-                return torch.autograd.grad(roots, leaves, self._incoming, allow_unused=True)
+                found = torch.autograd.grad(roots, leaves, self._incoming, allow_unused=True)
+            return [*map(_as_parameter, found, leaves)]
 
+        reserved = recorder.reserved_bytes(plan.device)
         self._outputs, self._forward = recorder.record(forward, plan.device, pool.handle)
         self.is_tracked = [result.requires_grad for result in results]
         self._incoming = [torch.zeros_like(results[place]) for place in seeded]
         if seeded:
             self._gradients, self._backward = recorder.record(backward, plan.device, pool.handle)
         results.clear()
+        pool.bytes += recorder.reserved_bytes(plan.device) - reserved
 
     def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Call it with no grad. The results are the caller's to keep."""
@@ -103,6 +120,13 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     if copies:
         _torch.copy_each(copies, tensors)
     return copies
+
+
+def _as_parameter(gradient: Tensor | None, leaf: Tensor) -> Tensor | None:
+    """In the layout that `.grad` has, or autograd would launch a copy for each weight."""
+    if gradient is None or gradient.stride() == leaf.stride():
+        return gradient
+    return torch.empty_like(leaf).copy_(gradient)
 
 
 def _empty_like(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.fusion.graph import recorder
-from snncore.fusion.graph.recording import Recording, Run, free_pool
+from snncore.fusion.graph.recording import Recording, Run, free_pool, make_room
 from snncore.fusion.graph.replay_plan import ReplayPlan
 from snncore.fusion.graph.rerun import Rerun
 from snncore.memory.saved import foreign_hook
@@ -30,7 +30,7 @@ _MAX_PENDING = 2  # Of one kind: the forward passes that may be replayed ahead o
 _MAX_KINDS = 256
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Kind:
     """Calls with the same shapes, addresses and settings."""
 
@@ -59,7 +59,8 @@ class Replayer:
 
     def __call__(self, *inputs: Any) -> Sequence[Tensor]:
         # Checkpointing's hooks, say, must see what the layers save.
-        if foreign_hook() or recorder.is_recording() or torch.is_anomaly_enabled():
+        is_watched = foreign_hook() or _torch.in_backward() or torch.is_anomaly_enabled()
+        if is_watched or recorder.is_recording():
             return self.run(*inputs)
         kind = self._kind_of(inputs)
         free = (each for each in kind.recordings if each.pool.holder() is None)
@@ -93,6 +94,7 @@ class Replayer:
         return kind
 
     def _warm_up(self, kind: _Kind, inputs: Sequence[Any]) -> Sequence[Tensor]:
+        make_room(self.plan.device)
         outputs = self.run(*inputs)
         kind.runs += 1
         for place, output in enumerate(outputs):
@@ -114,6 +116,7 @@ class Replayer:
             _log.info("The graph runs without a CUDA graph, since recording one failed: %s", error)
             return None
         kind.recordings.append(recording)
+        pool.owners.add(kind)
         last = "" if self._recordings_left else ". Calls of any further kind run without one"
         _log.info("Calls like this one are replayed from a CUDA graph%s", last)
         return recording

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from snncore.backends.layout import memory_order
 from snncore.fusion.graph import nodes, scans
 from snncore.fusion.graph.effects import Effects
-from snncore.fusion.graph.layout import CHANGED
+from snncore.fusion.graph.layout import CHANGED, in_order
 from snncore.fusion.graph.nodes import first, value_of
 from snncore.program.shortcuts import with_shortcut
 
@@ -55,12 +56,17 @@ def _with_gradient(total: Tensor, identity: Tensor) -> Any:
 
 
 class _Sum(torch.autograd.Function):
-    """Gives the identity the sum's gradient itself, of which a kernel would write a copy."""
+    """Gives the identity the sum's gradient itself, of which a kernel would write a copy.
+
+    That gradient runs on through every earlier shortcut, so it takes the kernels' layout here.
+    """
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, identity: Tensor) -> Tensor:
+        ctx.order = memory_order(total.stride())
         return total.detach()
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
-        return incoming, incoming
+        gradient = in_order(incoming, ctx.order)
+        return gradient, gradient

@@ -114,13 +114,17 @@ def test_a_hook_that_reads_spikes_keeps_the_fusion(device, channels_last):
 
 @pytest.mark.parametrize("kind", NEURONS)
 def test_a_threshold_on_a_schedule_compiles_twice(kind, device):
-    compiled, plain = pair(net(lambda n, x: block(n, x) * n.gain, lif=NEURONS[kind]()), device)
+    def body(n, x):
+        y = each(n.bn, each(n.conv, x))
+        return y.sin() * n.gain + n.lif(y)
+
+    compiled, plain = pair(net(body, lif=NEURONS[kind]()), device)
     with logged() as log:
         for count in range(8):
             for model in (compiled, plain):
                 model.lif.v_threshold, model.gain = 0.2 + 0.11 * count, 1.5 / (1 + count)
             assert_equal(step(compiled, x := images()), step(plain, x))
-    assert (log.graphs, log.figure("changing numbers")) == (2, 2)
+    assert (log.graphs, log.figure("changing numbers"), len(log.fused)) == (2, 2, 2)
 
 
 def test_a_node_that_branches_on_a_changing_number(device):
@@ -195,9 +199,10 @@ def test_a_recurrent_layer(device):
     assert assert_trains_as_plain(model, device, x, stateless=True).graphs == 1
 
 
-def test_inside_torchs_own_compiler(device):
+@pytest.mark.parametrize("backend", ["aot_eager", "snncore"])
+def test_inside_torchs_own_compiler(backend, device):
     compiled, plain = pair(net(lif=NEURONS["node"]()), device, stateless=True)
-    outer, x = torch.compile(nn.Sequential(compiled), backend="aot_eager"), images().to(device)
+    outer, x = torch.compile(nn.Sequential(compiled), backend=backend), images().to(device)
     expected = plain(x)
     assert_equal([outer(x), outer(x)], [expected, expected])
 

@@ -135,6 +135,11 @@ UNFUSED = {
     "no neuron": (lambda n, x: n.lif(first(n, x).tanh()), "no neuron takes"),
     "input added": (lambda n, x: n.lif(x + first(n, x)), "comes from or leaves"),
     "read before a sum": (lambda n, x: n.lif((y := first(n, x)) + y.sin()), "second reader"),
+    "read twice": (lambda n, x: n.pair(y := first(n, x), y), "twice"),
+    "read as a view": (
+        lambda n, x: n.pair(y := first(n, x), y.transpose(3, 4)),
+        "before the neuron can run",
+    ),
     "read for a state": (state_from_a_reader, "before the neuron can run"),
 }
 
@@ -142,7 +147,7 @@ UNFUSED = {
 @pytest.mark.parametrize("name", UNFUSED)
 def test_it_says_why_not(name, device):
     body, reason = UNFUSED[name]
-    log = assert_trains_as_plain(net(body), device)
+    log = assert_trains_as_plain(net(body, pair=NEURONS["two inputs"]()), device)
     assert not log.fused
     assert [line for line in log.lines if "'bn' is not fused" in line and reason in line]
 

@@ -86,6 +86,8 @@ def replays(device, monkeypatch):
             "is_recording": lambda: False,
             "stream": lambda device: None,
             "new_pool": object,
+            "reserved_bytes": lambda device: 0,
+            "unallocated_bytes": lambda device: 0,
             "random_state": lambda device: torch.get_rng_state(),
             "set_random_state": lambda state, device: torch.set_rng_state(state),
         }
@@ -357,3 +359,15 @@ def test_recordings_are_few(replays, monkeypatch):
         for size in sorted([*range(2, 7)] * 3):
             assert_equal(step(compiled, x := images(size)), step(plain, x))
     assert (log.count(RECORDED), log.count("any further kind")) == (3, 1)
+
+
+def test_recordings_make_room_for_a_call_that_has_none(replays, monkeypatch):
+    def loop(model):
+        monkeypatch.setattr(recorder, "unallocated_bytes", lambda device: -1)
+        with torch.no_grad():
+            seen = model(batch(model))
+        return seen, step(model, images())
+
+    with logged() as log:
+        assert_same_loop(replays.pair(net()), loop)
+    assert log.count(RECORDED) == 2

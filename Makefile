@@ -6,7 +6,7 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test dist test-installs test-gpu test-races bench bench-networks bench-recurrent bench-compat bench-cpu gpu-site
+.PHONY: demo test dist test-installs test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-cpu gpu-site
 
 demo: .venv/demo.linked
 	$(BIN)/python examples/spoken_digits.py
@@ -77,6 +77,9 @@ bench: gpu-site
 	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)
 
 bench-networks: gpu-site
+	$(ON_GPU) benchmarks/compiled_networks.py $(BENCH_OPTIONS)
+
+bench-optimize: gpu-site
 	$(ON_GPU) benchmarks/networks.py $(BENCH_OPTIONS)
 
 bench-recurrent: gpu-site

@@ -19,18 +19,18 @@ class EachStep(nn.Sequential):
         return torch.unflatten(outputs, 0, input.shape[:2])
 
 
-def _conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
     conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
     return [conv, nn.BatchNorm2d(outputs)]
 
 
-def _halving_pool() -> nn.Module:
+def halving_pool() -> nn.Module:
     return nn.MaxPool2d(3, stride=2, padding=1)
 
 
 def _sew_unit(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
     neuron = snncore.LIF(surrogate=snncore.surrogate.ATan(), detach_reset=True)
-    return nn.Sequential(EachStep(*_conv_norm(inputs, outputs, kernel, stride)), neuron)
+    return nn.Sequential(EachStep(*conv_norm(inputs, outputs, kernel, stride)), neuron)
 
 
 class SewBlock(nn.Module):
@@ -51,7 +51,7 @@ def sew_resnet18(classes: int = 1000) -> nn.Module:
     widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
     model = nn.Sequential(
         _sew_unit(3, 64, 7, 2),
-        EachStep(_halving_pool()),
+        EachStep(halving_pool()),
         *itertools.starmap(SewBlock, itertools.pairwise(widths)),
         EachStep(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)),
     )
@@ -103,9 +103,9 @@ class Spikformer(nn.Module):
         super().__init__()
         widths = itertools.pairwise([3, width // 8, width // 4, width // 2, width])
         self.stem = nn.Sequential(
-            *(_spiking(*_conv_norm(*pair, 3), _halving_pool()) for pair in widths)
+            *(_spiking(*conv_norm(*pair, 3), halving_pool()) for pair in widths)
         )
-        self.position = _spiking(*_conv_norm(width, width, 3))
+        self.position = _spiking(*conv_norm(width, width, 3))
         self.blocks = nn.Sequential(*(TransformerBlock(width, heads) for _ in range(depth)))
         self.head = nn.Linear(width, classes)
         for module in self.modules():

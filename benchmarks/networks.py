@@ -1,4 +1,4 @@
-"""Measures whole networks beside SpikingJelly's, and then their parts, in one run on a GPU.
+"""Measures whole networks under `optimize` beside SpikingJelly's, and then their parts, in one run on a GPU.
 
 It saves the figures as JSON, with each kernel's time, and exits with 1 on a missed target.
 """
@@ -7,14 +7,14 @@ import argparse
 import contextlib
 import json
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import network_parts
 import network_worker
 import torch
-from network_worker import BATCHES, CONVERTED, DEVICE, OPTIMIZED, PEERS, PLAIN, Setup
+from network_worker import CONVERTED, DEVICE, OPTIMIZED, PEERS, PLAIN, Setup
 from tables import finish, print_row, versions
 from targets import Target
 
@@ -25,13 +25,13 @@ _LIMITS = {"SEW-ResNet-18": (1.4, 1.2, 1 / 3), "Spikformer": (1.7, 1.0, 0.4)}
 _WARMING_AT_ONCE = 2  # Of the eager ones. More could run out of memory.
 
 
-def network_rows(setups: list[Setup]) -> Iterator[dict[str, Any]]:
+def network_rows(networks: Iterable[str], setups: list[Setup]) -> Iterator[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
     limited, workers = context.Semaphore(_WARMING_AT_ONCE), []
-    for network in BATCHES:
+    for network in networks:
         for setup in setups:
             ours, theirs = context.Pipe()
-            warming = contextlib.nullcontext() if setup.compiled else limited
+            warming = contextlib.nullcontext() if setup.compiled or setup.replayed else limited
             process = context.Process(
                 target=network_worker.main, args=(network, setup, warming, theirs)
             )
@@ -127,7 +127,7 @@ def main() -> None:
         "gpu": torch.cuda.get_device_name(),
         "versions": versions("torch", "triton", "spikingjelly"),
         "peers": not options.no_peers,
-        "networks": list(network_rows(setups)),
+        "networks": list(network_rows(_LIMITS, setups)),
     }
     options.output.mkdir(parents=True, exist_ok=True)
     saved = options.output / "networks.json"

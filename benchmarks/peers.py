@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import membrane_models
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -165,24 +166,55 @@ def reset_spikingjelly(model: nn.Module) -> None:
 
 
 def spikingjelly_network(name: str) -> nn.Module:
-    """Version 2.0.0's own model, as it ships."""
+    """Version 2.0.0's own model, as it ships, or one with membrane shortcuts on its neurons."""
     from spikingjelly.activation_based import functional, neuron, surrogate
-    from spikingjelly.activation_based.model import sew_resnet, spikformer
+    from spikingjelly.activation_based.model import parametric_lif_net, sew_resnet, spikformer
 
-    model: nn.Module
-    if name == "Spikformer":
-        model = spikformer.spikformer_s()
-    else:
-        settings = {"surrogate_function": surrogate.ATan(), "detach_reset": True}
-        model = sew_resnet.sew_resnet18(cnf="ADD", spiking_neuron=neuron.LIFNode, **settings)
+    settings = {"surrogate_function": surrogate.ATan(), "detach_reset": True}
+    lif = {"spiking_neuron": neuron.LIFNode, **settings}
+    makers: dict[str, Callable[[], nn.Module]] = {
+        "SEW-ResNet-18": lambda: sew_resnet.sew_resnet18(cnf="ADD", **lif),
+        "CIFAR Spikformer": spikformer.spikformer_cifar10,
+        "Spikformer": spikformer.spikformer_s,
+        "DVSGestureNet": lambda: parametric_lif_net.DVSGestureNet(128, **lif),
+        "MS-ResNet-18": lambda: membrane_models.resnet18(lambda: neuron.LIFNode(**settings)),
+        "MS transformer": lambda: membrane_models.Transformer(lambda: neuron.LIFNode(**settings)),
+    }
+    model = makers[name]()
     functional.set_step_mode(model, "m")
     return model
 
 
+class _LoopLif(nn.Module):
+    """A LIFNode's loop with a float32 state, for a compiler to fuse."""
+
+    def __init__(self, node: Any) -> None:
+        super().__init__()
+        self.decay, self.threshold = 1 / node.tau, node.v_threshold
+
+    def forward(self, x: Tensor) -> Tensor:
+        v: Any = 0.0
+        spikes = []
+        for current in x.unbind():
+            h = v + (current.float() - v) * self.decay
+            s = _Fire.apply(h - self.threshold)
+            v = h * (1.0 - s.detach())
+            spikes.append(s.to(x.dtype))
+        return torch.stack(spikes)
+
+
 def on_its_fast_path(model: nn.Module) -> nn.Module:
+    return _with_neurons(model, _FastLif)
+
+
+def as_plain_loops(model: nn.Module) -> nn.Module:
+    return _with_neurons(model, _LoopLif)
+
+
+def _with_neurons(model: nn.Module, replace: Callable[[Any], nn.Module]) -> nn.Module:
     from spikingjelly.activation_based import neuron
 
     for path, module in list(model.named_modules()):
         if isinstance(module, neuron.LIFNode):
-            model.set_submodule(path, _FastLif(module))
+            model.set_submodule(path, replace(module))
     return model

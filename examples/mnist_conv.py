@@ -107,7 +107,7 @@ def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
 def main(arguments: list[str] | None = None) -> float:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=3, help="default: 3")
-    parser.add_argument("--no-optimize", action="store_true", help="skip snncore.optimize")
+    parser.add_argument("--no-optimize", action="store_true", help="run the plain model")
     options = parser.parse_args(arguments)
     if options.epochs < 1:
         parser.error("--epochs must be at least 1")
@@ -117,10 +117,12 @@ def main(arguments: list[str] | None = None) -> float:
     held_out, training = torch.randperm(len(images)).tensor_split([len(images) // 5])
 
     started, model = time.perf_counter(), Network().to(device)
-    if not options.no_optimize:
+    if device.type == "cuda" and not options.no_optimize:
+        snncore.compile(model, stateless=True)
+    elif not options.no_optimize:
         snncore.optimize(model, images[:BATCH])
     is_shared = distributed.is_initialized()
-    trained = nn.parallel.DistributedDataParallel(model) if is_shared else model  # After optimize.
+    trained = nn.parallel.DistributedDataParallel(model) if is_shared else model  # It comes last.
     train(trained, images[training], labels[training], options.epochs, rank, processes)
     reached = accuracy(model, images[held_out], labels[held_out])
     seconds = time.perf_counter() - started

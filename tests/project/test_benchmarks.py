@@ -2,7 +2,9 @@
 
 import json
 
+import compiled_networks
 import contenders
+import network_worker
 import pytest
 import report
 import torch
@@ -52,3 +54,19 @@ def test_report_names_what_is_slow_or_unmeasured(tmp_path, capsys):
     assert f"{fast}, snncore over the floor" not in str(missed.value)
     assert "| 447 | 460 | 1.03 |" in capsys.readouterr().out
     assert (tmp_path / "sweep-time.png").exists()
+
+
+def test_a_network_misses_its_target_if_it_is_slow_or_a_peer_fails():
+    def missed(*times):
+        setups = (compiled_networks.OURS, network_worker.CONVERTED, *compiled_networks.PEERS)
+        common = {"network": "Spikformer", "reserved_bytes": 1, "start_s": 9, "log": []}
+        rows = [
+            common | {"name": setup.name, "ms": ms, "kernel_ms": {"all": ms}}
+            for setup, ms in zip(setups, times, strict=False)
+        ]
+        found = compiled_networks.targets({"asked": ["Spikformer"], "networks": rows})
+        return [target.what for target in found if not target.is_met]
+
+    assert missed(10, 20, 16, 30) == []
+    assert missed(10, 20, 30, 15) == missed(10, 20, 30) == ["Spikformer, speed-up"]
+    assert len(missed()) == 5

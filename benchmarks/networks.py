@@ -1,4 +1,4 @@
-"""Measures whole networks under `optimize` beside SpikingJelly's, and then their parts, in one run on a GPU.
+"""Measures networks under `optimize` beside their peers, and then their parts, in one run on a GPU.
 
 It saves the figures as JSON, with each kernel's time, and exits with 1 on a missed target.
 """

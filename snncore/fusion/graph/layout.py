@@ -26,6 +26,7 @@ _BLIND = calls.LAYOUT_BLIND.union(
         *("div", "truediv", "neg", "abs", "pow", "square", "clamp", "exp", "sigmoid", "tanh"),
         *("relu", "gelu", "silu", "cat", "stack", "chunk", "split", "unbind", "expand", "repeat"),
         *("conv1d", "conv2d", "conv3d", "batch_norm", "clone", "detach", "float", "double"),
+        *("to", "type_as", "half", "bfloat16"),
         *("avg_pool1d", "adaptive_avg_pool1d", "getitem", "ge", "gt", "le", "lt"),
     ),
     calls.POOLED_AXES,

@@ -13,7 +13,6 @@ from snncore.fusion import synchronized
 from snncore.fusion.conditions import must_run_plain
 from snncore.fusion.graph import (
     attention,
-    checkpoints,
     in_place,
     layout,
     nodes,
@@ -27,6 +26,7 @@ from snncore.fusion.graph import (
 from snncore.fusion.graph.effects import Effects, label_memory
 from snncore.fusion.graph.replay import Replayer
 from snncore.fusion.graph.replay_plan import NotReplayable, plan_replay
+from snncore.fusion.graph.runnable import runnable
 from snncore.memory.saved import packed_spikes
 
 _log = logging.getLogger("snncore")
@@ -48,10 +48,9 @@ def backend(
             captured.graph.erase_node(node)  # Building a layer leaves it, and it would bar fusion.
     graph = Graph()
     graph.output(graph.graph_copy(captured.graph, {}))
-    plain = checkpoints.runnable(captured, captured.graph)
     if reason := _reason_to_leave(graph):
         _log.info("A graph runs as it is, since %s", reason)
-        return plain
+        return runnable(captured, graph)
     for line in _rewrite(graph):
         _log.info("%s", line)
     try:
@@ -59,7 +58,7 @@ def backend(
     except NotReplayable as refusal:
         plan = None
         _log.info("The graph runs without a CUDA graph, since %s", refusal)
-    rewritten = checkpoints.runnable(captured, graph)
+    plain, rewritten = runnable(captured, captured.graph), runnable(captured, graph)
 
     def packing(*given: Any) -> Any:
         with packed_spikes():

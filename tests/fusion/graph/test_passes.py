@@ -200,6 +200,15 @@ def test_a_final_state_that_nobody_reads_is_dropped(stateless, device):
     assert log.figure("final states") == 2 * stateless
 
 
+def test_spikes_that_are_changed_through_data_are_not_packed(device):
+    def body(n, x):
+        dimmed = n.lif(x)
+        dimmed.data.mul_(0.5)
+        return each(n.conv, n.other(4 * dimmed) + dimmed.square())
+
+    assert_trains_as_plain(net(body), device)
+
+
 def test_checkpointing_inside_draws_the_same_numbers(device):
     def body(n, x):
         return checkpoint(lambda y: functional.dropout(spikes(n, y), 0.5), x, use_reentrant=False)

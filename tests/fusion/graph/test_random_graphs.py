@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import snncore
@@ -15,7 +15,7 @@ from snncore.fusion import layouts
 
 @pytest.mark.parametrize("count", [12, pytest.param(400, marks=pytest.mark.long)])
 def test_compile_equals_the_plain_model(count, device, monkeypatch):
-    @settings(max_examples=count)
+    @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take minutes.
     @given(
         pieces=st.tuples(*[LINES] * 4),
         returned=st.lists(st.integers(1, 6), max_size=2),

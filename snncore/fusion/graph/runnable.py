@@ -1,8 +1,9 @@
-"""Makes a graph runnable. In Dynamo's, `checkpoint` is only a mark for torch's own compiler."""
+"""Makes a graph run eagerly as the model would. Dynamo writes some calls for torch's compiler."""
 
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -16,13 +17,24 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
     for inner in module.modules():
         if isinstance(inner, GraphModule):
             for node in inner.graph.nodes:
-                if getattr(node.target, "__name__", None) == "tag_activation_checkpoint":
-                    nodes.retarget(node, _checkpoint, *node.args, **node.kwargs)
+                if function := _EAGER.get(getattr(node.target, "__name__", "")):
+                    nodes.retarget(node, function, *node.args, **node.kwargs)
             inner.recompile()
     return module.forward
 
 
 def _checkpoint(body: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
-    """The mark would neither restore the random generators nor, in torch 2.11, save memory."""
+    """Dynamo's mark would not restore the random generators."""
     kwargs |= {"use_reentrant": False, **_torch.checkpoint_settings(body)}
     return checkpoint(body, *args, **kwargs)
+
+
+def _data(tensor: Tensor) -> Tensor:
+    """Dynamo's own spelling would hide from `packed_spikes` that the spikes may now change."""
+    return tensor.data
+
+
+_EAGER: dict[str, Callable[..., Any]] = {
+    "tag_activation_checkpoint": _checkpoint,
+    "_get_data_attr": _data,
+}

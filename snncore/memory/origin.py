@@ -30,6 +30,7 @@ _NOTHING = torch.empty(0, device="cpu")
 
 class _Scope(threading.local):
     kept_as: str | None = None  # "bits" or "bool", inside `packed_spikes`.
+    visit = object()  # New for each outermost one. Between two, nothing watches `.data`.
 
 
 scope = _Scope()
@@ -47,9 +48,10 @@ class VersionWatch:
         self._alias = tensor.detach()
         self._alias.data = _NOTHING  # The alias drops the memory, but still shares the version.
         self.version, self.is_exposed = _torch.version(tensor), False
+        self._visit = scope.visit
 
     def saw_no_change(self) -> bool:
-        return not self.is_exposed and self.has_its_version()
+        return self._visit is scope.visit and not self.is_exposed and self.has_its_version()
 
     def has_its_version(self) -> bool:
         return _torch.version(self._alias) == self.version

@@ -295,3 +295,18 @@ def test_such_a_change_after_a_layer_has_saved_the_spikes(device, is_inside):
 
     x = uniform(*SHAPE, high=2, device=device).float()
     assert torch.equal(gradient(snncore.packed_spikes), gradient(contextlib.nullcontext))
+
+
+@pytest.mark.parametrize("copy", [lambda spikes: spikes, torch.clone])
+def test_spikes_that_are_changed_between_two_contexts(copy, device):
+    def gradient(context):
+        with context():
+            spikes = snncore.LIF()(x)
+        spikes.data.mul_(0.5)
+        with context():
+            loss = (copy(spikes) * weight).sum()
+        del spikes
+        return torch.autograd.grad(loss, weight)[0]
+
+    x, weight = uniform(*SHAPE, high=3, device=device), uniform(8, device=device)
+    assert torch.equal(gradient(snncore.packed_spikes), gradient(contextlib.nullcontext))

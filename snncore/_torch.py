@@ -118,6 +118,11 @@ def backward_step() -> object:
     return (_graph_task_id(), number()) if _graph_task_id and number else object()
 
 
+def backward_pass() -> object:
+    """Equal only within one backward pass. Where torch cannot say, it is new."""
+    return _graph_task_id() if _graph_task_id else object()
+
+
 def forward_position() -> object:
     """Equal only until autograd makes its next node. Where torch cannot say, it is new."""
     return _next_sequence_number() if _next_sequence_number else object()

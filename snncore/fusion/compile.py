@@ -11,7 +11,7 @@ from torch import nn
 from snncore import _torch
 from snncore.fusion.conditions import must_run_plain
 from snncore.fusion.graph.backend import backend
-from snncore.fusion.stateless import mark_layers, reset_all
+from snncore.fusion.stateless import mark_layers, reset_all, warn_of_other_resets
 from snncore.fusion.synchronized import made_traceable
 from snncore.nn.layer import SpikingLayer
 from snncore.runtime.checks import check_module
@@ -40,6 +40,8 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
             f"this {type(model).__name__} wraps the model or has compiled it. Call "
             "snncore.compile on the model itself, and wrap it afterwards."
         )
+    if stateless:
+        warn_of_other_resets(model.modules())
     mark_layers(model.modules(), is_waiting=stateless)
     _torch.set_compiled_call(model, _CompiledCall(model, stateless, cuda_graphs))
     return model

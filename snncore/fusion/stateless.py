@@ -1,6 +1,7 @@
 """Puts a model to rest before each call, for `compile(stateless=True)`."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -20,12 +21,27 @@ def mark_layers(modules: Iterable[nn.Module], *, is_waiting: bool) -> tuple[Spik
     return layers
 
 
-def reset_all(modules: Iterable[Any]) -> None:
-    """Resets our layers, and those of SpikingJelly and snnTorch."""
-    for module in modules:
-        if isinstance(module, SpikingLayer):
-            module._forget()
-        elif "_memories" in vars(module):  # Such as the mask of SpikingJelly's Dropout.
-            module.reset()
-        elif hasattr(type(module), "reset_mem"):
-            module.reset_mem()
+def reset_all(modules: Iterable[nn.Module]) -> None:
+    for reset in filter(None, map(_reset_of, modules)):
+        reset()
+
+
+def _reset_of(module: Any) -> Callable[[], object] | None:
+    """For our layers, and those of SpikingJelly and snnTorch."""
+    if isinstance(module, SpikingLayer):
+        return module._forget
+    if "_memories" in vars(module):  # Such as the mask of SpikingJelly's Dropout.
+        return module.reset  # type: ignore[no-any-return]
+    return module.reset_mem if hasattr(type(module), "reset_mem") else None
+
+
+def warn_of_other_resets(modules: Iterable[nn.Module]) -> None:
+    """`reset_net` would call them, but such a method may as well clear weights or a metric."""
+    unknown = (type(module) for module in modules if _reset_of(module) is None)
+    if names := sorted({cls.__name__ for cls in unknown if callable(getattr(cls, "reset", None))}):
+        warnings.warn(
+            f"stateless=True does not call the reset() of {', '.join(names)}. If that clears a "
+            "state, go on calling it, or reset_net, between calls.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

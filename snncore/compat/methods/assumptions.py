@@ -1,5 +1,6 @@
 """What a trace has taken as fixed, and a quick test of whether that still holds."""
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -40,14 +41,22 @@ class Assumptions:
     def settings(self, needs_guards: bool) -> tuple[tuple[str, Any], ...] | None:
         """The plain values that the trace read, by path.
 
-        None if it also read an object that is set on an instance, or one that cannot be guarded.
+        None if it also read something outside the module that cannot be guarded.
         """
         roots = self.roots
-        if self.has_own_object or (
-            needs_guards and not self.guards.guard_compiled_code(lambda: roots)
-        ):
+        if needs_guards and not self.guards.guard_compiled_code(lambda: roots):
             return None
         return tuple((path, value) for path, value in self.values.items() if is_plain(value))
+
+    def guard_own_objects(self, module: object) -> bool:
+        """Makes the code that Dynamo is tracing run only while this module keeps those objects."""
+        # Weak, since a method holds its module. Paths such as "method.__func__" stand for those.
+        owner = weakref.ref(module)
+        objects = {path: value for path, value in self.values.items() if not is_plain(value)}
+        names = {name for path in objects for name in path.split(".")}
+        return _torch.guard_compiled_code(
+            lambda: all(lookup(owner(), path) is value for path, value in objects.items()), names
+        )
 
     def test_for(self, module: object) -> Callable[[Any], tuple[bool]]:
         """Builds a function that tests whether the assumptions still hold for a module.

@@ -29,7 +29,9 @@ def run_compiled(
         return None
     if changing := tuple([path for path, _ in found[-1] if is_changing(lookup(module, path))]):
         found = module._describe_to_compiler(*asked, changing) or found
-    text, states, read_states, paths, param_names, detached, literals, settings = found
+    text, states, read_states, paths, param_names, detached, literals, is_own, settings = found
+    if is_own:
+        id(module)  # It makes Dynamo guard on the instance.
     # Comparing makes the compiler guard each setting. The compiled code may also have changed one.
     for path, value in settings:
         if isinstance(current := lookup(module, path), Tensor) or current != value:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from snncore._torch import constant_under_compile, is_plain_forward, never_compiled
+from snncore._torch import compiles_for_us, constant_under_compile, is_plain_forward, never_compiled
 from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
 from snncore.compat.methods.assumptions import is_plain
@@ -221,6 +221,10 @@ class TracedModule(SpikingLayer):
         if trace.failure:
             self._warn_of_loop(trace.failure)
             return None
+        # The code then serves one instance alone, which torch's own backends would compile slowly.
+        is_own = trace.assumptions.has_own_object
+        if is_own and not (compiles_for_us() and trace.assumptions.guard_own_objects(self)):
+            return None
         if changing:
             own, trace = trace, validation.with_tensors_at(self, changing)._prepare()
             if trace.failure:
@@ -233,7 +237,7 @@ class TracedModule(SpikingLayer):
             return None  # The compiler must follow the methods, and so guards them itself.
         step, literals = trace.program(device_type, record)
         names = (trace.states, trace.read_states, trace.params, step.names.params, trace.detached)
-        return step.text, *names, literals, settings
+        return step.text, *names, literals, is_own, settings
 
     def _preference(self) -> Preference:
         return Preference.current()

@@ -54,7 +54,7 @@ def _source(node: Node) -> list[Node]:
     """The way to it, through views and splits, from the tensor that it is part of."""
     start, *_ = path = nodes.views_before(node)
     whole = first(start) if function_of(start) is operator.getitem else None
-    if whole is None or scans.scan_of(whole):
+    if whole is None or first(whole) is None or scans.scan_of(whole):
         return path
     if function_of(whole) in _SPLITTING:
         return [*_source(first(whole)), whole, *path]
@@ -77,6 +77,9 @@ class _Split(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
         like = incoming[0]
         whole = torch.empty_permuted(ctx.shape, ctx.order, dtype=like.dtype, device=like.device)
+        if torch.is_grad_enabled():  # It will be differentiated again.
+            parts = ctx.split(whole.requires_grad_())
+            return torch.autograd.grad(parts, whole, incoming, create_graph=True)[0], None
         for place, gradient in enumerate(incoming):
             ctx.split(whole)[place].copy_(gradient)
         return whole, None

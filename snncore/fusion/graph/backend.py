@@ -13,6 +13,7 @@ from snncore.fusion import synchronized
 from snncore.fusion.conditions import must_run_plain
 from snncore.fusion.graph import (
     attention,
+    gradient_layout,
     in_place,
     layout,
     nodes,
@@ -97,7 +98,9 @@ def _rewrite(graph: Graph) -> Iterator[str]:
     yield from norms.rewrite(graph, effects)
     counts["shortcuts added by their neuron"] = shortcuts.rewrite(graph, effects)
     counts["other max-poolings with no indices"] = pools.rewrite(graph)
-    counts["products of attention with no copies"] = attention.rewrite(graph, effects)
-    counts["convolutions channels-last"] = layout.rewrite(graph, effects)
+    counts["products of attention with no copies"] = products = attention.rewrite(graph, effects)
+    counts["convolutions channels-last"] = convolutions = layout.rewrite(graph, effects)
+    if products or convolutions:
+        gradient_layout.rewrite(graph)
     done = [f"{what}: {count}" for what, count in counts.items() if count]
     yield "; ".join(["The graph keeps its spikes as bits", *done])

@@ -23,7 +23,8 @@ _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 def label_memory(graph: Graph) -> None:
     for node in filter(is_tensor, graph.nodes):
-        node.meta[MEMORY] = value_of(node).untyped_storage()
+        if _torch.has_storage(value_of(node)):
+            node.meta[MEMORY] = value_of(node).untyped_storage()
 
 
 def memory_of(node: Node) -> object:
@@ -62,7 +63,10 @@ class Effects:
 
     def __init__(self, graph: Graph) -> None:
         self._barriers = [*filter(is_barrier, graph.nodes)]
-        self.written = _memories(each for node in graph.nodes for each in written_by(node))
+        self._last_writes = {
+            memory_of(each): node for node in graph.nodes for each in written_by(node)
+        }
+        self.written = {*self._last_writes} - {None}
         self.given = _memories(graph.find_nodes(op="placeholder"))
         self.returned = _memories(graph.output_node().all_input_nodes)
 
@@ -70,6 +74,11 @@ class Effects:
         """Whether the graph's own readers are all that ever see it, and it never changes."""
         memory = memory_of(node)
         return not any(memory in group for group in (self.written, self.given, self.returned))
+
+    def changes_arguments_of(self, node: Node) -> bool:
+        """Whether one changes later. Through `.data`, the plain backward pass would see that."""
+        memories = _memories(node.all_input_nodes)
+        return any(self._last_writes.get(memory, node) > node for memory in memories)
 
     def is_quiet(self, start: Node, end: Node) -> bool:
         """Whether a computation gives the same result anywhere between the two."""

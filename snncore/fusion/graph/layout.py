@@ -45,7 +45,7 @@ def rewrite(graph: Graph, effects: Effects) -> int:
     changed: set[Node] = set()
     count = 0
     for node in list(graph.nodes):
-        if _pays_channels_last(node):
+        if _pays_channels_last(node) and not effects.changes_arguments_of(node):
             nodes.retarget(
                 node, nodes.bound(layouts.convolve, function_of(node)), *node.args, **node.kwargs
             )
@@ -90,13 +90,17 @@ def _accept_any_layout(view: Node) -> None:
         nodes.retarget(view, reshape, *view.args, *view.kwargs.values())
 
 
+def plain_order(node: Node) -> tuple[int, ...]:
+    """Its axes in the plain model's memory. An expanded tensor counts as contiguous."""
+    strides = [*map(_torch.size_hint, value_of(node).stride())]
+    return tuple(range(len(strides))) if 0 in strides else memory_order(strides)
+
+
 def _restore(node: Node, *, must_copy: bool) -> None:
     """`must_copy` is for a reshape that copies in the plain model, and may not here."""
-    strides = [*map(_torch.size_hint, value_of(node).stride())]
-    order = memory_order(strides)
     users = list(node.users)
     with node.graph.inserting_after(node):
-        restored = node.graph.call_function(in_order, (node, order, must_copy))
+        restored = node.graph.call_function(in_order, (node, plain_order(node), must_copy))
     restored.meta = {**node.meta, CHANGED: False}
     for user in users:
         user.replace_input_with(node, restored)

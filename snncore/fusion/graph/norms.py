@@ -89,6 +89,11 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
 
     x, program = value_of(tail[-1]), scan.program
     if others:
+        is_learned = any(value_of(each).requires_grad for each in scans.tensors_of(node)[1:])
+        if is_learned and not _outputs_after(others) <= _outputs_after([node]):
+            raise _Unfused(
+                "a second reader alone would give the neuron's constants a gradient of 0"
+            )
         if program.step.traces and x.dtype in ROUNDING:
             raise _Unfused("it has a second reader, and the neuron records traces in float32")
         program = program.derived(recording_input, ROUNDING.get(x.dtype))
@@ -119,18 +124,32 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
         _serve(others, node, len(program.step.traces), plain)
 
 
+def _outputs_after(starts: Sequence[Node]) -> set[Node]:
+    """The graph's outputs that pass a gradient back to one of those nodes."""
+    reached = {*starts}
+    for node in starts[0].graph.nodes:
+        is_tracked = getattr(value_of(node), "requires_grad", not nodes.reads_metadata(node))
+        if is_tracked and not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return reached.intersection(starts[0].graph.output_node().all_input_nodes)
+
+
 def _term(path: list[Node], tail: list[Node], neuron: Node, effects: Effects) -> _Term:
     norm = path[0]
     call = BatchNormCall(*_batch_norm_arguments(norm)[0])
     fakes = BatchNormCall(*map(value_of, call))
-    if any(isinstance(setting, Node) for setting in call[5:]) or not fakes.has_usual_arguments():
-        raise _Unfused("its arguments are unusual")
+    if any(isinstance(setting, Node) for setting in call[5:]):
+        raise _Unfused("its momentum or eps changes between calls")
+    if not fakes.has_usual_arguments():
+        raise _Unfused("its input is empty, or its vectors have unusual dtypes or strides")
     if any(len(nodes.readers(each)) > 1 for each in path if each not in tail):
         raise _Unfused("its output has a second reader ahead of a pool or a sum")
     if not all(map(effects.is_private, (*path, *tail))):
         raise _Unfused("its output is changed in place, kept, returned or read after a graph break")
     if not effects.is_quiet(norm, neuron):
         raise _Unfused("a tensor or a mode changes between it and the neuron")
+    if effects.changes_arguments_of(norm):
+        raise _Unfused("its input or one of its vectors is changed in place later")
     axis = _channel_axis([*path, *tail[1:]])
     if not axis:
         raise _Unfused("the neuron does not get its channels as one axis")

@@ -1,7 +1,10 @@
 """All that a replay needs of CUDA."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable
+import gc
+import warnings
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +30,13 @@ def settings() -> Hashable:
     """Those of torch's that choose kernels, and that Dynamo does not guard."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     precisions = (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.fp32_precision)  # type: ignore[attr-defined]
-    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic, precisions
+    cuda = torch.backends.cuda
+    sums = (
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic, precisions, sums, attention
 
 
 def new_pool() -> Any:
@@ -39,13 +48,33 @@ def record(
 ) -> tuple[_T, Callable[[], None]]:
     """Runs nothing. It returns what `work` does, and a function that fills those tensors."""
     graph = torch.cuda.CUDAGraph()
-    # A DataLoader's thread may pin memory meanwhile.
     with (
         torch.cuda.device(device),
+        torch.cuda.stream(torch.cuda.current_stream()),  # A failure would leave the other on.
+        # A DataLoader's thread may pin memory meanwhile.
         torch.cuda.graph(graph, pool, _side_stream(device), capture_error_mode="thread_local"),
+        _undisturbed(),
     ):
         results = work()
     return results, graph.replay
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Stops a wait for the GPU before CUDA sees it, and the collector from freeing a graph.
+
+    Either would spoil the recording in a way that leaves torch's random generator unusable.
+    """
+    was_collecting, mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
+    try:
+        gc.disable()
+        with warnings.catch_warnings(action="ignore"):  # It calls itself a prototype.
+            torch.cuda.set_sync_debug_mode("error")
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        if was_collecting:
+            gc.enable()
 
 
 @functools.cache

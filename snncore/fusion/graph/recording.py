@@ -1,5 +1,6 @@
 """One CUDA graph of each pass, with the tensors that they read and write."""
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +13,7 @@ from snncore import _torch
 from snncore.fusion.graph import recorder
 from snncore.fusion.graph.replay_plan import ReplayPlan
 
+_log = logging.getLogger("snncore")
 Run = Callable[..., Sequence[Tensor]]
 
 
@@ -50,6 +52,7 @@ def make_room(device: torch.device) -> None:
     sizes = [pool.bytes for pool in pools]
     if pools and recorder.unallocated_bytes(device) - sum(sizes) < max(sizes):
         for pool in (pool for pool in pools if pool.holder() is None):
+            _log.info("CUDA graphs are dropped, since a call without one may need their memory")
             _pools.discard(pool)
             for owner in pool.owners:
                 owner.recordings = [each for each in owner.recordings if each.pool is not pool]
@@ -71,7 +74,7 @@ class Recording:
         for place in plan.numbers:
             given[place] = torch.empty_like(inputs[place], device=plan.device)
         self._copies = [_span(given[place].detach()) for place in plan.copied]
-        self._differentiable = [p for p in (*plan.fixed, *plan.copied) if given[p].requires_grad]
+        differentiable = [p for p in (*plan.fixed, *plan.copied) if given[p].requires_grad]
         results: list[Tensor] = []
 
         def forward() -> list[Tensor]:
@@ -81,18 +84,20 @@ class Recording:
             return [result.detach() for result in results]
 
         def backward() -> Sequence[Tensor | None]:
-            leaves = [given[place] for place in self._differentiable]
+            leaves = [given[place] for place in differentiable]
             roots = [results[place] for place in seeded]
             with torch.autocast(plan.device.type, enabled=False):
-                found = torch.autograd.grad(roots, leaves, self._incoming, allow_unused=True)
-            return [*map(_as_parameter, found, leaves)]
+                return torch.autograd.grad(roots, leaves, self._incoming, allow_unused=True)
 
         reserved = recorder.reserved_bytes(plan.device)
         self._outputs, self._forward = recorder.record(forward, plan.device, pool.handle)
         self.is_tracked = [result.requires_grad for result in results]
         self._incoming = [torch.zeros_like(results[place]) for place in seeded]
+        self.gradients: dict[int, Tensor] = {}  # By the place of each input that gets one.
         if seeded:
-            self._gradients, self._backward = recorder.record(backward, plan.device, pool.handle)
+            found, self._backward = recorder.record(backward, plan.device, pool.handle)
+            pairs = zip(differentiable, found, strict=True)
+            self.gradients = {place: each for place, each in pairs if each is not None}
         results.clear()
         pool.bytes += recorder.reserved_bytes(plan.device) - reserved
 
@@ -103,34 +108,25 @@ class Recording:
         for place in self.plan.numbers:
             self._inputs[place].fill_(float(inputs[place]))
         self._forward()
-        torch.autograd.graph.increment_version([inputs[place] for place in self.plan.written])
+        torch.autograd.graph.increment_version([inputs[place] for place in self.plan.versioned])
         return copies_of(self._outputs)
 
     def backward(self, incoming: Sequence[Tensor]) -> dict[int, Tensor]:
-        """The gradient of each input that has one, by its place."""
         _torch.copy_each(self._incoming, incoming)
         self._backward()
-        found = zip(self._differentiable, self._gradients, strict=True)
-        kept = {place: gradient for place, gradient in found if gradient is not None}
-        return dict(zip(kept, copies_of([*kept.values()]), strict=True))
+        return dict(zip(self.gradients, copies_of([*self.gradients.values()]), strict=True))
 
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
-    copies = [*map(torch.empty_like, tensors)]
+    """They have the same strides."""
+    copies = [*map(_empty_like, tensors)]
     if copies:
-        _torch.copy_each(copies, tensors)
+        _torch.copy_each([*map(_span, copies)], [*map(_span, tensors)])
     return copies
 
 
-def _as_parameter(gradient: Tensor | None, leaf: Tensor) -> Tensor | None:
-    """In the layout that `.grad` has, or autograd would launch a copy for each weight."""
-    if gradient is None or gradient.stride() == leaf.stride():
-        return gradient
-    return torch.empty_like(leaf).copy_(gradient)
-
-
 def _empty_like(tensor: Tensor) -> Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).detach()
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def _span(tensor: Tensor) -> Tensor:

@@ -17,10 +17,9 @@ from torch import Tensor
 from snncore import _torch
 from snncore.fusion.graph import recorder
 from snncore.fusion.graph.recording import Recording, Run, free_pool, make_room
+from snncore.fusion.graph.replay_nodes import replay
 from snncore.fusion.graph.replay_plan import ReplayPlan
-from snncore.fusion.graph.rerun import Rerun
 from snncore.memory.saved import foreign_hook
-from snncore.runtime.autograd import save_tensors, saved_tensors
 
 _log = logging.getLogger("snncore")
 _WARM_UPS = 2
@@ -40,9 +39,13 @@ class _Kind:
     seeded: set[int] = dataclasses.field(default_factory=set)
     recordings: list[Recording] = dataclasses.field(default_factory=list)
 
-    def note_gradient(self, place: int, gradient: Tensor | None) -> None:
+    def note_gradient(self, passes: set[object], place: int, gradient: Tensor | None) -> None:
+        """`passes` has the backward passes that have reached this call."""
         if gradient is not None:
             self.seeded.add(place)
+            passes.add(_torch.backward_pass())
+            if len(passes) > 1 or torch.is_grad_enabled():
+                self.runs = 0  # Running again for each would be slower than no replay.
 
     def is_warm(self) -> bool:
         return self.runs >= _WARM_UPS and bool(self.seeded or not self.is_tracked)
@@ -68,11 +71,10 @@ class Replayer:
         if recording is None or not recording.pool.lock.acquire(blocking=False):
             return self._warm_up(kind, inputs)
         try:
-            if not recording.seeded:
-                with torch.no_grad():
-                    return recording.forward(inputs)
-            outputs: Sequence[Tensor] = _Replay.apply(self.run, kind, recording, *inputs)
-            return outputs
+            if kind.is_tracked:
+                return replay(self.run, recording, inputs, kind.start_again)
+            with torch.no_grad():
+                return recording.forward(inputs)
         finally:
             recording.pool.lock.release()
 
@@ -97,10 +99,11 @@ class Replayer:
         make_room(self.plan.device)
         outputs = self.run(*inputs)
         kind.runs += 1
+        passes: set[object] = set()
         for place, output in enumerate(outputs):
             if output.requires_grad and not kind.recordings:
                 kind.is_tracked = True
-                output.register_hook(functools.partial(kind.note_gradient, place))
+                output.register_hook(functools.partial(kind.note_gradient, passes, place))
         return outputs
 
     def _record(self, kind: _Kind, inputs: Sequence[Any]) -> Recording | None:
@@ -111,7 +114,7 @@ class Replayer:
         try:
             with pool.lock:
                 recording = Recording(self.run, self.plan, inputs, sorted(kind.seeded), pool)
-        except RuntimeError as error:
+        except Exception as error:
             self._recordings_left = 0
             _log.info("The graph runs without a CUDA graph, since recording one failed: %s", error)
             return None
@@ -120,39 +123,3 @@ class Replayer:
         last = "" if self._recordings_left else ". Calls of any further kind run without one"
         _log.info("Calls like this one are replayed from a CUDA graph%s", last)
         return recording
-
-
-class _Replay(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: Run, kind: _Kind, recording: Recording, *inputs: Any) -> Any:
-        ctx.kind, ctx.recording = kind, recording
-        ctx.call = Rerun(run, recording.plan, inputs)
-        outputs = recording.forward(inputs)
-        ctx.call.note_versions()
-        recording.pool.hold(ctx)
-        save_tensors(ctx, torch.empty(0))  # So that torch refuses a second backward pass.
-        pairs = zip(outputs, recording.is_tracked, strict=True)
-        ctx.mark_non_differentiable(*(output for output, is_tracked in pairs if not is_tracked))
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        saved_tensors(ctx)
-        recording, call = ctx.recording, ctx.call
-        arriving = {at: gradient for at, gradient in enumerate(incoming) if gradient is not None}
-        is_as_recorded = [*arriving] == recording.seeded
-        is_replayable = call.check_versions() and is_as_recorded and not torch.is_grad_enabled()
-        with recording.pool.lock:
-            if is_held := recording.pool.holder() is ctx:
-                recording.pool.hold(None)
-            gradients = (
-                recording.backward([*arriving.values()]) if is_held and is_replayable else None
-            )
-        if gradients is None:
-            gradients = call.gradients(arriving)
-            if not is_as_recorded:
-                ctx.kind.start_again()
-        if not _torch.backward_keeps_graph():
-            ctx.call = ctx.recording = None
-        return None, None, None, *map(gradients.get, range(len(call.inputs)))

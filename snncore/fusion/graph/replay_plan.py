@@ -8,6 +8,7 @@ from torch import nn
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import functional
 
+from snncore import _torch
 from snncore.fusion import calls, synchronized
 from snncore.fusion.graph import nodes, numbers, recorder
 from snncore.fusion.graph.effects import label_memory, memory_of, written_by
@@ -34,6 +35,7 @@ class ReplayPlan(NamedTuple):
     numbers: list[int]  # Numbers that it reads from the device.
     constants: list[int]  # Sizes and numbers that are built into it.
     written: list[int]  # The fixed tensors that it changes, running statistics aside.
+    versioned: list[int]  # Those of them that it does not only change through `.data`.
     statistics: list[int]
 
 
@@ -78,6 +80,7 @@ def plan_replay(
         numbers=moved,
         constants=[place for place in range(len(given)) if place not in (*tensors, *moved)],
         written=[place for place in fixed if place in written],
+        versioned=[place for place in fixed if _torch.known_version(value_of(given[place]))],
         statistics=[place for place in fixed if place in statistics - written],
     )
 
@@ -118,8 +121,16 @@ def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
     memories = [memory_of(output) for output in outputs if nodes.is_tensor(output)]
     if len(memories) < len(outputs):
         raise NotReplayable("it returns a size or a number")
-    if len({*memories}) < len(memories) or not inputs.keys().isdisjoint(memories):
-        raise NotReplayable("it returns a tensor that shares memory with another")
+    for output in outputs:
+        if memory_of(output) in inputs:
+            raise NotReplayable(
+                f"it returns or assigns {output.name}, which shares memory with an input. For a "
+                "buffer, write `self.count.add_(1)`, and not `self.count += 1`"
+            )
+        if memories.count(memory_of(output)) > 1:
+            raise NotReplayable(
+                f"it returns {output.name}, which shares memory with another result"
+            )
     tracked = {memory_of(output) for output in outputs if value_of(output).requires_grad}
     # What each node's gradient flows into.
     sources: dict[Node, set[object]] = {}
@@ -131,4 +142,4 @@ def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
         )
     for output in outputs:
         if sources[output] - {memory_of(output)}:
-            raise NotReplayable("it returns a tensor that another result is computed from")
+            raise NotReplayable(f"it returns {output.name}, and a tensor that it is computed from")

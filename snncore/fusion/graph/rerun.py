@@ -44,28 +44,35 @@ class Rerun:
     def _has_its_version(self, place: int) -> bool:
         return _torch.known_version(self.inputs[place]) == self._versions[place]
 
+    def differentiable(self) -> list[int]:
+        return [place for place in self._versions if self.inputs[place].requires_grad]
+
     def gradients(self, arriving: dict[int, Tensor]) -> dict[int, Tensor]:
         plan, given, creates_graph = self._plan, list(self.inputs), torch.is_grad_enabled()
         for place in plan.copied:
             if not self._has_its_version(place):
                 raise changed_in_place(given[place], self._versions[place])
         for place, before in zip(plan.written, self._before, strict=True):
-            given[place] = before.clone().requires_grad_(given[place].requires_grad)
+            with torch.enable_grad():  # A second derivative must reach the tensor itself.
+                given[place] = given[place].clone()
+            given[place].data.copy_(before)
         for place in plan.statistics:  # They have been updated once already.
             given[place] = given[place].clone()
-        places = [place for place in self._versions if given[place].requires_grad]
+        places = self.differentiable()
         now = recorder.random_state(plan.device)
         recorder.set_random_state(self._random_state, plan.device)
         try:
             with torch.enable_grad(), torch.autocast(*self._autocast), use_backend(self._backend):
                 for place in {*places} - {*plan.written}:  # So that no hook of theirs fires twice.
                     given[place] = given[place].view_as(given[place])
+                # A change in place would move a tensor's place in autograd's graph.
+                edges = [torch.autograd.graph.get_gradient_edge(given[place]) for place in places]
                 outputs = self._run(*given)
         finally:
             recorder.set_random_state(now, plan.device)
         found = torch.autograd.grad(
             [outputs[place] for place in arriving],
-            [given[place] for place in places],
+            edges,
             [*arriving.values()],
             create_graph=creates_graph,
             allow_unused=True,

@@ -9,6 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from snncore import _torch
 from snncore.fusion.graph import nodes
+from snncore.fusion.graph.effects import Effects, label_memory, memory_of
+
+_CHANGED_ARGUMENTS = "snncore_changed_arguments"
 
 
 def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
@@ -16,6 +19,8 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
     module = GraphModule(captured, graph)
     for inner in module.modules():
         if isinstance(inner, GraphModule):
+            if inner is not module:
+                inner.meta.setdefault(_CHANGED_ARGUMENTS, _changed_arguments(inner.graph))
             for node in inner.graph.nodes:
                 if function := _EAGER.get(getattr(node.target, "__name__", "")):
                     nodes.retarget(node, function, *node.args, **node.kwargs)
@@ -24,9 +29,24 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
 
 
 def _checkpoint(body: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo's mark would not restore the random generators."""
+    """Dynamo's mark would not restore the random generators.
+
+    Dynamo also passes buffers as arguments, and `checkpoint` refuses one that its function changes.
+    """
+    changed = body.meta[_CHANGED_ARGUMENTS]
+
+    def run(*others: Any) -> Any:
+        rest = iter(others)
+        return body(*(arg if place in changed else next(rest) for place, arg in enumerate(args)))
+
     kwargs |= {"use_reentrant": False, **_torch.checkpoint_settings(body)}
-    return checkpoint(body, *args, **kwargs)
+    return checkpoint(run, *(arg for at, arg in enumerate(args) if at not in changed), **kwargs)
+
+
+def _changed_arguments(graph: Graph) -> set[int]:
+    label_memory(graph)
+    written, given = Effects(graph).written, graph.find_nodes(op="placeholder")
+    return {place for place, node in enumerate(given) if memory_of(node) in written}
 
 
 def _data(tensor: Tensor) -> Tensor:

@@ -193,6 +193,32 @@ def test_stateless_resets_the_layers_of_other_libraries(device):
         assert not torch.equal(mask, dropout.mask)
 
 
+def test_stateless_names_a_reset_that_it_does_not_call():
+    class Own(nn.Module):
+        def reset(self):
+            pass
+
+    with pytest.warns(RuntimeWarning, match=r"does not call the reset\(\) of Own"):
+        snncore.compile(nn.Sequential(Own(), lif()), stateless=True)
+
+
+def test_converted_snntorch_neurons(device):
+    import snntorch
+
+    def body(n, x):
+        return torch.stack([n.lif(n.bn(n.conv(current))) for current in x[:2]])
+
+    model = snncore.convert(net(body, lif=snntorch.Leaky(0.8, 0.3, init_hidden=True)))
+    compiled, plain = pair(model, device, stateless=True)
+    with logged() as log:
+        for slope in (25, 25, 3):
+            for each_model in (compiled, plain):
+                if slope == 3:
+                    each_model.lif.spike_grad = snntorch.surrogate.fast_sigmoid(slope)
+            assert_equal(step(compiled, x := images())[:3], step(plain, x)[:3])
+    assert len(log.fused) == 2 * log.graphs
+
+
 def test_a_recurrent_layer(device):
     model = nn.Sequential(nn.Linear(4, 8), snncore.Recurrent(lif(stateful=True), 8))
     x = 3 * torch.randn(5, 3, 4)

@@ -113,6 +113,13 @@ def changed_weight(n, x):
     return n.lif(y)
 
 
+def changed_input(n, x):
+    y = each(n.conv, x)
+    spikes = n.lif(each(n.bn, y))
+    y.data.mul_(2)
+    return spikes
+
+
 def without_grad(n, x):
     y = first(n, x)
     with torch.no_grad():
@@ -129,6 +136,8 @@ UNFUSED = {
     "returned": (lambda n, x: (n.lif(y := first(n, x)), y), "kept, returned"),
     "changed": (changed_later, "changed in place"),
     "weight changed": (changed_weight, "changes between"),
+    "input changed": (changed_input, "changed in place later"),
+    "learned": (lambda n, x: (n.learned(y := first(n, x)), y.sin()), "a gradient of 0"),
     "mode changed": (without_grad, "changes between"),
     "flattened": (lambda n, x: n.lif(first(n, x).flatten(2)), "channels as one axis"),
     "channels as time": (lambda n, x: n.lif(first(n, x).transpose(0, 2)), "channels as one axis"),
@@ -147,7 +156,9 @@ UNFUSED = {
 @pytest.mark.parametrize("name", UNFUSED)
 def test_it_says_why_not(name, device):
     body, reason = UNFUSED[name]
-    log = assert_trains_as_plain(net(body, pair=NEURONS["two inputs"]()), device)
+    log = assert_trains_as_plain(
+        net(body, pair=NEURONS["two inputs"](), learned=snncore.PLIF()), device
+    )
     assert not log.fused
     assert [line for line in log.lines if "'bn' is not fused" in line and reason in line]
 
@@ -171,8 +182,9 @@ NEURONS = {
 @pytest.mark.parametrize("name", NEURONS)
 def test_any_neuron_takes_a_sum_and_a_shortcut(name, device):
     def body(n, x):
-        total = first(n, x) + second(n, x)
-        return (n.lif(total, x.cos()) if name == "two inputs" else n.lif(total)) + x.sin(), -total
+        total, identity = first(n, x) + second(n, x), x.sin()
+        spikes = n.lif(total, x.cos()) if name == "two inputs" else n.lif(total)
+        return (identity + spikes) * total
 
     assert assert_trains_as_plain(net(body, lif=NEURONS[name]()), device).fused == ["bn", "bn2"]
 

@@ -94,6 +94,20 @@ def test_attention(body, device):
     assert assert_trains_as_plain(model, device).figure("attention") == 2
 
 
+def test_attention_with_keywords_and_a_second_derivative(device):
+    def body(n, x):
+        q, k = n.lif(x).chunk(2, 2)
+        v, _ = torch.chunk(input=n.other(3 * x), chunks=2, dim=2)
+        return q @ k.mT.contiguous() + q @ k.transpose(-1, -2) @ v
+
+    found, x = [], images().to(device).requires_grad_()
+    with snncore.use_backend("reference"):
+        for model in pair(net(body), device):
+            (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+            found.append(torch.autograd.grad(slope.square().sum(), x))
+    assert_equal(*found)
+
+
 def test_attention_copies_nothing_in_forward(device, kernel_backend):
     model = net(lambda n, x: packed_heads(n, x).mean(), qkv=nn.Conv1d(CHANNELS, 3 * CHANNELS, 1))
     compiled, plain = pair(model, device, torch.float16, cuda_graphs=False)
@@ -127,7 +141,25 @@ def changed_behind_a_view(n, x):
     return flat.sin()
 
 
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.rand_like(gradient)
+
+
+def with_a_hook(n, x):
+    y = n.lif(x).flatten(0, 1)
+    y.register_hook(lambda gradient: gradient * gradient.view(-1).std())
+    return n.conv(y)
+
+
 LAYOUTS = {
+    "a function's gradient": lambda n, x: n.conv(Noisy.apply(n.lif(x).flatten(0, 1))),
+    "a hook's gradient": with_a_hook,
     "returned": spikes,
     "viewed": lambda n, x: spikes(n, x).view(T, -1).sin(),
     "dropout": lambda n, x: functional.dropout(spikes(n, x), 0.5),
@@ -143,6 +175,13 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_nothing_can_tell_the_layout(name, device):
     assert assert_trains_as_plain(net(LAYOUTS[name]), device).figure("channels-last") == 1
+
+
+def test_gradients_can_be_viewed(device):
+    compiled, _ = pair(net(spikes), device)
+    x = images().to(device).requires_grad_()
+    gradients = torch.autograd.grad(compiled(x).sum(), (x, compiled.conv.weight))
+    assert all(gradient.is_contiguous() for gradient in gradients)
 
 
 def test_the_layout_is_changed_once(device, monkeypatch):
@@ -211,9 +250,12 @@ def test_spikes_that_are_changed_through_data_are_not_packed(device):
 
 def test_checkpointing_inside_draws_the_same_numbers(device):
     def body(n, x):
-        return checkpoint(lambda y: functional.dropout(spikes(n, y), 0.5), x, use_reentrant=False)
+        def block(y):
+            return functional.dropout(each(n.bn, spikes(n, y)), 0.5)
 
-    assert assert_trains_as_plain(net(body), device).graphs == 1
+        return checkpoint(block, x, use_reentrant=False)
+
+    assert assert_trains_as_plain(net(body, bn=norm()), device).graphs == 1
 
 
 def test_checkpointing_outside(device):

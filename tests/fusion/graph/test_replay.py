@@ -39,7 +39,7 @@ def record_on_a_cpu(work, device, pool, models):
         with torch.set_grad_enabled(grad_mode), torch.autocast("cpu", *autocast):
             results = work()
         for kept, result in zip(flat(first), flat(results), strict=True):
-            kept.data.copy_(result)
+            recording._span(kept.data).copy_(recording._span(result.data))
 
     grad_mode = torch.is_grad_enabled()
     autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
@@ -185,12 +185,67 @@ def test_a_second_backward(replays):
     assert_same_loop(replays.pair(net()), loop)
 
 
-def test_a_gradient_of_a_gradient(replays):
+def test_a_gradient_of_a_gradient_reaches_a_weight_that_is_limited(replays):
+    def limited(n, x):
+        with torch.no_grad():
+            n.conv.weight.clamp_(-0.1, 0.1)
+        return each(n.conv, x).sin()
+
     def loop(model):
         y = model(x := batch(model))
-        torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum().backward()
+        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        (slope.square().sum() + y.mean()).backward()
+
+    assert_same_loop(replays.pair(net(limited)), loop)
+
+
+def two_heads(n, x):
+    return body(n, x), each(n.extra, x)
+
+
+def test_a_backward_pass_for_each_output(replays):
+    def loop(model):
+        for _ in range(4):
+            for y in model(batch(model)):
+                loss_of(y).backward()
+
+    assert_same_loop(replays.pair(net(two_heads, extra=conv())), loop)
+    assert replays.count == 2 + 1
+
+
+def test_an_unused_head_gets_no_gradient_and_no_hook(replays):
+    compiled, _ = replays.pair(net(two_heads, extra=conv()))
+    compiled.extra.weight.register_hook(lambda gradient: pytest.fail("the hook has run"))
+    for _ in range(4):
+        compiled(batch(compiled))[0].sum().backward()
+    assert (compiled.extra.weight.grad, replays.count) == (None, 4)
+
+
+def test_a_batch_of_gradients(replays):
+    def loop(model):
+        y = model(x := batch(model))
+        return torch.autograd.grad(y, x, torch.stack([y, -y]).detach(), is_grads_batched=True)
 
     assert_same_loop(replays.pair(net(lambda n, x: each(n.conv, x).sin())), loop)
+
+
+def test_outputs_keep_their_strides(replays):
+    model = net(lambda n, x: (body(n, x)[:, 0], each(n.conv, x).mean(0).expand_as(x)))
+    assert_same_loop(replays.pair(model), lambda model: step(model, images()))
+    assert replays.count == 4
+
+
+def test_a_write_through_data_leaves_the_version_alone(replays):
+    def limited(n, x):
+        n.conv.weight.data.clamp_(-0.1, 0.1)
+        return body(n, x)
+
+    def loop(model):
+        penalty = model.conv.weight.square().sum()
+        (penalty + loss_of(model(batch(model)))).backward()
+
+    assert_same_loop(replays.pair(net(limited)), loop)
+    assert replays.count == 4
 
 
 def test_outputs_that_get_a_gradient_only_at_times(replays):
@@ -203,7 +258,7 @@ def test_outputs_that_get_a_gradient_only_at_times(replays):
             seen.append([p.grad for p in model.parameters()])
         return seen
 
-    model = net(lambda n, x: (body(n, x), each(n.extra, x)), extra=conv())
+    model = net(two_heads, extra=conv())
     with logged() as log:
         assert_same_loop(replays.pair(model), loop)
     assert log.count(RECORDED) == 2
@@ -330,7 +385,7 @@ counted.register_fake(torch.empty_like)
 REFUSED = {
     "calls counted": lambda n, x: body(n, x) * counted(x.detach()).mean(),
     "shares memory": lambda n, x: ((y := body(n, x)), y.flatten(1)),
-    "another result is computed from": lambda n, x: ((y := body(n, x)), y.sin()),
+    "that it is computed from": lambda n, x: ((y := body(n, x)), y.sin()),
 }
 
 
@@ -350,6 +405,15 @@ def test_a_recording_that_fails_costs_only_speed(replays, monkeypatch):
     with logged() as log:
         assert_same_loop(replays.pair(net()), lambda model: step(model, images()))
     assert log.count("recording one failed") == 1
+
+
+@pytest.mark.gpu
+def test_a_wait_for_the_gpu_spoils_no_later_dropout(replays):
+    model = net(lambda n, x: body(n, x) * torch.tensor([2.0], device=x.device))
+    with logged() as log:
+        assert_same_loop(replays.pair(model), lambda model: step(model, images()))
+    assert log.count("without a CUDA graph") == 1
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
 def test_recordings_are_few(replays, monkeypatch):

@@ -1,9 +1,11 @@
 """Makes a graph run eagerly as the model would. Dynamo writes some calls for torch's compiler."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -34,6 +36,15 @@ def _checkpoint(body: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
     Dynamo also passes buffers as arguments, and `checkpoint` refuses one that its function changes.
     """
     changed = body.meta[_CHANGED_ARGUMENTS]
+    tracked = {type(arg) for arg in args if getattr(arg, "requires_grad", False)}
+    is_reentrant = kwargs.get("use_reentrant") is not False
+    if is_reentrant and tracked == {nn.Parameter} and torch.is_grad_enabled():
+        warnings.warn(
+            "no input of this reentrant checkpoint requires grad, so the plain model would not "
+            "train its weights. The compiled one does. Pass use_reentrant=False for that in both.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
     def run(*others: Any) -> Any:
         rest = iter(others)

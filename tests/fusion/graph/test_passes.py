@@ -258,6 +258,12 @@ def test_checkpointing_inside_draws_the_same_numbers(device):
     assert assert_trains_as_plain(net(body, bn=norm()), device).graphs == 1
 
 
+def test_a_reentrant_checkpoint_that_would_train_nothing_warns(device):
+    compiled, _ = pair(net(lambda n, x: checkpoint(n.conv, x[0], use_reentrant=True)), device)
+    with pytest.warns(RuntimeWarning, match="use_reentrant=False"):
+        assert compiled(images().to(device)).requires_grad
+
+
 def test_checkpointing_outside(device):
     compiled, plain = pair(net(lambda n, x: n.lif(each(n.bn, x.sin())), bn=norm()), device)
     inner = (compiled, plain)

@@ -8,9 +8,17 @@ import re
 import torch
 from torch import nn
 
+import pairwise
 import snncore
 
 T, BATCH, CHANNELS = 3, 2, 4
+
+
+def slow(test):
+    """For a test with many captures. A GPU always runs it, and a CPU under `-m long`."""
+    for mark in pairwise.marks():
+        test = mark(test)
+    return test
 
 
 class Net(nn.Module):

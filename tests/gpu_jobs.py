@@ -125,11 +125,10 @@ def network_work(backend):
             ).to(torch.promote_types(dtype, torch.float32))
             spikes = snncore.optimize(model, x.requires_grad_())(x)
             spikes.backward(spikes.detach())
-        for tokens in (64, 196):
-            qkv = torch.empty(4, 2, tokens, 36, 32, dtype=torch.bfloat16, requires_grad=True)
-            q, k, v = qkv.movedim(2, -1).chunk(3, 2)
-            mixed = matmul(matmul(v, k.mT), q)
-            mixed.backward(mixed.detach())
+        qkv = torch.empty(4, 2, 196, 36, 32, dtype=torch.bfloat16, requires_grad=True)
+        q, k, v = qkv.movedim(2, -1).chunk(3, 2)
+        mixed = matmul(matmul(v, k.mT), q)
+        mixed.backward(mixed.detach())
         for dtype in (torch.bool, torch.bfloat16, torch.float32, torch.float64):
             snncore.unpack(snncore.pack(torch.zeros(77, dtype=dtype)))
     return found

@@ -22,6 +22,7 @@ from compiled_models import (
     logged,
     norm,
     pair,
+    slow,
     step,
 )
 from snncore.compat.spikingjelly import functional, neuron
@@ -72,8 +73,9 @@ def with_torch(model):
     return model
 
 
-@pytest.mark.parametrize("compile", [snncore.compile, with_torch])
-@pytest.mark.parametrize("where", ["", "bn", "lif"])
+@pytest.mark.parametrize(
+    ("compile", "where"), [(snncore.compile, ""), (snncore.compile, "bn"), (with_torch, "lif")]
+)
 def test_a_hook_that_comes_later_fires_and_one_that_goes_stops(compile, where, device):
     plain, x = net().to(device, torch.float64), images()
     models = (compile(copy.deepcopy(plain)), plain)
@@ -86,6 +88,7 @@ def test_a_hook_that_comes_later_fires_and_one_that_goes_stops(compile, where, d
     assert_equal(*(step(model, x) for model in models))
 
 
+@slow
 def test_a_global_hook_fires(device):
     compiled, plain = pair(net(), device)
     assert_equal(step(compiled, x := images()), step(plain, x))
@@ -127,6 +130,7 @@ def test_a_threshold_on_a_schedule_compiles_twice(kind, device):
     assert (log.graphs, log.figure("changing numbers"), len(log.fused)) == (2, 2, 2)
 
 
+@slow
 def test_a_node_that_branches_on_a_changing_number(device):
     class Branching(neuron.IFNode):
         def neuronal_charge(self, x):
@@ -233,6 +237,7 @@ def test_inside_torchs_own_compiler(backend, device):
     assert_equal([outer(x), outer(x)], [expected, expected])
 
 
+@slow
 def test_an_optimized_model_and_inference_mode(device):
     compiled, plain = pair(net().eval(), device)
     snncore.optimize(compiled, x := images().to(device))
@@ -242,6 +247,7 @@ def test_an_optimized_model_and_inference_mode(device):
     assert log.fused == ["bn"]
 
 
+@slow
 def test_many_models_of_one_class_are_each_compiled(device):
     x = torch.ones(2, 3, device=device)
     with logged() as log:

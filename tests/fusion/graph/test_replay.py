@@ -23,6 +23,7 @@ from compiled_models import (
     loss_of,
     norm,
     pair,
+    slow,
     step,
 )
 from snncore.compat.spikingjelly import neuron
@@ -264,6 +265,7 @@ def test_outputs_that_get_a_gradient_only_at_times(replays):
     assert log.count(RECORDED) == 2
 
 
+@slow
 def test_an_evaluation_and_a_smaller_batch_between_epochs(replays):
     def loop(model):
         seen = []
@@ -279,6 +281,7 @@ def test_an_evaluation_and_a_smaller_batch_between_epochs(replays):
     assert len(recording._pools) == 1
 
 
+@slow
 def test_autocast_and_a_gradient_scaler(replays, device):
     found = []
     for model in replays.pair(net(), torch.float32), replays.pair(net(), torch.float32):
@@ -316,6 +319,7 @@ def test_a_threshold_on_a_schedule(make, replays):
     assert replays.count == 2 + 8
 
 
+@slow
 def test_a_state_that_is_carried_from_call_to_call(replays):
     def loop(model):
         snncore.reset(model)
@@ -353,6 +357,7 @@ def test_a_parameter_that_changes_before_backward_is_refused(replays):
         y.sum().backward()
 
 
+@slow
 def test_an_input_that_is_expanded_or_sliced(replays):
     def loop(model):
         seen = []
@@ -416,6 +421,7 @@ def test_a_wait_for_the_gpu_spoils_no_later_dropout(replays):
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
+@slow
 def test_recordings_are_few(replays, monkeypatch):
     monkeypatch.setattr(replay, "_MAX_RECORDINGS", 2)
     compiled, plain = replays.pair(net())

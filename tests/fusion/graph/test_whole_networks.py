@@ -6,6 +6,7 @@ import membrane_models
 import pytest
 import torch
 
+import pairwise
 import real_peers
 import snncore
 from compiled_models import assert_equal, logged, step
@@ -35,9 +36,7 @@ def spikformer(name):
 
 
 def slow(*row, **options):
-    return pytest.param(
-        *row, marks=[] if torch.cuda.is_available() else pytest.mark.long, **options
-    )
+    return pytest.param(*row, marks=pairwise.marks(), **options)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from snncore._torch import constant_under_compile
 from snncore.backends.selection import warn_once
 from snncore.compat.converter import Converter
 from snncore.compat.methods.module import TracedModule
@@ -27,12 +28,17 @@ class _WithoutGradientInEval(neuron.BaseNode):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         spikes = super().forward(*args, **kwargs)
-        if not self.training and spikes.requires_grad and not torch.compiler.is_compiling():
-            warn_once(
-                "in eval mode, a converted neuron passes gradients, and SpikingJelly 0.0.0.0.14's "
-                "passes none. If you relied on that, call the model under torch.no_grad()."
-            )
+        if not self.training and spikes.requires_grad:
+            _warn_of_gradients()
         return spikes
+
+
+@constant_under_compile
+def _warn_of_gradients() -> None:
+    warn_once(
+        "in eval mode, a converted neuron passes gradients, and SpikingJelly 0.0.0.0.14's "
+        "passes none. If you relied on that, call the model under torch.no_grad()."
+    )
 
 
 class _Version2(neuron.BaseNode):

@@ -24,15 +24,19 @@ class Rerun:
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._backend = Preference.current().text or "auto"
 
+    def _addresses(self) -> list[int]:
+        return [self.inputs[place].data_ptr() for place in self._plan.fixed]
+
     def note_versions(self) -> None:
+        self._known_addresses = self._addresses()
         self._versions = {
             place: _torch.known_version(self.inputs[place])
             for place in (*self._plan.fixed, *self._plan.copied)
         }
 
     def check_versions(self) -> bool:
-        """Raises if a tensor that backward may read has changed, unless a copy of it is kept."""
-        is_unchanged = True
+        """Whether the recording may read its tensors. It raises where running again cannot help."""
+        is_unchanged = self._addresses() == self._known_addresses  # FSDP moves parameters.
         for place in self._plan.fixed:
             tensor = self.inputs[place]
             if tensor.is_floating_point() and not self._has_its_version(place):

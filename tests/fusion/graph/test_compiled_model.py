@@ -25,6 +25,7 @@ from compiled_models import (
     slow,
     step,
 )
+from snncore.backends import selection
 from snncore.compat.spikingjelly import functional, neuron
 
 DROPPED = "stateless=True.*stateless=False"
@@ -221,6 +222,15 @@ def test_converted_snntorch_neurons(device):
                     each_model.lif.spike_grad = snntorch.surrogate.fast_sigmoid(slope)
             assert_equal(step(compiled, x := images())[:3], step(plain, x)[:3])
     assert len(log.fused) == 2 * log.graphs
+
+
+def test_a_known_difference_of_a_converted_neuron_is_still_said(device):
+    selection.warn_once.cache_clear()
+    with real_peers.spikingjelly(real_peers.OLD, "activation_based") as library:
+        model = snncore.convert(nn.Sequential(library.neuron.LIFNode(step_mode="m"))).eval()
+        with pytest.warns(RuntimeWarning, match="passes gradients"), logged() as log:
+            snncore.compile(model)(images().to(device).requires_grad_())
+    assert log.graphs == 1
 
 
 def test_a_recurrent_layer(device):

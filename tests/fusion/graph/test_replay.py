@@ -347,6 +347,18 @@ def test_parameters_that_are_replaced_or_limited(replays):
     assert replays.count == 2 + 4
 
 
+def test_a_parameter_that_moves_before_backward(replays):
+    """As under FSDP, which frees it after forward and gathers it again."""
+
+    def loop(model):
+        loss, weight = loss_of(model(batch(model))), model.out.weight
+        weight.untyped_storage().resize_(2 * weight.nbytes)  # It copies the values to new memory.
+        loss.backward()
+
+    assert_same_loop(replays.pair(net()), loop)
+    assert replays.count == 2 + 1
+
+
 def test_a_parameter_that_changes_before_backward_is_refused(replays):
     compiled, _ = replays.pair(net())
     for _ in range(3):

@@ -13,8 +13,8 @@ from typing import Any
 import network_parts
 import torch
 from network_worker import CONVERTED, NETWORKS, Setup
-from networks import network_rows
-from tables import finish, print_row, versions
+from networks import network_rows, report_targets
+from tables import print_row, versions
 from targets import Target
 
 OURS = Setup("`convert` and `compile`", converted=True, replayed=True)
@@ -59,11 +59,7 @@ def publish(figures: dict[str, Any]) -> None:
         values = (row["ms"], row["host_ms"], busy, reserved, row["start_s"])
         print_row([row["network"], row["name"], *(f"{value:.1f}" for value in values)])
     print()
-    found = list(targets(figures))
-    print_row(["Target", "Limit", "Measured"], header=True)
-    for target in found:
-        print_row([target.what, f"{target.limit:.3g}", f"{target.measured:.3g}"])
-    finish([target.what for target in found if not target.is_met])
+    report_targets(list(targets(figures)))
 
 
 def main() -> None:

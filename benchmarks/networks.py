@@ -84,6 +84,13 @@ def _floor(figures: dict[str, Any], part: dict[str, Any]) -> float:
     return float(part["bytes"] / figures["copy_bytes_per_us"])
 
 
+def report_targets(found: list[Target]) -> None:
+    print_row(["Target", "Limit", "Measured"], header=True)
+    for target in found:
+        print_row([target.what, f"{target.limit:.3g}", f"{target.measured:.3g}"])
+    finish([target.what for target in found if not target.is_met])
+
+
 def publish(figures: dict[str, Any]) -> None:
     print(
         f"{figures['gpu']}; {figures['versions']}; copy {figures['copy_bytes_per_us'] / 1e6:.2f} "
@@ -108,11 +115,7 @@ def publish(figures: dict[str, Any]) -> None:
         floor = _floor(figures, part)
         print_row([part["name"], f"{part['us']:.0f}", f"{floor:.0f}", f"{part['us'] / floor:.2f}"])
     print()
-    found = list(targets(figures))
-    print_row(["Target", "Limit", "Measured"], header=True)
-    for target in found:
-        print_row([target.what, f"{target.limit:.3g}", f"{target.measured:.3g}"])
-    finish([target.what for target in found if not target.is_met])
+    report_targets(list(targets(figures)))
 
 
 def main() -> None:

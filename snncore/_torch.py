@@ -336,16 +336,6 @@ copy_each: Callable[[Any, Any], object] = _or_public(
 )
 
 
-@contextlib.contextmanager
-def no_autocast_cache() -> Iterator[None]:
-    before = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
-
-
 def process_group(name: str) -> Any:
     return pkgutil.resolve_name("torch.distributed.distributed_c10d:_resolve_process_group")(name)
 

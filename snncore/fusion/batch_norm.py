@@ -50,6 +50,14 @@ class BatchNormCall(NamedTuple):
         # Reading the count waits for the GPU, as torch's BatchNorm does.
         return self._replace(momentum=1 / float(batches)) if norm.momentum is None else self
 
+    def affine_like(self, mean: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and the bias, as a kernel takes them."""
+        weight, bias, dtype = self.weight, self.bias, mean.dtype
+        return (
+            torch.ones_like(mean) if weight is None else addressable(weight.to(dtype)),
+            torch.zeros_like(mean) if bias is None else addressable(bias.to(dtype)),
+        )
+
     def with_dense_input(self) -> "BatchNormCall":
         return self if _is_dense(self.input) else self._replace(input=self.input.contiguous())
 
@@ -126,8 +134,7 @@ def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
         else:
             mean, invstd = running_mean.to(dtype, copy=True), (running_var.to(dtype) + eps).rsqrt_()
         if not affine_is_ready:
-            weight = torch.ones_like(mean) if weight is None else addressable(weight.to(dtype))
-            bias = torch.zeros_like(mean) if bias is None else addressable(bias.to(dtype))
+            weight, bias = call.affine_like(mean)
         return Normalization(mean, invstd, weight, bias, kernel is not None)
 
     return on_device(x.device, measure)

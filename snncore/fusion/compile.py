@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from snncore import _torch
-from snncore.fusion.conditions import must_run_plain
+from snncore.fusion.conditions import WRAPPERS, must_run_plain
 from snncore.fusion.graph.backend import backend
 from snncore.fusion.stateless import mark_layers, reset_all, warn_of_other_resets
 from snncore.fusion.synchronized import made_traceable
@@ -17,7 +17,6 @@ from snncore.nn.layer import SpikingLayer
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
 _serial_numbers = itertools.count()
 
 
@@ -35,7 +34,7 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
     for name, flag in (("stateless", stateless), ("cuda_graphs", cuda_graphs)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, but got {flag!r:.80}")
-    if isinstance(model, _WRAPPERS) or hasattr(model, "get_compiler_config"):
+    if isinstance(model, WRAPPERS) or hasattr(model, "get_compiler_config"):
         raise TypeError(
             f"this {type(model).__name__} wraps the model or has compiled it. Call "
             "snncore.compile on the model itself, and wrap it afterwards."

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch import nn
 from torch.compiler import is_compiling
 
 from snncore import _torch
@@ -10,6 +11,8 @@ from snncore.backends.contract import Request
 from snncore.backends.selection import Preference, first_accepting
 from snncore.nn.layer import SpikingLayer
 from snncore.runtime.normalization import unfused_reason
+
+WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
 
 
 def must_run_plain() -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from snncore import _torch
 from snncore.fusion.analysis import FusionAnalysis
-from snncore.fusion.conditions import must_run_plain
+from snncore.fusion.conditions import WRAPPERS, must_run_plain
 from snncore.fusion.example_run import leaving_no_trace
 from snncore.fusion.planned import PLAN_VERSION, PlannedMode
 from snncore.nn.subclassing import asks_for_its_own_class, class_of, set_class, subclass, unwrapped
@@ -50,8 +50,7 @@ def _check(model: nn.Module, example_inputs: tuple[Any, ...], channels_last: obj
         raise TypeError("a GraphModule rewrites its own class. Pass nn.Sequential(model) instead.")
     if not example_inputs:
         raise TypeError("optimize needs the inputs of one call, as in optimize(model, images)")
-    wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
-    if "forward" in vars(model) or isinstance(model, wrappers):
+    if "forward" in vars(model) or isinstance(model, WRAPPERS):
         raise TypeError(
             f"this {type(model).__name__} is wrapped, compiled, or has had its forward replaced. "
             "Call optimize on the model first."

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore.backends.layout import is_in_memory, memory_order
+from snncore.backends.layout import is_aligned, is_in_memory, memory_order
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import task_kernel
 from snncore.backends.tasks import MatMul, Strided
@@ -23,10 +23,8 @@ class _MatMul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, order: Any, preference: Preference) -> Tensor:
         ctx.save_for_backward(a, b)
-        ctx.orders, ctx.preference = (
-            (memory_order(a.stride()), memory_order(b.stride())),
-            preference,
-        )
+        ctx.orders = memory_order(a.stride()), memory_order(b.stride())
+        ctx.preference = preference
         shape = (*a.shape[:-1], b.shape[-1])
         product = torch.empty_permuted(shape, order, dtype=a.dtype, device=a.device)
         tensors = [each if is_in_memory(each) else each.clone() for each in (a, b)] + [product]
@@ -48,4 +46,4 @@ class _MatMul(torch.autograd.Function):
 
 
 def _strided(tensor: Tensor) -> Strided:
-    return Strided(tensor.stride(), not tensor.data_ptr() % 16)
+    return Strided(tensor.stride(), is_aligned(tensor))

@@ -13,7 +13,6 @@ from torch import Tensor, distributed
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.selection import Preference
-from snncore.backends.task_launch import addressable
 from snncore.backends.torch_tasks import along, other_axes
 from snncore.fusion.batch_norm import BatchNormCall
 from snncore.program import text
@@ -65,9 +64,7 @@ def shared(
             for running, new in ((call.running_mean, mean), (call.running_var, unbiased)):
                 running.data.copy_(running.double().lerp(new, call.momentum))
         mean, invstd = mean.to(dtype), widened.rsqrt().to(dtype)
-    weight = torch.ones_like(mean) if call.weight is None else addressable(call.weight.to(dtype))
-    bias = torch.zeros_like(mean) if call.bias is None else addressable(call.bias.to(dtype))
-    norm = Normalization(mean, invstd, weight, bias, follows_batch=True)
+    norm = Normalization(mean, invstd, *call.affine_like(mean), follows_batch=True)
     return apart(x, norm, preference, group, count.to(dtype))
 
 

@@ -30,7 +30,8 @@ _NOTHING = torch.empty(0, device="cpu")
 
 class _Scope(threading.local):
     kept_as: str | None = None  # "bits" or "bool", inside `packed_spikes`.
-    visit = object()  # New for each outermost one. Between two, nothing watches `.data`.
+    # New for each outermost `packed_spikes`, since nothing watches `.data` between two.
+    visit = object()
 
 
 scope = _Scope()

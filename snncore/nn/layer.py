@@ -32,7 +32,8 @@ class SpikingLayer(nn.Module):
 
     batch_first: bool
     _precision: Precision | None = None
-    _awaits_stateless_call = False  # Its model is compiled so, and is not running now.
+    # True between the calls of a model that was compiled with stateless=True.
+    _awaits_stateless_call = False
 
     def _preference(self) -> Preference:
         """What chooses its backend on this thread."""
@@ -46,9 +47,9 @@ class SpikingLayer(nn.Module):
         """Let go of the final state. Until the next reset, reading it raises `dropped_state`."""
 
     def _leave_other_compilers(self) -> None:
-        """They follow `forward`, and would skip the reset of a stateless model inside theirs.
+        """An outer `torch.compile` inlines `forward`, and so would skip a stateless model's reset.
 
-        After a graph break they call that model, which then runs its own compiled code.
+        After a graph break it calls that model, which then runs its own compiled code.
         """
         if self._awaits_stateless_call and is_dynamo_compiling():
             _break_graph()

@@ -50,8 +50,7 @@ class Assumptions:
 
     def guard_own_objects(self, module: object) -> bool:
         """Makes the code that Dynamo is tracing run only while this module keeps those objects."""
-        # Weak, since a method holds its module. Paths such as "method.__func__" stand for those.
-        owner = weakref.ref(module)
+        owner = weakref.ref(module)  # A guard must not keep the model alive.
         objects = {path: value for path, value in self.values.items() if not is_plain(value)}
         names = {name for path in objects for name in path.split(".")}
         return _torch.guard_compiled_code(

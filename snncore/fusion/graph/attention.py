@@ -40,7 +40,7 @@ def _is_product_of_heads(node: Node) -> bool:
     if function_of(node) not in _PRODUCTS or node.kwargs or not nodes.is_tensor(node):
         return False
     a, b, result = map(value_of, (*node.args, node))
-    is_batched = a.dim() == b.dim() >= 4 and all(map(nodes.are_equal, a.shape[:-2], b.shape[:-2]))
+    is_batched = a.dim() >= 4 and nodes.are_all_equal(a.shape[:-2], b.shape[:-2])
     is_narrow = a.dtype == b.dtype == result.dtype and layouts.channels_last_pays(result)
     return is_batched and is_narrow and any(map(_holds_spikes, node.all_input_nodes))
 

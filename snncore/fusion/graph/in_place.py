@@ -40,8 +40,8 @@ def _is_plain(node: Node) -> bool:
     target, other = map(value_of, node.args)
     if not isinstance(other, Tensor):
         return bool(target.is_floating_point())
-    is_same_layout = nodes.are_alike(target, other) and all(
-        map(nodes.are_equal, target.stride(), other.stride())
+    is_same_layout = nodes.are_alike(target, other) and nodes.are_all_equal(
+        target.stride(), other.stride()
     )
     return (
         target.is_floating_point()

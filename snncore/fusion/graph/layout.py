@@ -1,6 +1,6 @@
 """Runs convolutions channels-last, and gives the plain model's layout to whatever could tell.
 
-It comes last, since other passes change layouts too. They mark those nodes as `CHANGED`.
+It follows the fusions, since they change layouts too. They mark those nodes as `CHANGED`.
 """
 
 from typing import Any

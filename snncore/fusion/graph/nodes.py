@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch.fx import Node
 from snncore.fusion import calls
 
 VALUE = "example_value"  # Dynamo's key for the fake tensor, with the plain model's strides.
-_PERMUTING = calls.spellings("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims")
 _RESHAPING = calls.spellings(
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     "contiguous",
@@ -74,7 +73,7 @@ def readers(node: Node) -> list[Node]:
 
 def is_permuting(node: Node) -> bool:
     is_literal = node.all_input_nodes == [first(node)]
-    return function_of(node) in _PERMUTING and is_literal
+    return function_of(node) in calls.PERMUTING and is_literal
 
 
 def is_rearranging(node: Any) -> bool:
@@ -105,9 +104,12 @@ def are_equal(a: Any, b: Any) -> bool:
     return statically_known_true(a == b)
 
 
+def are_all_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(are_equal, a, b))
+
+
 def are_alike(a: Tensor, b: Tensor) -> bool:
-    is_same_kind = (a.dim(), a.dtype, a.device) == (b.dim(), b.dtype, b.device)
-    return is_same_kind and all(map(are_equal, a.shape, b.shape))
+    return (a.dtype, a.device) == (b.dtype, b.device) and are_all_equal(a.shape, b.shape)
 
 
 def added(node: Any) -> tuple[Node, Node] | None:

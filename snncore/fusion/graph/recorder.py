@@ -50,7 +50,7 @@ def record(
     graph = torch.cuda.CUDAGraph()
     with (
         torch.cuda.device(device),
-        torch.cuda.stream(torch.cuda.current_stream()),  # A failure would leave the other on.
+        torch.cuda.stream(torch.cuda.current_stream()),  # Restores it if the recording fails.
         # A DataLoader's thread may pin memory meanwhile.
         torch.cuda.graph(graph, pool, _side_stream(device), capture_error_mode="thread_local"),
         _undisturbed(),

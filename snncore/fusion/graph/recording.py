@@ -1,9 +1,10 @@
 """One CUDA graph of each pass, with the tensors that they read and write."""
 
+import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class Pool:
         self._holder: Callable[[], object] = type(None)
 
     def holder(self) -> object:
-        """The autograd node whose saved tensors are in it, if that is still alive."""
+        """The backward pass that still needs the tensors in it, or None."""
         return self._holder()
 
     def hold(self, node: object) -> None:
@@ -79,7 +80,7 @@ class Recording:
 
         def forward() -> list[Tensor]:
             # A cached cast would be missing from the graph, or outlive it.
-            with _torch.no_autocast_cache():
+            with _no_autocast_cache():
                 results[:] = run(*given)
             return [result.detach() for result in results]
 
@@ -115,6 +116,16 @@ class Recording:
         _torch.copy_each(self._incoming, incoming)
         self._backward()
         return dict(zip(self.gradients, copies_of([*self.gradients.values()]), strict=True))
+
+
+@contextlib.contextmanager
+def _no_autocast_cache() -> Iterator[None]:
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -1,7 +1,5 @@
 """Convolves an image once, where the model repeats it over time and convolves each copy."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -31,7 +29,7 @@ def rewrite(graph: Graph, effects: Effects) -> int:
                 once.update_arg(0, graph.call_function(_one_step, (image, value_of(node).dim())))
         nodes.retarget(node, _repeat, once, steps)
         node.meta[CHANGED] = first(once).meta[CHANGED] = True
-        _copy_nothing(path)
+        _remove_unread_views(path)
         count += 1
     return count
 
@@ -48,18 +46,16 @@ def _repeated_image(path: list[Node], convolution: Node, effects: Effects) -> No
     shape, merged = value_of(repeated).shape, value_of(path[-1]).shape
     given = (1,) * (len(shape) - value_of(image).dim()) + tuple(value_of(image).shape)
     is_batched = len(merged) == 3 + _CONVOLUTIONS.index(function_of(convolution))
-    is_repeated = _are_equal(given, (1, *shape[1:])) and _are_equal(shape[2:], merged[1:])
+    is_repeated = nodes.are_all_equal(given, (1, *shape[1:])) and nodes.are_all_equal(
+        shape[2:], merged[1:]
+    )
     is_unseen = {*map(memory_of, (image, *path))}.isdisjoint(effects.written | effects.returned)
     is_safe = is_unseen and effects.is_quiet(repeated, convolution)
     return image if is_batched and is_repeated and is_safe else None
 
 
-def _are_equal(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and all(map(nodes.are_equal, a, b))
-
-
-def _copy_nothing(path: list[Node]) -> None:
-    """Removes the copies, if the convolution was their only reader."""
+def _remove_unread_views(path: list[Node]) -> None:
+    """Merging time with the batch may copy, and the convolution may have been its only reader."""
     for node in reversed(path[1:]):
         if not node.users:
             node.graph.erase_node(node)

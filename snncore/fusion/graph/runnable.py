@@ -21,8 +21,8 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
     module = GraphModule(captured, graph)
     for inner in module.modules():
         if isinstance(inner, GraphModule):
-            if inner is not module:
-                inner.meta.setdefault(_CHANGED_ARGUMENTS, _changed_arguments(inner.graph))
+            if inner is not module and _CHANGED_ARGUMENTS not in inner.meta:
+                inner.meta[_CHANGED_ARGUMENTS] = _changed_arguments(inner.graph)
             for node in inner.graph.nodes:
                 if function := _EAGER.get(getattr(node.target, "__name__", "")):
                     nodes.retarget(node, function, *node.args, **node.kwargs)

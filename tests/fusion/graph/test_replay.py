@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import snncore
 from compiled_models import (
@@ -453,3 +454,24 @@ def test_recordings_make_room_for_a_call_that_has_none(replays, monkeypatch):
     with logged() as log:
         assert_same_loop(replays.pair(net()), loop)
     assert log.count(RECORDED) == 2
+
+
+SETTINGS = {
+    "cudnn": lambda: torch.backends.cudnn.flags(enabled=False),
+    "attention": lambda: sdpa_kernel(SDPBackend.MATH),
+    "stream": lambda: torch.cuda.stream(torch.cuda.Stream()),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_recording_serves_only_the_settings_that_it_had(setting, replays):
+    def loop(model):
+        torch.cuda.synchronize()
+        with SETTINGS[setting]():
+            seen = step(model, images())
+        torch.cuda.synchronize()
+        return seen
+
+    assert_same_loop(replays.pair(net()), loop)
+    assert replays.count == 2  # Both passes of the step before.

@@ -58,7 +58,7 @@ def make():
 
 def train(model, images, gradients=lambda model: [p.grad for p in model.parameters()]):
     """The gradients of each step. A wrapper settles in the first, and the third is replayed."""
-    optimizer, seen = torch.optim.SGD(model.parameters(), 0.5), []
+    optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []  # At 0.5 it falls silent.
     for _ in range(4 if DEVICE.type == "cuda" else 2):
         optimizer.zero_grad()
         model(images).square().mean().backward()

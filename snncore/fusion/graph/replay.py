@@ -103,6 +103,7 @@ class Replayer:
         for place, output in enumerate(outputs):
             if output.requires_grad and not kind.recordings:
                 kind.is_tracked = True
+                _ = output.grad_fn  # Or torch crashes on a view whose base has changed in place.
                 output.register_hook(functools.partial(kind.note_gradient, passes, place))
         return outputs
 

@@ -164,7 +164,7 @@ LAYOUTS = {
     "viewed": lambda n, x: spikes(n, x).view(T, -1).sin(),
     "dropout": lambda n, x: functional.dropout(spikes(n, x), 0.5),
     "noise": lambda n, x: torch.rand_like(y := spikes(n, x)) * y,
-    "as_strided": lambda n, x: spikes(n, x).as_strided((8, 8), (3, 1)) * 1,
+    "as_strided": lambda n, x: spikes(n, x).as_strided((8, 8), (45, 7)) * 1,
     "viewed and changed": viewed_and_changed,
     "copied and changed": copied_and_changed,
     "changed behind a view": changed_behind_a_view,
@@ -184,7 +184,9 @@ def test_gradients_can_be_viewed(device):
     assert all(gradient.is_contiguous() for gradient in gradients)
 
 
-def test_the_layout_is_changed_once(device, monkeypatch):
+def test_the_layout_is_changed_once(monkeypatch):
+    """On the CPU, since cuDNN gives float64 results channels-first."""
+
     def body(n, x):
         y = each(nn.MaxPool2d(2), n.lif(each(n.bn, each(n.conv, x)).contiguous()))
         return each(n.flat, n.other(each(n.second, y)).flatten(3)).mean(3)
@@ -194,7 +196,7 @@ def test_the_layout_is_changed_once(device, monkeypatch):
         layouts, "to_channels_last", lambda x: strides.append(x.stride(1)) or convert(x)
     )
     model = net(body, bn=norm(), second=conv(), flat=nn.Conv1d(CHANNELS, 2, 1))
-    log = assert_trains_as_plain(model, device)
+    log = assert_trains_as_plain(model, torch.device("cpu"))
     assert (log.figure("channels-last"), log.figure("max-pool")) == (3, 1)
     assert strides[:3] == [16, 1, 1]
 

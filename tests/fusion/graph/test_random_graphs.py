@@ -14,7 +14,7 @@ from snncore.fusion import layouts
 
 
 @pytest.mark.parametrize("count", [6, pytest.param(400, marks=pytest.mark.long)])
-def test_compile_equals_the_plain_model(count, device, monkeypatch):
+def test_compile_equals_the_plain_model(count, device, replays, monkeypatch):
     @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take minutes.
     @given(
         pieces=st.tuples(*[LINES] * 4),
@@ -33,6 +33,7 @@ def test_compile_equals_the_plain_model(count, device, monkeypatch):
             plain.get_submodule(hooked).register_forward_hook(lambda _, args, y: y * 1.25)
         x = torch.randn(SHAPE, device=device, dtype=torch.float64, requires_grad=True)
         compiled = snncore.compile(copy.deepcopy(plain))
+        replays.models[:] = [compiled]
         assume(is_valid(copy.deepcopy(plain), x))
         for _ in range(4):
             assert_equal(observe(compiled, x, True), observe(plain, x, True))
@@ -43,5 +44,5 @@ def test_compile_equals_the_plain_model(count, device, monkeypatch):
 
     with logged() as log:
         check()
-    print(f"{len(log.fused)} fused, in {log.graphs} graphs")
+    print(f"{len(log.fused)} fused, in {log.graphs} graphs, with {replays.count} replays")
     assert log.fused

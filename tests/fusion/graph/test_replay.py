@@ -1,8 +1,4 @@
-"""Training loops as users write them, with both passes replayed.
-
-With no GPU, a stand-in for CUDA replays by running the recorded function again, and copying its
-results into the tensors that the first run gave. That tests all but CUDA's own part.
-"""
+"""Training loops as users write them, with both passes replayed."""
 
 import gc
 
@@ -23,7 +19,6 @@ from compiled_models import (
     logged,
     loss_of,
     norm,
-    pair,
     slow,
     step,
 )
@@ -31,77 +26,6 @@ from snncore.compat.spikingjelly import neuron
 from snncore.fusion.graph import recorder, recording, replay
 
 RECORDED = "are replayed from a CUDA graph"
-
-
-def record_on_a_cpu(work, device, pool, models):
-    def flat(results):
-        return [result for result in results if result is not None]
-
-    def replay_on_a_cpu():
-        with torch.set_grad_enabled(grad_mode), torch.autocast("cpu", *autocast):
-            results = work()
-        for kept, result in zip(flat(first), flat(results), strict=True):
-            recording._span(kept.data).copy_(recording._span(result.data))
-
-    grad_mode = torch.is_grad_enabled()
-    autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-    tensors = [tensor for model in models for tensor in (*model.buffers(), *model.parameters())]
-    before = [tensor.detach().clone() for tensor in tensors]
-    with torch.random.fork_rng([]):
-        first = work()
-    for tensor, value in zip(tensors, before, strict=True):  # Recording runs nothing.
-        tensor.data.copy_(value)
-    for result in flat(first):
-        result.data.fill_(torch.nan)
-    return first, replay_on_a_cpu
-
-
-class Replays:
-    """Counts the replays of the models that `pair` makes."""
-
-    def __init__(self, device):
-        self.device, self.models, self.count = device, [], 0
-
-    def pair(self, model, *dtype, **options):
-        models = pair(model, self.device, *dtype, **options)
-        self.models.append(models[0])
-        return models
-
-    def counting(self, record):
-        def counted(*arguments):
-            def run():
-                self.count += 1
-                replay_it()
-
-            results, replay_it = record(*arguments)
-            return results, run
-
-        return counted
-
-
-@pytest.fixture
-def replays(device, monkeypatch):
-    found, record = Replays(device), recorder.record
-    if device.type == "cpu":
-        stand_ins = {
-            "can_record": lambda device: True,
-            "is_recording": lambda: False,
-            "stream": lambda device: None,
-            "new_pool": object,
-            "reserved_bytes": lambda device: 0,
-            "unallocated_bytes": lambda device: 0,
-            "random_state": lambda device: torch.get_rng_state(),
-            "set_random_state": lambda state, device: torch.set_rng_state(state),
-        }
-        for name, stand_in in stand_ins.items():
-            monkeypatch.setattr(recorder, name, stand_in)
-
-        def record(*arguments):
-            return record_on_a_cpu(*arguments, found.models)
-
-    monkeypatch.setattr(recorder, "record", found.counting(record))
-    monkeypatch.setattr(recording, "_pools", type(recording._pools)())
-    return found
 
 
 def body(n, x):
@@ -234,6 +158,16 @@ def test_a_batch_of_gradients(replays):
 def test_outputs_keep_their_strides(replays):
     model = net(lambda n, x: (body(n, x)[:, 0], each(n.conv, x).mean(0).expand_as(x)))
     assert_same_loop(replays.pair(model), lambda model: step(model, images()))
+    assert replays.count == 4
+
+
+def test_an_output_that_is_a_view_of_a_tensor_changed_later(replays):
+    def changed(n, x):
+        view = (y := body(n, x) * 1).flatten(1)
+        y.mul_(2)
+        return view
+
+    assert_same_loop(replays.pair(net(changed)), lambda model: step(model, images()))
     assert replays.count == 4
 
 

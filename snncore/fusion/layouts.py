@@ -15,7 +15,7 @@ from snncore.memory import origin, saved
 _FIRST_WITH_TENSOR_CORES = 7
 
 
-def _convolution_dtype(x: Tensor) -> torch.dtype:
+def convolution_dtype(x: Tensor) -> torch.dtype:
     device = "cuda" if x.is_cuda else "cpu"
     is_cast = x.dtype != torch.float64 and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else x.dtype
@@ -23,7 +23,7 @@ def _convolution_dtype(x: Tensor) -> torch.dtype:
 
 def channels_last_pays(x: Tensor) -> bool:
     """Whether cuDNN would use its 16-bit kernels, which transpose all but channels-last input."""
-    is_narrow = x.is_cuda and _convolution_dtype(x).itemsize == 2
+    is_narrow = x.is_cuda and convolution_dtype(x).itemsize == 2
     return is_narrow and torch.backends.cudnn.enabled and _has_tensor_cores(x.get_device())
 
 
@@ -66,7 +66,7 @@ def convolve(func: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs: An
 def to_channels_last(x: Tensor) -> Tensor:
     if x.stride(1) == 1:
         return x
-    converted = x.to(_convolution_dtype(x), copy=True, memory_format=torch.channels_last)
+    converted = x.to(convolution_dtype(x), copy=True, memory_format=torch.channels_last)
     return origin.pass_on(x, converted)
 
 

@@ -23,6 +23,7 @@ from snncore.fusion.graph import (
     repeats,
     scans,
     shortcuts,
+    stems,
 )
 from snncore.fusion.graph.effects import Effects, label_memory
 from snncore.fusion.graph.replay import Replayer
@@ -99,8 +100,9 @@ def _rewrite(graph: Graph) -> Iterator[str]:
     counts["shortcuts added by their neuron"] = shortcuts.rewrite(graph, effects)
     counts["other max-poolings with no indices"] = pools.rewrite(graph)
     counts["products of attention with no copies"] = products = attention.rewrite(graph, effects)
+    counts["first convolutions on patches"] = patched = stems.rewrite(graph)
     counts["convolutions channels-last"] = convolutions = layout.rewrite(graph, effects)
-    if products or convolutions:
+    if products or patched or convolutions:
         gradient_layout.rewrite(graph)
     done = [f"{what}: {count}" for what, count in counts.items() if count]
     yield "; ".join(["The graph keeps its spikes as bits", *done])

@@ -20,6 +20,7 @@ from snncore.memory import origin
 
 CHANGED = "snncore_changed_layout"
 _CONVOLUTIONS = {functional.conv1d: 3, functional.conv2d: 4}
+_REDUCING = calls.spellings("sum", "mean")
 # Their values do not depend on the layout of their arguments.
 _BLIND = calls.LAYOUT_BLIND.union(
     calls.spellings(
@@ -60,8 +61,10 @@ def rewrite(graph: Graph, effects: Effects) -> int:
             _accept_any_layout(node)
         if memory_of(node) in seen:
             _restore(node, must_copy=is_view)
-        else:
-            changed.add(node)
+            continue
+        changed.add(node)
+        if _is_reduction(node):
+            nodes.retarget(node, nodes.bound(_reduce, function_of(node)), *node.args, **node.kwargs)
     return count
 
 
@@ -79,6 +82,15 @@ def _pays_channels_last(node: Node) -> bool:
     if axes is None or not node.args or value_of(node).dim() != axes:
         return False
     return layouts.channels_last_pays(value_of(node))
+
+
+def _is_reduction(node: Node) -> bool:
+    """Whether it is a sum or a mean over some axes, with arguments that `_reduce` takes."""
+    if function_of(node) not in _REDUCING or node.all_input_nodes != [first(node)]:
+        return False
+    axes = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+    is_usual = {*node.kwargs} <= {"dim", "keepdim"} and value_of(first(node)).dim() > 2
+    return is_usual and axes not in (None, (), [])
 
 
 def _accept_any_layout(view: Node) -> None:
@@ -112,6 +124,14 @@ def _restore(node: Node, *, must_copy: bool) -> None:
 def _reshape(function: Any, x: Tensor, *args: Any) -> Tensor:
     result: Tensor = function(x, *args)
     return result if _torch.share_memory(x, result) else origin.pass_on(x, result)
+
+
+def _reduce(function: Any, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    """Its gradient is laid out as `x`. torch's is contiguous, and would be copied further on."""
+    order, axes = memory_order(x.stride()), [dim] if isinstance(dim, int) else dim
+    total: Tensor = function(x.permute(order), [order.index(a % x.dim()) for a in axes], True)
+    total = total.movedim(tuple(range(x.dim())), order)
+    return total if keepdim else total.squeeze(axes)
 
 
 def in_order(x: Tensor, order: tuple[int, ...], must_copy: bool = False) -> Tensor:

@@ -27,6 +27,7 @@ def rewrite(graph: Graph, effects: Effects) -> int:
             steps = graph.call_method("size", (path[0], 0))
             with graph.inserting_before(once):
                 once.update_arg(0, graph.call_function(_one_step, (image, value_of(node).dim())))
+        first(once).meta[nodes.VALUE] = value_of(path[-1])
         nodes.retarget(node, _repeat, once, steps)
         node.meta[CHANGED] = first(once).meta[CHANGED] = True
         _remove_unread_views(path)

@@ -22,6 +22,7 @@ from compiled_models import (
     pair,
     step,
 )
+from snncore.backends.layout import Layout
 from snncore.compat.spikingjelly import neuron
 from snncore.fusion import layouts
 
@@ -74,6 +75,23 @@ def test_a_repeated_image_is_convolved_once(name, device):
     model = net(lambda n, x: n.lif(each(n.bn, each(n.conv, repeat(x)))), bn=norm())
     log = assert_trains_as_plain(model, device, images()[0])
     assert (log.figure("repeated"), log.fused) == (count, ["bn"])
+
+
+STEMS = {
+    "an image": (lambda n, x: each(n.conv, x.detach()), 1),
+    "a repeated one": (lambda n, x: each(n.conv, x[0].detach().repeat(T, 1, 1, 1, 1)), 1),
+    "one with a gradient": (lambda n, x: each(n.conv, x), 0),
+    "a dilated window": (lambda n, x: each(n.dilated, x.detach()), 0),
+}
+
+
+@pytest.mark.parametrize("name", STEMS)
+def test_a_first_convolution_runs_on_patches(name, device):
+    stem, count = STEMS[name]
+    dilated = nn.Conv2d(CHANNELS, CHANNELS, 2, dilation=2)
+    model = net(lambda n, x: n.lif(each(n.bn, stem(n, x))), bn=norm(), dilated=dilated)
+    log = assert_trains_as_plain(model, device)
+    assert (log.figure("patches"), log.fused) == (count, ["bn"])
 
 
 def packed_heads(n, x):
@@ -182,6 +200,18 @@ def test_gradients_can_be_viewed(device):
     x = images().to(device).requires_grad_()
     gradients = torch.autograd.grad(compiled(x).sum(), (x, compiled.conv.weight))
     assert all(gradient.is_contiguous() for gradient in gradients)
+
+
+def test_the_gradient_of_a_sum_needs_no_copy(monkeypatch):
+    def body(n, x):
+        s = spikes(n, x)
+        gate = (s * s).mean(dim=(3, -1), keepdim=True)
+        return (s * gate).sum(0).mean([2]).sin() + torch.mean(s, 3)[0] + s.sum()
+
+    assert_trains_as_plain(net(body), torch.device("cpu"))
+    compiled, _ = pair(net(lambda n, x: spikes(n, x).mean(3).sin()), "cpu")
+    monkeypatch.setattr(Layout, "copy_series", lambda *_: pytest.fail("it was copied"))
+    step(compiled, images())
 
 
 def test_the_layout_is_changed_once(monkeypatch):

@@ -61,7 +61,7 @@ CARRIED := -r requirements/data.txt -r requirements/peers.txt "numpy<2.5"
 INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --find-links wheels
 # It checks our kernels. cuBLAS's `nvjet` is in the list because it crashes racecheck when left out.
 SANITIZER := PYTHONPATH=$(CURDIR)/build/site PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
-	--error-exitcode 1 --report-api-errors no \
+	--error-exitcode 1 --report-api-errors no --target-processes application-only \
 	$(addprefix --kernel-name ,kne=forward kne=backward kns=nvjet)
 TILINGS := tests/recurrent/test_persistent_kernel.py -k "any_tiling or many_samples or padding"
 
@@ -70,8 +70,11 @@ test-gpu: gpu-site
 	$(ON_GPU) -m pytest -n auto --maxprocesses 16 --dist worksteal
 
 # The persistent recurrent kernels, in many tilings, under NVIDIA's checks of memory and of races.
+# Each process has a sanitizer of its own, since pytest-xdist's workers can hang under a shared one.
 test-races: gpu-site
-	$(foreach tool,memcheck racecheck,$(SANITIZER) --tool $(tool) $(PYTHON) -m pytest -q -n 8 $(TILINGS) &&) true
+	$(ON_GPU) -m pytest -q --collect-only $(TILINGS) | grep :: > build/tilings
+	$(foreach tool,memcheck racecheck,xargs -a build/tilings -d '\n' -n 5 -P 16 \
+		env $(SANITIZER) --tool $(tool) $(PYTHON) -m pytest -q &&) true
 
 bench: gpu-site
 	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)

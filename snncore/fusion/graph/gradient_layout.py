@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from snncore.fusion.graph import nodes
 from snncore.fusion.graph.effects import written_by
-from snncore.fusion.graph.layout import in_order, plain_order
+from snncore.fusion.graph.layout import plain_order, with_gradient_in_order
 from snncore.fusion.graph.nodes import first, function_of, value_of
 
 
@@ -29,7 +29,7 @@ def rewrite(graph: Graph) -> None:
                     _put_before(user, node)
         elif node in returned or not all(map(nodes.is_known, (source, *node.users))):
             with graph.inserting_after(node):
-                graph.call_function(_hook, (node, plain_order(node)))
+                graph.call_function(with_gradient_in_order, (node, plain_order(node)))
 
 
 def _put_before(user: Node, given: Node) -> None:
@@ -38,11 +38,5 @@ def _put_before(user: Node, given: Node) -> None:
     user.replace_input_with(given, view)
 
 
-def _hook(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    if x.grad_fn is not None:
-        x.register_hook(lambda gradient: None if gradient is None else in_order(gradient, order))
-    return x
-
-
 def _hooked_view(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    return _hook(x.view_as(x), order) if torch.is_grad_enabled() else x
+    return with_gradient_in_order(x.view_as(x), order) if torch.is_grad_enabled() else x

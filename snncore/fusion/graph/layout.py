@@ -59,12 +59,12 @@ def rewrite(graph: Graph, effects: Effects) -> int:
             continue
         if is_view:
             _accept_any_layout(node)
-        if memory_of(node) in seen:
-            _restore(node, must_copy=is_view)
-            continue
-        changed.add(node)
-        if _is_reduction(node):
+        if is_reduction := _is_reduction(node):
             nodes.retarget(node, nodes.bound(_reduce, function_of(node)), *node.args, **node.kwargs)
+        if memory_of(node) in seen:
+            _restore(node, must_copy=is_view or is_reduction)
+        else:
+            changed.add(node)
     return count
 
 
@@ -109,7 +109,7 @@ def plain_order(node: Node) -> tuple[int, ...]:
 
 
 def _restore(node: Node, *, must_copy: bool) -> None:
-    """`must_copy` is for a reshape that copies in the plain model, and may not here."""
+    """`must_copy` is for a tensor that is new in the plain model, and may be a view here."""
     users = list(node.users)
     with node.graph.inserting_after(node):
         restored = node.graph.call_function(in_order, (node, plain_order(node), must_copy))
@@ -126,11 +126,12 @@ def _reshape(function: Any, x: Tensor, *args: Any) -> Tensor:
     return result if _torch.share_memory(x, result) else origin.pass_on(x, result)
 
 
-def _reduce(function: Any, x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+def _reduce(function: Any, x: Tensor, dim: Any, keepdim: bool = False) -> Any:
     """Its gradient is laid out as `x`. torch's is contiguous, and would be copied further on."""
     order, axes = memory_order(x.stride()), [dim] if isinstance(dim, int) else dim
-    total: Tensor = function(x.permute(order), [order.index(a % x.dim()) for a in axes], True)
-    total = total.movedim(tuple(range(x.dim())), order)
+    total = function(x.permute(order), [order.index(axis % x.dim()) for axis in axes], True)
+    places = tuple(range(x.dim()))
+    total = with_gradient_in_order(total, places).movedim(places, order)
     return total if keepdim else total.squeeze(axes)
 
 
@@ -140,3 +141,9 @@ def in_order(x: Tensor, order: tuple[int, ...], must_copy: bool = False) -> Tens
         return x
     empty = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
     return origin.pass_on(x, empty.copy_(x))
+
+
+def with_gradient_in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    if x.grad_fn is not None:
+        x.register_hook(lambda gradient: None if gradient is None else in_order(gradient, order))
+    return x

@@ -83,7 +83,7 @@ def _cast(parameter: Tensor) -> Tensor:
     return parameter.to(layouts.convolution_dtype(parameter))
 
 
-def _gather(pixels: Tensor, places: Tensor) -> Tensor:
+def _gather(pixels: Tensor, places: Tensor) -> Any:
     words = pixels.view(_WORDS.get(pixels.shape[2] * pixels.itemsize, torch.int64))
-    patches: Tensor = words.index_select(1, places.flatten()).view(pixels.dtype)
+    patches = words.index_select(1, places.flatten()).view(pixels.dtype)
     return patches.unflatten(1, places.shape).flatten(3).movedim(-1, 1)

@@ -175,7 +175,13 @@ def with_a_hook(n, x):
     return n.conv(y)
 
 
+def reduced(n, x):
+    gated = (s := spikes(n, x)) * (s * s).mean(dim=(3, -1), keepdim=True)
+    return gated.sum(0).mean([2]).sin() + torch.mean(s, 3)[0] + s.sum(), s.sum(0)
+
+
 LAYOUTS = {
+    "reduced": reduced,
     "a function's gradient": lambda n, x: n.conv(Noisy.apply(n.lif(x).flatten(0, 1))),
     "a hook's gradient": with_a_hook,
     "returned": spikes,
@@ -202,16 +208,10 @@ def test_gradients_can_be_viewed(device):
     assert all(gradient.is_contiguous() for gradient in gradients)
 
 
-def test_the_gradient_of_a_sum_needs_no_copy(monkeypatch):
-    def body(n, x):
-        s = spikes(n, x)
-        gate = (s * s).mean(dim=(3, -1), keepdim=True)
-        return (s * gate).sum(0).mean([2]).sin() + torch.mean(s, 3)[0] + s.sum()
-
-    assert_trains_as_plain(net(body), torch.device("cpu"))
+def test_the_gradient_of_a_mean_needs_no_copy(monkeypatch):
     compiled, _ = pair(net(lambda n, x: spikes(n, x).mean(3).sin()), "cpu")
     monkeypatch.setattr(Layout, "copy_series", lambda *_: pytest.fail("it was copied"))
-    step(compiled, images())
+    step(compiled, images(side=7))  # No other test's launch has this size.
 
 
 def test_the_layout_is_changed_once(monkeypatch):

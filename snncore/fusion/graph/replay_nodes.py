@@ -4,6 +4,7 @@ The outputs whose gradient is recorded share one node, with edges to just the in
 The others, such as final states, have a second one, which runs the forward pass again.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,11 +68,24 @@ class _Link:
         if gradients is None:
             gradients = self._rerun.gradients(arriving)
             self._on_surprise()
+            self._warn_of_idle_edges(gradients)
         if not _torch.backward_keeps_graph():
             self._unspent.difference_update(arriving)
             if arriving and not self._unspent:
                 del self._rerun, self._recording
         return [*map(gradients.get, self._reached)]
+
+    def _warn_of_idle_edges(self, gradients: dict[int, Tensor]) -> None:
+        """Autograd follows each edge of a node, also where it has no gradient to pass on."""
+        idle = (place for place in self._reached if gradients.get(place) is None)
+        if any(self._rerun.inputs[place].grad_fn for place in idle):
+            warnings.warn(
+                "an input of a replayed graph gets no gradient in this backward pass. An "
+                "autograd.Function before it is still called, with zeros, so its parameters may "
+                "get zeros for None. If that matters, pass cuda_graphs=False.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def _replayed(self, arriving: dict[int, Tensor]) -> dict[int, Tensor] | None:
         is_unchanged, recording = self._rerun.check_versions(), self._recording

@@ -201,6 +201,16 @@ def test_outputs_that_get_a_gradient_only_at_times(replays):
 
 
 @slow
+def test_an_input_whose_history_gets_no_gradient_for_once(replays):
+    compiled, _ = replays.pair(net(lambda n, x, other: (body(n, x), other.sin())))
+    for _ in range(3):
+        snncore.reset(compiled)
+        loss_of(compiled(batch(compiled), batch(compiled) * 2)).backward()
+    with pytest.warns(RuntimeWarning, match="zeros for None"):
+        compiled(batch(compiled), batch(compiled) * 2)[0].sum().backward()
+
+
+@slow
 def test_an_evaluation_and_a_smaller_batch_between_epochs(replays):
     def loop(model):
         seen = []

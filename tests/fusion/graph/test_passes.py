@@ -244,23 +244,29 @@ def test_a_sum_in_place_that_the_plain_model_refuses(device):
     assert log.figure("in-place") == 1
 
 
+def saved_bytes(model, x):
+    model(x)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        loss = model(x)
+    assert loss.requires_grad
+    return sum(e.self_cpu_memory_usage + e.self_device_memory_usage for e in profile.key_averages())
+
+
 def test_spikes_are_saved_as_bits_and_no_indices(device):
     def body(n, x):
         y = each(nn.MaxPool2d(2), n.lif(each(n.bn, each(n.conv, x))))
         return each(n.second, y).mean()
 
-    def saved_bytes(model):
-        model(x)
-        with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-            loss = model(x)
-        assert loss.requires_grad
-        events = profile.key_averages()
-        return sum(e.self_cpu_memory_usage + e.self_device_memory_usage for e in events)
-
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    x = images(8, 16).to(device).movedim(2, -1).contiguous().movedim(-1, 2)
+    x = images(8, 16).to(device).movedim(2, -1).contiguous().movedim(-1, 2).requires_grad_()
     compiled, plain = pair(net(body, bn=norm(), second=conv()), device, cuda_graphs=False)
-    assert saved_bytes(compiled) < 1.1 * x.nbytes < saved_bytes(plain) / 3
+    assert saved_bytes(compiled, x) < 1.1 * x.nbytes < saved_bytes(plain, x) / 3
+
+
+def test_a_first_convolution_keeps_its_image_and_no_patches(device):
+    compiled, _ = pair(net(lambda n, x: each(n.conv, x).sum()), device, cuda_graphs=False)
+    x = images(16, 16).to(device)
+    assert saved_bytes(compiled, x) < 1.1 * x.nbytes
 
 
 @pytest.mark.parametrize("stateless", [False, True])

@@ -177,7 +177,7 @@ def with_a_hook(n, x):
 
 def reduced(n, x):
     gated = (s := spikes(n, x)) * (s * s).mean(dim=(3, -1), keepdim=True)
-    return gated.sum(0).mean([2]).sin() + torch.mean(s, 3)[0] + s.sum(), s.sum(0)
+    return gated.sum(0).mean([2]).sin() + torch.mean(s, 3)[0] + s.sum() / s.numel(), s.sum(0)
 
 
 LAYOUTS = {

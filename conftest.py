@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -35,6 +36,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))
+
+
+def pytest_collection_finish():
+    """The collector would spend a tenth of the run on walking the libraries' objects."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import spoken_digits
+from compiled_models import slow
 
 BACKENDS = ["triton", "cupy", "numba"] if torch.cuda.is_available() else ["numba"]
 
@@ -20,6 +21,7 @@ def test_recurrent_reaches_98_percent(tmp_path, monkeypatch, name):
     assert spoken_digits.main(["--recurrent", "--picture", str(tmp_path / "picture.png")]) >= 0.98
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:TensorFloat32")
 def test_trains_under_torch_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("SNN_BACKEND", BACKENDS[0])

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import operator
 import pkgutil
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -142,6 +143,36 @@ def with_direct_backward(function: type[_Function]) -> type[_Function]:
     if node := getattr(function, "_backward_cls", None):
         node.apply = function.backward
     return function
+
+
+_interception = threading.Lock()
+_interceptors: list[object] = []
+
+
+@contextlib.contextmanager
+def intercepting_functions(kind: type, handle: Callable[..., Any]) -> Iterator[None]:
+    """Hands each `Function.apply` with an argument of that kind to `handle(cls, args, kwargs)`.
+
+    torch has no hook for this, but its `apply` ends by calling its base's. Other calls, such as
+    those of other threads, pass through.
+    """
+    base: Any = Function.__base__
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(arg, kind) for arg in args):
+            return handle(cls, args, kwargs)
+        return super(base, cls).apply(*args, **kwargs)
+
+    with _interception:
+        _interceptors.append(apply)
+        base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        with _interception:
+            _interceptors.remove(apply)
+            if not _interceptors:
+                del base.apply
 
 
 def functions_behind(node: Any) -> list[type]:

@@ -1,10 +1,12 @@
 """`scan`: runs a step function over time, with no module."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from snncore._torch import outside_graphs
 from snncore.backends.selection import check_preference
 from snncore.frontend import binding
 from snncore.frontend.precision import Precision, check_precision, formats_of
@@ -16,6 +18,7 @@ from snncore.runtime.dispatch import run_once
 from snncore.runtime.recurrent.checks import FEEDBACK, check_state_names, fed_inputs
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
 from snncore.runtime.values import Value
+from snncore.surrogate import _as_surrogate
 
 
 class Result(NamedTuple):
@@ -56,6 +59,8 @@ def scan(
     if backend is not None:
         check_preference(backend, "backend")
     params = binding.complete_params(step, params)
+    if [value for value in params.values() if isinstance(value, MethodType)]:
+        params = _with_surrogates(params)
     names = binding.state_names(step, len(inputs))
     given = binding.given_states(names if recurrent is None else (*names, FEEDBACK), state)
     traced, values, _ = binding.bind(step, len(inputs), params, binding.record_names(record))
@@ -70,6 +75,11 @@ def scan(
     if into is not None:
         raise ValueError(f"into is {into!r:.80}, but nothing is fed back. Pass recurrent=weight.")
     return name_results(traced, run_once(traced, operands, options))
+
+
+@outside_graphs
+def _with_surrogates(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _as_surrogate(value) for name, value in params.items()}
 
 
 def as_inputs(x: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -3,10 +3,12 @@
 Each fires where `u >= 0`, or with `strict=True` where `u > 0`.
 """
 
+import functools
 import math
+import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -230,3 +232,27 @@ class StraightThrough(_BuiltIn):
 
     def derivative(self, u: Tensor) -> Tensor:
         return u**0
+
+
+class _OfFunction(Surrogate):
+    """An autograd.Function as a parameter. Each has a class, since Dynamo can guard on that."""
+
+    function: ClassVar[Any]
+
+    def __call__(self, u: Any) -> Any:
+        return self.function.apply(u)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _as_surrogate, (self.function.apply,)
+
+
+def _as_surrogate(value: Any) -> Any:
+    """Makes a surrogate of `SomeFunction.apply`, and leaves other values. Pickles name it."""
+    owner = value.__self__ if isinstance(value, types.MethodType) else None
+    is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    return _class_for(owner)() if is_apply and value.__name__ == "apply" else value
+
+
+@functools.cache
+def _class_for(function: type) -> Any:
+    return type(function.__name__, (_OfFunction,), {"function": function})

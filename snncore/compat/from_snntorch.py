@@ -17,7 +17,8 @@ from snncore.frontend.signature import check_names
 from snncore.functional import Result
 from snncore.nn.derived import refresh_derived
 from snncore.program.fields import Results
-from snncore.program.symbol import Symbol, UntraceableError
+from snncore.program.refusals import UntraceableError
+from snncore.program.symbol import Symbol
 from snncore.runtime.checks import check_input, check_operand
 from snncore.runtime.spike import Surrogate, as_tensor
 from snncore.runtime.values import Value

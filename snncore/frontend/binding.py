@@ -30,14 +30,15 @@ def bind(
     structure = split(params, values)
     states = state_names(step, input_count)
     names = Operands(input_names(step, input_count), None, states, value_names(structure))
-    in_python = traces.in_python(step, states, structure, record)
     if is_compiling():
+        in_python = traces.in_python(step, states, structure, record, changes_states=True)
         stamp = getattr(step, traces.STAMP, None)
         found = _guarded_text(step, stamp, is_dynamo_compiling(), input_count, structure, record)
         text, loop_reason = found or _current_text(step, input_count, structure, record)
         return Binding(TracedStep(text, None, names, record, in_python, loop_reason), values)
     trace = traces.current(step, input_count, structure, record)
     program, reason = trace.program, trace.guards.impure
+    in_python = traces.in_python(step, states, structure, record, trace.changes_states)
     traced = TracedStep(program.text, program, names, record, in_python, reason)
     return Binding(traced, values, trace.test_for(step, structure))
 

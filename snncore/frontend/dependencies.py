@@ -33,7 +33,7 @@ _WRAPPERS: Mapping[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
 }
 _CODE = (types.FunctionType, *_WRAPPERS)
-_CALLED = ("__call__", "forward", "derivative")
+_CALLED = ("__call__", "forward", "backward", "setup_context", "derivative")
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
 _NEVER_CALLED = ("__repr__", "__getstate__", "__setstate__", "__deepcopy__", "__annotate_func__")
 _ADVICE = "Add the noise to its input, or pass it as one more input."

@@ -27,6 +27,8 @@ _KINDS = {
             _abc _collections _functools _operator
             numpy scipy.special snncore snntorch spikingjelly torch.nn torch._C._nn
             torch._C.TensorBase torch.Size torch.Tensor torch.as_tensor torch.finfo torch.is_tensor
+            torch.amp.autocast_mode.custom_bwd torch.amp.autocast_mode.custom_fwd
+            torch.autograd.function torch._C._FunctionBase
         """,
         Kind.SILENT: "builtins.print logging warnings _warnings",
         Kind.UNKNOWN: """

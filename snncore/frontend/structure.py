@@ -38,8 +38,8 @@ def split(params: Mapping[str, Any], values: list[Value], owner: str = "") -> St
             structure.append((name, _FIXED, value))
         else:
             raise TypeError(
-                f"{owner}{name} must be a number, a tensor, a Surrogate instance, a bool, a str or "
-                f"None, but got {value!r:.80}"
+                f"{owner}{name} must be a number, a tensor, a Surrogate instance, the `apply` of "
+                f"an autograd.Function, a bool, a str or None, but got {value!r:.80}"
             )
     return tuple(structure)
 

@@ -31,6 +31,7 @@ _MAX_VALIDATED = 64
 class StepTrace(NamedTuple):
     program: Program
     guards: Guards
+    changes_states: bool
 
     def test_for(self, step: Step, structure: Structure) -> Callable[[], bool] | None:
         """A function that says whether this trace still holds, or None if it always will."""
@@ -142,21 +143,26 @@ def _trace(
     states, count = known.signature.positional[input_count:], len(value_names(structure))
     keywords = functools.partial(assemble, structure)
     with dependencies.observing():
-        program = trace(step, input_count, states, count, keywords, record)
+        traced = trace(step, input_count, states, count, keywords, record)
     guards = dependencies.guards
-    key = (program.text, structure, grad_mode_for(guards))
+    key = (traced.program.text, structure, grad_mode_for(guards))
     if not guards.impure and not (guards.unwatched and key in known.validated):
-        validate_trace(step, in_python(step, states, structure, record), program, guards)
+        on_tensors = in_python(step, states, structure, record, traced.changes_states)
+        validate_trace(step, on_tensors, traced, guards)
         if len(known.validated) >= _MAX_VALIDATED:
             known.validated.clear()
         known.validated |= set() if guards.impure else {key}
-    return StepTrace(program, guards)
+    return StepTrace(traced.program, guards, traced.changes_states)
 
 
 def in_python(
-    step: Step, state_names: Sequence[str], structure: Structure, record: Sequence[str]
+    step: Step,
+    state_names: Sequence[str],
+    structure: Structure,
+    record: Sequence[str],
+    changes_states: bool,
 ) -> PythonStep:
-    return functools.partial(_advance, step, state_names, structure, record)
+    return functools.partial(_advance, step, state_names, structure, record, changes_states)
 
 
 def _advance(
@@ -164,8 +170,10 @@ def _advance(
     state_names: Sequence[str],
     structure: Structure,
     record: Sequence[str],
+    changes_states: bool,
     *operands: Sequence[Tensor],
 ) -> Results[Tensor]:
     inputs, states, params = operands
+    states = [state.clone() for state in states] if changes_states else states
     returned = step(*inputs, *states, **assemble(structure, params))
     return read_returned(returned, state_names, record)[0]

@@ -1,11 +1,12 @@
 """Runs a newly traced step once on real tensors, to catch what symbols cannot show.
 
-A step that tests a value's type or brings its own autograd.Function traces without complaint, and
-its kernels would then compute something else.
+A step that tests a value's type traces without complaint, and its kernels would then compute
+something else. The trace of an autograd.Function must also give that Function's gradients.
 """
 
 import contextvars
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,44 +15,71 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.frontend.guards import Guards
-from snncore.program.program import Program
-from snncore.program.symbol import UntraceableError
-from snncore.program.trace import OWN_GRADIENT, Step, explain_failure
-from snncore.runtime.call import Options, PythonStep, TracedStep, Values
-from snncore.runtime.dispatch import run_once
+from snncore.program.refusals import UntraceableError
+from snncore.program.trace import Step, Traced, explain_failure
+from snncore.runtime.call import PythonStep, Values
+from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
 
-_NEURONS = 16
+NEURONS = 16
 
 
-def validate_trace(step: Step, in_python: PythonStep, program: Program, guards: Guards) -> None:
+class Samples:
+    """Random float64 tensors, the same at each validation."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def draw(self, shape: Sequence[int], low: float, high: float) -> Tensor:
+        values = torch.empty(tuple(shape), dtype=torch.float64, device="cpu")
+        return values.uniform_(low, high, generator=self._generator)
+
+    def agree(
+        self, traced: Sequence[Tensor], real: Sequence[Tensor], leaves: Sequence[Tensor]
+    ) -> bool:
+        """Whether the results agree, and so do their gradients by `leaves`."""
+        if not all(map(_is_close, traced, real)):
+            return False
+        if not leaves or not torch.is_grad_enabled():
+            return True
+        weights = [self.draw(result.shape, -1, 1) for result in traced]
+
+        def gradients(results: Sequence[Tensor]) -> Sequence[Tensor]:
+            loss = 0 * leaves[0].sum()  # A step may pass no gradient at all.
+            for result, weight in zip(results, weights, strict=True):
+                loss = loss + (result * weight).sum()
+            return torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+        # A steep surrogate makes large terms that cancel, so the largest sets the rounding.
+        ours, theirs = gradients(traced), gradients(real)
+        sizes = torch.cat([each.flatten() for each in theirs]).nan_to_num(0, 0, 0).abs()
+        return all(map(functools.partial(_is_close, scale=1 + sizes.max().item()), ours, theirs))
+
+
+def _is_close(ours: Tensor, theirs: Tensor, scale: float = 1) -> bool:
+    """The tolerance is wide enough for code that passes through float32."""
+    is_same_shape = ours.shape == theirs.shape
+    return is_same_shape and torch.allclose(ours, theirs.double(), 1e-5, 1e-6 * scale, True)
+
+
+def validate_trace(step: Step, in_python: PythonStep, traced: Traced, guards: Guards) -> None:
     def compare() -> None:
-        generator = torch.Generator().manual_seed(0)
-
-        def draw(count: int, low: float, high: float) -> Tensor:
-            values = torch.empty(count, _NEURONS, dtype=torch.float64, device="cpu")
-            return values.uniform_(low, high, generator=generator)
-
-        graph = program.step
-        inputs, states = draw(graph.input_count, -1, 3), draw(len(graph.states), -1, 2)
-        params = draw(graph.param_count, 1.1, 1.9)  # Within every built-in limit.
-        # `inside_op` makes the reference backend run the traced plan, not the Python step.
-        options = Options(final_state=True, backend="reference", inside_op=True)
-        named = TracedStep(program.text, program, graph.operands, graph.trace_names)
-        operands = Values(inputs.split(1), None, [*states], [*params])
-        traced = run_once(named, operands, options).flat()
-
-        operands = Values(
-            inputs.requires_grad_().split(1), None, [*states.requires_grad_()], [*params]
+        samples, graph = Samples(), traced.program.step
+        inputs = samples.draw([graph.input_count, NEURONS], -1, 3).requires_grad_()
+        states = samples.draw([len(graph.states), NEURONS], -1, 2).requires_grad_()
+        # These are within every built-in limit.
+        params = samples.draw([graph.param_count, NEURONS], 1.1, 1.9)
+        leaves = [inputs, states, params.requires_grad_()] if traced.functions else []
+        ours, real = (
+            scan_in_python(each, Values(inputs.split(1), None, [*states], [*params]), True).flat()
+            for each in (emulated_step(graph), in_python)
         )
-        real = scan_in_python(in_python, operands, final_state=True).flat()
-        if has_foreign_function([result.grad_fn for result in real], ("snncore.",)):
-            raise UntraceableError(OWN_GRADIENT)
-        if not all(torch.allclose(a, b, equal_nan=True) for a, b in zip(traced, real, strict=True)):
+        refuse_untraced_functions(real, traced.functions.__contains__)
+        if not samples.agree(ours, real, leaves):
             if not guards.unwatched:
                 raise UntraceableError(
-                    "it gives other results on tensors than on symbols. It must not test a "
-                    "value's type (torch.is_tensor, isinstance)."
+                    "it gives other results or gradients on tensors than on symbols. It must not "
+                    "test a value's type (torch.is_tensor, isinstance)."
                 )
             guards.impure = f"it reads {guards.unwatched}, and two runs of it disagree."
 
@@ -76,12 +104,17 @@ def run_isolated(step: Step, check: Callable[[], None], grad_mode: bool = True) 
         raise explain_failure(step, error) from error
 
 
-def has_foreign_function(pending: list[Any], known: tuple[str, ...]) -> bool:
+def refuse_untraced_functions(results: Sequence[Tensor], is_traced: Callable[[type], bool]) -> None:
+    """Raises if an autograd.Function is behind the results that the trace does not stand for."""
+    pending: list[Any] = [result.grad_fn for result in results]
     seen = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            if any(not f.__module__.startswith(known) for f in _torch.functions_behind(node)):
-                return True
+            for function in _torch.functions_behind(node):
+                if not (function.__module__.startswith("snncore.") or is_traced(function)):
+                    raise UntraceableError(
+                        f"it runs the autograd.Function {function.__name__} on tensors, but did "
+                        "not when traced. Subclass snncore.Surrogate instead."
+                    )
             pending += [earlier for earlier, _ in node.next_functions]
-    return False

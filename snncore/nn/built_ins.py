@@ -4,7 +4,7 @@ Unless its docstring says otherwise, a neuron charges to `h`, fires `s = surroga
 and resets `v` to `v_reset`, or to `h - v_threshold` if `v_reset` is None. `r` is `v_reset`, or 0.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypedDict, Unpack
 
 import torch
@@ -19,6 +19,8 @@ from snncore.program.trace import Step
 from snncore.runtime.spike import Surrogate
 from snncore.runtime.values import ABOVE_ONE, ANY, AT_LEAST_ONE, POSITIVE, Limit, Value, check_value
 from snncore.surrogate import Sigmoid
+
+_Firing = Surrogate | Callable[..., Any]  # The second is the `apply` of an autograd.Function.
 
 LIMITS = {
     "tau": AT_LEAST_ONE,
@@ -60,7 +62,8 @@ class _BuiltIn(Neuron):
         if name == "surrogate":
             if not isinstance(value, Surrogate):
                 raise TypeError(
-                    f"surrogate must be a Surrogate instance, such as surrogate.ATan(), but got "
+                    f"surrogate must be a Surrogate instance, such as surrogate.ATan(), or the "
+                    "`apply` of an autograd.Function, but got "
                     f"{value!r:.80}"
                 )
         elif name in ("decay_input", "detach_reset"):
@@ -80,7 +83,7 @@ class IF(_BuiltIn):
         v_threshold: Value = 1.0,
         *,
         v_reset: Value | None = 0.0,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:
@@ -102,7 +105,7 @@ class LIF(_BuiltIn):
         decay_input: bool = True,
         v_threshold: Value = 1.0,
         v_reset: Value | None = 0.0,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:
@@ -133,7 +136,7 @@ class PLIF(_BuiltIn):
         decay_input: bool = True,
         v_threshold: Value = 1.0,
         v_reset: Value | None = 0.0,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:
@@ -160,7 +163,7 @@ class QIF(_BuiltIn):
         v_rest: Value = 0.0,
         v_threshold: Value = 1.0,
         v_reset: Value | None = -0.1,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:
@@ -184,7 +187,7 @@ class EIF(_BuiltIn):
         v_rest: Value = 0.0,
         v_threshold: Value = 1.0,
         v_reset: Value | None = -0.1,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:
@@ -213,7 +216,7 @@ class Izhikevich(_BuiltIn):
         b: Value = 0.0,
         v_threshold: Value = 1.0,
         v_reset: Value | None = 0.0,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:
@@ -232,7 +235,7 @@ class SynapticLIF(_BuiltIn):
         beta: Value = 0.9,
         v_threshold: Value = 1.0,
         v_reset: Value | None = 0.0,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:
@@ -256,7 +259,7 @@ class AdaptiveLIF(_BuiltIn):
         a: Value = 0.5,
         b: Value = 1.0,
         v_threshold: Value = 1.0,
-        surrogate: Surrogate | None = None,
+        surrogate: _Firing | None = None,
         detach_reset: bool = False,
         **options: Unpack[_Options],
     ) -> None:

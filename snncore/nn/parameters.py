@@ -14,6 +14,7 @@ from snncore.nn.layer import SpikingLayer
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.spike import Surrogate
 from snncore.runtime.values import check_value, is_number, without_numpy
+from snncore.surrogate import _as_surrogate
 
 _STORES = (*_torch.MODULE_STORES[:2], "_constants")
 
@@ -69,6 +70,7 @@ class ParameterOwner(SpikingLayer):
         return getattr(self, name)  # A tool of torch's has made it a property or an attribute.
 
     def _assign_param(self, name: str, value: Any) -> None:
+        value = _as_surrogate(value)
         self._check_param(name, value)  # First, so that a refused value changes nothing.
         split({name: value}, [])
         if isinstance(value, Tensor) or is_number(value):

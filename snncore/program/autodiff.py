@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Container, Iterable, Mapping
 
 from snncore.program.graph import ROUNDING_OPS, Graph
-from snncore.program.symbol import Symbol, where
+from snncore.program.spellings import where
+from snncore.program.symbol import Symbol
 
 _Gradients = tuple[Symbol | None, ...]
 

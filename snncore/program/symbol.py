@@ -1,72 +1,26 @@
 """The stand-in for a tensor while a step is traced. It records what torch would compute."""
 
+import functools
 import math
 import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from snncore.program.graph import Graph, round_to_float32
-
-# At a bound, clamp passes its whole gradient to its input up to torch 2.13. From 2.14 it passes
-# half at a tensor bound, and none at a plain number.
-_CLAMP_SHARES_TIES = torch.__version__ >= "2.14"
-_FUNCTIONS = (
-    *("where", "clamp", "minimum", "maximum", "abs", "sign", "relu", "exp", "log", "sqrt"),
-    *("tanh", "sigmoid", "softplus", "erf", "sin", "cos", "floor", "round"),
+from snncore.program.refusals import (
+    RECURRENT,
+    SEVERAL_INPUTS,
+    UntraceableError,
+    refusing,
+    unsupported,
 )
-_SUPPORTED = (
-    "A step may use + - * / **, comparisons, & | ~, .detach(), .to(other) and torch's "
-    + ", ".join(_FUNCTIONS)
-)
-_SEVERAL_INPUTS = (
-    "For several inputs, name each as an argument, as in step(exc, inh, v), and build the layer "
-    "with inputs=2"
-)
-_RECURRENT = (
-    "A step sees one neuron at a time, so it cannot multiply by a matrix. For a recurrent layer, "
-    "take the product out of the step, and wrap the neuron in snncore.Recurrent, or give scan the "
-    "weight as recurrent="
-)
-_PRODUCTS = "matmul __matmul__ __rmatmul__ mm bmm mv addmm linear einsum T t mT"
-_ADVICE = {
-    name: advice
-    for names, advice in {
-        "sum mean amax amin norm std var prod any all softmax": (
-            "A step sees one neuron at a time: combine neurons in a layer before or after it"
-        ),
-        _PRODUCTS: _RECURRENT,
-        "rand_like randn_like bernoulli poisson dropout": "Pass the noise as one more input",
-        "unbind chunk split": _SEVERAL_INPUTS,
-        "max min": "For the larger or smaller of two values write torch.maximum or torch.minimum",
-        "float double half type type_as dtype": "To make a comparison a number write .to(x)",
-        "zeros_like ones_like full_like": "Write the plain number instead",
-        "clip clamp_min clamp_max": "Write .clamp(min=..., max=...)",
-        "add sub mul div pow square neg reciprocal": "Write it with + - * / **",
-    }.items()
-    for name in names.split()
-}
+from snncore.program.spellings import SPELLINGS, where
 
-
-class UntraceableError(Exception):
-    """Says what is wrong and what to write instead. The tracer adds the user's line."""
-
-
-def _unsupported(name: str) -> UntraceableError:
-    return UntraceableError(f"`{name}` is not supported. {_ADVICE.get(name, _SUPPORTED)}.")
-
-
-def _refuse(message: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object) -> NoReturn:
-        raise UntraceableError(message)
-
-    return refuse
-
-
-def _unary(op: str) -> Callable[["Symbol"], "Symbol"]:
-    return lambda self: self.compute(op, self)
+_NO_INDEX = "a step sees one neuron at a time, so it cannot index, except with a comparison"
 
 
 def _binary(op: str, *, swap: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
@@ -75,7 +29,8 @@ def _binary(op: str, *, swap: bool = False) -> Callable[["Symbol", Any], "Symbol
 
 def _logical(op: str) -> Callable[..., "Symbol"]:
     def combine(self: "Symbol", *others: Any) -> "Symbol":
-        return type(self)(self.graph, self.graph.apply(op, *map(self._condition, (self, *others))))
+        node = self.graph.apply(op, *map(_condition, (self, *others)))
+        return Symbol(self.graph, node, selection=_selection_of(self, *others))
 
     return combine
 
@@ -89,59 +44,95 @@ def _arithmetic(op: str, *, on_booleans: str) -> Callable[["Symbol", Any], "Symb
     return combine
 
 
+def _in_place(operation: Callable[..., Any]) -> Any:
+    return lambda self, *args, **kwargs: self.overwrite(operation(self, *args, **kwargs))
+
+
 class Symbol:
     """A node of a graph, with the operators and methods of a tensor.
 
     `narrow` marks a value made of booleans and literals alone, such as `(v > 1) * 0.1`. torch
-    gives those float32 even when the input is float64.
+    gives those float32 even when the input is float64. `selection` is the node of `mask`, for a
+    value that comes from `x[mask]`.
     """
 
     __array_ufunc__ = None  # Makes NumPy scalars defer to our reflected operators.
 
-    def __init__(self, graph: Graph, node: int, *, narrow: bool = False) -> None:
-        self.graph = graph
-        self.node = node
+    def __init__(
+        self, graph: Graph, node: int, *, narrow: bool = False, selection: int | None = None
+    ) -> None:
+        self.graph, self.selection = graph, selection
         self.is_boolean = graph.is_boolean(node)
         self.narrow = narrow or self.is_boolean
+        # Symbols whose tensors may share memory share the list of what was written to it.
+        self._node, self._version = node, 0
+        self._writes: list[int] = []
+
+    @property
+    def node(self) -> int:
+        if self._version != len(self._writes):
+            raise UntraceableError(
+                "it reads a value whose memory was changed in place through another tensor, such "
+                "as its .detach(), .data, .to(...) or .float(). Change a .clone() instead."
+            )
+        return self._node
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether it, or what may share its memory, has been changed in place."""
+        return bool(self._writes)
 
     def real(self, value: Any, *, narrow: bool = False) -> int:
         """The node for a symbol or a literal used as a number."""
-        graph = self.graph
+        graph, value = self.graph, self._adopted(value)
         if isinstance(value, Symbol):
             if value.graph is not graph:
                 raise UntraceableError("it uses a value kept from another call. Make it a state.")
             if value.is_boolean:
                 return graph.apply("where", value.node, graph.constant(1), graph.constant(0))
             return value.node
-        if isinstance(value, torch.Tensor):
-            raise UntraceableError(
-                "it uses a tensor that is not one of its arguments. Pass that tensor as a "
-                "keyword-only parameter, or write a plain number."
-            )
         if not isinstance(value, numbers.Real):
             raise UntraceableError(f"it uses a {type(value).__name__} where a number belongs.")
         if math.isnan(value):
             raise UntraceableError("it uses the constant NaN. Any other number is accepted.")
         return graph.constant(round_to_float32(float(value)) if narrow else float(value))
 
+    def _adopted(self, value: Any) -> Any:
+        """A tensor of one number becomes a constant. Guards see one that comes from outside."""
+        if not isinstance(value, Tensor):
+            return value
+        if value.numel() != 1 or value.dim() > 1 or value.requires_grad:
+            raise UntraceableError(
+                "it uses a tensor that is not one of its arguments. Pass that tensor as a "
+                "keyword-only parameter, or write a plain number."
+            )
+        constant = Symbol(self.graph, self.real(value.item()), narrow=value.dtype != torch.float64)
+        return constant != 0 if value.dtype == torch.bool else constant
+
     def lift(self, value: Any) -> "Symbol":
         """A symbol or a literal, as a value of the arithmetic's dtype."""
-        return type(self)(self.graph, self.real(value))
+        return Symbol(self.graph, self.real(value), selection=_selection_of(value))
 
     def compute(self, op: str, *operands: Any, condition: Any = None) -> "Symbol":
-        narrow = all(value.narrow for value in operands if isinstance(value, Symbol))
-        args = [self.real(value, narrow=narrow) for value in operands]
+        selection = _selection_of(*operands, condition)
+        given = [self._adopted(value) for value in operands]
+        if selection is not None:
+            given = [v._selected(selection) if isinstance(v, Symbol) else v for v in given]
+        narrow = all(value.narrow for value in given if isinstance(value, Symbol))
+        args = [self.real(value, narrow=narrow) for value in given]
         if op == "where":
-            args.insert(0, self._condition(condition))
+            args.insert(0, _condition(condition))
         node = self.graph.apply(op, *args)
         if narrow and op != "where" and not self.graph.is_boolean(node):
             node = self.graph.apply("single", node)
-        return type(self)(self.graph, node, narrow=narrow)
+        return Symbol(self.graph, node, narrow=narrow, selection=selection)
 
-    def _condition(self, value: Any) -> int:
-        if isinstance(value, Symbol) and value.is_boolean:
-            return value.node
-        raise UntraceableError("& | ~ and torch.where need a comparison, such as `s > 0`.")
+    def _selected(self, mask: int) -> "Symbol":
+        """The neurons outside the mask may compute NaN, so they must pass no gradient."""
+        graph, node = self.graph, self.node
+        if self.selection is None and not self.is_boolean:
+            node = graph.apply("where", mask, node, graph.apply("detach", node))
+        return Symbol(graph, node, narrow=self.narrow, selection=mask)
 
     __add__ = __radd__ = _arithmetic("add", on_booleans="or")
     __mul__ = __rmul__ = _arithmetic("mul", on_booleans="and")
@@ -152,30 +143,37 @@ class Symbol:
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __and__, __or__, __invert__ = _logical("and"), _logical("or"), _logical("not")
     __hash__ = object.__hash__
-    abs = __abs__ = _unary("abs")
-    exp, log, sqrt, erf = _unary("exp"), _unary("log"), _unary("sqrt"), _unary("erf")
-    tanh, sigmoid, sin, cos = _unary("tanh"), _unary("sigmoid"), _unary("sin"), _unary("cos")
-    floor, round = _unary("floor"), _unary("round")
+    __abs__ = SPELLINGS["abs"]
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
+    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
+    __ipow__ = _in_place(operator.pow)
 
-    __bool__ = _refuse(
+    __bool__ = refusing(
         "Python's `if`, `and`, `or`, `not`, `max` and `min` need one answer, but each neuron has "
         "its own. Write torch.where(condition, a, b), & | ~, torch.maximum or .clamp(min=...)."
     )
-    __float__ = __int__ = __index__ = __round__ = _refuse(
+    __float__ = __int__ = __index__ = __round__ = item = refusing(
         "it needs a Python number, but this value is only known at run time. Write torch's "
         "function (torch.exp, not math.exp)."
     )
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = _refuse(
-        "it changes a value in place. Write `v = v + x`, not `v += x`."
-    )
-    __getitem__ = _refuse(
-        f"a step sees one neuron at a time, so it cannot index. {_SEVERAL_INPUTS}."
-    )
-    __len__ = __iter__ = _refuse(f"it unpacks a value, which is one number. {_SEVERAL_INPUTS}.")
-    __setitem__ = _refuse(
-        "a step sees one neuron at a time, so it cannot index. Write torch.where(condition, a, b)."
-    )
-    __matmul__ = __rmatmul__ = _refuse(f"`@` is not supported. {_RECURRENT}.")
+    __len__ = __iter__ = refusing(f"it unpacks a value, which is one number. {SEVERAL_INPUTS}.")
+    __matmul__ = __rmatmul__ = refusing(f"`@` is not supported. {RECURRENT}.")
+
+    def __getitem__(self, mask: Any) -> "Symbol":
+        return self._selected(self._mask(mask, SEVERAL_INPUTS))
+
+    def __setitem__(self, mask: Any, value: Any) -> None:
+        node = self._mask(mask, "Write torch.where(condition, a, b)")
+        if isinstance(value := self._adopted(value), Symbol):
+            _selection_of(value, self._selected(node))
+            value = Symbol(self.graph, value.node, narrow=value.narrow)
+        self.overwrite(where(mask, value, self).cast(self))
+
+    def _mask(self, mask: Any, advice: str) -> int:
+        if not (isinstance(mask, Symbol) and mask.is_boolean) or _selection_of(self, mask):
+            raise UntraceableError(f"{_NO_INDEX}. {advice}.")
+        return mask.node
 
     def _not_boolean(self, *others: Any) -> None:
         if any(isinstance(value, Symbol) and value.is_boolean for value in (self, *others)):
@@ -204,117 +202,131 @@ class Symbol:
             return _SIMPLE_POWERS[exponent](self)
         return self.compute("pow", self, exponent)
 
-    def detach(self) -> "Symbol":
-        return self if self.is_boolean else self.compute("detach", self)
-
-    def to(self, other: Any) -> "Symbol":
-        if not isinstance(other, Symbol):
-            raise UntraceableError("`.to` takes another value of the step. Write .to(x).")
-        if other.is_boolean:
-            return self if self.is_boolean else self != 0
-        return self.as_float32() if other.narrow else self.lift(self)
-
-    def as_float32(self) -> "Symbol":
-        return type(self)(self.graph, self.graph.apply("single", self.real(self)), narrow=True)
-
     def with_slope(self, u: "Symbol", slope: Any) -> "Symbol":
         """This value, with `slope` as its derivative by `u` and no other gradient."""
         return self.compute("with_slope", self, u, slope)
 
-    def where(self, condition: Any, other: Any) -> "Symbol":
-        return where(condition, self, other)
+    # Memory. Whether `.to(x)` copies depends on the dtypes, so it counts as sharing.
 
-    def minimum(self, other: Any) -> "Symbol":
-        return self._extreme("minimum", other)
+    def clone(self) -> "Symbol":
+        return Symbol(self.graph, self.node, narrow=self.narrow, selection=self.selection)
 
-    def maximum(self, other: Any) -> "Symbol":
-        return self._extreme("maximum", other)
+    def detach(self) -> "Symbol":
+        return self._view(self.clone() if self.is_boolean else self.compute("detach", self))
 
-    def _extreme(self, op: str, other: Any) -> "Symbol":
-        if isinstance(other, numbers.Real):
-            raise UntraceableError(f"torch.{op} takes no plain number. Write .clamp(...).")
-        return self.compute(op, self, other)
+    data = property(detach)
 
-    def clamp(self, min: Any = None, max: Any = None) -> "Symbol":
-        if min is None and max is None:
-            raise UntraceableError("clamp needs `min`, `max` or both.")
-        bounds = [isinstance(bound, Symbol) for bound in (min, max)]
-        if not _CLAMP_SHARES_TIES:
-            if all(bounds):
-                min = where(min < max, min, min.detach())  # No gradient if `min >= max`.
-            return _clamp(self, min, max, operator.lt)
-        if not any(bounds):
-            return _clamp(self, min, max, operator.le)
-        raised = self if min is None else self.compute("maximum", self, min)
-        shared = raised if max is None else self.compute("minimum", raised, max)
-        return (
-            where(min == max, _clamp(self, min, max, operator.lt), shared)
-            if all(bounds)
-            else shared
-        )
+    def cast(self, target: Any) -> "Symbol":
+        """`.to(target)`, for another symbol, a dtype, or a symbol's dtype or device."""
+        if isinstance(target, _Device) or target is self:
+            return self._view(self.clone())
+        if isinstance(target, Symbol):
+            target = torch.bool if target.is_boolean else torch.float32 if target.narrow else None
+        if target is torch.bool:
+            return self._view(self.clone() if self.is_boolean else self != 0)
+        if target is not None and target is not torch.float32:
+            raise UntraceableError(f"it converts a value to {target}. Write .to(x) for another x.")
+        node, narrow = self.real(self), target is not None
+        if narrow and not self.narrow:
+            node = self.graph.apply("single", node)
+        return self._view(Symbol(self.graph, node, narrow=narrow, selection=self.selection))
 
-    def sign(self) -> "Symbol":
-        return (self > 0).to(self) - (self < 0).to(self)
+    def _view(self, result: "Symbol") -> "Symbol":
+        if result.is_boolean == self.is_boolean:
+            result._writes, result._version = self._writes, self._version
+        return result
 
-    def relu(self) -> "Symbol":
-        return where(self <= 0, 0, self)
+    def overwrite(self, result: "Symbol") -> "Symbol":
+        """Changes this symbol itself, so that each name for it sees the change."""
+        if (self.is_boolean and not result.is_boolean) or result.selection != self.selection:
+            raise UntraceableError("it changes in place a value that cannot hold the result.")
+        self._node = result.cast(self).node
+        self._writes.append(self._node)
+        self._version = len(self._writes)
+        return self
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def fill_(self, value: Any) -> "Symbol":
+        return self.overwrite(self.lift(value).cast(self))
+
+    copy_, zero_ = fill_, functools.partialmethod(fill_, 0)
+
+    @property
+    def dtype(self) -> "Symbol":
+        """A symbol of this dtype, so that `.to(x.dtype)` works. It has no other use."""
+        return Symbol(self.graph, self._node, narrow=self.narrow)
+
+    @property
+    def device(self) -> "_Device":
+        return _Device(self)
+
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _unsupported(name)
+        return functools.partial(_operation(name), self)
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> "Symbol":
-        kwargs = dict(kwargs or {})
-        given, name = (*args, *kwargs.values()), func.__name__
-        if name in _PRODUCTS.split():
-            raise _unsupported(name)
-        for value in given:
-            if isinstance(value, torch.Tensor):
-                _any_symbol(*given).real(value)
-        if name not in _FUNCTIONS:
-            raise _unsupported(name)
-        if kwargs.pop("inplace", False) or kwargs.pop("out", None) is not None:
-            raise UntraceableError(f"it runs {name} in place. Assign the result instead.")
-        function: Callable[..., Symbol] = _FREE_FUNCTIONS.get(name) or getattr(cls, name)
-        if not args and "input" in kwargs and name != "where":
+    ) -> Any:
+        kwargs, name = dict(kwargs or {}), func.__name__
+        name = name[2:-2] if name.startswith("__") else name
+        given = (v.owner if isinstance(v, _Device) else v for v in (*args, *kwargs.values()))
+        symbol = next((value for value in given if isinstance(value, Symbol)), None)
+        if symbol is not None and name in ("tensor", "as_tensor"):
+            return symbol._constant(*args, **kwargs)
+        if symbol is None or kwargs.pop("out", None) is not None:
+            raise unsupported(name if symbol is None else f"{name}(out=)")
+        name += "_" * bool(kwargs.pop("inplace", False))
+        is_method = name != "where" or func is not torch.where
+        operation = _operation(name) if is_method else where
+        if not args and "input" in kwargs and is_method:
             args = (kwargs.pop("input"),)
-        return function(*args, **kwargs)
+        if name.endswith("_") and not isinstance(args[0], Symbol):
+            raise UntraceableError("it changes a constant in place. Write `a = a + b`.")
+        kwargs = {key: symbol._adopted(value) for key, value in kwargs.items()}
+        return operation(*map(symbol._adopted, args), **kwargs)
+
+    def _constant(self, data: Any, dtype: Any = None, device: Any = None) -> Any:
+        """`torch.tensor`, with a symbol's dtype or device. torch truly divides by such a tensor."""
+        exact = self._adopted(torch.tensor(data, dtype=torch.float64, device="cpu"))
+        constant = exact.to(torch.float32 if dtype is None else dtype, device=device)
+        return constant if device is None else constant.detach()
 
 
-def _any_symbol(*values: Any) -> Symbol:
-    return next(value for value in values if isinstance(value, Symbol))
+class _Device:
+    """A symbol's device. A trace serves every device, so nothing may depend on which it is."""
+
+    def __init__(self, owner: Symbol) -> None:
+        self.owner = owner
+
+    __getattr__ = __eq__ = __str__ = refusing("it asks which device it is on.")
+    __torch_function__ = Symbol.__torch_function__
 
 
-def where(condition: Any, input: Any, other: Any) -> Symbol:
-    if all(isinstance(value, Symbol) and value.is_boolean for value in (input, other)):
-        chosen: Symbol = (condition & input) | (~condition & other)
-        return chosen
-    return _any_symbol(condition, input, other).compute("where", input, other, condition=condition)
+def _operation(name: str) -> Callable[..., Any]:
+    if (function := SPELLINGS.get(name.removesuffix("_"))) is None:
+        raise unsupported(name)
+    return _in_place(function) if name.endswith("_") else function
 
 
-def _clamp(x: Symbol, low: Any, high: Any, is_beyond: Callable[[Any, Any], Any]) -> Symbol:
-    raised = x if low is None else where(is_beyond(x, low), low, x)
-    return raised if high is None else where(is_beyond(high, raised), high, raised)
+def _condition(value: Any) -> int:
+    if isinstance(value, Symbol) and value.is_boolean:
+        return value.node
+    raise UntraceableError("& | ~ and torch.where need a comparison, such as `s > 0`.")
 
 
-def _softplus(x: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
-    z = x * float(beta)
-    is_linear = z > float(threshold)
-    value = where(is_linear, x, x.compute("log1p", z.exp()) / beta)
-    # The branch not taken overflows, and differentiating through it would give 0 * inf.
-    return value.with_slope(x, where(is_linear, 1, z.sigmoid()))
+def _selection_of(*values: Any) -> int | None:
+    masks = {value.selection for value in values if isinstance(value, Symbol)} - {None}
+    if len(masks) > 1:
+        raise UntraceableError("it combines what two different masks select, which mixes neurons.")
+    return next(iter(masks), None)
 
 
-_FREE_FUNCTIONS: dict[str, Callable[..., Symbol]] = {"where": where, "softplus": _softplus}
 # torch computes these powers without pow().
-_SIMPLE_POWERS: dict[Any, Callable[[Symbol], Symbol]] = {
+_SIMPLE_POWERS: dict[Any, Callable[[Any], Symbol]] = {
     0: lambda x: x.lift(1),
     0.5: lambda x: x.sqrt(),
-    1: lambda x: x,
+    1: lambda x: x.clone(),
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     -1: lambda x: 1 / x,

@@ -1,20 +1,25 @@
 """Runs a step function on symbols, and explains where that fails."""
 
 import concurrent.futures
+import contextlib
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import Any, NamedTuple
 
 import torch
 
+from snncore import _torch
 from snncore.errors import TraceError
 from snncore.program import text, variables
 from snncore.program.fields import Results
-from snncore.program.graph import Graph, Node, StepGraph
+from snncore.program.graph import StepGraph
+from snncore.program.own_gradients import tracing_functions
 from snncore.program.program import Program
-from snncore.program.symbol import Symbol, UntraceableError
+from snncore.program.recorder import StepRecorder
+from snncore.program.refusals import UntraceableError
+from snncore.program.symbol import Symbol
 
 Step = Callable[..., Any]
 
@@ -22,10 +27,12 @@ _LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep
     for path in (os.path.dirname(__file__), torch.__file__, concurrent.futures.__file__)
 )
-OWN_GRADIENT = (
-    "it uses a torch.autograd.Function or torch.no_grad(), and kernels would miss that. For a "
-    "gradient of your own, subclass snncore.Surrogate. To stop one, write .detach()."
-)
+
+
+class Traced(NamedTuple):
+    program: Program
+    functions: Set[type]  # Each autograd.Function that it stands for.
+    changes_states: bool  # In place, so on tensors the step needs copies of them.
 
 
 def name_of(step: Step) -> str:
@@ -53,20 +60,11 @@ def read_returned(
     return Results(output, traces, new_states), recordable
 
 
-class StepRecorder(Graph):
-    """It records in the caller's grad mode, since a step may ask for that."""
-
-    def __init__(self) -> None:
-        self._grad_mode = torch.is_grad_enabled()
-        super().__init__()
-
-    def check_grad_mode(self) -> None:
-        if torch.is_grad_enabled() != self._grad_mode:
-            raise UntraceableError(OWN_GRADIENT)
-
-    def intern(self, node: Node) -> int:
-        self.check_grad_mode()
-        return super().intern(node)
+@contextlib.contextmanager
+def symbolic_run() -> Iterator[None]:
+    """For the user's code on symbols. A constant that it makes must not be a fake tensor."""
+    with _torch.no_dispatch_modes(), tracing_functions():
+        yield
 
 
 def trace(
@@ -76,7 +74,7 @@ def trace(
     param_count: int,
     make_keywords: Callable[[list[Symbol]], dict[str, Any]],
     record: Sequence[str],
-) -> Program:
+) -> Traced:
     """`make_keywords` builds the step's keyword arguments from a symbol for each parameter."""
     graph = StepRecorder()
 
@@ -85,9 +83,15 @@ def trace(
 
     inputs = symbols(variables.input_names(input_count))
     current = symbols(variables.state_names(len(states)))
-    keywords = make_keywords(symbols(variables.param_names(param_count)))
+    params = symbols(variables.param_names(param_count))
     try:
-        results, recordable = read_returned(step(*inputs, *current, **keywords), states, record)
+        with symbolic_run():
+            returned = step(*inputs, *current, **make_keywords(params))
+        if any(symbol.is_changed for symbol in (*inputs, *params)):
+            raise UntraceableError(
+                "it changes an input or a parameter in place. Write `x = x + y`, not `x += y`."
+            )
+        results, recordable = read_returned(returned, states, record)
         as_node = inputs[0].real
         for value in (results.output, *recordable.values()):
             as_node(value)
@@ -101,7 +105,10 @@ def trace(
                 "To record an intermediate, return it in a last, extra dict."
             )
     roots = (nodes.output, tuple(nodes.states), tuple(nodes.traces))
-    return Program.load(text.dump(StepGraph(graph, param_count, *roots, input_count=input_count)))
+    program = Program.load(
+        text.dump(StepGraph(graph, param_count, *roots, input_count=input_count))
+    )
+    return Traced(program, graph.functions, any(symbol.is_changed for symbol in current))
 
 
 def explain_failure(step: Step, error: Exception) -> TraceError:
@@ -114,9 +121,9 @@ def explain_failure(step: Step, error: Exception) -> TraceError:
         )
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]
-    place = ""
-    if own:
+    place, code = "", error.code if isinstance(error, UntraceableError) else None
+    if own and not code:
         place = f'\n  File "{own[-1].filename}", line {own[-1].lineno}\n    {own[-1].line}'
-    elif inspect.isfunction(step):
-        place = f'\n  File "{step.__code__.co_filename}", line {step.__code__.co_firstlineno}'
+    elif code := code or (step.__code__ if inspect.isfunction(step) else None):
+        place = f'\n  File "{code.co_filename}", line {code.co_firstlineno}'
     return TraceError(f"cannot trace the step {name_of(step)}: {reason}{place}")

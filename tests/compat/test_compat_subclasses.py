@@ -173,11 +173,14 @@ FUSED = {
         having(act=nn.Tanh(), args=types.SimpleNamespace(decay=torch.tensor(0.75))),
     ),
     "a surrogate by detach": node_with(setup=having(surrogate_function=Detaching(2.0))),
+    "a Function's surrogate": node_with(setup=having(surrogate_function=OpaqueSurrogate(1.0))),
+    "a Function in the charge": charging(lambda self, x: Halved.apply(self.v) + x),
     "a snncore surrogate": node_with(setup=having(surrogate_function=Window())),
 }
 LOOPED = {
-    "autograd.Function": node_with(setup=having(surrogate_function=OpaqueSurrogate(1.0))),
-    "kernels would miss": charging(lambda self, x: Halved.apply(self.v) + x),
+    "Halved on tensors, but did not when traced": charging(
+        lambda self, x: (Halved.apply(self.v) if torch.is_tensor(x) else self.v) + x
+    ),
     "other results": charging(lambda self, x: self.v + x * (1 + torch.is_tensor(x))),
     "self.v0 only on its first step": node_with(
         neuron.MultiStepIFNode, having(v0=nn.Parameter(torch.zeros(12))), neuronal_charge=from_v0

@@ -145,23 +145,12 @@ def unpacking(x, v):
     return exc - inh, v
 
 
-def in_place(x, v):
-    v += x
-    return v, v
-
-
-class HalfGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, u):
-        return u
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient / 2
+def changing_its_input(x, v):
+    x += v
+    return x, v
 
 
 UNTRACEABLE = {
-    r"subclass snncore.Surrogate": lambda x, v: (HalfGradient.apply(x), v),
     r"torch.no_grad.*\.detach\(\)": lambda x, v: (torch.no_grad()(torch.exp)(x), v),
     r"test a value's type": lambda x, v: (x + 1 if torch.is_tensor(x) else x, v),
     r"`rand_like`.*one more input": lambda x, v: (x + torch.rand_like(x), v),
@@ -172,7 +161,14 @@ UNTRACEABLE = {
     r"a tensor that is not one of its arguments": lambda x, v: (X * x, v),
     r"`sum`.*one neuron at a time": lambda x, v: (x.sum(), v),
     r"`mean`.*one neuron at a time": lambda x, v: (torch.mean(x), v),
-    r"`float`.*\.to\(x\)": lambda x, v: ((x > 1).float(), v),
+    r"`half`.*\.to\(x\)": lambda x, v: ((x > 1).half(), v),
+    r"converts a value to torch.float16": lambda x, v: (x.to(torch.float16), v),
+    r"which device": lambda x, v: (x if x.device.type == "cuda" else v, v),
+    r"changed in place through another.*clone": lambda x, v: (v.data.clamp_(0, 1) + v + x, v),
+    r"changes a constant in place": lambda x, v: (torch.zeros(()).add_(x), v),
+    r"two different masks": lambda x, v: (x[x > 0] + v[v > 0], v),
+    r"cannot hold the result": lambda x, v: ((x > 0).mul_(v), v),
+    r"a maximum takes two tensors": lambda x, v: (x - x.max(), v),
     r"`tan` is not supported.*sigmoid": lambda x, v: (torch.tan(x), v),
     r"torch.exp, not math.exp": lambda x, v: (math.exp(x), v),
     r"cannot index": lambda x, v: (x[0], v),
@@ -183,7 +179,7 @@ UNTRACEABLE = {
     r"returns 1 value\(s\), but must return 2": lambda x, v: x + v,
     r"repeats the state 'v'": lambda x, v: (x, v, {"v": x}),
     r"a NoneType where a number belongs": lambda x, v: (x, None),
-    r"v = v \+ x": in_place,
+    r"an input or a parameter in place.*x = x \+ y": changing_its_input,
     r"unpacks a value.*inputs=2": unpacking,
     r"`unbind`.*inputs=2": lambda x, v: (x.unbind()[0], v),
     r"`@`.*recurrent layer.*forward_step": lambda x, v: (x + v @ X, v),
@@ -197,7 +193,7 @@ UNTRACEABLE = {
 @pytest.mark.parametrize("message", UNTRACEABLE)
 def test_untraceable_step(message):
     step = UNTRACEABLE[message]
-    line = inspect.getsourcelines(step)[1] + (step in (in_place, unpacking))
+    line = inspect.getsourcelines(step)[1] + (step is unpacking)
     for call in (lambda: Neuron(step), lambda: scan(step, X, backend="reference")):
         with pytest.raises(snncore.TraceError, match=message) as raised:
             call()

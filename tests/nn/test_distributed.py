@@ -14,7 +14,9 @@ from distributed_ranks import assert_same, make, torchrun, train
 
 
 def test_two_gloo_processes(device, monkeypatch):
-    monkeypatch.setenv("SNN_BACKEND", "triton")  # Each process would wait long for Numba to compile.
+    monkeypatch.setenv(
+        "SNN_BACKEND", "triton"
+    )  # Each process would wait long for Numba to compile.
     printed = torchrun(2, distributed_ranks.__file__, "gloo")
     assert printed.count("same:") == (12 if device.type == "cuda" else 18)
 

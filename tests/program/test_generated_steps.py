@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import snncore
-from snncore.program import symbol
+from snncore.program.spellings import SPELLINGS
 from snncore.testing.oracle import around, assert_matches, uniform
 
 # Each is finite, with a finite slope, for any finite arguments.
@@ -30,6 +30,10 @@ EXACT = {
     "relu": lambda a, b: torch.relu(a - 0.2) - b,
     "floor": lambda a, b: torch.floor(1.3 * a + 0.17) + b,
     "round": lambda a, b: torch.round(1.3 * a + 0.17) - b,
+    "ceil": lambda a, b: torch.ceil(1.3 * a + 0.17) - b,
+    "hardtanh": lambda a, b: functional.hardtanh(a, -0.5, 0.6) + b,
+    "masked_fill": lambda a, b: (a + b).masked_fill(a > b, 0.3) + b,
+    "in place": lambda a, b: (a + b).mul_(0.3).sub_(b).clamp_(min=-0.4),
     "spike": lambda a, b: snncore.surrogate.PiecewiseQuadratic(0.7)(a - 0.4) * b,
 }
 ROUNDED = {
@@ -43,6 +47,9 @@ ROUNDED = {
     "erf": lambda a, b: a.erf() + b,
     "sin": lambda a, b: a.sin() * b,
     "cos": lambda a, b: a.cos() - b,
+    "atan": lambda a, b: torch.atan(3 * a) * b,
+    "expm1": lambda a, b: torch.expm1(-a * a) + b,
+    "log1p": lambda a, b: torch.log1p(a * a) - b,
     "smooth spike": lambda a, b: snncore.surrogate.Sigmoid(2.0)(a - 0.4) + b,
 }
 OPERATIONS = EXACT | ROUNDED
@@ -90,7 +97,13 @@ def check(recipe, starts, shapes, steps, record, like):
 
 
 def test_every_operation_can_be_drawn():
-    assert set(symbol._FUNCTIONS) <= set(OPERATIONS)
+    """The others only spell these in another way, and test_spellings.py has each."""
+    others = """add sub mul div pow neg square reciprocal ge gt le lt eq ne clamp_min clamp_max to
+        type float bool contiguous clone full_like zeros_like ones_like logical_and logical_or
+        logical_not"""
+    assert {SPELLINGS[name] for name in (*OPERATIONS, *others.split()) if name in SPELLINGS} == {
+        *SPELLINGS.values()
+    }
 
 
 # A last bit of `exp` may move a branch in float32, so there it keeps to the exact operations.

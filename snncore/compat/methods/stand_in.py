@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from snncore import _torch
 from snncore.compat.methods.assumptions import Assumptions, is_plain
-from snncore.compat.methods.idioms import LenientSymbol
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import ABSENT
 from snncore.memory.watching import WatchingMode
-from snncore.program.symbol import Symbol, UntraceableError
-from snncore.program.trace import StepRecorder
+from snncore.program.recorder import StepRecorder
+from snncore.program.refusals import UntraceableError
+from snncore.program.symbol import Symbol
 from snncore.runtime.spike import Surrogate
 
 # For a class whose call cannot be traced, a function of the object and its arguments that can.
@@ -51,7 +51,7 @@ class SymbolicRun:
         self.tensors: dict[str, Symbol] = {}  # A symbol for each tensor that is read, by path.
 
     def new_symbol(self, name: str) -> Symbol:
-        return LenientSymbol(self.graph, self.graph.input(name))
+        return Symbol(self.graph, self.graph.input(name))
 
 
 class StandIn:

@@ -27,6 +27,7 @@ class Trace:
     params: tuple[str, ...] = ()  # The paths of the tensors that the step reads.
     # Each state that passes no gradient to the input, with the attributes that it passes one to.
     detached: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    functions: set[type] = dataclasses.field(default_factory=set)  # The traced autograd.Functions.
     validated_starts: set[Hashable] = dataclasses.field(default_factory=set)
     _programs: dict[Hashable, tuple[TracedStep, tuple[float, ...]]] = dataclasses.field(
         default_factory=dict

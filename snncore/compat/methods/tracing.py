@@ -14,7 +14,8 @@ from snncore.compat.methods.trace import Trace
 from snncore.frontend.dependencies import Dependencies
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph
-from snncore.program.symbol import UntraceableError
+from snncore.program.refusals import UntraceableError
+from snncore.program.trace import symbolic_run
 from snncore.program.variables import FIRST_INPUT, state_names
 
 _ATTEMPTS = 4
@@ -66,14 +67,14 @@ def _read(
     run = SymbolicRun(symbolic, trace.assumptions, dependencies, module._substitute)
     dependencies.watch_method(type(module)._step, type(module))
     try:
-        with dependencies.observing():
+        with dependencies.observing(), symbolic_run():
             output = type(module)._step(StandIn(module, run), run.x)
     finally:
         trace.assumptions.drop(run.assigned.keys() - set(symbolic))
     if reason := dependencies.guards.impure:
         raise UntraceableError(reason)
     for name, symbol in {"its input": run.x, **run.tensors}.items():
-        if run.graph.nodes[symbol.node].op != "input":
+        if symbol.is_changed:
             raise UntraceableError(f"it changes {name} in place.")
     output, *values = map(run.x.real, (output, *run.assigned.values()))
     changed = {
@@ -83,6 +84,7 @@ def _read(
     }
     params, assigned, next_states = tuple(run.tensors), tuple(changed), changed.values()
     step = StepGraph(Graph(run.graph.nodes), len(params), output, tuple(next_states), ())
+    trace.functions |= run.graph.functions
     recorder = weakref.ref(run.graph)
     del run, symbol
     if recorder() is not None and (gc.collect(), recorder())[1] is not None:

@@ -7,20 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore.compat.libraries import is_spikingjelly
 from snncore.compat.methods.assumptions import STORES, lookup
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.trace import Trace
-from snncore.frontend.validation import has_foreign_function
+from snncore.frontend.validation import NEURONS, Samples, refuse_untraced_functions
 from snncore.program.fields import Operands
 from snncore.program.program import Program
-from snncore.program.symbol import UntraceableError
-from snncore.program.trace import OWN_GRADIENT
+from snncore.program.refusals import UntraceableError
 from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
 
-_STEPS, _NEURONS = 3, 16
-# Packages whose autograd.Functions the trace reproduces. Comparing gradients checks that it does.
-_KNOWN_FUNCTIONS = ("snncore.", "snntorch.surrogate", "spikingjelly.")
+_STEPS = 3
 
 
 def shallow_copy(module: Any) -> Any:
@@ -55,7 +53,7 @@ def with_tensors_at(module: Any, paths: Sequence[str]) -> Any:
 def compare_traces(trace: Trace, lifted: Trace, module: Any) -> None:
     """Raises unless `lifted`, a trace of `with_tensors_at(module)`, equals the module's own."""
     generator = torch.Generator().manual_seed(0)
-    draws = torch.rand(1 + _STEPS, _NEURONS, generator=generator, dtype=torch.float64, device="cpu")
+    draws = torch.rand(1 + _STEPS, NEURONS, generator=generator, dtype=torch.float64, device="cpu")
     x, found = (4 * draws[1:] - 1).requires_grad_(), []
     for each in (trace, lifted):
         params = [lookup(module, path) for path in each.params]
@@ -65,7 +63,7 @@ def compare_traces(trace: Trace, lifted: Trace, module: Any) -> None:
         results = scan_in_python(emulated_step(Program.load(step.text).step), values, True).flat()
         loss = sum((result.sin().sum() for result in results), 0 * x.sum())
         found.append(
-            torch.cat([*(r.view(-1, _NEURONS) for r in results), *torch.autograd.grad(loss, x)])
+            torch.cat([*(r.view(-1, NEURONS) for r in results), *torch.autograd.grad(loss, x)])
         )
     if trace.states != lifted.states or not torch.allclose(found[0], found[1], 1e-9, 1e-9, True):
         raise UntraceableError("it treats a number and a tensor differently.")
@@ -76,22 +74,16 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
 
     A state that is not a tensor keeps its starting value, since code often treats that specially.
     """
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(shape: Sequence[int], low: float, high: float) -> Tensor:
-        values = torch.empty(tuple(shape), dtype=torch.float64, device="cpu")
-        return values.uniform_(low, high, generator=generator)
-
-    x, real, operands = draw([_STEPS, _NEURONS], -1, 3).requires_grad_(), shallow_copy(module), []
+    samples = Samples()
+    draw = samples.draw
+    x, real, operands = draw([_STEPS, NEURONS], -1, 3).requires_grad_(), shallow_copy(module), []
     for name in trace.states:
         start = vars(module).get("_memories", {}).get(name, ...)
         start = getattr(module, name, None) if start is ... else start
         if isinstance(start, Tensor | LazyState):
-            _put(real, name, (start := draw([_NEURONS], -1, 2)).clone())
+            _put(real, name, (start := draw([NEURONS], -1, 2)).clone())
         operands.append(start if isinstance(start, Tensor) else float(start or 0))
-    params = [
-        draw([_NEURONS] * bool(lookup(module, path).dim()), 0.3, 0.9) for path in trace.params
-    ]
+    params = [draw([NEURONS] * bool(lookup(module, path).dim()), 0.3, 0.9) for path in trace.params]
     for path, param in zip(trace.params, params, strict=True):
         _put(real, path, param.requires_grad_())
 
@@ -104,22 +96,14 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
         if not isinstance(state := getattr(real, name), Tensor):
             raise UntraceableError(f"it assigns self.{name}, which is not a tensor.")
         expected.append(state)
-    if has_foreign_function([result.grad_fn for result in expected], _KNOWN_FUNCTIONS):
-        raise UntraceableError(OWN_GRADIENT)
-    weights = [draw(result.shape, -1, 1) for result in traced]
+    refuse_untraced_functions(expected, lambda f: f in trace.functions or _is_substituted(f))
+    if not samples.agree(traced, expected, [x, *params]):
+        raise UntraceableError(
+            "it gives other results or gradients on tensors than traced. It must not count its "
+            "calls, or start a state at other than its reset value."
+        )
 
-    def with_gradients(results: Sequence[Tensor]) -> list[Tensor]:
-        if not torch.is_grad_enabled():
-            return list(results)
-        loss = 0 * x.sum()  # A step may pass no gradient at all.
-        for result, weight in zip(results, weights, strict=True):
-            loss = loss + (result * weight).sum()
-        return [*results, *torch.autograd.grad(loss, [x, *params], materialize_grads=True)]
 
-    # The tolerance is wide enough for code that passes through float32.
-    for ours, theirs in zip(*map(with_gradients, (traced, expected)), strict=True):
-        if not torch.allclose(ours, theirs.double(), rtol=1e-5, atol=1e-6, equal_nan=True):
-            raise UntraceableError(
-                "it gives other results or gradients on tensors than traced. It must not count "
-                "its calls, or start a state at other than its reset value."
-            )
+def _is_substituted(function: type) -> bool:
+    """Whether the trace may have our version of it, which comparing gradients checks."""
+    return function.__module__ == "snntorch.surrogate" or is_spikingjelly(function, "surrogate")

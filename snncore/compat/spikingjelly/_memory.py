@@ -10,7 +10,8 @@ from snncore import _torch
 from snncore.compat.methods.lazy_state import DROPPED, LazyState
 from snncore.compat.methods.module import TracedModule
 from snncore.errors import check_format
-from snncore.program.symbol import Symbol, UntraceableError
+from snncore.program.refusals import UntraceableError
+from snncore.program.symbol import Symbol
 from snncore.runtime.spike import Surrogate
 
 _PICKLE_KEY, _LOST_KEY, _PICKLE_VERSION = "_snncore_version", "_snncore_was_running", 1

@@ -1,0 +1,47 @@
+"""The graph that a user's code is traced into."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+
+from snncore.program.graph import Graph, Node
+from snncore.program.refusals import UntraceableError
+
+Check = Callable[[Node, int], None]
+
+
+class StepRecorder(Graph):
+    """It records in the caller's grad mode, since a step may ask for that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.functions: set[type] = set()  # Each autograd.Function that has been traced into it.
+        self._grad_mode = torch.is_grad_enabled()
+        self._check: Check | None = None
+
+    @property
+    def is_in_function(self) -> bool:
+        return self._check is not None
+
+    @contextlib.contextmanager
+    def in_function(self, check: Check | None = None) -> Iterator[None]:
+        """For a pass of an autograd.Function. `check` sees each node, and may refuse it."""
+        outer = self._check
+        self._check = check or outer or (lambda node, position: None)
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._check = outer
+
+    def intern(self, node: Node) -> int:
+        position = super().intern(node)
+        if self._check:
+            self._check(node, position)
+        elif torch.is_grad_enabled() != self._grad_mode:
+            raise UntraceableError(
+                "it uses torch.no_grad(), and kernels would miss that. To stop a gradient, write "
+                ".detach()."
+            )
+        return position

@@ -13,7 +13,7 @@ from torch import Tensor
 from workloads import shape_name
 
 import snncore
-from snncore.compat.spikingjelly import neuron
+from snncore.compat.spikingjelly import neuron, surrogate
 from snncore.tools import measuring
 
 DEVICE = torch.device("cuda", 0)
@@ -34,6 +34,19 @@ class Fatiguing(neuron.MultiStepLIFNode):
     def neuronal_reset(self, spike: Tensor) -> None:
         super().neuronal_reset(spike)
         self.f: Any = 0.9 * self.f + 0.2 * spike
+
+
+class Window(torch.autograd.Function):
+    """A rectangular surrogate, as papers write it."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor) -> Tensor:
+        ctx.save_for_backward(u)
+        return u.ge(0).float()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient.clone() * (ctx.saved_tensors[0].abs() < 0.5).float()
 
 
 def from_rest(layer: Any, call: Callable[[Any, Tensor], Tensor] | None = None) -> measuring.Layer:
@@ -71,6 +84,29 @@ def microseconds(
     return [1000 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
+def recurrent_microseconds(shape: tuple[int, int, int], dtype: torch.dtype) -> list[float]:
+    """A converted `RLeaky`'s `scan` and `Recurrent`, with their weights' gradients, replayed."""
+    rleaky: Any = snncore.convert(snntorch.RLeaky(0.9, linear_features=shape[2]))
+    cell = snncore.LIF(10.0, decay_input=False, v_reset=None, detach_reset=True)
+    cell.surrogate = snncore.surrogate.ATan()
+    native = snncore.Recurrent(cell, shape[2])
+    x = (0.3 * torch.rand(shape, device=DEVICE)).to(dtype).requires_grad_()
+    gradient = torch.randn_like(x)
+
+    def replayed(layer: Any) -> float:
+        def work() -> Any:
+            with torch.autocast("cuda", dtype, dtype != torch.float32, cache_enabled=False):
+                spikes = layer.scan(x).spikes
+            gradients = torch.autograd.grad(spikes, [x, *layer.parameters()], gradient)
+            snncore.reset(layer)
+            return gradients
+
+        assert snncore.explain(layer.to(DEVICE), x).path == "persistent"  # type: ignore[union-attr]
+        return 1000 * measuring.replay_ms(work, DEVICE)
+
+    return [replayed(rleaky), replayed(native)]
+
+
 def measure(floor: float) -> Iterator[Target]:
     print_row(["Neuron", "Input", "µs", "Beside", "µs", "Ratio"], header=True)
 
@@ -93,6 +129,19 @@ def measure(floor: float) -> Iterator[Target]:
     ours, looped = microseconds(layers, LARGE, torch.float32)
     yield Target("a subclass over the floor", row("A subclass", given, ours, "floor", floor), 1.5)
     row("A subclass", given, ours, "its Python loop", looped)
+
+    firing: Any = (Window.apply, surrogate.Rect())
+    layers = [from_rest(neuron.MultiStepLIFNode(surrogate_function=each)) for each in firing]
+    for dtype in (torch.float32, torch.bfloat16):
+        given = f"{shape_name(LARGE)} {str(dtype).removeprefix('torch.')}"
+        ours, built_in = microseconds(layers, LARGE, dtype)
+        ratio = row("A Function as the surrogate", given, ours, "`Rect`", built_in)
+        yield Target(f"a Function on {given}, over Rect", ratio, 1.1)
+        for sizes in ((100, 128, 128), (250, 32, 256), (250, 128, 512)):
+            given = f"{list(sizes)} {str(dtype).removeprefix('torch.')}"
+            ours, native = recurrent_microseconds(sizes, dtype)
+            ratio = row("`RLeaky`, `scan`", given, ours, "`Recurrent`", native)
+            yield Target(f"RLeaky on {given}, over Recurrent", ratio, 1.2)
 
     leaky = snntorch.Leaky(0.5).to(DEVICE)
     converted: Any = snncore.convert(copy.deepcopy(leaky))

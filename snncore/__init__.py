@@ -28,12 +28,14 @@ from snncore.nn.built_ins import (
     LeakyIntegrator,
     SynapticLIF,
 )
-from snncore.nn.layer import explain, reset
+from snncore.nn.layer import reset
 from snncore.nn.neuron import Neuron
 from snncore.nn.recurrent import Recurrent
 from snncore.runtime import ops as _ops  # noqa: F401 - Importing it registers the ops.
 from snncore.runtime.recurrent import ops as _recurrent_ops  # noqa: F401
 from snncore.runtime.spike import Surrogate
+from snncore.tools.explaining import explain
+from snncore.tools.reverting import revert
 from snncore.tools.timing import time_ms
 
 __version__ = "0.5.0"
@@ -67,6 +69,7 @@ __all__ = [
     "packed_spikes",
     "registry",
     "reset",
+    "revert",
     "scan",
     "surrogate",
     "time_ms",

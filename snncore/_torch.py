@@ -260,6 +260,10 @@ no_dispatch_modes: _Context = (
     or contextlib.nullcontext
 )
 
+DispatchMode: Any = _or_public("torch.utils._python_dispatch:TorchDispatchMode", object)
+
+no_jit_tracing: _Context = _or_public("torch.jit:_disable_tracing", contextlib.nullcontext)
+
 # Tensors and their subclasses.
 
 version: Callable[[Tensor], int] = _attribute(
@@ -314,7 +318,7 @@ BatchNorm: Any = nn.BatchNorm1d.__base__
 # An nn.Module keeps its parameters, buffers and children in these dictionaries.
 MODULE_STORES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_has_global_hook = _needed("torch.nn.modules.module:_has_any_global_hook", FUSION)
+has_global_hook = _needed("torch.nn.modules.module:_has_any_global_hook", FUSION) or FUSION.is_off
 FUSION.missing += (
     f"torch.nn.Module.{name}"
     for name in (*MODULE_HOOKS, "_compiled_call_impl")
@@ -335,9 +339,13 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def set_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """What `nn.Module.compile` does."""
     vars(module)["_compiled_call_impl"] = call
+
+
+def compiled_call(module: nn.Module) -> object:
+    return vars(module).get("_compiled_call_impl")
 
 
 def call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -351,7 +359,7 @@ def is_replica(module: nn.Module) -> bool:
 
 def is_hooked(*modules: nn.Module) -> bool:
     """Whether a hook or a compiler would be given what goes into or comes out of one of them."""
-    return any(map(any, map(_read_hooks, modules))) or bool(_has_global_hook())
+    return any(map(any, map(_read_hooks, modules))) or bool(has_global_hook())
 
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:

@@ -1,17 +1,22 @@
 """`convert`: gives another library's neurons snncore's kernels."""
 
+import functools
+import logging
 import warnings
 from typing import TypeVar
 
 from torch import nn
 
+from snncore.compat.from_containers import FromContainers
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
-from snncore.compat.methods.module import TracedModule
+from snncore.compat.patches import Converted
+from snncore.nn.layer import SpikingLayer
 from snncore.nn.subclassing import class_of, unwrapped
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
+_LIBRARIES = (FromSpikingJelly, FromSnnTorch, FromContainers)
 
 
 def convert(model: _M) -> _M:
@@ -23,11 +28,13 @@ def convert(model: _M) -> _M:
     model = unwrapped(model)
     check_module("model", model)
     is_blank = not vars(model)  # An empty model is being unpickled, and gets its state later.
+    has_neuron = is_blank
     for name, module in [("", model)] if is_blank else model.named_modules():
-        for library in (FromSpikingJelly, FromSnnTorch):
-            if isinstance(module, TracedModule) or not library.has_neuron(type(module)):
-                continue
-            converter = library(class_of(module), remake=convert)
+        if isinstance(module, SpikingLayer | Converted):
+            has_neuron = True
+            continue
+        for library in (each for each in _LIBRARIES if each.has_neuron(type(module))):
+            converter, has_neuron = library(class_of(module), remake=convert), True
             if not is_blank and (reason := converter.objection(module)):
                 warnings.warn(
                     f"snncore.convert left {repr(name) if name else 'the model'} "
@@ -37,4 +44,23 @@ def convert(model: _M) -> _M:
                 )
             else:
                 converter.apply(module)
+                _say_that_classes_change()
+    if not has_neuron:
+        warnings.warn(
+            f"snncore.convert found no neuron of SpikingJelly or snnTorch in this "
+            f"{type(model).__name__}, and changed nothing. For a neuron that is written by hand, "
+            "give its time step to snncore.Neuron, as the manual's page on migration shows.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return model
+
+
+@functools.cache
+def _say_that_classes_change() -> None:
+    """It is no fault of the call, so it is logged, and fails no program that forbids warnings."""
+    logging.getLogger("snncore").warning(
+        "snncore: a converted neuron's class is a subclass of its own. Tools that look layers up "
+        "by exact class, such as syops, energy counters and NIR exporters, miss it. Call "
+        "snncore.revert(model) before those."
+    )

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from torch import nn
 
 from snncore.compat import patches
-from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.validation import shallow_copy
 from snncore.nn.subclassing import asks_for_its_own_class, set_class, subclass
 
@@ -19,17 +18,17 @@ _HARMLESS = {*dir(nn.Module), "reset", "detach", "supported_backends"} - {"forwa
 class Converter(abc.ABC):
     """Converts one class of neuron. `theirs` is its nearest base that snncore has a version of."""
 
-    _packages: ClassVar[tuple[str, ...]]
-    _ours: ClassVar[Mapping[str, type[TracedModule]]]
+    _ours: ClassVar[Mapping[str, type]]
 
     def __init__(self, cls: type, remake: Callable[[Any], Any]) -> None:
         self.cls, self._remake = cls, remake
         known = (c for c in cls.__mro__ if self._defines(c) and c.__name__ in self._ours)
         self.theirs: Any = next(known, None)
 
-    @classmethod
-    def _defines(cls, other: type) -> bool:
-        return other.__module__.startswith(cls._packages)
+    @staticmethod
+    @abc.abstractmethod
+    def _defines(cls: type) -> bool:
+        """Whether it is one of the library's own classes of neuron."""
 
     @classmethod
     def has_neuron(cls, other: type) -> bool:

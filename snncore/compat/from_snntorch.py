@@ -1,15 +1,17 @@
-"""Converts snnTorch's `Leaky` and `Synaptic`."""
+"""Converts snnTorch's cells. A trace follows their own equations."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from snncore import _torch, surrogate
 from snncore.backends.contract import arithmetic_dtype
 from snncore.compat.converter import Converter
+from snncore.compat.methods import feedback
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.running import run_fused
 from snncore.frontend.binding import given_states, record_names
@@ -18,86 +20,71 @@ from snncore.functional import Result
 from snncore.nn.derived import refresh_derived
 from snncore.program.fields import Results
 from snncore.program.refusals import UntraceableError
-from snncore.program.symbol import Symbol
 from snncore.runtime.checks import check_input, check_operand
-from snncore.runtime.spike import Surrogate, as_tensor
+from snncore.runtime.spike import as_tensor
 from snncore.runtime.values import Value
 
 
-def _ours(cls: type[Surrogate], u: Symbol, **numbers: Any) -> Any:
-    lifted = {name: u.lift(number) for name, number in numbers.items()}
-    return cls._from_attributes(lifted).derivative(u)  # type: ignore[arg-type]
+def _sigmoid_slope(spike_grad: Any) -> Any:
+    """Its argument, if it is snnTorch's sigmoid, whose gradient is NaN far below the threshold."""
+    is_theirs = inspect.isfunction(spike_grad) and spike_grad.__module__ == "snntorch.surrogate"
+    is_sigmoid = is_theirs and spike_grad.__qualname__.startswith("sigmoid.")
+    return inspect.getclosurevars(spike_grad).nonlocals["slope"] if is_sigmoid else None
 
 
-# For each function of `snntorch.surrogate`, its slope from `u` and that function's arguments.
-_SLOPES: dict[str, Callable[..., Any]] = {
-    "atan": lambda u, alpha: _ours(surrogate.ATan, u, alpha=alpha),
-    "fast_sigmoid": lambda u, slope: _ours(surrogate.FastSigmoid, u, slope=slope),
-    "sigmoid": lambda u, slope: _ours(surrogate.Sigmoid, u, alpha=slope),
-    "SFS": lambda u, slope, B: _ours(surrogate.FastSigmoid, u, slope=slope) * (u > B).to(u),
-    "spike_rate_escape": lambda u, beta, slope: slope * torch.exp(-beta * (u - 1).abs()),
-    "triangular": lambda u, threshold: (1 - 2 * (u >= 0).to(u)) * threshold,
-    "heaviside": lambda u: (u > 0).to(u),
-    "straight_through_estimator": lambda u: 1,
-}
-
-
-_HELPERS = ("fire", "mem_reset", "_base_state_function")
-
-
-def _fire(spike_grad: Any, u: Symbol) -> Any:
-    """Spikes where `u > 0`. The surrogate's arguments are read from snnTorch's closure."""
-    if not inspect.isfunction(spike_grad) or not spike_grad.__module__.startswith("snntorch."):
+def _fire(spike_grad: Any, u: Any) -> Any:
+    if (slope := _sigmoid_slope(spike_grad)) is None:
         return spike_grad(u)
-    spikes, maker = u.lift(u > 0), spike_grad.__qualname__.partition(".")[0]
-    if spike_grad.__name__ == "_surrogate_bypass":
-        return spikes
-    if maker not in _SLOPES:
-        raise UntraceableError(f"its surrogate is not one of {', '.join(_SLOPES)}.")
-    return spikes.with_slope(u, _SLOPES[maker](u, **inspect.getclosurevars(spike_grad).nonlocals))
+    return surrogate.Sigmoid._from_attributes({"alpha": slope, "strict": True})(u)
 
 
 class _Converted(TracedModule):
     """The base of a converted neuron. It precedes snnTorch's class, whose attributes it uses."""
 
     _theirs: ClassVar[Any]
+    _usual_states: ClassVar[tuple[str, ...]] = ("mem",)  # In the order of `forward`'s arguments.
     mem: Any
-    beta: Any
     threshold: Any
+    spike_grad: Any
     graded_spikes_factor: Any
     state_function: Any
     reset_mechanism: str
     reset_mechanism_val: Tensor
 
-    def _charge(self, x: Any, kept: Any) -> Any:
-        """The membrane before any subtraction. `kept` is 0 where a reset to zero is due."""
-        raise NotImplementedError
-
     def _step(self, x: Any) -> Any:
+        return self._unit_spikes(x) * self.graded_spikes_factor
+
+    def _unit_spikes(self, x: Any) -> Any:
+        """snnTorch's `forward`, less its handling of shapes and its `graded_spikes_factor`."""
         if self.inhibition or self.state_quant:
             raise UntraceableError("it uses inhibition or state_quant.")
-        for name in _HELPERS:
-            if getattr(getattr(self, name), "__func__", None) is not getattr(self._theirs, name):
+        charge = self.state_function.__name__
+        for name, theirs in (("fire",) * 2, ("mem_reset",) * 2, ("state_function", charge)):
+            own = getattr(getattr(self, name), "__func__", None)
+            if own is None or own is not getattr(self._theirs, theirs, None):
                 raise UntraceableError(f"it has its own {name}.")
         # A spike resets the membrane one step later, so the last step's spike is recomputed here.
-        due = _fire(self.spike_grad, self.mem - self.threshold).detach()
-        mechanism = self.state_function.__name__
-        mem = self._charge(x, 1 - due if mechanism == "_base_zero" else 1)
-        if mechanism == "_base_sub":
-            mem = mem - due * self.threshold
-        spikes = _fire(self.spike_grad, mem - self.threshold) * self.graded_spikes_factor
-        if not self.reset_delay and self.reset_mechanism != "none":
-            drop = self.threshold if self.reset_mechanism == "subtract" else mem
-            mem = mem - (spikes / self.graded_spikes_factor - due) * drop
-        self.mem = mem
+        self.reset = due = _fire(self.spike_grad, self.mem - self.threshold).detach()
+        charged = getattr(self, charge)(x)
+        del self.reset
+        names = [name for name in self._usual_states if name != "spk"]
+        for name, state in zip(names, charged if names[1:] else [charged], strict=True):
+            setattr(self, name, state)
+        spikes = _fire(self.spike_grad, self.mem - self.threshold)
+        if not getattr(self, "reset_delay", True) and self.reset_mechanism != "none":
+            drop = self.threshold if self.reset_mechanism == "subtract" else self.mem
+            self.mem = self.mem - (spikes - due) * drop
         return spikes
 
     def _step_on_tensors(self, x: Tensor) -> Any:
         self.reset_mechanism = self.reset_mechanism  # The setter puts its buffer on the CPU.
+        if (slope := _sigmoid_slope(theirs := self.spike_grad)) is not None:
+            self.spike_grad = lambda u: theirs(u.clamp(min=-300 / slope))  # Its slope is 0 by then.
         return self._step_as_snntorch(x)
 
     def _step_as_snntorch(self, x: Tensor) -> Any:
-        outputs = self._theirs.forward(self, x)
+        states = () if self.init_hidden else [getattr(self, name) for name in self._usual_states]
+        outputs = self._theirs.forward(self, x, *states)
         return outputs[0] if isinstance(outputs, tuple) else outputs
 
     def _start(self, name: str, x: Tensor) -> Any:
@@ -131,17 +118,26 @@ class _Converted(TracedModule):
     def _rest_states(self) -> dict[str, Any]:
         return dict.fromkeys(self._usual_states, 0.0)
 
-    def _call(self, x: Tensor, **states: Tensor | None) -> Any:
-        given = {name: state for name, state in states.items() if state is not None}
+    def forward(self, input_: Tensor, *states: Tensor | None, **named: Tensor | None) -> Any:
+        names = self._usual_states
+        if len(states) > len(names) or [name for name in named if name not in names[len(states) :]]:
+            raise TypeError(f"{type(self).__name__} takes input_, and then {', '.join(names)}")
+        named |= {names[place]: state for place, state in enumerate(states)}
+        given = {name: state for name, state in named.items() if state is not None}
         if given and self.init_hidden:
             raise TypeError(f"with init_hidden=True, the neuron keeps {', '.join(given)} itself")
         for name, state in given.items():
             setattr(self, name, state)
-        fused = run_fused(self, x.unsqueeze(0))
-        spikes = fused.output.squeeze(0) if fused else self._step_as_snntorch(x)
+        spikes = self._fused_step(input_.unsqueeze(0))
+        spikes = self._step_as_snntorch(input_) if spikes is None else spikes
         if self.init_hidden and not self.output:
             return spikes
-        return spikes, *(getattr(self, name) for name in states)
+        return spikes, *(getattr(self, name) for name in names if name != "spk")
+
+    def _fused_step(self, x: Tensor) -> Tensor | None:
+        """For a sequence of one step. It returns that step's spikes."""
+        fused = run_fused(self, x)
+        return fused.output.squeeze(0) if fused else None
 
     def scan(
         self, x: Tensor, state: Mapping[str, Value] | None = None, record: Iterable[str] = ()
@@ -161,9 +157,14 @@ class _Converted(TracedModule):
         dtype = arithmetic_dtype(x.dtype)
         for name, start in starts.items():
             setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
-        results = run_fused(self, x, record) or self._loop(x, record)
+        results = self._fused_scan(x, record, starts) or self._loop(x, record)
         finals = {name: getattr(self, name) for name in names}
         return Result(results.output, finals, dict(zip(record, results.traces, strict=True)))
+
+    def _fused_scan(
+        self, x: Tensor, record: tuple[str, ...], starts: Mapping[str, Value]
+    ) -> Results[Tensor] | None:
+        return run_fused(self, x, record)
 
     def _loop(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor]:
         history = [
@@ -174,32 +175,113 @@ class _Converted(TracedModule):
         return Results(spikes, traces)
 
 
-class _Leaky(_Converted):
-    _usual_states = ("mem",)
-
-    def _charge(self, x: Any, kept: Any) -> Any:
-        return self.beta.clamp(0, 1) * (kept * self.mem) + x
-
-    def forward(self, input_: Tensor, mem: Tensor | None = None) -> Any:
-        return self._call(input_, mem=mem)
-
-
 class _Synaptic(_Converted):
-    syn: Any
-    alpha: Any
     _usual_states = ("syn", "mem")
 
-    def _charge(self, x: Any, kept: Any) -> Any:
-        self.syn = self.alpha.clamp(0, 1) * self.syn + x
-        return kept * (self.beta.clamp(0, 1) * self.mem + self.syn)
 
-    def forward(self, input_: Tensor, syn: Tensor | None = None, mem: Tensor | None = None) -> Any:
-        return self._call(input_, syn=syn, mem=mem)
+class _Alpha(_Converted):
+    _usual_states = ("syn_exc", "syn_inh", "mem")
+
+
+def _bias_alone(linear: Any, spikes: Any) -> Any:
+    if spikes is not None:
+        raise UntraceableError("it uses an nn.Linear for more than its own spikes.")
+    return 0.0 if linear.bias is None else linear.bias
+
+
+class _RLeaky(_Converted):
+    """One to one, its feedback is part of the step. All to all, the product joins its input.
+
+    That step leaves `graded_spikes_factor` out, since the kernels multiply bits much faster.
+    """
+
+    _usual_states: ClassVar[tuple[str, ...]] = ("spk", "mem")
+    spk: Any
+    recurrent: Any
+
+    @staticmethod
+    def _substitute(cls: type) -> Callable[..., Any] | None:
+        return _bias_alone if cls is nn.Linear else None
+
+    def _step(self, x: Any) -> Any:
+        is_linear = self.recurrent.__class__ is nn.Linear
+        forward = getattr(self.recurrent.forward, "__func__", None)
+        if is_linear != bool(self.all_to_all) or is_linear != (forward is nn.Linear.forward):
+            raise UntraceableError("its recurrent layer is neither one to one nor an nn.Linear.")
+        if not is_linear:
+            self.spk = super()._step(x)
+            return self.spk
+        self.spk = None
+        spikes = self._unit_spikes(x)
+        del self.spk
+        return spikes
+
+    def _step_on_tensors(self, x: Tensor) -> Any:
+        if not self.all_to_all:
+            return super()._step_on_tensors(x)
+        # Half of the input comes by the way of the product, which checks that the two are summed.
+        bias = _bias_alone(_torch.own_children(self)["recurrent"], None)
+        vars(self).update(recurrent=lambda _: bias + x / 2, graded_spikes_factor=1.0)
+        self.spk = x
+        return super()._step_on_tensors(x / 2)
+
+    def _fused_step(self, x: Tensor) -> Tensor | None:
+        if not self.all_to_all or type(self.recurrent) is not nn.Linear:
+            return super()._fused_step(x)
+        if isinstance(last := self._start("spk", x), Tensor):
+            x = x + functional.linear(last.to(x.dtype), self.recurrent.weight)
+        if (spikes := super()._fused_step(x)) is not None:
+            self.spk = spikes = spikes * self.graded_spikes_factor
+        return spikes
+
+    def _fused_scan(
+        self, x: Tensor, record: tuple[str, ...], starts: Mapping[str, Value]
+    ) -> Results[Tensor] | None:
+        if not self.all_to_all or type(self.recurrent) is not nn.Linear:
+            return super()._fused_scan(x, record, starts)
+        factor, others = self.graded_spikes_factor, tuple([n for n in record if n != "spk"])
+        if factor.dim() > 1:
+            self._warn_of_loop("its graded_spikes_factor has more than one axis.")
+            return None
+        last = starts["spk"] if "spk" in starts else self._start("spk", x)
+        last = last / factor if isinstance(last, Tensor) or last else last
+        results = feedback.run(self, x, self.recurrent.weight * factor, last, others)
+        if results is None:
+            return None
+        spikes, self.spk = results.output * factor, results.states[-1].to(x.dtype) * factor
+        traces = {"spk": spikes} | dict(zip(others, results.traces, strict=True))
+        return Results(spikes, [traces[name] for name in record])
+
+    def _explain(self, x: Tensor) -> Any:
+        choice = super()._explain(x)
+        if not self.all_to_all or self._current_trace().failure:
+            return choice
+        return feedback.explain(self, x, self.recurrent.weight, choice)
+
+
+class _RSynaptic(_RLeaky):
+    _usual_states = ("spk", "syn", "mem")
+
+    def _step(self, x: Any) -> Any:
+        if not self.reset_delay:
+            raise UntraceableError("snnTorch's RSynaptic does not follow reset_delay=False.")
+        return super()._step(x)
 
 
 class FromSnnTorch(Converter):
-    _packages = ("snntorch._neurons",)
-    _ours: ClassVar[Mapping[str, type[TracedModule]]] = {"Leaky": _Leaky, "Synaptic": _Synaptic}
+    _ours: ClassVar[Mapping[str, type[TracedModule]]] = {
+        "Leaky": _Converted,
+        "Lapicque": _Converted,
+        "Synaptic": _Synaptic,
+        "Alpha": _Alpha,
+        "RLeaky": _RLeaky,
+        "RSynaptic": _RSynaptic,
+    }
+
+    @staticmethod
+    def _defines(cls: type) -> bool:
+        is_neuron = any(base.__name__ == "SpikingNeuron" for base in cls.__mro__)
+        return is_neuron and cls.__module__.startswith("snntorch._neurons")
 
     def _known_objection(self, module: Any) -> str | None:
         for name in self._overrides(module):

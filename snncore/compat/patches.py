@@ -1,6 +1,6 @@
-"""Gives a converted neuron its own class back, if that class is patched.
+"""Gives a converted neuron its own class back, for `revert` or if that class is patched.
 
-Our methods come before the library's, and would hide the patch.
+Our methods come before the library's, and would hide a patch.
 """
 
 import functools
@@ -14,9 +14,10 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from snncore import _torch
+from snncore.compat.libraries import package_of
 from snncore.errors import SnnError
 from snncore.frontend.libraries import Kind, kind_of
-from snncore.nn.subclassing import set_class
+from snncore.nn.subclassing import class_of, set_class
 
 _ENTRIES = ("forward", "multi_step_forward", "scan", "reset")
 _OF_ANY_MODULE = {*dir(nn.Module)} - {"forward"}
@@ -32,8 +33,14 @@ def _methods(theirs: type) -> Iterator[tuple[str, Any]]:
 
 def patched_method(theirs: type) -> str | None:
     """The name of a method of the library's class that has been replaced with the user's code."""
-    functions = ((name, each) for name, each in _methods(theirs) if inspect.isfunction(each))
-    return next((name for name, each in functions if kind_of(each) is Kind.USER), None)
+    package = package_of(theirs.__module__)
+
+    def is_patch(member: Any) -> bool:
+        if not inspect.isfunction(member) or kind_of(member) is not Kind.USER:
+            return False
+        return package is None or package_of(member.__globals__["__name__"]) != package
+
+    return next((name for name, member in _methods(theirs) if is_patch(member)), None)
 
 
 def method_reader(theirs: type) -> Callable[[type], tuple[Any, ...]]:
@@ -44,8 +51,6 @@ def method_reader(theirs: type) -> Callable[[type], tuple[Any, ...]]:
 class Converted:
     """The first base of each converted class."""
 
-    _memories: Any
-    _drop_trace: Any
     _plain_converted: Any  # The class that it had.
     _read_methods: Any
     _methods_when_converted: tuple[Any, ...]
@@ -57,13 +62,22 @@ class Converted:
             _torch.guard_compiled_code(holds)
         return not holds()
 
-    def _leave_snncore(self) -> None:
-        """Puts the attributes back as the library keeps them."""
-        for name in self._memories:
-            getattr(self, name)  # This computes a lazy state.
-        if "_backend" in vars(self) and not hasattr(self._plain_converted, "backend"):
-            vars(self)["backend"] = vars(self).pop("_backend")
-        self._drop_trace()
+
+def undo_convert(module: Any) -> bool:
+    """Whether it was converted."""
+    if is_converted := "_plain_converted" in vars(class_of(module)):
+        _put_back(module, module._plain_converted)
+    return is_converted
+
+
+def _put_back(module: Any, plain: type) -> None:
+    """Gives it its class, and its attributes as the library keeps them."""
+    for name in module._memories:
+        getattr(module, name)  # This computes a lazy state.
+    if "_backend" in vars(module) and not hasattr(plain, "backend"):
+        vars(module)["backend"] = vars(module).pop("_backend")
+    module._drop_trace()
+    set_class(module, plain)
 
 
 def _is_as_converted(cls: Any) -> bool:
@@ -95,7 +109,6 @@ def _take_the_plain_way(module: Any, name: str) -> Any:
     cause = f"a method of {plain.__name__} was replaced after snncore.convert"
     if not hasattr(plain, name):
         raise SnnError(f"{cause}, and {name} would ignore that. Call the neuron once a step.")
-    module._leave_snncore()
-    set_class(module, plain)
+    _put_back(module, plain)
     warnings.warn(f"{cause}, so this neuron runs its own code again.", RuntimeWarning, stacklevel=2)
     return getattr(module, name)

@@ -14,6 +14,7 @@ from snncore.fusion.graph.backend import backend
 from snncore.fusion.stateless import mark_layers, reset_all, warn_of_other_resets
 from snncore.fusion.synchronized import made_traceable
 from snncore.nn.layer import SpikingLayer
+from snncore.nn.recurrent import Recurrent
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -42,8 +43,25 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
     if stateless:
         warn_of_other_resets(model.modules())
     mark_layers(model.modules(), is_waiting=stateless)
+    _set_copying(model, is_on=True)
     _torch.set_compiled_call(model, _CompiledCall(model, stateless, cuda_graphs))
     return model
+
+
+def undo_compile(model: nn.Module) -> None:
+    call = _torch.compiled_call(model)
+    if isinstance(call, _CompiledCall):
+        if call.is_stateless:  # It has dropped the states.
+            reset_all(model.modules())
+            mark_layers(model.modules(), is_waiting=False)
+        _set_copying(model, is_on=False)
+        _torch.set_compiled_call(model, None)
+
+
+def _set_copying(model: nn.Module, *, is_on: bool) -> None:
+    for layer in model.modules():
+        if isinstance(layer, SpikingLayer) and not isinstance(layer, Recurrent):
+            vars(layer)["_copies_its_input"] = is_on
 
 
 def _call(model: nn.Module, discarding: Sequence[SpikingLayer], args: Any, kwargs: Any) -> Any:
@@ -55,7 +73,7 @@ def _call(model: nn.Module, discarding: Sequence[SpikingLayer], args: Any, kwarg
 
 class _CompiledCall:
     def __init__(self, model: nn.Module, is_stateless: bool, cuda_graphs: bool) -> None:
-        self._model, self._is_stateless = model, is_stateless
+        self._model, self.is_stateless = model, is_stateless
         # Dynamo keeps its graphs with a function's code, and the sizes that it saw by that name.
         code = _call.__code__.replace(co_name=f"compiled_{next(_serial_numbers)}")
         self._compiled: Callable[..., Any] = torch.compile(
@@ -67,7 +85,7 @@ class _CompiledCall:
     @_torch.outside_graphs
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         modules = list(self._model.modules())
-        if not self._is_stateless:
+        if not self.is_stateless:
             return self._run(modules, (), args, kwargs)
         reset_all(modules)
         try:

@@ -43,6 +43,15 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     return model
 
 
+def undo_optimize(model: nn.Module) -> bool:
+    """Whether it was optimized."""
+    plain = _plain_class(model)
+    if is_optimized := plain is not class_of(model):
+        set_class(model, plain)
+        vars(model).pop(_PLAN, None)
+    return is_optimized
+
+
 def _check(model: nn.Module, example_inputs: tuple[Any, ...], channels_last: object) -> None:
     if not isinstance(channels_last, bool | None):
         raise TypeError(f"channels_last must be True, False or None, but got {channels_last!r:.80}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from snncore.nn.layer import SpikingLayer
+from snncore.nn.layer import Resettable, SpikingLayer
 from snncore.nn.recurrent import Recurrent
 
 
@@ -28,7 +28,7 @@ def reset_all(modules: Iterable[nn.Module]) -> None:
 
 def _reset_of(module: Any) -> Callable[[], object] | None:
     """For our layers, and those of SpikingJelly and snnTorch."""
-    if isinstance(module, SpikingLayer):
+    if isinstance(module, Resettable):
         return module._forget
     if "_memories" in vars(module):  # Such as the mask of SpikingJelly's Dropout.
         return module.reset  # type: ignore[no-any-return]

@@ -51,3 +51,8 @@ class WatchingMode(TorchFunctionMode):
 def current_mode() -> WatchingMode | None:
     mode = _torch.innermost_function_mode()
     return mode if isinstance(mode, WatchingMode) else None
+
+
+def is_users_hook(hook: object) -> bool:
+    """`optimize` hooks every module for its example run, and those hooks may be skipped."""
+    return not isinstance(getattr(hook, "__self__", None), WatchingMode)

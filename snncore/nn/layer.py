@@ -15,7 +15,6 @@ from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference, explain_request
 from snncore.errors import SnnError
 from snncore.frontend.precision import Precision
-from snncore.functional import as_inputs
 from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
 from snncore.runtime.call import Normalization
@@ -27,20 +26,30 @@ _T = TypeVar("_T")
 Run = Callable[[Sequence[Tensor], Normalization | None], _T]
 
 
-class SpikingLayer(nn.Module):
-    """What `optimize`, `reset` and `explain` need of a `Neuron`, or of another library's."""
+class Resettable(nn.Module):
+    """A module that `reset` puts to rest."""
+
+    def _forget(self) -> None:
+        """Drop the state that it carries."""
+        raise NotImplementedError
+
+    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
+        """Raises if it cannot reset just those samples. The function that it returns does it."""
+        raise NotImplementedError
+
+
+class SpikingLayer(Resettable):
+    """What `optimize` and `explain` need of a `Neuron`, or of another library's."""
 
     batch_first: bool
     _precision: Precision | None = None
     # True between the calls of a model that was compiled with stateless=True.
     _awaits_stateless_call = False
+    # Its model is compiled, where an input may change in place, even in code that no graph has.
+    _copies_its_input = False
 
     def _preference(self) -> Preference:
         """What chooses its backend on this thread."""
-        raise NotImplementedError
-
-    def _forget(self) -> None:
-        """Drop the state that it carries."""
         raise NotImplementedError
 
     def _drop_state(self) -> None:
@@ -53,10 +62,6 @@ class SpikingLayer(nn.Module):
         """
         if self._awaits_stateless_call and is_dynamo_compiling():
             _break_graph()
-
-    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
-        """Raises if it cannot reset just those samples. The function that it returns does it."""
-        raise NotImplementedError
 
     def _explain(self, x: Tensor) -> Choice | RecurrentChoice:
         raise NotImplementedError
@@ -98,7 +103,7 @@ def reset(model: nn.Module, mask: Tensor | None = None) -> None:
     With a bool `mask` of the shape `[batch]`, only the samples where it is true return to rest.
     """
     check_module("model", model)
-    layers = [module for module in model.modules() if isinstance(module, SpikingLayer)]
+    layers = [module for module in model.modules() if isinstance(module, Resettable)]
     if mask is None:
         for layer in layers:
             layer._forget()
@@ -129,14 +134,3 @@ def reset_samples(state: Tensor, mask: Tensor, rest: Tensor | float) -> Tensor:
     """A new state that is `rest` where `mask` is true. Those samples lose their history."""
     flags = mask.to(state.device).view(-1, *[1] * (state.dim() - 1))
     return torch.where(flags, rest.to(state) if isinstance(rest, Tensor) else rest, state)
-
-
-def explain(layer: SpikingLayer, x: Tensor | tuple[Tensor, ...]) -> Choice | RecurrentChoice:
-    """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`.
-
-    Only the first input decides, so it may stand for a tuple of several. For a `Recurrent`,
-    `.path` and `.reason` say how that backend runs it, and why.
-    """
-    if not isinstance(layer, SpikingLayer):
-        raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
-    return layer._explain(next(iter(as_inputs(x)), x))  # type: ignore[arg-type]

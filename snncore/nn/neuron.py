@@ -1,6 +1,7 @@
 """`Neuron`, the nn.Module around a step function."""
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -26,6 +27,7 @@ from snncore.program.trace import Step, name_of
 from snncore.runtime.call import Options, Values
 from snncore.runtime.call_cache import CallTemplate, as_template
 from snncore.runtime.checks import check_input, check_later_inputs
+from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
@@ -35,7 +37,7 @@ _PICKLE_VERSION = 3
 _OPTIONS = ("stateful", "batch_first", "backend")
 _NOT_PICKLED = (
     *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state", "_has_dropped_state"),
-    *("_templates", "_param_names", "_deleted", "_awaits_stateless_call"),
+    *("_templates", "_param_names", "_deleted", "_awaits_stateless_call", "_copies_its_input"),
 )
 
 
@@ -173,6 +175,7 @@ class Neuron(StateOwner):
         operands = Operands(inputs, lengths, list(states.values()), values)
         template, tensors = as_template(step, operands, options)
         if not is_compiling():
+            template.owner = weakref.ref(self)
             self._keep_template(key, template, holds, operands, params, starts)
         return template, tensors
 
@@ -204,6 +207,8 @@ class Neuron(StateOwner):
 
     def _run_call(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
         is_eager = template.cache is not None
+        if self._copies_its_input and is_eager:
+            tensors = [own_copy(tensors[0]), *tensors[1:]]
         if is_eager and has_function_mode() and (mode := current_mode()):
             results = mode.run_layer(self, functools.partial(run_program, template), tensors)
         else:

@@ -62,8 +62,11 @@ def read_returned(
 
 @contextlib.contextmanager
 def symbolic_run() -> Iterator[None]:
-    """For the user's code on symbols. A constant that it makes must not be a fake tensor."""
-    with _torch.no_dispatch_modes(), tracing_functions():
+    """For the user's code on symbols.
+
+    A constant that it makes must be no fake tensor, and torch.jit's tracer would keep its frames.
+    """
+    with _torch.no_dispatch_modes(), _torch.no_jit_tracing(), tracing_functions():
         yield
 
 

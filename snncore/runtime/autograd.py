@@ -12,6 +12,7 @@ from snncore.errors import SnnError
 from snncore.memory.changes import change_check
 from snncore.runtime.copies import copies_if_traced
 from snncore.runtime.launch import Launch
+from snncore.runtime.naming import describe
 
 SPENT_STATE = (
     "A stateful neuron's state leads back into its earlier calls. After each backward, call "
@@ -21,7 +22,8 @@ _CURES = {
     "a second time": SPENT_STATE,
     "inplace operation": (
         "A neuron keeps its input and its parameters for backward, and a recurrent layer its "
-        "output. After it has run, write `x = x + y`, and not `x += y`."
+        "output. After it has run, write `x = x + y`, and not `x += y`. Under snncore.compile, a "
+        "neuron's input may change."
     ),
 }
 
@@ -47,7 +49,9 @@ def saved_tensors(ctx: Any) -> tuple[Any, ...]:
     except RuntimeError as error:
         for symptom, cure in _CURES.items():
             if symptom in str(error):
-                raise RuntimeError(f"{error}\n{cure}") from None
+                owner = ctx.bound[-1] if hasattr(ctx, "bound") else None
+                named = f" The layer is {describe(layer)}." if owner and (layer := owner()) else ""
+                raise RuntimeError(f"{error}\n{cure}{named}") from None
         raise
     return saved
 
@@ -61,12 +65,12 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
 
 @_torch.with_direct_backward
 class _Scan(torch.autograd.Function):
-    """Its inputs are the call's tensors, and then its `BoundKernel` paired with its numbers."""
+    """Its inputs are the call's tensors, and then its `BoundKernel`, numbers and layer."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         tensors = inputs[:-1]
-        kernel, numbers = ctx.bound = inputs[-1]
+        kernel, numbers, _ = ctx.bound = inputs[-1]
         flat, count = kernel.launch(tensors, numbers), kernel.returned_count
         if (copy := kernel.copy_place) is not None:
             tensors = (flat[copy], *tensors[1:])
@@ -81,7 +85,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        (kernel, numbers), saved = ctx.bound, saved_tensors(ctx)
+        (kernel, numbers, _), saved = ctx.bound, saved_tensors(ctx)
         if ctx.listener and (listener := ctx.listener()):
             listener.before_backward(kernel, saved, numbers)
         # Saved-tensor hooks may give back another layout, so the saved tensors count too.

@@ -78,7 +78,8 @@ class BoundKernel:
 
     def run(self, template: CallTemplate, tensors: Sequence[Tensor], _: Any) -> Results[Tensor]:
         apply, numbers = self._apply, template.numbers
-        flat = apply(*tensors, (self, numbers)) if apply else self.launch(tensors, numbers)
+        bound = (self, numbers, template.owner)
+        flat = apply(*tensors, bound) if apply else self.launch(tensors, numbers)
         if self._marks:
             places = self._places
             origin.mark(flat[places.output], None if places.bits is None else flat[places.bits])

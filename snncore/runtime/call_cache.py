@@ -5,6 +5,7 @@ outcome depends only on what the key holds. The key has two parts: a `CallTempla
 and each call works out the second from its tensors. Numbers are in neither, so a new one is free.
 """
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -50,6 +51,8 @@ class CallTemplate:
 
     The tensors go beside it, in the order of `Operands.flat`.
     """
+
+    owner: "weakref.ref[nn.Module] | None" = None  # The layer, for an error in backward to name.
 
     def __init__(self, step: TracedStep, operands: Values, options: Options) -> None:
         """Of `operands` it keeps only the numbers, and the places of the others."""

@@ -51,3 +51,15 @@ def copies_if_traced(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, .
         tensor if is_kept or tensor is None or type(tensor) in PLAIN_TYPES else _copy(tensor)
         for tensor in tensors
     )
+
+
+def can_change(tensor: Tensor) -> bool:
+    """torch refuses to change a leaf that requires grad, or an expanded tensor."""
+    is_expanded = any(type(stride) is int and stride == 0 for stride in tensor.stride())
+    return not is_expanded and not (tensor.is_leaf and tensor.requires_grad)
+
+
+def own_copy(x: Tensor) -> Tensor:
+    """An input for backward to keep, whatever happens to `x`."""
+    is_plain = type(x) is Tensor and x.layout == torch.strided
+    return x.clone() if is_plain and torch.is_grad_enabled() and can_change(x) else x

@@ -17,10 +17,33 @@ pytestmark = [
 ]
 # snnTorch's spikes, and so their gradients, are float32 whatever the input.
 TOLERANCE = 1e-5
+SIZE = 9
+
+
+def cell(name, **defaults):
+    return lambda **options: getattr(snntorch, name)(**{"beta": 0.8} | defaults | options)
+
+
 KINDS = {
-    "Leaky": (lambda **o: snntorch.Leaky(**{"beta": 0.8} | o), ["mem"]),
-    "Synaptic": (lambda **o: snntorch.Synaptic(**{"alpha": 0.4, "beta": 0.8} | o), ["syn", "mem"]),
+    "Leaky": (cell("Leaky"), ["mem"]),
+    "Synaptic": (cell("Synaptic", alpha=0.4), ["syn", "mem"]),
 }
+OTHERS = {
+    "Lapicque": (cell("Lapicque", threshold=0.3), ["mem"]),
+    "Lapicque with R and C": (cell("Lapicque", beta=False, R=5, C=1e-3, time_step=2e-3), ["mem"]),
+    "Alpha": (cell("Alpha", alpha=0.9, beta=0.5), ["syn_exc", "syn_inh", "mem"]),
+    "RLeaky, one to one": (
+        cell("RLeaky", all_to_all=False, V=torch.linspace(-1, 1, SIZE)),
+        ["spk", "mem"],
+    ),
+    "RSynaptic, one to one": (
+        cell("RSynaptic", alpha=0.4, all_to_all=False, V=-0.5),
+        ["spk", "syn", "mem"],
+    ),
+    "RLeaky": (cell("RLeaky", linear_features=SIZE), ["spk", "mem"]),
+    "RSynaptic": (cell("RSynaptic", alpha=0.4, linear_features=SIZE), ["spk", "syn", "mem"]),
+}
+ALL = KINDS | OTHERS
 
 
 @pytest.fixture(autouse=True)
@@ -29,23 +52,24 @@ def _own_instances(monkeypatch):
 
 
 def stepped(node, x):
-    """The spikes and each state, at every step."""
+    """The spikes and each state, at every step. A recurrent cell's first state is its spikes."""
     states = node.reset_mem()
     states, history = states if isinstance(states, tuple) else (states,), []
     for current in x:
-        spikes, *states = node(current, *states)
-        history.append((spikes, *states))
+        outputs = node(current, *states)
+        states = outputs[len(outputs) - len(states) :]
+        history.append((outputs[0], *states))
     return [torch.stack(series) for series in zip(*history, strict=True)]
 
 
-def assert_converts(real, x, names):
+def assert_converts(real, x, names, tolerance=TOLERANCE):
     ours = snncore.convert(copy.deepcopy(real))
     assert list(ours.state_dict()) == list(real.state_dict())
     expected = with_gradients(stepped(real, x), [x, *real.parameters()])
     leaves = [x, *ours.parameters()]
-    assert_same(with_gradients(stepped(ours, x), leaves), expected, TOLERANCE)
+    assert_same(with_gradients(stepped(ours, x), leaves), expected, tolerance)
     spikes, finals, traces = ours.scan(x, record=names)
-    assert_same(with_gradients([spikes, *traces.values()], leaves), expected, TOLERANCE)
+    assert_same(with_gradients([spikes, *traces.values()], leaves), expected, tolerance)
     assert all(torch.equal(finals[name], traces[name][-1]) for name in names)
 
 
@@ -61,6 +85,75 @@ def test_each_option(kind, mechanism, device):
         assert_converts(real.to(device, torch.float64), x, names)
 
 
+def for_cell(kind, device, *shape):
+    """snnTorch's Linear takes its spikes, which are float32."""
+    return currents(
+        *shape, SIZE, device=device, dtype=torch.float32 if kind[0] == "R" else torch.float64
+    )
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+@pytest.mark.parametrize("mechanism", ["subtract", "zero", "none"])
+def test_each_other_cell(kind, mechanism, device):
+    (make, names), x = OTHERS[kind], for_cell(kind, device, 6, 2)
+    more = {"learn_threshold": True, "learn_beta": kind[0] != "L"}
+    more |= {"reset_delay": False} if kind.startswith("RLeaky") else {}
+    for options in ({}, more):
+        real = make(reset_mechanism=mechanism, **options).to(x)
+        assert_converts(real, x, names, 1e-4 if x.dtype == torch.float32 else TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", ["RLeaky", "RSynaptic"])
+def test_all_to_all_runs_on_the_recurrent_kernels(kind, backend, device):
+    (make, names), x = OTHERS[kind], for_cell(kind, device, 6, 2)
+    real = make().to(device)
+    real.graded_spikes_factor = nn.Parameter(torch.linspace(0.5, 1.5, SIZE, device=device))
+    assert_converts(real, x, names, 1e-4)
+    ours = snncore.convert(copy.deepcopy(real.eval().requires_grad_(False).apply(forget)))
+    choice = snncore.explain(ours, x)
+    assert (choice.backend, choice.path == "loop") == (backend, backend == "reference")
+    whole, first = ours.scan(x), ours.scan(x[:2])
+    torch.testing.assert_close(ours.scan(x[2:], first.state).spikes, whole.spikes[2:])
+
+
+def forget(module):
+    getattr(module, "reset_mem", lambda: None)()
+    vars(module).pop("reset", None)
+
+
+def test_a_recurrent_cell_keeps_hidden_states_and_compiles(device):
+    real = OTHERS["RLeaky"][0](init_hidden=True).to(device)
+    ours, x = snncore.convert(copy.deepcopy(real)), for_cell("R", device, 6, 2)
+    expected = with_gradients([torch.stack([*map(real, x)])], [x, *real.parameters()])
+
+    def run(x):
+        return torch.cat([ours.scan(x[:2]).spikes, ours(x[2])[None], ours.scan(x[3:]).spikes])
+
+    torch.compiler.reset()
+    for each in (run, torch.compile(run, backend="snncore", fullgraph=True)):
+        utils.reset(nn.Sequential(ours, real)), snncore.reset(ours)
+        assert_same(with_gradients([each(x)], [x, *ours.parameters()]), expected, 1e-4)
+
+
+@pytest.mark.parametrize("reason", ["hook", r"\[T, batch, size\]"])
+def test_a_recurrent_cell_loops_where_the_kernels_would_differ(reason):
+    real, x = OTHERS["RLeaky"][0](), for_cell("R", "cpu", 6, *[2] * (reason == "hook"))
+    ours = snncore.convert(copy.deepcopy(real))
+    for node in (ours, real) if reason == "hook" else ():
+        node.recurrent.register_forward_hook(lambda module, inputs, output: -3 * output)
+    with pytest.warns(RuntimeWarning, match=f"Python loop.*{reason}"):
+        assert_same([ours.scan(x).spikes], stepped(real, x)[:1])
+    assert snncore.explain(ours, x).backend == "reference"
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_the_default_sigmoid_is_taken(kind):
+    make, _ = ALL[kind]
+    ours = snncore.convert(make(spike_grad=surrogate.sigmoid(), learn_threshold=True))
+    x = (for_cell("R", "cpu", 6, 2).detach() - 8 * torch.rand(SIZE)).requires_grad_()
+    assert torch.autograd.grad(ours.scan(x).spikes.sum(), x)[0].isfinite().all()
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -69,6 +162,7 @@ def test_each_option(kind, mechanism, device):
             *(surrogate.atan(3.0), surrogate.fast_sigmoid(7), surrogate.sigmoid(5)),
             *(surrogate.straight_through_estimator(), surrogate.heaviside()),
             *(surrogate.triangular(0.5), surrogate.spike_rate_escape(2, 3), surrogate.SFS(4, -0.2)),
+            *(surrogate.Heaviside.apply, surrogate.custom_surrogate(lambda u, g, s: g * u * s)),
         )
     ]
     + [{"surrogate_disable": True}],
@@ -120,15 +214,15 @@ def test_where_a_scan_starts(init_hidden):
         node.scan(x, {"mem": torch.zeros(3)})
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [k for k in ALL if "R and" not in k])
 def test_checkpoints_load_both_ways(kind):
-    real = KINDS[kind][0](learn_beta=True, beta=0.3, threshold=0.6, surrogate_disable=True)
-    ours = snncore.convert(KINDS[kind][0](learn_beta=True, surrogate_disable=True))
-    x = currents(5, 20)
+    real = ALL[kind][0](learn_beta=True, beta=0.3, threshold=0.6, surrogate_disable=True)
+    ours = snncore.convert(ALL[kind][0](learn_beta=True, surrogate_disable=True))
+    x = for_cell(kind, "cpu", 5, 3)
     ours.scan(x)
     ours.load_state_dict(real.state_dict(), strict=True)
     assert_same(stepped(ours, x), stepped(real, x), TOLERANCE)
-    nn.init.constant_(ours.beta, 0.9)
+    nn.init.constant_(ours.beta, 0.7)
     real.load_state_dict(ours.state_dict(), strict=True)
     ours.reset_mem()
     restored = pickle.loads(pickle.dumps(ours))
@@ -147,10 +241,11 @@ class OwnFire(snntorch.Leaky):
     [
         (lambda: snntorch.Leaky(0.9, inhibition=True), "inhibition"),
         (lambda: snntorch.Leaky(0.9, state_quant=torch.round), "state_quant"),
-        (lambda: snntorch.Leaky(0.9, spike_grad=surrogate.SSO()), "surrogate is not one of"),
-        (lambda: snntorch.Leaky(0.9, spike_grad=surrogate.Heaviside.apply), "autograd.Function"),
+        (lambda: snntorch.Leaky(0.9, spike_grad=surrogate.SSO()), "`rand_like`"),
         (lambda: OwnFire(0.9), "its own fire"),
-        (lambda: snntorch.RLeaky(0.9, linear_features=3), "only Leaky, Synaptic"),
+        (lambda: snntorch.RLeaky(0.9, conv2d_channels=2, kernel_size=3), "nor an nn.Linear"),
+        (lambda: OTHERS["RSynaptic"][0](reset_delay=False), "does not follow reset_delay"),
+        (lambda: snntorch.SLSTM(2, 2), "only Leaky, Lapicque"),
     ],
 )
 def test_what_it_cannot_reproduce_stays(make, reason):

@@ -109,7 +109,7 @@ def test_arguments_and_defaults(sj):
         return [(a.name, repr(a.default) if callable(a.default) else a.default) for a in found]
 
     for ours, theirs in ((neuron, sj.neuron), (surrogate, sj.surrogate)):
-        for name in ours.__all__:
+        for name in [name for name in ours.__all__ if not name.islower()]:
             if sj.version != real_peers.NEW and isinstance(getattr(theirs, name, 0), type):
                 real, mine = described(getattr(theirs, name)), described(getattr(ours, name))
                 if real[-1][0] == "cupy_fp32_inference":

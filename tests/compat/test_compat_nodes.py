@@ -375,7 +375,7 @@ def test_compiled_code_that_several_nodes_share_serves_each():
         (lambda: neuron.MultiStepIFNode()([1.0]), TypeError, "must be a tensor"),
         (lambda: neuron.MultiStepIFNode()(torch.ones(0, 3)), ValueError, "one time step"),
         (lambda: surrogate.ATan(-1.0), ValueError, "alpha must be above 0"),
-        (lambda: layer.Conv2d, AttributeError, "from the real SpikingJelly"),
+        (lambda: layer.NeuNorm, AttributeError, "from the real SpikingJelly"),
         (lambda: functional.reset_net([]), TypeError, r"nn\.Module"),
         (lambda: functional.set_step_mode(nn.ReLU(), "x"), ValueError, "step_mode"),
         (lambda: layer.SeqToANNContainer()(torch.ones(3)), ValueError, r"\[T, batch"),

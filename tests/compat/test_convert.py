@@ -91,7 +91,7 @@ def test_a_subclass_converts_only_where_the_library_follows_it(sj, base):
 def test_what_it_cannot_reproduce_stays(sj):
     class Window(torch.autograd.Function):
         forward = staticmethod(lambda ctx, u: (u >= 0).to(u))
-        backward = staticmethod(lambda ctx, gradient: gradient / 2)
+        backward = staticmethod(lambda ctx, gradient: gradient.clamp(-1, 1))
 
     class Doubling(sj.neuron.LIFNode):
         def forward(self, x):
@@ -108,7 +108,7 @@ def test_what_it_cannot_reproduce_stays(sj):
     with pytest.warns(RuntimeWarning) as caught:
         snncore.convert(net)
     reasons = {
-        "custom": "autograd.Function",
+        "custom": "not linear",
         "doubling": "own forward",
         "other": "KLIFNode" if not is_clock_driven else "own forward",
     }
@@ -221,3 +221,19 @@ def test_it_imports_no_peer():
         "assert not {'spikingjelly', 'snntorch', 'triton', 'numba'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_online_training_finds_a_converted_neuron_s_state():
+    """It looks for the library's own base class, which our other nodes lack."""
+
+    def trained(prepare):
+        torch.manual_seed(0)
+        model = prepare(nn.Sequential(nn.Linear(4, 4), sj.neuron.LIFNode(v_threshold=0.2)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        averages = sj.functional.fptt_online_training_init_w_ra(optimizer)
+        data = (*torch.rand(2, 5, 3, 4), nn.functional.mse_loss)
+        sj.functional.fptt_online_training(model, optimizer, *data, 0.1, averages)
+        return model[0].weight
+
+    with real_peers.spikingjelly(real_peers.OLD, "activation_based") as sj:
+        torch.testing.assert_close(trained(snncore.convert), trained(lambda model: model))

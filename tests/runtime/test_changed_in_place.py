@@ -1,4 +1,4 @@
-"""Under hooks for saved tensors, a change in place gives the plain loop's gradient or an error."""
+"""A change in place to what a layer keeps gives the plain loop's gradient, or an error."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import snncore
+from compiled_models import Net
 from snncore.compat.spikingjelly import neuron
 from snncore.testing.oracle import assert_close, uniform
 
@@ -154,3 +155,53 @@ def test_a_checkpointed_block_may_limit_its_constants_in_place(x):
 def test_the_meta_device():
     x = torch.empty(6, 3, 8, device="meta", requires_grad=True)
     assert torch.autograd.grad(checkpointed(snncore.LIF(), x).sum(), x)[0].shape == x.shape
+
+
+def test_the_error_names_the_layer(x):
+    for make in (snncore.LIF, neuron.MultiStepIFNode):
+        model = nn.ModuleDict({"blocks": nn.Sequential(make(), make())})
+        y = x * 1
+        y += model.blocks[1](y)
+        with pytest.raises(RuntimeError, match=f"{CURE}.*'blocks.1' .{make.__name__}"):
+            (y + model.blocks[0](x)).sum().backward()
+
+
+def after_a_break(n, x):
+    spikes = n.layer(y := x * 1)
+    torch._dynamo.graph_break()
+    return y.add_(spikes) + spikes.mul_(2)
+
+
+def behind_a_view(n, x):
+    view = (y := x * 1).flatten(0, 1)
+    spikes = n.layer(y)
+    y += spikes
+    spikes[0] = 0
+    return view.view_as(y) * spikes
+
+
+UNDER_COMPILE = {
+    "its own input": lambda n, x: x.add_(n.layer(x)),
+    "a later graph": after_a_break,
+    "a view": behind_a_view,
+    "the caller": lambda n, x: ((y := x * 1), n.layer(y)),
+    "a checkpoint": lambda n, x: checkpointed(residual(n.layer), x),
+}
+
+
+@pytest.mark.parametrize("way", UNDER_COMPILE)
+def test_compile_always_allows_it(layer, x, way):
+    def trained(model):
+        outputs = model(x * 1)
+        outputs = outputs[0].add_(outputs[1].mul_(2)) if way == "the caller" else outputs
+        return torch.autograd.grad(outputs.sin().sum(), [x, *model.parameters()])
+
+    model = Net(UNDER_COMPILE[way], layer=layer)
+    plain = copy.deepcopy(model)
+    plain.layer.register_forward_pre_hook(lambda _, inputs: inputs[0].clone())
+    plain.layer.register_forward_hook(lambda _, inputs, output: output.clone())
+    torch.compiler.reset()
+    snncore.compile(model)
+    for _ in range(4 if x.is_cuda else 1):  # The last ones are replayed.
+        snncore.reset(nn.ModuleList([model, plain]))
+        torch.testing.assert_close(trained(model), trained(plain))

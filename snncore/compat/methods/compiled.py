@@ -1,5 +1,7 @@
 """A traced module under `torch.compile` and `torch.export`, as one op."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -19,7 +21,10 @@ from snncore.runtime.dispatch import run_once
 
 
 def run_compiled(
-    module: TracedModule, x: Tensor, record: tuple[str, ...]
+    module: TracedModule,
+    x: Tensor,
+    record: tuple[str, ...],
+    run: Callable[..., Results[Tensor]] = run_once,
 ) -> Results[Tensor] | None:
     """Runs the module as one op, or returns None to let the compiler follow its own methods."""
     module._leave_other_compilers()
@@ -45,6 +50,6 @@ def run_compiled(
     call = Call(step, operands, Options(final_state=True))
     if widening_parameter(call):
         return None
-    results = run_once(step, operands, call.options)
-    assign_states(module, dict(zip(states, results.states, strict=True)), detached)
+    results = run(step, operands, call.options)
+    assign_states(module, dict(zip(states, results.states[: len(states)], strict=True)), detached)
     return results

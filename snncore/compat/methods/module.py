@@ -145,8 +145,8 @@ class TracedModule(SpikingLayer):
 
     @never_compiled
     def _prepare(self, validated_starts: Set[Hashable] = frozenset()) -> Trace:
-        trace, dependencies = Trace(validated_starts=set(validated_starts)), Dependencies()
-        assumed = trace.assumptions
+        trace = Trace(owner=weakref.ref(self), validated_starts=set(validated_starts))
+        assumed, dependencies = trace.assumptions, Dependencies()
         try:
             tracing.fill(trace, self, dependencies)
             self._validate_start(trace, dependencies)
@@ -183,8 +183,8 @@ class TracedModule(SpikingLayer):
         grad_mode = grad_mode_for(dependencies.guards)
         key = (trace.program("cpu", ())[0].text, kinds, first, grad_mode, *identities, *codes)
         if key not in (passed := _validated.setdefault(cls, set())):
-            compare = functools.partial(validation.compare, trace, self, cls._step_on_tensors)
-            run_isolated(cls, compare, grad_mode)
+            run = validation.each_step(cls._step_on_tensors)
+            run_isolated(cls, functools.partial(validation.compare, trace, self, run), grad_mode)
         for known, new in ((passed, key), (trace.validated_starts, kinds)):
             if len(known) >= _MAX_KNOWN:
                 known.clear()
@@ -253,5 +253,5 @@ class TracedModule(SpikingLayer):
         return {
             name: state[name]
             for name in state
-            if name not in (*_NOT_PICKLED, "_awaits_stateless_call")
+            if name not in (*_NOT_PICKLED, "_awaits_stateless_call", "_copies_its_input")
         }

@@ -31,6 +31,7 @@ from snncore.memory.watching import current_mode
 from snncore.program.fields import Results
 from snncore.runtime.call import Normalization
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
+from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.normalization import NotFused
 
@@ -44,20 +45,12 @@ def run_fused(
     """
     if is_compiling():
         return run_compiled(module, x, record)
-    if _torch.in_functorch_transform():
-        return None
-    if module._has_lost_state:
-        _warn_of_lost_state(module)
-    trace = module._current_trace()
-    if not _torch.is_plain_forward() and (region := current_region()) is not None:
-        module._check_recomputation(trace, region)
-    if trace.failure:
-        module._warn_of_loop(trace.failure)
+    if (trace := usable_trace(module)) is None:
         return None
     if not isinstance(x, Tensor) or not x.is_floating_point():
         x = as_real(x)
     starts: Any = tuple(map(module._memories.get, trace.states))
-    tensors = [x]
+    tensors = [own_copy(x) if module._copies_its_input else x]
     if not ONLY_FLOATS.issuperset(map(type, starts)):
         values = starts_of(module, trace.states, trace.read_states, x)
         tensors += [value for value in values if not isinstance(value, float)]
@@ -68,6 +61,21 @@ def run_fused(
     if _torch.has_function_mode() and (mode := current_mode()):
         return mode.run_layer(module, functools.partial(_run, *settings), tensors)
     return _run(*settings, tensors, None)
+
+
+def usable_trace(module: TracedModule) -> Trace | None:
+    """The trace for an eager call, or None if the caller must loop in Python."""
+    if _torch.in_functorch_transform():
+        return None
+    if module._has_lost_state:
+        _warn_of_lost_state(module)
+    trace = module._current_trace()
+    if not _torch.is_plain_forward() and (region := current_region()) is not None:
+        module._check_recomputation(trace, region)
+    if trace.failure:
+        module._warn_of_loop(trace.failure)
+        return None
+    return trace
 
 
 def _warn_of_lost_state(module: TracedModule) -> None:

@@ -18,7 +18,7 @@ from snncore import _torch
 from snncore.compat.methods.assumptions import Assumptions, is_plain
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import ABSENT
-from snncore.memory.watching import WatchingMode
+from snncore.memory.watching import is_users_hook
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
@@ -108,6 +108,12 @@ class StandIn:
             raise UntraceableError(f"it assigns to {name!r}, which is not a state of its own.")
         run.assigned[name] = value
 
+    def __delattr__(self, name: str) -> None:
+        _, run, owner = _parts(self)
+        if owner or name not in run.assigned:
+            raise UntraceableError(f"it deletes {name!r}, which is not a state of its own.")
+        del run.assigned[name]
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         target, run, path = _parts(self)
         if isinstance(target, nn.Module):
@@ -145,8 +151,5 @@ def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> Non
     for name in _torch.MODULE_HOOKS:
         hooks = getattr(module, name)
         assumptions.sizes[f"{path}.{name}".lstrip(".")] = len(hooks)
-        # `optimize` hooks every module for its example run, and those hooks may be skipped.
-        if not all(
-            isinstance(getattr(hook, "__self__", None), WatchingMode) for hook in hooks.values()
-        ):
+        if any(map(is_users_hook, hooks.values())):
             raise UntraceableError(f"a hook on self.{path} must see each time step.")

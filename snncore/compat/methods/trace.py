@@ -12,6 +12,7 @@ from snncore.program.fields import Operands
 from snncore.program.program import Program
 from snncore.runtime.call import Options, TracedStep
 from snncore.runtime.call_cache import CallTemplate
+from snncore.runtime.emulation import emulated_step
 
 _MAX_TEMPLATES = 64  # A model may start its states from another number each time.
 
@@ -19,6 +20,7 @@ _MAX_TEMPLATES = 64  # A model may start its states from another number each tim
 @dataclasses.dataclass(eq=False)
 class Trace:
     assumptions: Assumptions = dataclasses.field(default_factory=Assumptions)
+    owner: Any = None  # A weak reference to the module.
     holds_for: Any = None  # The test of those assumptions.
     failure: str | None = None
     step: Any = None  # The `StepGraph`, with the module's numbers as literals.
@@ -54,6 +56,7 @@ class Trace:
             step, numbers = self.program("cuda" if is_cuda else "cpu", record)
             operands: Any = Operands((), None, starts, [*(None for _ in self.params), *numbers])
             found = self._templates[key] = CallTemplate(step, operands, Options(final_state))
+            found.owner = self.owner
         return found
 
     def program(
@@ -68,6 +71,6 @@ class Trace:
             )
             program = Program.load(text.dump(graph))
             names = Operands(("x",), None, self.states, (*self.params, *map(str, numbers)))
-            step = TracedStep(program.text, program, names, record)
+            step = TracedStep(program.text, program, names, record, emulated_step(program.step))
             found = self._programs[device_type, record] = step, numbers
         return found

@@ -19,6 +19,7 @@ from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
 
 _STEPS = 3
+Run = Callable[[Any, Tensor], Tensor]  # It runs a module on an input, and returns the spikes.
 
 
 def shallow_copy(module: Any) -> Any:
@@ -69,8 +70,12 @@ def compare_traces(trace: Trace, lifted: Trace, module: Any) -> None:
         raise UntraceableError("it treats a number and a tensor differently.")
 
 
-def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor]) -> None:
-    """Raises unless the trace and `take_step` give the same results and gradients on random data.
+def each_step(take_step: Run) -> Run:
+    return lambda module, x: torch.stack([take_step(module, current) for current in x.unbind()])
+
+
+def compare(trace: Trace, module: Any, run: Run) -> None:
+    """Raises unless the trace and `run` give the same results and gradients on random data.
 
     A state that is not a tensor keeps its starting value, since code often treats that specially.
     """
@@ -91,7 +96,7 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
     graph = Program.load(step.text).step
     values: Any = Operands([x], None, operands, [*params, *numbers])
     traced = scan_in_python(emulated_step(graph), values, final_state=True).flat()
-    expected = [torch.stack([take_step(real, current) for current in x.unbind()])]
+    expected = [run(real, x)]
     for name in trace.states:
         if not isinstance(state := getattr(real, name), Tensor):
             raise UntraceableError(f"it assigns self.{name}, which is not a tensor.")

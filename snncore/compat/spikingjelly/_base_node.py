@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snncore import steps
+from snncore.compat.methods import feedback
 from snncore.compat.methods.running import run_fused
 from snncore.compat.spikingjelly import surrogate
 from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
@@ -128,6 +129,17 @@ class BaseNode(MemoryModule):
             check_input(x)
         fused: Results[Tensor] | None = run_fused(self, x.unsqueeze(0))
         return fused.output.squeeze(0) if fused else self.single_step_forward(x)
+
+    def _is_one_plain_step(self, needs_guard: bool) -> bool:
+        """Whether a call takes the traced step once, and does no more."""
+        is_ours = type(self).forward.__module__.startswith("snncore.")
+        is_patched = hasattr(self, "_is_patched") and self._is_patched(needs_guard)
+        does_more = is_patched or "forward" in self.__dict__ or self._store_v_seq
+        return is_ours and not does_more and self.step_mode == "s"
+
+    def _with_feedback(self, *arguments: Any) -> Results[Tensor] | None:
+        """What a recurrent container calls, in the place of one call for each step."""
+        return feedback.run(self, *arguments)
 
     def _step(self, x: Any) -> Any:
         return self.single_step_forward(x)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from snncore import surrogate as core
+from snncore.compat.libraries import is_spikingjelly
 from snncore.compat.spikingjelly import surrogate
-
-_MODULES = ("spikingjelly.clock_driven.surrogate", "spikingjelly.activation_based.surrogate")
 
 
 class _LeakyReLUOfVersion2(surrogate.PiecewiseLeakyReLU):
@@ -32,7 +31,7 @@ _OURS_FOR_VERSION_2: dict[str, type[surrogate._BuiltIn]] = _OURS | {
 def equivalent_of(cls: type) -> Callable[[Any, Any], Any] | None:
     """A traceable `call(surrogate, x)` for that class, if any. Validation compares the two."""
     ours = (_OURS_FOR_VERSION_2 if hasattr(cls, "_sg_params") else _OURS).get(cls.__name__)
-    if ours is None or cls.__module__ not in _MODULES:
+    if ours is None or not is_spikingjelly(cls, "surrogate"):
         return None
 
     def call(real: Any, x: Any) -> Any:

@@ -3,14 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from snncore.compat.spikingjelly._base_node import BACKENDS, one_of
 from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.runtime.checks import check_module
 
-__all__ = ["detach_net", "reset_net", "seq_to_ann_forward", "set_backend", "set_step_mode"]
+__all__ = [
+    "detach_net",
+    "multi_step_forward",
+    "reset_net",
+    "seq_to_ann_forward",
+    "set_backend",
+    "set_step_mode",
+]
 __getattr__ = explaining_absence(__name__)
+_Layers = Callable[[Tensor], Any] | Iterable[nn.Module]
 # Containers that call their layers in single-step mode, whatever their own mode.
 _STEPPING_CONTAINERS = {
     *("StepModeContainer", "MultiStepContainer", "SeqToANNContainer"),
@@ -68,15 +77,24 @@ def set_backend(
             setattr(module, "backend", backend)  # noqa: B010
 
 
-def seq_to_ann_forward(
-    x_seq: Tensor, stateless_module: Callable[[Tensor], Tensor] | Iterable[nn.Module]
-) -> Tensor:
+def _in_turn(layers: _Layers, x: Any) -> Any:
+    is_several = isinstance(layers, list | tuple | nn.Sequential | nn.ModuleList)
+    each: Any = layers if is_several else [layers]
+    for layer in each:
+        x = layer(x)
+    return x
+
+
+def multi_step_forward(x_seq: Tensor, single_step_module: _Layers) -> Tensor:
+    """Run one layer or a list of them on each time step of `[T, ...]` in turn."""
+    return torch.stack([_in_turn(single_step_module, x_seq[t]) for t in range(len(x_seq))])
+
+
+def seq_to_ann_forward(x_seq: Tensor, stateless_module: _Layers) -> Any:
     """Run one layer or a list of them on `[T, batch, ...]`, with time as more of the batch."""
     if x_seq.dim() < 2:
         raise ValueError(f"x_seq must have the shape [T, batch, ...], but got {list(x_seq.shape)}")
-    is_several = isinstance(stateless_module, list | tuple | nn.Sequential | nn.ModuleList)
-    layers: Any = stateless_module if is_several else [stateless_module]
-    y = x_seq.flatten(0, 1)
-    for layer in layers:
-        y = layer(y)
-    return y.unflatten(0, x_seq.shape[:2])  # type: ignore[no-any-return]
+    y = _in_turn(stateless_module, x_seq.flatten(0, 1))
+    if isinstance(y, tuple):  # Such as a pooling's values and indices.
+        return tuple([each.unflatten(0, x_seq.shape[:2]) for each in y])
+    return y.unflatten(0, x_seq.shape[:2])

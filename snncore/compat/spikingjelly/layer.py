@@ -1,17 +1,212 @@
-"""SpikingJelly's container for ordinary layers. Its other layers work beside our neurons."""
+"""SpikingJelly's layers, with its checkpoint keys. Its other layers work beside these."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.compat.spikingjelly._missing import explaining_absence
-from snncore.compat.spikingjelly.functional import seq_to_ann_forward
+from snncore.compat.spikingjelly._step_modes import Remembering, Stateless, StepModule, stateless
+from snncore.compat.spikingjelly.functional import multi_step_forward, seq_to_ann_forward
 
-__all__ = ["SeqToANNContainer"]
+__all__ = [
+    *("AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"),
+    *("AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d"),
+    *("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm"),
+    *("Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"),
+    *("Dropout", "Dropout2d", "MultiStepDropout", "MultiStepDropout2d"),
+    *("ElementWiseRecurrentContainer", "LinearRecurrentContainer"),
+    *("Flatten", "Linear", "Upsample", "VotingLayer"),
+    *("MultiStepContainer", "SeqToANNContainer"),
+]
 __getattr__ = explaining_absence(__name__)
+
+Conv1d = stateless(nn.Conv1d, 4)
+Conv2d = stateless(nn.Conv2d, 5)
+Conv3d = stateless(nn.Conv3d, 6)
+ConvTranspose1d = stateless(nn.ConvTranspose1d, 4)
+ConvTranspose2d = stateless(nn.ConvTranspose2d, 5)
+ConvTranspose3d = stateless(nn.ConvTranspose3d, 6)
+BatchNorm1d = stateless(nn.BatchNorm1d, 3, 4)
+BatchNorm2d = stateless(nn.BatchNorm2d, 5)
+BatchNorm3d = stateless(nn.BatchNorm3d, 6)
+GroupNorm = stateless(nn.GroupNorm)
+MaxPool1d = stateless(nn.MaxPool1d, 4)
+MaxPool2d = stateless(nn.MaxPool2d, 5)
+MaxPool3d = stateless(nn.MaxPool3d, 6)
+AvgPool1d = stateless(nn.AvgPool1d, 4)
+AvgPool2d = stateless(nn.AvgPool2d, 5)
+AvgPool3d = stateless(nn.AvgPool3d, 6)
+AdaptiveAvgPool1d = stateless(nn.AdaptiveAvgPool1d, 4)
+AdaptiveAvgPool2d = stateless(nn.AdaptiveAvgPool2d, 5)
+AdaptiveAvgPool3d = stateless(nn.AdaptiveAvgPool3d, 6)
+Flatten = stateless(nn.Flatten)
+Upsample = stateless(nn.Upsample)
+
+
+class Linear(StepModule, nn.Linear):
+    """`nn.Linear`, with `step_mode` as one more argument. Both modes take any leading axes."""
+
+
+class _Voting(nn.Module):
+    def __init__(self, voting_size: int = 10) -> None:
+        super().__init__()
+        self.voting_size = voting_size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.avg_pool1d(x.unsqueeze(1), self.voting_size).squeeze(1)
+
+
+class VotingLayer(Stateless, _Voting):
+    """Averages each `voting_size` neighbours among the features of `[batch, features]`."""
+
+
+class Dropout(Remembering):
+    """Drops the same neurons at each time step, until `reset()`."""
+
+    _memory = "mask"
+    _drop: Callable[..., Tensor] = staticmethod(nn.functional.dropout)
+    mask: Any
+
+    def __init__(self, p: float = 0.5, step_mode: str | None = None) -> None:
+        if not 0 <= p < 1:
+            raise ValueError(f"p must be at least 0 and below 1, but got {p!r:.80}")
+        super().__init__(step_mode)
+        self.p = p
+
+    def _rest_of(self, memory: Tensor) -> Any:
+        return self._drop(torch.ones_like(memory), self.p)
+
+    def _masked(self, x: Tensor, step: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        if self.mask is None:
+            self.mask = self._rest_of(step)
+        masked: Tensor = x * self.mask
+        return masked
+
+    def single_step_forward(self, x: Tensor) -> Tensor:
+        """Return one time step, less the dropped neurons."""
+        return self._masked(x, x)
+
+    def multi_step_forward(self, x_seq: Tensor) -> Tensor:
+        """Return `[T, ...]`, less the dropped neurons."""
+        return self._masked(x_seq, x_seq[0])
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, {super().extra_repr()}"
+
+
+class Dropout2d(Dropout):
+    """Drops the same whole channels at each time step, until `reset()`."""
+
+    _drop = staticmethod(nn.functional.dropout2d)
+
+    def __init__(self, p: float = 0.2, step_mode: str | None = None) -> None:
+        super().__init__(p, step_mode)
+
+
+class MultiStepDropout(Dropout):
+    """`Dropout` on `[T, ...]`, as 0.0.0.0.12 names it."""
+
+    _modes = ("m",)
+
+
+class MultiStepDropout2d(Dropout2d):
+    """`Dropout2d` on `[T, ...]`, as 0.0.0.0.12 names it."""
+
+    _modes = ("m",)
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__(p)
 
 
 class SeqToANNContainer(nn.Sequential):
     """Runs layers that have no state on `[T, batch, ...]`, with time as more of the batch."""
 
-    def forward(self, x_seq: Tensor) -> Tensor:
+    def forward(self, x_seq: Tensor) -> Any:
         """Return the last layer's output, as `[T, batch, ...]`."""
         return seq_to_ann_forward(x_seq, self)
+
+
+class MultiStepContainer(nn.Sequential):
+    """Runs single-step layers on each time step of `[T, ...]` in turn."""
+
+    def forward(self, x_seq: Tensor) -> Tensor:
+        """Return the last layer's output, as `[T, ...]`."""
+        _check_single_step(self, *self)
+        return multi_step_forward(x_seq, self)
+
+
+def _check_single_step(container: nn.Module, *layers: nn.Module) -> None:
+    """SpikingJelly's own `set_step_mode` does not know our containers, and reaches inside."""
+    for layer in layers:
+        if getattr(layer, "step_mode", "s") != "s":
+            raise ValueError(
+                f"{type(container).__name__} gives its {type(layer).__name__} one time step at a "
+                "time, so that must have step_mode='s'. Use snncore's functional.set_step_mode, "
+                "which leaves it so."
+            )
+        if type(layer) is nn.Sequential:
+            _check_single_step(container, *layer)
+
+
+class _Recurrent(Remembering):
+    _memory = "y"
+    y: Tensor | None
+    sub_module: Any
+
+    def __init__(self, sub_module: nn.Module, step_mode: str) -> None:
+        super().__init__(step_mode)
+        _check_single_step(self, sub_module)
+
+    def _current(self, x: Tensor) -> Tensor:
+        """What `sub_module` gets, from the input and the last output."""
+        raise NotImplementedError
+
+    def single_step_forward(self, x: Tensor) -> Any:
+        """Return the output for one time step, and keep it as `y`."""
+        self.y = self.sub_module(self._current(x))
+        return self.y
+
+    def forward(self, x: Tensor) -> Any:
+        _check_single_step(self, self.sub_module)
+        return super().forward(x)
+
+
+class ElementWiseRecurrentContainer(_Recurrent):
+    """`y = sub_module(element_wise_function(y, x))`, where `y` starts at 0."""
+
+    def __init__(
+        self,
+        sub_module: nn.Module,
+        element_wise_function: Callable[[Tensor, Tensor], Tensor],
+        step_mode: str = "s",
+    ) -> None:
+        super().__init__(sub_module, step_mode)
+        self.sub_module, self.element_wise_function = sub_module, element_wise_function
+
+    def _current(self, x: Tensor) -> Tensor:
+        return self.element_wise_function(torch.zeros_like(x) if self.y is None else self.y, x)
+
+
+class LinearRecurrentContainer(FusedFeedback, _Recurrent):
+    """`y = sub_module(rc(cat([x, y])))`, where `y` starts at 0 and `rc` is an `nn.Linear`."""
+
+    def __init__(
+        self,
+        sub_module: nn.Module,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        step_mode: str = "s",
+    ) -> None:
+        super().__init__(sub_module, step_mode)
+        self.rc = nn.Linear(in_features + out_features, in_features, bias)
+        self.sub_module, self.sub_module_out_features = sub_module, out_features
+
+    def _current(self, x: Tensor) -> Any:
+        y = x.new_zeros(*x.shape[:-1], self.sub_module_out_features) if self.y is None else self.y
+        return self.rc(torch.cat([x, y], -1))

@@ -33,6 +33,10 @@ __all__ = [
     "SuperSpike",
     "SurrogateFunctionBase",
     "heaviside",
+    *("atan", "erf", "fake_numerical_gradient", "leaky_k_relu", "log_tailed_relu"),
+    *("nonzero_sign_log_abs", "piecewise_exp", "piecewise_leaky_relu", "piecewise_quadratic"),
+    *("q_pseudo_spike", "rect", "s2nn", "sigmoid", "soft_sign", "squarewave_fourier_series"),
+    "super_spike",
 ]
 __getattr__ = explaining_absence(__name__)
 
@@ -342,3 +346,35 @@ class LogTailedReLU(_BuiltIn):
     def _primitive(x: Tensor, alpha: Any) -> Any:
         below = torch.where(x > 0, x, alpha * x)
         return torch.where(x > 1, 1 + torch.log(x.clamp(min=1)), below)
+
+
+class _FunctionForm:
+    """Stands for one of SpikingJelly's autograd.Functions, as in `sigmoid.apply(x, 4.0)`."""
+
+    def __init__(self, surrogate: type[_BuiltIn], *defaults: float) -> None:
+        self._surrogate, self._defaults = surrogate, defaults
+
+    def apply(self, x: Tensor, *arguments: Any) -> Tensor:
+        """The spikes, with the surrogate's gradient."""
+        arguments += self._defaults[len(arguments) :]
+        if len(arguments) != len(names := self._surrogate._arguments):
+            raise TypeError(f"apply takes x, and then {', '.join(names)}")
+        return self._surrogate.spiking_function(x, *arguments)
+
+
+atan = _FunctionForm(ATan)
+erf = _FunctionForm(Erf)
+fake_numerical_gradient = _FunctionForm(FakeNumericalGradient)
+leaky_k_relu = _FunctionForm(LeakyKReLU)
+log_tailed_relu = _FunctionForm(LogTailedReLU)
+nonzero_sign_log_abs = _FunctionForm(NonzeroSignLogAbs)
+piecewise_exp = _FunctionForm(PiecewiseExp)
+piecewise_leaky_relu = _FunctionForm(PiecewiseLeakyReLU, 1, 0.01)
+piecewise_quadratic = _FunctionForm(PiecewiseQuadratic)
+q_pseudo_spike = _FunctionForm(QPseudoSpike)
+rect = _FunctionForm(Rect)
+s2nn = _FunctionForm(S2NN)
+sigmoid = _FunctionForm(Sigmoid)
+soft_sign = _FunctionForm(SoftSign)
+squarewave_fourier_series = _FunctionForm(SquarewaveFourierSeries)
+super_spike = _FunctionForm(SuperSpike)

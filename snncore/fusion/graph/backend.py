@@ -15,6 +15,7 @@ from snncore.fusion.graph import (
     attention,
     gradient_layout,
     in_place,
+    kept_tensors,
     layout,
     nodes,
     norms,
@@ -104,5 +105,6 @@ def _rewrite(graph: Graph) -> Iterator[str]:
     counts["convolutions channels-last"] = convolutions = layout.rewrite(graph, effects)
     if products or patched or convolutions:
         gradient_layout.rewrite(graph)
+    counts["copies for a neuron to keep"] = kept_tensors.rewrite(graph, effects)
     done = [f"{what}: {count}" for what, count in counts.items() if count]
     yield "; ".join(["The graph keeps its spikes as bits", *done])

@@ -80,6 +80,12 @@ class Effects:
         memories = _memories(node.all_input_nodes)
         return any(self._last_writes.get(memory, node) > node for memory in memories)
 
+    def may_change(self, tensor: Node, after: Node) -> bool:
+        """Whether the graph changes it later, or other code could."""
+        memory = memory_of(tensor)
+        is_shared = memory in self.given or memory in self.returned
+        return is_shared or (memory in self.written and self._last_writes[memory] > after)
+
     def is_quiet(self, start: Node, end: Node) -> bool:
         """Whether a computation gives the same result anywhere between the two."""
         return not any(start < barrier < end for barrier in self._barriers)

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from snncore import _torch
-from snncore.fusion.graph import nodes
+from snncore.fusion.graph import kept_tensors, nodes
 from snncore.fusion.graph.effects import Effects, label_memory, memory_of
 
 _CHANGED_ARGUMENTS = "snncore_changed_arguments"
@@ -22,7 +22,10 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
     for inner in module.modules():
         if isinstance(inner, GraphModule):
             if inner is not module and _CHANGED_ARGUMENTS not in inner.meta:
-                inner.meta[_CHANGED_ARGUMENTS] = _changed_arguments(inner.graph)
+                label_memory(inner.graph)
+                effects = Effects(inner.graph)
+                inner.meta[_CHANGED_ARGUMENTS] = _changed_arguments(inner.graph, effects)
+                kept_tensors.rewrite(inner.graph, effects)
             for node in inner.graph.nodes:
                 if function := _EAGER.get(getattr(node.target, "__name__", "")):
                     nodes.retarget(node, function, *node.args, **node.kwargs)
@@ -54,10 +57,9 @@ def _checkpoint(body: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(run, *(arg for at, arg in enumerate(args) if at not in changed), **kwargs)
 
 
-def _changed_arguments(graph: Graph) -> set[int]:
-    label_memory(graph)
-    written, given = Effects(graph).written, graph.find_nodes(op="placeholder")
-    return {place for place, node in enumerate(given) if memory_of(node) in written}
+def _changed_arguments(graph: Graph, effects: Effects) -> set[int]:
+    given = graph.find_nodes(op="placeholder")
+    return {place for place, node in enumerate(given) if memory_of(node) in effects.written}
 
 
 def _data(tensor: Tensor) -> Tensor:

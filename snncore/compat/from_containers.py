@@ -1,0 +1,37 @@
+"""Converts SpikingJelly's `LinearRecurrentContainer`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from snncore.compat.converter import Converter
+from snncore.compat.libraries import is_spikingjelly
+from snncore.compat.methods.validation import shallow_copy
+from snncore.compat.spikingjelly._feedback import FusedFeedback
+
+_NAME = "LinearRecurrentContainer"
+
+
+class FromContainers(Converter):
+    _ours: ClassVar[Mapping[str, type]] = {_NAME: FusedFeedback}
+
+    @staticmethod
+    def _defines(cls: type) -> bool:
+        """In `clock_driven` it takes one step a call, which leaves nothing to fuse."""
+        takes_sequences = hasattr(cls, "multi_step_forward")
+        return cls.__name__ == _NAME and takes_sequences and is_spikingjelly(cls, "layer")
+
+    def _known_objection(self, module: Any) -> str | None:
+        for name in self._overrides(module):
+            return f"it has its own {name}."
+        return None
+
+    def _validate(self, candidate: Any, module: Any) -> str | None:
+        """The library's version may be unknown. With no layers, its output shows its wiring."""
+        probe, size = shallow_copy(module), module.sub_module_out_features
+        vars(probe).update(rc=lambda joined: 2 * joined, sub_module=lambda x: x[:, 1:] - x[:, :1])
+        probe.y, x = None, torch.ones(3, 1, 1, device="cpu")
+        expected = torch.tensor([-2.0, -6.0, -14.0], device="cpu").view_as(x).expand(3, 1, size)
+        is_same = torch.equal(probe.multi_step_forward(x), expected)
+        return None if is_same else "it does not compute sub_module(rc(cat([x, y])))."

@@ -1,0 +1,71 @@
+"""Runs a traced module on the recurrent kernels, which add `output[t - 1] @ weight.T` to `x[t]`."""
+
+import functools
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from snncore.backends.selection import Choice
+from snncore.compat.methods.assumptions import lookup
+from snncore.compat.methods.compiled import run_compiled
+from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.operands import (
+    assign_states,
+    on_device_of,
+    starts_of,
+    widening_parameter,
+)
+from snncore.compat.methods.running import usable_trace
+from snncore.compat.methods.trace import Trace
+from snncore.program.fields import Operands, Results
+from snncore.runtime.call import Call, Options, TracedStep, Values
+from snncore.runtime.recurrent.dispatch import checked, run_recurrent
+from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
+from snncore.runtime.values import Value
+
+_INTO = (0,)
+_NOT_A_BATCH = "the recurrent kernels take an input of the shape [T, batch, size]."
+
+
+def run(
+    module: TracedModule, x: Tensor, weight: Tensor, last: Value, record: tuple[str, ...] = ()
+) -> Results[Tensor] | None:
+    """As `run_fused`. `last` is the output before `x`, and the last of the states is the next."""
+    if x.dim() != 3:
+        module._warn_of_loop(_NOT_A_BATCH)
+        return None
+    if is_compiling():
+        return run_compiled(module, x, record, functools.partial(_run, weight, last))
+    if (trace := usable_trace(module)) is None:
+        return None
+    call = _call(module, trace, x, record)
+    if reason := widening_parameter(call):
+        module._warn_of_loop(reason)
+        return None
+    results = _run(weight, last, *call[:3])
+    finals = dict(zip(trace.states, results.states[:-1], strict=True))
+    assign_states(module, finals, trace.detached)
+    return results
+
+
+def _call(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...]) -> Call:
+    step, numbers = trace.program(x.device.type, record)
+    tensors = [on_device_of(x, lookup(module, path)) for path in trace.params]
+    params: list[Value] = [*tensors, *numbers]
+    starts = starts_of(module, trace.states, trace.read_states, x)
+    return Call(step, Operands((x,), None, starts, params), Options(final_state=True))
+
+
+def _run(
+    weight: Tensor, last: Value, step: TracedStep, operands: Values, options: Options
+) -> Results[Tensor]:
+    return run_recurrent(*checked(Call(step, operands, options), weight, _INTO, last), _INTO)
+
+
+def explain(module: TracedModule, x: Tensor, weight: Tensor, choice: Choice) -> RecurrentChoice:
+    """For a module that can be traced. `choice` is what it gets with no feedback."""
+    if x.dim() != 3:
+        return RecurrentChoice(*module._explain_loop(_NOT_A_BATCH), "loop", _NOT_A_BATCH)
+    call = _call(module, module._current_trace(), x, ())
+    call = call._replace(operands=call.operands._replace(states=[0.0] * len(call.operands.states)))
+    return explain_call(choice, *checked(call, weight, _INTO, 0.0), _INTO)

@@ -1,0 +1,64 @@
+"""`explain`: which backend a layer's call gets, and why."""
+
+import contextlib
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore import _torch
+from snncore.backends.selection import Choice
+from snncore.functional import as_inputs
+from snncore.fusion.example_run import leaving_no_trace
+from snncore.nn.layer import SpikingLayer
+from snncore.runtime.recurrent.explanation import RecurrentChoice
+
+_ENTRIES = ("forward", "multi_step_forward")
+
+
+def explain(layer: SpikingLayer, x: Tensor | tuple[Tensor, ...]) -> Choice | RecurrentChoice:
+    """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`.
+
+    Only the first input decides, so it may stand for a tuple of several. For a `Recurrent`,
+    `.path` and `.reason` say how that backend runs it, and why. A subclass's own `forward` is run
+    once, to see whether it reaches a kernel, and what that changes in the layer is put back.
+    """
+    if not isinstance(layer, SpikingLayer):
+        raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
+    inputs = as_inputs(x)
+    choice = layer._explain(next(iter(inputs), x))  # type: ignore[arg-type]
+    own = [name for name in _ENTRIES if _is_users(getattr(layer, name, None))]
+    if choice.backend in (None, "reference") or not own or _reaches_a_kernel(layer, inputs):
+        return choice
+    reason = f"its own {own[0]} reaches no kernel. Call super().{own[0]}, or write a step function"
+    loop = layer._explain_loop(reason)
+    return RecurrentChoice(*loop, "loop", reason) if isinstance(choice, RecurrentChoice) else loop
+
+
+def _is_users(method: Any) -> bool:
+    code = getattr(inspect.unwrap(method), "__globals__", {}) if method else {"__name__": "snncore"}
+    return str(code.get("__name__")).partition(".")[0] != "snncore"
+
+
+class _Reached(BaseException):
+    """No handler of the user's should take it for an error."""
+
+
+class _UntilAKernel(_torch.DispatchMode):  # type: ignore[misc]
+    """Under a dispatch mode, each call of a kernel shows as one of our ops."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "snncore":
+            raise _Reached
+        return op(*args, **(kwargs or {}))
+
+
+def _reaches_a_kernel(layer: SpikingLayer, inputs: tuple[Tensor, ...]) -> bool:
+    """A `forward` that fails on these inputs, as when it takes more, is given the benefit."""
+    with contextlib.suppress(_Reached, Exception), leaving_no_trace(layer), torch.no_grad():
+        copies = [x.clone() for x in inputs]
+        with _UntilAKernel():
+            layer.forward(*copies)
+        return False
+    return True

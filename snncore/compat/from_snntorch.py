@@ -225,11 +225,17 @@ class _RLeaky(_Converted):
         self.spk = x
         return super()._step_on_tensors(x / 2)
 
+    def _with_last_spikes(self, x: Tensor) -> Tensor:
+        """Adds their current to the first step, since the kernel's weight is scaled."""
+        if not isinstance(last := self._start("spk", x), Tensor):
+            return x
+        first = x[:1] + functional.linear(last.to(x.dtype), self.recurrent.weight)
+        return first if len(x) == 1 else torch.cat([first, x[1:]])
+
     def _fused_step(self, x: Tensor) -> Tensor | None:
         if not self.all_to_all or type(self.recurrent) is not nn.Linear:
             return super()._fused_step(x)
-        if isinstance(last := self._start("spk", x), Tensor):
-            x = x + functional.linear(last.to(x.dtype), self.recurrent.weight)
+        x = self._with_last_spikes(x)
         if (spikes := super()._fused_step(x)) is not None:
             self.spk = spikes = spikes * self.graded_spikes_factor
         return spikes
@@ -243,9 +249,9 @@ class _RLeaky(_Converted):
         if factor.dim() > 1:
             self._warn_of_loop("its graded_spikes_factor has more than one axis.")
             return None
-        last = starts["spk"] if "spk" in starts else self._start("spk", x)
-        last = last / factor if isinstance(last, Tensor) or last else last
-        results = feedback.run(self, x, self.recurrent.weight * factor, last, others)
+        is_at_rest = isinstance(start := starts.get("spk"), float) and start == 0
+        x = x if is_at_rest else self._with_last_spikes(x)
+        results = feedback.run(self, x, self.recurrent.weight * factor, 0.0, others)
         if results is None:
             return None
         spikes, self.spk = results.output * factor, results.states[-1].to(x.dtype) * factor

@@ -1,6 +1,5 @@
 """Converts the neurons of SpikingJelly 0.0.0.0.12, 0.0.0.0.14 and 2.0.0."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,7 +11,7 @@ from snncore.backends.selection import warn_once
 from snncore.compat.converter import Converter
 from snncore.compat.libraries import is_spikingjelly
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.validation import Run, compare, each_step, shallow_copy
+from snncore.compat.methods.validation import compare, shallow_copy
 from snncore.compat.spikingjelly import neuron
 from snncore.errors import TraceError
 from snncore.frontend.validation import run_isolated
@@ -150,26 +149,12 @@ class FromSpikingJelly(Converter):
         base: Any = next(cls for cls in self.theirs.__mro__ if cls.__name__ == "BaseNode")
         if not trace.failure:
             step = base.forward if self._is_clock_driven else self.cls.single_step_forward  # type: ignore[attr-defined]
-            is_a_copy = not self.theirs.__module__.startswith("spikingjelly.")
             try:
-                for run in [each_step(step), *(self._ways_to_call() if is_a_copy else ())]:
-                    run_isolated(self.cls, functools.partial(compare, trace, real, run))
+                run_isolated(self.cls, lambda: compare(trace, real, step))
             except TraceError as error:
                 return str(error)
         failure: str | None = trace.failure
         return failure
-
-    def _ways_to_call(self) -> list[Run]:
-        """A project's own copy of the library may have been edited anywhere."""
-
-        def call(mode: str, node: Any, x: Tensor) -> Any:
-            vars(node).update(dict.fromkeys({"backend", "_backend"} & {*vars(node)}, "torch"))
-            vars(node)["_step_mode"] = mode
-            return node.forward(x) if mode == "m" else each_step(type(node).forward)(node, x)
-
-        is_multi_step = self.theirs.__name__.startswith("MultiStep")
-        modes = "sm" if not self._is_clock_driven else "m" if is_multi_step else "s"
-        return [functools.partial(call, mode) for mode in modes]
 
     def apply(self, module: Any) -> None:
         super().apply(module)

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -134,6 +134,15 @@ class Dependencies(CheckWriter):
         """The step gets an instance whose own attributes are accounted for."""
         if kind_of(cls) is not Kind.PURE:
             self._finish(functools.partial(self._class, self._root(cls, cls.__name__), None, False))
+
+    def watch_passes(self, functions: Iterable[type]) -> None:
+        """For each autograd.Function that a trace stands for. A library's own may be patched."""
+        for function in functions:
+            if kind_of(function) is Kind.PURE:
+                for name in ("forward", "backward"):
+                    method = self._attribute(self._root(function, function.__name__), name)
+                    self._attribute(method, "__code__")
+                    self.watch(method.value, method.label)
 
     # Bookkeeping.
 

@@ -144,6 +144,7 @@ def _trace(
     keywords = functools.partial(assemble, structure)
     with dependencies.observing():
         traced = trace(step, input_count, states, count, keywords, record)
+    dependencies.watch_passes(traced.functions)
     guards = dependencies.guards
     key = (traced.program.text, structure, grad_mode_for(guards))
     if not guards.impure and not (guards.unwatched and key in known.validated):

@@ -76,13 +76,12 @@ class SpikingLayer(Resettable):
             reduced = self.__reduce_ex__(4)
         return cast("Self", copy._reconstruct(self, memo, *reduced))  # type: ignore[attr-defined]
 
-    def _explain_loop(self, reason: str) -> Choice:
-        return Choice(
-            "reference", {name: [reason] for name in sorted({*installed()} - {"reference"})}
-        )
-
     def _explain_program(self, program: Program, x: Tensor) -> Choice:
         return explain_request(self._preference(), Request(x.device, x.dtype, program.operations))
+
+
+def explain_loop(reason: str) -> Choice:
+    return Choice("reference", {name: [reason] for name in sorted({*installed()} - {"reference"})})
 
 
 @_torch.outside_graphs

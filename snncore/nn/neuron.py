@@ -19,6 +19,7 @@ from snncore.frontend.signature import as_mapping, check_names
 from snncore.functional import Result, as_inputs, name_results
 from snncore.memory.watching import current_mode
 from snncore.nn.derived import refresh_derived
+from snncore.nn.layer import explain_loop
 from snncore.nn.layer_template import LayerTemplate
 from snncore.nn.state import INITIAL_PREFIX, StateOwner
 from snncore.program.fields import Operands, Results
@@ -241,7 +242,7 @@ class Neuron(StateOwner):
     def _explain(self, x: Tensor) -> selection.Choice:
         check_input(x, time_axis=int(self.batch_first))
         if reason := binding.bind(self._step, self._input_count, self.params, ()).step.loop_reason:
-            return self._explain_loop(reason)
+            return explain_loop(reason)
         return self._explain_program(program_of(self, x.dtype), x)
 
     def __getattr__(self, name: str) -> Any:

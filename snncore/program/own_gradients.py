@@ -7,7 +7,7 @@ the Function becomes `with_slope`, as a `Surrogate` does.
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,7 +17,7 @@ from snncore import _torch
 from snncore.program.graph import Graph, Node
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import UntraceableError
-from snncore.program.symbol import Symbol
+from snncore.program.symbol import Memory, Symbol
 
 _NOT_LINEAR = (
     "the backward of {} is not linear in its incoming gradient. It must multiply that by a slope, "
@@ -42,6 +42,10 @@ class _Context:
     def save_for_backward(self, *tensors: Any) -> None:
         self.saved_tensors = tensors
 
+    @property
+    def saved_variables(self) -> tuple[Any, ...]:
+        return self.saved_tensors
+
     def mark_non_differentiable(self, *tensors: Any) -> None:
         self.non_differentiable = tensors
 
@@ -60,7 +64,8 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _Call(function, args, kwargs, ()).returned
     wanted = [place for place in places if not args[place].is_boolean]
     call = _Call(function, args, kwargs, wanted)
-    slopes = call.slopes()
+    kept = call.kept()
+    slopes, unused_dtypes = call.slopes(), {*graph.unused_dtypes}
     # One kernel serves whichever inputs require grad, so no result may depend on that.
     for fewer in [(), *([place] for place in wanted if len(wanted) > 1)]:
         # An AttributeError comes from a `ctx` that was left empty, and torch would raise it too.
@@ -68,6 +73,7 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             other = _Call(function, args, kwargs, fewer)
             if other.values != call.values or (fewer and other.slopes().items() - slopes.items()):
                 raise call.refusal("forward", "what {} computes depends on what requires grad.")
+    graph.unused_dtypes = unused_dtypes  # Those runs may have stopped before their backward.
 
     def result(index: int, output: Any) -> Any:
         if not isinstance(output, Symbol):
@@ -76,6 +82,10 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _with_slopes(output, own)
 
     results = [result(*pair) for pair in enumerate(call.outputs)]
+    # Its backward runs later in torch, and would see a change to what it keeps.
+    for own, callers in zip(call.symbols, (*args, *results), strict=True):
+        if isinstance(own, Symbol) and own.memory in kept:
+            callers.memory.holder = function.__name__
     return tuple(results) if isinstance(call.returned, tuple) else results[0]
 
 
@@ -113,6 +123,7 @@ class _Call:
         if any(symbol.is_changed for symbol in symbols.values()):
             raise self.refusal("forward", "{} changes its input in place. Change a .clone().")
         outputs = self.returned if isinstance(self.returned, tuple) else (self.returned,)
+        self.symbols = (*args, *outputs)  # Its own, which are not the caller's.
         self._is_differentiable = [
             isinstance(each, Symbol)
             and not each.is_boolean
@@ -121,6 +132,10 @@ class _Call:
         ]
         self.outputs = [each.clone() if isinstance(each, Symbol) else each for each in outputs]
         self.values = [each.node for each in self.outputs if isinstance(each, Symbol)]
+
+    def kept(self) -> set[Memory]:
+        """The memory of each symbol on `ctx`."""
+        return {*_memories({**vars(self._ctx), "non_differentiable": None})}
 
     def slopes(self) -> dict[tuple[int, int], int]:
         """The node of each slope, by the places of its output and its argument."""
@@ -163,6 +178,14 @@ class _Call:
         error = UntraceableError(reason.format(self._function.__name__))
         error.code = _undecorated(getattr(self._function, method)).__code__
         return error
+
+
+def _memories(value: Any) -> Iterator[Memory]:
+    if isinstance(value, Symbol):
+        yield value.memory
+    elif isinstance(value, tuple | list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _memories(each)
 
 
 def _undecorated(method: Any) -> Callable[..., Any]:

@@ -17,6 +17,7 @@ class StepRecorder(Graph):
     def __init__(self) -> None:
         super().__init__()
         self.functions: set[type] = set()  # Each autograd.Function that has been traced into it.
+        self.unused_dtypes: set[object] = set()  # Each `x.dtype` that nothing was converted to.
         self._grad_mode = torch.is_grad_enabled()
         self._check: Check | None = None
 

@@ -13,6 +13,10 @@ RECURRENT = (
     "take the product out of the step, and wrap the neuron in snncore.Recurrent, or give scan the "
     "weight as recurrent="
 )
+ASKS_FOR_DTYPE = (
+    "it asks which device or dtype a value has, but one trace serves them all. Use x.dtype and "
+    "x.device only to convert to them."
+)
 _SUPPORTED = (
     "A step may use + - * / **, comparisons, & | ~, .detach(), .to(other) and torch's elementwise "
     "functions, such as where, clamp, maximum, abs, exp, log, sigmoid and round. The manual's "

@@ -1,6 +1,8 @@
 """The stand-in for a tensor while a step is traced. It records what torch would compute."""
 
+import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import operator
@@ -11,7 +13,9 @@ import torch
 from torch import Tensor
 
 from snncore.program.graph import Graph, round_to_float32
+from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import (
+    ASKS_FOR_DTYPE,
     RECURRENT,
     SEVERAL_INPUTS,
     UntraceableError,
@@ -48,6 +52,14 @@ def _in_place(operation: Callable[..., Any]) -> Any:
     return lambda self, *args, **kwargs: self.overwrite(operation(self, *args, **kwargs))
 
 
+@dataclasses.dataclass(eq=False)
+class Memory:
+    """Symbols share one where their tensors may share memory."""
+
+    version: int = 0
+    holder: str | None = None  # An autograd.Function that keeps it for its backward.
+
+
 class Symbol:
     """A node of a graph, with the operators and methods of a tensor.
 
@@ -64,13 +76,11 @@ class Symbol:
         self.graph, self.selection = graph, selection
         self.is_boolean = graph.is_boolean(node)
         self.narrow = narrow or self.is_boolean
-        # Symbols whose tensors may share memory share the list of what was written to it.
-        self._node, self._version = node, 0
-        self._writes: list[int] = []
+        self._node, self.memory, self._version = node, Memory(), 0
 
     @property
     def node(self) -> int:
-        if self._version != len(self._writes):
+        if self._version != self.memory.version:
             raise UntraceableError(
                 "it reads a value whose memory was changed in place through another tensor, such "
                 "as its .detach(), .data, .to(...) or .float(). Change a .clone() instead."
@@ -80,7 +90,7 @@ class Symbol:
     @property
     def is_changed(self) -> bool:
         """Whether it, or what may share its memory, has been changed in place."""
-        return bool(self._writes)
+        return self.memory.version > 0
 
     def real(self, value: Any, *, narrow: bool = False) -> int:
         """The node for a symbol or a literal used as a number."""
@@ -157,7 +167,9 @@ class Symbol:
         "it needs a Python number, but this value is only known at run time. Write torch's "
         "function (torch.exp, not math.exp)."
     )
-    __len__ = __iter__ = refusing(f"it unpacks a value, which is one number. {SEVERAL_INPUTS}.")
+    __len__ = __iter__ = refusing(
+        f"it unpacks a value, which is one number, or gives it to torch.tensor. {SEVERAL_INPUTS}."
+    )
     __matmul__ = __rmatmul__ = refusing(f"`@` is not supported. {RECURRENT}.")
 
     def __getitem__(self, mask: Any) -> "Symbol":
@@ -214,11 +226,13 @@ class Symbol:
     def detach(self) -> "Symbol":
         return self._view(self.clone() if self.is_boolean else self.compute("detach", self))
 
-    data = property(detach)
+    data = property(detach, refusing("it assigns to .data. Assign the value itself."))
 
     def cast(self, target: Any) -> "Symbol":
         """`.to(target)`, for another symbol, a dtype, or a symbol's dtype or device."""
-        if isinstance(target, _Device) or target is self:
+        if isinstance(target, _Property):
+            target = target.for_cast(self)
+        if isinstance(target, Symbol) and target is self:
             return self._view(self.clone())
         if isinstance(target, Symbol):
             target = torch.bool if target.is_boolean else torch.float32 if target.narrow else None
@@ -233,16 +247,20 @@ class Symbol:
 
     def _view(self, result: "Symbol") -> "Symbol":
         if result.is_boolean == self.is_boolean:
-            result._writes, result._version = self._writes, self._version
+            result.memory, result._version = self.memory, self._version
         return result
 
     def overwrite(self, result: "Symbol") -> "Symbol":
         """Changes this symbol itself, so that each name for it sees the change."""
         if (self.is_boolean and not result.is_boolean) or result.selection != self.selection:
             raise UntraceableError("it changes in place a value that cannot hold the result.")
+        if self.memory.holder:
+            raise UntraceableError(
+                f"it changes in place a value that {self.memory.holder} keeps for its backward. "
+                "Write it out of place, as with torch.where."
+            )
         self._node = result.cast(self).node
-        self._writes.append(self._node)
-        self._version = len(self._writes)
+        self._version = self.memory.version = self.memory.version + 1
         return self
 
     def fill_(self, value: Any) -> "Symbol":
@@ -251,13 +269,12 @@ class Symbol:
     copy_, zero_ = fill_, functools.partialmethod(fill_, 0)
 
     @property
-    def dtype(self) -> "Symbol":
-        """A symbol of this dtype, so that `.to(x.dtype)` works. It has no other use."""
-        return Symbol(self.graph, self._node, narrow=self.narrow)
+    def dtype(self) -> "_Property":
+        return _Property(self, "dtype")
 
     @property
-    def device(self) -> "_Device":
-        return _Device(self)
+    def device(self) -> "_Property":
+        return _Property(self, "device")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -270,7 +287,7 @@ class Symbol:
     ) -> Any:
         kwargs, name = dict(kwargs or {}), func.__name__
         name = name[2:-2] if name.startswith("__") else name
-        given = (v.owner if isinstance(v, _Device) else v for v in (*args, *kwargs.values()))
+        given = (v.owner if isinstance(v, _Property) else v for v in (*args, *kwargs.values()))
         symbol = next((value for value in given if isinstance(value, Symbol)), None)
         if symbol is not None and name in ("tensor", "as_tensor"):
             return symbol._constant(*args, **kwargs)
@@ -293,20 +310,36 @@ class Symbol:
         return constant if device is None else constant.detach()
 
 
-class _Device:
-    """A symbol's device. A trace serves every device, so nothing may depend on which it is."""
+class _Property:
+    """A symbol's dtype or device. A trace serves every one, so it may only convert to them."""
 
-    def __init__(self, owner: Symbol) -> None:
-        self.owner = owner
+    def __init__(self, owner: Symbol, name: str) -> None:
+        self.owner, self._name, self._token = owner, name, object()
+        if name == "dtype" and isinstance(owner.graph, StepRecorder):
+            owner.graph.unused_dtypes.add(self._token)  # Nothing else would show an `is` on it.
 
-    __getattr__ = __eq__ = __str__ = refusing("it asks which device it is on.")
+    def for_cast(self, value: Symbol) -> Symbol:
+        """The symbol whose dtype `value.to(self)` has."""
+        getattr(self.owner.graph, "unused_dtypes", set()).discard(self._token)
+        return self.owner if self._name == "dtype" else value
+
+    __getattr__ = __eq__ = __str__ = refusing(ASKS_FOR_DTYPE)
     __torch_function__ = Symbol.__torch_function__
 
 
 def _operation(name: str) -> Callable[..., Any]:
-    if (function := SPELLINGS.get(name.removesuffix("_"))) is None:
+    if (function := SPELLINGS.get(name.strip("_"))) is None:
         raise unsupported(name)
-    return _in_place(function) if name.endswith("_") else function
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError as error:
+            reason = f"`{name}` is not supported with those arguments: {error}."
+            raise UntraceableError(reason) from None
+        return function(*args, **kwargs)
+
+    return _in_place(checked) if name.endswith("_") else checked
 
 
 def _condition(value: Any) -> int:

@@ -18,15 +18,16 @@ from snncore.program.graph import StepGraph
 from snncore.program.own_gradients import tracing_functions
 from snncore.program.program import Program
 from snncore.program.recorder import StepRecorder
-from snncore.program.refusals import UntraceableError
+from snncore.program.refusals import ASKS_FOR_DTYPE, UntraceableError
 from snncore.program.symbol import Symbol
 
 Step = Callable[..., Any]
 
-_LIBRARY_FOLDERS = tuple(
+_FOLDERS = tuple(
     os.path.dirname(path) + os.sep
     for path in (os.path.dirname(__file__), torch.__file__, concurrent.futures.__file__)
 )
+_LIBRARIES = (*_FOLDERS, contextlib.__file__)
 
 
 class Traced(NamedTuple):
@@ -61,13 +62,15 @@ def read_returned(
 
 
 @contextlib.contextmanager
-def symbolic_run() -> Iterator[None]:
+def symbolic_run(graph: StepRecorder) -> Iterator[None]:
     """For the user's code on symbols.
 
     A constant that it makes must be no fake tensor, and torch.jit's tracer would keep its frames.
     """
     with _torch.no_dispatch_modes(), _torch.no_jit_tracing(), tracing_functions():
         yield
+    if graph.unused_dtypes:
+        raise UntraceableError(ASKS_FOR_DTYPE)
 
 
 def trace(
@@ -88,7 +91,7 @@ def trace(
     current = symbols(variables.state_names(len(states)))
     params = symbols(variables.param_names(param_count))
     try:
-        with symbolic_run():
+        with symbolic_run(graph):
             returned = step(*inputs, *current, **make_keywords(params))
         if any(symbol.is_changed for symbol in (*inputs, *params)):
             raise UntraceableError(
@@ -123,7 +126,7 @@ def explain_failure(step: Step, error: Exception) -> TraceError:
             "To clamp between a plain number and a parameter, write .clamp(min=0).clamp(max=top)."
         )
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)]
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     place, code = "", error.code if isinstance(error, UntraceableError) else None
     if own and not code:
         place = f'\n  File "{own[-1].filename}", line {own[-1].lineno}\n    {own[-1].line}'

@@ -1,30 +1,30 @@
 """`explain`: which backend a layer's call gets, and why."""
 
-import contextlib
 import inspect
+import warnings
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snncore import _torch
 from snncore.backends.selection import Choice
+from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.functional import as_inputs
 from snncore.fusion.example_run import leaving_no_trace
-from snncore.nn.layer import SpikingLayer
+from snncore.nn.layer import SpikingLayer, explain_loop
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _ENTRIES = ("forward", "multi_step_forward")
 
 
-def explain(layer: SpikingLayer, x: Tensor | tuple[Tensor, ...]) -> Choice | RecurrentChoice:
+def explain(layer: nn.Module, x: Tensor | tuple[Tensor, ...]) -> Choice | RecurrentChoice:
     """Say which backend `layer(x)` gets, as `.backend`, and why others refuse, as `.refused`.
 
     Only the first input decides, so it may stand for a tuple of several. For a `Recurrent`,
     `.path` and `.reason` say how that backend runs it, and why. A subclass's own `forward` is run
     once, to see whether it reaches a kernel, and what that changes in the layer is put back.
     """
-    if not isinstance(layer, SpikingLayer):
+    if not isinstance(layer, SpikingLayer | FusedFeedback):
         raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
     inputs = as_inputs(x)
     choice = layer._explain(next(iter(inputs), x))  # type: ignore[arg-type]
@@ -32,7 +32,7 @@ def explain(layer: SpikingLayer, x: Tensor | tuple[Tensor, ...]) -> Choice | Rec
     if choice.backend in (None, "reference") or not own or _reaches_a_kernel(layer, inputs):
         return choice
     reason = f"its own {own[0]} reaches no kernel. Call super().{own[0]}, or write a step function"
-    loop = layer._explain_loop(reason)
+    loop = explain_loop(reason)
     return RecurrentChoice(*loop, "loop", reason) if isinstance(choice, RecurrentChoice) else loop
 
 
@@ -54,11 +54,20 @@ class _UntilAKernel(_torch.DispatchMode):  # type: ignore[misc]
         return op(*args, **(kwargs or {}))
 
 
-def _reaches_a_kernel(layer: SpikingLayer, inputs: tuple[Tensor, ...]) -> bool:
-    """A `forward` that fails on these inputs, as when it takes more, is given the benefit."""
-    with contextlib.suppress(_Reached, Exception), leaving_no_trace(layer), torch.no_grad():
-        copies = [x.clone() for x in inputs]
-        with _UntilAKernel():
-            layer.forward(*copies)
-        return False
-    return True
+def _reaches_a_kernel(layer: nn.Module, inputs: tuple[Tensor, ...]) -> bool:
+    try:
+        with leaving_no_trace(layer):
+            copies = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
+            with _UntilAKernel():
+                layer.forward(*copies)
+    except _Reached:
+        return True
+    except Exception as error:
+        warnings.warn(
+            f"explain could not run this {type(layer).__name__}'s own forward ({error}), and "
+            "assumes that it reaches a kernel. Give all its arguments as a tuple.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+        return True
+    return False

@@ -46,11 +46,6 @@ OTHERS = {
 ALL = KINDS | OTHERS
 
 
-@pytest.fixture(autouse=True)
-def _own_instances(monkeypatch):
-    monkeypatch.setattr(snntorch.SpikingNeuron, "instances", [])
-
-
 def stepped(node, x):
     """The spikes and each state, at every step. A recurrent cell's first state is its spikes."""
     states = node.reset_mem()
@@ -107,7 +102,7 @@ def test_each_other_cell(kind, mechanism, device):
 def test_all_to_all_runs_on_the_recurrent_kernels(kind, backend, device):
     (make, names), x = OTHERS[kind], for_cell(kind, device, 6, 2)
     real = make().to(device)
-    real.graded_spikes_factor = nn.Parameter(torch.linspace(0.5, 1.5, SIZE, device=device))
+    real.graded_spikes_factor = nn.Parameter(torch.linspace(0, 1.5, SIZE, device=device))
     assert_converts(real, x, names, 1e-4)
     ours = snncore.convert(copy.deepcopy(real.eval().requires_grad_(False).apply(forget)))
     choice = snncore.explain(ours, x)

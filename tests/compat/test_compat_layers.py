@@ -199,6 +199,7 @@ def test_a_container_runs_on_the_recurrent_kernels(sj, name, kernel_backend, dev
     ours.step_mode = real.step_mode = "m"
     converted = snncore.convert(copy.deepcopy(real))
     assert [one_kernel(each, x) for each in (ours, converted, real)] == [True, True, False]
+    assert all(snncore.explain(each, x).path != "loop" for each in (ours, converted))
     assert_like(converted, real, x)
     assert type(pickle.loads(pickle.dumps(converted))) is type(converted)
 
@@ -232,7 +233,38 @@ def test_a_container_says_when_it_takes_single_steps(sj, reason):
     ours = snncore.convert(copy.deepcopy(real))
     STEPWISE[reason](ours), STEPWISE[reason](real)
     with pytest.warns(RuntimeWarning, match=f"one step at a time.*{reason}"):
-        assert_like(ours, real, currents(4, 3, 4))
+        assert_like(ours, real, x := currents(4, 3, 4))
+    assert reason in snncore.explain(ours, x).reason
+
+
+def test_overrides_are_followed():
+    def make(lib):
+        class Container(lib.layer.LinearRecurrentContainer):
+            def single_step_forward(self, x):
+                return super().single_step_forward(3 * x)
+
+        class Dropout(lib.layer.Dropout):
+            def create_mask(self, x):
+                self.mask = torch.rand_like(x)
+
+        container = Container(lib.neuron.ParametricLIFNode(), 4, 4, step_mode="m")
+        return nn.Sequential(container, Dropout(step_mode="m")).double()
+
+    selection.warn_once.cache_clear()
+    with (
+        real_peers.spikingjelly(real_peers.OLD, "activation_based") as sj,
+        pytest.warns(RuntimeWarning, match="single_step_forward of its own"),
+    ):
+        assert_like(make(OURS), make(sj), currents(4, 3, 4))
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_threshold_dependent_norms(axes):
+    make = plain(f"ThresholdDependentBatchNorm{axes}d", 0.5, 1.5, 4)
+    with real_peers.spikingjelly(*real_peers.EVERY_API[-1]) as sj:
+        ours, real = make(OURS).double(), make(sj).double()
+        assert torch.equal(ours.weight, real.weight)
+        assert_like(ours, real, currents(4, 3, 4, *[5] * axes))
 
 
 @pytest.mark.parametrize("way", ["optimize", "compile"])

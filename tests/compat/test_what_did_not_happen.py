@@ -17,13 +17,14 @@ from torch import nn
 import real_peers
 import snncore
 from real_peers import assert_same, currents, with_gradients
-from snncore.compat import conversion
+from snncore.compat import conversion, libraries
 from snncore.compat.spikingjelly import functional, neuron
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels"),
     pytest.mark.filterwarnings("error::RuntimeWarning"),
 ]
+any_version = real_peers.fixture("any_sj", real_peers.EVERY_API)
 with_step_modes = real_peers.fixture("sj", real_peers.ACTIVATION_BASED)
 
 
@@ -80,9 +81,15 @@ def test_a_vendored_copy_converts(vendored, version):
 
 def test_a_vendored_copy_that_was_edited_stays(vendored):
     api, make = COPIES[real_peers.OLDEST]
-    edit = ("super().forward(x_seq[t])", "super().forward(x_seq[t] + x_seq.mean(0))")
-    with pytest.warns(RuntimeWarning, match="other results"):
+    edit = ("self.v = self.v + x\n", "self.v = (self.v + x).clamp(min=-50)\n")
+    with pytest.warns(RuntimeWarning, match="paper.sj.clock_driven is a copy.*snncore.compat"):
         snncore.convert(make(vendored(real_peers.OLDEST, api, *edit)))
+
+
+def test_each_release_is_known(any_sj):
+    folder = Path(any_sj.surrogate.__file__).parent
+    parts = ["neuron", *["layer"] * (any_sj.api == "activation_based")]
+    assert {libraries._fingerprint(folder, part) for part in parts} <= libraries._RELEASED
 
 
 class OwnLoop(neuron.LIFNode):
@@ -117,6 +124,16 @@ def test_explain_follows_a_subclass_s_own_forward(make, device):
     assert make is Calling or "reaches no kernel" in choice.refused["numba"][0]
     assert (getattr(node, "v", 0), getattr(node, "calls", 0), x.sum()) == (0, 0, 12)
     assert torch.equal(torch.get_rng_state(), before[1])
+
+
+def test_explain_of_a_forward_that_takes_more():
+    class Gained(neuron.IFNode):
+        def forward(self, x, gain):
+            return self.single_step_forward(gain * x)
+
+    assert snncore.explain(Gained(), (torch.ones(3), 2.0)).backend == "reference"
+    with pytest.warns(RuntimeWarning, match="could not run.*gain.*as a tuple"):
+        snncore.explain(Gained(), torch.ones(3))
 
 
 class WithConstant(neuron.MultiStepIFNode):

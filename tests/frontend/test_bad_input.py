@@ -163,6 +163,8 @@ UNTRACEABLE = {
     r"`mean`.*one neuron at a time": lambda x, v: (torch.mean(x), v),
     r"`half`.*\.to\(x\)": lambda x, v: ((x > 1).half(), v),
     r"converts a value to torch.float16": lambda x, v: (x.to(torch.float16), v),
+    r"which device or dtype": lambda x, v: (x if x.dtype is torch.float32 else v, v),
+    r"`div` is not supported.*rounding_mode": lambda x, v: (x.div(2, rounding_mode="floor"), v),
     r"which device": lambda x, v: (x if x.device.type == "cuda" else v, v),
     r"changed in place through another.*clone": lambda x, v: (v.data.clamp_(0, 1) + v + x, v),
     r"changes a constant in place": lambda x, v: (torch.zeros(()).add_(x), v),

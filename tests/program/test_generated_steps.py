@@ -100,7 +100,7 @@ def test_every_operation_can_be_drawn():
     """The others only spell these in another way, and test_spellings.py has each."""
     others = """add sub mul div pow neg square reciprocal ge gt le lt eq ne clamp_min clamp_max to
         type float bool contiguous clone full_like zeros_like ones_like logical_and logical_or
-        logical_not"""
+        logical_not leaky_relu threshold heaviside cosh"""
     assert {SPELLINGS[name] for name in (*OPERATIONS, *others.split()) if name in SPELLINGS} == {
         *SPELLINGS.values()
     }

@@ -21,6 +21,7 @@ import snncore
 from real_peers import assert_same, currents, with_gradients
 from snncore.compat.spikingjelly import neuron
 from snncore.frontend.binding import bind
+from snncore.program.recorder import StepRecorder
 from snncore.program.trace import symbolic_run
 from snncore.testing.oracle import around, assert_matches, fatigue, uniform
 
@@ -387,6 +388,50 @@ def test_what_no_slope_can_stand_for(reason, quick_kernels):
     assert_same(found, stepped(node, x))
 
 
+def resetting(x, v):
+    h = v + x - 15  # Far from the values that validation draws.
+    s = Masked.apply(h)
+    h[s > 0] = 0
+    return s, h
+
+
+class ChargingInPlace(neuron.BaseNode):
+    def single_step_forward(self, x):
+        self.v_float_to_tensor(x)
+        self.v += x
+        return Masked.apply(self.v)
+
+
+class Aliasing(neuron.IFNode):
+    def single_step_forward(self, x):
+        self.v_float_to_tensor(x)
+        self.v += x * (x > 15)
+        return self.v
+
+
+def test_a_later_change_to_what_it_keeps_is_refused():
+    with pytest.raises(snncore.TraceError, match=r"(?s)Masked keeps for its backward.*h\[s > 0\]"):
+        snncore.Neuron(resetting)
+    for node in (ChargingInPlace(), Aliasing()):
+        assert "still has that tensor" in snncore.explain(node, torch.ones(2)).refused["numba"][0]
+
+
+def test_a_patch_to_a_library_s_function_is_followed(sj, quick_kernels, monkeypatch):
+    x, halving = currents(6, 20), staticmethod(lambda ctx, gradient: (gradient / 2, None))
+    reals = [sj.neuron.LIFNode(), snntorch.Leaky(0.8, init_hidden=True)]
+    converted = [snncore.convert(copy.deepcopy(real)) for real in reals]
+    for node in (*reals, *converted):
+        node(x[0].detach())
+    monkeypatch.setattr(sj.surrogate.sigmoid, "backward", halving)
+    monkeypatch.setattr(snntorch.surrogate.ATan, "backward", halving)
+    with pytest.warns(RuntimeWarning, match="Python loop.*patched"):
+        found = [with_gradients([torch.stack([*map(node, x)])], [x]) for node in converted]
+    for ours, real in zip(found, reals, strict=True):
+        assert_same(ours, with_gradients([torch.stack([*map(real, x)])], [x]), 1e-5)
+    with pytest.raises(AttributeError, match="your own autograd"):
+        neuron.surrogate.sigmoid.backward = halving
+
+
 def test_a_backward_that_draws_runs_as_a_loop(quick_kernels):
     odd, _ = function(lambda ctx, g: g * random.random())
     with pytest.warns(RuntimeWarning, match="Python loop.*random"):
@@ -421,7 +466,7 @@ def test_other_threads_and_later_calls_get_torch_s_own_apply():
     def beside():
         seen.append(Window.apply(torch.ones(2, requires_grad=True)).grad_fn.name())
 
-    with symbolic_run():
+    with symbolic_run(StepRecorder()):
         (thread := threading.Thread(target=beside)).start()
         thread.join()
     assert seen == ["WindowBackward"]

@@ -64,6 +64,8 @@ WAYS = {
     "masked_fill": lambda a, b: a.masked_fill(b > 0, 0.3) + b.clone().masked_fill_(a > 1, -1),
     "in-place methods": lambda a, b: functional.relu((a * b).add_(1).abs_() - 1, inplace=True),
     "in-place functions": lambda a, b: torch.cos_(a + b) + torch.arctan(a) + b.data * a,
+    "rectifiers": lambda a, b: functional.leaky_relu(a, 0.2) + functional.threshold(b, 0.5, -1),
+    "more": lambda a, b: torch.heaviside(a.detach(), b.detach()) * a + b.cosh() * a.greater(b),
     "augmented": augmented,
     "masked": masked,
     "flags": flags,

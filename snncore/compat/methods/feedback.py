@@ -17,6 +17,7 @@ from snncore.compat.methods.operands import (
 )
 from snncore.compat.methods.running import usable_trace
 from snncore.compat.methods.trace import Trace
+from snncore.nn.layer import explain_loop
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Options, TracedStep, Values
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
@@ -65,7 +66,7 @@ def _run(
 def explain(module: TracedModule, x: Tensor, weight: Tensor, choice: Choice) -> RecurrentChoice:
     """For a module that can be traced. `choice` is what it gets with no feedback."""
     if x.dim() != 3:
-        return RecurrentChoice(*module._explain_loop(_NOT_A_BATCH), "loop", _NOT_A_BATCH)
+        return RecurrentChoice(*explain_loop(_NOT_A_BATCH), "loop", _NOT_A_BATCH)
     call = _call(module, module._current_trace(), x, ())
     call = call._replace(operands=call.operands._replace(states=[0.0] * len(call.operands.states)))
     return explain_call(choice, *checked(call, weight, _INTO, 0.0), _INTO)

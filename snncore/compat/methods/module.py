@@ -21,7 +21,7 @@ from snncore.errors import SnnError, TraceError
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import ABSENT, Guards
 from snncore.frontend.validation import grad_mode_for, run_isolated
-from snncore.nn.layer import SpikingLayer, check_mask, reset_samples
+from snncore.nn.layer import SpikingLayer, check_mask, explain_loop, reset_samples
 from snncore.program.program import Program
 from snncore.program.trace import explain_failure
 from snncore.runtime.values import is_number
@@ -183,8 +183,8 @@ class TracedModule(SpikingLayer):
         grad_mode = grad_mode_for(dependencies.guards)
         key = (trace.program("cpu", ())[0].text, kinds, first, grad_mode, *identities, *codes)
         if key not in (passed := _validated.setdefault(cls, set())):
-            run = validation.each_step(cls._step_on_tensors)
-            run_isolated(cls, functools.partial(validation.compare, trace, self, run), grad_mode)
+            compare = functools.partial(validation.compare, trace, self, cls._step_on_tensors)
+            run_isolated(cls, compare, grad_mode)
         for known, new in ((passed, key), (trace.validated_starts, kinds)):
             if len(known) >= _MAX_KNOWN:
                 known.clear()
@@ -245,7 +245,7 @@ class TracedModule(SpikingLayer):
     def _explain(self, x: Tensor) -> Choice:
         trace = self._current_trace()
         if trace.failure:
-            return self._explain_loop(trace.failure)
+            return explain_loop(trace.failure)
         return self._explain_program(Program.load(trace.program(x.device.type, ())[0].text), x)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from snncore import _torch
 from snncore.compat.methods.assumptions import Assumptions, is_plain
@@ -119,6 +120,7 @@ class StandIn:
         if isinstance(target, nn.Module):
             _refuse_hooks(target, path, run.assumptions)
         if substitute := run.substitute(type(target)):
+            run.graph.functions |= _functions_named_by(type(target))
             return substitute(self, *args, **kwargs)
         if isinstance(target, nn.Module):
             return self.forward(*args, **kwargs)
@@ -137,6 +139,14 @@ class StandIn:
 def _parts(stand_in: StandIn) -> tuple[Any, SymbolicRun, str]:
     parts: tuple[Any, SymbolicRun, str] = object.__getattribute__(stand_in, "parts")
     return parts
+
+
+def _functions_named_by(surrogate: type) -> set[type]:
+    """The autograd.Functions that a library's surrogate calls, which its substitute stands for."""
+    method: Any = getattr(surrogate, "spiking_function", None)
+    names = method.__code__.co_names if inspect.isfunction(method) else ()
+    found = (method.__globals__.get(name) for name in names)
+    return {cls for cls in found if isinstance(cls, type) and issubclass(cls, Function)}
 
 
 def _symbol_for(tensor: Tensor, path: str, run: SymbolicRun) -> Symbol:

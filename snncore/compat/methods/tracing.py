@@ -5,7 +5,7 @@ Each `module` here is a `TracedModule`.
 
 import gc
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from snncore.compat.methods.graphs import gradient_sources, lift_literals, value_sources
@@ -15,6 +15,7 @@ from snncore.frontend.dependencies import Dependencies
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph
 from snncore.program.refusals import UntraceableError
+from snncore.program.symbol import Symbol
 from snncore.program.trace import symbolic_run
 from snncore.program.variables import FIRST_INPUT, state_names
 
@@ -66,16 +67,19 @@ def _read(
     """The step, the paths of the tensors that it reads, and the names that it assigns."""
     run = SymbolicRun(symbolic, trace.assumptions, dependencies, module._substitute)
     dependencies.watch_method(type(module)._step, type(module))
+    starts = dict(run.assigned)
     try:
-        with dependencies.observing(), symbolic_run():
+        with dependencies.observing(), symbolic_run(run.graph):
             output = type(module)._step(StandIn(module, run), run.x)
     finally:
         trace.assumptions.drop(run.assigned.keys() - set(symbolic))
+    dependencies.watch_passes(run.graph.functions)
     if reason := dependencies.guards.impure:
         raise UntraceableError(reason)
     for name, symbol in {"its input": run.x, **run.tensors}.items():
         if symbol.is_changed:
             raise UntraceableError(f"it changes {name} in place.")
+    _refuse_shared_states(starts, run.assigned, output)
     output, *values = map(run.x.real, (output, *run.assigned.values()))
     changed = {
         name: node
@@ -86,7 +90,22 @@ def _read(
     step = StepGraph(Graph(run.graph.nodes), len(params), output, tuple(next_states), ())
     trace.functions |= run.graph.functions
     recorder = weakref.ref(run.graph)
-    del run, symbol
+    del run, symbol, starts
     if recorder() is not None and (gc.collect(), recorder())[1] is not None:
         raise UntraceableError("it keeps a value outside the module, such as in a list.")
     return step, params, assigned
+
+
+def _refuse_shared_states(
+    starts: Mapping[str, Any], finals: Mapping[str, Any], output: Any
+) -> None:
+    """The next step's change in place would reach whatever else has that state's memory."""
+    results = [value for value in (output, *finals.values()) if isinstance(value, Symbol)]
+    for name, start in starts.items():
+        if start.is_changed and isinstance(final := finals.get(name), Symbol):
+            sharing = [value for value in results if value.memory is final.memory]
+            if final.memory.holder or len(sharing) > 1:
+                raise UntraceableError(
+                    f"it changes self.{name} in place, while another value or an autograd.Function "
+                    "still has that tensor from the step before. Assign a new one."
+                )

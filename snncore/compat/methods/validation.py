@@ -19,7 +19,6 @@ from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
 
 _STEPS = 3
-Run = Callable[[Any, Tensor], Tensor]  # It runs a module on an input, and returns the spikes.
 
 
 def shallow_copy(module: Any) -> Any:
@@ -70,12 +69,8 @@ def compare_traces(trace: Trace, lifted: Trace, module: Any) -> None:
         raise UntraceableError("it treats a number and a tensor differently.")
 
 
-def each_step(take_step: Run) -> Run:
-    return lambda module, x: torch.stack([take_step(module, current) for current in x.unbind()])
-
-
-def compare(trace: Trace, module: Any, run: Run) -> None:
-    """Raises unless the trace and `run` give the same results and gradients on random data.
+def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor]) -> None:
+    """Raises unless the trace and `take_step` give the same results and gradients on random data.
 
     A state that is not a tensor keeps its starting value, since code often treats that specially.
     """
@@ -96,7 +91,7 @@ def compare(trace: Trace, module: Any, run: Run) -> None:
     graph = Program.load(step.text).step
     values: Any = Operands([x], None, operands, [*params, *numbers])
     traced = scan_in_python(emulated_step(graph), values, final_state=True).flat()
-    expected = [run(real, x)]
+    expected = [torch.stack([take_step(real, current) for current in x.unbind()])]
     for name in trace.states:
         if not isinstance(state := getattr(real, name), Tensor):
             raise UntraceableError(f"it assigns self.{name}, which is not a tensor.")
@@ -104,8 +99,9 @@ def compare(trace: Trace, module: Any, run: Run) -> None:
     refuse_untraced_functions(expected, lambda f: f in trace.functions or _is_substituted(f))
     if not samples.agree(traced, expected, [x, *params]):
         raise UntraceableError(
-            "it gives other results or gradients on tensors than traced. It must not count its "
-            "calls, or start a state at other than its reset value."
+            "it gives other results or gradients on tensors than traced. It may count its calls, "
+            "start a state at other than its reset value, test a value's type, or use a surrogate "
+            "of the library's that has been patched."
         )
 
 

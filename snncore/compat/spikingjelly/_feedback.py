@@ -13,8 +13,13 @@ from torch.nn import functional
 
 from snncore import _torch
 from snncore.backends.selection import warn_once
+from snncore.compat.methods import feedback
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.memory.watching import is_users_hook
+from snncore.nn.layer import explain_loop
+from snncore.runtime.recurrent.explanation import RecurrentChoice
+
+_STEPS = ("single_step_forward", "single_step_functional_forward")
 
 
 class FusedFeedback(nn.Module):
@@ -26,29 +31,45 @@ class FusedFeedback(nn.Module):
 
     def multi_step_forward(self, x_seq: Tensor) -> Any:
         """Return the output for `[T, batch, features]`."""
-        inner = self.sub_module
-        *layers, node = inner if type(inner) is nn.Sequential and len(inner) else [inner]
+        *layers, node = self._inner_layers()
+        last = 0.0 if self.y is None else self.y
         if reason := self._why_stepwise(x_seq, layers, node):
             _warn(reason)
-        elif (results := self._run_fused(x_seq, layers, node)) is not None:
+        elif results := node._with_feedback(*self._currents_and_weight(x_seq, layers), last):
             self.y = results.states[-1].to(results.output.dtype)
             return results.output
         return super().multi_step_forward(x_seq)  # type: ignore[misc]
 
-    def _run_fused(self, x_seq: Tensor, layers: Sequence[Any], node: Any) -> Any:
+    def _explain(self, x_seq: Tensor) -> RecurrentChoice:
+        *layers, node = self._inner_layers()
+        reason = self._why_stepwise(x_seq, layers, node) or node._current_trace().failure
+        if reason := reason if self.step_mode == "m" else "its step_mode is 's'":
+            choice = node._explain(x_seq) if isinstance(node, BaseNode) else explain_loop(reason)
+            return RecurrentChoice(choice.backend, choice.refused, "loop", reason)
+        currents, weight = self._currents_and_weight(x_seq, layers)
+        return feedback.explain(node, currents, weight, node._explain(currents))
+
+    def _inner_layers(self) -> list[Any]:
+        inner = self.sub_module
+        return [*inner] if type(inner) is nn.Sequential and len(inner) else [inner]
+
+    def _currents_and_weight(self, x_seq: Tensor, layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
         size = self.rc.out_features
         currents = functional.linear(x_seq, self.rc.weight[:, :size], self.rc.bias)
         weight = self.rc.weight[:, size:]
         for layer in layers:
-            currents, weight = (
-                functional.linear(currents, layer.weight, layer.bias),
-                layer.weight @ weight,
-            )
-        return node._with_feedback(currents, weight, 0.0 if self.y is None else self.y)
+            currents = functional.linear(currents, layer.weight, layer.bias)
+            weight = layer.weight @ weight
+        return currents, weight
+
+    def _has_its_own_step(self) -> bool:
+        return any(name in self.__dict__ for name in _STEPS)
 
     def _why_stepwise(self, x_seq: Tensor, layers: Sequence[Any], node: Any) -> str | None:
         if not isinstance(node, BaseNode) or not all(map(_is_linear, (self.rc, *layers))):
             return "it holds more than one of snncore's neurons with any Linear layers before it"
+        if self._has_its_own_step():
+            return "it has a single_step_forward of its own"
         if not node._is_one_plain_step(is_dynamo_compiling()):
             return "its neuron has a forward of its own, stores v_seq, or has step_mode='m'"
         modules = (self.sub_module, self.rc, node, *layers)

@@ -20,6 +20,8 @@ __all__ = [
     *("ElementWiseRecurrentContainer", "LinearRecurrentContainer"),
     *("Flatten", "Linear", "Upsample", "VotingLayer"),
     *("MultiStepContainer", "SeqToANNContainer"),
+    *("ThresholdDependentBatchNorm1d", "ThresholdDependentBatchNorm2d"),
+    "ThresholdDependentBatchNorm3d",
 ]
 __getattr__ = explaining_absence(__name__)
 
@@ -50,12 +52,40 @@ class Linear(StepModule, nn.Linear):
     """`nn.Linear`, with `step_mode` as one more argument. Both modes take any leading axes."""
 
 
+class _ThresholdDependent(Stateless):
+    _modes = ("m",)
+    weight: Any
+
+    def __init__(self, alpha: float, v_th: float, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.weight is None:
+            raise ValueError("its weight starts at alpha * v_th, so it needs affine=True")
+        self.alpha, self.v_th = alpha, v_th
+        nn.init.constant_(self.weight, alpha * v_th)
+
+
+class ThresholdDependentBatchNorm1d(_ThresholdDependent, nn.BatchNorm1d):
+    """`BatchNorm1d` on `[T, batch, ...]`, whose weight starts at `alpha * v_th`."""
+
+
+class ThresholdDependentBatchNorm2d(_ThresholdDependent, nn.BatchNorm2d):
+    """`BatchNorm2d` on `[T, batch, ...]`, whose weight starts at `alpha * v_th`."""
+
+
+class ThresholdDependentBatchNorm3d(_ThresholdDependent, nn.BatchNorm3d):
+    """`BatchNorm3d` on `[T, batch, ...]`, whose weight starts at `alpha * v_th`."""
+
+
 class _Voting(nn.Module):
     def __init__(self, voting_size: int = 10) -> None:
         super().__init__()
         self.voting_size = voting_size
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.single_step_forward(x)
+
+    def single_step_forward(self, x: Tensor) -> Tensor:
+        """Return the votes for `[batch, features]`."""
         return nn.functional.avg_pool1d(x.unsqueeze(1), self.voting_size).squeeze(1)
 
 
@@ -76,8 +106,13 @@ class Dropout(Remembering):
         super().__init__(step_mode)
         self.p = p
 
+    def create_mask(self, x: Tensor) -> Any:
+        """Assign `self.mask` for a time step like `x`. An override may return it instead."""
+        self.mask = self._drop(torch.ones_like(x), self.p)
+
     def _rest_of(self, memory: Tensor) -> Any:
-        return self._drop(torch.ones_like(memory), self.p)
+        returned = self.create_mask(memory)
+        return self.mask if returned is None else returned
 
     def _masked(self, x: Tensor, step: Tensor) -> Tensor:
         if not self.training:
@@ -206,6 +241,10 @@ class LinearRecurrentContainer(FusedFeedback, _Recurrent):
         super().__init__(sub_module, step_mode)
         self.rc = nn.Linear(in_features + out_features, in_features, bias)
         self.sub_module, self.sub_module_out_features = sub_module, out_features
+
+    def _has_its_own_step(self) -> bool:
+        is_overridden = type(self).single_step_forward is not _Recurrent.single_step_forward
+        return is_overridden or super()._has_its_own_step()
 
     def _current(self, x: Tensor) -> Any:
         y = x.new_zeros(*x.shape[:-1], self.sub_module_out_features) if self.y is None else self.y

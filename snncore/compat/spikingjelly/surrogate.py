@@ -351,8 +351,17 @@ class LogTailedReLU(_BuiltIn):
 class _FunctionForm:
     """Stands for one of SpikingJelly's autograd.Functions, as in `sigmoid.apply(x, 4.0)`."""
 
+    _surrogate: type[_BuiltIn]
+    _defaults: tuple[float, ...]
+
     def __init__(self, surrogate: type[_BuiltIn], *defaults: float) -> None:
-        self._surrogate, self._defaults = surrogate, defaults
+        vars(self).update(_surrogate=surrogate, _defaults=defaults)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(
+            f"assigning {name} would change no node here. Give the nodes your own "
+            "autograd.Function's `apply` as their surrogate_function."
+        )
 
     def apply(self, x: Tensor, *arguments: Any) -> Tensor:
         """The spikes, with the surrogate's gradient."""

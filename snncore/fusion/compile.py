@@ -61,7 +61,7 @@ def undo_compile(model: nn.Module) -> None:
 def _set_copying(model: nn.Module, *, is_on: bool) -> None:
     for layer in model.modules():
         if isinstance(layer, SpikingLayer) and not isinstance(layer, Recurrent):
-            vars(layer)["_copies_its_input"] = is_on
+            vars(layer)["_keeps_a_copy"] = is_on
 
 
 def _call(model: nn.Module, discarding: Sequence[SpikingLayer], args: Any, kwargs: Any) -> Any:

@@ -45,8 +45,8 @@ class SpikingLayer(Resettable):
     _precision: Precision | None = None
     # True between the calls of a model that was compiled with stateless=True.
     _awaits_stateless_call = False
-    # Its model is compiled, where an input may change in place, even in code that no graph has.
-    _copies_its_input = False
+    # Its model is compiled, so what it keeps may change in place, even in code that no graph has.
+    _keeps_a_copy = False
 
     def _preference(self) -> Preference:
         """What chooses its backend on this thread."""

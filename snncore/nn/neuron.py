@@ -38,7 +38,7 @@ _PICKLE_VERSION = 3
 _OPTIONS = ("stateful", "batch_first", "backend")
 _NOT_PICKLED = (
     *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state", "_has_dropped_state"),
-    *("_templates", "_param_names", "_deleted", "_awaits_stateless_call", "_copies_its_input"),
+    *("_templates", "_param_names", "_deleted", "_awaits_stateless_call", "_keeps_a_copy"),
 )
 
 
@@ -208,7 +208,7 @@ class Neuron(StateOwner):
 
     def _run_call(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
         is_eager = template.cache is not None
-        if self._copies_its_input and is_eager:
+        if self._keeps_a_copy and is_eager:
             tensors = [own_copy(tensors[0]), *tensors[1:]]
         if is_eager and has_function_mode() and (mode := current_mode()):
             results = mode.run_layer(self, functools.partial(run_program, template), tensors)

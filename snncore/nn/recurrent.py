@@ -19,6 +19,7 @@ from snncore.nn.neuron import Neuron, take_one_step
 from snncore.program.fields import Results
 from snncore.runtime.call import Call
 from snncore.runtime.checks import check_input
+from snncore.runtime.copies import own_copy
 from snncore.runtime.recurrent import checks
 from snncore.runtime.recurrent.checks import FEEDBACK
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
@@ -167,6 +168,8 @@ class Recurrent(SpikingLayer):
                 stacklevel=1,
             )
         results = run_recurrent(call, weight, into)
+        if neuron._keeps_a_copy and not is_compiling():
+            results = results._replace(output=own_copy(results.output))
         if neuron.stateful:
             neuron._carry(results.states)
             neuron._carried[FEEDBACK] = results.states[-1]

@@ -22,8 +22,8 @@ _CURES = {
     "a second time": SPENT_STATE,
     "inplace operation": (
         "A neuron keeps its input and its parameters for backward, and a recurrent layer its "
-        "output. After it has run, write `x = x + y`, and not `x += y`. Under snncore.compile, a "
-        "neuron's input may change."
+        "output. After it has run, write `x = x + y`, and not `x += y`. Or use snncore.compile, "
+        "which copies an input or an output that may change."
     ),
 }
 

@@ -60,6 +60,6 @@ def can_change(tensor: Tensor) -> bool:
 
 
 def own_copy(x: Tensor) -> Tensor:
-    """An input for backward to keep, whatever happens to `x`."""
+    """For an eager call in a compiled model, so that backward and the user never share `x`."""
     is_plain = type(x) is Tensor and x.layout == torch.strided
     return x.clone() if is_plain and torch.is_grad_enabled() and can_change(x) else x

@@ -464,7 +464,7 @@ def test_other_threads_and_later_calls_get_torch_s_own_apply():
     seen, before = [], dict(vars(Function.__base__))
 
     def beside():
-        seen.append(Window.apply(torch.ones(2, requires_grad=True)).grad_fn.name())
+        seen.append(type(Window.apply(torch.ones(2, requires_grad=True)).grad_fn).__name__)
 
     with symbolic_run(StepRecorder()):
         (thread := threading.Thread(target=beside)).start()

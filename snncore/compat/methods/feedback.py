@@ -20,6 +20,7 @@ from snncore.compat.methods.trace import Trace
 from snncore.nn.layer import explain_loop
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Options, TracedStep, Values
+from snncore.runtime.copies import own_copy
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
 from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
 from snncore.runtime.values import Value
@@ -46,7 +47,7 @@ def run(
     results = _run(weight, last, *call[:3])
     finals = dict(zip(trace.states, results.states[:-1], strict=True))
     assign_states(module, finals, trace.detached)
-    return results
+    return results._replace(output=own_copy(results.output)) if module._keeps_a_copy else results
 
 
 def _call(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...]) -> Call:

@@ -253,5 +253,5 @@ class TracedModule(SpikingLayer):
         return {
             name: state[name]
             for name in state
-            if name not in (*_NOT_PICKLED, "_awaits_stateless_call", "_copies_its_input")
+            if name not in (*_NOT_PICKLED, "_awaits_stateless_call", "_keeps_a_copy")
         }

@@ -50,7 +50,7 @@ def run_fused(
     if not isinstance(x, Tensor) or not x.is_floating_point():
         x = as_real(x)
     starts: Any = tuple(map(module._memories.get, trace.states))
-    tensors = [own_copy(x) if module._copies_its_input else x]
+    tensors = [own_copy(x) if module._keeps_a_copy else x]
     if not ONLY_FLOATS.issuperset(map(type, starts)):
         values = starts_of(module, trace.states, trace.read_states, x)
         tensors += [value for value in values if not isinstance(value, float)]

@@ -53,7 +53,7 @@ class Stateless(StepModule):
                 f"with step_mode='m', {type(self).__name__} takes [T, batch, channels, ...] with "
                 f"{self._axes[-1]} axes, but got {list(x.shape)}. For one time step, set it to 's'."
             )
-        return seq_to_ann_forward(x, super().forward)
+        return seq_to_ann_forward(x, [super().forward])  # torch 2.11 compiles it only in a list.
 
 
 def stateless(layer: type[nn.Module], *axes: int) -> Any:

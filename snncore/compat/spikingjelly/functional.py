@@ -19,7 +19,7 @@ __all__ = [
     "set_step_mode",
 ]
 __getattr__ = explaining_absence(__name__)
-_Layers = Callable[[Tensor], Any] | Iterable[nn.Module]
+_Layers = Callable[[Tensor], Any] | Iterable[Callable[[Tensor], Any]]
 # Containers that call their layers in single-step mode, whatever their own mode.
 _STEPPING_CONTAINERS = {
     *("StepModeContainer", "MultiStepContainer", "SeqToANNContainer"),

@@ -1,0 +1,180 @@
+"""What a converted snnTorch cell runs. A trace follows the library's own equations."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from snncore import _torch, surrogate
+from snncore.backends.contract import arithmetic_dtype
+from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.running import run_fused
+from snncore.frontend.binding import given_states, record_names
+from snncore.frontend.signature import check_names
+from snncore.functional import Result
+from snncore.nn.derived import refresh_derived
+from snncore.program.fields import Results
+from snncore.program.refusals import UntraceableError
+from snncore.runtime.checks import check_input, check_operand
+from snncore.runtime.spike import as_tensor
+from snncore.runtime.values import Value
+
+
+def _sigmoid_slope(spike_grad: Any) -> Any:
+    """Its argument, if it is snnTorch's sigmoid, whose gradient is NaN far below the threshold."""
+    is_theirs = inspect.isfunction(spike_grad) and spike_grad.__module__ == "snntorch.surrogate"
+    is_sigmoid = is_theirs and spike_grad.__qualname__.startswith("sigmoid.")
+    return inspect.getclosurevars(spike_grad).nonlocals["slope"] if is_sigmoid else None
+
+
+def _fire(spike_grad: Any, u: Any) -> Any:
+    if (slope := _sigmoid_slope(spike_grad)) is None:
+        return spike_grad(u)
+    return surrogate.Sigmoid._from_attributes({"alpha": slope, "strict": True})(u)
+
+
+class Cell(TracedModule):
+    """A converted neuron. It precedes snnTorch's class, whose attributes it uses."""
+
+    _theirs: ClassVar[Any]
+    _usual_states: ClassVar[tuple[str, ...]] = ("mem",)  # In the order of `forward`'s arguments.
+    mem: Any
+    threshold: Any
+    spike_grad: Any
+    graded_spikes_factor: Any
+    state_function: Any
+    reset_mechanism: str
+    reset_mechanism_val: Tensor
+
+    def _step(self, x: Any) -> Any:
+        return self._unit_spikes(x) * self.graded_spikes_factor
+
+    def _unit_spikes(self, x: Any) -> Any:
+        """snnTorch's `forward`, less its handling of shapes and its `graded_spikes_factor`."""
+        if self.inhibition or self.state_quant:
+            raise UntraceableError("it uses inhibition or state_quant.")
+        charge = self.state_function.__name__
+        for name, theirs in (("fire",) * 2, ("mem_reset",) * 2, ("state_function", charge)):
+            own = getattr(getattr(self, name), "__func__", None)
+            if own is None or own is not getattr(self._theirs, theirs, None):
+                raise UntraceableError(f"it has its own {name}.")
+        # A spike resets the membrane one step later, so the last step's spike is recomputed here.
+        self.reset = due = _fire(self.spike_grad, self.mem - self.threshold).detach()
+        charged = getattr(self, charge)(x)
+        del self.reset
+        names = [name for name in self._usual_states if name != "spk"]
+        for name, state in zip(names, charged if names[1:] else [charged], strict=True):
+            setattr(self, name, state)
+        spikes = _fire(self.spike_grad, self.mem - self.threshold)
+        if not getattr(self, "reset_delay", True) and self.reset_mechanism != "none":
+            drop = self.threshold if self.reset_mechanism == "subtract" else self.mem
+            self.mem = self.mem - (spikes - due) * drop
+        return spikes
+
+    def _step_on_tensors(self, x: Tensor) -> Any:
+        self.reset_mechanism = self.reset_mechanism  # The setter puts its buffer on the CPU.
+        if (slope := _sigmoid_slope(theirs := self.spike_grad)) is not None:
+            self.spike_grad = lambda u: theirs(u.clamp(min=-300 / slope))  # Its slope is 0 by then.
+        return self._step_as_snntorch(x)
+
+    def _step_as_snntorch(self, x: Tensor) -> Any:
+        states = () if self.init_hidden else [getattr(self, name) for name in self._usual_states]
+        outputs = self._theirs.forward(self, x, *states)
+        return outputs[0] if isinstance(outputs, tuple) else outputs
+
+    def _start(self, name: str, x: Tensor) -> Any:
+        state = getattr(self, name)
+        if state.shape == x.shape[1:]:
+            return state
+        if torch.compiler.is_compiling() or _torch.is_plain_forward():
+            return 0.0
+        # Checkpointing's second pass gets zeros of this shape, and must save the same tensors.
+        return x.new_zeros(x.shape[1:], dtype=arithmetic_dtype(x.dtype))
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        if not (stored := self.reset_mechanism_val).is_meta:  # Read now, so no call waits.
+            self._reset_mechanism = list(self._theirs.reset_dict)[int(stored)]
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name in self._usual_states:
+            self._note_read(name, value)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._usual_states:  # First, since torch reads a buffer as it assigns it.
+            self._note_assignment((name,), value)
+        super().__setattr__(name, value)
+
+    def _forget(self) -> None:
+        self.reset_mem()
+
+    def _rest_states(self) -> dict[str, Any]:
+        return dict.fromkeys(self._usual_states, 0.0)
+
+    def forward(self, input_: Tensor, *states: Tensor | None, **named: Tensor | None) -> Any:
+        names = self._usual_states
+        if len(states) > len(names) or [name for name in named if name not in names[len(states) :]]:
+            raise TypeError(f"{type(self).__name__} takes input_, and then {', '.join(names)}")
+        named |= {names[place]: state for place, state in enumerate(states)}
+        given = {name: state for name, state in named.items() if state is not None}
+        if given and self.init_hidden:
+            raise TypeError(f"with init_hidden=True, the neuron keeps {', '.join(given)} itself")
+        for name, state in given.items():
+            setattr(self, name, state)
+        spikes = self._fused_step(input_.unsqueeze(0))
+        spikes = self._step_as_snntorch(input_) if spikes is None else spikes
+        if self.init_hidden and not self.output:
+            return spikes
+        return spikes, *(getattr(self, name) for name in names if name != "spk")
+
+    def _fused_step(self, x: Tensor) -> Tensor | None:
+        """For a sequence of one step. It returns that step's spikes."""
+        fused = run_fused(self, x)
+        return fused.output.squeeze(0) if fused else None
+
+    def scan(
+        self, x: Tensor, state: Mapping[str, Value] | None = None, record: Iterable[str] = ()
+    ) -> Result:
+        """Run all of `[T, ...]` in one kernel, as `snncore.Neuron.scan` does.
+
+        What `state` leaves out starts at 0, or with `init_hidden` where the last call ended.
+        """
+        check_input(x)
+        refresh_derived(self)
+        names, record = self._usual_states, record_names(record)
+        check_names("record", record, "states", names)
+        starts = dict.fromkeys(() if self.init_hidden else names, 0.0) | given_states(names, state)
+        for name, start in starts.items():
+            if isinstance(start, Tensor):
+                check_operand(f"state {name!r}", start, x)
+        dtype = arithmetic_dtype(x.dtype)
+        for name, start in starts.items():
+            setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
+        results = self._fused_scan(x, record, starts) or self._loop(x, record)
+        finals = {name: getattr(self, name) for name in names}
+        return Result(results.output, finals, dict(zip(record, results.traces, strict=True)))
+
+    def _fused_scan(
+        self, x: Tensor, record: tuple[str, ...], starts: Mapping[str, Value]
+    ) -> Results[Tensor] | None:
+        return run_fused(self, x, record)
+
+    def _loop(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor]:
+        history = [
+            (self._step_as_snntorch(current), *(getattr(self, name) for name in record))
+            for current in x.unbind()
+        ]
+        spikes, *traces = (torch.stack(series) for series in zip(*history, strict=True))
+        return Results(spikes, traces)
+
+
+class Synaptic(Cell):
+    _usual_states = ("syn", "mem")
+
+
+class Alpha(Cell):
+    _usual_states = ("syn_exc", "syn_inh", "mem")

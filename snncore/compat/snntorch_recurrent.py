@@ -1,0 +1,106 @@
+"""What snnTorch's `RLeaky` and `RSynaptic` run once they are converted."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from snncore import _torch
+from snncore.compat.methods import feedback
+from snncore.compat.snntorch_cells import Cell
+from snncore.program.fields import Results
+from snncore.program.refusals import UntraceableError
+from snncore.runtime.values import Value
+
+
+def _bias_alone(linear: Any, spikes: Any) -> Any:
+    if spikes is not None:
+        raise UntraceableError("it uses an nn.Linear for more than its own spikes.")
+    return 0.0 if linear.bias is None else linear.bias
+
+
+class RLeaky(Cell):
+    """One to one, its feedback is part of the step. All to all, the product joins its input.
+
+    That step leaves `graded_spikes_factor` out, since the kernels multiply bits much faster.
+    """
+
+    _usual_states: ClassVar[tuple[str, ...]] = ("spk", "mem")
+    spk: Any
+    recurrent: Any
+
+    @staticmethod
+    def _substitute(cls: type) -> Callable[..., Any] | None:
+        return _bias_alone if cls is nn.Linear else None
+
+    def _step(self, x: Any) -> Any:
+        is_linear = self.recurrent.__class__ is nn.Linear
+        forward = getattr(self.recurrent.forward, "__func__", None)
+        if is_linear != bool(self.all_to_all) or is_linear != (forward is nn.Linear.forward):
+            raise UntraceableError("its recurrent layer is neither one to one nor an nn.Linear.")
+        if not is_linear:
+            self.spk = super()._step(x)
+            return self.spk
+        self.spk = None
+        spikes = self._unit_spikes(x)
+        del self.spk
+        return spikes
+
+    def _step_on_tensors(self, x: Tensor) -> Any:
+        if not self.all_to_all:
+            return super()._step_on_tensors(x)
+        # Half of the input comes by the way of the product, which checks that the two are summed.
+        bias = _bias_alone(_torch.own_children(self)["recurrent"], None)
+        vars(self).update(recurrent=lambda _: bias + x / 2, graded_spikes_factor=1.0)
+        self.spk = x
+        return super()._step_on_tensors(x / 2)
+
+    def _with_last_spikes(self, x: Tensor) -> Tensor:
+        """Adds their current to the first step, since the kernel's weight is scaled."""
+        if not isinstance(last := self._start("spk", x), Tensor):
+            return x
+        first = x[:1] + functional.linear(last.to(x.dtype), self.recurrent.weight)
+        return first if len(x) == 1 else torch.cat([first, x[1:]])
+
+    def _fused_step(self, x: Tensor) -> Tensor | None:
+        if not self.all_to_all or type(self.recurrent) is not nn.Linear:
+            return super()._fused_step(x)
+        x = self._with_last_spikes(x)
+        if (spikes := super()._fused_step(x)) is not None:
+            self.spk = spikes = spikes * self.graded_spikes_factor
+        return spikes
+
+    def _fused_scan(
+        self, x: Tensor, record: tuple[str, ...], starts: Mapping[str, Value]
+    ) -> Results[Tensor] | None:
+        if not self.all_to_all or type(self.recurrent) is not nn.Linear:
+            return super()._fused_scan(x, record, starts)
+        factor, others = self.graded_spikes_factor, tuple([n for n in record if n != "spk"])
+        if factor.dim() > 1:
+            self._warn_of_loop("its graded_spikes_factor has more than one axis.")
+            return None
+        is_at_rest = isinstance(start := starts.get("spk"), float) and start == 0
+        x = x if is_at_rest else self._with_last_spikes(x)
+        results = feedback.run(self, x, self.recurrent.weight * factor, 0.0, others)
+        if results is None:
+            return None
+        spikes, self.spk = results.output * factor, results.states[-1].to(x.dtype) * factor
+        traces = {"spk": spikes} | dict(zip(others, results.traces, strict=True))
+        return Results(spikes, [traces[name] for name in record])
+
+    def _explain(self, x: Tensor) -> Any:
+        choice = super()._explain(x)
+        if not self.all_to_all or self._current_trace().failure:
+            return choice
+        return feedback.explain(self, x, self.recurrent.weight, choice)
+
+
+class RSynaptic(RLeaky):
+    _usual_states = ("spk", "syn", "mem")
+
+    def _step(self, x: Any) -> Any:
+        if not self.reset_delay:
+            raise UntraceableError("snnTorch's RSynaptic does not follow reset_delay=False.")
+        return super()._step(x)

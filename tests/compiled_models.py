@@ -15,7 +15,7 @@ T, BATCH, CHANNELS = 3, 2, 4
 
 
 def slow(test):
-    """For a test with many captures. A GPU always runs it, and a CPU under `-m long`."""
+    """For a slow test. A GPU always runs it, and a CPU under `-m long`."""
     for mark in pairwise.marks():
         test = mark(test)
     return test

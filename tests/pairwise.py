@@ -14,7 +14,13 @@ def marks(is_quick=False):
 def _pairs(backend, case):
     """Every two of its backend, check and settings, such as (triton, float16)."""
     check, _, settings = case.name.removesuffix("]").partition("[")
-    return set(itertools.combinations([backend, check, *settings.split(", ")], 2))
+    settings = settings.split(", ")
+    pairs = set(itertools.combinations([backend, check, *settings], 2))
+    if backend == "numba" and check in ("built_in", "surrogate"):
+        # Numba takes seconds to compile a CPU kernel, and no backend names a neuron or a surrogate.
+        # So it meets each of the check's other settings, but not each name.
+        return pairs - {(backend, settings[0])} | {(backend, check, one) for one in settings[1:]}
+    return pairs
 
 
 def matrix(backends, cases):

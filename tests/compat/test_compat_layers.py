@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import pairwise
 import real_peers
 import snncore
 from compiled_models import logged
@@ -308,12 +309,15 @@ print(loss.item(), (rates.argmax(1) == labels).double().mean().item())
 """
 
 
-def test_a_program_trains_with_only_its_import_changed(capsys):
+@pytest.mark.parametrize("name", ["reference", pytest.param("auto", marks=pairwise.marks())])
+def test_a_program_trains_with_only_its_import_changed(capsys, monkeypatch, name):
+    monkeypatch.setenv("SNN_BACKEND", name)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with real_peers.spikingjelly(real_peers.OLD, "activation_based"):
         exec(PROGRAM, {})
     loss, accuracy = map(float, capsys.readouterr().out.split())
     changed = PROGRAM.replace("spikingjelly.activation_based", "snncore.compat.spikingjelly")
-    absent = "import os, sys; del os.environ['SNN_BACKEND']; sys.modules['spikingjelly'] = None"
+    absent = "import sys; sys.modules['spikingjelly'] = None"
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", absent + changed]
     found = [*map(float, subprocess.check_output(command, text=True).split())]
     assert found == pytest.approx([loss, accuracy], rel=1e-6)

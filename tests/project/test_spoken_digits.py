@@ -15,6 +15,7 @@ def test_reaches_97_percent(tmp_path, capsys, monkeypatch, name):
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 
+@slow
 @pytest.mark.parametrize("name", BACKENDS[:2])
 def test_recurrent_reaches_98_percent(tmp_path, monkeypatch, name):
     monkeypatch.setenv("SNN_BACKEND", name)

@@ -30,6 +30,8 @@ def test_every_run_has_each_pair_of_settings():
     built_in = [(name, case.name) for name, case in quick if case.name.startswith("built_in[")]
     for neuron in ("IF", "LIF", "Izhikevich", "IntegerLIF"):
         chosen = [(name, label) for name, label in built_in if f"[{neuron}," in label]
-        assert {name for name, _ in chosen} == set(BACKENDS)
+        assert {name for name, _ in chosen} >= {*BACKENDS} - {"numba"}
         assert len({label.rpartition(" ")[2] for _, label in chosen}) == 4
+    on_numba = [label for name, label in built_in if name == "numba"]
+    assert len({label.rpartition(" ")[2] for label in on_numba}) == 4
     assert len(rows) == len(BACKENDS) * len(CASES)

@@ -77,9 +77,10 @@ class BoundKernel:
         )
 
     def run(self, template: CallTemplate, tensors: Sequence[Tensor], _: Any) -> Results[Tensor]:
-        apply, numbers = self._apply, template.numbers
-        bound = (self, numbers, template.owner)
-        flat = apply(*tensors, bound) if apply else self.launch(tensors, numbers)
+        if apply := self._apply:
+            flat = apply(*tensors, (self, template.numbers, template.owner))
+        else:
+            flat = self.launch(tensors, template.numbers)
         if self._marks:
             places = self._places
             origin.mark(flat[places.output], None if places.bits is None else flat[places.bits])

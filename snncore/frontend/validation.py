@@ -5,7 +5,6 @@ something else. The trace of an autograd.Function must also give that Function's
 """
 
 import contextvars
-import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -22,13 +21,15 @@ from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
 
 NEURONS = 16
+# Absolute tolerances, for float64 code and for code that may pass through float32.
+_FLOAT64, _FLOAT32 = 1e-8, 1e-6
 
 
 class Samples:
     """Random float64 tensors, the same at each validation."""
 
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
+    def __init__(self, tolerance: float = _FLOAT32) -> None:
+        self._generator, self._tolerance = torch.Generator().manual_seed(0), tolerance
 
     def draw(self, shape: Sequence[int], low: float, high: float) -> Tensor:
         values = torch.empty(tuple(shape), dtype=torch.float64, device="cpu")
@@ -38,7 +39,7 @@ class Samples:
         self, traced: Sequence[Tensor], real: Sequence[Tensor], leaves: Sequence[Tensor]
     ) -> bool:
         """Whether the results agree, and so do their gradients by `leaves`."""
-        if not all(map(_is_close, traced, real)):
+        if not _are_close(traced, real, self._tolerance):
             return False
         if not leaves or not torch.is_grad_enabled():
             return True
@@ -53,18 +54,20 @@ class Samples:
         # A steep surrogate makes large terms that cancel, so the largest sets the rounding.
         ours, theirs = gradients(traced), gradients(real)
         sizes = torch.cat([each.flatten() for each in theirs]).nan_to_num(0, 0, 0).abs()
-        return all(map(functools.partial(_is_close, scale=1 + sizes.max().item()), ours, theirs))
+        return _are_close(ours, theirs, _FLOAT32 * (1 + sizes.max().item()))
 
 
-def _is_close(ours: Tensor, theirs: Tensor, scale: float = 1) -> bool:
-    """The tolerance is wide enough for code that passes through float32."""
-    is_same_shape = ours.shape == theirs.shape
-    return is_same_shape and torch.allclose(ours, theirs.double(), 1e-5, 1e-6 * scale, True)
+def _are_close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> bool:
+    return all(
+        a.shape == b.shape and torch.allclose(a, b.double(), 1e-5, tolerance, equal_nan=True)
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def validate_trace(step: Step, in_python: PythonStep, traced: Traced, guards: Guards) -> None:
     def compare() -> None:
-        samples, graph = Samples(), traced.program.step
+        graph = traced.program.step
+        samples = Samples(_FLOAT32 if "single" in traced.program.operations else _FLOAT64)
         inputs = samples.draw([graph.input_count, NEURONS], -1, 3).requires_grad_()
         states = samples.draw([len(graph.states), NEURONS], -1, 2).requires_grad_()
         # These are within every built-in limit.

@@ -153,6 +153,7 @@ def changing_its_input(x, v):
 UNTRACEABLE = {
     r"torch.no_grad.*\.detach\(\)": lambda x, v: (torch.no_grad()(torch.exp)(x), v),
     r"test a value's type": lambda x, v: (x + 1 if torch.is_tensor(x) else x, v),
+    "other results": lambda x, v: (x * 0 + 1e-7 * torch.is_tensor(x), v),
     r"`rand_like`.*one more input": lambda x, v: (x + torch.rand_like(x), v),
     r"\.clamp\(min=0\)\.clamp\(max=top\)": lambda x, v: (x.clamp(0, v), v),
     r"torch.where\(condition": lambda x, v: (x if v > 1 else v, v),

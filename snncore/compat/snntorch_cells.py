@@ -56,7 +56,8 @@ class Cell(TracedModule):
         if self.inhibition or self.state_quant:
             raise UntraceableError("it uses inhibition or state_quant.")
         charge = self.state_function.__name__
-        for name, theirs in (("fire",) * 2, ("mem_reset",) * 2, ("state_function", charge)):
+        helpers = {"fire": "fire", "mem_reset": "mem_reset", "state_function": charge}
+        for name, theirs in helpers.items():
             own = getattr(getattr(self, name), "__func__", None)
             if own is None or own is not getattr(self._theirs, theirs, None):
                 raise UntraceableError(f"it has its own {name}.")
@@ -65,7 +66,7 @@ class Cell(TracedModule):
         charged = getattr(self, charge)(x)
         del self.reset
         names = [name for name in self._usual_states if name != "spk"]
-        for name, state in zip(names, charged if names[1:] else [charged], strict=True):
+        for name, state in zip(names, charged if len(names) > 1 else [charged], strict=True):
             setattr(self, name, state)
         spikes = _fire(self.spike_grad, self.mem - self.threshold)
         if not getattr(self, "reset_delay", True) and self.reset_mechanism != "none":

@@ -57,6 +57,9 @@ class RLeaky(Cell):
         self.spk = x
         return super()._step_on_tensors(x / 2)
 
+    def _has_matrix(self) -> bool:
+        return bool(self.all_to_all) and type(self.recurrent) is nn.Linear
+
     def _with_last_spikes(self, x: Tensor) -> Tensor:
         """Adds their current to the first step, since the kernel's weight is scaled."""
         if not isinstance(last := self._start("spk", x), Tensor):
@@ -65,7 +68,7 @@ class RLeaky(Cell):
         return first if len(x) == 1 else torch.cat([first, x[1:]])
 
     def _fused_step(self, x: Tensor) -> Tensor | None:
-        if not self.all_to_all or type(self.recurrent) is not nn.Linear:
+        if not self._has_matrix():
             return super()._fused_step(x)
         x = self._with_last_spikes(x)
         if (spikes := super()._fused_step(x)) is not None:
@@ -75,7 +78,7 @@ class RLeaky(Cell):
     def _fused_scan(
         self, x: Tensor, record: tuple[str, ...], starts: Mapping[str, Value]
     ) -> Results[Tensor] | None:
-        if not self.all_to_all or type(self.recurrent) is not nn.Linear:
+        if not self._has_matrix():
             return super()._fused_scan(x, record, starts)
         factor, others = self.graded_spikes_factor, tuple([n for n in record if n != "spk"])
         if factor.dim() > 1:

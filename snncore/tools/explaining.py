@@ -28,7 +28,9 @@ def explain(layer: nn.Module, x: Tensor | tuple[Tensor, ...]) -> Choice | Recurr
         raise TypeError(f"layer must be a snncore.Neuron, but got a {type(layer).__name__}")
     inputs = as_inputs(x)
     choice = layer._explain(next(iter(inputs), x))  # type: ignore[arg-type]
-    own = [name for name in _ENTRIES if _is_users(getattr(layer, name, None))]
+    own = [
+        name for name in _ENTRIES if (method := getattr(layer, name, None)) and _is_users(method)
+    ]
     if choice.backend in (None, "reference") or not own or _reaches_a_kernel(layer, inputs):
         return choice
     reason = f"its own {own[0]} reaches no kernel. Call super().{own[0]}, or write a step function"
@@ -37,8 +39,8 @@ def explain(layer: nn.Module, x: Tensor | tuple[Tensor, ...]) -> Choice | Recurr
 
 
 def _is_users(method: Any) -> bool:
-    code = getattr(inspect.unwrap(method), "__globals__", {}) if method else {"__name__": "snncore"}
-    return str(code.get("__name__")).partition(".")[0] != "snncore"
+    module = getattr(inspect.unwrap(method), "__globals__", {}).get("__name__")
+    return str(module).partition(".")[0] != "snncore"
 
 
 class _Reached(BaseException):

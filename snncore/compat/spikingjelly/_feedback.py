@@ -43,7 +43,9 @@ class FusedFeedback(nn.Module):
     def _explain(self, x_seq: Tensor) -> RecurrentChoice:
         *layers, node = self._inner_layers()
         reason = self._why_stepwise(x_seq, layers, node) or node._current_trace().failure
-        if reason := reason if self.step_mode == "m" else "its step_mode is 's'":
+        if self.step_mode != "m":
+            reason = "its step_mode is 's'"
+        if reason:
             choice = node._explain(x_seq) if isinstance(node, BaseNode) else explain_loop(reason)
             return RecurrentChoice(choice.backend, choice.refused, "loop", reason)
         currents, weight = self._currents_and_weight(x_seq, layers)

@@ -416,8 +416,7 @@ def guard_compiled_code(
     or changed one of those objects, since torch.compile puts such changes off until its end.
     """
     try:
-        changes = _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
-        changes = changes.output.side_effects
+        changes = _capture().side_effects
         for variable, assigned in changes.store_attr_mutations.items():
             is_new = type(variable.mutation_type).__name__.endswith("New")
             if not is_new and any(name in names for name in assigned):
@@ -465,10 +464,28 @@ _HOOK_GUARD = "EMPTY_NN_MODULE_HOOKS_DICT"
 def compiles_for_us() -> bool:
     """Whether the code that Dynamo is tracing goes to our backend."""
     try:
-        tracer = _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
-        return bool(tracer.output.compiler_fn.__name__ == OUR_BACKEND)
+        return bool(_capture().compiler_fn.__name__ == OUR_BACKEND)
     except AttributeError:
         return False
+
+
+def _capture() -> Any:
+    """The graph that Dynamo is building on this thread. With none, it raises AttributeError."""
+    return _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().output
+
+
+def capture_notes() -> list[Any]:
+    """A list that the traced code can fill for the backend of the graph that Dynamo is building."""
+    try:
+        notes: list[Any] = vars(_capture()).setdefault("snncore_notes", [])
+    except AttributeError:
+        return []
+    return notes
+
+
+def captured_code() -> set[Any]:
+    """The code of each function that Dynamo has traced into that graph."""
+    return set(pkgutil.resolve_name("torch._guards:TracingContext").get_traced_code() or ())
 
 
 def compiler_settings() -> AbstractContextManager[Any]:

@@ -39,7 +39,9 @@ def bind(
     trace = traces.current(step, input_count, structure, record)
     program, reason = trace.program, trace.guards.impure
     in_python = traces.in_python(step, states, structure, record, trace.changes_states)
-    traced = TracedStep(program.text, program, names, record, in_python, reason)
+    traced = TracedStep(
+        program.text, program, names, record, in_python, reason, trace.before_backward
+    )
     return Binding(traced, values, trace.test_for(step, structure))
 
 

@@ -28,6 +28,14 @@ class CheckWriter:
         self.roots[index : index + 1] = [value]
         return self._read(self._places[0], operator.getitem, index, label)
 
+    def _fixed(self, value: object, label: str) -> Place:
+        """As a root, for what the guards may keep alive. Whoever tests them need not bring it."""
+        return self._read(self._places[0], readers.given, value, label)
+
+    def labels(self) -> list[str]:
+        """What the user calls each value, by the position of its check."""
+        return [place.label for place in self._places]
+
     def _read(self, source: Place, read: Reader, key: Any, label: str) -> Place:
         """Reads a value, and adds the check that it stays."""
         if (place := self._known.get(known_by := (source.position, read, key))) is None:

@@ -21,6 +21,7 @@ from snncore.frontend.check_writer import CheckWriter, Place
 from snncore.frontend.guards import ABSENT, changeable, is_constant
 from snncore.frontend.libraries import Kind, is_native, kind_of
 from snncore.frontend.randomness import Draws
+from snncore.program.recorder import Derivative
 from snncore.program.symbol import Symbol
 
 _MAX_CHECKS = 2048
@@ -140,9 +141,20 @@ class Dependencies(CheckWriter):
         for function in functions:
             if kind_of(function) is Kind.PURE:
                 for name in ("forward", "backward"):
-                    method = self._attribute(self._root(function, function.__name__), name)
+                    method = self._attribute(self._fixed(function, function.__name__), name)
                     self._attribute(method, "__code__")
-                    self.watch(method.value, method.label)
+                    if not _is_closed_library_code(method.value):
+                        self._finish(functools.partial(self._value, method))
+
+    def watch_derivative(self, derivative: Derivative) -> None:
+        cls, name, owner = derivative
+        function = self._attribute(self._fixed(cls, cls.__name__), name)
+        first = self._root(owner, "self" if isinstance(owner, cls) else "ctx")
+        self._finish(functools.partial(self._method, function, _Owner(first)))
+
+    def watch_result(self, function: Callable[[type], Any], cls: type) -> Any:
+        """Returns `function(cls)`."""
+        return self._apply(function, self._fixed(cls, cls.__name__)).value
 
     # Bookkeeping.
 

@@ -92,6 +92,10 @@ def applied(value: object, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
+def given(_: object, value: Any) -> Any:
+    return value
+
+
 def keys(container: Any) -> tuple[Any, ...]:
     return tuple(range(len(container)) if isinstance(container, SEQUENCES) else container)
 

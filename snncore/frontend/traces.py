@@ -14,6 +14,7 @@ from torch import Tensor
 from snncore import _torch
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import Guards
+from snncore.frontend.late_reads import watch_late_reads
 from snncore.frontend.signature import Signature, read_signature
 from snncore.frontend.structure import Structure, assemble, fixed_parts, value_names
 from snncore.frontend.validation import grad_mode_for, validate_trace
@@ -32,6 +33,7 @@ class StepTrace(NamedTuple):
     program: Program
     guards: Guards
     changes_states: bool
+    before_backward: Callable[[], None] | None
 
     def test_for(self, step: Step, structure: Structure) -> Callable[[], bool] | None:
         """A function that says whether this trace still holds, or None if it always will."""
@@ -41,6 +43,7 @@ class StepTrace(NamedTuple):
         return functools.partial(guards.hold, _roots(step, structure)) if guards.checks else None
 
     def guard_compiled_code(self, step: Step, structure: Structure) -> bool:
+        _torch.capture_notes().append(self.before_backward)
         find = _weakly(step)
         _, *others = _roots(step, structure)
         return self.guards.guard_compiled_code(lambda: (find(), *others))
@@ -144,7 +147,8 @@ def _trace(
     keywords = functools.partial(assemble, structure)
     with dependencies.observing():
         traced = trace(step, input_count, states, count, keywords, record)
-    dependencies.watch_passes(traced.functions)
+    dependencies.watch_passes(traced.graph.functions)
+    before_backward = watch_late_reads(traced.graph, dependencies)
     guards = dependencies.guards
     key = (traced.program.text, structure, grad_mode_for(guards))
     if not guards.impure and not (guards.unwatched and key in known.validated):
@@ -153,7 +157,7 @@ def _trace(
         if len(known.validated) >= _MAX_VALIDATED:
             known.validated.clear()
         known.validated |= set() if guards.impure else {key}
-    return StepTrace(traced.program, guards, traced.changes_states)
+    return StepTrace(traced.program, guards, traced.changes_states, before_backward)
 
 
 def in_python(

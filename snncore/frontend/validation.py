@@ -72,12 +72,12 @@ def validate_trace(step: Step, in_python: PythonStep, traced: Traced, guards: Gu
         states = samples.draw([len(graph.states), NEURONS], -1, 2).requires_grad_()
         # These are within every built-in limit.
         params = samples.draw([graph.param_count, NEURONS], 1.1, 1.9)
-        leaves = [inputs, states, params.requires_grad_()] if traced.functions else []
+        leaves = [inputs, states, params.requires_grad_()] if traced.graph.functions else []
         ours, real = (
             scan_in_python(each, Values(inputs.split(1), None, [*states], [*params]), True).flat()
             for each in (emulated_step(graph), in_python)
         )
-        refuse_untraced_functions(real, traced.functions.__contains__)
+        refuse_untraced_functions(real, traced.graph.functions.__contains__)
         if not samples.agree(ours, real, leaves):
             if not guards.unwatched:
                 raise UntraceableError(

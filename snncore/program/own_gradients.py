@@ -15,7 +15,7 @@ from torch.autograd import Function
 
 from snncore import _torch
 from snncore.program.graph import Graph, Node
-from snncore.program.recorder import StepRecorder
+from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Memory, Symbol
 
@@ -65,6 +65,7 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     wanted = [place for place in places if not args[place].is_boolean]
     call = _Call(function, args, kwargs, wanted)
     kept = call.kept()
+    graph.derivatives.append(call.derivative())
     slopes, unused_dtypes = call.slopes(), {*graph.unused_dtypes}
     # One kernel serves whichever inputs require grad, so no result may depend on that.
     for fewer in [(), *([place] for place in wanted if len(wanted) > 1)]:
@@ -136,6 +137,9 @@ class _Call:
     def kept(self) -> set[Memory]:
         """The memory of each symbol on `ctx`."""
         return {*_memories({**vars(self._ctx), "non_differentiable": None})}
+
+    def derivative(self) -> Derivative:
+        return Derivative(self._function, self._backward, self._ctx)
 
     def slopes(self) -> dict[tuple[int, int], int]:
         """The node of each slope, by the places of its output and its argument."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -11,12 +12,21 @@ from snncore.program.refusals import UntraceableError
 Check = Callable[[Node, int], None]
 
 
+class Derivative(NamedTuple):
+    """Code that torch would run during backward: `getattr(cls, name)(owner, ...)`."""
+
+    cls: type
+    name: str
+    owner: object
+
+
 class StepRecorder(Graph):
     """It records in the caller's grad mode, since a step may ask for that."""
 
     def __init__(self) -> None:
         super().__init__()
         self.functions: set[type] = set()  # Each autograd.Function that has been traced into it.
+        self.derivatives: list[Derivative] = []
         self.unused_dtypes: set[object] = set()  # Each `x.dtype` that nothing was converted to.
         self._grad_mode = torch.is_grad_enabled()
         self._check: Check | None = None

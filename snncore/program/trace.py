@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ _LIBRARIES = (*_FOLDERS, contextlib.__file__)
 
 class Traced(NamedTuple):
     program: Program
-    functions: Set[type]  # Each autograd.Function that it stands for.
+    graph: StepRecorder
     changes_states: bool  # In place, so on tensors the step needs copies of them.
 
 
@@ -114,7 +114,7 @@ def trace(
     program = Program.load(
         text.dump(StepGraph(graph, param_count, *roots, input_count=input_count))
     )
-    return Traced(program, graph.functions, any(symbol.is_changed for symbol in current))
+    return Traced(program, graph, any(symbol.is_changed for symbol in current))
 
 
 def explain_failure(step: Step, error: Exception) -> TraceError:

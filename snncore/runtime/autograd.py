@@ -1,6 +1,6 @@
 """Joins the two passes to autograd in eager mode, where a torch.library op costs too much."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,12 @@ _CURES = {
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def call_before_backward(function: Callable[[], None] | None, results: Iterable[Any]) -> None:
+    if function:
+        for node in {each.grad_fn for each in results if isinstance(each, Tensor)} - {None}:
+            node.register_prehook(lambda _: function())  # type: ignore[union-attr]
 
 
 def save_tensors(ctx: Any, *tensors: Tensor | None, is_exported: bool = False) -> None:

@@ -26,6 +26,8 @@ class TracedStep(NamedTuple):
     # The user's own function, for the reference backend. Without it, that follows the graph.
     in_python: PythonStep | None = None
     loop_reason: str | None = None  # Why only that function can run, if so.
+    # Where the program runs in that function's place, this must run before each backward pass.
+    before_backward: Callable[[], None] | None = None
 
 
 class Options(NamedTuple):

@@ -16,6 +16,7 @@ from snncore.memory import origin
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
+from snncore.runtime.autograd import call_before_backward
 from snncore.runtime.bound_kernel import BoundKernel, UntrackedKernel
 from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate, as_template, call_key
@@ -79,12 +80,15 @@ def _bind_time_first(call: Call) -> _Runner:
         raise NotFused
     if type(backend) is ReferenceBackend and not options.inside_op:
         return functools.partial(_run_loop, program)
-    if is_watched:
-        return functools.partial(_run_watched, program)
-    kind = UntrackedKernel if options.inside_op else NormKernel if norm else BoundKernel
-    if operands.lengths is None:
+    runner = functools.partial(_run_watched, program) if is_watched else _bind_kernel(variant, call)
+    return functools.partial(_run_checking_backward, runner) if step.before_backward else runner
+
+
+def _bind_kernel(variant: Variant, call: Call) -> _Runner:
+    kind = UntrackedKernel if call.options.inside_op else NormKernel if call.norm else BoundKernel
+    if call.operands.lengths is None:
         return kind(variant, call).run
-    kernel = kind(variant, call._replace(operands=with_kernel_lengths(operands)))
+    kernel = kind(variant, call._replace(operands=with_kernel_lengths(call.operands)))
     return functools.partial(_run_with_lengths, kernel.run)
 
 
@@ -138,10 +142,21 @@ def _run_loop(
     program: Program, template: CallTemplate, tensors: Sequence[Tensor], _: object
 ) -> Results[Tensor]:
     step, formats = template.step.in_python, program.step.formats
+    check = None
     if step is None or formats.forward or formats.backward:
-        step = emulated_step(program.step)
+        step, check = emulated_step(program.step), template.step.before_backward
     operands = with_kernel_lengths(template.fill(tensors).operands)
-    return _marked(program, scan_in_python(step, operands, template.options.final_state, formats))
+    results = scan_in_python(step, operands, template.options.final_state, formats)
+    call_before_backward(check, results.flat())
+    return _marked(program, results)
+
+
+def _run_checking_backward(
+    runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
+) -> Results[Tensor]:
+    results = runner(template, tensors, norm)
+    call_before_backward(template.step.before_backward, results.flat())
+    return results
 
 
 def _marked(program: Program, results: Results[Tensor]) -> Results[Tensor]:

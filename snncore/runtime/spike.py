@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.reference import scalar
+from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.symbol import Symbol
 from snncore.runtime.values import ANY, Limit, check_value, is_number, without_numpy
 
@@ -55,7 +56,10 @@ class Surrogate:
 
     def __call__(self, u: _T) -> _T:
         if isinstance(u, Symbol):
-            slope = self._map_values(u.lift).derivative(u)  # type: ignore[arg-type]
+            lifted = self._map_values(u.lift)
+            if isinstance(u.graph, StepRecorder):
+                u.graph.derivatives.append(Derivative(type(lifted), "derivative", lifted))
+            slope = lifted.derivative(u)  # type: ignore[arg-type]
             return u.lift(self._fires(u)).with_slope(u, slope)
         if not isinstance(u, Tensor) or not u.is_floating_point():
             raise TypeError(f"a surrogate takes a floating-point tensor, but got {u!r:.80}")

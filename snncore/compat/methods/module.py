@@ -10,7 +10,13 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from snncore._torch import compiles_for_us, constant_under_compile, is_plain_forward, never_compiled
+from snncore._torch import (
+    capture_notes,
+    compiles_for_us,
+    constant_under_compile,
+    is_plain_forward,
+    never_compiled,
+)
 from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
 from snncore.compat.methods.assumptions import is_plain
@@ -235,6 +241,7 @@ class TracedModule(SpikingLayer):
                 return None
         if (settings := trace.assumptions.settings(needs_guards)) is None:
             return None  # The compiler must follow the methods, and so guards them itself.
+        capture_notes().append(trace.before_backward)
         step, literals = trace.program(device_type, record)
         names = (trace.states, trace.read_states, trace.params, step.names.params, trace.detached)
         return step.text, *names, literals, is_own, settings

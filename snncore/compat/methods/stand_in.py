@@ -141,6 +141,10 @@ def _parts(stand_in: StandIn) -> tuple[Any, SymbolicRun, str]:
     return parts
 
 
+def real_object(value: Any) -> Any:
+    return _parts(value)[0] if type(value) is StandIn else value
+
+
 def _functions_named_by(surrogate: type) -> set[type]:
     """The autograd.Functions that a library's surrogate calls, which its substitute stands for."""
     method: Any = getattr(surrogate, "spiking_function", None)

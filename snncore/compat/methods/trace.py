@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from snncore.compat.methods.assumptions import Assumptions
@@ -12,7 +12,6 @@ from snncore.program.fields import Operands
 from snncore.program.program import Program
 from snncore.runtime.call import Options, TracedStep
 from snncore.runtime.call_cache import CallTemplate
-from snncore.runtime.emulation import emulated_step
 
 _MAX_TEMPLATES = 64  # A model may start its states from another number each time.
 
@@ -30,6 +29,7 @@ class Trace:
     # Each state that passes no gradient to the input, with the attributes that it passes one to.
     detached: tuple[tuple[str, tuple[str, ...]], ...] = ()
     functions: set[type] = dataclasses.field(default_factory=set)  # The traced autograd.Functions.
+    before_backward: Callable[[], None] | None = None
     validated_starts: set[Hashable] = dataclasses.field(default_factory=set)
     _programs: dict[Hashable, tuple[TracedStep, tuple[float, ...]]] = dataclasses.field(
         default_factory=dict
@@ -71,6 +71,8 @@ class Trace:
             )
             program = Program.load(text.dump(graph))
             names = Operands(("x",), None, self.states, (*self.params, *map(str, numbers)))
-            step = TracedStep(program.text, program, names, record, emulated_step(program.step))
+            step = TracedStep(
+                program.text, program, names, record, None, None, self.before_backward
+            )
             found = self._programs[device_type, record] = step, numbers
         return found

@@ -9,9 +9,10 @@ from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from snncore.compat.methods.graphs import gradient_sources, lift_literals, value_sources
-from snncore.compat.methods.stand_in import StandIn, SymbolicRun
+from snncore.compat.methods.stand_in import StandIn, SymbolicRun, real_object
 from snncore.compat.methods.trace import Trace
 from snncore.frontend.dependencies import Dependencies
+from snncore.frontend.late_reads import watch_late_reads
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph
 from snncore.program.refusals import UntraceableError
@@ -74,6 +75,9 @@ def _read(
     finally:
         trace.assumptions.drop(run.assigned.keys() - set(symbolic))
     dependencies.watch_passes(run.graph.functions)
+    # The first step's run comes last, and may call fewer surrogates.
+    check = watch_late_reads(run.graph, dependencies, real_object)
+    trace.before_backward = check if trace.step is None else trace.before_backward
     if reason := dependencies.guards.impure:
         raise UntraceableError(reason)
     for name, symbol in {"its input": run.x, **run.tensors}.items():

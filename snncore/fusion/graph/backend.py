@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule
 
 from snncore import _torch
 from snncore.backends.selection import ambient_preference
+from snncore.frontend.late_reads import watch_captured
 from snncore.fusion import synchronized
 from snncore.fusion.conditions import must_run_plain
 from snncore.fusion.graph import (
@@ -31,6 +32,7 @@ from snncore.fusion.graph.replay import Replayer
 from snncore.fusion.graph.replay_plan import NotReplayable, plan_replay
 from snncore.fusion.graph.runnable import runnable
 from snncore.memory.saved import packed_spikes
+from snncore.runtime.autograd import call_before_backward
 
 _log = logging.getLogger("snncore")
 _Run = Callable[..., Any]
@@ -44,6 +46,23 @@ def backend(
     if len(options) > 1 or not isinstance(options["cuda_graphs"], bool):
         raise TypeError(f"the only option is 'cuda_graphs', True or False, but got {options}")
     _torch.guard_hooks()
+    run = _compiled(captured, inputs, options["cuda_graphs"])
+    # The notes are each neuron's `before_backward`.
+    checks = {*_torch.capture_notes(), watch_captured(_torch.captured_code())} - {None}
+
+    def checking(*given: Any) -> Any:
+        outputs = run(*given)
+        for check in checks:
+            call_before_backward(check, outputs)
+        return outputs
+
+    return checking if checks else run
+
+
+backend.__name__ = _torch.OUR_BACKEND
+
+
+def _compiled(captured: GraphModule, inputs: Sequence[Any], cuda_graphs: bool) -> _Run:
     for node in captured.graph.nodes:
         if node.target is synchronized.OP:
             node.target = synchronized.synchronized_batch_norm
@@ -57,7 +76,7 @@ def backend(
     for line in _rewrite(graph):
         _log.info("%s", line)
     try:
-        plan = plan_replay(captured, graph, inputs) if options["cuda_graphs"] else None
+        plan = plan_replay(captured, graph, inputs) if cuda_graphs else None
     except NotReplayable as refusal:
         plan = None
         _log.info("The graph runs without a CUDA graph, since %s", refusal)
@@ -69,9 +88,6 @@ def backend(
 
     fast = Replayer(packing, plan) if plan else packing
     return lambda *given: (plain if must_run_plain() else fast)(*given)
-
-
-backend.__name__ = _torch.OUR_BACKEND
 
 
 def _reason_to_leave(graph: Graph) -> str | None:

@@ -12,12 +12,14 @@ from snncore.backends.contract import Request, arithmetic_dtype
 from snncore.backends.reference import ReferenceBackend
 from snncore.memory import origin
 from snncore.program.fields import Operands, Results
-from snncore.runtime.autograd import needs_gradient
+from snncore.program.program import Program
+from snncore.runtime.autograd import call_before_backward, needs_gradient
 from snncore.runtime.call import Call, Options, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.changing_numbers import with_tensors
 from snncore.runtime.checks import check_carried, check_inputs, check_states_and_params
 from snncore.runtime.copies import copies, needs_copies
+from snncore.runtime.emulation import emulated_step
 from snncore.runtime.op_call import is_exporting, kinds_of
 from snncore.runtime.recurrent import autograd
 from snncore.runtime.recurrent.autograd import Settings
@@ -49,7 +51,7 @@ def checked(
         feedback = torch.full((), feedback, dtype=arithmetic_dtype(x.dtype), device=x.device)
     inputs = [series.transpose(0, 1) for series in inputs] if options.batch_first else inputs
     names = Operands(step.names.inputs, None, (*step.names.states, FEEDBACK), step.names.params)
-    step = TracedStep(step.text, step.program, names, step.record, step.in_python, step.loop_reason)
+    step = TracedStep(step.text, step.program, names, *step[3:])
     call = Call(step, Operands(inputs, lengths, [*states, feedback], params), options)
     check_states_and_params(call)
     return call, weight.to(product_dtype(x, weight))
@@ -59,12 +61,15 @@ def run_recurrent(call: Call, weight: Tensor, into: Sequence[int]) -> Results[Te
     """For a call and a weight that `checked` has returned."""
     step, operands, options, _ = call
     x = operands.inputs[0]
-    if step.loop_reason or _gets_the_reference(step, x, options):
+    is_loop = step.loop_reason or _gets_the_reference(step, x, options)
+    if is_loop:
         loop = _scan_uncompiled if is_compiling() else scan_with_feedback
-        assert step.in_python is not None
-        results = loop(step.in_python, operands, options.final_state, weight, into)
+        advance = step.in_python or emulated_step(Program.load(step.text).step)
+        results = loop(advance, operands, options.final_state, weight, into)
     else:
         results = _run_kernels(step, operands, options, weight, into)
+    if not (is_loop and step.in_python):
+        call_before_backward(step.before_backward, results.flat())
     if step.program and step.program.is_binary and not step.loop_reason and origin.tracking():
         origin.mark(results.output)
     output, traces, states = results[:3]

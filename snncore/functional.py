@@ -61,9 +61,10 @@ def scan(
     params = binding.complete_params(step, params)
     if [value for value in params.values() if isinstance(value, MethodType)]:
         params = _with_surrogates(params)
-    names = binding.state_names(step, len(inputs))
-    given = binding.given_states(names if recurrent is None else (*names, FEEDBACK), state)
     traced, values, _ = binding.bind(step, len(inputs), params, binding.record_names(record))
+    names = traced.names.states
+    known = names if recurrent is None else (*names, FEEDBACK)
+    given = {} if state is None else binding.given_states(known, state)
     operands = Operands(inputs, lengths, [given.get(name, 0.0) for name in names], values)
     options = Options(final_state=True, backend=backend, formats=formats_of(precision))
     if recurrent is not None:

@@ -101,7 +101,7 @@ def signature_of(step: Step) -> Signature:
 def forget_if_edited(step: Step) -> None:
     """Reads the signature again if the step's code or its defaults may have changed."""
     known = _lookup(step)
-    if known.signature_guards.first_change((step,)):
+    if known.signature_guards.checks and not known.signature_guards.hold((step,)):
         known.read_signature(step)
 
 

@@ -3,12 +3,13 @@
 Splitting the parameters and finding their program cost more than a kernel's launch.
 """
 
-import operator
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from snncore.backends.script import Script
 from snncore.nn.parameters import ParameterOwner
 from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.spike import Surrogate
@@ -36,15 +37,15 @@ class LayerTemplate:
         the tensor itself if that belongs to a surrogate."""
         self.call, self._holds = call, holds
         self._states, self._sources = tuple(states), tuple(sources)
-        self._snapshots = tuple((each, each._snapshot()) for each in _surrogates(params))
+        snapshots = ((each, each._snapshot()) for each in _surrogates(params))
+        self._snapshots = [(each, held, _comparison(len(held))) for each, held in snapshots]
 
     def gather(
         self, layer: ParameterOwner, starts: Mapping[str, Value], tensors: list[Any]
     ) -> bool:
         """Appends the states and parameters to `tensors`. It is false if the template is stale."""
-        for surrogate, before in self._snapshots:
-            now = surrogate.__dict__.values()
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        for surrogate, before, are_same in self._snapshots:
+            if not are_same(surrogate.__dict__, before)[0]:
                 return False
         if self._holds and not self._holds():
             return False
@@ -58,6 +59,15 @@ class LayerTemplate:
             if not isinstance(tensors[-1], Tensor):
                 return False
         return True
+
+
+@functools.cache
+def _comparison(count: int) -> Callable[[dict[str, Any], list[object]], tuple[bool]]:
+    """Tests by identity, since `==` on a tensor would wait for the GPU."""
+    script = Script(["now", "before"])
+    script.add(f"if len(now) != {count}: return False,")
+    pairs = zip(script.unpack("now.values()", count), script.unpack("before", count), strict=True)
+    return script.returning([" and ".join(f"{now} is {before}" for now, before in pairs)])
 
 
 def _surrogates(values: Iterable[Any]) -> Iterator[Surrogate]:

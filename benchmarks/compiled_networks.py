@@ -80,7 +80,8 @@ def main() -> None:
     options.output.mkdir(parents=True, exist_ok=True)
     setups = [OURS, CONVERTED, *([] if options.no_peers else PEERS)]
     for start in range(0, len(options.networks), _AT_ONCE):
-        figures["networks"] += network_rows(options.networks[start : start + _AT_ONCE], setups)
+        networks = options.networks[start : start + _AT_ONCE]
+        figures["networks"] += network_rows(networks, setups, tunes_cudnn=True)
         (options.output / "compiled_networks.json").write_text(json.dumps(figures))
     publish(figures)
 

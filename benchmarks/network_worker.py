@@ -51,7 +51,7 @@ PEERS = [
 ]
 
 
-def training_step(network: str, setup: Setup) -> tuple[Callable[[], Any], nn.Module]:
+def training_step(network: str, setup: Setup) -> tuple[Callable[..., Any], nn.Module]:
     torch.manual_seed(0)
     if setup.peer_kernels == "loop":
         model = peers.as_plain_loops(peers.spikingjelly_network(network))
@@ -79,7 +79,7 @@ def training_step(network: str, setup: Setup) -> tuple[Callable[[], Any], nn.Mod
         snncore.compile(model, stateless=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
-    def step() -> Any:
+    def step(forward: Callable[..., Any] = forward) -> Any:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
             loss = nn.functional.cross_entropy(forward(images).mean(0), labels)
@@ -126,16 +126,26 @@ def _logged() -> Iterator[list[str]]:
     lines += text.getvalue().splitlines()
 
 
-def main(network: str, setup: Setup, warming: Any, pipe: Any) -> None:
-    """It compiles, reports that, and waits for its turn to time."""
-    with warming, tempfile.TemporaryDirectory() as cache, _logged() as lines:
+def main(network: str, setup: Setup, tunes_cudnn: bool, pipe: Any) -> None:
+    """It gets one turn to warm up, and one to time. torch's slow compiler runs between them."""
+    torch.backends.cudnn.benchmark = tunes_cudnn
+    torch.cuda.synchronize()
+    pipe.recv()
+    with tempfile.TemporaryDirectory() as cache, _logged() as lines:
         os.environ["SNN_CACHE_DIR"], started = cache, time.perf_counter()
         step, model = training_step(network, setup)
+        if setup.compiled:
+            if tunes_cudnn:  # It keeps its choices, and must time them on an idle GPU.
+                step(model)
+                torch.cuda.empty_cache()
+            pipe.send("warm")
         for _ in range(_WARM_UPS):
             step()
         torch.cuda.synchronize()
         start_s = time.perf_counter() - started
         torch.cuda.empty_cache()
+    if not setup.compiled:
+        pipe.send("warm")
     pipe.send("ready")
     pipe.recv()
     row: dict[str, Any] = {"ms": step_ms(step), "host_ms": host_ms(step)}

@@ -22,26 +22,30 @@ from snncore.tools import measuring
 
 # The speed-up over the eager peer and over the compiled one, and the share of the first's memory.
 _LIMITS = {"SEW-ResNet-18": (1.4, 1.2, 1 / 3), "Spikformer": (1.7, 1.0, 0.4)}
-_WARMING_AT_ONCE = 2  # Of the eager ones. More could run out of memory.
 
 
-def network_rows(networks: Iterable[str], setups: list[Setup]) -> Iterator[dict[str, Any]]:
-    context = multiprocessing.get_context("spawn")
-    limited, workers = context.Semaphore(_WARMING_AT_ONCE), []
+def network_rows(
+    networks: Iterable[str], setups: list[Setup], tunes_cudnn: bool = False
+) -> Iterator[dict[str, Any]]:
+    context, workers = multiprocessing.get_context("spawn"), []
     for network in networks:
         for setup in setups:
             ours, theirs = context.Pipe()
-            warming = contextlib.nullcontext() if setup.compiled or setup.replayed else limited
             process = context.Process(
-                target=network_worker.main, args=(network, setup, warming, theirs)
+                target=network_worker.main, args=(network, setup, tunes_cudnn, theirs)
             )
             process.start()
             theirs.close()
             workers.append((network, setup, process, ours))
+    # One that has failed has printed its error, and its targets are missed.
+    for *_, pipe in sorted(workers, key=lambda worker: not worker[1].compiled):
+        with contextlib.suppress(EOFError, OSError):
+            pipe.send("warm up")
+            pipe.recv()
     for *_, pipe in workers:
         pipe.poll(None)
     for network, setup, process, pipe in workers:
-        with contextlib.suppress(EOFError):  # It has printed its error, and its targets are missed.
+        with contextlib.suppress(EOFError, OSError):
             pipe.recv()
             pipe.send("go")
             yield {"network": network, "name": setup.name, **pipe.recv()}

@@ -24,7 +24,16 @@ from snncore.backends.contract import (
 )
 from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
-from snncore.backends.tasks import MatMul, MaxPool, MaxUnpool, Moments, Pack, Task, Unpack
+from snncore.backends.tasks import (
+    MatMul,
+    MaxPool,
+    MaxPoolBits,
+    MaxUnpool,
+    Moments,
+    Pack,
+    Task,
+    Unpack,
+)
 from snncore.codegen.divisors import with_inverted_divisors
 from snncore.codegen.gpu import (
     architecture,
@@ -69,6 +78,7 @@ __all__ = [
     "MatMul",
     "Matrix",
     "MaxPool",
+    "MaxPoolBits",
     "MaxUnpool",
     "Moments",
     "Number",

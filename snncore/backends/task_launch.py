@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends import selection
-from snncore.backends.contract import Request
+from snncore.backends.contract import Backend, Request
 from snncore.backends.devices import on_device
 from snncore.backends.discovery import describe
 from snncore.backends.layout import is_aligned, is_in_memory
@@ -28,11 +28,16 @@ def addressable(tensor: Tensor) -> Tensor:
     return tensor if is_aligned(tensor) and is_in_memory(tensor) else tensor.clone()
 
 
+def backend_for(task: Task, preference: Preference) -> Backend | None:
+    """The preferred backend, if it takes such tasks."""
+    request = Request(task.device, getattr(task, "dtype", torch.float32), frozenset())
+    backend = selection.first_accepting(preference, request)
+    return backend if backend and task.operation in backend.operations else None
+
+
 def _build(task: Task, preference: Preference) -> Callable[..., object]:
     device = task.device
-    request = Request(device, getattr(task, "dtype", torch.float32), frozenset())
-    backend = selection.first_accepting(preference, request)
-    if backend is None or task.operation not in backend.operations:
+    if (backend := backend_for(task, preference)) is None:
         return torch_kernel(task)
     try:
         with one_at_a_time, torch.cuda.device(device if device.type == "cuda" else -1):

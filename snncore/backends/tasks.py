@@ -101,6 +101,16 @@ class MaxPool(Pooling):
 
 
 @dataclass(frozen=True)
+class MaxPoolBits(Pooling):
+    """`(bits, pooled, taps, pooled_bits)`: MaxPool on spikes that are packed as `Pack` does it.
+
+    It writes the result both ways. It is channels-last, with whole bytes of channels.
+    """
+
+    operation = "max_pool_bits"
+
+
+@dataclass(frozen=True)
 class MaxUnpool(Pooling):
     """`(dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share)`: MaxPool's gradient.
 

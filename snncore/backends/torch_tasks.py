@@ -10,6 +10,7 @@ from torch import Tensor
 from snncore.backends.tasks import (
     MatMul,
     MaxPool,
+    MaxPoolBits,
     MaxUnpool,
     Moments,
     Pack,
@@ -53,9 +54,12 @@ def _pack(task: Pack, spikes: Tensor, bits: Tensor, invalid: Tensor) -> None:
         invalid.copy_((fired & (words != task.one)).any())
 
 
+def _from_bits(bits: Tensor) -> Tensor:
+    return (bits[:, None] >> _places(bits.device)).bitwise_and_(1).view(-1)
+
+
 def _unpack(task: Unpack, bits: Tensor, spikes: Tensor) -> None:
-    flags = (bits[:, None] >> _places(task.device)).bitwise_and_(1)
-    task.words(spikes).copy_(flags.view(-1)[: task.count]).mul_(task.one)
+    task.words(spikes).copy_(_from_bits(bits)[: task.count]).mul_(task.one)
 
 
 def _moments(task: Moments, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any) -> None:
@@ -95,7 +99,7 @@ def _starts(task: Pooling, axis: PooledAxis) -> Tensor:
     return torch.arange(axis.pooled, device=task.device) * axis.stride - axis.padding
 
 
-def _max_pool(task: MaxPool, x: Tensor, pooled: Tensor, taps: Tensor, *norm: Tensor) -> None:
+def _max_pool(task: Pooling, x: Tensor, pooled: Tensor, taps: Tensor, *norm: Tensor) -> None:
     compared = normalize(x, *along(1, x, *norm)).to(x.dtype) if task.normalized else x
     pool = getattr(torch.ops.aten, f"max_pool{len(task.axes)}d_with_indices")
     largest, indices = pool(compared, *_window(task), _has_partial_windows(task))
@@ -109,6 +113,14 @@ def _max_pool(task: MaxPool, x: Tensor, pooled: Tensor, taps: Tensor, *norm: Ten
     starts = [_starts(task, axis) // axis.dilation for axis in task.axes]
     of_element, of_start = (_indices(task, each, kernels).byte() for each in (places, starts))
     torch.sub(of_element.flatten()[indices], of_start, out=taps)
+
+
+def _max_pool_bits(
+    task: MaxPoolBits, bits: Tensor, pooled: Tensor, taps: Tensor, pooled_bits: Tensor
+) -> None:
+    x = _from_bits(bits).view(task.batch, *(axis.size for axis in task.axes), task.channels)
+    _max_pool(task, x.movedim(-1, 1).to(task.dtype), pooled, taps)
+    pooled_bits.copy_(to_bits(pooled.movedim(1, -1).flatten() != 0))
 
 
 def route_gradient(task: Pooling, dpooled: Tensor, taps: Tensor, like: Tensor) -> Tensor:
@@ -140,6 +152,7 @@ _KERNELS: dict[type[Task], Callable[..., None]] = {
     Unpack: _unpack,
     Moments: _moments,
     MaxPool: _max_pool,
+    MaxPoolBits: _max_pool_bits,
     MaxUnpool: _max_unpool,
     MatMul: _matmul,
 }

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from snncore.backends.layout import memory_format
 from snncore.backends.selection import Preference
-from snncore.backends.task_launch import addressable, task_kernel
-from snncore.backends.tasks import MaxPool, MaxUnpool, PooledAxis
+from snncore.backends.task_launch import addressable, backend_for, task_kernel
+from snncore.backends.tasks import MaxPool, MaxPoolBits, MaxUnpool, PooledAxis
 from snncore.backends.torch_tasks import route_gradient
 from snncore.memory import origin
 from snncore.runtime.autograd import last_derivative
@@ -35,6 +35,7 @@ class Pool(NamedTuple):
 
     forward: tuple[MaxPool, MaxPool]
     backward: tuple[MaxUnpool, MaxUnpool]
+    of_bits: MaxPoolBits | None
     input_shape: torch.Size
     pooled_shape: torch.Size
     layout: torch.memory_format
@@ -71,10 +72,12 @@ def _describe(
         if pooled < 1 or not 0 <= padding <= kernel // 2 or dilation > size:
             return None
         axes.append(PooledAxis(size, pooled, kernel, stride, padding, dilation))
-    fields = (device, dtype, shape[0], shape[1], layout != torch.contiguous_format, tuple(axes))
+    is_last = layout != torch.contiguous_format
+    fields = (device, dtype, shape[0], shape[1], is_last, tuple(axes))
     return Pool(
         (MaxPool(*fields, False), MaxPool(*fields, True)),
         (MaxUnpool(*fields, False), MaxUnpool(*fields, True)),
+        MaxPoolBits(*fields, False) if is_last and shape[1] % 8 == 0 else None,
         shape,
         torch.Size((*shape[:2], *(axis.pooled for axis in axes))),
         layout,
@@ -83,6 +86,18 @@ def _describe(
 
 def max_pool(pool: Pool, x: Tensor) -> Tensor:
     return origin.pass_on(x, _MaxPool.apply(pool, None, x))
+
+
+def max_pool_of_spikes(pool: Pool, x: Tensor) -> Tensor:
+    """`max_pool`. If `x` is a neuron's whole output, it reads the bits that came with that."""
+    spikes = origin.identify(x) if origin.tracking() else None
+    bits = spikes.unclaimed if spikes and spikes.count == x.numel() else None
+    if bits is None or not (pool.of_bits and backend_for(pool.of_bits, Preference.current())):
+        return max_pool(pool, x)
+    packed = _Packed(bits, bits.new_empty(pool.pooled_shape.numel() // 8))
+    pooled: Tensor = _MaxPool.apply(pool, packed, x)
+    origin.mark(pooled, packed.pooled)
+    return pooled
 
 
 def max_pool_normalized(pool: Pool, x: Tensor, norm: Normalization) -> tuple[Tensor, Normalization]:
@@ -97,15 +112,24 @@ def max_pool_normalized(pool: Pool, x: Tensor, norm: Normalization) -> tuple[Ten
     return pooled, norm._replace(weight=weight, bias=bias, follows_batch=False)
 
 
+class _Packed(NamedTuple):
+    spikes: Tensor
+    pooled: Tensor
+
+
 class _MaxPool(torch.autograd.Function):
+    """`way` is a `Normalization`, the `_Packed` forms of `x` and the result, or None."""
+
     @staticmethod
-    def forward(ctx: Any, pool: Pool, norm: Any, x: Tensor, *affine: Tensor) -> Any:
+    def forward(ctx: Any, pool: Pool, way: Any, x: Tensor, *affine: Tensor) -> Any:
         pooled, taps = (pool.empty(pool.pooled_shape, dtype) for dtype in (x.dtype, torch.uint8))
         ctx.pool, ctx.preference = pool, Preference.current()
-        vectors = norm.vectors if norm else ()
-        task_kernel(pool.forward[bool(norm)], ctx.preference)(
-            addressable(x), pooled, taps, *vectors
-        )
+        vectors = way.vectors if isinstance(way, Normalization) else ()
+        if isinstance(way, _Packed):
+            task_kernel(pool.of_bits, ctx.preference)(way.spikes, pooled, taps, way.pooled)
+        else:
+            task = pool.forward[bool(vectors)]
+            task_kernel(task, ctx.preference)(addressable(x), pooled, taps, *vectors)
         ctx.save_for_backward(taps, *((x, *vectors[:3]) if affine else ()))
         return (pooled, *affine) if affine else pooled
 

@@ -65,7 +65,7 @@ class Spikes:
         self.count = tensor.untyped_storage().nbytes() // tensor.itemsize
         self.dtype, self.watch = tensor.dtype, VersionWatch(tensor)
         self.storage: Callable[[], Any] = weakref.ref(tensor.untyped_storage())
-        self._unclaimed = bits
+        self.unclaimed = bits  # What their kernel has packed, until a layer saves it.
         self._copies: dict[str, weakref.ref[Tensor]] = {}
 
     def original(self) -> Any:
@@ -78,7 +78,7 @@ class Spikes:
         """The compact copy that layers share. It lives only as long as one of them has it saved."""
         copy = self._copies[kept_as]() if kept_as in self._copies else None
         if copy is None and kept_as == "bits":
-            copy, self._unclaimed = self._unclaimed, None
+            copy, self.unclaimed = self.unclaimed, None
         if copy is None:
             copy = make()
         self._copies[kept_as] = weakref.ref(copy)

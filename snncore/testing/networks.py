@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import snncore
+from snncore.fusion import pooling
 from snncore.fusion.products import matmul
 from snncore.testing.case import Case, case
 from snncore.testing.oracle import (
@@ -51,6 +52,8 @@ def cases() -> Iterator[Case]:
         yield case(_far_from_zero, layout)
         yield case(_pooling_after_norm, layout, torch.float64)
     yield case(_pooling_after_norm, "channels last", torch.bfloat16)
+    yield case(_pooling_bits, (7, 9), torch.bfloat16)
+    yield case(_pooling_bits, (3, 4, 5), torch.float32)
     for shape in ((17, 3, 5), (3, 2, 1, 7), (3, 2, 3, 2, 1, 3)):
         yield case(_norm_neuron, shape, "channels first", torch.float32)
     yield case(_heads, 32, 64, torch.bfloat16)
@@ -109,6 +112,23 @@ def _pooling(window: str, layout: str, dtype: torch.dtype, device: torch.device)
     incoming = torch.randint(-8, 8, expected.shape).to(expected)  # Their sums are exact.
     got, wanted = (torch.autograd.grad(y, x, incoming)[0] for y in (actual, expected))
     require(torch.equal(got, wanted), "a gradient goes to another element than torch's")
+
+
+def _pooling_bits(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    """The layer after the pool keeps the bits that the pool has written."""
+    x = laid_out(uniform(2, 24, *sizes, high=0.7, device=device, dtype=dtype), "channels last", 1)
+    axes, weight = len(sizes), torch.ones((), device=device, dtype=dtype, requires_grad=True)
+    window = pooling.Window((3,) * axes, (2,) * axes, (1,) * axes, (1,) * axes, ceil_mode=True)
+    with snncore.packed_spikes():
+        spikes = snncore.IF()(x)
+        pool: Any = pooling.find_pool(spikes, window)
+        weights = weight.expand(pool.pooled_shape)
+        actual = pooling.max_pool_of_spikes(pool, spikes) * weights
+    expected = getattr(nn.functional, f"max_pool{axes}d")(spikes, *window) * weights
+    require(torch.equal(actual, expected), "the pooled spikes are wrong")
+    incoming = torch.randint(-8, 8, expected.shape).to(expected)
+    got, wanted = (torch.autograd.grad(y, [spikes, weights], incoming) for y in (actual, expected))
+    require(all(map(torch.equal, got, wanted)), "the taps or the pooled bits are wrong")
 
 
 def _heads(width: int, tokens: int, dtype: torch.dtype, device: torch.device) -> None:

@@ -22,6 +22,7 @@ from snncore.plugin import (
     Kernel,
     MatMul,
     MaxPool,
+    MaxPoolBits,
     MaxUnpool,
     Moments,
     Pack,
@@ -41,7 +42,7 @@ from snncore.plugin import (
 
 _FLOAT8 = {"to_float8_e4m3fn", "to_float8_e5m2"}
 _FIRST_WITH_FLOAT8 = 89
-_TASKS = (Pack, Unpack, Moments, MaxPool, MaxUnpool, MatMul)
+_TASKS = (Pack, Unpack, Moments, MaxPool, MaxPoolBits, MaxUnpool, MatMul)
 
 
 class TritonBackend(Backend):

@@ -175,10 +175,10 @@ def _locate(vector, depth, height, width, channels, LAST: tl.constexpr, LANES: t
 
 @triton.jit
 def max_pool(
-    x, pooled, taps, mean, invstd, weight, bias,
+    x, pooled, taps, pooled_bits, mean, invstd, weight, bias,
     vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
-    FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
+    PACKED: tl.constexpr, FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
@@ -200,17 +200,26 @@ def max_pool(
             for k in tl.static_range(KERNEL[2]):
                 at_w, tap_w = _tap(w, k, width, STRIDE[2], PADDING[2], DILATION[2])
                 pixel = (plane * height + at_h) * width + at_w
-                value = _widen(tl.load(x + (pixel * groups + group) * LANES + lane))
+                if PACKED:
+                    value = tl.load(x + pixel * groups + group).to(tl.int32)
+                else:
+                    value = _widen(tl.load(x + (pixel * groups + group) * LANES + lane))
                 compared, here = value, (tap_d * KERNEL[1] + tap_h) * KERNEL[2] + tap_w
                 if NORMALIZED:
                     compared = _widen(_narrow((value - centre) * scale + shift, x.dtype.element_ty))
                 if i + j + k == 0:
-                    largest, picked, tap = compared, value, tl.broadcast_to(here, value.shape)
+                    largest, picked, tap = compared, value, tl.broadcast_to(here, (BLOCK, LANES))
+                elif PACKED:  # Each channel's first spike wins.
+                    tap = tl.where((value & ~picked) & (1 << lane) != 0, here, tap)
+                    picked |= value
                 else:  # As in torch, the first of equal values wins, and the last NaN.
                     wins = (compared > largest) | (compared != compared)
                     largest, tap = tl.where(wins, compared, largest), tl.where(wins, here, tap)
                     picked = tl.where(wins, value, picked) if NORMALIZED else largest
-    tl.store(pooled + vector * LANES + lane, _narrow(picked, x.dtype.element_ty), inside)
+    if PACKED:
+        tl.store(pooled_bits + vector, picked.to(tl.uint8), inside)
+        picked = tl.where(picked & (1 << lane) != 0, 1.0, 0.0)
+    tl.store(pooled + vector * LANES + lane, _narrow(picked, pooled.dtype.element_ty), inside)
     tl.store(taps + vector * LANES + lane, tap.to(tl.uint8), inside)
 
 

@@ -16,6 +16,7 @@ from snncore.plugin import (
     Grid,
     MatMul,
     MaxPool,
+    MaxPoolBits,
     MaxUnpool,
     Moments,
     Pack,
@@ -34,6 +35,7 @@ _ENOUGH_BLOCKS = 1024
 # Of each partial moment, at the least, so that they are few beside the input.
 _ELEMENTS_PER_PARTIAL = 32
 _Run = Callable[..., object]
+_Pooling = MaxPool | MaxPoolBits | MaxUnpool
 
 
 class Launch(NamedTuple):
@@ -46,7 +48,7 @@ class Launch(NamedTuple):
 def build(task: Task, prepare: Callable[[Launch], _Run]) -> _Run | None:
     if isinstance(task, Pack | Unpack):
         return prepare(_packing(task))
-    if isinstance(task, MaxPool | MaxUnpool):
+    if isinstance(task, _Pooling):
         return _pooling(task, prepare)
     if isinstance(task, MatMul):
         return (launch := _product(task)) and prepare(launch)
@@ -134,17 +136,21 @@ def _moments(task: Moments, prepare: Callable[[Launch], _Run]) -> _Run:
     return run
 
 
-def _pooling(task: MaxPool | MaxUnpool, prepare: Callable[[Launch], _Run]) -> _Run:
-    is_flat, is_forward = len(task.axes) == 2, isinstance(task, MaxPool)
+def _pooling(task: _Pooling, prepare: Callable[[Launch], _Run]) -> _Run:
+    is_flat, is_forward = len(task.axes) == 2, not isinstance(task, MaxUnpool)
+    is_packed = isinstance(task, MaxPoolBits)
     axes = [*[(1, 1, 1, 1, 0, 1)] * is_flat, *task.axes]
     inputs, outputs, kernel, stride, padding, dilation = zip(*axes, strict=True)
-    lanes = (
-        math.gcd(task.channels, _WIDEST_LOAD // task.dtype.itemsize) if task.channels_last else 1
-    )
-    constants = {"KERNEL": kernel, "STRIDE": stride, "PADDING": padding, "DILATION": dilation}
+    widest = 8 if is_packed else _WIDEST_LOAD // task.dtype.itemsize
+    lanes = math.gcd(task.channels, widest) if task.channels_last else 1
+    window = {"KERNEL": kernel, "STRIDE": stride, "PADDING": padding, "DILATION": dilation}
+    constants: dict[str, Any] = window
     dtype, real = task.dtype, arithmetic_dtype(task.dtype)
-    pointers = _pointers(dtype, dtype, torch.uint8, *[real] * 4)
-    if not is_forward:
+    if is_forward:
+        constants["PACKED"] = is_packed
+        source = torch.uint8 if is_packed else dtype
+        pointers = _pointers(source, dtype, torch.uint8, torch.uint8, *[real] * 4)
+    else:
         spans = zip(kernel, stride, dilation, strict=True)
         constants["OVERLAP"] = tuple(cdiv((k - 1) * d + 1, s) for k, s, d in spans)
         pointers = _pointers(dtype, torch.uint8, dtype, dtype, *[real] * 5)
@@ -163,10 +169,12 @@ def _pooling(task: MaxPool | MaxUnpool, prepare: Callable[[Launch], _Run]) -> _R
             numbers=int(not is_forward),
         )
     )
-    if task.normalized:
+    if task.normalized and not is_forward:
         return run
-    # It never reads the normalisation's tensors, so any will do in their place.
-    spare, numbers = len(pointers) - 3, [0.0] * (not is_forward)
+    # It never reads the tensors that the task lacks, so any will do in their place.
+    if task.normalized:
+        return lambda x, pooled, taps, *vectors: run(x, pooled, taps, taps, *vectors)
+    spare, numbers = len(pointers) - 3 - is_packed, [0.0] * (not is_forward)
     return lambda *tensors: run(*tensors, *tensors[:1] * spare, *numbers)
 
 

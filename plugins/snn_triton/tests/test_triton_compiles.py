@@ -62,6 +62,8 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     if architecture == 90:
         for task in ("moments", "max_pool", "max_unpool"):  # The first of each is channels-last.
             assert "ld.global.v4" in next(kernels[k] for k in kernels if k.startswith(task)), task
+        (of_bits,) = (kernels[name] for name in kernels if name.startswith("max_pool_bits"))
+        assert "st.global.v4" in of_bits
         for ptx in (kernels[name] for name in kernels if name.startswith("matmul")):
             assert "mma" in ptx
             assert not re.search(r"(ld|st)\.global\.[bu]16", ptx), "it moves one value at a time"

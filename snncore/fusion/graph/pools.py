@@ -47,5 +47,5 @@ def prepare(x: Tensor, window: pooling.Window) -> tuple[Tensor, pooling.Pool]:
 
 def _max_pool(x: Tensor, window: Sequence[Any]) -> Tensor:
     images, pool = prepare(x, pooling.Window(*window))
-    pooled = pooling.max_pool(pool, images)
+    pooled = pooling.max_pool_of_spikes(pool, images)
     return pooled if images.dim() == x.dim() else pooled.squeeze(2)

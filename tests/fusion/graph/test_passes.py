@@ -23,8 +23,9 @@ from compiled_models import (
     step,
 )
 from snncore.backends.layout import Layout
+from snncore.backends.tasks import MaxPoolBits
 from snncore.compat.spikingjelly import neuron
-from snncore.fusion import layouts
+from snncore.fusion import layouts, pooling
 
 pytestmark = pytest.mark.usefixtures("channels_last")
 
@@ -261,6 +262,33 @@ def test_spikes_are_saved_as_bits_and_no_indices(device):
     x = images(8, 16).to(device).movedim(2, -1).contiguous().movedim(-1, 2).requires_grad_()
     compiled, plain = pair(net(body, bn=norm(), second=conv()), device, cuda_graphs=False)
     assert saved_bytes(compiled, x) < 1.1 * x.nbytes < saved_bytes(plain, x) / 3
+
+
+@pytest.mark.parametrize(
+    ("channels", "between", "reads_bits"),
+    [
+        (8, lambda s: s, True),
+        (4, lambda s: s, False),
+        (8, lambda s: s[1:], False),
+        (8, lambda s: s.mul_(-2), False),
+        (8, lambda s: s.transpose(2, 4).transpose(3, 4), False),
+    ],
+)
+def test_a_pool_reads_the_bits_of_unchanged_spikes(
+    channels, between, reads_bits, device, monkeypatch
+):
+    def body(n, x):
+        return each(n.conv, each(nn.MaxPool2d(3, 2, 1), between(n.lif(x))))
+
+    tasks, build = [], pooling.task_kernel
+    monkeypatch.setattr(
+        pooling, "task_kernel", lambda *given: tasks.append(given[0]) or build(*given)
+    )
+    model = net(body, conv=nn.Conv2d(channels, 2, 1))
+    x = 3 * torch.rand(3, 2, 8, 8, channels, dtype=torch.float64, device=device).movedim(-1, 2)
+    with snncore.use_backend("triton"):
+        assert_equal(*(step(each, x) for each in pair(model, device)))
+    assert isinstance(tasks[0], MaxPoolBits) == reads_bits
 
 
 def test_a_first_convolution_keeps_its_image_and_no_patches(device):

@@ -98,7 +98,7 @@ def recurrent_microseconds(shape: tuple[int, int, int], dtype: torch.dtype) -> l
             with torch.autocast("cuda", dtype, dtype != torch.float32, cache_enabled=False):
                 spikes = layer.scan(x).spikes
             gradients = torch.autograd.grad(spikes, [x, *layer.parameters()], gradient)
-            snncore.reset(layer)
+            rleaky.spk, rleaky.mem = rleaky.spk.detach(), rleaky.mem.detach()
             return gradients
 
         assert snncore.explain(layer.to(DEVICE), x).path == "persistent"  # type: ignore[union-attr]

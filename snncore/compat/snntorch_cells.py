@@ -152,16 +152,23 @@ class Cell(TracedModule):
         for name, start in starts.items():
             if isinstance(start, Tensor):
                 check_operand(f"state {name!r}", start, x)
-        dtype = arithmetic_dtype(x.dtype)
-        for name, start in starts.items():
-            setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
-        results = self._fused_scan(x, record, starts) or self._loop(x, record)
+        # An empty state counts as 0, and costs no kernel.
+        resting = [name for name, start in starts.items() if isinstance(start, float) and not start]
+        self._assign_starts({name: starts[name] for name in starts if name not in resting}, x)
+        for name in resting:
+            setattr(self, name, x.new_empty(0, dtype=arithmetic_dtype(x.dtype)))
+        if (results := self._fused_scan(x, record)) is None:
+            self._assign_starts(dict.fromkeys(resting, 0.0), x)
+            results = self._loop(x, record)
         finals = {name: getattr(self, name) for name in names}
         return Result(results.output, finals, dict(zip(record, results.traces, strict=True)))
 
-    def _fused_scan(
-        self, x: Tensor, record: tuple[str, ...], starts: Mapping[str, Value]
-    ) -> Results[Tensor] | None:
+    def _assign_starts(self, starts: Mapping[str, Value], x: Tensor) -> None:
+        dtype = arithmetic_dtype(x.dtype)
+        for name, start in starts.items():
+            setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
+
+    def _fused_scan(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor] | None:
         return run_fused(self, x, record)
 
     def _loop(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor]:

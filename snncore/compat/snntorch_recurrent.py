@@ -1,6 +1,6 @@
 """What snnTorch's `RLeaky` and `RSynaptic` run once they are converted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +12,7 @@ from snncore.compat.methods import feedback
 from snncore.compat.snntorch_cells import Cell
 from snncore.program.fields import Results
 from snncore.program.refusals import UntraceableError
-from snncore.runtime.values import Value
+from snncore.runtime.recurrent.dispatch import product_dtype
 
 
 def _bias_alone(linear: Any, spikes: Any) -> Any:
@@ -24,7 +24,7 @@ def _bias_alone(linear: Any, spikes: Any) -> Any:
 class RLeaky(Cell):
     """One to one, its feedback is part of the step. All to all, the product joins its input.
 
-    That step leaves `graded_spikes_factor` out, since the kernels multiply bits much faster.
+    That step leaves `graded_spikes_factor` out, since float32 kernels multiply bits much faster.
     """
 
     _usual_states: ClassVar[tuple[str, ...]] = ("spk", "mem")
@@ -75,21 +75,23 @@ class RLeaky(Cell):
             self.spk = spikes = spikes * self.graded_spikes_factor
         return spikes
 
-    def _fused_scan(
-        self, x: Tensor, record: tuple[str, ...], starts: Mapping[str, Value]
-    ) -> Results[Tensor] | None:
+    def _fused_scan(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor] | None:
         if not self._has_matrix():
-            return super()._fused_scan(x, record, starts)
+            return super()._fused_scan(x, record)
         factor, others = self.graded_spikes_factor, tuple([n for n in record if n != "spk"])
         if factor.dim() > 1:
             self._warn_of_loop("its graded_spikes_factor has more than one axis.")
             return None
-        is_at_rest = isinstance(start := starts.get("spk"), float) and start == 0
-        x = x if is_at_rest else self._with_last_spikes(x)
-        results = feedback.run(self, x, self.recurrent.weight * factor, 0.0, others)
-        if results is None:
+        x, weight = self._with_last_spikes(x), self.recurrent.weight
+        if product_dtype(x, weight).itemsize == 2:  # Bits would be no faster.
+            results = feedback.run(self, x, weight, 0.0, others, factor)
+            spikes = results.output if results else None
+        else:
+            results = feedback.run(self, x, weight * factor, 0.0, others)
+            spikes = results.output * factor if results else None
+        if results is None or spikes is None:
             return None
-        spikes, self.spk = results.output * factor, results.states[-1].to(x.dtype) * factor
+        self.spk = spikes[-1].clone()
         traces = {"spk": spikes} | dict(zip(others, results.traces, strict=True))
         return Results(spikes, [traces[name] for name in record])
 

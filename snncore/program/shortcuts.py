@@ -1,4 +1,4 @@
-"""Steps that also compute a residual network's sums. Each new input or trace comes last."""
+"""Steps that also compute what comes before or after them. Each new operand or trace is last."""
 
 import dataclasses
 
@@ -27,6 +27,13 @@ def recording_input(step: StepGraph, rounding: str | None) -> StepGraph:
     graph = Graph(step.graph.nodes)
     traces = (*step.traces, graph.input(FIRST_INPUT))
     return dataclasses.replace(step, graph=graph, traces=traces, formats=Formats(storage=rounding))
+
+
+def with_factor(step: StepGraph) -> StepGraph:
+    """The step, with its output multiplied by a new parameter."""
+    graph, params = Graph(step.graph.nodes), step.param_count + 1
+    output = graph.apply("mul", step.output, graph.input(param_names(params)[-1]))
+    return dataclasses.replace(step, graph=graph, output=output, param_count=params)
 
 
 def with_shortcut(step: StepGraph) -> StepGraph:

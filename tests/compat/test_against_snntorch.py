@@ -111,6 +111,31 @@ def test_all_to_all_runs_on_the_recurrent_kernels(kind, backend, device):
     torch.testing.assert_close(ours.scan(x[2:], first.state).spikes, whole.spikes[2:])
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_16_bit_products_take_graded_spikes(is_compiled, backend, device):
+    """All values are short binary fractions, so the spikes are those of float32."""
+    real = OTHERS["RLeaky"][0](beta=0.5).to(device)
+    real.graded_spikes_factor = nn.Parameter(torch.arange(SIZE, device=device) % 4 / 2)
+    for parameter in real.recurrent.parameters():
+        parameter.data.mul_(16).round_().div_(16)
+    ours = snncore.convert(copy.deepcopy(real))
+    x = for_cell("R", device, 6, 2).detach().mul(8).round().div(8).requires_grad_()
+
+    def run(x):
+        with torch.autocast(device.type, torch.bfloat16):
+            return ours.scan(x.bfloat16()).spikes
+
+    torch.compiler.reset()
+    run = torch.compile(run, backend="snncore", fullgraph=True) if is_compiled else run
+    spikes, *found = with_gradients([run(x)], [x, *ours.parameters()])
+    wanted, *expected = with_gradients(stepped(real, x)[:1], [x, *real.parameters()])
+    assert wanted.std() > 0
+    assert torch.equal(spikes.float(), wanted)
+    assert torch.equal(ours.spk, spikes[-1])
+    for got, theirs in zip(found, expected, strict=True):
+        assert (got - theirs).norm() < 2**-6 * theirs.norm()
+
+
 def forget(module):
     getattr(module, "reset_mem", lambda: None)()
     vars(module).pop("reset", None)

@@ -5,6 +5,7 @@ import functools
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from snncore._torch import constant_under_compile
 from snncore.backends.selection import Choice
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.compiled import run_compiled
@@ -19,6 +20,9 @@ from snncore.compat.methods.running import usable_trace
 from snncore.compat.methods.trace import Trace
 from snncore.nn.layer import explain_loop
 from snncore.program.fields import Operands, Results
+from snncore.program.program import Program
+from snncore.program.shortcuts import with_factor
+from snncore.program.text import dump
 from snncore.runtime.call import Call, Options, TracedStep, Values
 from snncore.runtime.copies import own_copy
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
@@ -30,21 +34,29 @@ _NOT_A_BATCH = "the recurrent kernels take an input of the shape [T, batch, size
 
 
 def run(
-    module: TracedModule, x: Tensor, weight: Tensor, last: Value, record: tuple[str, ...] = ()
+    module: TracedModule,
+    x: Tensor,
+    weight: Tensor,
+    last: Value,
+    record: tuple[str, ...] = (),
+    factor: Tensor | None = None,
 ) -> Results[Tensor] | None:
-    """As `run_fused`. `last` is the output before `x`, and the last of the states is the next."""
+    """As `run_fused`. `last` is the output before `x`, and the last of the states is the next.
+
+    A `factor` multiplies the step's output.
+    """
     if x.dim() != 3:
         module._warn_of_loop(_NOT_A_BATCH)
         return None
     if is_compiling():
-        return run_compiled(module, x, record, functools.partial(_run, weight, last))
+        return run_compiled(module, x, record, functools.partial(_run, weight, last, factor))
     if (trace := usable_trace(module)) is None:
         return None
     call = _call(module, trace, x, record)
     if reason := widening_parameter(call):
         module._warn_of_loop(reason)
         return None
-    results = _run(weight, last, *call[:3])
+    results = _run(weight, last, factor, *call[:3])
     finals = dict(zip(trace.states, results.states[:-1], strict=True))
     assign_states(module, finals, trace.detached)
     return results._replace(output=own_copy(results.output)) if module._keeps_a_copy else results
@@ -59,9 +71,30 @@ def _call(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...]
 
 
 def _run(
-    weight: Tensor, last: Value, step: TracedStep, operands: Values, options: Options
+    weight: Tensor,
+    last: Value,
+    factor: Tensor | None,
+    step: TracedStep,
+    operands: Values,
+    options: Options,
 ) -> Results[Tensor]:
+    if factor is not None:
+        (x,), _, starts, params = operands
+        text = _text_with_factor(step.text)
+        names = Operands(step.names.inputs, None, step.names.states, (*step.names.params, "factor"))
+        step = TracedStep(text, step.program and Program.load(text), names, *step[3:])
+        operands = Operands((x,), None, starts, [*params, on_device_of(x, factor)])
     return run_recurrent(*checked(Call(step, operands, options), weight, _INTO, last), _INTO)
+
+
+@constant_under_compile
+def _text_with_factor(text: str) -> str:
+    return _dump_with_factor(text)
+
+
+@functools.lru_cache(maxsize=64)
+def _dump_with_factor(text: str) -> str:
+    return dump(with_factor(Program.load(text).step))
 
 
 def explain(module: TracedModule, x: Tensor, weight: Tensor, choice: Choice) -> RecurrentChoice:

@@ -12,7 +12,6 @@ from snncore.compat.methods import feedback
 from snncore.compat.snntorch_cells import Cell
 from snncore.program.fields import Results
 from snncore.program.refusals import UntraceableError
-from snncore.runtime.recurrent.dispatch import product_dtype
 
 
 def _bias_alone(linear: Any, spikes: Any) -> Any:
@@ -24,7 +23,7 @@ def _bias_alone(linear: Any, spikes: Any) -> Any:
 class RLeaky(Cell):
     """One to one, its feedback is part of the step. All to all, the product joins its input.
 
-    That step leaves `graded_spikes_factor` out, since float32 kernels multiply bits much faster.
+    That step leaves `graded_spikes_factor` out, for `feedback.run_graded` to apply.
     """
 
     _usual_states: ClassVar[tuple[str, ...]] = ("spk", "mem")
@@ -82,16 +81,10 @@ class RLeaky(Cell):
         if factor.dim() > 1:
             self._warn_of_loop("its graded_spikes_factor has more than one axis.")
             return None
-        x, weight = self._with_last_spikes(x), self.recurrent.weight
-        if product_dtype(x, weight).itemsize == 2:  # Bits would be no faster.
-            results = feedback.run(self, x, weight, 0.0, others, factor)
-            spikes = results.output if results else None
-        else:
-            results = feedback.run(self, x, weight * factor, 0.0, others)
-            spikes = results.output * factor if results else None
-        if results is None or spikes is None:
+        x = self._with_last_spikes(x)
+        if (results := feedback.run_graded(self, x, self.recurrent.weight, factor, others)) is None:
             return None
-        self.spk = spikes[-1].clone()
+        spikes, self.spk = results.output, results.output[-1].clone()
         traces = {"spk": spikes} | dict(zip(others, results.traces, strict=True))
         return Results(spikes, [traces[name] for name in record])
 

@@ -29,11 +29,12 @@ def recording_input(step: StepGraph, rounding: str | None) -> StepGraph:
     return dataclasses.replace(step, graph=graph, traces=traces, formats=Formats(storage=rounding))
 
 
-def with_factor(step: StepGraph) -> StepGraph:
-    """The step, with its output multiplied by a new parameter."""
+def with_factor(step: StepGraph, *, as_trace: bool) -> StepGraph:
+    """The step, with its output times a new parameter as its output, or else as a new trace."""
     graph, params = Graph(step.graph.nodes), step.param_count + 1
-    output = graph.apply("mul", step.output, graph.input(param_names(params)[-1]))
-    return dataclasses.replace(step, graph=graph, output=output, param_count=params)
+    scaled = graph.apply("mul", step.output, graph.input(param_names(params)[-1]))
+    output, traces = (step.output, (*step.traces, scaled)) if as_trace else (scaled, step.traces)
+    return dataclasses.replace(step, graph=graph, output=output, traces=traces, param_count=params)
 
 
 def with_shortcut(step: StepGraph) -> StepGraph:

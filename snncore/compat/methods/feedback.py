@@ -1,6 +1,7 @@
 """Runs a traced module on the recurrent kernels, which add `output[t - 1] @ weight.T` to `x[t]`."""
 
 import functools
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -25,7 +26,7 @@ from snncore.program.shortcuts import with_factor
 from snncore.program.text import dump
 from snncore.runtime.call import Call, Options, TracedStep, Values
 from snncore.runtime.copies import own_copy
-from snncore.runtime.recurrent.dispatch import checked, run_recurrent
+from snncore.runtime.recurrent.dispatch import checked, product_dtype, run_recurrent
 from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
 from snncore.runtime.values import Value
 
@@ -33,30 +34,33 @@ _INTO = (0,)
 _NOT_A_BATCH = "the recurrent kernels take an input of the shape [T, batch, size]."
 
 
-def run(
-    module: TracedModule,
-    x: Tensor,
-    weight: Tensor,
-    last: Value,
-    record: tuple[str, ...] = (),
-    factor: Tensor | None = None,
-) -> Results[Tensor] | None:
-    """As `run_fused`. `last` is the output before `x`, and the last of the states is the next.
+def run(module: TracedModule, x: Tensor, weight: Tensor, last: Value) -> Results[Tensor] | None:
+    """As `run_fused`. `last` is the output before `x`, and the last of the states is the next."""
+    return _run_module(module, x, (), functools.partial(_run, weight, last))
 
-    A `factor` multiplies the step's output.
-    """
+
+def run_graded(
+    module: TracedModule, x: Tensor, weight: Tensor, factor: Tensor, record: tuple[str, ...]
+) -> Results[Tensor] | None:
+    """As `run` with no last output, for spikes that are the step's times `factor`."""
+    return _run_module(module, x, record, functools.partial(_run_scaled, factor, weight))
+
+
+def _run_module(
+    module: TracedModule, x: Tensor, record: tuple[str, ...], run: Callable[..., Results[Tensor]]
+) -> Results[Tensor] | None:
     if x.dim() != 3:
         module._warn_of_loop(_NOT_A_BATCH)
         return None
     if is_compiling():
-        return run_compiled(module, x, record, functools.partial(_run, weight, last, factor))
+        return run_compiled(module, x, record, run)
     if (trace := usable_trace(module)) is None:
         return None
     call = _call(module, trace, x, record)
     if reason := widening_parameter(call):
         module._warn_of_loop(reason)
         return None
-    results = _run(weight, last, factor, *call[:3])
+    results = run(*call[:3])
     finals = dict(zip(trace.states, results.states[:-1], strict=True))
     assign_states(module, finals, trace.detached)
     return results._replace(output=own_copy(results.output)) if module._keeps_a_copy else results
@@ -71,30 +75,36 @@ def _call(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...]
 
 
 def _run(
-    weight: Tensor,
-    last: Value,
-    factor: Tensor | None,
-    step: TracedStep,
-    operands: Values,
-    options: Options,
+    weight: Tensor, last: Value, step: TracedStep, operands: Values, options: Options
 ) -> Results[Tensor]:
-    if factor is not None:
-        (x,), _, starts, params = operands
-        text = _text_with_factor(step.text)
-        names = Operands(step.names.inputs, None, step.names.states, (*step.names.params, "factor"))
-        step = TracedStep(text, step.program and Program.load(text), names, *step[3:])
-        operands = Operands((x,), None, starts, [*params, on_device_of(x, factor)])
     return run_recurrent(*checked(Call(step, operands, options), weight, _INTO, last), _INTO)
 
 
+def _run_scaled(
+    factor: Tensor, weight: Tensor, step: TracedStep, operands: Values, options: Options
+) -> Results[Tensor]:
+    """A float32 product takes bits much faster, so there the weight gets the factor."""
+    (x,), _, starts, params = operands
+    factor, is_wide = on_device_of(x, factor), product_dtype(x, weight).itemsize > 2
+    text = _text_with_factor(step.text, is_wide)
+    names = Operands(step.names.inputs, None, step.names.states, (*step.names.params, "factor"))
+    record = (*step.record, "scaled") if is_wide else step.record
+    step = TracedStep(text, step.program and Program.load(text), names, record, *step[4:])
+    operands = Operands((x,), None, starts, [*params, factor])
+    if not is_wide:
+        return _run(weight, 0.0, step, operands, options)
+    _, (*traces, scaled), states = _run(weight * factor, 0.0, step, operands, options)[:3]
+    return Results(scaled.to(x.dtype), traces, states)
+
+
 @constant_under_compile
-def _text_with_factor(text: str) -> str:
-    return _dump_with_factor(text)
+def _text_with_factor(text: str, as_trace: bool) -> str:
+    return _dump_with_factor(text, as_trace)
 
 
 @functools.lru_cache(maxsize=64)
-def _dump_with_factor(text: str) -> str:
-    return dump(with_factor(Program.load(text).step))
+def _dump_with_factor(text: str, as_trace: bool) -> str:
+    return dump(with_factor(Program.load(text).step, as_trace=as_trace))
 
 
 def explain(module: TracedModule, x: Tensor, weight: Tensor, choice: Choice) -> RecurrentChoice:

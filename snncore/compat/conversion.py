@@ -10,6 +10,7 @@ from torch import nn
 from snncore.compat.from_containers import FromContainers
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
+from snncore.compat.libraries import RELEASES, edited_copy
 from snncore.compat.patches import Converted
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.subclassing import class_of, unwrapped
@@ -45,6 +46,8 @@ def convert(model: _M) -> _M:
             else:
                 converter.apply(module)
                 _say_that_classes_change()
+                if package := edited_copy(converter.theirs):
+                    _say_that_edits_may_be_lost(package)
     if not has_neuron:
         warnings.warn(
             f"snncore.convert found no neuron of SpikingJelly or snnTorch in this "
@@ -63,4 +66,15 @@ def _say_that_classes_change() -> None:
         "snncore: a converted neuron's class is a subclass of its own. Tools that look layers up "
         "by exact class, such as syops, energy counters and NIR exporters, miss it. Call "
         "snncore.revert(model) before those."
+    )
+
+
+@functools.cache
+def _say_that_edits_may_be_lost(package: str) -> None:
+    logging.getLogger("snncore").warning(
+        "snncore: this %s differs from %s. Its neurons were converted, since they equal snncore's "
+        "on samples, but they now run snncore's code. If you have edited the library, make that "
+        "edit in a subclass of snncore.compat.spikingjelly's, or call snncore.revert(model).",
+        package,
+        RELEASES,
     )

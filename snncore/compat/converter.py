@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from snncore.compat import patches
-from snncore.compat.libraries import edited_copy
+from snncore.compat.libraries import RELEASES, edited_copy
 from snncore.compat.methods.validation import shallow_copy
 from snncore.nn.subclassing import asks_for_its_own_class, set_class, subclass
 
@@ -58,10 +58,12 @@ class Converter(abc.ABC):
     def objection(self, module: nn.Module) -> str | None:
         if self.theirs is None:
             return f"snncore converts only {', '.join(self._ours)} and their subclasses."
-        if package := edited_copy(self.theirs):
+        package = edited_copy(self.theirs)
+        # Under its own name, it is most likely another version, which is checked on samples.
+        if package and not package.startswith("spikingjelly."):
             return (
-                f"{package} is a copy of SpikingJelly that differs from 0.0.0.0.12, 0.0.0.0.14 and "
-                "2.0.0, and snncore would lose its edits. Import these classes from "
+                f"{package} is a copy of SpikingJelly that differs from {RELEASES}, and "
+                "snncore would lose its edits. Import these classes from "
                 "snncore.compat.spikingjelly instead, and make any edit in a subclass."
             )
         if name := patches.patched_method(self.theirs):

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ _FILES = {
     "neuron": ("neuron.py", "neuron/*.py", "functional/neuron.py", "base.py", "surrogate.py"),
     "layer": ("layer.py", "layer/container.py", "base.py"),
 }
-# `_fingerprint` of each part in 0.0.0.0.12, 0.0.0.0.14 and 2.0.0.
+RELEASES = "0.0.0.0.12, 0.0.0.0.14 and 2.0.0"
+# `_fingerprint` of each part in those.
 _RELEASED = {
     "0f36d12aba65e6c0",
     "bdf6675f5b1a8219",
@@ -38,12 +40,12 @@ def is_spikingjelly(value: Any, part: str) -> bool:
 
 
 def edited_copy(cls: type) -> str | None:
-    """Names the package, if the class comes from a project's copy that differs from each release.
+    """Names the package, if the class comes from a SpikingJelly that differs from each release.
 
     A converted module runs our code, and comparing the two on samples could miss an edit.
     """
     found = _MODULE.match(cls.__module__)
-    if found is None or found[1].startswith("spikingjelly."):
+    if found is None:
         return None
     folder = Path(next(iter(sys.modules[found[1]].__path__)))
     return None if _fingerprint(folder, found[2]) in _RELEASED else found[1]
@@ -52,7 +54,8 @@ def edited_copy(cls: type) -> str | None:
 @functools.cache
 def _fingerprint(folder: Path, part: str) -> str:
     paths = (path for pattern in _FILES[part] for path in sorted(folder.glob(pattern)))
-    words = (word for path in paths for word in _words(ast.parse(path.read_bytes())))
+    with warnings.catch_warnings(action="ignore"):  # Its docstrings have invalid escapes.
+        words = [word for path in paths for word in _words(ast.parse(path.read_bytes()))]
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 
 

@@ -86,6 +86,14 @@ def test_a_vendored_copy_that_was_edited_stays(vendored):
         snncore.convert(make(vendored(real_peers.OLDEST, api, *edit)))
 
 
+@pytest.mark.parametrize("is_known", [False, True])
+def test_an_unknown_version_converts_and_says_so(is_known, any_sj, monkeypatch, caplog):
+    conversion._say_that_edits_may_be_lost.cache_clear()
+    monkeypatch.setattr(libraries, "_RELEASED", libraries._RELEASED if is_known else ())
+    assert type(snncore.convert(any_sj.neuron.IFNode())) is not any_sj.neuron.IFNode
+    assert ("If you have edited the library" in caplog.text) != is_known
+
+
 def test_each_release_is_known(any_sj):
     folder = Path(any_sj.surrogate.__file__).parent
     parts = ["neuron", *["layer"] * (any_sj.api == "activation_based")]

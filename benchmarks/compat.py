@@ -85,7 +85,7 @@ def microseconds(
 
 
 def recurrent_microseconds(shape: tuple[int, int, int], dtype: torch.dtype) -> list[float]:
-    """A converted `RLeaky`'s `scan` and `Recurrent`, with their weights' gradients, replayed."""
+    """A converted `RLeaky`'s `scan` and `Recurrent`, with all gradients: replayed, then called."""
     rleaky: Any = snncore.convert(snntorch.RLeaky(0.9, linear_features=shape[2]))
     cell = snncore.LIF(10.0, decay_input=False, v_reset=None, detach_reset=True)
     cell.surrogate = snncore.surrogate.ATan()
@@ -93,18 +93,21 @@ def recurrent_microseconds(shape: tuple[int, int, int], dtype: torch.dtype) -> l
     x = (0.3 * torch.rand(shape, device=DEVICE)).to(dtype).requires_grad_()
     gradient = torch.randn_like(x)
 
-    def replayed(layer: Any) -> float:
+    def training(layer: Any) -> Callable[[], Any]:
         def work() -> Any:
             with torch.autocast("cuda", dtype, dtype != torch.float32, cache_enabled=False):
                 spikes = layer.scan(x).spikes
             gradients = torch.autograd.grad(spikes, [x, *layer.parameters()], gradient)
-            rleaky.spk, rleaky.mem = rleaky.spk.detach(), rleaky.mem.detach()
+            for state in layer.buffers():  # An earlier call's graph would spoil a recording.
+                state.detach_()
             return gradients
 
         assert snncore.explain(layer.to(DEVICE), x).path == "persistent"  # type: ignore[union-attr]
-        return 1000 * measuring.replay_ms(work, DEVICE)
+        return work
 
-    return [replayed(rleaky), replayed(native)]
+    works = [training(rleaky), training(native)]
+    timers = (measuring.replay_ms, snncore.time_ms)
+    return [1000 * timer(work, DEVICE) for timer in timers for work in works]
 
 
 def measure(floor: float) -> Iterator[Target]:
@@ -139,8 +142,9 @@ def measure(floor: float) -> Iterator[Target]:
         yield Target(f"a Function on {given}, over Rect", ratio, 1.1)
         for sizes in ((100, 128, 128), (250, 32, 256), (250, 128, 512)):
             given = f"{list(sizes)} {str(dtype).removeprefix('torch.')}"
-            ours, native = recurrent_microseconds(sizes, dtype)
-            ratio = row("`RLeaky`, `scan`", given, ours, "`Recurrent`", native)
+            ours, native, called, native_called = recurrent_microseconds(sizes, dtype)
+            ratio = row("`RLeaky`, `scan`, replayed", given, ours, "`Recurrent`", native)
+            row("`RLeaky`, `scan`, called", given, called, "`Recurrent`", native_called)
             yield Target(f"RLeaky on {given}, over Recurrent", ratio, 1.2)
 
     leaky = snntorch.Leaky(0.5).to(DEVICE)

@@ -456,6 +456,12 @@ def never_compiled(function: _F) -> _F:
     return function
 
 
+def never_traced(function: Any) -> None:
+    """Makes Dynamo break its graph at each call of the function, with no wrapper around that."""
+    function._torchdynamo_disable = True
+    never_compiled(function)
+
+
 OUR_BACKEND = "snncore"
 _HOOK_GUARD = "EMPTY_NN_MODULE_HOOKS_DICT"
 

@@ -63,7 +63,8 @@ class RLeaky(Cell):
         """Adds their current to the first step, since the kernel's weight is scaled."""
         if not isinstance(last := self._start("spk", x), Tensor):
             return x
-        first = x[:1] + functional.linear(last.to(x.dtype), self.recurrent.weight)
+        weight = self.recurrent.weight
+        first = (x[:1] + functional.linear(last.to(weight.dtype), weight)).to(x.dtype)
         return first if len(x) == 1 else torch.cat([first, x[1:]])
 
     def _fused_step(self, x: Tensor) -> Tensor | None:

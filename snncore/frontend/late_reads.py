@@ -5,16 +5,21 @@ forward pass, so it is right only if they stay.
 """
 
 import copy
+import functools
 import inspect
+import logging
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
 
+from snncore import _torch
+from snncore.frontend import readers
+from snncore.frontend.bytecode import reads_of
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import is_constant
 from snncore.frontend.libraries import Kind, kind_of
@@ -23,9 +28,46 @@ from snncore.program.symbol import Symbol
 from snncore.runtime.spike import Surrogate
 
 _Map = Callable[[Any], Any]
-# Each class whose derivative has met a change between the passes, and the value that changed.
-_changing: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _ADVICE = "Pass it as an argument of the Function, or assign it to the Surrogate."
+_FIXED_ON_CTX = ("saved_tensors", "needs_input_grad")
+# For each class whose derivative has met a change: the value, and the backward pass that saw it.
+_changes: weakref.WeakKeyDictionary[type, tuple[str, object]] = weakref.WeakKeyDictionary()
+
+
+def _changed_value(cls: type) -> str | None:
+    """It counts from the end of that backward pass, where a checkpoint must repeat its calls."""
+    if cls not in _changes:
+        return None
+    label, seen_in = _changes[cls]
+    return None if seen_in == _torch.backward_pass() else label
+
+
+class Watch:
+    """Has the values as they are now. Call it before a backward pass that relies on them."""
+
+    def __init__(self, derivative: Derivative) -> None:
+        dependencies = Dependencies()
+        dependencies.watch_derivative(derivative)
+        self.derivative = derivative
+        self.guards, self._roots = dependencies.guards, dependencies.roots
+        self.guards.grad_mode = None  # It differs between the passes by design.
+        self._labels = dependencies.labels()
+
+    def renewed(self) -> "Watch":
+        return self if self.guards.hold(self._roots) else Watch(self.derivative)
+
+    def __call__(self) -> None:
+        if self.guards.hold(self._roots):
+            return
+        label = self._labels[self.guards.first_change(self._roots)]
+        _changes.setdefault(self.derivative.cls, (label, _torch.backward_pass()))
+        _keep_from_dynamo(self.derivative)
+        warnings.warn(
+            f"{self.derivative} reads {label}, which has changed since the forward pass. This "
+            f"gradient is that of the old value, where torch's would be that of the new. {_ADVICE}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def watch_late_reads(
@@ -37,72 +79,88 @@ def watch_late_reads(
     """
     # With nothing unwatched, each tensor is one that the trace itself has made.
     own = (Symbol,) if step.guards.unwatched else (Symbol, Tensor)
+    watches: list[Watch] = []
+    modules: list[nn.Module] = []
 
     def strip(value: Any) -> Any:
-        return None if isinstance(value := unwrap(value), own) else value
+        modules.extend(_modules_in(value := unwrap(value)))
+        return None if isinstance(value, own) else value
 
-    watches = []
     while graph.derivatives:
         cls, name, owner = graph.derivatives.pop()
-        owner = _bare_copy(owner, strip)
-        if kind_of(cls) is not Kind.PURE or not is_constant(tuple(_attributes(owner).values())):
-            watches.append(watch := _Watch(Derivative(cls, name, owner)))
-            changed = step.watch_result(_changing.get, cls)
-            step.guards.impure = step.guards.impure or watch.loop_reason(changed)
-    return _checking(watches)
+        derivative = Derivative(cls, name, owner := _bare_copy(owner, strip))
+        if kind_of(cls) is Kind.PURE and is_constant(tuple(_attributes(owner).values())):
+            continue
+        watches.append(watch := Watch(derivative))
+        if label := step.watch_result(_changed_value, cls):
+            reason = f"{label}, which changes between the passes"
+        elif modules:  # A watch would keep the model alive.
+            reason = f"from a {type(modules[0]).__name__}, which may change between the passes"
+        elif label := watch.guards.unwatched:
+            reason = f"{label}, which may change between the passes"
+        else:
+            continue
+        _keep_from_dynamo(derivative)
+        step.guards.impure = step.guards.impure or f"{derivative} reads {reason}. {_ADVICE}"
+        graph.derivatives.clear()
+        return None
+
+    def check() -> None:
+        for watch in watches:
+            watch()
+
+    return check if watches else None
 
 
-def watch_captured(codes: Container[types.CodeType]) -> Callable[[], None] | None:
-    """The same for the derivatives that Dynamo has traced itself, among these functions' code."""
-    return _checking(
-        [
-            _Watch(Derivative(cls, name, None))
-            for base, name in ((Function, "backward"), (Surrogate, "derivative"))
-            for cls in _subclasses(base)
-            if kind_of(cls) is Kind.USER
-            and getattr(inspect.unwrap(getattr(cls, name)), "__code__", None) in codes
-        ]
+def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
+    """For the derivatives that Dynamo is tracing itself, given the code of all that it has met."""
+    bases = ((Function, "backward"), (Surrogate, "derivative"))
+    known = (Derivative(cls, name, None) for base, name in bases for cls in _subclasses(base))
+    found = [each for each in known if getattr(_function(each), "__code__", None) in codes]
+    found = [each for each in found if kind_of(each.cls) is Kind.USER]
+    for each in found:
+        paths = (path for scope, _, path in reads_of(_function(each).__code__) if scope == "self")
+        if not all(path and path[0][1] in _FIXED_ON_CTX for path in paths):
+            _say_what_is_unchecked(str(each))
+    if unchanged := [each.cls for each in found if each.cls not in _changes]:
+        _torch.guard_compiled_code(lambda: not any(map(_changed_value, unchanged)))
+    return [*map(Watch, found)]
+
+
+@functools.cache
+def _say_what_is_unchecked(derivative: str) -> None:
+    """Mostly they are numbers, so it is logged, and fails no program that forbids warnings."""
+    logging.getLogger("snncore").warning(
+        "snncore: %s is outside a fused neuron, so Dynamo has traced it. If it gets an object or a "
+        "function from its forward pass, it misses a change to that before backward.",
+        derivative,
     )
+
+
+def _function(derivative: Derivative) -> Any:
+    return inspect.unwrap(getattr(derivative.cls, derivative.name))
+
+
+def _keep_from_dynamo(derivative: Derivative) -> None:
+    """It would take the values of the forward pass, as a kernel does."""
+    if isinstance(function := _function(derivative), types.FunctionType):
+        _torch.never_traced(function)
 
 
 def _subclasses(cls: type) -> set[type]:
     return {cls}.union(*map(_subclasses, type.__subclasses__(cls)))
 
 
-def _checking(watches: Sequence["_Watch"]) -> Callable[[], None] | None:
-    def check() -> None:
-        for watch in watches:
-            watch.check()
-
-    return check if watches else None
-
-
-class _Watch:
-    def __init__(self, derivative: Derivative) -> None:
-        dependencies = Dependencies()
-        dependencies.watch_derivative(derivative)
-        self._guards, self._roots = dependencies.guards, dependencies.roots
-        self._guards.grad_mode = None  # It differs between the passes by design.
-        self._labels, self._class = dependencies.labels(), derivative.cls
-        self._name = f"{derivative.cls.__name__}.{derivative.name}"
-
-    def loop_reason(self, changed: str | None) -> str | None:
-        if changed:
-            return f"{self._name} reads {changed}, which changes between the passes. {_ADVICE}"
-        if unwatched := self._guards.unwatched:
-            return f"{self._name} reads {unwatched}, which may change between the passes. {_ADVICE}"
-        return None
-
-    def check(self) -> None:
-        if self._guards.hold(self._roots):
-            return
-        label = _changing[self._class] = self._labels[self._guards.first_change(self._roots)]
-        warnings.warn(
-            f"{self._name} reads {label}, which has changed since the forward pass. This gradient "
-            f"is that of the old value, where torch's would be that of the new one. {_ADVICE}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+def _modules_in(value: Any) -> Iterable[nn.Module]:
+    """The value itself, a method's owner, or what a function closes over."""
+    held = [value]
+    if isinstance(value, types.MethodType):
+        held = [value.__self__]
+    elif isinstance(value, types.FunctionType):
+        held = [readers.cell_contents(cell, "") for cell in value.__closure__ or ()]
+    return [
+        each for each in held if isinstance(each, nn.Module) and not isinstance(each, Surrogate)
+    ]
 
 
 def _attributes(owner: Any) -> dict[str, Any]:

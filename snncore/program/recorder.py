@@ -19,6 +19,9 @@ class Derivative(NamedTuple):
     name: str
     owner: object
 
+    def __str__(self) -> str:
+        return f"{self.cls.__name__}.{self.name}"
+
 
 class StepRecorder(Graph):
     """It records in the caller's grad mode, since a step may ask for that."""

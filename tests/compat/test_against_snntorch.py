@@ -136,6 +136,14 @@ def test_16_bit_products_take_graded_spikes(is_compiled, backend, device):
         assert (got - theirs).norm() < 2**-6 * theirs.norm()
 
 
+def test_a_16_bit_scan_goes_on_with_float32_weights(device):
+    ours = snncore.convert(OTHERS["RLeaky"][0]()).to(device)
+    ours.recurrent.weight.data.mul_(16).round_().div_(16)
+    x = for_cell("R", device, 6, 2).detach().mul(8).round().div(8).bfloat16()
+    whole, first = ours.scan(x), ours.scan(x[:2])
+    torch.testing.assert_close(ours.scan(x[2:], first.state).spikes, whole.spikes[2:])
+
+
 def forget(module):
     getattr(module, "reset_mem", lambda: None)()
     vars(module).pop("reset", None)

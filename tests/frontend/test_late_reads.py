@@ -1,8 +1,12 @@
 """torch runs a derivative during backward, so a value may change after the kernel has taken it."""
 
 import copy
+import functools
+import gc
+import itertools
 import os
 import warnings
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,13 +16,14 @@ import torch
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import snncore
 from real_peers import currents
 from snncore.compat.spikingjelly import layer as layers
 from snncore.compat.spikingjelly import neuron
-from snncore.frontend import traces
+from snncore.frontend import late_reads, traces
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -129,6 +134,8 @@ WAYS = {
     "recurrent": (lambda f: snncore.Recurrent(native(f), 20).double(), called, on_the_reference),
     "a node": (node, called, node_by_steps),
     "a node on the reference": (node, node_on_the_reference, node_by_steps),
+    "checkpointed": (native, functools.partial(checkpoint, use_reentrant=False), on_the_reference),
+    "a compiled node": (lambda fire: snncore.compile(node(fire)), called, node_by_steps),
     "compiled": (lambda fire: snncore.compile(after_a_norm(fire)), called, on_the_reference),
 }
 
@@ -146,8 +153,11 @@ def settings():
 
 @pytest.mark.parametrize(
     ("style", "way"),
-    [*((style, "a layer") for style in STYLES), *(("a Function", way) for way in [*WAYS][1:])]
-    + [(style, "a node") for style in ("an object on ctx", "a Surrogate")],
+    [
+        *itertools.product(STYLES, ["a layer"]),
+        *itertools.product(["a Function"], [*WAYS][1:]),
+        *itertools.product(["an object on ctx", "a Surrogate"], ["a node", "a compiled node"]),
+    ],
 )
 def test_a_change_between_the_passes_is_said_and_then_followed(style, way, quick_kernels, device):
     config, (build, run, plain), x = settings(), WAYS[way], currents(6, 3, 20, device=device)
@@ -162,6 +172,7 @@ def test_a_change_between_the_passes_is_said_and_then_followed(style, way, quick
     with pytest.warns(RuntimeWarning, match="Python loop.*config.width, which changes between"):
         found = gradient(run, layer, x, config, width=0.1)
     torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradient(run, layer, x, config, width=0.1), expected)
 
 
 class Bare(nn.Module):
@@ -174,20 +185,25 @@ class Bare(nn.Module):
 
 
 @pytest.mark.parametrize("style", ["a Function", "a Surrogate"])
-@pytest.mark.parametrize("build", [node, Bare])
-def test_where_dynamo_follows_the_code_each_change_is_said(build, style, quick_kernels, device):
-    """Or followed, if Dynamo gives up on the derivative."""
-    warnings.filterwarnings("ignore", ".*Python loop")
+def test_outside_a_neuron_of_a_compiled_model(style, device):
     config, x = settings(), currents(3, 20, device=device)
-    model = snncore.compile(build(STYLES[style](config)))
-    run = node_by_steps if build is node else Bare.forward
-    expected = gradient(run, model, x, config, width=0.1)
-    for _ in range(4):
-        gradient(called, model, x, config, epoch=1)
-        with warnings.catch_warnings(record=True, action="always") as said:
-            found = gradient(called, model, x, config, width=0.1)
-        is_said = any("config.width, which has changed" in str(each.message) for each in said)
-        assert is_said != torch.allclose(found, expected)
+    model = snncore.compile(Bare(STYLES[style](config)))
+    for config.width in (0.5, 0.6, 0.7, 0.8):
+        runs = (called, Bare.forward)
+        torch.testing.assert_close(*(gradient(run, model, x, config, epoch=1) for run in runs))
+    expected = gradient(Bare.forward, model, x, config, width=0.1)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        found = gradient(called, model, x, config, width=0.1)
+    is_said = any("config.width, which has changed" in str(each.message) for each in said)
+    assert is_said != torch.allclose(found, expected)  # Dynamo may give up on the derivative.
+    torch.testing.assert_close(gradient(called, model, x, config, width=0.1), expected)
+
+
+@pytest.mark.parametrize("style", ["a Function", "an object on ctx"])
+def test_what_dynamo_may_hide_on_ctx_is_said(style, caplog):
+    late_reads._say_what_is_unchecked.cache_clear()
+    snncore.compile(Bare(STYLES[style](settings())))(currents(3, 20))
+    assert ("Fire.backward is outside a fused neuron" in caplog.text) == ("ctx" in style)
 
 
 def test_a_change_between_training_steps_keeps_the_kernels(quick_kernels):
@@ -199,28 +215,45 @@ def test_a_change_between_training_steps_keeps_the_kernels(quick_kernels):
     assert snncore.explain(layer, x).backend != "reference"
 
 
-def test_a_node_that_its_function_keeps(quick_kernels):
-    class Fire(Function):
-        @staticmethod
-        def forward(ctx, u, owner):
-            ctx.u, ctx.owner = u, owner
-            return (u > 0).to(u)
+class KeepsItsOwner(Function):
+    @staticmethod
+    def forward(ctx, u, owner):
+        ctx.u, ctx.owner = u, owner
+        return (u > 0).to(u)
 
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient * (ctx.u.abs() < ctx.owner.width), None
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.u.abs() < ctx.owner.width), None
 
-    class Node(neuron.MultiStepIFNode):
-        width = 0.5
 
-        def neuronal_fire(self):
-            return Fire.apply(self.v - 1, self)
+class OwningNode(neuron.MultiStepIFNode):
+    width = 0.5
 
-    layer, x = Node(), currents(6, 20)
-    runs = (called, node_by_steps)
-    torch.testing.assert_close(*(gradient(run, layer, x, layer, unread=1) for run in runs))
-    with pytest.warns(RuntimeWarning, match="ctx.owner.width, which has changed"):
-        gradient(called, layer, x, layer, width=0.1)
+    def neuronal_fire(self):
+        return KeepsItsOwner.apply(self.v - 1, self)
+
+
+class OwningModel(nn.Sequential):
+    def __init__(self):
+        super().__init__()
+        self.width = 0.5
+        self.append(snncore.Neuron(self.step))
+
+    def step(self, x):
+        return KeepsItsOwner.apply(x - 1, self)
+
+
+@pytest.mark.parametrize("build", [OwningNode, OwningModel])
+def test_a_module_on_ctx_is_followed_and_then_freed(build, quick_kernels):
+    x = currents(1, 200)
+    with pytest.warns(RuntimeWarning, match=f"Python loop.*reads from a {build.__name__}"):
+        found = gradient(called, layer := build(), x, layer, width=0.1)
+    assert torch.equal(found, ((x - 1).abs() < 0.1).to(x))
+    snncore.reset(layer)
+    alive = weakref.ref(layer)
+    del layer
+    gc.collect()
+    assert alive() is None
 
 
 @pytest.mark.parametrize("wrap", [function_of, surrogate_of])

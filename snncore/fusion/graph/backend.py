@@ -47,16 +47,18 @@ def backend(
         raise TypeError(f"the only option is 'cuda_graphs', True or False, but got {options}")
     _torch.guard_hooks()
     run = _compiled(captured, inputs, options["cuda_graphs"])
-    # The notes are each neuron's `before_backward`.
-    checks = {*_torch.capture_notes(), watch_captured(_torch.captured_code())} - {None}
+    checks = {*_torch.capture_notes()} - {None}  # Each neuron's `before_backward`.
+    watches = watch_captured(_torch.captured_code())
 
     def checking(*given: Any) -> Any:
+        # Dynamo may take a float that changes as an input, and keep the graph.
+        watches[:] = now = [watch.renewed() for watch in watches]
         outputs = run(*given)
-        for check in checks:
+        for check in (*checks, *now):
             call_before_backward(check, outputs)
         return outputs
 
-    return checking if checks else run
+    return checking if checks or watches else run
 
 
 backend.__name__ = _torch.OUR_BACKEND

@@ -86,7 +86,8 @@ def assert_like(ours, real, x, mode="m"):
     assert list(ours.state_dict()) == list(real.state_dict())
     for source, target in ((real, ours), (ours, real)):
         for parameter in source.parameters():
-            nn.init.uniform_(parameter, -0.5, 1)
+            # A GPU would draw other numbers, with which all neurons may fire.
+            parameter.data.copy_(torch.empty_like(parameter, device="cpu").uniform_(-0.5, 1))
         target.load_state_dict(source.state_dict(), strict=True)
         found, expected = (observed(each, x, mode) for each in (ours, real))
         assert expected[0].std() > 0

@@ -202,8 +202,13 @@ def test_outside_a_neuron_of_a_compiled_model(style, device):
 @pytest.mark.parametrize("style", ["a Function", "an object on ctx"])
 def test_what_dynamo_may_hide_on_ctx_is_said(style, caplog):
     late_reads._say_what_is_unchecked.cache_clear()
-    snncore.compile(Bare(STYLES[style](settings())))(currents(3, 20))
-    assert ("Fire.backward is outside a fused neuron" in caplog.text) == ("ctx" in style)
+    config, x = settings(), currents(3, 20)
+    model = snncore.compile(Bare(STYLES[style](config)))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        found, expected = (gradient(f, model, x, config, width=0.1) for f in (called, Bare.forward))
+    is_warned = any("which has changed" in str(each.message) for each in said)
+    is_logged = "Fire.backward is outside a fused neuron" in caplog.text
+    assert is_warned + is_logged + torch.allclose(found, expected) == 1
 
 
 def test_a_change_between_training_steps_keeps_the_kernels(quick_kernels):

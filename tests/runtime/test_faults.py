@@ -107,13 +107,15 @@ def test_a_thousand_layers_leave_nothing(backend, device):
         program._recent.clear()
         gc.collect()
         on_the_gpu = torch.cuda.memory_allocated() if x.is_cuda else 0
-        return len(registry._registry), on_the_gpu, len(gc.get_objects())
+        len(registry._registry)  # It forgets the dead.
+        return {*registry._registry._by_name}, on_the_gpu, len(gc.get_objects())
 
     churn(2)
-    *before, objects = holdings()
+    programs, on_the_gpu, objects = holdings()
     last = churn(1000)
-    *after, more_objects = holdings()
-    assert (last(), after) == (None, before)
+    later_programs, later_on_the_gpu, more_objects = holdings()
+    # A bounded cache may drop an earlier test's program meanwhile.
+    assert (last(), later_programs - programs, later_on_the_gpu) == (None, set(), on_the_gpu)
     assert more_objects - objects < 100
 
 

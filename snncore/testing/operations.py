@@ -78,6 +78,23 @@ def _rounding_to(dtype: torch.dtype, device: torch.device) -> None:
     require(torch.allclose(got, wanted, 0, 0, equal_nan=True), f"got {got}, and not {wanted}")
 
 
+def _float32_spikes_in_float64(device: torch.device) -> None:
+    """Each step narrows a 0 or a 1, and ptxas may take one step's conversion for another's."""
+
+    def step(
+        x: Any, v: Any, *, threshold: Any, r: Any, c: Any, dt: Any, gain: Any, fire: Any
+    ) -> Any:
+        due = fire(v - threshold).detach().float()
+        v = x * r * (1 / (r * c)) * dt + (1 - dt / (r * c)) * v - due * threshold
+        return fire(v - threshold) * gain, v
+
+    x = uniform(6, 18, device=device, dtype=torch.float64)
+    numbers = {"threshold": 0.7, "r": 1.5, "c": 2.0, "dt": 0.8, "gain": 0.9}
+    params = {name: x.new_tensor([value]) for name, value in numbers.items()}
+    fire = snncore.surrogate.ATan(strict=True)
+    assert_matches(step, x, params | {"fire": fire}, record=["v"], exact=False)
+
+
 def _unusual_states(device: torch.device) -> None:
     def step(x: Any, a: Any, b: Any, held: Any, flag: Any, literal: Any, *, gain: Any) -> Any:
         return x * a + held * flag + literal, b, a + x * gain, held, x > 1, 0.5
@@ -106,6 +123,7 @@ def cases() -> Iterator[Case]:
     for name in EXACT | ROUNDED:
         yield from (case(_operation, name, dtype) for dtype in (torch.float32, torch.float64))
     yield from (case(_rounding_to, dtype) for dtype in (torch.float16, torch.bfloat16))
+    yield case(_float32_spikes_in_float64)
     yield from map(
         case, (_unusual_states, _output_ignores_the_input, _names_never_reach_the_kernel)
     )

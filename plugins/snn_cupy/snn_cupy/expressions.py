@@ -20,7 +20,7 @@ _EXACT = {
     "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
     "not": "!{0}",
     "where": "{0} ? {1} : {2}",
-    "single": "(float){0}",
+    "single": "to_single({0})",
     "invert": "1 / (double){0}",
     "times_inverse": "(real)({0} * {1})",
     "sigmoid": "1 / (1 + exp(-{0}))",

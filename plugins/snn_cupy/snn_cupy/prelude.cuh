@@ -19,6 +19,12 @@ DEVICE float widen(float16 value) {
 DEVICE void narrow(float16& out, float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(value));
 }
+// ptxas 12.8 to 13.1 reuses a conversion whose operand has the same lower half, as 0 and 1 do.
+// A product with 1 writes both halves anew.
+DEVICE float to_single(double value) {
+    asm("mul.rn.f64 %0, %0, 0d3FF0000000000000;" : "+d"(value));
+    return value;
+}
 // CUDA's own forms spend more instructions on subnormal numbers than on the function.
 DEVICE float fast_reciprocal(float value) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));

@@ -10,6 +10,7 @@ static struct { unsigned x; } blockIdx, threadIdx;
 #define INSTRUCTIONS_PROVIDED
 #define fast_reciprocal(a) (1 / (a))
 #define fast_exp expf
+#define to_single (float)
 static float from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned to_bits(float value) { return __builtin_bit_cast(unsigned, value); }
 struct float16;

@@ -30,6 +30,7 @@ _FAST_FLOAT32 = {
 # NVVM would fuse a plain product into the next sum, which rounds once where torch rounds twice.
 _ON_CUDA = {
     "mul": "multiply({0}, {1})",
+    "single": "real(float32(rewritten({0})))",
     "invert": "invert({0})",
     "times_inverse": "real({0} * {1})",
 }

@@ -120,6 +120,9 @@ def _cuda_instructions(double: bool) -> dict[str, _Emit]:
         "fast_divide": lambda builder, a, b: builder.fmul(a, reciprocal(builder, b)),
         "fast_exp": lambda builder, a: exp2(builder, builder.fmul(a, _F32(math.log2(math.e)))),
         "invert": lambda builder, a: builder.fdiv(_F64(1), builder.fpext(a, _F64)),
+        # ptxas 12.8 to 13.1 reuses a conversion to float32 whose operand has the same lower half,
+        # as 0 and 1 do. A product with 1 writes both halves anew.
+        "rewritten": lambda builder, a: _ptx("mul.rn.f64", _F64, "=d,d,d")(builder, a, _F64(1)),
         "from_float16": _ptx("cvt.f32.f16", _F32, "=f,h"),
         "to_float16": _ptx("cvt.rn.f16.f32", _I16, "=h,f"),
     }

@@ -53,6 +53,7 @@ NAMES = {name: getattr(np, name) for name in LIBM if name != "erf"} | {
     "multiply": np.multiply,
     "select": lambda condition, a, b: a if condition else b,
     "invert": lambda a: 1 / np.float64(a),
+    "rewritten": np.float64,
     **dict.fromkeys(("stack", "stack_of_bits"), lambda length: [None] * length),
     "uint16": np.uint16,
     "from_float16": lambda bits: np.float32(bits.view(np.float16)),

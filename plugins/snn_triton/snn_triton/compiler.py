@@ -21,7 +21,8 @@ from snn_triton.recurrent import SHARED_MEMORY
 from snn_triton.writer import WARP, Signature
 from snncore.plugin import Cubin, Source, Tiling, python_function
 
-_NAMES = {name: getattr(helpers, name) for name in ("tl", "rounded", "convert", "approximate")}
+_HELPERS = ("tl", "to_single", "rounded", "convert", "approximate")
+_NAMES = {name: getattr(helpers, name) for name in _HELPERS}
 _NAMES |= {"jit": gluon.jit, "libdevice": libdevice}
 # The result of each stage, such as "ptx" and "cubin", and Triton's metadata.
 Stages = tuple[dict[str, Any], dict[str, Any]]

@@ -29,9 +29,9 @@ def narrowed(value: str, dtype: torch.dtype) -> str:
     """`value` as that dtype. torch goes from float64 to a narrower one through float32."""
     if dtype == torch.bool:
         return f"({value} != 0).to(tl.uint8)"
+    single = f"to_single({value})"
     if dtype.itemsize >= 4:
-        return f"{value}.to({TYPES[dtype].in_source})"
-    single = f"{value}.to(tl.float32)"
+        return single if dtype == torch.float32 else f"{value}.to(tl.float64)"
     if dtype == torch.uint8:
         return f"tl.minimum(tl.where({single} > 0, {single}, 0.0), 255.0).to(tl.uint8)"
     return f"convert({single}, {TYPES[dtype].in_source})"
@@ -44,7 +44,7 @@ def widened(value: str, dtype: torch.dtype) -> str:
 
 def _rounded(dtype: torch.dtype) -> str:
     if dtype.is_floating_point and dtype.itemsize <= 2:
-        return f"rounded({{0}}.to(tl.float32), {TYPES[dtype].in_source}).to(REAL)"
+        return f"rounded(to_single({{0}}), {TYPES[dtype].in_source}).to(REAL)"
     return f"{narrowed('{0}', dtype)}.to(REAL)"
 
 
@@ -61,7 +61,7 @@ _EXACT = {
     "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "not": "~{0}",
     "where": "tl.where({0}, {1}, {2})",
-    "single": "{0}.to(tl.float32).to(tl.float64)",
+    "single": "to_single({0}).to(tl.float64)",
     "sigmoid": "1.0 / (1.0 + libdevice.exp(-{0}))",
     **{op: _rounded(dtype) for op, dtype in CONVERSIONS.items()},
 }

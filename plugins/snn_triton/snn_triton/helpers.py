@@ -12,6 +12,22 @@ cvt.rn.satfinite.FORMATx2.f32 bytes, $3, $2; cvt.rn.f16x2.FORMATx2 halves, bytes
 mov.b32 {low, high}, halves; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high;
 }"""
 _E4M3, _E5M2 = (tl.constexpr(_THROUGH_FLOAT8.replace("FORMAT", name)) for name in ("e4m3", "e5m2"))
+_TO_SINGLE = tl.constexpr(
+    "{ .reg .f64 copy; mul.rn.f64 copy, $1, 0d3FF0000000000000; cvt.rn.f32.f64 $0, copy; }"
+)
+
+
+@gluon.jit
+def to_single(value):
+    """ptxas 12.8 to 13.1 reuses a conversion whose operand has the same lower half, as 0 and 1 do.
+
+    A product with 1 writes both halves anew.
+    """
+    if value.dtype == tl.float64:
+        result = tl.inline_asm_elementwise(_TO_SINGLE, "=r,d", [value], tl.float32, True, 1)
+    else:
+        result = value
+    return result
 
 
 @gluon.jit

@@ -68,6 +68,7 @@ def interpret(source: Source, blocks: int) -> Callable[..., None]:
         "patched_by_the_interpreter": tl,
         "jit": lambda function: function,
         "libdevice": _libdevice,
+        "to_single": lambda block: block.to(tl.float32),
         "convert": _convert,
         "rounded": lambda block, dtype: _convert(_convert(block, dtype), tl.float32),
         "approximate": lambda code, block: _through_torch(_APPROXIMATED[code])(block),

@@ -6,6 +6,7 @@ This module cannot be named `cuda`: numba-cuda redirects each import with "numba
 import functools
 import re
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 
 import numba_cuda
 from cuda.bindings import nvjitlink
@@ -42,9 +43,13 @@ def compiler_versions() -> tuple[object, ...]:
 
 def compile_ptx(job: Work, source: Source, target: int) -> str:
     names = {"cuda": cuda, **names_for(intrinsic, types, "cuda", arithmetic_dtype(job))}
-    with python_function(source, names) as function:
+    # The compiler leaves reference cycles through its callers' frames. On the caller's thread they
+    # would keep its tensors alive, which fails torch.compile's check of a CUDA graph's pool.
+    with python_function(source, names) as function, ThreadPoolExecutor(1) as thread:
         signature = tuple(parameter_types(types, job, source))
-        ptx, _ = cuda.compile_ptx(function, signature, cc=divmod(target, 10))
+        ptx, _ = thread.submit(
+            cuda.compile_ptx, function, signature, cc=divmod(target, 10)
+        ).result()
     return str(ptx)
 
 

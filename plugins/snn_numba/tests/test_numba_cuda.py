@@ -1,10 +1,12 @@
 """The CUDA kernels with no GPU: compiled for sm_90, and run as plain Python, thread by thread."""
 
 import dataclasses
+import gc
 import math
 import subprocess
 import sys
 import types
+import weakref
 from importlib import metadata
 
 import numpy as np
@@ -32,6 +34,19 @@ def test_compiles_with_no_gpu(name):
     if name == "large forward":
         assert "mul.rn.f32" in ptx  # ptxas may fuse a plain mul.f32.
         assert not any(word in ptx for word in ("fma.", "mul.f32", "add.f64", "mul.f64", ".local"))
+
+
+def test_compiling_keeps_no_tensor_of_its_caller():
+    def caller(job):
+        tensor = torch.ones(3)
+        gpu.compile_ptx(job, CudaWriter(job).write(), 90)
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        assert caller(JOBS["large backward"])() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("word", [torch.int8, torch.int64], ids=str)

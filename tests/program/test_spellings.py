@@ -56,9 +56,8 @@ WAYS = {
     "copy": lambda a, b: torch.zeros_like(a, device=a.device).copy_(b) * a,
     "bounds": lambda a, b: a.clip(-1, 1) + b.clamp_min(0) + a.clamp_max(0.5),
     "extremes": lambda a, b: torch.max(a, b) + 2 * a.min(b) + torch.max(a, torch.tensor(0.0)),
-    "constants": lambda a, b: (
-        torch.tensor(0.1) * a - torch.exp(torch.tensor([0.3], device=b.device)) * b
-    ),
+    "constants": lambda a, b: torch.tensor(0.1) * a - torch.exp(torch.tensor(0.3)) * b,
+    "a constant with an axis": lambda a, b: torch.tensor([0.3], device=b.device).sqrt() * b * a,
     "a constant first": lambda a, b: (
         (torch.tensor(0.5) >= a) * b + torch.tensor(2, device=b.device) ** b
     ),

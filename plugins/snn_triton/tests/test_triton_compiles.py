@@ -54,8 +54,8 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     kernels = json.loads(subprocess.check_output(command, env=environment))
     for name, ptx in kernels.items():
         assert f".target sm_{architecture}" in ptx, name
-        if "float64" in name:  # See `to_single`.
-            assert {*re.findall(r"cvt.rn.f32.f64\s+\S+, (\S+);", ptx)} <= {"copy"}, name
+    narrowed = re.findall(r"cvt.rn.f32.f64\s+\S+, (\S+);", kernels["from float64 forward"])
+    assert {*narrowed} == {"copy"}  # See `to_single`.
     forward = kernels["large forward"]
     assert "ld.global.v4" in forward
     assert "st.global.v4" in forward

@@ -153,7 +153,7 @@ class Dependencies(CheckWriter):
         self._finish(functools.partial(self._method, function, _Owner(first)))
 
     def watch_result(self, function: Callable[[type], Any], cls: type) -> Any:
-        """Returns `function(cls)`."""
+        """Returns `function(cls)`, and adds the check that it stays the same."""
         return self._apply(function, self._fixed(cls, cls.__name__)).value
 
     # Bookkeeping.

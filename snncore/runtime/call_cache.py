@@ -64,8 +64,8 @@ class CallTemplate:
         self.cache: CallCache | None = None
         if step.program is not None:
             is_tensor = tuple([value is None for value in self._values])
-            ways = (step.loop_reason, step.before_backward is None)
-            first_part = (options, self._has_lengths, is_tensor, ways)
+            checks_backward = step.before_backward is not None
+            first_part = (options, self._has_lengths, is_tensor, step.loop_reason, checks_backward)
             self.cache = CallCache.of(step.program, first_part)
 
     def fill(self, tensors: Sequence[Tensor], norm: Normalization | None = None) -> Call:

@@ -83,7 +83,11 @@ def _run(
 def _run_scaled(
     factor: Tensor, weight: Tensor, step: TracedStep, operands: Values, options: Options
 ) -> Results[Tensor]:
-    """A float32 product takes bits much faster, so there the weight gets the factor."""
+    """A 16-bit product takes the scaled spikes.
+
+    A wider one takes bits much faster. So its weight gets the factor, and the scaled spikes are
+    one more trace.
+    """
     (x,), _, starts, params = operands
     factor, is_wide = on_device_of(x, factor), product_dtype(x, weight).itemsize > 2
     text = _text_with_factor(step.text, is_wide)
@@ -99,6 +103,7 @@ def _run_scaled(
 
 @constant_under_compile
 def _text_with_factor(text: str, as_trace: bool) -> str:
+    """Apart from the cache, since Dynamo would trace the function inside that."""
     return _dump_with_factor(text, as_trace)
 
 

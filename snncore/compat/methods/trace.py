@@ -72,7 +72,7 @@ class Trace:
             program = Program.load(text.dump(graph))
             names = Operands(("x",), None, self.states, (*self.params, *map(str, numbers)))
             step = TracedStep(
-                program.text, program, names, record, None, None, self.before_backward
+                program.text, program, names, record, before_backward=self.before_backward
             )
             found = self._programs[device_type, record] = step, numbers
         return found

@@ -13,7 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,8 @@ FUSION = Feature("optimize and NormNeuron run the plain layers")
 PACKING = Feature("spikes that are saved for backward keep their full size")
 LAZY_STATES = Feature("a compatible neuron stores its v_seq on every call")
 CHANGE_CHECK = Feature("under checkpointing, backward misses an input that was changed in place")
-DIRECT_LAUNCH = Feature("each neuron takes a slower way to its kernel, and nothing is fused")
+NESTED_TANGENTS = Feature("jacfwd of jacfwd misses the second derivative of a surrogate")
+DIRECT_LAUNCH = Feature("neurons take a slower way, and nothing is fused")
 
 
 def _find(path: str) -> Any:
@@ -87,6 +88,9 @@ def _or_assumed(path: str) -> Callable[[], int]:
 
 
 is_tracing: Callable[[], bool] = _or_public("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
+is_fx_tracing: Callable[[], bool] = _or_public(
+    "torch.fx._symbolic_trace:is_fx_symbolic_tracing", bool
+)
 dispatch_mode_count = _or_assumed("torch._C:_len_torch_dispatch_stack")
 in_functorch_transform = _or_assumed("torch._C:_are_functorch_transforms_active")
 # It is -1 unless tensors may carry tangents.
@@ -95,6 +99,26 @@ forward_mode_level: Callable[[], int] = (
     if _needed("torch.autograd.forward_ad:_current_level", DIRECT_LAUNCH) is None
     else functools.partial(getattr, forward_ad, "_current_level")
 )
+
+_set_tangents = _needed("torch.autograd.forward_ad:_set_fwd_grad_enabled", NESTED_TANGENTS)
+
+
+def passing_outer_tangents() -> AbstractContextManager[Any]:
+    """For a Function's `jvp`, where torch would drop those of an outer `jacfwd` in silence."""
+    return contextlib.nullcontext() if NESTED_TANGENTS.is_off() else _set_tangents(True)
+
+
+def without_tangent(tensor: Tensor) -> Tensor:
+    primal: Tensor = forward_ad.unpack_dual(tensor).primal
+    return primal
+
+
+def scan_as_one_node() -> Callable[..., Any] | None:
+    """torch's `scan(body, states, series, constants)`, if this export to ONNX can translate it."""
+    translated = _find("torch.onnx._internal.exporter._torchlib.ops.hop:higher_order_scan")
+    return (
+        _find("torch._higher_order_ops.scan:scan_op") if translated and not is_tracing() else None
+    )
 
 
 # Autograd.
@@ -262,7 +286,31 @@ no_dispatch_modes: _Context = (
 
 DispatchMode: Any = _or_public("torch.utils._python_dispatch:TorchDispatchMode", object)
 
-no_jit_tracing: _Context = _or_public("torch.jit:_disable_tracing", contextlib.nullcontext)
+_jit_trace = _find("torch._C:_get_tracing_state")
+_set_jit_trace = _find("torch._C:_set_tracing_state")
+
+
+@contextlib.contextmanager
+def no_jit_tracing() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        if _jit_trace and _set_jit_trace and (running := _jit_trace()):
+            undo.callback(_set_jit_trace, running)
+            _set_jit_trace(None)
+        yield
+
+
+def outside_jit_trace(function: _F) -> _F:
+    """For checks. `torch.jit.trace` would warn of each size that they compare."""
+
+    @functools.wraps(function)
+    def untraced(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            return function(*args, **kwargs)
+        with no_jit_tracing():
+            return function(*args, **kwargs)
+
+    return cast("_F", untraced)
+
 
 # Tensors and their subclasses.
 
@@ -280,6 +328,19 @@ _can_decompose = _attribute("torch._ops:OpOverload._can_decompose", FUSION)
 def known_version(tensor: Tensor) -> int:
     """Its version, or 0 where it has none."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python can read them. Under vmap a tensor stands for many."""
+    return not (tensor.is_meta or (is_transformed() and _is_batched(tensor)))
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    try:
+        tensor.new_zeros(()).item()
+    except RuntimeError:
+        return True
+    return False
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -309,6 +370,7 @@ share_memory = _or_public("torch._C:_is_alias_of", _same_storage)
 is_lazy_zero = _or_public("torch:Tensor._is_zerotensor", _has_no_memory)
 
 tree_leaves: Callable[[Any], list[Any]] = _needed("torch.utils._pytree:tree_leaves", FUSION)
+tree_flatten: Callable[[Any], Any] = _needed("torch.utils._pytree:tree_flatten", FUSION)
 tree_map_only: Callable[..., Any] = _needed("torch.utils._pytree:tree_map_only", FUSION)
 
 # Modules. Subclasses also override `_apply`, `_load_from_state_dict` and
@@ -405,6 +467,12 @@ def constant_under_compile(function: _F) -> _F:
     """What `torch.compiler.assume_constant_result` does."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_under_compile
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation must see each operation."""
+    return bool(in_functorch_transform() or forward_mode_level() >= 0)
 
 
 def guard_compiled_code(

@@ -15,6 +15,7 @@ from snncore.program.trace import Step
 from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.checks import check_input
 from snncore.runtime.dispatch import run_once
+from snncore.runtime.fx import function_as_node, has_proxy
 from snncore.runtime.recurrent.checks import FEEDBACK, check_state_names, fed_inputs
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
 from snncore.runtime.values import Value
@@ -53,6 +54,10 @@ def scan(
     `output[t - 1] @ recurrent.T`. The state `feedback` is the last output. `into` is as in
     `Recurrent`. The result is differentiable in `x`, `params`, `state` and `recurrent`.
     """
+    if has_proxy(x):
+        named = {"backend": backend, "precision": precision, "lengths": lengths, "into": into}
+        positional = (step, x, params and dict(params), state and dict(state))
+        return function_as_node(scan, *positional, record=record, recurrent=recurrent, **named)
     inputs = as_inputs(x)
     check_input(inputs[0] if inputs else x)
     check_precision(precision)

@@ -1,6 +1,7 @@
 """torch's private names are all in `_torch.py`, and snncore outlives the loss of any one."""
 
 import ast
+import pkgutil
 import re
 import subprocess
 import sys
@@ -94,6 +95,12 @@ def test_a_missing_name_is_replaced_in_silence_or_named_once_for_each_feature(en
     for path, messages in zip(needed, others, strict=True):
         assert 0 < len(messages) == len(set(messages)), path
         assert all(f"lacks {path.replace(':', '.')}, so" in message for message in messages)
+
+
+def test_this_torch_has_each_name():
+    """A misspelt one would give way to its fallback in silence."""
+    for path in (*NEEDED, *REPLACEABLE):
+        assert "cuda" in path.lower() or pkgutil.resolve_name(path) is not None
 
 
 def test_a_name_that_is_really_gone():

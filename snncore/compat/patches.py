@@ -18,6 +18,7 @@ from snncore.compat.libraries import package_of
 from snncore.errors import SnnError
 from snncore.frontend.libraries import Kind, kind_of
 from snncore.nn.subclassing import class_of, set_class
+from snncore.runtime.fx import as_leaf, has_proxy
 
 _ENTRIES = ("forward", "multi_step_forward", "scan", "reset")
 _OF_ANY_MODULE = {*dir(nn.Module)} - {"forward"}
@@ -96,6 +97,8 @@ def checked_entries(ours: tuple[type, ...]) -> dict[str, Callable[..., Any]]:
 def _checked(name: str, like: Any) -> Callable[..., Any]:
     @functools.wraps(like)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_proxy(args):
+            return as_leaf(method, self, args[0])(*args[1:], **kwargs)
         if self._is_patched(True) if is_dynamo_compiling() else not _is_as_converted(type(self)):
             return _take_the_plain_way(self, name)(*args, **kwargs)
         return getattr(super(Converted, self), name)(*args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from snncore import _torch, surrogate
 from snncore.backends.contract import arithmetic_dtype
@@ -18,6 +19,7 @@ from snncore.nn.derived import refresh_derived
 from snncore.program.fields import Results
 from snncore.program.refusals import UntraceableError
 from snncore.runtime.checks import check_input, check_operand
+from snncore.runtime.fx import as_leaf
 from snncore.runtime.spike import as_tensor
 from snncore.runtime.values import Value
 
@@ -117,6 +119,8 @@ class Cell(TracedModule):
         return dict.fromkeys(self._usual_states, 0.0)
 
     def forward(self, input_: Tensor, *states: Tensor | None, **named: Tensor | None) -> Any:
+        if isinstance(input_, Proxy):
+            return as_leaf(Cell.forward, self, input_)(*states, **named)
         names = self._usual_states
         if len(states) > len(names) or [name for name in named if name not in names[len(states) :]]:
             raise TypeError(f"{type(self).__name__} takes input_, and then {', '.join(names)}")
@@ -144,6 +148,8 @@ class Cell(TracedModule):
 
         What `state` leaves out starts at 0, or with `init_hidden` where the last call ended.
         """
+        if isinstance(x, Proxy):
+            return as_leaf(Cell.scan, self, x)(state, record)
         check_input(x)
         refresh_derived(self)
         names, record = self._usual_states, record_names(record)
@@ -161,6 +167,9 @@ class Cell(TracedModule):
             self._assign_starts(dict.fromkeys(resting, 0.0), x)
             results = self._loop(x, record)
         finals = {name: getattr(self, name) for name in names}
+        if _torch.is_transformed() and not self.init_hidden:  # vmap's tensors must not outlive it.
+            for name in names:
+                setattr(self, name, torch.empty(0, device=x.device))
         return Result(results.output, finals, dict(zip(record, results.traces, strict=True)))
 
     def _assign_starts(self, starts: Mapping[str, Value], x: Tensor) -> None:

@@ -65,7 +65,7 @@ class RLeaky(Cell):
             return x
         weight = self.recurrent.weight
         first = (x[:1] + functional.linear(last.to(weight.dtype), weight)).to(x.dtype)
-        return first if len(x) == 1 else torch.cat([first, x[1:]])
+        return first if x.shape[0] == 1 else torch.cat([first, x[1:]])
 
     def _fused_step(self, x: Tensor) -> Tensor | None:
         if not self._has_matrix():

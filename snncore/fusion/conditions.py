@@ -20,9 +20,9 @@ def must_run_plain() -> bool:
     return is_compiling() or bool(
         _torch.FUSION.is_off()
         or _torch.is_tracing()
+        or _torch.is_fx_tracing()
         or _torch.dispatch_mode_count() > 0
-        or _torch.in_functorch_transform()
-        or _torch.forward_mode_level() >= 0
+        or _torch.is_transformed()
     )
 
 

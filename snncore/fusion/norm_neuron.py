@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from snncore import _torch
 from snncore.fusion import statistics
@@ -17,6 +18,7 @@ from snncore.runtime.call import Normalization
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.checks import check_carried, check_input
 from snncore.runtime.dispatch import run_program
+from snncore.runtime.fx import as_leaf
 from snncore.runtime.normalization import NotFused
 
 # For each BatchNorm and each number of input axes, the names of the axes after the channels.
@@ -50,6 +52,8 @@ class NormNeuron(nn.Module):
 
     def forward(self, x: Tensor, *inputs: Tensor) -> Tensor:
         """Return the spikes, with the shape and dtype of `x`. Later `inputs` skip the norm."""
+        if isinstance(x, Proxy):
+            return as_leaf(NormNeuron.forward, self, x)(*inputs)
         self._check(x)
         # The neuron would check these only once the running statistics had moved.
         if inputs or self.neuron._input_count > 1:
@@ -102,6 +106,7 @@ class NormNeuron(nn.Module):
             neuron._carry(results.states)
         return results.output
 
+    @_torch.outside_jit_trace
     def _check(self, x: Tensor) -> None:
         check_input(x, time_axis=int(self.neuron.batch_first))
         norm, channels = self.norm, self.norm.num_features

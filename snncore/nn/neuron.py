@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.fx import Proxy
 
 from snncore._torch import has_function_mode, in_backward
 from snncore.backends import selection
@@ -30,6 +31,7 @@ from snncore.runtime.call_cache import CallTemplate, as_template
 from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
+from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
 
@@ -108,6 +110,8 @@ class Neuron(StateOwner):
         `inputs` are the step's later inputs, which broadcast to `x`. `lengths` has the number of
         steps of each sample. After those its output is 0, and its state stays.
         """
+        if isinstance(x, Proxy):
+            return as_leaf(Neuron.forward, self, x)(*inputs, lengths=lengths)
         template, tensors = self._prepare_call((x, *inputs), lengths, {}, (), self.stateful)
         return self._run_call(template, tensors).output
 
@@ -128,6 +132,8 @@ class Neuron(StateOwner):
         `x` is the input, or a tuple of several. What `state` leaves out comes from the carried
         state if there is one, else from `initial`. `lengths` is as in `forward`.
         """
+        if has_proxy(x):
+            return as_leaf(Neuron.scan, self, x)(state, record, lengths=lengths)
         refresh_derived(self)
         given = {} if state is None else binding.given_states(self._initial, state)
         record = binding.record_names(record)
@@ -306,10 +312,11 @@ def take_one_step(layer: Callable[..., Tensor], neuron: Neuron, inputs: Sequence
             "none. Build it with stateful=True, and call snncore.reset(model) between "
             "sequences."
         )
-    neuron._check_inputs(inputs)
     time_axis = int(neuron.batch_first)
-    if inputs[0].dim() < time_axis:
-        raise ValueError("with batch_first, one step of x must be [batch, ...], but got []")
+    if not has_proxy(inputs):
+        neuron._check_inputs(inputs)
+        if inputs[0].dim() < time_axis:
+            raise ValueError("with batch_first, one step of x must be [batch, ...], but got []")
     spikes: Tensor = layer(*[x.unsqueeze(time_axis) for x in inputs])
     return spikes.squeeze(time_axis)
 

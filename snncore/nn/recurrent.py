@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.fx import Proxy
 
 from snncore import _torch
 from snncore.backends.selection import Preference
@@ -20,6 +21,7 @@ from snncore.program.fields import Results
 from snncore.runtime.call import Call
 from snncore.runtime.checks import check_input
 from snncore.runtime.copies import own_copy
+from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.recurrent import checks
 from snncore.runtime.recurrent.checks import FEEDBACK
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
@@ -89,6 +91,8 @@ class Recurrent(SpikingLayer):
 
     def forward(self, x: Tensor, *inputs: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Return the output, with the shape and dtype of `x`. The arguments are a neuron's."""
+        if isinstance(x, Proxy):
+            return as_leaf(Recurrent.forward, self, x)(*inputs, lengths=lengths)
         return self._run((x, *inputs), lengths, {}, (), self.neuron.stateful)[1].output
 
     def forward_step(self, *inputs: Tensor) -> Tensor:
@@ -106,6 +110,8 @@ class Recurrent(SpikingLayer):
         lengths: Tensor | None = None,
     ) -> Result:
         """As `Neuron.scan`, with one more state: `feedback`, the last output."""
+        if has_proxy(x):
+            return as_leaf(Recurrent.scan, self, x)(state, record, lengths=lengths)
         refresh_derived(self)
         given = binding.given_states((*self.neuron._initial, FEEDBACK), state)
         call, results = self._run(as_inputs(x), lengths, given, binding.record_names(record), True)
@@ -131,9 +137,9 @@ class Recurrent(SpikingLayer):
     def _connected(self, weight: Tensor) -> Tensor:
         if self.self_connections or weight.dim() != 2 or weight.shape[0] % self.size:
             return weight  # A call's own check reports a wrong shape.
-        masked = weight.clone(memory_format=torch.contiguous_format)
-        masked.unflatten(0, (-1, self.size)).diagonal(0, 1, 2).zero_()
-        return masked
+        diagonal = torch.eye(self.size, dtype=torch.bool, device=weight.device)
+        blocks: Tensor = weight.unflatten(0, (-1, self.size))
+        return blocks.masked_fill(diagonal, 0).flatten(0, 1)
 
     def _bind(
         self,

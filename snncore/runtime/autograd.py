@@ -107,9 +107,7 @@ class _Scan(torch.autograd.Function):
         return *launch(tensors, numbers), None
 
 
-def apply_scan() -> Callable[..., Any]:
-    """The quickest `apply` that is safe here. Under torch.func, the checked one must refuse."""
-    return _Scan.apply if _torch.in_functorch_transform() else _torch.unchecked_apply(_Scan)
+apply_scan = _torch.unchecked_apply(_Scan)  # No call under torch.func comes this far.
 
 
 def last_derivative(launch: Launch, tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore import _torch
 from snncore.backends.contract import BITS, Backend, Request
 from snncore.backends.formats import Dtypes, carries_gradient
 from snncore.backends.layout import Layout
@@ -55,13 +54,10 @@ class BoundKernel:
             result_names, program, x, final_state=call.options.final_state
         )
         differentiable = _differentiable(variant, names_for(training=False))
-        # A forward-mode tangent must reach the Function, which refuses it, and not vanish.
-        training = bool(differentiable) and (
-            needs_gradient(tensors) or _torch.forward_mode_level() >= 0
-        )
+        training = bool(differentiable) and needs_gradient(tensors)
         names = names_for(training=training, bits=self._marks and _can_write_bits(variant, x))
         self.launch = forward_pass(variant, operands, names.flat())
-        self._apply = apply_scan() if training else None
+        self._apply = apply_scan if training else None
         self.backward_launches: dict[Hashable, Launch] = {}
         self._states_launch: Launch | None = None
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from snncore import _torch
 from snncore.backends.contract import DTYPES
 from snncore.runtime.call import Call
 from snncore.runtime.lengths import check_lengths
@@ -15,6 +16,7 @@ def check_module(name: str, module: object) -> None:
         raise TypeError(f"{name} must be an nn.Module, but got a {type(module).__name__}")
 
 
+@_torch.outside_jit_trace
 def check_input(x: object, time_axis: int = 0) -> None:
     """For the first input."""
     x = _dense_tensor("x", x, DTYPES)
@@ -38,6 +40,7 @@ def check_inputs(call: Call) -> None:
             check_carried(state, inputs[0], time_axis)
 
 
+@_torch.outside_jit_trace
 def check_later_inputs(names: Sequence[str], inputs: Sequence[object]) -> None:
     """Their number, and how each fits the first. They need not have a time axis."""
     if len(inputs) != len(names):
@@ -80,6 +83,7 @@ def _dense_tensor(what: str, x: object, dtypes: Sequence[torch.dtype]) -> Tensor
     return x
 
 
+@_torch.outside_jit_trace
 def check_carried(state: Tensor, x: Tensor, time_axis: int) -> None:
     step = [size for axis, size in enumerate(x.shape) if axis != time_axis]
     if list(state.shape) != step or state.device != x.device:
@@ -101,6 +105,7 @@ def check_states_and_params(call: Call) -> None:
             check_operand(name, param, inputs[0])
 
 
+@_torch.outside_jit_trace
 def fits(tensor: Tensor, x: Tensor) -> bool:
     """Whether it is on the input's device, and broadcasts to one time step."""
     return tensor.device == x.device and tensor.dim() < x.dim() and _broadcasts(tensor, x)

@@ -26,6 +26,12 @@ from snncore.runtime.launch_spec import Variant
 from snncore.runtime.lengths import kernel_lengths, with_kernel_lengths
 from snncore.runtime.loop import scan_in_python
 from snncore.runtime.normalization import NormKernel, NotFused, unfused_reason
+from snncore.runtime.onnx import (
+    is_exporting_onnx,
+    scan_in_onnx,
+    warn_of_fixed_length,
+    without_gradients,
+)
 from snncore.runtime.op_call import run_op
 
 # Runs any call with the same key in the call cache. It takes the arguments of `run_program`.
@@ -68,6 +74,10 @@ def _bind_time_first(call: Call) -> _Runner:
     formats = effective_formats(options.formats, x.dtype)
     if step.loop_reason:
         return _bind_loop(call, formats)
+    if not options.inside_op and (_torch.is_transformed() or is_exporting_onnx()):
+        if norm:
+            raise NotFused
+        return functools.partial(_run_graph, formats)
     if step.program is None or (is_compiling() and not options.inside_op):
         return functools.partial(_run_compiled, _text_with_formats(step.text, tuple(formats)))
     program = step.program.with_formats(formats).with_lengths(operands.lengths is not None)
@@ -109,7 +119,24 @@ def _run_own_loop(
 ) -> Results[Tensor]:
     step, operands = template.step.in_python, with_kernel_lengths(template.fill(tensors).operands)
     assert step is not None
+    if is_exporting_onnx():
+        warn_of_fixed_length(f"the step runs as a Python loop: {template.step.loop_reason}")
     return scan_in_python(step, operands, template.options.final_state, formats)
+
+
+@_torch.outside_graphs
+def _run_graph(
+    formats: Formats, template: CallTemplate, tensors: Sequence[Tensor], _: object
+) -> Results[Tensor]:
+    """For a tool that must see each operation. A user's autograd.Function would not let it."""
+    step = Program.load(template.step.text).with_formats(formats).step
+    operands = with_kernel_lengths(template.fill(tensors).operands)
+    settings = (template.options.final_state, formats)
+    if is_exporting_onnx():
+        return scan_in_onnx(*without_gradients(step, operands), *settings)
+    results = scan_in_python(emulated_step(step), operands, *settings)
+    call_before_backward(template.step.before_backward, results.flat())
+    return results
 
 
 _run_uncompiled = _torch.outside_graphs(_run_own_loop)

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.contract import CONVERSIONS
-from snncore.backends.formats import round_to
 from snncore.backends.reference import function_for, scalar
 from snncore.program.fields import Results
 from snncore.program.graph import StepGraph
 from snncore.runtime.call import PythonStep
+from snncore.runtime.steering import rounded, with_slope
 
 
 def emulated_step(step: StepGraph) -> PythonStep:
@@ -29,7 +30,9 @@ def emulated_step(step: StepGraph) -> PythonStep:
 
         def round_gradient(value: Tensor) -> Tensor:
             """For each neuron, before any sum over neurons."""
-            if not backward or not value.requires_grad:
+            if not backward or not (
+                value.requires_grad or (_torch.is_transformed() and value.is_floating_point())
+            ):
                 return value
             return rounded(value.expand_as(x), None, getattr(torch, backward))
 
@@ -45,7 +48,7 @@ def emulated_step(step: StepGraph) -> PythonStep:
             elif op in CONVERSIONS:
                 value = rounded(given[0], CONVERSIONS[op], None)
             elif op == "with_slope":
-                value = _WithSlope.apply(*torch.broadcast_tensors(given[0].detach(), *given[1:]))
+                value = with_slope(*given)
             elif op == "div" and (literal := graph.constant_value(args[1])) is not None:
                 value = given[0] / literal  # torch divides by a number in its own way.
             else:
@@ -56,35 +59,3 @@ def emulated_step(step: StepGraph) -> PythonStep:
         return roots.refill(round_gradient(values[root]) for root in roots.flat())
 
     return advance
-
-
-def rounded(value: Tensor, forward: torch.dtype | None, backward: torch.dtype | None) -> Tensor:
-    """Rounds the value to `forward` and its gradient to `backward`. None passes either as it is."""
-    result: Tensor = _Round.apply(value, forward, backward)
-    return result
-
-
-class _Round(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, forward: torch.dtype | None, backward: Any) -> Tensor:
-        ctx.format = backward
-        ctx.set_materialize_grads(False)
-        return round_to(value, forward) if forward else value
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is not None and ctx.format:
-            gradient = rounded(gradient, ctx.format, None)
-        return gradient, None, None
-
-
-class _WithSlope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, u: Tensor, slope: Tensor) -> Tensor:
-        ctx.save_for_backward(slope)
-        ctx.set_materialize_grads(False)
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None if gradient is None else gradient * ctx.saved_tensors[0], None

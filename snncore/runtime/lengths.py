@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
 from snncore.runtime.call import Values
 from snncore.runtime.call_cache import PLAIN_TYPES
@@ -11,6 +12,7 @@ from snncore.runtime.call_cache import PLAIN_TYPES
 MAX_STEPS = 1 << 24
 
 
+@_torch.outside_jit_trace
 def check_lengths(lengths: object, x: Tensor, time_axis: int) -> None:
     """All but the range, which depends on the values."""
     if not isinstance(lengths, Tensor):
@@ -55,7 +57,8 @@ def kernel_lengths(lengths: Tensor, x: Tensor) -> Tensor:
             f"with lengths, x may have {MAX_STEPS} time steps, but has {x.shape[0]}. Split it "
             "over time, and pass the state on."
         )
-    if (lengths.is_cpu or x.is_cpu) and type(lengths) in PLAIN_TYPES and not lengths.is_meta:
+    is_readable = type(lengths) in PLAIN_TYPES and _torch.has_values(lengths)
+    if (lengths.is_cpu or x.is_cpu) and is_readable:
         _check_range(lengths, x)
     real = lengths.to(arithmetic_dtype(x.dtype))
     if real.device != x.device:

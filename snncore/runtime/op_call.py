@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.selection import preference_in_code
+from snncore.errors import SnnError
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import StepGraph
 from snncore.runtime.autograd import needs_gradient
@@ -25,6 +27,20 @@ def is_exporting() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
 
 
+def is_stored() -> bool:
+    """Whether the call goes into a program that will run in any grad mode, with any T."""
+    return is_exporting() or _torch.is_tracing()
+
+
+def refuse_tangents() -> None:
+    """torch would pass an op's inputs without them, and take the result's for zero."""
+    if _torch.forward_mode_level() >= 0 and not _torch.DIRECT_LAUNCH.missing:
+        raise SnnError(
+            "an exported, traced or compiled neuron has no forward-mode derivative. Differentiate "
+            "the model itself."
+        )
+
+
 def kinds_of(states: Sequence[Any], params: Sequence[Any]) -> str:
     return "".join(["t" if isinstance(value, Tensor) else "n" for value in (*states, *params)])
 
@@ -35,7 +51,7 @@ def run_op(text: str, call: Call) -> Results[Tensor]:
     tensors, numbers = split(Operands(inputs, None, states, params))
     kinds = kinds_of(states, params)
     # Export would tie T to the count of checkpoints. Backward then makes them itself.
-    training = needs_gradient(tensors) and not is_exporting()
+    training = needs_gradient(tensors) and not is_stored()
     tensors = copies(tensors) if training and needs_copies() else tensors
     settings = (preference_in_code(options.backend), options.final_state, training, lengths)
     returned = torch.ops.snncore.scan_forward.default(text, tensors, kinds, numbers, *settings)

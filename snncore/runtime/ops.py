@@ -23,7 +23,7 @@ from snncore.runtime.call_cache import CallCache
 from snncore.runtime.dispatch import run_once
 from snncore.runtime.launch_spec import Variant, checkpoint_count
 from snncore.runtime.lengths import with_kernel_lengths
-from snncore.runtime.op_call import op_operands
+from snncore.runtime.op_call import op_operands, refuse_tangents
 from snncore.runtime.passes import backward_pass, tensor_names
 
 
@@ -90,6 +90,7 @@ def _forward(
     lengths: Tensor | None = None,
 ) -> list[Tensor]:
     """The output, traces and final states. If `training`, the checkpoints and any copy follow."""
+    refuse_tangents()
     program = Program.load(text)
     operands = op_operands(program.step, tensors, kinds, numbers, lengths)
     results = _run(program, operands, backend, final_state, training)

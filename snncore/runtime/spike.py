@@ -7,11 +7,15 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
+from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.reference import scalar
 from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.symbol import Symbol
+from snncore.runtime.fx import function_as_node
+from snncore.runtime.steering import with_slope
 from snncore.runtime.values import ANY, Limit, check_value, is_number, without_numpy
 
 _T = TypeVar("_T", Tensor, Symbol)
@@ -61,10 +65,23 @@ class Surrogate:
                 u.graph.derivatives.append(Derivative(type(lifted), "derivative", lifted))
             slope = lifted.derivative(u)  # type: ignore[arg-type]
             return u.lift(self._fires(u)).with_slope(u, slope)
+        if isinstance(u, Proxy):
+            return function_as_node(self, u)
         if not isinstance(u, Tensor) or not u.is_floating_point():
             raise TypeError(f"a surrogate takes a floating-point tensor, but got {u!r:.80}")
+        if _torch.is_transformed():
+            return self._fire_under_transform(u)
         spikes: Tensor = _Spike.apply(u, self._as_tensors(arithmetic_dtype(u.dtype), u.device))
         return spikes
+
+    @_torch.outside_graphs
+    def _fire_under_transform(self, u: Tensor) -> Tensor:
+        """torch.func would miss the tensors of a surrogate that a Function is given."""
+        wide = u.to(arithmetic_dtype(u.dtype))
+        slope = self._as_tensors(wide.dtype, u.device).derivative(wide)
+        return with_slope(
+            self._fires(wide).to(wide), wide, as_tensor(slope, wide.dtype, u.device)
+        ).to(u)
 
     def _fires(self, u: Any) -> Any:
         return u > 0 if self._has_strict and self.strict else u >= 0

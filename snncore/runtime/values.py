@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snncore import _torch
+
 Value = float | Tensor
 
 
@@ -56,7 +58,7 @@ def check_value(name: str, value: Any, limit: Limit = ANY) -> None:
     if isinstance(value, Tensor):
         if value.requires_grad and not limit.differentiable:
             raise no_gradient(name)
-        if value.is_meta or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not _torch.has_values(value):
             return
         flat = value.detach().flatten()
         for wrong in flat[~limit.holds(flat)][:1].tolist():

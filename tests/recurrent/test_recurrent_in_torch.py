@@ -159,10 +159,3 @@ def test_there_is_one_autograd_node(device):
     spikes = layer(x)
     nodes = [node for node, _ in spikes.grad_fn.next_functions if node]
     assert [node.variable.shape for node in nodes] == [layer.weight.shape, x.shape]
-
-
-def test_a_tangent_is_refused_and_not_dropped(device):
-    layer, x = snncore.Recurrent(snncore.LIF(), SIZE).to(device), uniform(5, 3, SIZE, device=device)
-    dual = torch.autograd.forward_ad
-    with torch.no_grad(), dual.dual_level(), pytest.raises(NotImplementedError):
-        layer(dual.make_dual(x, x))

@@ -2,7 +2,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import snncore
@@ -54,12 +53,6 @@ def test_second_derivative_is_right_or_raises(backend, device):
     else:
         with pytest.raises(snncore.SnnError, match=r"second derivative.*reference"):
             penalty(snncore.scan).backward()
-
-
-def test_forward_mode_is_refused_and_not_dropped(backend, device):
-    x = torch.rand(3, 4, device=device)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        snncore.LIF()(forward_ad.make_dual(x, torch.ones_like(x)))
 
 
 def test_input_changed_before_backward_raises(kernel_backend, device):

@@ -228,7 +228,7 @@ class TracedModule(SpikingLayer):
             self._warn_of_loop(trace.failure)
             return None
         # The code then serves one instance alone, which torch's own backends would compile slowly.
-        is_own = trace.assumptions.has_own_object
+        is_own = needs_guards and trace.assumptions.has_own_object
         if is_own and not (compiles_for_us() and trace.assumptions.guard_own_objects(self)):
             return None
         if changing:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.module import TracedModule
 from snncore.runtime.call import Call
@@ -41,7 +42,7 @@ def assign_states(
     module: TracedModule, finals: dict[str, Any], detached: Sequence[tuple[str, Sequence[str]]]
 ) -> None:
     """Assigns the final states, and detaches those that the step did, which a kernel does not."""
-    for name, sources in detached:
+    for name, sources in () if _torch.is_transformed() else detached:  # A transform gets the loop.
         if not any(getattr(lookup(module, path), "requires_grad", False) for path in sources):
             finals[name] = finals[name].detach()
     for name, final in finals.items():

@@ -65,8 +65,6 @@ def run_fused(
 
 def usable_trace(module: TracedModule) -> Trace | None:
     """The trace for an eager call, or None if the caller must loop in Python."""
-    if _torch.in_functorch_transform():
-        return None
     if module._has_lost_state:
         _warn_of_lost_state(module)
     trace = module._current_trace()
@@ -144,7 +142,8 @@ def _run_if_it_fits(
 
 
 def _can_replay(tensors: Sequence[Tensor]) -> bool:
-    return PLAIN_TYPES.issuperset(map(type, tensors)) and not _torch.LAZY_STATES.is_off()
+    is_plain = PLAIN_TYPES.issuperset(map(type, tensors)) and not _torch.is_transformed()
+    return is_plain and not _torch.LAZY_STATES.is_off()
 
 
 def _states_can_wait(tensors: Sequence[Tensor], trace: Trace) -> bool:

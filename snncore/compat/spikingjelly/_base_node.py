@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from snncore import steps
 from snncore.compat.methods import feedback
@@ -16,6 +17,7 @@ from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
 from snncore.compat.spikingjelly._real_surrogates import equivalent_of
 from snncore.program.fields import Results
 from snncore.runtime.checks import check_input
+from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.values import check_value
 
 # The default surrogate. Each node gets its own copy.
@@ -110,6 +112,8 @@ class BaseNode(MemoryModule):
 
     def multi_step_forward(self, x_seq: Tensor) -> Tensor:
         """Return the spikes for `[T, ...]`."""
+        if isinstance(x_seq, Proxy):
+            return as_leaf(BaseNode.multi_step_forward, self, x_seq)()
         is_lazy = self._always_has_v_seq and not self._store_v_seq
         record = ("v",) if is_lazy or self._store_v_seq else ()
         results: Results[Tensor] = run_fused(self, x_seq, record, is_lazy) or self._loop(x_seq)
@@ -121,6 +125,8 @@ class BaseNode(MemoryModule):
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the spikes for one time step, or for `[T, ...]` if `step_mode` is "m"."""
+        if has_proxy(args):
+            return as_leaf(BaseNode.forward, self, args[0])(*args[1:], **kwargs)
         if self.step_mode == "m" and not self._always_has_v_seq:
             return self.multi_step_forward(*args, **kwargs)
         if len(args) != 1 or kwargs:  # A subclass's step may take more.

@@ -67,6 +67,7 @@ class FusedFeedback(nn.Module):
     def _has_its_own_step(self) -> bool:
         return any(name in self.__dict__ for name in _STEPS)
 
+    @_torch.outside_jit_trace
     def _why_stepwise(self, x_seq: Tensor, layers: Sequence[Any], node: Any) -> str | None:
         if not isinstance(node, BaseNode) or not all(map(_is_linear, (self.rc, *layers))):
             return "it holds more than one of snncore's neurons with any Linear layers before it"

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from snncore.compat.spikingjelly._base_node import one_of
 from snncore.compat.spikingjelly.functional import multi_step_forward, seq_to_ann_forward
 from snncore.nn.layer import Resettable, check_mask, reset_samples
+from snncore.runtime.fx import as_leaf
 
 
 class StepModule(nn.Module):
@@ -46,6 +48,8 @@ class Stateless(StepModule):
 
     def forward(self, x: Tensor) -> Any:
         """Run the layer on one time step, or on `[T, batch, ...]` if `step_mode` is "m"."""
+        if isinstance(x, Proxy):
+            return as_leaf(Stateless.forward, self, x)()
         if self.step_mode == "s":
             return super().forward(x)
         if self._axes and x.dim() not in self._axes:
@@ -82,6 +86,8 @@ class Remembering(StepModule, Resettable):
 
     def forward(self, x: Tensor) -> Any:
         """Return the output for one time step, or for `[T, ...]` if `step_mode` is "m"."""
+        if isinstance(x, Proxy):
+            return as_leaf(Remembering.forward, self, x)()
         return self.single_step_forward(x) if self.step_mode == "s" else self.multi_step_forward(x)
 
     def reset(self) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from snncore.compat.spikingjelly._base_node import BACKENDS, one_of
 from snncore.compat.spikingjelly._missing import explaining_absence
@@ -92,7 +93,7 @@ def multi_step_forward(x_seq: Tensor, single_step_module: _Layers) -> Tensor:
 
 def seq_to_ann_forward(x_seq: Tensor, stateless_module: _Layers) -> Any:
     """Run one layer or a list of them on `[T, batch, ...]`, with time as more of the batch."""
-    if x_seq.dim() < 2:
+    if not isinstance(x_seq, Proxy) and x_seq.dim() < 2:
         raise ValueError(f"x_seq must have the shape [T, batch, ...], but got {list(x_seq.shape)}")
     y = _in_turn(stateless_module, x_seq.flatten(0, 1))
     if isinstance(y, tuple):  # Such as a pooling's values and indices.

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.compat.spikingjelly._step_modes import Remembering, Stateless, StepModule, stateless
 from snncore.compat.spikingjelly.functional import multi_step_forward, seq_to_ann_forward
+from snncore.runtime.fx import as_leaf
 
 __all__ = [
     *("AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"),
@@ -207,6 +209,8 @@ class _Recurrent(Remembering):
         return self.y
 
     def forward(self, x: Tensor) -> Any:
+        if isinstance(x, Proxy):
+            return as_leaf(_Recurrent.forward, self, x)()
         _check_single_step(self, self.sub_module)
         return super().forward(x)
 

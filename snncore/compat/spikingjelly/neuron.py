@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from snncore import steps
 from snncore.compat.spikingjelly import surrogate
@@ -22,6 +23,7 @@ from snncore.compat.spikingjelly._base_node import (
 from snncore.compat.spikingjelly._memory import SETTINGS
 from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.nn.built_ins import LIMITS
+from snncore.runtime.fx import as_leaf
 from snncore.runtime.values import ABOVE_ONE, ANY, check_value
 
 __all__ = [
@@ -295,6 +297,8 @@ class _MultiStep(BaseNode):
 
     def forward(self, x_seq: Tensor) -> Tensor:
         """Return the spikes for `[T, ...]`. `v_seq` is computed if it is read."""
+        if isinstance(x_seq, Proxy):
+            return as_leaf(_MultiStep.forward, self, x_seq)()
         return self.multi_step_forward(x_seq)
 
     def _step(self, x: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.contract import DTYPES
 from snncore.backends.formats import effective_formats
 from snncore.program.graph import Formats
@@ -43,6 +44,7 @@ def fed_inputs(into: object, inputs: tuple[str, ...]) -> tuple[int, ...]:
     return tuple([inputs.index(name) for name in names])
 
 
+@_torch.outside_jit_trace
 def check_weight(weight: object, x: Tensor, count: int, batch_first: bool) -> None:
     """`x` is as the user gave it, and `count` inputs get a recurrent current."""
     if not isinstance(weight, Tensor):
@@ -75,6 +77,7 @@ def check_weight(weight: object, x: Tensor, count: int, batch_first: bool) -> No
         )
 
 
+@_torch.outside_jit_trace
 def check_size(x: Tensor, size: int, weight: Tensor, batch_first: bool) -> None:
     if x.dim() == 3 and x.shape[2] != size:
         raise ValueError(
@@ -84,6 +87,7 @@ def check_size(x: Tensor, size: int, weight: Tensor, batch_first: bool) -> None:
         )
 
 
+@_torch.outside_jit_trace
 def check_one_step(x: Tensor, size: int) -> None:
     if x.dim() != 2 or x.shape[1] != size:
         raise ValueError(

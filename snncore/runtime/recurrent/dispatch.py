@@ -1,6 +1,7 @@
 """`run_recurrent`: checks a recurrent call, and runs it in kernels, as an op, or as a loop."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +15,19 @@ from snncore.memory import origin
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
 from snncore.runtime.autograd import call_before_backward, needs_gradient
-from snncore.runtime.call import Call, Options, TracedStep, Values, split
+from snncore.runtime.call import Call, Options, PythonStep, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.changing_numbers import with_tensors
 from snncore.runtime.checks import check_carried, check_inputs, check_states_and_params
 from snncore.runtime.copies import copies, needs_copies
 from snncore.runtime.emulation import emulated_step
-from snncore.runtime.op_call import is_exporting, kinds_of
+from snncore.runtime.onnx import (
+    is_exporting_onnx,
+    scan_in_onnx,
+    warn_of_fixed_length,
+    without_gradients,
+)
+from snncore.runtime.op_call import is_stored, kinds_of
 from snncore.runtime.recurrent import autograd
 from snncore.runtime.recurrent.autograd import Settings
 from snncore.runtime.recurrent.checks import FEEDBACK, check_formats, check_weight
@@ -61,14 +68,16 @@ def run_recurrent(call: Call, weight: Tensor, into: Sequence[int]) -> Results[Te
     """For a call and a weight that `checked` has returned."""
     step, operands, options, _ = call
     x = operands.inputs[0]
-    is_loop = step.loop_reason or _gets_the_reference(step, x, options)
+    is_followed = _torch.is_transformed() or is_exporting_onnx()
+    is_loop = step.loop_reason or is_followed or _gets_the_reference(step, x, options)
+    # A user's autograd.Function would not let a tool follow each operation.
+    own = step.in_python if step.loop_reason or (is_loop and not is_followed) else None
     if is_loop:
-        loop = _scan_uncompiled if is_compiling() else scan_with_feedback
-        advance = step.in_python or emulated_step(Program.load(step.text).step)
-        results = loop(advance, operands, options.final_state, weight, into)
+        loop = _loop_uncompiled if is_followed or is_compiling() else _loop
+        results = loop(step, own, operands, options.final_state, weight, into)
     else:
         results = _run_kernels(step, operands, options, weight, into)
-    if not (is_loop and step.in_python):
+    if not own:
         call_before_backward(step.before_backward, results.flat())
     if step.program and step.program.is_binary and not step.loop_reason and origin.tracking():
         origin.mark(results.output)
@@ -89,7 +98,21 @@ def _as_stored(feedback: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
     return torch.where(steps[:, None] > 0, rounded, feedback)
 
 
-_scan_uncompiled = _torch.outside_graphs(scan_with_feedback)
+def _loop(
+    step: TracedStep, own: PythonStep | None, operands: Values, *settings: Any
+) -> Results[Tensor]:
+    """`own` is the user's function. Without it, the loop follows the program."""
+    graph = Program.load(step.text).step
+    if is_exporting_onnx():
+        if own is None:
+            return scan_with_feedback(
+                *without_gradients(graph, operands), *settings, scan=scan_in_onnx
+            )  # type: ignore[misc]
+        warn_of_fixed_length(f"the step runs as a Python loop: {step.loop_reason}")
+    return scan_with_feedback(own or emulated_step(graph), operands, *settings)
+
+
+_loop_uncompiled = _torch.outside_graphs(_loop)
 
 
 def _gets_the_reference(step: TracedStep, x: Tensor, options: Options) -> bool:
@@ -107,7 +130,7 @@ def _run_kernels(
     params = with_tensors(params, inputs[0])
     tensors, numbers = split(Operands(inputs, None, states, params))
     # An exported model is mostly for inference. Its backward pass makes what it needs.
-    training = needs_gradient([*tensors, weight]) and not is_exporting()
+    training = needs_gradient([*tensors, weight]) and not is_stored()
     backend, kinds = selection.preference_in_code(options.backend), kinds_of(states, params)
     flags = (options.batch_first, options.final_state, training)
     given = (step.text, kinds, numbers, list(into), backend, *flags)
@@ -118,7 +141,7 @@ def _run_kernels(
         returned = copies([output]) + others
     elif step.program is None or is_compiling() or _is_watched([*tensors, weight], lengths):
         returned = op(tensors, weight, lengths, *given)
-    elif training or _torch.forward_mode_level() >= 0:  # The node refuses a tangent.
+    elif training:
         marks = step.program.is_binary and origin.tracking() is not None
         returned = autograd.Scan.apply(Settings(*given), marks, lengths, weight, *tensors)
     else:

@@ -14,6 +14,7 @@ from snncore.program.program import Program
 from snncore.runtime.autograd import refuse_second_derivative
 from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.checks import check_inputs, check_states_and_params
+from snncore.runtime.op_call import refuse_tangents
 from snncore.runtime.recurrent import autograd, passes
 from snncore.runtime.recurrent.autograd import Settings
 from snncore.runtime.recurrent.checks import check_formats, check_weight
@@ -50,6 +51,7 @@ def _check(
 def _forward(
     tensors: Sequence[Tensor], weight: Tensor, lengths: Tensor | None, *given: Any
 ) -> list[Tensor]:
+    refuse_tangents()
     _check(tensors, weight, lengths, settings := Settings(*given))
     return autograd.run_forward(tensors, weight, lengths, settings)
 

@@ -1,0 +1,120 @@
+"""A call as `torch.onnx.export` sees it: one ONNX `Scan`, with the step's operations as its body.
+
+Parameters and constants have at least one axis there. The exporter takes a scalar within 1e-5 of 1
+for 1, and drops the product with it.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snncore import _torch
+from snncore.backends.contract import arithmetic_dtype
+from snncore.backends.formats import Dtypes
+from snncore.backends.reference import function_for
+from snncore.program.fields import Operands, Results
+from snncore.program.graph import Formats, StepGraph
+from snncore.program.lower import Target, lower
+from snncore.runtime.call import PythonStep, Values
+from snncore.runtime.loop import Mix, as_read, as_stored, scan_in_python, take_step
+from snncore.runtime.op_call import is_exporting
+from snncore.runtime.values import Value
+
+
+def is_exporting_onnx() -> bool:
+    # The first two cost nothing, and `torch.onnx` is imported when it is first named.
+    return bool(is_exporting() or _torch.is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def warn_of_fixed_length(reason: str) -> None:
+    warnings.warn(
+        f"T is fixed at the example's in this ONNX file, which has a copy of the step for each "
+        f"time step, since {reason}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def without_gradients(step: StepGraph, operands: Values) -> tuple[PythonStep, Values]:
+    """The step's values alone. What no time step changes is computed now, as new parameters."""
+    x = operands.inputs[0]
+    graph, moved = lower(step.graph, Target(x.device.type, x.dtype == torch.float64))
+    roots = Results(step.output, step.traces, step.next_states)
+    needed, fixed = (
+        graph.cone(moved[root] for root in roots.flat()),
+        graph.computed_from(step.params),
+    )
+
+    def evaluate(positions: list[int], named: dict[str, Tensor], known: dict[int, Tensor]) -> None:
+        for position in positions:
+            op, args, label = graph.nodes[position]
+            if op in ("input", "const"):
+                known[position] = named[label] if op == "input" else _operand(float(label), x)
+            else:
+                known[position] = function_for(op)(*(known[arg] for arg in args))
+
+    ahead: dict[int, Tensor] = {}
+    params = {name: _operand(p, x) for name, p in zip(step.params, operands.params, strict=True)}
+    evaluate([position for position in needed if position in fixed], params, ahead)
+
+    def advance(
+        inputs: Sequence[Tensor], states: Sequence[Tensor], params: Sequence[Tensor]
+    ) -> Results[Tensor]:
+        known = {
+            position: param != 0 if graph.is_boolean(position) else param
+            for position, param in zip(ahead, params, strict=True)
+        }
+        named = dict(zip((*step.inputs, *step.states), (*inputs, *states), strict=True))
+        evaluate([position for position in needed if position not in fixed], named, known)
+        return roots.refill(known[moved[root]].expand_as(inputs[0]) for root in roots.flat())
+
+    real = [each.to(arithmetic_dtype(x.dtype)) for each in ahead.values()]
+    return advance, Operands(operands.inputs, operands.lengths, operands.states, real)
+
+
+def _operand(value: Value, x: Tensor) -> Tensor:
+    dtype = arithmetic_dtype(x.dtype)
+    if not isinstance(value, Tensor):  # The exporter would round the number of a `full` to float32.
+        return torch.tensor([value], dtype=dtype, device=x.device)
+    return value.detach().to(dtype).reshape(value.shape or (1,))
+
+
+def scan_in_onnx(
+    step: PythonStep,
+    operands: Values,
+    final_state: bool,
+    formats: Formats = Formats(),  # noqa: B008 - It is a tuple.
+    mix: Mix | None = None,
+) -> Results[Tensor]:
+    """As `scan_in_python`, for a step that reads no tensor but its arguments."""
+    if (scan := _torch.scan_as_one_node()) is None:
+        warn_of_fixed_length("only the exporter of dynamo=True, in torch 2.9 or later, has a Scan.")
+        return scan_in_python(step, operands, final_state, formats, mix)
+    x, lengths = operands.inputs[0], operands.lengths
+    dtypes = Dtypes.of(formats, x.dtype)
+    series = [as_read(each.detach(), formats, dtypes).expand_as(x) for each in operands.inputs]
+    if lengths is not None:
+        series.append(
+            torch.arange(x.shape[0], device=x.device).view(-1, *[1] * lengths.dim()) < lengths
+        )
+    starts = [_own(_operand(state, x).expand(x.shape[1:])) for state in operands.states]
+    params = [_operand(param, x) for param in operands.params]
+
+    def body(*given: Tensor) -> list[Tensor]:
+        rest = iter(given)
+        states, inputs = [next(rest) for _ in starts], [next(rest) for _ in operands.inputs]
+        is_valid = None if lengths is None else next(rest)
+        results = take_step(step, mix, is_valid, inputs, states, [*rest])
+        return [*map(_own, (*results.states, results.output, *results.traces))]
+
+    with torch.no_grad():
+        returned = scan(body, starts, [*map(_own, series)], tuple(map(_own, params)))
+    stored = as_stored(returned[len(starts) :], dtypes)
+    return stored._replace(states=returned[: len(starts)]) if final_state else stored
+
+
+def _own(tensor: Tensor) -> Tensor:
+    """torch's scan refuses tensors that share memory, and a state whose strides change."""
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,190 @@
+"""`torch.onnx.export` with its defaults, run in onnxruntime on other input than the example."""
+
+import random
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import pairwise
+import snncore
+from layer_zoo import LAYERS, SIZE, network
+from snncore.program.graph import KERNEL_OPS
+
+pytestmark = pytest.mark.usefixtures("quick_kernels")
+BUILT_INS = [
+    *(snncore.IF, snncore.LIF, snncore.PLIF, snncore.QIF, snncore.EIF, snncore.Izhikevich),
+    *(snncore.SynapticLIF, snncore.AdaptiveLIF, snncore.IntegerLIF, snncore.LeakyIntegrator),
+]
+DYNAMIC = {0: "T", 1: "batch"}
+
+
+def currents(*shape):
+    """On a grid, so that a product's sum is the same in any order."""
+    return torch.randint(-64, 192, shape) / 64
+
+
+def on_a_grid(model):
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.copy_((weight * 64).round() / 64)
+    return model.eval()
+
+
+@pytest.fixture
+def export(tmp_path):
+    """Returns a function that runs the file, which may have only ONNX's own operators."""
+
+    def exported(model, *example, **options):
+        torch.onnx.export(model.eval(), example, path := tmp_path / "model.onnx", **options)
+        onnx.checker.check_model(stored := onnx.load(path), full_check=True)
+        assert {each.domain for each in stored.opset_import} == {""}
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+        def run(*inputs):
+            named = {to.name: x.numpy() for to, x in zip(session.get_inputs(), inputs, strict=True)}
+            return [*map(torch.from_numpy, session.run(None, named))]
+
+        run.operators = [node.op_type for node in stored.graph.node]
+        return run
+
+    return exported
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def test_each_built_in_with_the_default_settings(export):
+    layers = [cls() for cls in BUILT_INS]
+    model = Lambda(lambda *given: [layer(given[-1]) for layer in layers], *layers)
+    run, x = export(model, currents(12, 3, 50)), 2 * torch.randn(12, 3, 50)
+    assert run.operators.count("Scan") == len(BUILT_INS)
+    for layer, found in zip(layers, run(x), strict=True):
+        assert found.std() > 0
+        assert torch.equal(found, layer(x)), layer
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pairwise.marks(n in ("Recurrent", "LIFNode"))) for n in LAYERS],
+)
+def test_each_kind_of_layer_at_another_length_and_batch(name, export):
+    model = on_a_grid(network(name))
+    run = export(model, currents(5, 3, SIZE), dynamic_shapes=(DYNAMIC,))
+    for x in (currents(40, SIZE, SIZE), currents(1, 1, SIZE)):
+        assert torch.equal(run(x)[0], model(x))
+    assert run(currents(40, 2, SIZE))[0].std() > 0
+
+
+def conductance(exc, inh, v, *, decay, surrogate=snncore.surrogate.ATan()):  # noqa: B008
+    h = decay * v + exc * (2.0 - v) - inh * (v + 0.5)
+    s = surrogate(h - 1)
+    return s, h * (1 - s)
+
+
+def test_two_inputs_with_lengths_feedback_and_a_trace(export):
+    plain, fed = (snncore.Neuron(conductance, {"decay": torch.rand(SIZE)}, inputs=2) for _ in "ab")
+    recurrent = on_a_grid(snncore.Recurrent(fed, SIZE, into=["exc", "inh"], self_connections=False))
+
+    def both(plain, recurrent, exc, inh, lengths):
+        found = recurrent.scan((exc, inh), record=["v"], lengths=lengths)
+        return [plain(exc, inh), found.spikes, found.traces["v"], *found.state.values()]
+
+    model = Lambda(both, plain, recurrent)
+    example = (currents(5, 3, SIZE), currents(5, 1, SIZE), torch.tensor([5, 1, 3]))
+    run = export(model, *example, dynamic_shapes=((DYNAMIC, {0: "T"}, {0: "batch"}),))
+    given = (currents(9, 2, SIZE) / 2, currents(9, 1, SIZE) / 8, torch.tensor([4, 9]))
+    assert_close(run(*given), model(*given), rtol=0, atol=0)
+
+
+def test_a_stream_passes_its_state_in_and_out(export):
+    def chunk(layer, x, v, i):
+        spikes, state, _ = layer.scan(x, {"v": v, "i": i})
+        return spikes, state["v"], state["i"]
+
+    layer, x, state = snncore.SynapticLIF(), currents(9, 2, SIZE) / 4, torch.zeros(2, 2, SIZE)
+    run, spikes = export(Lambda(chunk, layer), x[:1], *state.clone()), []
+    for step in x.split(1):
+        fired, *state = run(step, *state)
+        spikes.append(fired)
+    assert torch.equal(torch.cat(spikes), layer(x))
+
+
+def every_operation(x, v, *, k):
+    u = torch.maximum(x, v).minimum(k + 2)
+    smooth = u.tanh() + u.sigmoid() + u.erf() + u.sin() * u.cos() + (-u.abs()).exp()
+    roots = (u * u + 1).log() + u.abs().log1p() + u.abs().sqrt() + (u.abs() + 1) ** k / (k + 3)
+    is_odd = ((u < 1) & (u != 0.5)) | ~(u <= 2) | (u == v) | (k > 1)
+    return torch.where(is_odd, smooth, roots) + u.floor() - u.round(), u.float() * 0.5 - 1
+
+
+def test_every_operation(export):
+    layer, x = snncore.Neuron(every_operation, {"k": 0.7}), currents(6, 3, 40)
+    assert snncore.nn.neuron.program_of(layer, torch.float64).operations >= {*KERNEL_OPS}
+    assert_close(export(layer, currents(6, 3, 40))(x)[0], layer(x))
+
+
+def barely_leaky(x, v, *, decay):
+    v = 0.999995 * (decay * v) + x + 1e-9
+    return v, v
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_exporter_rounds_away_no_constant(dtype, export):
+    """Its optimizer takes a scalar close to 1 for 1, and `full` goes through float32."""
+    layer = snncore.Neuron(barely_leaky, {"decay": torch.tensor(0.999995, dtype=dtype)})
+    x = currents(30, 2, SIZE).to(dtype) * 1e-6
+    assert torch.equal(export(layer, torch.zeros_like(x))(x)[0], layer(x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(torch.float16, None), (torch.float32, snncore.Precision(forward=torch.float16))],
+)
+def test_narrow_numbers(dtype, precision, export):
+    layer = snncore.LeakyIntegrator(2.7, precision=precision, backend="reference")
+    x = torch.randn(8, 2, 30).to(dtype)
+    assert torch.equal(export(layer, torch.zeros_like(x))(x)[0], layer(x))
+
+
+def noisy(x, v):
+    return (x + v + 1e-3 * random.random() > 0.99).to(x), 0.5 * x
+
+
+@pytest.mark.filterwarnings("ignore:.*slow Python loop")
+def test_a_step_that_loops_says_that_its_length_is_fixed(export):
+    layer, x = snncore.Neuron(noisy), currents(3, 2, 20)
+    with pytest.warns(RuntimeWarning, match="T is fixed.*Python loop"):
+        run = export(layer, torch.zeros_like(x))
+    assert torch.equal(run(x)[0], layer(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["own step", "Recurrent"])
+def test_the_older_exporter_says_so_too(name, export):
+    model, x = on_a_grid(network(name)), currents(4, 3, SIZE)
+    with pytest.warns(RuntimeWarning, match="T is fixed.*dynamo=True"):
+        run = export(model, torch.zeros_like(x), dynamo=False)
+    assert torch.equal(run(x)[0], model(x))
+
+
+def test_a_stateful_neuron_names_the_way_to_stream(export):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"state in and out through scan\(\)"):
+        export(snncore.LIF(stateful=True), currents(2, 2, 2))
+
+
+@pytest.mark.parametrize("speed_up", [snncore.optimize, lambda model, _: snncore.compile(model)])
+def test_a_faster_model_exports_as_the_plain_one(speed_up, export):
+    x = currents(4, 3, SIZE)
+    model = on_a_grid(network("NormNeuron"))
+    expected = model(x)
+    assert torch.equal(export(speed_up(model, x), torch.zeros_like(x))(x)[0], expected)

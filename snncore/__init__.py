@@ -35,6 +35,7 @@ from snncore.runtime import ops as _ops  # noqa: F401 - Importing it registers t
 from snncore.runtime.recurrent import ops as _recurrent_ops  # noqa: F401
 from snncore.runtime.spike import Surrogate
 from snncore.tools.explaining import explain
+from snncore.tools.monitoring.monitor import monitor
 from snncore.tools.reverting import revert
 from snncore.tools.timing import time_ms
 
@@ -64,6 +65,7 @@ __all__ = [
     "compile",
     "convert",
     "explain",
+    "monitor",
     "optimize",
     "pack",
     "packed_spikes",

@@ -252,6 +252,10 @@ def is_plain_forward() -> bool:
     return _graph_task_id() < 0 and tangents_enabled() and _top_hooks(True) is None
 
 
+def in_function_forward() -> bool:
+    return not (FUSION.missing or tangents_enabled() or torch.is_inference_mode_enabled())
+
+
 def saved_tensor_hooks() -> SavedTensorHooks | None:
     """The innermost pair, which is the only one that torch calls."""
     hooks: SavedTensorHooks | None = _top_hooks(True)
@@ -304,12 +308,12 @@ def outside_jit_trace(function: _F) -> _F:
 
     @functools.wraps(function)
     def untraced(*args: Any, **kwargs: Any) -> Any:
-        if not is_tracing():
+        if torch.compiler.is_dynamo_compiling() or not is_tracing():
             return function(*args, **kwargs)
         with no_jit_tracing():
             return function(*args, **kwargs)
 
-    return cast("_F", untraced)
+    return cast("_F", never_compiled(untraced))
 
 
 # Tensors and their subclasses.
@@ -386,6 +390,7 @@ FUSION.missing += (
     for name in (*MODULE_HOOKS, "_compiled_call_impl")
     if not hasattr(nn.Module(), name)
 )
+_MONITOR_KEY = -1  # Among the hooks. torch counts its own keys up from 0.
 _read_hooks = operator.attrgetter(*MODULE_HOOKS, "_compiled_call_impl")
 
 
@@ -421,7 +426,9 @@ def is_replica(module: nn.Module) -> bool:
 
 def is_hooked(*modules: nn.Module) -> bool:
     """Whether a hook or a compiler would be given what goes into or comes out of one of them."""
-    return any(map(any, map(_read_hooks, modules))) or bool(has_global_hook())
+    is_possible = any(map(any, map(_read_hooks, modules)))
+    is_own = is_possible and any(own_hooks(each) or compiled_call(each) for each in modules)
+    return bool(is_own or has_global_hook())
 
 
 def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
@@ -429,7 +436,19 @@ def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
 
 
 def own_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [hook for name in MODULE_HOOKS for hook in getattr(module, name, {}).values()]
+    """All but a monitor's, which no fusion needs to give way to."""
+    tables = [getattr(module, name, {}) for name in MODULE_HOOKS]
+    return [hook for table in tables for key, hook in table.items() if key != _MONITOR_KEY]
+
+
+def set_monitor_hook(module: nn.Module, hook: Callable[..., None] | None) -> None:
+    """A first forward hook. With a new key each time, Dynamo would capture the model again."""
+    hooks: Any = module._forward_hooks
+    if hook is None:
+        del hooks[_MONITOR_KEY], module._forward_hooks_with_kwargs[_MONITOR_KEY]
+    else:
+        hooks[_MONITOR_KEY], module._forward_hooks_with_kwargs[_MONITOR_KEY] = hook, True
+        hooks.move_to_end(_MONITOR_KEY, last=False)
 
 
 copy_each: Callable[[Any, Any], object] = _or_public(

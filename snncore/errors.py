@@ -1,5 +1,8 @@
 """The exceptions that snncore raises, beside ValueError and TypeError for bad arguments."""
 
+import importlib
+from typing import Any
+
 
 class SnnError(Exception):
     """Base class of snncore's own errors."""
@@ -28,3 +31,14 @@ def check_format(what: str, version: int, newest: int, other_cure: str = "") -> 
             f"{what} in format {version}, and this snncore reads formats up to {newest}. Upgrade "
             f"snncore{other_cure}."
         )
+
+
+def optional(module: str, extra: str) -> Any:
+    """Imports a module that only that extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'this needs {error.name}. Install it with: pip install "snncore[{extra}]"',
+            name=error.name,
+        ) from None

@@ -166,6 +166,8 @@ class Cell(TracedModule):
         if (results := self._fused_scan(x, record)) is None:
             self._assign_starts(dict.fromkeys(resting, 0.0), x)
             results = self._loop(x, record)
+        if self._snncore_probe is not None:
+            self._snncore_probe.observe("firing", results.output, None)
         finals = {name: getattr(self, name) for name in names}
         if _torch.is_transformed() and not self.init_hidden:  # vmap's tensors must not outlive it.
             for name in names:

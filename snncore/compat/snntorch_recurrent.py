@@ -12,6 +12,7 @@ from snncore.compat.methods import feedback
 from snncore.compat.snntorch_cells import Cell
 from snncore.program.fields import Results
 from snncore.program.refusals import UntraceableError
+from snncore.runtime.monitoring.probe import probe_of
 
 
 def _bias_alone(linear: Any, spikes: Any) -> Any:
@@ -67,12 +68,23 @@ class RLeaky(Cell):
         first = (x[:1] + functional.linear(last.to(weight.dtype), weight)).to(x.dtype)
         return first if x.shape[0] == 1 else torch.cat([first, x[1:]])
 
+    def _observe_feedback(self, spikes: Tensor) -> None:
+        """Its `recurrent` layer is not called. `spk` must still be what the call started from."""
+        if probe := probe_of(self.recurrent):
+            size, last = spikes.shape[-1], self._start("spk", spikes)
+            last = last.reshape(-1, size) if isinstance(last, Tensor) else last
+            probe.observe_feedback(
+                self.recurrent.weight, spikes.reshape(spikes.shape[0], -1, size), last
+            )
+
     def _fused_step(self, x: Tensor) -> Tensor | None:
         if not self._has_matrix():
             return super()._fused_step(x)
         x = self._with_last_spikes(x)
         if (spikes := super()._fused_step(x)) is not None:
-            self.spk = spikes = spikes * self.graded_spikes_factor
+            spikes = spikes * self.graded_spikes_factor
+            self._observe_feedback(spikes[None])
+            self.spk = spikes
         return spikes
 
     def _fused_scan(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor] | None:
@@ -85,6 +97,7 @@ class RLeaky(Cell):
         x = self._with_last_spikes(x)
         if (results := feedback.run_graded(self, x, self.recurrent.weight, factor, others)) is None:
             return None
+        self._observe_feedback(results.output)
         spikes, self.spk = results.output, results.output[-1].clone()
         traces = {"spk": spikes} | dict(zip(others, results.traces, strict=True))
         return Results(spikes, [traces[name] for name in record])

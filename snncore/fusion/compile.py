@@ -16,6 +16,7 @@ from snncore.fusion.synchronized import made_traceable
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.recurrent import Recurrent
 from snncore.runtime.checks import check_module
+from snncore.runtime.monitoring.stance import our_compiler_on
 
 _M = TypeVar("_M", bound=nn.Module)
 _serial_numbers = itertools.count()
@@ -96,7 +97,7 @@ class _CompiledCall:
     def _run(self, modules: Sequence[nn.Module], *arguments: Any) -> Any:
         if must_run_plain():
             return _call(self._model, *arguments)
-        with made_traceable(modules), _torch.compiler_settings():
+        with made_traceable(modules), _torch.compiler_settings(), our_compiler_on():
             return self._compiled(self._model, *arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:

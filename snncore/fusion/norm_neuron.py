@@ -104,6 +104,8 @@ class NormNeuron(nn.Module):
         results = run_normalized(run, x, others, Normalization(*found[:5], axis=2))
         if neuron.stateful:
             neuron._carry(results.states)
+        if neuron._snncore_probe is not None:
+            neuron._observe(template.fill((x, *others)), results.output)
         return results.output
 
     @_torch.outside_jit_trace

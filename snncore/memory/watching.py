@@ -44,6 +44,17 @@ class WatchingMode(TorchFunctionMode):
         finally:
             _torch.push_function_mode(self)
 
+    def run_unseen(self, run: Callable[..., _T], tensors: Sequence[Any]) -> _T:
+        """Calls `run(*tensors)`, which only reads them, in any layout."""
+        _torch.pop_function_mode()
+        try:
+            return run(*map(self._uncopied, tensors))
+        finally:
+            _torch.push_function_mode(self)
+
+    def _uncopied(self, x: Any) -> Any:
+        return x
+
     def _run_unwatched(self, layer: Any, run: Callable[..., _T], tensors: Sequence[Tensor]) -> _T:
         return run(tensors, None)
 

@@ -17,8 +17,9 @@ from snncore.errors import SnnError
 from snncore.frontend.precision import Precision
 from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
-from snncore.runtime.call import Normalization
+from snncore.runtime.call import Call, Normalization
 from snncore.runtime.checks import check_module
+from snncore.runtime.monitoring.probe import Probe
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _T = TypeVar("_T")
@@ -47,6 +48,7 @@ class SpikingLayer(Resettable):
     _awaits_stateless_call = False
     # Its model is compiled, so what it keeps may change in place, even in code that no graph has.
     _keeps_a_copy = False
+    _snncore_probe: Probe | None = None  # While a monitor is on.
 
     def _preference(self) -> Preference:
         """What chooses its backend on this thread."""
@@ -62,6 +64,18 @@ class SpikingLayer(Resettable):
         """
         if self._awaits_stateless_call and is_dynamo_compiling():
             _break_graph()
+
+    def _observe(self, call: Call, output: Tensor) -> None:
+        """For a layer that has a probe."""
+        assert self._snncore_probe is not None
+        program = None if call.step.loop_reason else call.step.program
+        self._snncore_probe.observe(
+            "firing",
+            output,
+            call.operands.lengths,
+            form="batch_first" if self.batch_first else "time_first",
+            is_binary=program is not None and program.is_binary,
+        )
 
     def _explain(self, x: Tensor) -> Choice | RecurrentChoice:
         raise NotImplementedError

@@ -32,6 +32,7 @@ from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.fx import as_leaf, has_proxy
+from snncore.runtime.onnx import is_retrying_onnx
 from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
 
@@ -41,6 +42,7 @@ _OPTIONS = ("stateful", "batch_first", "backend")
 _NOT_PICKLED = (
     *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state", "_has_dropped_state"),
     *("_templates", "_param_names", "_deleted", "_awaits_stateless_call", "_keeps_a_copy"),
+    "_snncore_probe",
 )
 
 
@@ -222,6 +224,8 @@ class Neuron(StateOwner):
             results = run_program(template, tensors)
         if self.stateful:
             self._carry(results.states)
+        if self._snncore_probe is not None:
+            self._observe(template.fill(tensors), results.output)
         return results
 
     def _with_carried(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
@@ -232,7 +236,7 @@ class Neuron(StateOwner):
                 self._leave_inference_mode()
             if self._ended_in_replica is not None:
                 self._note_parallel_call(self._ended_in_replica)
-        elif is_exporting():
+        elif is_exporting() or is_retrying_onnx():
             raise _cannot_follow("torch.export")
         else:
             self._leave_other_compilers()

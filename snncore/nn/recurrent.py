@@ -179,6 +179,10 @@ class Recurrent(SpikingLayer):
         if neuron.stateful:
             neuron._carry(results.states)
             neuron._carried[FEEDBACK] = results.states[-1]
+        if (probe := self._snncore_probe) is not None:
+            self._observe(call, results.output)
+            output = results.output.transpose(0, 1) if neuron.batch_first else results.output
+            probe.observe_feedback(weight, output, call.operands.states[-1], call.operands.lengths)
         return call, results
 
     def _preference(self) -> Preference:

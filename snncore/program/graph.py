@@ -126,8 +126,9 @@ class StepGraph:
     traces: tuple[int, ...]
     formats: Formats = Formats()  # noqa: RUF009 - It is a tuple.
     input_count: int = 1
-    # The next two fields are not in the text. Only programs derived for a call set them.
+    # The remaining fields are not in the text. Only programs derived for a call set them.
     has_lengths: bool = False
+    has_count: bool = False  # Its last state sums the output. A call always returns that one.
     added_gradient: int | None = None  # A node that is added to the first input's gradient.
 
     @property

@@ -95,13 +95,14 @@ def result_names(
 ) -> Results[str]:
     """The variables that a forward pass writes. In training, those include what backward needs."""
     step = program.step
+    own = len(step.states) - step.has_count  # Backward never needs the count's value.
     return Results(
         OUTPUT,
         step.trace_names,
-        step.final_states if final_state else (),
+        step.final_states if final_state else step.final_states[own:],
         INPUT_COPY if training and kept_dtype(step.formats, x) else None,
         BITS_OUTPUT if bits else None,
-        step.states if training and checkpoint_count(len(x)) else (),
+        step.states[:own] if training and checkpoint_count(len(x)) else (),
     )
 
 

@@ -4,6 +4,7 @@ Parameters and constants have at least one axis there. The exporter takes a scal
 for 1, and drops the product with it.
 """
 
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -19,13 +20,19 @@ from snncore.program.graph import Formats, StepGraph
 from snncore.program.lower import Target, lower
 from snncore.runtime.call import PythonStep, Values
 from snncore.runtime.loop import Mix, as_read, as_stored, scan_in_python, take_step
-from snncore.runtime.op_call import is_exporting
+from snncore.runtime.op_call import is_stored
 from snncore.runtime.values import Value
 
 
 def is_exporting_onnx() -> bool:
-    # The first two cost nothing, and `torch.onnx` is imported when it is first named.
-    return bool(is_exporting() or _torch.is_tracing()) and torch.onnx.is_in_onnx_export()
+    # The first costs nothing, and `torch.onnx` is imported when it is first named.
+    return is_stored() and torch.onnx.is_in_onnx_export()
+
+
+@_torch.constant_under_compile
+def is_retrying_onnx() -> bool:
+    """After an error, the exporter tries again with Dynamo. It reports the first if that fails."""
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def warn_of_fixed_length(reason: str) -> None:

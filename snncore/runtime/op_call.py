@@ -29,7 +29,7 @@ def is_exporting() -> bool:
 
 def is_stored() -> bool:
     """Whether the call goes into a program that will run in any grad mode, with any T."""
-    return is_exporting() or _torch.is_tracing()
+    return not torch.compiler.is_dynamo_compiling() and (is_exporting() or _torch.is_tracing())
 
 
 def refuse_tangents() -> None:

@@ -31,7 +31,7 @@ class Assumptions:
         self.values: dict[str, Any] = {}  # The attributes that were read, by dotted path.
         self.tensors: Collection[str] = ()  # The paths that must lead to a tensor.
         self.has_own_object = False  # An object that was read, such as a function, is per instance.
-        self.sizes: dict[str, int] = {}  # The length of each dictionary, such as of hooks.
+        self.keys: dict[str, list[Any]] = {}  # Those of each dictionary, such as of hooks.
         self.guards = Guards()  # On what the methods read from outside the module.
         self.roots: Sequence[object] = ()
 
@@ -75,8 +75,10 @@ class Assumptions:
             for path in self.tensors
         )
         tests += (
-            f"len({_write_lookup(script, module, path, owners)}) == {size}"
-            for path, size in self.sizes.items()
+            f"[*{_write_lookup(script, module, path, owners)}] == {script.name(keys)}"
+            if keys
+            else f"not {_write_lookup(script, module, path, owners)}"
+            for path, keys in self.keys.items()
         )
         if self.guards.unwatched:
             tests = ["False"]

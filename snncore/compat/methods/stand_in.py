@@ -98,7 +98,7 @@ class StandIn:
             run.assumptions.values[path] = value
         if isinstance(value, Surrogate):
             value._attributes()  # This brings `_names` up to date before the stand-in reads it.
-            run.assumptions.sizes[f"{path}.__dict__"] = len(vars(value))
+            run.assumptions.keys[f"{path}.__dict__"] = [*vars(value)]
             for name in value._class_settings:
                 run.assumptions.values[f"{path}.{name}"] = getattr(value, name)
         return StandIn(value, run, path)
@@ -163,7 +163,6 @@ def _symbol_for(tensor: Tensor, path: str, run: SymbolicRun) -> Symbol:
 
 def _refuse_hooks(module: nn.Module, path: str, assumptions: Assumptions) -> None:
     for name in _torch.MODULE_HOOKS:
-        hooks = getattr(module, name)
-        assumptions.sizes[f"{path}.{name}".lstrip(".")] = len(hooks)
-        if any(map(is_users_hook, hooks.values())):
-            raise UntraceableError(f"a hook on self.{path} must see each time step.")
+        assumptions.keys[f"{path}.{name}".lstrip(".")] = [*getattr(module, name)]
+    if any(map(is_users_hook, _torch.own_hooks(module))):
+        raise UntraceableError(f"a hook on self.{path} must see each time step.")

@@ -7,6 +7,7 @@ made for all steps at once, and the kernel makes the rest.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
@@ -17,6 +18,7 @@ from snncore.compat.methods import feedback
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.memory.watching import is_users_hook
 from snncore.nn.layer import explain_loop
+from snncore.runtime.monitoring.probe import probe_of, sent_back
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _STEPS = ("single_step_forward", "single_step_functional_forward")
@@ -37,8 +39,25 @@ class FusedFeedback(nn.Module):
             _warn(reason)
         elif results := node._with_feedback(*self._currents_and_weight(x_seq, layers), last):
             self.y = results.states[-1].to(results.output.dtype)
+            self._observe(x_seq, results.output, last)
             return results.output
         return super().multi_step_forward(x_seq)  # type: ignore[misc]
+
+    def _observe(self, x_seq: Tensor, output: Tensor, last: object) -> None:
+        """Shows a monitor what each inner layer would have got or given, had it been called."""
+        *layers, node = self._inner_layers()
+        if probe := probe_of(node):
+            probe.observe("firing", output, None)
+        if not [layer for layer in (self.rc, *layers) if probe_of(layer)]:
+            return
+        x = torch.cat([x_seq.detach(), sent_back(output, last)], -1)
+        for layer in (self.rc, *layers):
+            if probe := probe_of(layer):
+                probe.observe("weight", layer.weight)
+                probe.observe("feedback", x, None)
+            if layers and layer is not layers[-1]:
+                with torch.no_grad():
+                    x = functional.linear(x, layer.weight, layer.bias)
 
     def _explain(self, x_seq: Tensor) -> RecurrentChoice:
         *layers, node = self._inner_layers()

@@ -28,6 +28,7 @@ from snncore.fusion.graph import (
     stems,
 )
 from snncore.fusion.graph.effects import Effects, label_memory
+from snncore.fusion.graph.monitors import Monitors
 from snncore.fusion.graph.replay import Replayer
 from snncore.fusion.graph.replay_plan import NotReplayable, plan_replay
 from snncore.fusion.graph.runnable import runnable
@@ -75,9 +76,12 @@ def _compiled(captured: GraphModule, inputs: Sequence[Any], cuda_graphs: bool) -
     if reason := _reason_to_leave(graph):
         _log.info("A graph runs as it is, since %s", reason)
         return runnable(captured, graph)
-    for line in _rewrite(graph):
+    monitors = Monitors(graph)
+    for line in _rewrite(graph, monitors):
         _log.info("%s", line)
     try:
+        if cuda_graphs and monitors.replay_refusal:
+            raise NotReplayable(monitors.replay_refusal)
         plan = plan_replay(captured, graph, inputs) if cuda_graphs else None
     except NotReplayable as refusal:
         plan = None
@@ -88,7 +92,7 @@ def _compiled(captured: GraphModule, inputs: Sequence[Any], cuda_graphs: bool) -
         with packed_spikes():
             return rewritten(*given)
 
-    fast = Replayer(packing, plan) if plan else packing
+    fast = monitors.delivering(Replayer(packing, plan) if plan else packing)
     return lambda *given: (plain if must_run_plain() else fast)(*given)
 
 
@@ -108,14 +112,16 @@ def _reason_to_leave(graph: Graph) -> str | None:
     return None if is_guarded else "torch cannot guard it on the choice of backend"
 
 
-def _rewrite(graph: Graph) -> Iterator[str]:
+def _rewrite(graph: Graph, monitors: Monitors) -> Iterator[str]:
     label_memory(graph)
     counts = {"in-place operations made out of place": in_place.rewrite(graph)}
     counts["unread final states dropped"] = scans.rewrite(graph)
     counts["changing numbers made tensors"] = numbers.rewrite(graph)
     effects = Effects(graph)
+    monitors.leave_returned_spikes(effects)
     counts["repeated images convolved once"] = repeats.rewrite(graph, effects)
     yield from norms.rewrite(graph, effects)
+    counts["neurons that count their spikes"] = monitors.count_in_kernels(effects)
     counts["shortcuts added by their neuron"] = shortcuts.rewrite(graph, effects)
     counts["other max-poolings with no indices"] = pools.rewrite(graph)
     counts["products of attention with no copies"] = products = attention.rewrite(graph, effects)
@@ -124,5 +130,6 @@ def _rewrite(graph: Graph) -> Iterator[str]:
     if products or patched or convolutions:
         gradient_layout.rewrite(graph)
     counts["copies for a neuron to keep"] = kept_tensors.rewrite(graph, effects)
+    monitors.add_outputs()
     done = [f"{what}: {count}" for what, count in counts.items() if count]
     yield "; ".join(["The graph keeps its spikes as bits", *done])

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -104,8 +105,7 @@ class Recording:
 
     def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Call it with no grad. The results are the caller's to keep."""
-        if self._copies:
-            _torch.copy_each(self._copies, [_span(inputs[place]) for place in self.plan.copied])
+        _copy_each(self._copies, [_span(inputs[place]) for place in self.plan.copied])
         for place in self.plan.numbers:
             self._inputs[place].fill_(float(inputs[place]))
         self._forward()
@@ -113,7 +113,7 @@ class Recording:
         return copies_of(self._outputs)
 
     def backward(self, incoming: Sequence[Tensor]) -> dict[int, Tensor]:
-        _torch.copy_each(self._incoming, incoming)
+        _copy_each(self._incoming, incoming)
         self._backward()
         return dict(zip(self.gradients, copies_of([*self.gradients.values()]), strict=True))
 
@@ -131,9 +131,18 @@ def _no_autocast_cache() -> Iterator[None]:
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """They have the same strides."""
     copies = [*map(_empty_like, tensors)]
-    if copies:
-        _torch.copy_each([*map(_span, copies)], [*map(_span, tensors)])
+    _copy_each([*map(_span, copies)], [*map(_span, tensors)])
     return copies
+
+
+def _copy_each(copies: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """torch takes one kernel for them all only if they have one dtype."""
+    groups = defaultdict(list)
+    for copy, tensor in zip(copies, tensors, strict=True):
+        if copy.numel():
+            groups[copy.dtype].append((copy, tensor))
+    for pairs in groups.values():
+        _torch.copy_each(*zip(*pairs, strict=True))
 
 
 def _empty_like(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from snncore.fusion import calls, synchronized
 from snncore.fusion.graph import nodes, numbers, recorder
 from snncore.fusion.graph.effects import label_memory, memory_of, written_by
 from snncore.fusion.graph.nodes import function_of, value_of
+from snncore.runtime.monitoring import probe
 
 _KEEPING_STATISTICS = (functional.batch_norm, functional.instance_norm, synchronized.OP)
 # They change an argument and leave no version behind.
@@ -102,7 +103,13 @@ def _check_calls(module: nn.Module, *, is_inner: bool) -> None:
         name = getattr(function, "__name__", "")
         if function is synchronized.synchronized_batch_norm:
             raise NotReplayable("SyncBatchNorm waits for other processes")
-        is_hidden = function in _HIDDEN_WRITES or (is_inner and function in _KEEPING_STATISTICS)
+        if function is probe.OP and not is_inner:  # A pass has made results of it.
+            continue
+        is_hidden = (
+            function is probe.OP
+            or function in _HIDDEN_WRITES
+            or (is_inner and function in _KEEPING_STATISTICS)
+        )
         is_effect = function and value_of(node) is None and not (is_inner or written_by(node))
         is_known = nodes.is_known(node) or name == "autograd_function_apply"
         if is_hidden or not is_known or (is_effect and name not in _MODES):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from snncore import _torch
 from snncore.fusion.graph import kept_tensors, nodes
 from snncore.fusion.graph.effects import Effects, label_memory, memory_of
+from snncore.runtime.monitoring.probe import observe_now
 
 _CHANGED_ARGUMENTS = "snncore_changed_arguments"
 
@@ -70,4 +71,5 @@ def _data(tensor: Tensor) -> Tensor:
 _EAGER: dict[str, Callable[..., Any]] = {
     "tag_activation_checkpoint": _checkpoint,
     "_get_data_attr": _data,
+    "observe.default": observe_now,
 }

@@ -41,7 +41,7 @@ def record_on_a_cpu(work, device, pool, models):
     for tensor, value in zip(tensors, before, strict=True):  # Recording runs nothing.
         tensor.data.copy_(value)
     for result in flat(first):
-        result.data.fill_(torch.nan)
+        result.data.fill_(torch.nan if result.is_floating_point() else 85)
     return first, replay_on_a_cpu
 
 

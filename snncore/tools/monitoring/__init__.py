@@ -1,0 +1,1 @@
+"""`snncore.monitor`: firing rates and synaptic operations."""

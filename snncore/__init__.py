@@ -9,6 +9,7 @@ from snncore import registry, surrogate
 from snncore.backends.selection import available_backends, use_backend
 from snncore.compat.conversion import convert
 from snncore.errors import BackendError, SnnError, TraceError
+from snncore.exchange.entry import from_nir, to_nir
 from snncore.frontend.precision import Precision
 from snncore.functional import Result, scan
 from snncore.fusion.compile import compile
@@ -65,6 +66,7 @@ __all__ = [
     "compile",
     "convert",
     "explain",
+    "from_nir",
     "monitor",
     "optimize",
     "pack",
@@ -75,6 +77,7 @@ __all__ = [
     "scan",
     "surrogate",
     "time_ms",
+    "to_nir",
     "unpack",
     "use_backend",
 ]

@@ -24,6 +24,10 @@ class UnknownBackendError(BackendError, ValueError):
     """No installed plugin has this name: a bad argument, and a backend that cannot run."""
 
 
+class NirError(SnnError, ValueError):
+    """A model that NIR cannot express, or a graph or file that cannot be imported."""
+
+
 def check_format(what: str, version: int, newest: int, other_cure: str = "") -> None:
     """Refuses data that a newer snncore stored."""
     if version > newest:

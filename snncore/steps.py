@@ -24,7 +24,7 @@ def soft_reset(h: Tensor, s: Tensor, v_threshold: Any) -> Any:
     return h - s * v_threshold
 
 
-def _fire(
+def fire(
     h: Tensor, v_threshold: Tensor, v_reset: Tensor | None, surrogate: Any, detach_reset: bool
 ) -> tuple[Tensor, Tensor]:
     """The spike, and the membrane after its reset."""
@@ -61,7 +61,7 @@ def integrate_and_fire(
     x: Tensor, v: Tensor, *, v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool
 ) -> _Outputs:
     h = v + x
-    return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
+    return *fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
 def leaky(
@@ -69,7 +69,7 @@ def leaky(
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
     h = leak(x, v, _times(1 / tau), v_reset, decay_input)
-    return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
+    return *fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
 def parametric_leaky(
@@ -77,7 +77,7 @@ def parametric_leaky(
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
     h = leak(x, v, _times(torch.sigmoid(w)), v_reset, decay_input)
-    return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
+    return *fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
 def quadratic(
@@ -85,7 +85,7 @@ def quadratic(
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
     h = v + quadratic_drive(x, v, v_c, a0, v_rest) * (1 / tau)
-    return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
+    return *fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
 def exponential(
@@ -93,7 +93,7 @@ def exponential(
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
     h = v + exponential_drive(x, v, delta_T, theta_rh, v_rest) * (1 / tau)
-    return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
+    return *fire(h, v_threshold, v_reset, surrogate, detach_reset), {"h": h}
 
 
 def izhikevich(
@@ -102,7 +102,7 @@ def izhikevich(
     v_threshold: Tensor, v_reset: Any, surrogate: Any, detach_reset: bool,
 ) -> _Outputs:  # fmt: skip
     h = v + (quadratic_drive(x, v, v_c, a0, v_rest) - w) * (1 / tau)
-    s, v = _fire(h, v_threshold, v_reset, surrogate, detach_reset)
+    s, v = fire(h, v_threshold, v_reset, surrogate, detach_reset)
     return s, v, recovery(h, w, v_rest, tau_w, a) + b * s, {"h": h}
 
 
@@ -112,7 +112,7 @@ def synaptic(
 ) -> _Outputs:  # fmt: skip
     i = alpha * i + x
     h = beta * v + i
-    return *_fire(h, v_threshold, v_reset, surrogate, detach_reset), i, {"h": h}
+    return *fire(h, v_threshold, v_reset, surrogate, detach_reset), i, {"h": h}
 
 
 def adaptive(

@@ -72,3 +72,12 @@ def network(name):
     first = nn.Linear(SIZE, SIZE)
     nn.init.constant_(first.bias, 0.7)
     return FromRest(first, LAYERS[name]())
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)

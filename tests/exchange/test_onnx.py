@@ -6,12 +6,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 
 import pairwise
 import snncore
-from layer_zoo import LAYERS, SIZE, network
+from layer_zoo import LAYERS, SIZE, Lambda, network
 from snncore.program.graph import KERNEL_OPS
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
@@ -52,15 +51,6 @@ def export(tmp_path):
         return run
 
     return exported
-
-
-class Lambda(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, *inputs):
-        return self.function(*self.layers, *inputs)
 
 
 def test_each_built_in_with_the_default_settings(export):

@@ -86,8 +86,7 @@ class FusedFeedback(nn.Module):
     def _has_its_own_step(self) -> bool:
         return any(name in self.__dict__ for name in _STEPS)
 
-    @_torch.outside_jit_trace
-    def _why_stepwise(self, x_seq: Tensor, layers: Sequence[Any], node: Any) -> str | None:
+    def _why_not_fusable(self, layers: Sequence[Any], node: Any) -> str | None:
         if not isinstance(node, BaseNode) or not all(map(_is_linear, (self.rc, *layers))):
             return "it holds more than one of snncore's neurons with any Linear layers before it"
         if self._has_its_own_step():
@@ -98,6 +97,12 @@ class FusedFeedback(nn.Module):
         hooks = [hook for module in modules for hook in _torch.own_hooks(module)]
         if _torch.has_global_hook() or any(map(is_users_hook, hooks)):
             return "a hook inside it must see each step"
+        return None
+
+    @_torch.outside_jit_trace
+    def _why_stepwise(self, x_seq: Tensor, layers: Sequence[Any], node: Any) -> str | None:
+        if reason := self._why_not_fusable(layers, node):
+            return reason
         if x_seq.dim() != 3 or not x_seq.shape[0]:
             return "its input is not [T, batch, features]"
         if self.y is not None and self.y.shape[:-1] != x_seq.shape[1:2]:

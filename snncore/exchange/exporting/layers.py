@@ -1,0 +1,166 @@
+"""Translates snncore's layers, which a trace does not look into."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import nir
+import numpy as np
+from torch import Tensor, nn
+
+from snncore.compat.spikingjelly._base_node import BaseNode
+from snncore.compat.spikingjelly._feedback import FusedFeedback
+from snncore.compat.spikingjelly._step_modes import Stateless
+from snncore.compat.spikingjelly.functional import seq_to_ann_forward
+from snncore.compat.spikingjelly.layer import Dropout
+from snncore.exchange import network
+from snncore.exchange.exporting import neurons, weights
+from snncore.exchange.exporting.builder import Node
+from snncore.exchange.exporting.signal import Signal
+from snncore.exchange.exporting.values import Place, Value, in_order
+from snncore.exchange.layers import BiasedRecurrent, Delay, StackedLinear
+from snncore.fusion.norm_neuron import NormNeuron
+from snncore.nn.derived import refresh_derived
+from snncore.nn.neuron import Neuron
+from snncore.nn.recurrent import Recurrent
+
+
+def translate(place: Place, layer: Any, method: str, x: Any, *others: Any, **named: Any) -> Any:
+    if isinstance(layer, network.Network):
+        inputs = (x, *others)
+        layer._check([each.value.meta for each in inputs])
+        return layer._run(inputs, functools.partial(_cycle, layer))
+    if method == "scan":
+        raise place.refusal("calls scan, and NIR has no states or traces", "Call the layer itself.")
+    if named:
+        raise place.refusal(f"takes {', '.join(named)}", "Call it with its input alone.")
+    if isinstance(layer, NormNeuron):
+        return layer.neuron(seq_to_ann_forward(x, layer.norm), *others)
+    if isinstance(layer, Stateless):
+        plain = super(Stateless, layer).forward
+        return plain(x) if layer.step_mode == "s" else seq_to_ann_forward(x, plain)
+    if isinstance(layer, Dropout) and _has_own_steps(layer, Dropout):
+        return x
+    if isinstance(layer, FusedFeedback):
+        return _container(place, layer, method, x)
+    return x.standing_for(_through(place, layer, method, x.value))
+
+
+def _through(place: Place, layer: Any, method: str, x: Value) -> Value:
+    if isinstance(layer, Neuron):
+        return _neuron(place, layer, x, int(layer.batch_first))
+    if isinstance(layer, BaseNode):
+        return _neuron(place, layer, x, _time_axis(layer, method))
+    if isinstance(layer, Recurrent):
+        refresh_derived(layer.neuron)
+        bias = layer.bias if isinstance(layer, BiasedRecurrent) else None
+        spikes = _neuron(place, layer.neuron, x, int(layer.batch_first))
+        return _with_feedback(place, spikes, layer._connected(layer.weight), bias)
+    if isinstance(layer, Delay):
+        check_time(place, x, 0)
+        delay = np.broadcast_to(layer.steps.cpu().numpy(), x.shape) * place.dt
+        return place.through(nir.Delay(delay), x, x.meta, "delay")
+    if isinstance(layer, StackedLinear):
+        output = x.meta.new_empty(*x.meta.shape[:2], *layer.weight.shape[:-1])
+        return place.through(weights.dense(layer.weight, layer.bias), x, output, "linear")
+    raise place.refusal("has a step of its own", "For feedback, use snncore.Recurrent.")
+
+
+def _has_own_steps(layer: Any, cls: type) -> bool:
+    methods = [getattr(layer, name) for name in ("single_step_forward", "multi_step_forward")]
+    return all(method.__module__ == cls.__module__ for method in methods)
+
+
+def _time_axis(layer: Any, method: str) -> int | None:
+    return 0 if layer.step_mode == "m" or method == "multi_step_forward" else None
+
+
+def check_time(place: Place, x: Value, time_axis: int | None) -> None:
+    """A layer that takes one step gets only the batch before its features."""
+    if not x.is_in_order or [*map(len, x.lead)] != [1] * (1 if time_axis is None else 2):
+        wanted = {None: "batch", 0: "T, batch", 1: "batch, T"}[time_axis]
+        raise place.refusal(
+            f"takes [{wanted}, ...], but its input, {list(x.meta.shape)}, has other axes first",
+            "Keep time and batch apart and first, and use one step mode for all neurons.",
+        )
+    if time_axis is not None:
+        place.time = place.time or x.lead[time_axis]
+        if place.time != x.lead[time_axis]:
+            raise place.refusal(
+                "takes the batch of an earlier neuron for time", "Check each batch_first."
+            )
+
+
+def _neuron(place: Place, layer: Any, x: Value, time_axis: int | None) -> Value:
+    check_time(place, x, time_axis)
+    if layer in place.carriers:
+        raise place.refusal(
+            "is called twice, and carries its state from one call to the other",
+            f"Use one neuron for each place. {weights.OVER_TIME}",
+        )
+    if getattr(layer, "stateful", True):
+        place.carriers.add(layer)
+    if not x.shape:
+        raise place.refusal(
+            f"gets {list(x.meta.shape)}, with no axis of neurons",
+            "Give the example the shape [T, batch, features].",
+        )
+    like = place.example.new_empty(0, dtype=x.meta.dtype)
+    arguments = (layer, x.shape, like, place.dt, place.where, place.inclusive)
+    return place.through(functools.partial(neurons.node_of, *arguments), x, x.meta, "neuron")
+
+
+def _with_feedback(place: Place, spikes: Value, weight: Tensor, bias: Tensor | None) -> Value:
+    place.expect(spikes, 1, "features")
+    (neuron,), shape = spikes.sources, spikes.shape
+    if weight.shape[1:] != shape:
+        raise place.refusal(
+            f"has {weight.shape[1]} neurons, but gets {list(spikes.meta.shape)}",
+            "Give the example the model's shape.",
+        )
+    neuron.content = functools.partial(_recurrent, neuron.content, weights.dense(weight, bias))
+    return spikes
+
+
+def _recurrent(make_neuron: Callable[[], Any], feedback: Any) -> Any:
+    """A graph of its own, since snnTorch miswires a cycle that is not in one."""
+    size, neuron = np.array(feedback.weight.shape[:1]), make_neuron()
+    nodes = {
+        "input": nir.Input(size),
+        "neuron": neuron,
+        "w_rec": feedback,
+        "output": nir.Output(size),
+    }
+    edges = [("input", "neuron"), ("neuron", "w_rec"), ("w_rec", "neuron"), ("neuron", "output")]
+    return nir.NIRGraph(nodes, edges)
+
+
+def _container(place: Place, layer: Any, method: str, x: Signal) -> Signal:
+    """As the recurrent kernels run it."""
+    *linears, node = layer._inner_layers()
+    if layer._why_not_fusable(linears, node):
+        raise place.refusal(
+            "feeds back through more than plain Linear layers and one neuron",
+            "Use snncore.Recurrent.",
+        )
+    currents, weight = layer._currents_and_weight(x, linears)
+    spikes = _neuron(place, node, currents.value, _time_axis(layer, method))
+    return x.standing_for(_with_feedback(place, spikes, weight, None))
+
+
+def _cycle(owner: nn.Module, stage: network.Stage, values: Mapping[str, Any]) -> dict[str, Any]:
+    found, like = dict(values), next(iter(values.values()))
+    delayed = []
+    for key, shape, now, earlier in stage:
+        parts = [found[source] for source in now]
+        for source in earlier:
+            delayed.append((node := Node("", None, [], shape, shape), source))
+            meta = like.value.meta.new_empty(*like.shape[:2], *shape)
+            parts.append(
+                like.standing_for(Value((node,), meta, in_order(like.value.lead, len(shape))))
+            )
+        found[key] = network.apply(getattr(owner, key), network.total(parts, shape))
+    for node, source in delayed:
+        fed_back: Any = network.total([found[source]], node.takes)
+        node.sources += fed_back.value.sources
+    return found

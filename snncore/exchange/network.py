@@ -1,0 +1,137 @@
+"""`Network`, the module that runs an imported graph. Pickles name it, and need no `nir`."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from snncore import _torch
+from snncore.errors import SnnError, check_format
+from snncore.exchange.layers import Delay
+from snncore.nn.neuron import Neuron
+from snncore.runtime.fx import as_leaf
+
+Shape = tuple[int, ...]  # Without time and batch.
+# A layer's key, the shape that it takes, and the keys whose sum it gets: those of the same time
+# step, and those of the one before. Keys of inputs have no layer.
+Wire = tuple[str, Shape, tuple[str, ...], tuple[str, ...]]
+Stage = tuple[Wire, ...]  # One layer, or all those of a cycle.
+
+_PICKLE_VERSION = 1
+_ONE_BATCH_AXIS = (nn.Conv1d, nn.Conv2d, nn.AvgPool2d)
+
+
+def without_leading_ones(shape: Iterable[int]) -> Shape:
+    """Some tools write a batch of 1 into each shape."""
+    sizes = tuple(shape)
+    return without_leading_ones(sizes[1:]) if sizes[:1] == (1,) else sizes
+
+
+def total(parts: Iterable[Tensor], shape: Shape) -> Tensor:
+    shaped = [x if x.dim() == 2 + len(shape) else x.reshape(*x.shape[:2], *shape) for x in parts]
+    return functools.reduce(operator.add, shaped)
+
+
+def apply(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if not isinstance(layer, _ONE_BATCH_AXIS):
+        return layer(x)
+    output: Tensor = layer(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+    return output
+
+
+def is_cycle(stage: Stage) -> bool:
+    return any([earlier for *_, earlier in stage])  # noqa: C419 - Dynamo needs the list.
+
+
+class Network(nn.Module):
+    """It takes a `[T, batch, ...]` for each Input node, and returns one for each Output node."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, nn.Module],
+        inputs: Mapping[str, Shape],
+        stages: Sequence[Stage],
+        outputs: Sequence[Wire],
+    ) -> None:
+        super().__init__()
+        self._inputs, self._stages, self._outputs = dict(inputs), tuple(stages), tuple(outputs)
+        for key, layer in layers.items():
+            self.add_module(key, layer)
+        readers = enumerate((*stages, outputs))
+        self._last_reader = {key: at for at, stage in readers for wire in stage for key in wire[2]}
+
+    def forward(self, *inputs: Tensor) -> Any:
+        """Return the output, or a tuple of several."""
+        if inputs and isinstance(inputs[0], Proxy):
+            return as_leaf(Network.forward, self, inputs[0])(*inputs[1:])
+        self._check(inputs)
+        return self._run(inputs, self._step_through)
+
+    def _run(self, inputs: Sequence[Any], run_cycle: Callable[..., dict[str, Any]]) -> Any:
+        values = dict(zip(self._inputs, inputs, strict=True))
+        for at, stage in enumerate(self._stages):
+            if is_cycle(stage):
+                values.update(run_cycle(stage, values))
+            else:
+                key, shape, sources, _ = stage[0]
+                values[key] = apply(getattr(self, key), total([values[s] for s in sources], shape))
+            values = {key: x for key, x in values.items() if self._last_reader.get(key, 0) > at}
+        outputs = [total([values[s] for s in now], shape) for _, shape, now, _ in self._outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _step_through(self, stage: Stage, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        outside = {s: values[s].split(1) for wire in stage for s in wire[2] if s in values}
+        series: dict[str, list[Tensor]] = {key: [] for key, *_ in stage}
+        states: dict[str, Any] = {}
+        first = next(iter(outside.values()))
+        for t, like in enumerate(first):
+            for key, shape, now, earlier in stage:
+                parts = [outside[s][t] if s in outside else series[s][t] for s in now]
+                parts += [series[s][t - 1] for s in earlier if t]
+                x = total(parts, shape) if parts else like.new_zeros(*like.shape[:2], *shape)
+                output, states[key] = _take_step(getattr(self, key), x, states.get(key))
+                series[key].append(output)
+        return {key: torch.cat(outputs) for key, outputs in series.items()}
+
+    @_torch.outside_jit_trace
+    def _check(self, inputs: Sequence[Tensor]) -> None:
+        if len(inputs) != len(self._inputs) or not all([isinstance(x, Tensor) for x in inputs]):  # noqa: C419
+            raise TypeError(
+                f"this network takes one tensor for each of {list(self._inputs)}, but got "
+                f"{[type(x).__name__ for x in inputs]}"
+            )
+        for (key, shape), x in zip(self._inputs.items(), inputs, strict=True):
+            fits = without_leading_ones(x.shape[2:]) == without_leading_ones(shape)
+            if x.dim() < 2 or not fits or x.shape[:2] != inputs[0].shape[:2]:
+                raise ValueError(
+                    f"{key} must have the shape [{', '.join(['T', 'batch', *map(str, shape)])}], "
+                    f"but got {list(x.shape)}"
+                )
+        layers = list(self.modules())
+        forgets = any([isinstance(m, Delay) for m in layers] + [*map(is_cycle, self._stages)])
+        if forgets and any([isinstance(m, Neuron) and m.stateful for m in layers]):  # noqa: C419
+            raise SnnError(
+                "this network has a Delay or a stepwise cycle, which starts anew with each call, "
+                "so its neurons cannot be stateful. Pass each sequence whole."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _PICKLE_VERSION, "module": super().__getstate__()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("this imported network was saved", state["version"], _PICKLE_VERSION)
+        super().__setstate__(state["module"])
+
+
+def _take_step(layer: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+    if isinstance(layer, Neuron):
+        result = layer.scan(x, state)
+        return result.spikes, result.state
+    if isinstance(layer, Delay):
+        history = x if state is None else torch.cat([state, x])
+        return layer(history)[-1:], history[-1 - int(layer.steps.max()) :]
+    return apply(layer, x), None

@@ -1,0 +1,125 @@
+"""What NIR cannot express raises, with the layer's name and the nearest alternative."""
+
+import re
+
+import pytest
+import snntorch
+import torch
+from torch import nn
+from torch.nn import functional
+
+import snncore
+from layer_zoo import Lambda
+from snncore.compat.spikingjelly import layer, neuron, surrogate
+
+pytestmark = pytest.mark.usefixtures("quick_kernels")
+
+
+def like_if(x, v):
+    s = snncore.surrogate.ATan()(v + x - 1)
+    return s, (v + x) * (1 - s)
+
+
+class OwnCharge(neuron.LIFNode):
+    def neuronal_charge(self, x):
+        self.v = self.v + 2 * x
+
+
+def with_own_fire():
+    node = neuron.IFNode(step_mode="m")
+    node.neuronal_fire = lambda: node.surrogate_function(node.v - 2)
+    return node
+
+
+def through_a_view(x):
+    y = x * 2
+    y.flatten(0, 1).add_(x.flatten(0, 1))
+    return y
+
+
+def images(*layers):
+    return layer.SeqToANNContainer(*layers)
+
+
+def multi_step(cls, **options):
+    return cls(step_mode="m", **options)
+
+
+LAYERS = {
+    "soft reset": (lambda: snncore.LIF(v_reset=None), "soft reset. Use a hard one"),
+    "their soft reset": (lambda: multi_step(neuron.IFNode, v_reset=None), "soft reset"),
+    "adaptive": (snncore.AdaptiveLIF, "adapts. Use snncore.SynapticLIF"),
+    "quadratic": (lambda: multi_step(neuron.QIFNode), "quadratic term. Use snncore.LIF"),
+    "integer": (snncore.IntegerLIF, "emits counts"),
+    "custom": (lambda: snncore.Neuron(like_if), "custom neuron. NIR has IF, LIF"),
+    "subclass": (lambda: multi_step(OwnCharge), "custom neuron"),
+    "patched": (with_own_fire, "custom neuron"),
+    "no decay": (lambda: snncore.SynapticLIF(beta=1.0), "does not decay"),
+    "precision": (lambda: snncore.IF(precision=snncore.Precision(storage=torch.half)), "formats"),
+    "smooth": (
+        lambda: multi_step(neuron.IFNode, surrogate_function=surrogate.ATan(spiking=False)),
+        "built-in surrogate that spikes",
+    ),
+    "shifted": (
+        lambda: multi_step(neuron.IFNode, surrogate_function=lambda u: (u > 0.5).to(u)),
+        "emit 1 above its threshold",
+    ),
+    "per sample": (lambda: snncore.IF(torch.ones(3, 2, 4, 4)), "same for every sample"),
+    "snnTorch": (lambda: snntorch.Leaky(0.5), "export_to_nir"),
+    "max-pool": (lambda: images(nn.MaxPool2d(2)), "Use AvgPool2d"),
+    "their max-pool": (lambda: layer.MaxPool2d(2, step_mode="m"), "Use AvgPool2d"),
+    "its function": (
+        lambda: images(Lambda(lambda x: functional.max_pool2d(x, 2))),
+        "Use AvgPool2d",
+    ),
+    "border": (lambda: images(nn.AvgPool2d(3, ceil_mode=True)), "ceil_mode=False"),
+    "uneven": (lambda: images(nn.AdaptiveAvgPool2d(3)), r"divides \[4, 4\]"),
+    "reflection": (lambda: images(nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect")), "zeros"),
+    "LayerNorm": (lambda: nn.LayerNorm(4), "Use a BatchNorm"),
+    "no statistics": (
+        lambda: images(nn.BatchNorm2d(2, track_running_stats=False)),
+        "own statistics",
+    ),
+    "dropout": (lambda: Lambda(functional.dropout), "training=self.training"),
+    "tokens": (lambda: nn.Linear(4, 4), r"gets \[2, 4, 4\] .* takes \[features\]"),
+    "mean": (lambda: Lambda(lambda x: x.mean(0)), "whole sequences"),
+    "loop": (lambda: Lambda(lambda x: torch.stack([*x])), "whole sequences"),
+    "last": (lambda: Lambda(lambda x: x[-1]), "whole sequences"),
+    "mixing": (lambda: Lambda(lambda x: x.reshape(3, 5, -1)), "mixes time steps"),
+    "unflatten": (lambda: nn.Unflatten(4, (2, 2)), "can only flatten"),
+    "gate": (lambda: Lambda(lambda x: x * x), "can only add"),
+    "or": (lambda: Lambda(lambda x: (x > 0) + (x > 1)), "logical or"),
+    "in time": (lambda: Lambda(lambda x: x * torch.rand(5, 1, 1, 1, 1)), "every time step"),
+    "cast": (lambda: Lambda(lambda x: x.half()), "rounds"),
+    "view": (lambda: Lambda(lambda x: through_a_view(x) + x), "through a view"),
+    "branch": (lambda: Lambda(lambda x: x if x > 0 else -x), "cannot follow"),
+    "scan": (lambda: Lambda(lambda a, x: a.scan(x).spikes, snncore.IF()), "Call the layer itself"),
+    "lengths": (lambda: Lambda(lambda a, x: a(x, lengths=torch.ones(3)), snncore.IF()), "lengths"),
+    "shared state": (lambda: Lambda(lambda a, x: a(a(x)), snncore.IF(stateful=True)), "twice"),
+    "two times": (lambda: nn.Sequential(snncore.IF(), snncore.IF(batch_first=True)), "batch_first"),
+    "merged": (lambda: images(snncore.IF()), "other axes first"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_it_names_the_layer_and_a_way_out(name):
+    make, message = LAYERS[name]
+    model = nn.Sequential()
+    model.add_module("faulty", make())
+    with pytest.raises(snncore.SnnError, match=message) as caught:
+        snncore.to_nir(model, torch.zeros(5, 3, 2, 4, 4), dt=1e-3)
+    assert isinstance(caught.value, ValueError)
+    assert re.search(r"'faulty[.\w]*' \(\w+\)", str(caught.value))
+    assert all(module.training for module in model.modules())
+
+
+def test_bad_examples():
+    model = nn.Sequential(nn.Linear(4, 4), snncore.LIF())
+    with pytest.raises(
+        ValueError, match=r"must be \[T, batch, features, ...\], but got \[\[2, 4\]\]"
+    ):
+        snncore.to_nir(model, torch.zeros(2, 4), dt=1)
+    with pytest.raises(ValueError, match=r"cannot follow '0' \(Linear\) on this example"):
+        snncore.to_nir(model, torch.zeros(2, 2, 3), dt=1)
+    with pytest.raises(TypeError, match="example must be an input"):
+        snncore.to_nir(model, (2, 2, 4), dt=1)

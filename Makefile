@@ -6,7 +6,7 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test dist test-installs test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-cpu gpu-site
+.PHONY: demo test dist test-installs test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-monitor bench-cpu gpu-site
 
 demo: .venv/demo.linked
 	$(BIN)/python examples/spoken_digits.py
@@ -57,7 +57,8 @@ build/spikingjelly-%: | $(BIN)/python
 # tools. They install only into build/site, and need no network once wheels/ exists.
 ON_GPU := PYTHONPATH=$(CURDIR)/build/site $(PYTHON)
 # numba-cuda needs that NumPy.
-CARRIED := -r requirements/data.txt -r requirements/peers.txt "numpy<2.5"
+CARRIED := -r requirements/data.txt -r requirements/peers.txt "numpy<2.5" \
+	nir nirtorch h5py onnxscript onnx_ir ml_dtypes
 INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --find-links wheels
 # It checks our kernels. cuBLAS's `nvjet` is in the list because it crashes racecheck when left out.
 SANITIZER := PYTHONPATH=$(CURDIR)/build/site PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
@@ -90,6 +91,9 @@ bench-recurrent: gpu-site
 
 bench-compat: gpu-site
 	$(ON_GPU) benchmarks/compat.py
+
+bench-monitor: gpu-site
+	$(ON_GPU) benchmarks/monitoring.py $(BENCH_OPTIONS)
 
 gpu-site: | wheels
 	rm -rf build/site build/lib build/spikingjelly-* plugins/*/build

@@ -79,11 +79,13 @@ def training_step(network: str, setup: Setup) -> tuple[Callable[..., Any], nn.Mo
         snncore.compile(model, stateless=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 
-    def step(forward: Callable[..., Any] = forward) -> Any:
+    def step(
+        forward: Callable[..., Any] = forward, penalty: Callable[[], Any] | None = None
+    ) -> Any:
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
             loss = nn.functional.cross_entropy(forward(images).mean(0), labels)
-        loss.backward()
+        (loss + penalty() if penalty else loss).backward()
         optimizer.step()
         if setup.converted or setup.replayed:  # A peer's Dropout keeps its mask too.
             peers.reset_spikingjelly(model)

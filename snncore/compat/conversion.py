@@ -64,8 +64,8 @@ def _say_that_classes_change() -> None:
     """It is no fault of the call, so it is logged, and fails no program that forbids warnings."""
     logging.getLogger("snncore").warning(
         "snncore: a converted neuron's class is a subclass of its own. Tools that look layers up "
-        "by exact class, such as syops, energy counters and NIR exporters, miss it. Call "
-        "snncore.revert(model) before those."
+        "by exact class, such as syops, energy counters and NIR exporters, miss it. Use "
+        "snncore.monitor and snncore.to_nir, or call snncore.revert(model) before those."
     )
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -11,7 +13,9 @@ BACKENDS = ["triton", "cupy", "numba"] if torch.cuda.is_available() else ["numba
 def test_reaches_97_percent(tmp_path, capsys, monkeypatch, name):
     monkeypatch.setenv("SNN_BACKEND", name)
     assert spoken_digits.main(["--picture", str(tmp_path / "picture.png")]) >= 0.97
-    assert f"with the {name} backend" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"with the {name} backend" in printed
+    assert re.search(r"^second\.neuron +0\.\d+ +\d+ of 128", printed, re.MULTILINE)
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -6,7 +6,6 @@ It exits with 1 on a missed target.
 import argparse
 import functools
 import json
-import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from targets import Target
 import snncore
 
 _TARGETED = "CIFAR Spikformer"
-_WARM_UPS, _ROUNDS = 4, 5
+_WARM_UPS = 5
 
 
 def rows_of(network: str) -> list[dict[str, Any]]:
@@ -44,16 +43,18 @@ def rows_of(network: str) -> list[dict[str, Any]]:
         "Rates": functools.partial(monitored, False),
         "Rates in the loss": functools.partial(monitored, True),
     }
-    for work in steps.values():
+    rows: list[dict[str, Any]] = []
+    for name, work in steps.items():
         for _ in range(_WARM_UPS):
             work()
-    # In turns, so that a drift of the clock meets them all.
-    rounds = [[step_ms(work) for work in steps.values()] for _ in range(_ROUNDS)]
-    return [
-        {"network": network, "name": name, "ms": statistics.median(times)}
-        | {"host_ms": host_ms(work), "kernel_ms": kernel_times(work)}
-        for (name, work), *times in zip(steps.items(), *rounds, strict=True)
-    ]
+        rows.append(
+            {"network": network, "name": name, "ms": step_ms(work), "host_ms": host_ms(work)}
+        )
+    for row, work in zip(rows, steps.values(), strict=True):  # The profiler slows what follows it.
+        for _ in range(_WARM_UPS):
+            work()
+        row["kernel_ms"] = kernel_times(work)
+    return rows
 
 
 def main() -> None:

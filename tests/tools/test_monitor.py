@@ -301,12 +301,10 @@ def test_a_layer_that_pads_by_itself_is_left_out_with_a_warning():
         def forward(self, x):
             return super().forward(nn.functional.pad(x, (1, 1)))
 
-    with (
-        snncore.monitor(model := nn.Sequential(Same(1, 1, 3))) as found,
-        pytest.warns(RuntimeWarning, match="'0'"),
-    ):
+    with snncore.monitor(model := nn.Sequential(Same(1, 1, 3))) as found:
         model(torch.rand(1, 1, 5))
-    assert not found.operations
+    with pytest.warns(RuntimeWarning, match="'0'"):
+        assert not found.operations
 
 
 def test_optimize_keeps_its_fusions_and_results(device):

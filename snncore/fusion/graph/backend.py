@@ -130,6 +130,6 @@ def _rewrite(graph: Graph, monitors: Monitors) -> Iterator[str]:
     if products or patched or convolutions:
         gradient_layout.rewrite(graph)
     counts["copies for a neuron to keep"] = kept_tensors.rewrite(graph, effects)
-    monitors.add_outputs()
+    monitors.add_outputs(effects)
     done = [f"{what}: {count}" for what, count in counts.items() if count]
     yield "; ".join(["The graph keeps its spikes as bits", *done])

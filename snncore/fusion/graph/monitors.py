@@ -6,6 +6,7 @@ A neuron's kernel sums its own spikes, so its fusions stay, and a rate's gradien
 import dataclasses
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -103,16 +104,38 @@ class Monitors:
             seen[key] = observation.node
         return len(counted)
 
-    def add_outputs(self) -> None:
+    def add_outputs(self, effects: Effects) -> None:
         output = self._graph.output_node()
         with self._graph.inserting_before(output):
-            added = [
-                nodes.item(each.node, place)
+            self._measure_weights_together(effects)
+            fields = {
+                each: [nodes.item(each.node, at) for at in range(len(_RESULTS[each.kind]._fields))]
                 for each in self._observations
                 if each.output is None
-                for place in range(len(_RESULTS[each.kind]._fields))
-            ]
-        output.args = ((*first(output), *added),)
+            }
+            if counted := [
+                own for o, own in fields.items() if o.node.target is _firing_from_counts
+            ]:
+                totals = self._graph.call_function(
+                    measures.totals, tuple(own[0] for own in counted)
+                )
+                for place, own in enumerate(counted):
+                    own[0] = nodes.item(totals, place)
+        output.args = ((*first(output), *itertools.chain(*fields.values())),)
+
+    def _measure_weights_together(self, effects: Effects) -> None:
+        """Those that the graph is given, and leaves as they are."""
+        groups = defaultdict(list)
+        for observation in self._of_kind("weight"):
+            weight = first(observation.node)
+            if weight.op == "placeholder" and memory_of(weight) not in effects.written:
+                groups[observation.settings].append(observation)
+        for settings, group in groups.items():
+            target = nodes.bound(measures.measure_weights, settings)
+            together = self._graph.call_function(target, tuple(first(each.node) for each in group))
+            for place, observation in enumerate(group):
+                self._graph.erase_node(observation.node)
+                observation.node = nodes.item(together, place)
 
     def delivering(self, run: _Run) -> _Run:
         """`run` returns what the rewritten graph does, and the result only the model's share."""

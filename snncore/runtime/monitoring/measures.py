@@ -5,7 +5,8 @@ A shape travels as an empty tensor, whose first size is 0. An empty vector stand
 
 import enum
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -80,9 +81,30 @@ def measure_firing(settings: Settings, output: Tensor, lengths: Tensor | None) -
 
 
 def firing_from_counts(counts: Tensor, x: Tensor) -> Firing:
-    """For a kernel that has summed its own spikes over time. `x` is its input."""
+    """For a kernel that has summed its own spikes over time. `x` is its input.
+
+    The `total` is still one for each neuron, and `totals` adds those up.
+    """
     per_neuron = _Sum.apply(counts[None], min(2, max(1, counts.dim())))
-    return Firing(per_neuron.sum(), per_neuron.detach(), shape_of(x), _none(x), _none(x))
+    return Firing(per_neuron, per_neuron.detach(), shape_of(x), _none(x), _none(x))
+
+
+def totals(*per_neuron: Tensor) -> list[Tensor]:
+    rows = [each.permute(memory_order(each.stride())).reshape(-1) for each in per_neuron]
+    return _in_stacks(lambda stack: stack.sum(1), rows)
+
+
+def _in_stacks(reduce: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A small reduction leaves a GPU idle, so those of one shape share a kernel."""
+    groups = defaultdict(list)
+    for place, tensor in enumerate(tensors):
+        groups[tuple(tensor.shape), tensor.dtype, tensor.device].append(place)
+    results: dict[int, Tensor] = {}
+    for places in groups.values():
+        alike = [tensors[place] for place in places]
+        stack = torch.stack(alike) if len(alike) > 1 else alike[0][None]
+        results.update(zip(places, reduce(stack).unbind(), strict=True))
+    return [results[place] for place in range(len(tensors))]
 
 
 def measure_inputs(
@@ -110,10 +132,18 @@ def measure_feedback(settings: Settings, sent: Tensor, lengths: Tensor | None) -
 
 
 def measure_weight(settings: Settings, weight: Tensor) -> Weight:
-    weight = weight.detach()
-    by_group = weight if settings.is_transposed else weight.unflatten(0, (settings.groups, -1))
-    counts = torch.linalg.vector_norm(by_group, 0, 1, dtype=arithmetic_dtype(weight.dtype))
-    return Weight(counts if settings.is_transposed else counts.flatten(0, 1))
+    return measure_weights(settings, weight)[0]
+
+
+def measure_weights(settings: Settings, *weights: Tensor) -> list[Weight]:
+    def fan_outs(stack: Tensor) -> Tensor:
+        by_group = stack if settings.is_transposed else stack.unflatten(1, (settings.groups, -1))
+        counts: Tensor = torch.linalg.vector_norm(
+            by_group, 0, 2, dtype=arithmetic_dtype(stack.dtype)
+        )
+        return counts if settings.is_transposed else counts.flatten(1, 2)
+
+    return [*map(Weight, _in_stacks(fan_outs, [weight.detach() for weight in weights]))]
 
 
 MEASURES: dict[str, Callable[..., Any]] = {

@@ -42,9 +42,10 @@ class Probe:
     def update(self) -> None:
         """Call it after a change to `sinks`."""
         _probes.pop(self.key, None)
-        self.settings = self.settings._replace(records=any(self.sinks.values()))
-        self.key = f"{self._identity} {self.settings}"
         if self.sinks:
+            if any(self.sinks.values()) != self.settings.records:
+                self.settings = self.settings._replace(records=not self.settings.records)
+            self.key = f"{self._identity} {self.settings[:4]}"  # The rest comes with each call.
             _probes[self.key] = self
 
     def observe(

@@ -1,6 +1,7 @@
 """Finds a model's neurons and weights, and gives each a probe while a monitor is on."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -26,8 +27,13 @@ _lock = threading.Lock()
 
 
 def is_neuron(module: nn.Module) -> bool:
-    cls = type(module)
-    is_ours = isinstance(module, SpikingLayer)
+    cls: type = type(module)
+    return _is_neuron_class(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_neuron_class(cls: type) -> bool:
+    is_ours = issubclass(cls, SpikingLayer)
     return is_ours or FromSpikingJelly.has_neuron(cls) or FromSnnTorch.has_neuron(cls)
 
 

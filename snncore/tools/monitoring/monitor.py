@@ -119,7 +119,7 @@ class Monitor:
         """The `accumulates`, `multiply_accumulates` and `dense` operations of each weight."""
         self._fired()
         with self._lock:
-            return {name: each.read() for name, each in self._operations.items() if each.has_calls}
+            return {name: read for name, each in self._operations.items() if (read := each.read())}
 
     @property
     def spikes(self) -> dict[str, list[PackedSpikes | Tensor]]:

@@ -39,7 +39,7 @@ class OperationTotals:
         self._pending: list[tuple[Inputs, Tensor]] = []
         self._rows: Counter[_Kind] = Counter()
         self._effective: list[Tensor] = []  # Accumulates, and multiply-accumulates.
-        self.has_calls = False
+        self._fitting: dict[_Kind, bool] = {}
 
     def add(self, measured: Inputs | Weight) -> None:
         if isinstance(measured, Weight):
@@ -47,9 +47,6 @@ class OperationTotals:
             return
         if self._fan_out is None:  # `parametrize.cached` computed it before the monitor began.
             self._fan_out = measure_weight(self._settings, self._layer.weight).fan_out
-        if not self._fits(measured, self._fan_out):
-            return
-        self.has_calls = True
         rows: Any = (
             measured.valid_steps[0] if measured.valid_steps.numel() else measured.shape.shape[1]
         )
@@ -59,11 +56,10 @@ class OperationTotals:
         if len(self._pending) >= FOLD_AT:
             self._fold()
 
-    def _fits(self, measured: Inputs, fan_out: Tensor) -> bool:
+    def _fits(self, kind: _Kind, fan_out: Tensor) -> bool:
         """A subclass may pad or reshape its input, which a hook does not see."""
-        kind = _kind_of(measured)
-        if kind in self._rows:
-            return True
+        if kind in self._fitting:
+            return self._fitting[kind]
         try:
             image = torch.empty(1, *kind.places, device="meta")
             fits = self._pairs(image, fan_out[None].to(image), kind).shape[2:] == kind.result
@@ -76,11 +72,13 @@ class OperationTotals:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return fits
+        return self._fitting.setdefault(kind, fits)
 
     def _fold(self) -> None:
         groups = defaultdict(list)
         for inputs, fan_out in self._pending:
+            if not self._fits(_kind_of(inputs), fan_out):
+                continue
             count = len(inputs.active)
             graded = inputs.graded if inputs.graded.numel() else inputs.active.new_zeros(count)
             row = (inputs.active, fan_out.expand(count, *fan_out.shape), graded)
@@ -116,14 +114,17 @@ class OperationTotals:
             result = getattr(functional, f"conv{axes}d")(padded, kernels, **options)
         return result[0].unflatten(0, active.shape[:2])  # type: ignore[no-any-return]
 
-    def read(self) -> Operations:
+    def read(self) -> Operations | None:
+        """It is None if no call has been counted."""
         self._fold()
+        if not self._effective:
+            return None
         assert self._fan_out is not None
         each_weight, dense = torch.ones(1, 1, *self._fan_out.shape[1:], device="cpu").double(), 0
-        for kind, rows in self._rows.items():
+        for kind in filter(self._fitting.get, self._rows):
             ones = each_weight.new_ones(1, 1, *kind.places[1:])
             pairs = int(self._pairs(ones, each_weight, kind).sum().round())
-            dense += int(rows) * pairs * kind.places[0] * _fan_out_of(self._layer)
+            dense += int(self._rows[kind]) * pairs * kind.places[0] * _fan_out_of(self._layer)
         accumulates, multiply_accumulates = self._effective[0].tolist()
         return Operations(accumulates, multiply_accumulates, dense)
 

@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
+from torch.torch_version import TorchVersion
 from torch.utils.module_tracker import ModuleTracker
 
 _T = TypeVar("_T")
@@ -53,6 +54,11 @@ LAZY_STATES = Feature("a compatible neuron stores its v_seq on every call")
 CHANGE_CHECK = Feature("under checkpointing, backward misses an input that was changed in place")
 NESTED_TANGENTS = Feature("jacfwd of jacfwd misses the second derivative of a surrogate")
 DIRECT_LAUNCH = Feature("neurons take a slower way, and nothing is fused")
+
+
+@functools.cache
+def is_at_least(version: str) -> bool:
+    return bool(TorchVersion(torch.__version__) >= f"{version}.dev0")
 
 
 def _find(path: str) -> Any:
@@ -491,7 +497,25 @@ def constant_under_compile(function: _F) -> _F:
 @constant_under_compile
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation must see each operation."""
-    return bool(in_functorch_transform() or forward_mode_level() >= 0)
+    if not in_functorch_transform():
+        return forward_mode_level() >= 0
+    if not is_at_least("2.13") and _is_capturing_a_gradient():
+        raise RuntimeError(
+            f"torch {torch.__version__} may give zeros for a neuron's derivative where "
+            "torch.compile is around torch.func. Leave torch.compile out, or use torch 2.13 or "
+            "later."
+        )
+    return True
+
+
+def _is_capturing_a_gradient() -> bool:
+    """Our loop breaks the graph, and Dynamo then compiles the function that `vjp` returns."""
+    try:
+        _capture()
+        levels = _find("torch._C:_functorch.get_interpreter_stack")()
+    except (AttributeError, TypeError):
+        return False
+    return any(level.key().name == "Grad" for level in levels or ())
 
 
 def guard_compiled_code(

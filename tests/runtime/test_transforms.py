@@ -134,7 +134,13 @@ def test_a_faster_model_gives_the_plain_derivatives(speed_up):
     x = draw(3, 2, SIZE)
     expected = jacobian(plain, x)
     if speed_up == "torch.compile":
-        assert_close(torch.compile(func.jacrev(plain), backend="aot_eager")(x), expected)
+        torch.compiler.reset()
+        compiled = torch.compile(func.jacrev(plain), backend="aot_eager")
+        if torch.__version__ >= "2.13":
+            assert_close(compiled(x), expected)
+        else:  # There, any graph break makes the Jacobian zero.
+            with pytest.raises(RuntimeError, match=r"Leave torch\.compile out"):
+                compiled(x)
         return
     model = snncore.optimize(plain, x) if speed_up == "optimize" else snncore.compile(plain)
     assert_close([func.jacrev(model)(x), func.jacfwd(model)(x)], [expected] * 2)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch
@@ -27,7 +28,10 @@ class GpuWriter(KernelWriter):
 
     def __init__(self, job: Job, tiling: Tiling) -> None:
         super().__init__(job, tiling)
-        self.prefetches = should_prefetch(job, tiling)
+        # The steps after the last whole chunk, if they have code of their own.
+        self._tail = job.steps % tiling.unroll if tiling.looped and not tiling.ragged else 0
+        self._is_in_tail = False
+        self.prefetches = should_prefetch(job, tiling) and not self._tail
 
     @abc.abstractmethod
     def open_buffer(self, name: str, dtype: torch.dtype) -> None:
@@ -60,6 +64,23 @@ class GpuWriter(KernelWriter):
             self.open_buffer(series.name, series.dtype)
         for state in self.kept:
             self.open_buffer(state, self.job.dtype)
+
+    @property
+    def _chunk_length(self) -> int:
+        return self._tail if self._is_in_tail else self.tiling.unroll
+
+    def _write_chunks(self, write_chunk: Callable[[], None]) -> None:
+        if not self._tail:
+            super()._write_chunks(write_chunk)
+            return
+        is_backward = self.job.plan.backward
+        whole = self.size("whole_chunks", self.job.steps // self.tiling.unroll)
+        for self._is_in_tail in (is_backward, not is_backward):
+            loop = self.loop("chunk", whole, reverse=is_backward, unrolled=False)
+            # The branch is always taken. It gives the tail's variables a scope.
+            with self.under(self.branch(f"{whole} > 0") if self._is_in_tail else loop):
+                self.emit(*[self.define("chunk", whole)] * self._is_in_tail)
+                write_chunk()
 
     def _before_setup(self) -> None:
         # The compiler will not move a load above the branches of setup's divisions.

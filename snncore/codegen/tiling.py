@@ -17,6 +17,9 @@ _CHUNK_REGISTERS = 128
 _WIDEST_LOAD = 16
 # Unrolled code beyond this many instructions takes seconds to compile, and waits on arithmetic.
 _MAX_LENGTH = 3000
+# With two bytes an element, a test for the end at each step outlasts the loads. From this many
+# elements on, that is worth a kernel for each length of the last chunk.
+_WORTH_FITTING = 1 << 23
 # Rough instruction counts of the expensive operations.
 _LONG = {
     **dict.fromkeys(("pow", "sin", "cos"), 100),
@@ -44,14 +47,19 @@ class Tiling(NamedTuple):
         return -(-(job.period or job.neurons) // self.block)
 
 
-def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:
-    """The tiling for a job, with at most `max_lanes` neurons in a thread."""
-    # Powers of two only, so that a sweep over T compiles at most ten kernels.
-    unroll = min(CHUNK, 1 << (job.steps - 1).bit_length())
-    registers = _registers(job, unroll)
+def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = False) -> Tiling:
+    """The tiling for a job, with at most `max_lanes` neurons in a thread.
+
+    With `fit_steps`, which is for a `GpuWriter`, a large 16-bit job is never ragged. Its last chunk
+    has code of just its length.
+    """
     # A mask is a small part of the traffic, and would make the other loads too wide.
     moved = [*(series for series in job.reads if series.dtype != torch.bool), *job.writes]
     narrowest = min(series.dtype.itemsize for series in moved or job.results or job.reads)
+    is_fitted = fit_steps and narrowest <= 2 and job.steps * job.neurons >= _WORTH_FITTING
+    # Otherwise powers of two only, so that a sweep over T compiles at most ten kernels.
+    unroll = min(CHUNK, job.steps if is_fitted else 1 << (job.steps - 1).bit_length())
+    registers = _registers(job, unroll)
     lanes = min(max_lanes, _WIDEST_LOAD // narrowest)
     length = unroll * sum(_LONG.get(line.op, 1) for line in job.plan.step + job.plan.replay)
     while lanes > 1 and (
@@ -66,7 +74,8 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD) -> Tiling:
         # steps lie far apart in memory, so it gains from the longer runs that large blocks read.
         is_wide = not job.plan.backward and job.neurons >= lanes * 4 * _ENOUGH_THREADS
         threads = 256 if is_wide else 64
-    return Tiling(unroll, job.steps > CHUNK, job.steps % unroll != 0, lanes, threads)
+    is_ragged = job.steps % unroll != 0 and not is_fitted
+    return Tiling(unroll, job.steps > CHUNK, is_ragged, lanes, threads)
 
 
 def should_prefetch(job: Job, tiling: Tiling) -> bool:

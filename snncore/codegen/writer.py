@@ -1,8 +1,7 @@
 """The loops and addressing of a kernel, in any language. A plugin supplies the spelling."""
 
 import abc
-import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from snncore.backends.contract import Broadcast, Job, Number, Series, Spread
 from snncore.codegen.source import SourceWriter
@@ -93,10 +92,9 @@ class KernelWriter(SourceWriter):
         self._load_constants(constants)
         self._before_setup()
         self.code(plan.setup)
-        if plan.backward:
-            self._backward()
-        else:
-            self._forward()
+        if not plan.backward:
+            self.code(plan.start)
+        self._write_chunks(self._backward_chunk if plan.backward else self._forward_chunk)
         self.code(plan.finish)
         for result in results:
             if result.length == 1:
@@ -140,14 +138,16 @@ class KernelWriter(SourceWriter):
             f"{self._time} < {self.size('steps', self.job.steps)}" if self.tiling.ragged else None
         )
 
-    def _each_chunk(self) -> contextlib.AbstractContextManager[None]:
+    def _write_chunks(self, write_chunk: Callable[[], None]) -> None:
         if not self.tiling.looped:
-            return self.under(None)
+            write_chunk()
+            return
         steps, unroll = self.size("steps", self.job.steps), self.tiling.unroll
         self.emit(self.define("chunks", f"({steps} + {unroll - 1}) {self.quotient} {unroll}"))
         self._before_chunks()
         reverse = self.job.plan.backward
-        return self.under(self.loop("chunk", "chunks", reverse=reverse, unrolled=False))
+        with self.under(self.loop("chunk", "chunks", reverse=reverse, unrolled=False)):
+            write_chunk()
 
     def _before_setup(self) -> None:
         """A hook to start loads early, before the plan's `setup`."""
@@ -155,9 +155,13 @@ class KernelWriter(SourceWriter):
     def _before_chunks(self) -> None:
         """A hook to start loads before the loop over chunks, once `chunks` is defined."""
 
+    @property
+    def _chunk_length(self) -> int:
+        return self.tiling.unroll
+
     def start_chunk(self) -> str:
         """Issue all of a chunk's loads, so that they are in flight together. Return its length."""
-        length = str(self.tiling.unroll)
+        length = str(self._chunk_length)
         self.open_chunk()
         if self.job.reads:
             with self.under(self.loop("i", length, reverse=False, unrolled=True)):
@@ -190,28 +194,25 @@ class KernelWriter(SourceWriter):
             for series in job.writes:
                 self.store(series, self.offset(series))
 
-    def _forward(self) -> None:
-        self.code(self.job.plan.start)
-        with self._each_chunk():
-            length = self.start_chunk()
-            self._move_checkpoints()
-            self._each_step(length)
+    def _forward_chunk(self) -> None:
+        length = self.start_chunk()
+        self._move_checkpoints()
+        self._each_step(length)
 
-    def _backward(self) -> None:
-        with self._each_chunk():
-            self.code(self.job.plan.start)
-            self._move_checkpoints()
-            length = self.start_chunk()
-            for state in self.kept:
-                self.keep(state, "0")
-            if self.kept:
-                replayed = {name for line in self.job.plan.replay for name in line.args}
-                # In a ragged chunk this runs past the last step, and nothing uses the result.
-                with self.under(self.loop("i", f"{length} - 1", reverse=False, unrolled=True)):
-                    for series in self.job.reads:
-                        if series.name in replayed:
-                            self.read(series)
-                    self.code(self.job.plan.replay)
-                    for state in self.kept:
-                        self.keep(state, "i + 1")
-            self._each_step(length)
+    def _backward_chunk(self) -> None:
+        self.code(self.job.plan.start)
+        self._move_checkpoints()
+        length = self.start_chunk()
+        for state in self.kept:
+            self.keep(state, "0")
+        if self.kept:
+            replayed = {name for line in self.job.plan.replay for name in line.args}
+            # In a ragged chunk this runs past the last step, and nothing uses the result.
+            with self.under(self.loop("i", f"{length} - 1", reverse=False, unrolled=True)):
+                for series in self.job.reads:
+                    if series.name in replayed:
+                        self.read(series)
+                self.code(self.job.plan.replay)
+                for state in self.kept:
+                    self.keep(state, "i + 1")
+        self._each_step(length)

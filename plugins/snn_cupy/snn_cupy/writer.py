@@ -73,7 +73,7 @@ class CSyntax:
 
 class CudaWriter(CSyntax, GpuWriter):
     def __init__(self, job: Job, threads: int | None = None) -> None:
-        tiling = tile_for_gpu(job, _aligned_lanes(job))
+        tiling = tile_for_gpu(job, _aligned_lanes(job), fit_steps=True)
         tiling = tiling._replace(threads=threads or tiling.threads)
         super().__init__(with_inverted_divisors(job), tiling)
 

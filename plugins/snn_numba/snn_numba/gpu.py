@@ -42,7 +42,7 @@ def compiler_versions() -> tuple[object, ...]:
 
 
 def compile_ptx(job: Work, source: Source, target: int) -> str:
-    names = {"cuda": cuda, **names_for(intrinsic, types, "cuda", arithmetic_dtype(job))}
+    names = {"cuda": cuda, **names_for(intrinsic, types, "cuda", arithmetic_dtype(job), target)}
     # The compiler leaves reference cycles through its callers' frames. On the caller's thread they
     # would keep its tensors alive, which fails torch.compile's check of a CUDA graph's pool.
     with python_function(source, names) as function, ThreadPoolExecutor(1) as thread:

@@ -21,6 +21,7 @@ from snncore.plugin import Job, Number, Pack, Source, Unpack
 FINGERPRINT = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
 
 _F32, _F64, _I16, _I32 = ir.FloatType(), ir.DoubleType(), ir.IntType(16), ir.IntType(32)
+_FIRST_WITH_BFLOAT16 = 80
 Work = Job | Pack | Unpack
 _Emit = Callable[..., Any]  # (builder, *arguments) -> value
 
@@ -129,7 +130,9 @@ def _cuda_instructions(double: bool) -> dict[str, _Emit]:
 
 
 @functools.cache
-def names_for(intrinsic: Any, types: Any, device_type: str, dtype: torch.dtype) -> dict[str, Any]:
+def names_for(
+    intrinsic: Any, types: Any, device_type: str, dtype: torch.dtype, architecture: int = 0
+) -> dict[str, Any]:
     """The globals of a kernel. numba and numba-cuda each have their own `intrinsic` and `types`."""
     double = dtype == torch.float64
     real = types.float64 if double else types.float32
@@ -180,6 +183,8 @@ def names_for(intrinsic: Any, types: Any, device_type: str, dtype: torch.dtype) 
 
     instructions = (_cuda_instructions if device_type == "cuda" else _cpu_instructions)(double)
     instructions.update(divide=_divide, from_bfloat16=_from_bfloat16, to_bfloat16=_to_bfloat16)
+    if architecture >= _FIRST_WITH_BFLOAT16:
+        instructions["to_bfloat16"] = _ptx("cvt.rn.bf16.f32", _I16, "=h,f")
     return {name: define(name, emit) for name, emit in instructions.items()} | {
         "select": intrinsic(select),
         "opaque": intrinsic(opaque),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import workloads
 
-from snn_triton.compiler import compile_cubin
+from snn_triton.compiler import compile_job
 from snn_triton.writer import TritonWriter
 from snncore.plugin import (
     Broadcast,
@@ -45,7 +45,7 @@ def _writer(job: Job, choice: _Choice) -> TritonWriter:
 
 def _compile(target: int, task: tuple[workloads.Case, bool, _Choice]) -> Cubin:
     writer = _writer(_job(*task[:2]), task[2])
-    return compile_cubin(writer.write(), writer.signature(), writer.tiling, target)
+    return compile_job(writer.write(), writer.signature(), writer.tiling.threads, target).as_cubin()
 
 
 def _choices(job: Job) -> list[_Choice]:

@@ -539,7 +539,11 @@ def guard_compiled_code(
 
         def create(builder: Any, _: object) -> None:
             reason = ["a value that a neuron's step reads has changed"]
-            builder.guard_manager.root.add_lambda_guard(lambda _: holds(), reason, None)
+            add = functools.partial(builder.guard_manager.root.add_lambda_guard, lambda _: holds())
+            try:
+                add(reason, None)
+            except TypeError:  # An older torch takes no stack.
+                add(reason)
 
         source = _find("torch._dynamo.source:GlobalStateSource")()
         _find("torch._dynamo.guards:install_guard")(source.make_guard(create))

@@ -74,7 +74,8 @@ class GpuWriter(KernelWriter):
             super()._write_chunks(write_chunk)
             return
         is_backward = self.job.plan.backward
-        whole = self.size("whole_chunks", self.job.steps // self.tiling.unroll)
+        count = self.job.steps // self.tiling.unroll
+        whole = "1" if count == 1 else self.size("whole_chunks", count)  # One needs no loop.
         for self._is_in_tail in (is_backward, not is_backward):
             loop = self.loop("chunk", whole, reverse=is_backward, unrolled=False)
             # The branch is always taken. It gives the tail's variables a scope.

@@ -15,6 +15,7 @@ _ENOUGH_THREADS = 1 << 16
 # The 32-bit registers that a thread may fill with its neurons. With more, too few threads fit.
 _CHUNK_REGISTERS = 128
 _WIDEST_LOAD = 16
+_SECTOR_LANES = 16  # The 16-bit elements in a sector of memory.
 # Unrolled code beyond this many instructions takes seconds to compile, and waits on arithmetic.
 _MAX_LENGTH = 3000
 # With two bytes an element, a test for the end at each step outlasts the loads. From this many
@@ -59,6 +60,9 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = F
     is_fitted = fit_steps and narrowest <= 2 and job.steps * job.neurons >= _WORTH_FITTING
     # Otherwise powers of two only, so that a sweep over T compiles at most ten kernels.
     unroll = min(CHUNK, job.steps if is_fitted else 1 << (job.steps - 1).bit_length())
+    is_short = job.steps < 2 * CHUNK and _registers(job, job.steps) <= _CHUNK_REGISTERS
+    if is_fitted and is_short and job.plan.backward:
+        unroll = job.steps  # A second chunk would wait for its loads after the first.
     registers = _registers(job, unroll)
     lanes = min(max_lanes, _WIDEST_LOAD // narrowest)
     length = unroll * sum(_LONG.get(line.op, 1) for line in job.plan.step + job.plan.replay)
@@ -69,13 +73,16 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = F
     ):
         lanes //= 2
     threads = 128  # A short chunk is so little work that starting blocks would be the limit.
-    if unroll == CHUNK:
+    if is_fitted and lanes <= 2 and not job.plan.backward:
+        # Narrow stores may end inside a sector of memory, which costs most between two blocks.
+        threads = 512 if job.neurons % _SECTOR_LANES else 256
+    elif unroll == CHUNK and not (is_fitted and lanes == 1):
         # Backward takes many registers, so small blocks pack a multiprocessor better. Forward's
         # steps lie far apart in memory, so it gains from the longer runs that large blocks read.
         is_wide = not job.plan.backward and job.neurons >= lanes * 4 * _ENOUGH_THREADS
         threads = 256 if is_wide else 64
     is_ragged = job.steps % unroll != 0 and not is_fitted
-    return Tiling(unroll, job.steps > CHUNK, is_ragged, lanes, threads)
+    return Tiling(unroll, job.steps > unroll, is_ragged, lanes, threads)
 
 
 def should_prefetch(job: Job, tiling: Tiling) -> bool:

@@ -174,7 +174,7 @@ class KernelWriter(SourceWriter):
         self.recall(series.name, "i")
 
     def _move_checkpoints(self) -> None:
-        if self.job.checkpoints:
+        if self.job.checkpoints and self.tiling.looped:
             move = self.load if self.job.plan.backward else self.store
             with self.under(self.branch("chunk > 0")):
                 for saved in self.job.checkpoints:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from snncore import _torch
 from snncore.program.graph import GRADIENT_OPS, Graph, round_to_float32
 
 
@@ -11,13 +12,15 @@ class Target(NamedTuple):
     double: bool
 
 
-def multiplier_for(divisor: float | None, device_type: str) -> float | None:
+def multiplier_for(divisor: float | None, device_type: str, double: bool) -> float | None:
     """The reciprocal that torch multiplies by on a GPU to divide by a literal, or else None.
 
     Kernels must do the same, since one bit of difference can flip a spike.
     """
     if divisor is None or device_type != "cuda":
         return None
+    if not (double or _torch.is_at_least("2.10")):  # Before that, it inverts in float32.
+        divisor = round_to_float32(divisor)
     return 1 / divisor if divisor else math.copysign(math.inf, divisor)
 
 
@@ -37,7 +40,7 @@ def lower(source: Graph, target: Target) -> tuple[Graph, list[int]]:
             node = constant(float(label))
         elif op in GRADIENT_OPS or (op == "single" and not target.double):
             node = moved[args[0]]
-        elif (reciprocal := multiplier_for(divisor, target.device_type)) is not None:
+        elif (reciprocal := multiplier_for(divisor, *target)) is not None:
             node = graph.apply("mul", moved[args[0]], constant(reciprocal))
         else:
             node = graph.apply(op, *(moved[arg] for arg in args))

@@ -90,7 +90,8 @@ class CudaWriter(_NumbaWriter, GpuWriter):
     """A thread has one neuron. A whole chunk's loads in flight make up for their narrowness."""
 
     def __init__(self, job: Job) -> None:
-        tiling = tile_for_gpu(job, max_lanes=1, fit_steps=True)._replace(threads=128)
+        tiling = tile_for_gpu(job, max_lanes=1, fit_steps=True)
+        tiling = tiling._replace(threads=max(tiling.threads, 128))
         super().__init__(with_inverted_divisors(job), tiling)
 
     def begin(self) -> None:

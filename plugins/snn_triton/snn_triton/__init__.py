@@ -1,10 +1,7 @@
 """The Triton backend of snncore. Importing this module does not import Triton."""
 
-import functools
-import hashlib
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Hashable
 
 import torch
 
@@ -100,16 +97,8 @@ class TritonBackend(Backend):
             from snn_triton.interpreter import interpret
 
             return Kernel(interpret(source, tiling.blocks(job)), sum_width=tiling.block)
-        signature, target = writer.signature(), architecture(job.device)
-
-        def compile_kernel() -> Cubin:
-            from snn_triton.compiler import compile_cubin
-
-            return compile_cubin(source, signature, tiling, target)
-
-        key = (_toolchain(), target, signature)
-        run = cuda_launcher(job, source, tiling, key, compile_kernel)
-        return Kernel(run, sum_width=tiling.block)
+        recipe = _recipe("compile_job", source, job, writer.signature(), tiling.threads)
+        return Kernel(cuda_launcher(job, source, tiling, *recipe), sum_width=tiling.block)
 
     def build_task(self, task: Task) -> Callable[..., object] | None:
         from snn_triton import tasks
@@ -121,20 +110,9 @@ class TritonBackend(Backend):
                 return interpreted(
                     launch.kernel, launch.grid.blocks, launch.grid.sizes, launch.constants
                 )
-            given = (
-                launch.signature,
-                launch.constants,
-                launch.grid.threads,
-                architecture(task.device),
-            )
-
-            def compile_kernel() -> Cubin:
-                from snn_triton.compiler import as_cubin, compile_written
-
-                return as_cubin(compile_written(launch.kernel, *given))
-
-            key = (_toolchain(), repr(given))
-            return cuda_task_launcher(task, launch.kernel.src, launch.grid, key, compile_kernel)
+            given = (launch.signature, launch.constants, launch.grid.threads)
+            recipe = _recipe("compile_written", launch.kernel, task, *given)
+            return cuda_task_launcher(task, launch.kernel.src, launch.grid, *recipe)
 
         run = tasks.build(task, prepare)
         if run and self._interpreted and isinstance(task, Pack | Unpack):
@@ -147,27 +125,19 @@ class TritonBackend(Backend):
 def _build_recurrent(job: RecurrentJob) -> Kernel:
     writer = TritonRecurrentWriter(job)
     source = writer.write()
-    given = (writer.signature(), writer.tiling.threads, architecture(job.device))
-
-    def compile_kernel() -> Cubin:
-        from snn_triton.compiler import as_cubin, compile_for_threads
-
-        return as_cubin(compile_for_threads(source, *given))
-
-    return Kernel(persistent_launcher(job, writer, source, (_toolchain(), given), compile_kernel))
+    recipe = _recipe("compile_for_threads", source, job, writer.signature(), writer.tiling.threads)
+    return Kernel(persistent_launcher(job, writer, source, *recipe))
 
 
-@functools.cache
-def _toolchain() -> tuple[str, ...]:
-    """A binary depends on these files as much as on its own source."""
-    import triton
+def _recipe(
+    function: str, kernel: object, work: Job | Task, *settings: object
+) -> tuple[Hashable, Callable[[], Cubin]]:
+    """A kernel's key in the cache, and how that function of `compiler` makes it."""
+    from snn_triton import compiler, toolchain
 
-    paths = (Path(__file__).with_name(name) for name in ("compiler.py", "helpers.py", "kernels.py"))
-    return (
-        "triton",
-        triton.__version__,
-        hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest(),
-    )
+    given = (*settings, target := architecture(work.device))
+    key = (toolchain.cache_key(target), repr(given))
+    return key, lambda: getattr(compiler, function)(kernel, *given).as_cubin()
 
 
 @hookimpl

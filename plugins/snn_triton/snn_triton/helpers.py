@@ -1,9 +1,12 @@
 # mypy: allow-untyped-defs, allow-untyped-decorators, allow-incomplete-defs
 """The functions that generated source calls."""
 
-import triton
-from triton.experimental import gluon
-from triton.experimental.gluon import language as tl
+import functools
+import types
+from typing import Any
+
+import triton.language as tl
+from triton.language.extra import libdevice
 
 # Two numbers to float8 and back. On sm_89, Triton's own cast rounds twice, through float16.
 _THROUGH_FLOAT8 = """{
@@ -17,7 +20,6 @@ _TO_SINGLE = tl.constexpr(
 )
 
 
-@gluon.jit
 def to_single(value):
     """ptxas 12.8 to 13.1 reuses a conversion whose operand has the same lower half, as 0 and 1 do.
 
@@ -30,7 +32,6 @@ def to_single(value):
     return result
 
 
-@gluon.jit
 def rounded(value, dtype: tl.constexpr):
     """The nearest number of a narrower type, still as a float32."""
     if dtype == tl.float8e4nv:
@@ -44,7 +45,6 @@ def rounded(value, dtype: tl.constexpr):
     return result
 
 
-@gluon.jit
 def convert(value, dtype: tl.constexpr):
     """Between float32 and a narrower type."""
     if dtype == tl.float8e5:
@@ -59,9 +59,16 @@ def convert(value, dtype: tl.constexpr):
     return result
 
 
-@gluon.jit
 def approximate(instruction: tl.constexpr, value):
     return tl.inline_asm_elementwise(instruction, "=r,r", [value], tl.float32, True, 1)
 
 
-approximate_scalar = triton.jit(approximate.fn)
+@functools.cache
+def names_for(language: Any, jit: Any) -> dict[str, Any]:
+    """The globals of generated source, in Triton's own language or in Gluon."""
+    names = {**globals(), "tl": language, "jit": jit, "libdevice": libdevice}
+    for function in (to_single, rounded, convert, approximate):
+        copy = types.FunctionType(function.__code__, names)
+        copy.__annotations__ = function.__annotations__
+        names[function.__name__] = jit(copy)
+    return {name: value for name, value in names.items() if not name.startswith("_")}

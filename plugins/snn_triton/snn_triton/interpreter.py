@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from snn_triton.expressions import EXP2, LIBDEVICE, RECIPROCAL, TYPES
+from snn_triton.writer import without_layouts
 from snncore.plugin import Pack, Source, Unpack, narrow, python_function
 
 # The interpreter patches triton.language while it runs, and keeps its grid position in a global.
@@ -51,21 +52,14 @@ def _convert(block: Any, dtype: Any) -> Any:
     return _wrap(values, dtype, block)
 
 
-class _Language:
-    """Gluon has no interpreter. It is Triton's language with layouts, which change no result."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("arange", "full"):
-            return lambda *arguments: getattr(tl, name)(*arguments[:-1])
-        if name in ("constexpr", "BlockedLayout"):
-            return lambda value, *_: value
-        return getattr(tl, name)
+def _range(*bounds: Any) -> range:
+    """Before Triton 3.7, the interpreter turns a scalar into an int as NumPy 2.4 forbids."""
+    return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
 
 def interpret(source: Source, blocks: int) -> Callable[..., None]:
     names = {
-        "tl": _Language(),
-        "patched_by_the_interpreter": tl,
+        "tl": tl,
         "jit": lambda function: function,
         "libdevice": _libdevice,
         "to_single": lambda block: block.to(tl.float32),
@@ -73,15 +67,19 @@ def interpret(source: Source, blocks: int) -> Callable[..., None]:
         "rounded": lambda block, dtype: _convert(_convert(block, dtype), tl.float32),
         "approximate": lambda code, block: _through_torch(_APPROXIMATED[code])(block),
     }
-    with python_function(source, names) as function:
+    # Triton 3.9 spoils a mask if it spreads the result of comparing two scalars.
+    text = without_layouts(source).text.replace("inside & (", "inside & bool(")
+    with python_function(source._replace(text=text), names) as function:
         kernel = triton.jit(function)
-        kernel.rewrite()  # It would read the source at the first launch, which is too late.
-    return interpreted(kernel, blocks, source.sizes, {})
+        return interpreted(kernel, blocks, source.sizes, {})
 
 
 def interpreted(
     kernel: Any, blocks: int, sizes: tuple[int, ...], constants: dict[str, Any]
 ) -> Callable[..., None]:
+    # `rewrite` also reads the source, which is gone by the first launch.
+    kernel.rewrite().__globals__["range"] = _range
+
     def run(*arguments: object) -> None:
         with _running, np.errstate(all="ignore"):  # Masked neurons compute on zeros.
             kernel[(blocks,)](*arguments, *sizes, **constants)

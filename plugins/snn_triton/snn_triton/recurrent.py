@@ -11,13 +11,19 @@ from snn_triton.writer import Signature
 from snncore.plugin import Assembly, Block, Number, PtxWriter
 
 _TYPES = {"r": "tl.int32", "l": "tl.int64", "f": "tl.float32"}
-# PTX allows this only outside a kernel, where inline assembly cannot put it.
-SHARED_MEMORY = ".extern .shared .align 128 .b8 dynamic[];"
+DYNAMIC = "dynamic"  # The name of the shared memory.
+
+
+def as_persistent(ptx: str) -> str:
+    # PTX allows this only outside a kernel, where inline assembly cannot put it.
+    declaration = f".extern .shared .align 128 .b8 {DYNAMIC}[];"
+    ptx = ptx.replace(".visible .entry", f"{declaration}\n.visible .entry", 1)
+    # Unless ptxas knows that one block will do, it saves registers by running products in turn.
+    return ptx.replace(".reqntid", ".minnctapersm 1\n.reqntid", 1)
 
 
 class TritonRecurrentWriter(PtxWriter):
-    """Its source needs `tl` and `libdevice`, and `approximate` from `helpers`. Its PTX
-    needs `SHARED_MEMORY`."""
+    """Its source needs the names in `helpers`, and its PTX needs `as_persistent`."""
 
     def frame(self, body: str) -> str:
         header = "REAL = tl.constexpr(tl.float32)"
@@ -29,7 +35,7 @@ class TritonRecurrentWriter(PtxWriter):
         return tuple(("fp64" if name in numbers else "i64", 1) for name in self.parameters)
 
     def find_shared_memory(self, name: str) -> None:
-        self.run(Assembly("mov.u32 $0, dynamic;", "r", "", True), name)
+        self.run(Assembly(f"mov.u32 $0, {DYNAMIC};", "r", "", True), name)
 
     def assign(self, name: str, expression: str) -> None:
         self.emit(f"{name} = {expression}")

@@ -12,6 +12,7 @@ from snncore.plugin import (
     Job,
     Number,
     Series,
+    Source,
     Spread,
     tile_for_gpu,
     with_inverted_divisors,
@@ -26,8 +27,14 @@ def _in_eights(block: str) -> str:
     return f"tl.reshape({block}, [BLOCK // 8, 8])"
 
 
+def without_layouts(source: Source) -> Source:
+    """A job's kernel in Triton's own language. Gluon adds layouts, which change no result."""
+    lines = (line for line in source.text.splitlines(True) if not line.startswith("LAYOUT = "))
+    return source._replace(text="".join(lines).replace(", LAYOUT)", ")"))
+
+
 class TritonWriter(GpuWriter):
-    """Its source needs `tl`, `jit` and `libdevice`, and the functions in `helpers`."""
+    """Its source needs the names in `helpers`."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(with_inverted_divisors(job), tile_for_gpu(job, _MAX_LANES))

@@ -12,7 +12,7 @@ PROGRAM = """
 import json, sys
 from gpu_jobs import compile_matrix, gpu_jobs, network_work, precision_jobs, recurrent_work
 from snn_triton import TritonBackend, tasks
-from snn_triton.compiler import compile_for_threads, compile_stages, compile_written
+from snn_triton.compiler import compile_for_threads, compile_job, compile_written
 from snn_triton.recurrent import TritonRecurrentWriter
 from snncore.plugin import Task
 from snn_triton.writer import TritonWriter
@@ -27,17 +27,17 @@ for name, job in (work | (network_work(TritonBackend()) if architecture == 90 el
     if isinstance(job, Task):
         def prepare(launch):
             given = (launch.signature, launch.constants, launch.grid.threads, architecture)
-            kernels.setdefault(name, compile_written(launch.kernel, *given)[0]["ptx"])
+            kernels.setdefault(name, compile_written(launch.kernel, *given).ptx)
         tasks.build(job, prepare)
         continue
     writer = TritonWriter(job)
-    stages, _ = compile_stages(writer.write(), writer.signature(), writer.tiling, architecture)
-    assert stages["cubin"].startswith(b"\\x7fELF")
-    kernels[name] = stages["ptx"]
+    stages = compile_job(writer.write(), writer.signature(), writer.tiling.threads, architecture)
+    assert stages.cubin.startswith(b"\\x7fELF")
+    kernels[name] = stages.ptx
 for name, (job, tiling) in recurrent_work(architecture).items():
     writer = TritonRecurrentWriter(job, tiling)
     given = (writer.write(), writer.signature(), tiling.threads, architecture)
-    kernels[name] = compile_for_threads(*given)[0]["ptx"]
+    kernels[name] = compile_for_threads(*given).ptx
     assert ".minnctapersm 1" in kernels[name]
 json.dump(kernels, sys.stdout)
 """

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from snncore.program.autodiff import backpropagate
-from snncore.program.graph import Graph, Node, StepGraph
+from snncore.program.graph import Graph, Node, StepGraph, round_to_float32
 from snncore.program.lower import multiplier_for
 
 
@@ -51,8 +51,12 @@ def lift_literals(step: StepGraph, device_type: str) -> tuple[StepGraph, tuple[f
     for position in source.cone(step.roots):
         op, args, label = source.nodes[position]
         divisor = source.constant_value(args[1]) if op == "div" else None
-        if (multiplier := multiplier_for(divisor, device_type)) is not None:
-            moved[position] = graph.apply("mul", place(args[0]), number(multiplier))
+        double, single = (multiplier_for(divisor, device_type, each) for each in (True, False))
+        if divisor is not None and double is not None and single is not None:
+            if round_to_float32(double) == round_to_float32(single):
+                moved[position] = graph.apply("mul", place(args[0]), number(double))
+            else:  # No one number serves both dtypes.
+                moved[position] = graph.apply("div", place(args[0]), graph.constant(divisor))
         elif op != "const":
             moved[position] = graph.intern(Node(op, tuple(map(place, args)), label))
     output, states, traces = (

@@ -1,6 +1,7 @@
 """One CUDA graph of each pass, with the tensors that they read and write."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import weakref
@@ -94,6 +95,8 @@ class Recording:
         reserved = recorder.reserved_bytes(plan.device)
         self._outputs, self._forward = recorder.record(forward, plan.device, pool.handle)
         self.is_tracked = [result.requires_grad for result in results]
+        # A monitor passes its shapes as empty tensors, which nobody can change or differentiate.
+        self._is_copied = [at < plan.own_outputs or x.numel() > 0 for at, x in enumerate(results)]
         self._incoming = [torch.zeros_like(results[place]) for place in seeded]
         self.gradients: dict[int, Tensor] = {}  # By the place of each input that gets one.
         if seeded:
@@ -110,7 +113,9 @@ class Recording:
             self._inputs[place].fill_(float(inputs[place]))
         self._forward()
         torch.autograd.graph.increment_version([inputs[place] for place in self.plan.versioned])
-        return copies_of(self._outputs)
+        copies = iter(copies_of([*itertools.compress(self._outputs, self._is_copied)]))
+        pairs = zip(self._outputs, self._is_copied, strict=True)
+        return [next(copies) if is_copied else output for output, is_copied in pairs]
 
     def backward(self, incoming: Sequence[Tensor]) -> dict[int, Tensor]:
         _copy_each(self._incoming, incoming)

@@ -28,9 +28,10 @@ class NotReplayable(Exception):
 
 
 class ReplayPlan(NamedTuple):
-    """Each field but the first has places among the graph's inputs."""
+    """Each list has places among the graph's inputs."""
 
     device: torch.device
+    own_outputs: int  # The number of the model's. A monitor's come after them.
     fixed: list[int]  # Tensors that a replay uses where they are.
     copied: list[int]  # Tensors that it reads from a copy.
     numbers: list[int]  # Numbers that it reads from the device.
@@ -76,6 +77,7 @@ def plan_replay(
     moved = [place for place in floats if numbers.is_on_device(now[place])]
     return ReplayPlan(
         devices.pop(),
+        len(nodes.first(graph.output_node())),
         fixed,
         copied=[place for place in tensors if place not in fixed],
         numbers=moved,

@@ -91,7 +91,14 @@ def firing_from_counts(counts: Tensor, x: Tensor) -> Firing:
 
 def totals(*per_neuron: Tensor) -> list[Tensor]:
     rows = [each.permute(memory_order(each.stride())).reshape(-1) for each in per_neuron]
-    return _in_stacks(lambda stack: stack.sum(1), rows)
+    return _in_stacks(lambda stack: _in_parts(stack, 1, 256).sum(2).sum(1), rows)
+
+
+def _in_parts(x: Tensor, axis: int, size: int) -> Tensor:
+    """Splits an axis, for a sum in two stages. torch gives a long one too few GPU threads."""
+    size = math.gcd(x.shape[axis], size)
+    parts: Tensor = x.unflatten(axis, (x.shape[axis] // size, size))
+    return parts
 
 
 def _in_stacks(reduce: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -138,9 +145,8 @@ def measure_weight(settings: Settings, weight: Tensor) -> Weight:
 def measure_weights(settings: Settings, *weights: Tensor) -> list[Weight]:
     def fan_outs(stack: Tensor) -> Tensor:
         by_group = stack if settings.is_transposed else stack.unflatten(1, (settings.groups, -1))
-        counts: Tensor = torch.linalg.vector_norm(
-            by_group, 0, 2, dtype=arithmetic_dtype(stack.dtype)
-        )
+        parts, dtype = _in_parts(by_group, 2, 16), arithmetic_dtype(stack.dtype)
+        counts: Tensor = torch.linalg.vector_norm(parts, 0, 3, dtype=dtype).sum(2)
         return counts if settings.is_transposed else counts.flatten(1, 2)
 
     return [*map(Weight, _in_stacks(fan_outs, [weight.detach() for weight in weights]))]

@@ -1,0 +1,37 @@
+"""All that a binary depends on, beside its own source."""
+
+import functools
+import hashlib
+import inspect
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import triton
+
+_SOURCES = ("helpers.py", "kernels.py", "public.py", "recurrent.py", "stages.py")
+
+
+def ptxas(architecture: int) -> Any:
+    """Its `path` and `version`. Triton ships two, and TRITON_PTXAS_PATH may name another."""
+    try:
+        from triton.backends.nvidia.compiler import get_ptxas
+
+        return get_ptxas(*[architecture][: len(inspect.signature(get_ptxas).parameters)])
+    except (ImportError, TypeError):
+        return triton.knobs.nvidia.ptxas
+
+
+def cache_key(architecture: int) -> tuple[object, ...]:
+    return "triton", triton.__version__, _digest(), _build_of(ptxas(architecture).path)
+
+
+@functools.cache
+def _build_of(path: str) -> str:
+    return subprocess.check_output([path, "--version"], text=True)
+
+
+@functools.cache
+def _digest() -> str:
+    sources = (Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
+    return hashlib.sha256(b"".join(sources)).hexdigest()

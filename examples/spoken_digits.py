@@ -5,6 +5,7 @@ The data is the Free Spoken Digit Dataset (Zohar Jackson and contributors, CC BY
 """
 
 import argparse
+import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -195,6 +196,8 @@ def main(argv: Sequence[str] | None = None) -> float:
 
     torch.manual_seed(options.seed)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cpu" and shutil.which("nvidia-smi"):
+        print(f"torch {torch.__version__} cannot use this machine's GPU. `snncore info` says why.")
     training, held_out = load(device)
     network = Network(options.recurrent).to(device)
     batch = torch.empty(len(training.frames), BATCH, HIDDEN, device=device)

@@ -1,5 +1,12 @@
 """All that a backend plugin may import. docs/writing-a-plugin.md describes the contract."""
 
+from snncore.backends.advice import (
+    cuda_major,
+    driver_problems,
+    gpu_problems,
+    install_command,
+    platform_problems,
+)
 from snncore.backends.cache import cached_kernel
 from snncore.backends.contract import (
     API_VERSION,
@@ -37,9 +44,7 @@ from snncore.backends.tasks import (
 from snncore.codegen.divisors import with_inverted_divisors
 from snncore.codegen.gpu import (
     architecture,
-    cuda_major,
     current_stream,
-    gpu_problems,
     raw_arguments,
 )
 from snncore.codegen.gpu_writer import GpuWriter
@@ -104,11 +109,14 @@ __all__ = [
     "cuda_task_launcher",
     "current_stream",
     "describe",
+    "driver_problems",
     "gpu_problems",
     "hookimpl",
+    "install_command",
     "narrow",
     "persistent_launcher",
     "persistent_refusals",
+    "platform_problems",
     "python_function",
     "raw_arguments",
     "tile_for_gpu",

@@ -4,6 +4,7 @@ Each library's own launch inspects every argument on every call, and Triton's fi
 with a C compiler. Both cost more than a small kernel.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -176,6 +177,15 @@ def _context(index: int) -> ctypes.c_void_p:
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
+def major_version() -> int | None:
+    """Of the newest CUDA that the driver supports, if there is a driver. It starts no GPU."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        _driver().cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000 or None
 
 
 def _check(status: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from snncore.backends.advice import advice_for
 from snncore.backends.contract import Backend, Request
 from snncore.backends.discovery import Installed, installed
 from snncore.errors import RefusedError, UnknownBackendError
@@ -160,12 +161,12 @@ def choose(preference: Preference, request: Request) -> Backend:
         asked = {entry.name: refused[entry.name] for entry in _named(preference)}
         raise RefusedError(cannot_run(preference, asked))
     fell = best.name == "reference" and "reference" not in preference.names
-    if fell and request.device.type == "cuda":
+    if fell and request.device.type not in ("cpu", "meta"):
         refused = explain_request(preference, request).refused
         warn_once(
             "snncore is running its slow reference backend on a GPU, since no kernel backend "
-            f"accepts the call.{list_reasons(refused)}\nInstall one with: pip install "
-            '"snncore[triton]", or choose the reference with SNN_BACKEND=reference.'
+            f"accepts the call.{list_reasons(refused)}\n{advice_for(request.device.type)}\n"
+            "To choose the loop without this warning, set SNN_BACKEND=reference."
         )
     return best
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from snncore.backends import selection
 from snncore.backends.contract import Backend, Request
 from snncore.backends.devices import on_device
-from snncore.backends.discovery import describe
+from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.layout import is_aligned, is_in_memory
 from snncore.backends.lock import one_at_a_time
 from snncore.backends.selection import Preference
@@ -43,8 +43,8 @@ def _build(task: Task, preference: Preference) -> Callable[..., object]:
         with one_at_a_time, torch.cuda.device(device if device.type == "cuda" else -1):
             return backend.build_task(task) or torch_kernel(task)
     except Exception as error:
-        failure = {backend.name: [f"its {task.operation} failed to compile: {describe(error)}"]}
+        failure = {backend.name: [f"its {task.operation} failed to compile: {summarize(error)}"]}
         if not {"auto", "reference"}.intersection(preference.names):
             raise BackendError(selection.cannot_run(preference, failure)) from error
-        selection.warn_once(f"snncore fell back to torch:{selection.list_reasons(failure)}")
+        warn_of_fallback("torch", failure)
         return torch_kernel(task)

@@ -1,15 +1,16 @@
 """Takes the work of an exact division out of the time loop, where the divisor is constant."""
 
 import dataclasses
+import re
 
 import torch
 
 from snncore.backends.contract import Job
-from snncore.codegen.gpu import architecture
 from snncore.program.plan import Block, Statement
 
-# Other GPUs run float64 32 times slower, and are better off dividing.
-_FAST_IN_FLOAT64 = (80, 90, 100)
+# Other GPUs run float64 some 32 times slower, and are better off dividing. The architecture does
+# not tell: an H800 and an H20 are sm_90 too.
+_FAST_IN_FLOAT64 = re.compile(r"\b(A30|A100|A800|H100|G?H200|G?B200)\b")
 
 
 def with_inverted_divisors(job: Job) -> Job:
@@ -23,7 +24,7 @@ def with_inverted_divisors(job: Job) -> Job:
     plan = job.plan
     is_known = job.device.type == "cuda" and torch.cuda.is_available()
     if job.dtype != torch.float32 or (
-        is_known and architecture(job.device) not in _FAST_IN_FLOAT64
+        is_known and not _FAST_IN_FLOAT64.search(torch.cuda.get_device_name(job.device))
     ):
         return job
     constant = {argument.name for argument in job.constants} | {line.target for line in plan.setup}

@@ -7,18 +7,6 @@ import torch
 from snncore import _torch
 
 
-def gpu_problems() -> list[str]:
-    """For `Backend.problems`: why torch cannot use a GPU here, if it cannot."""
-    if torch.cuda.is_available():
-        return []
-    return [f"torch {torch.__version__} sees no GPU: it needs a CUDA build of torch and a driver"]
-
-
-def cuda_major() -> int:
-    """The CUDA major version for install advice: this torch's, or else that of PyPI's torch."""
-    return int((torch.version.cuda or "13").partition(".")[0])
-
-
 def architecture(device: torch.device) -> int:
     """The GPU's compute capability as one number, such as 90 for sm_90."""
     major, minor = torch.cuda.get_device_capability(device)

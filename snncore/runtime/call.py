@@ -29,6 +29,13 @@ class TracedStep(NamedTuple):
     # Where the program runs in that function's place, this must run before each backward pass.
     before_backward: Callable[[], None] | None = None
 
+    def changed(
+        self, text: str, program: Program | None, names: Names, record: tuple[str, ...]
+    ) -> "TracedStep":
+        """Older versions of Dynamo follow neither `_replace` nor a slice of a named tuple."""
+        others = self.in_python, self.loop_reason, self.before_backward
+        return TracedStep(text, program, names, record, *others)
+
 
 class Options(NamedTuple):
     """The non-tensor arguments of a scan."""

@@ -12,7 +12,7 @@ from snncore.backends import selection
 from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Request
 from snncore.backends.cuda_driver import KernelLaunch
 from snncore.backends.devices import allocator, on_device
-from snncore.backends.discovery import describe
+from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.lock import one_at_a_time
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
@@ -84,11 +84,10 @@ def build_kernel(job: Job, preference: Preference, request: Request) -> Kernel:
             with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
                 kernel = backend.build(job)
         except Exception as error:
-            failures[backend.name] = [f"its kernel failed to compile: {describe(error)}"]
+            failures[backend.name] = [f"its kernel failed to compile: {summarize(error)}"]
             cause = error
             continue
         if failures:
-            reasons = selection.list_reasons(failures)
-            selection.warn_once(f"snncore fell back to the {backend.name} backend:{reasons}")
+            warn_of_fallback(f"the {backend.name} backend", failures)
         return kernel
     raise BackendError(selection.cannot_run(preference, failures)) from cause

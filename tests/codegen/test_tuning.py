@@ -33,11 +33,20 @@ def test_division_by_a_parameter_is_exact(kernel_backend, device):
     assert (same | is_subnormal).all()
 
 
-@pytest.mark.parametrize(("capability", "inverted"), [((9, 0), True), ((8, 6), False)])
-def test_only_a_gpu_that_is_fast_in_float64_inverts(monkeypatch, capability, inverted):
+@pytest.mark.parametrize(
+    ("name", "inverted"),
+    [
+        ("H100 80GB HBM3", True),
+        ("A100-SXM4-40GB", True),
+        ("H800", False),
+        ("H20", False),
+        ("RTX A3000", False),
+    ],
+)
+def test_only_a_gpu_that_is_fast_in_float64_inverts(monkeypatch, name, inverted):
     job, _ = jobs(snncore.Izhikevich(), 4, 8)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: f"NVIDIA {name}")
     ops = {line.op for line in divisors.with_inverted_divisors(job).plan.step}
     assert ("times_inverse" in ops, "div" in ops) == (inverted, not inverted)
 

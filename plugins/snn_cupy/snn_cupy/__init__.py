@@ -20,6 +20,7 @@ from snncore.plugin import (
     gpu_problems,
     hookimpl,
     persistent_refusals,
+    platform_problems,
 )
 
 
@@ -36,7 +37,7 @@ class CupyBackend(Backend):
         return Settings.from_environment()
 
     def problems(self, device_type: str) -> list[str]:
-        return installation_problems(self.settings) + gpu_problems()
+        return platform_problems() or installation_problems(self.settings) + gpu_problems()
 
     def recurrent_refusals(self, job: RecurrentJob) -> list[str]:
         return persistent_refusals(job)

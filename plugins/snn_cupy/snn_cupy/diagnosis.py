@@ -2,10 +2,13 @@
 
 from importlib import metadata
 
+import torch
+
 from snn_cupy.settings import Settings
-from snncore.plugin import cuda_major, describe
+from snncore.plugin import architecture, cuda_major, describe, driver_problems, install_command
 
 _BUILDS = ("cupy", "cupy-cuda11x", "cupy-cuda12x", "cupy-cuda13x")
+_FIRST_OF_13 = 75  # The oldest architecture that CUDA 13 knows.
 
 
 def _is_installed(distribution: str) -> bool:
@@ -13,7 +16,7 @@ def _is_installed(distribution: str) -> bool:
 
 
 def installation_problems(settings: Settings) -> list[str]:
-    install = f'pip install "snncore[cupy-cuda{cuda_major()}]"'
+    install = install_command(f"cupy-cuda{cuda_major()}")
     builds = [build for build in _BUILDS if _is_installed(build)]
     if len(builds) > 1:
         return [
@@ -25,11 +28,16 @@ def installation_problems(settings: Settings) -> list[str]:
     except Exception as error:
         return [f"CuPy does not import ({describe(error)}): run {install}"]
     try:
-        compiler_version(settings.compiler)
+        version = compiler_version(settings.compiler)
     except Exception as error:
         cure = f"run {install}, or set SNN_CUPY_COMPILER=nvcc"
         if settings.compiler == "nvcc":
             cure = "put a CUDA toolkit's nvcc on PATH, or unset SNN_CUPY_COMPILER"
         cause = describe(error).partition("\n")[0]
         return [f"CuPy finds no {settings.compiler.upper()} ({cause}): {cure}"]
-    return []
+    if settings.compiler != "nvrtc" or not version.startswith("(13,"):
+        return []
+    cure = f"run pip uninstall cupy-cuda13x, then {install_command('cupy-cuda12')}"
+    if torch.cuda.is_available() and (found := architecture(torch.device("cuda"))) < _FIRST_OF_13:
+        return [f"NVRTC 13 cannot compile for sm_{found}: {cure}"]
+    return driver_problems("NVRTC", 13, cure)

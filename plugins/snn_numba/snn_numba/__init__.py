@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from importlib import metadata
 
 from snn_numba.recurrent import CpuRecurrentWriter, refusals
 from snn_numba.writers import CpuWriter, CudaWriter
@@ -17,8 +18,11 @@ from snncore.plugin import (
     Unpack,
     cuda_major,
     describe,
+    driver_problems,
     gpu_problems,
     hookimpl,
+    install_command,
+    platform_problems,
 )
 
 
@@ -30,7 +34,9 @@ class NumbaBackend(Backend):
     operations = OPERATIONS | {INPUTS, Pack.operation, Unpack.operation}
 
     def problems(self, device_type: str) -> list[str]:
-        return gpu_problems() or _cuda_problems() if device_type == "cuda" else _cpu_problems()
+        if device_type != "cuda":
+            return _cpu_problems()
+        return platform_problems() or gpu_problems() or _cuda_problems()
 
     def recurrent_refusals(self, job: RecurrentJob) -> list[str]:
         return refusals(job)
@@ -60,7 +66,7 @@ def _cpu_problems() -> list[str]:
     try:
         import snn_numba.cpu  # noqa: F401
     except Exception as error:
-        return [f'Numba does not import ({describe(error)}): run pip install "snncore[numba-cpu]"']
+        return [f"Numba does not import ({describe(error)}): run {install_command('numba-cpu')}"]
     return []
 
 
@@ -69,14 +75,18 @@ def _cuda_problems() -> list[str]:
     try:
         from snn_numba.gpu import compiler_versions
 
-        compiler_versions()
+        *_, (linker, _) = compiler_versions()
     except Exception as error:
-        extra = "numba-cuda12" if cuda_major() == 12 else "numba"
+        install = install_command("numba-cuda12" if cuda_major() == 12 else "numba")
         return [
-            f"numba-cuda does not load ({describe(error)}): run pip install "
-            f'"snncore[{extra}]", which also brings the NumPy below 2.5 that it needs'
+            f"numba-cuda does not load ({describe(error)}): run {install}, which also brings the "
+            "NumPy below 2.5 that it needs"
         ]
-    return []
+    # Only CUDA 13 has a package of this name, and numba-cuda prefers its NVVM to any other.
+    cure = f"run pip uninstall nvidia-nvvm, then {install_command('numba-cuda12')}"
+    if linker == 12 and any(True for _ in metadata.distributions(name="nvidia-nvvm")):
+        return [f"its NVVM is of CUDA 13, and its linker of CUDA 12: {cure}"]
+    return driver_problems("its linker", linker, cure)
 
 
 @hookimpl

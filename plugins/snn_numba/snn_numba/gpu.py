@@ -7,6 +7,7 @@ import functools
 import re
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numba_cuda
 from cuda.bindings import nvjitlink
@@ -34,7 +35,7 @@ from snncore.plugin import (
 
 
 @functools.cache
-def compiler_versions() -> tuple[object, ...]:
+def compiler_versions() -> tuple[Any, ...]:
     """Raises if a part of the toolchain is missing, or does not work with this NumPy."""
     cuda.descriptor.cuda_target.typing_context.refresh()
     cuda.descriptor.cuda_target.target_context.refresh()

@@ -15,6 +15,8 @@ from collections.abc import Sequence
 import torch
 
 _HUGE_PAGE = 2 << 20
+# Linux's own numbers. A Python that was built on old headers, as conda's is, lacks their names.
+_MADV_FREE, _MADV_HUGEPAGE = 8, 14
 # No lock: a tensor can be freed at any moment, and each operation on a deque is atomic.
 _spare: deque[mmap.mmap] = deque(maxlen=8)
 
@@ -37,12 +39,12 @@ def _take(size: int) -> mmap.mmap:
                 _spare.remove(block)
                 return block
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    _advise(block, mmap.MADV_HUGEPAGE)
+    _advise(block, _MADV_HUGEPAGE)
     return block
 
 
 def _give_back(block: mmap.mmap) -> None:
-    _advise(block, mmap.MADV_FREE)  # The system may take its pages whenever memory runs short.
+    _advise(block, _MADV_FREE)  # The system may take its pages whenever memory runs short.
     _spare.append(block)
 
 

@@ -29,12 +29,16 @@ from snncore.plugin import (
     Unpack,
     architecture,
     cuda_launcher,
+    cuda_major,
     cuda_task_launcher,
     describe,
+    driver_problems,
     gpu_problems,
     hookimpl,
+    install_command,
     persistent_launcher,
     persistent_refusals,
+    platform_problems,
 )
 
 _FLOAT8 = {"to_float8_e4m3fn", "to_float8_e5m2"}
@@ -57,17 +61,26 @@ class TritonBackend(Backend):
         self.devices = ("cuda", "cpu") if self._interpreted else ("cuda",)
 
     def problems(self, device_type: str) -> list[str]:
+        if device_type == "cuda" and (problems := platform_problems()):
+            return problems
         problems = gpu_problems() if device_type == "cuda" else []
-        if device_type == "cuda" and torch.version.hip:
-            problems.append("its kernels are for NVIDIA GPUs: use the reference backend on ROCm")
+        use_cupy = f"use CuPy: {install_command(f'cupy-cuda{cuda_major()}')}"
         try:
             import triton  # noqa: F401
         except Exception as error:
-            problems.append(
-                f"Triton does not import ({describe(error)}): install the version "
-                "that your torch asks for"
-            )
-        return problems
+            cure = "run pip install triton" if self._interpreted else use_cupy
+            return [
+                *problems,
+                f"Triton does not import ({describe(error)}). Only torch's CUDA builds for Linux "
+                f"bring it, so {cure}",
+            ]
+        if problems or self._interpreted:
+            return problems
+        from snn_triton.toolchain import ptxas
+
+        version = ptxas(architecture(torch.device("cuda"))).version
+        cure = f"update the driver, or {use_cupy}"
+        return driver_problems("Triton's ptxas", int(version.partition(".")[0]), cure)
 
     def refusals(self, request: Request) -> list[str]:
         reasons = super().refusals(request)

@@ -1,6 +1,8 @@
 """Compiles by the quick route, and by the public one where that fails on this Triton."""
 
+import contextlib
 import importlib
+import io
 import logging
 from typing import Any
 
@@ -30,6 +32,18 @@ def compile_for_threads(
 
 
 def _either_way(name: str, *arguments: Any) -> Stages:
+    """Triton prints the whole PTX when ptxas fails. That becomes a note on the error."""
+    try:
+        with contextlib.redirect_stdout(printed := io.StringIO()):
+            stages = _quick_or_public(name, *arguments)
+    except Exception as error:
+        error.add_note(printed.getvalue())
+        raise
+    print(end=printed.getvalue())  # What another thread printed meanwhile, or a dump on request.
+    return stages
+
+
+def _quick_or_public(name: str, *arguments: Any) -> Stages:
     try:
         stages: Stages = getattr(importlib.import_module("snn_triton.stages"), name)(*arguments)
     except Exception as error:

@@ -93,7 +93,7 @@ def _run_scaled(
     text = _text_with_factor(step.text, is_wide)
     names = Operands(step.names.inputs, None, step.names.states, (*step.names.params, "factor"))
     record = (*step.record, "scaled") if is_wide else step.record
-    step = TracedStep(text, step.program and Program.load(text), names, record, *tuple(step)[4:])
+    step = step.changed(text, step.program and Program.load(text), names, record)
     operands = Operands((x,), None, starts, [*params, factor])
     if not is_wide:
         return _run(weight, 0.0, step, operands, options)

@@ -58,7 +58,7 @@ def checked(
         feedback = torch.full((), feedback, dtype=arithmetic_dtype(x.dtype), device=x.device)
     inputs = [series.transpose(0, 1) for series in inputs] if options.batch_first else inputs
     names = Operands(step.names.inputs, None, (*step.names.states, FEEDBACK), step.names.params)
-    step = TracedStep(step.text, step.program, names, *tuple(step)[3:])
+    step = step.changed(step.text, step.program, names, step.record)
     call = Call(step, Operands(inputs, lengths, [*states, feedback], params), options)
     check_states_and_params(call)
     return call, weight.to(product_dtype(x, weight))

@@ -8,7 +8,7 @@ import torch
 from snncore.backends import selection
 from snncore.backends.contract import Backend, RecurrentJob, Request
 from snncore.backends.devices import on_device
-from snncore.backends.discovery import describe
+from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.general_path import GeneralPath
 from snncore.backends.lock import one_at_a_time
 from snncore.backends.selection import Preference
@@ -59,9 +59,7 @@ def _build(job: RecurrentJob, preference: Preference, request: Request) -> Calla
             with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
                 return on_device(job.device, backend.build(job).run)
         except Exception as error:
-            selection.warn_once(
-                f"snncore fell back to the general path for a recurrent layer:\n  {backend.name}: "
-                f"its persistent kernel cannot run: {describe(error)}"
-            )
+            failure = {backend.name: [f"its persistent kernel cannot run: {summarize(error)}"]}
+            warn_of_fallback("the general path for a recurrent layer", failure)
     build = functools.partial(build_kernel, preference=preference, request=request)
     return on_device(job.device, GeneralPath(job, build))

@@ -1,0 +1,78 @@
+"""What would give this machine kernels, or the plain statement that nothing does."""
+
+import sys
+from importlib import metadata
+
+import torch
+
+from snncore.backends import cuda_driver
+
+_OTHER_GPUS = {"mps": "Apple's GPUs", "xpu": "Intel's GPUs"}
+_NEWEST_CUDA = 13
+
+
+def cuda_major() -> int:
+    """The CUDA major version for install advice: this torch's, unless the driver's is older."""
+    of_torch = int((torch.version.cuda or str(_NEWEST_CUDA)).partition(".")[0])
+    return min(of_torch, cuda_driver.major_version() or of_torch)
+
+
+def install_command(extra: str) -> str:
+    """It names this torch, so that pip would refuse before it replaced that."""
+    return f'pip install "snncore[{extra}]" torch=={torch.__version__.partition("+")[0]}'
+
+
+def gpu_problems() -> list[str]:
+    """For `Backend.problems`: why torch cannot use a GPU here, if it cannot."""
+    if torch.cuda.is_available():
+        return []
+    cure = "it needs a CUDA build of torch and a driver"
+    if driver := cuda_driver.major_version():
+        if torch.version.cuda is None:
+            cure = f"install a build for CUDA {cuda_major()}, by the command on pytorch.org"
+        elif driver < int(torch.version.cuda.partition(".")[0]):
+            cure = f"it is built for CUDA {torch.version.cuda}, and the driver has {driver}. "
+            cure += "Update the driver, or "
+            is_on_pypi = sys.platform == "linux" and driver == 12
+            cure += 'run pip install "torch<2.11"' if is_on_pypi else "see pytorch.org for a build"
+    return [f"torch {torch.__version__} sees no GPU: {cure}"]
+
+
+def platform_problems() -> list[str]:
+    """Why no package could give this machine NVIDIA's kernels. Then there is nothing to advise."""
+    if torch.version.hip:
+        return ["its kernels are for NVIDIA GPUs, and this torch is for ROCm"]
+    return ["its kernels are for NVIDIA GPUs, which macOS lacks"] * (sys.platform == "darwin")
+
+
+def driver_problems(tool: str, major: int, cure: str) -> list[str]:
+    """A driver loads no binary from a compiler of a later major version."""
+    driver = cuda_driver.major_version()
+    is_older = driver is not None and driver < major
+    return [f"{tool} is of CUDA {major}, and the driver of CUDA {driver}: {cure}"] * is_older
+
+
+def advice_for(device_type: str) -> str:
+    """For a device on which only the reference backend runs."""
+    if device_type == "cpu":
+        return _to_install("numba-cpu", "numba")
+    if device_type != "cuda" or torch.version.hip:
+        name = "ROCm" if device_type == "cuda" else _OTHER_GPUS.get(device_type, device_type)
+        return f"snncore has no kernels for {name}, so only the loop runs there."
+    # Where Triton is missing, or its plugin has refused already, CuPy is the way.
+    brings_triton = sys.platform == "linux" and _is_installed("triton")
+    if brings_triton and not _is_installed("snn-triton"):
+        return _to_install("triton", "triton")
+    if _is_installed("snn-cupy"):
+        return "Each reason names its cure."
+    return _to_install(f"cupy-cuda{cuda_major()}", "cupy")
+
+
+def _to_install(extra: str, plugin: str) -> str:
+    command = install_command(extra)
+    in_a_clone = command.replace(f'"snncore[{extra}]"', f'".[{extra}]" ./plugins/snn_{plugin}')
+    return f"For kernels, run {command}, or in a clone: {in_a_clone}"
+
+
+def _is_installed(distribution: str) -> bool:
+    return any(True for _ in metadata.distributions(name=distribution))

@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Each gets a folder of its own, beside the version in requirements/peers.txt.
 OLD_PEERS := 0.0.0.0.12 0.0.0.0.14
+VERSIONS := oldest newest
 METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.txt)
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test dist test-installs test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-monitor bench-cpu gpu-site
+.PHONY: demo test dist test-installs test-versions test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-monitor bench-cpu gpu-site
 
 demo: .venv/demo.linked
 	$(BIN)/python examples/spoken_digits.py
@@ -24,6 +25,16 @@ dist: .venv/dist.installed
 
 test-installs: dist
 	$(PYTHON) tests/installs.py
+
+test-versions: $(VERSIONS:%=test-on-%)
+
+# Each has a new environment, with the torch of its file in requirements/ and that torch's Triton.
+test-on-%:
+	$(PYTHON) -m venv --clear build/$*
+	build/$*/bin/python -m pip install -q --no-compile -r requirements/$*.txt
+	build/$*/bin/python -m pip install -q --no-compile --no-deps -r requirements/peers.txt
+	build/$*/bin/snncore info
+	build/$*/bin/pytest -n auto --maxprocesses 16 --dist worksteal @tests/versions.txt
 
 bench-cpu: .venv/demo.installed .venv/peers.installed
 	$(BIN)/python benchmarks/lif_cpu.py

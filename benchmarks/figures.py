@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from contenders import PEERS
+from contenders import PEERS, RELU
 from workloads import TWO_INPUTS, Case
 
 from snncore.tools import measuring
@@ -29,6 +29,10 @@ class Figures:
         inputs = 2 if case.variant == TWO_INPUTS else 1
         moved = measuring.floor_bytes(x, is_training=case.is_training, inputs=inputs)
         return moved / float(self.run["copy_bytes_per_us"])
+
+    def over_relu(self, name: str, case: Case) -> float:
+        """In the GPU's own time."""
+        return self.get(name, case, "replay_us") / self.get(RELU, case, "replay_us")
 
     def fastest_peer(self, case: Case) -> float:
         times = (self.get(name, case) for name in PEERS)

@@ -1,6 +1,7 @@
 """Prints the tables for the JSON that gpu.py wrote, and draws its plots beside it."""
 
 import argparse
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -70,6 +71,11 @@ def print_tables(figures: Figures) -> None:
     _table("Ten times the size, us", [w.USUAL, *w.TENFOLD], ours)
     _table("Ten times the size, peak MiB", [w.USUAL, *w.TENFOLD], memory)
     _table("Backends in training, us", [*main, w.SMALL, *w.LEARNED], backends)
+    over_relu = {f"{name}:.2f": functools.partial(figures.over_relu, name) for name in BACKENDS}
+    relu = {f"{RELU}, replayed": of(RELU, "replay_us")}
+    _table("16 bits at any T, in times a ReLU's GPU time", w.ANY_LENGTH, relu | over_relu)
+    alone = {RELU: of(RELU), AUTO: of(AUTO), **relu, f"{AUTO}, replayed": of(AUTO, "replay_us")}
+    _table("Few neurons, us", [w.SMALL, w.STEPS, *w.FEW_NEURONS], alone)
     _table("Backends in inference, us", w.INFERENCE, backends)
     _table("Precision", [w.TRAINING[1], w.INFERENCE[1], *w.PRECISIONS], formats)
     print("\n### Triton's kernels by rule, and at the best of a search, us\n")

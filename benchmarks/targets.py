@@ -39,6 +39,8 @@ def targets(figures: Figures) -> Iterator[Target]:
     yield from (over_floor(workloads.LONG, 1.4), speed_up(workloads.LONG, 3))
     yield from (over_floor(case, 1.5) for case in workloads.LEARNED)
     yield over_floor(workloads.SECOND_INPUT, 1.15)
+    for case, name in itertools.product(workloads.ANY_LENGTH, ("cupy", "numba")):
+        yield Target(f"{case}, {name} over a ReLU", figures.over_relu(name, case), 1.3)
     for case in (*workloads.TRAINING[:3], workloads.LONG):
         elements = math.prod(case.shape)
         extra = figures.get(AUTO, case, "kept_bytes") / elements - 4

@@ -106,9 +106,9 @@ def main() -> None:
         except Exception:
             fail(case)
     # Last, since a capture that fails can leave the process unable to run anything.
-    for case in filter(measured.__contains__, workloads.ON_EACH_BACKEND + workloads.SHARED):
+    for case in filter(measured.__contains__, workloads.REPLAYED):
         try:
-            for name in measured[case].keys() & {*OURS, COMPILED}:
+            for name in measured[case].keys() & {*OURS, COMPILED, RELU}:
                 measured[case][name]["replay_us"] = replay_microseconds(prepared[case][name], case)
         except Exception:
             fail(case)

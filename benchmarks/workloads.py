@@ -38,6 +38,22 @@ SWEEP = [
     for power in range(1, 8)
 ]
 
+# An odd N allows no vector loads. The last two were not tuned on.
+ANY_LENGTH = [
+    *(
+        Case("LIF", (steps, (1 << 22) + odd), "bfloat16")
+        for odd in (0, 1)
+        for steps in (5, 6, 10, 17, 25)
+    ),
+    Case("LIF", (13, 3_000_008), "float16"),
+    Case("LIF", (21, 3_000_002), "float16"),
+]
+FEW_NEURONS = [
+    Case("LIF", shape, dtype)
+    for shape in ((1000, 32, 256), (16384, 16, 128))
+    for dtype in DTYPES[:2]
+]
+
 USUAL = TRAINING[1]
 TENFOLD = [Case("LIF", (160, 1 << 22)), Case("LIF", (16, 10 << 22))]
 
@@ -82,8 +98,9 @@ PRECISIONS = [
 ]
 
 COMPARED = list(dict.fromkeys([*TRAINING, *INFERENCE, LONG, SMALL, *SHARED, *SWEEP]))
-ON_EACH_BACKEND = [*TRAINING, *INFERENCE, LONG, SMALL, *LEARNED, *INPUTS]
-ALL = list(dict.fromkeys([*COMPARED, *LEARNED, *INPUTS, STEPS, *TENFOLD, *LAYOUTS, *PRECISIONS]))
+ON_EACH_BACKEND = [*TRAINING, *INFERENCE, LONG, SMALL, *LEARNED, *INPUTS, *ANY_LENGTH]
+REPLAYED = [*ON_EACH_BACKEND, *SHARED, *FEW_NEURONS, STEPS]
+ALL = list(dict.fromkeys([*COMPARED, *REPLAYED, *TENFOLD, *LAYOUTS, *PRECISIONS]))
 
 
 def shape_name(shape: tuple[int, ...]) -> str:

@@ -1,4 +1,4 @@
-"""Every private name of torch that snncore uses.
+"""Every private name of torch that snncore uses, and what differs between its versions.
 
 torch may drop any of them. A missing one gives way to a public equivalent if there is one.
 Otherwise the features that need it turn off, each with one warning, and results stay right.
@@ -95,7 +95,8 @@ def _or_assumed(path: str) -> Callable[[], int]:
 
 is_tracing: Callable[[], bool] = _or_public("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 is_fx_tracing: Callable[[], bool] = _or_public(
-    "torch.fx._symbolic_trace:is_fx_symbolic_tracing", bool
+    "torch.fx._symbolic_trace:is_fx_symbolic_tracing",
+    _find("torch.fx._symbolic_trace:is_fx_tracing") or bool,  # Its name in torch 2.8.
 )
 dispatch_mode_count = _or_assumed("torch._C:_len_torch_dispatch_stack")
 in_functorch_transform = _or_assumed("torch._C:_are_functorch_transforms_active")
@@ -478,6 +479,16 @@ empty_on_current_gpu: Callable[..., Tensor] = _or_public(
     "torch._C:_dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+
+
+def precisions() -> tuple[str, ...]:
+    """How a GPU multiplies float32, such as "tf32": in matmuls first, and then in cuDNN."""
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    if is_at_least("2.9"):  # The older flags raise once these have been set.
+        return matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.fp32_precision
+    return tuple("tf32" if each.allow_tf32 else "ieee" for each in (matmul, cudnn))
+
 
 # The compiler. Its public decorators import all of it, which takes seconds.
 

@@ -40,6 +40,7 @@ def layers():
     per_channel = snncore.LIF(nn.Parameter(torch.full((3, 1), 2.0)), batch_first=True)
     yield "looped", per_channel, (2, 35, 3, 5), torch.float32
     yield "looped halves", snncore.Izhikevich(), (35, 1 << 18), torch.bfloat16
+    yield "fitted", snncore.LIF(), (21, (1 << 20) + 1), torch.bfloat16
     yield "unused state", snncore.Neuron(steep_state), (3, 33), torch.float32
     yield "looped unused state", snncore.Neuron(steep_state), (35, 1 << 18), torch.bfloat16
     for dtype in DTYPES:

@@ -10,8 +10,9 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+PLUGINS = ("triton", "cupy", "numba")
 JOB = """
-import os, sys, torch
+import importlib.util, os, sys, torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 import snncore
@@ -42,21 +43,31 @@ for _ in range(15):
     snncore.reset(net)
 assert losses[-1] < losses[0] / 2, losses
 print(f"trained on {name}")
+if importlib.util.find_spec("nir"):
+    snncore.from_nir(snncore.to_nir(net, x, dt=1e-3), dt=1e-3)(x.cpu())
+if importlib.util.find_spec("onnxscript"):
+    torch.onnx.export(net[:3].eval(), (x,), "net.onnx")
+if importlib.util.find_spec("matplotlib"):
+    with snncore.monitor(net, record=True) as monitor:
+        net(x)
+    monitor.plot()
 """
 
 
 def ways():
-    """The arguments of pip, and the backend that they bring."""
+    """The arguments of pip, and the backend that they bring. A CPU torch brings no Triton."""
     wheels, git = ["--find-links", str(ROOT / "dist")], f"git+{ROOT.as_uri()}"
     yield [*wheels, "snncore"], "reference"
     for extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]:
-        yield [*wheels, f"snncore[{extra}]"], extra.partition("-")[0]
-    yield [git, f"{git}#subdirectory=plugins/snn_triton"], "triton"
-    for plugin in ("triton", "cupy", "numba"):
+        name = extra.partition("-")[0]
+        given = [*wheels, f"snncore[{extra}]", *["triton"] * (name == "triton")]
+        yield given, name if name in PLUGINS else "reference"
+    yield [git, f"{git}#subdirectory=plugins/snn_triton", "triton"], "triton"
+    for plugin in PLUGINS:
         sources = [*ROOT.glob("dist/snncore-*.tar.gz"), *ROOT.glob(f"dist/snn_{plugin}-*.tar.gz")]
-        yield list(map(str, sources)), plugin
+        yield [*map(str, sources), *["triton"] * (plugin == "triton")], plugin
 
 
 def main():

@@ -11,6 +11,10 @@ def marks(is_quick=False):
     return [pytest.mark.long, *[pytest.mark.quick] * (is_quick or torch.cuda.is_available())]
 
 
+# Beside sm_75 and sm_90, which every run compiles for.
+OTHER_ARCHITECTURES = [pytest.param(each, marks=marks()) for each in (80, 86, 89, 120)]
+
+
 def _pairs(backend, case):
     """Every two of its backend, check and settings, such as (triton, float16)."""
     check, _, settings = case.name.removesuffix("]").partition("[")

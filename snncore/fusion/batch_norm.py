@@ -76,7 +76,7 @@ class BatchNormCall(NamedTuple):
             and (dtypes <= {x.dtype} or dtypes == {arithmetic_dtype(x.dtype)})
             and (running[0] is None) == (running[1] is None)
             and (x.numel() > x.shape[1] if self.training else running[0] is not None)
-            and isinstance(self.momentum, int | float)
+            and isinstance(self.momentum, (int, float))
             and self.eps > 0
         )
 

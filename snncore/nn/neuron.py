@@ -32,7 +32,7 @@ from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.fx import as_leaf, has_proxy
-from snncore.runtime.onnx import is_retrying_onnx
+from snncore.runtime.onnx import is_retrying_onnx, without_default
 from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
 
@@ -114,6 +114,7 @@ class Neuron(StateOwner):
         """
         if isinstance(x, Proxy):
             return as_leaf(Neuron.forward, self, x)(*inputs, lengths=lengths)
+        inputs = inputs and without_default(inputs)
         template, tensors = self._prepare_call((x, *inputs), lengths, {}, (), self.stateful)
         return self._run_call(template, tensors).output
 
@@ -265,7 +266,7 @@ class Neuron(StateOwner):
             # A user's subclass may have a meaning of its own for the name.
             if type(self).__module__.startswith("snncore."):
                 check_precision(value)
-            if isinstance(value, Precision | None) and name not in vars(self):
+            if isinstance(value, (Precision, type(None))) and name not in vars(self):
                 name = "_precision"
         if name == "backend" and value is not None:
             selection.check_preference(value, "backend")

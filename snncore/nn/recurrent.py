@@ -22,6 +22,7 @@ from snncore.runtime.call import Call
 from snncore.runtime.checks import check_input
 from snncore.runtime.copies import own_copy
 from snncore.runtime.fx import as_leaf, has_proxy
+from snncore.runtime.onnx import without_default
 from snncore.runtime.recurrent import checks
 from snncore.runtime.recurrent.checks import FEEDBACK
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
@@ -93,6 +94,7 @@ class Recurrent(SpikingLayer):
         """Return the output, with the shape and dtype of `x`. The arguments are a neuron's."""
         if isinstance(x, Proxy):
             return as_leaf(Recurrent.forward, self, x)(*inputs, lengths=lengths)
+        inputs = inputs and without_default(inputs)
         return self._run((x, *inputs), lengths, {}, (), self.neuron.stateful)[1].output
 
     def forward_step(self, *inputs: Tensor) -> Tensor:

@@ -78,7 +78,8 @@ class StateOwner(ParameterOwner):
 
     def _carry(self, states: Sequence[Tensor]) -> None:
         # Past `__setattr__`, which would take longer than the launch.
-        object.__setattr__(self, "_carried", dict(zip(self._initial, states, strict=False)))
+        pairs = zip(self._initial, states)  # noqa: B905 - torch 2.8 cannot compile `strict=False`.
+        object.__setattr__(self, "_carried", dict(pairs))
         if self._pending_reset is not None:
             self._pending_reset = None
 

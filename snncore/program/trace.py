@@ -119,7 +119,12 @@ def trace(
 
 def explain_failure(step: Step, error: Exception) -> TraceError:
     reason = str(error)
-    if not isinstance(error, UntraceableError):
+    if "torch.device, not _Property" in reason:
+        reason = (
+            f"torch {torch.__version__} cannot take a traced tensor's device. Leave out device=, "
+            "which a step never needs, or use torch 2.10 or later."
+        )
+    elif not isinstance(error, UntraceableError):
         reason = (
             f"{type(error).__name__}: {reason}\nWhile a step is traced, its inputs, states and "
             "numeric parameters are symbols, which take only elementwise torch operations. "

@@ -68,7 +68,7 @@ def _dense_tensor(what: str, x: object, dtypes: Sequence[torch.dtype]) -> Tensor
         cure = ". Stack time steps with torch.stack. Several inputs go in a tuple, to scan alone."
         raise TypeError(
             f"{what} must be a tensor, but got a {type(x).__name__}"
-            + (cure if isinstance(x, list | tuple) else "")
+            + (cure if isinstance(x, (list, tuple)) else "")
         )
     if x.dtype not in dtypes:
         *others, last = (str(dtype).removeprefix("torch.") for dtype in dtypes)

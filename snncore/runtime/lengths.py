@@ -72,7 +72,11 @@ def _check_range(lengths: Tensor, x: Tensor) -> None:
             "lengths is on the CPU, and a CUDA graph would never read it again. Move it to the "
             "GPU before the capture, and update it there in place."
         )
-    values, steps = lengths.tolist(), x.shape[0]
+    # Under torch.func, torch 2.8 has no `tolist`.
+    values, steps = (
+        [*map(int, lengths)] if _torch.is_transformed() else lengths.tolist(),
+        x.shape[0],
+    )
     if values and not 0 <= min(values) <= max(values) <= steps:
         sample = next(index for index, length in enumerate(values) if not 0 <= length <= steps)
         raise ValueError(

@@ -35,6 +35,11 @@ def is_retrying_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def without_default(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """With `dynamo=False`, the exporter passes the default of a model's `lengths` by position."""
+    return inputs[:-1] if inputs[-1] is None and is_exporting_onnx() else inputs
+
+
 def warn_of_fixed_length(reason: str) -> None:
     warnings.warn(
         f"T is fixed at the example's in this ONNX file, which has a copy of the step for each "

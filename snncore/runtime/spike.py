@@ -91,7 +91,8 @@ class Surrogate:
             raise TypeError(f"strict must be True or False, but got {value!r:.80}")
         limit = self._limits.get(name)
         if not isinstance(value, Symbol) and (limit or is_number(value) or torch.is_tensor(value)):
-            limit = (limit or ANY)._replace(differentiable=False)
+            wording, holds, _ = limit or ANY
+            limit = Limit(wording, holds, differentiable=False)
             check_value(f"{type(self).__name__}'s {name}", value, limit)
             value = without_numpy(value)
         self._store(name, value)

@@ -7,9 +7,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snncore
+from snn_cupy.writer import CudaWriter
 from snn_triton.writer import TritonWriter
+from snncore import _torch
 from snncore.codegen import divisors, gpu_writer, tiling
+from snncore.compat.methods.graphs import lift_literals
 from snncore.frontend import binding
+from snncore.program.lower import Target, lower
 from snncore.testing import formats, training_jobs
 from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
 
@@ -63,6 +67,38 @@ def test_prefetching_or_not(kernel_backend, device, monkeypatch, steps, prefetch
     params = fatigue_params(neurons, device=device)
     forget_calls(fatigue, params)
     assert_matches(fatigue, uniform(steps, neurons, device=device, dtype=dtype), params)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("neurons", [1 << 21, (1 << 21) + 2, (1 << 21) + 1])
+@pytest.mark.parametrize("steps", [5, 17, 25, 35])
+def test_large_halves_at_any_length(kernel_backend, device, steps, neurons):
+    x = uniform(steps, neurons, device=device, dtype=torch.bfloat16)
+    assert_matches(fatigue, x, fatigue_params(1, device=device))
+
+
+def test_only_large_halves_get_a_kernel_for_each_length():
+    def kernels(neurons, dtype):
+        sweep = (jobs(snncore.LIF(), steps, neurons, dtype=dtype)[0] for steps in range(9, 13))
+        return len({CudaWriter(job).write().text for job in sweep})
+
+    assert kernels(1 << 20, torch.half) == 4
+    assert kernels(1 << 20, torch.float32) == kernels(1 << 12, torch.half) == 1
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_literal_divisor_is_inverted_as_this_torch_does(monkeypatch, is_new):
+    monkeypatch.setattr(_torch, "is_at_least", lambda version: is_new)
+    divisor = 1.7  # The two ways differ in the last bit.
+    old, new = 1 / torch.tensor(divisor), torch.tensor(1 / divisor)
+    assert old != new
+    step = binding.bind(lambda x: x / 1.7, 1, {}, ()).step.program.step
+    for each in (step, lift_literals(step, "cuda")[0]):
+        for target, wanted in ((False, (new if is_new else old).item()), (True, 1 / divisor)):
+            graph, _ = lower(each.graph, Target("cuda", target))
+            found = [*map(graph.constant_value, range(len(graph.nodes)))]
+            assert wanted in found or (is_new and each is not step)
+    assert lift_literals(step, "cuda")[1] == (1 / divisor,) * is_new
 
 
 def forget_calls(step, params):

@@ -178,3 +178,11 @@ def test_a_faster_model_exports_as_the_plain_one(speed_up, export):
     model = on_a_grid(network("NormNeuron"))
     expected = model(x)
     assert torch.equal(export(speed_up(model, x), torch.zeros_like(x))(x)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["PLIF", "Recurrent"])
+def test_the_older_exporter_takes_a_layer_alone(name, export):
+    layer, x = on_a_grid(LAYERS[name]()), currents(4, 3, SIZE)
+    with pytest.warns(RuntimeWarning, match="T is fixed"):
+        run = export(layer, torch.zeros_like(x), dynamo=False)
+    assert torch.equal(run(x)[0], layer(x))

@@ -87,6 +87,10 @@ def test_a_step_and_a_node_take_it(name, device, quick_kernels):
     if name == "functions":
         a = (a.detach().abs() + 0.5).requires_grad_()
         b = (b.detach().abs() + 0.5).requires_grad_()
+    if torch.__version__ < "2.10" and "device" in way.__code__.co_names and name != "more casts":
+        with pytest.raises(snncore.TraceError, match=r"Leave out device=.*torch 2\.10"):
+            snncore.scan(lambda x, *, b: way(x, b), a[None], {"b": b})
+        return
     assert_matches(lambda x, *, b: (way(x, b),), a[None], {"b": b}, exact=False)
 
     class Node(neuron.BaseNode):

@@ -1,4 +1,6 @@
 import re
+import shutil
+import sys
 
 import pytest
 import torch
@@ -33,3 +35,12 @@ def test_trains_under_torch_compile(tmp_path, monkeypatch):
     torch.compiler.reset()
     arguments = ["--compile", "--epochs", "2", "--picture", str(tmp_path / "picture.png")]
     assert spoken_digits.main(arguments) >= 0.9
+
+
+def test_it_says_so_when_torch_cannot_use_the_gpu(capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(spoken_digits, "load", sys.exit)
+    with pytest.raises(SystemExit):
+        spoken_digits.main([])
+    assert "cannot use this machine's GPU" in capsys.readouterr().out

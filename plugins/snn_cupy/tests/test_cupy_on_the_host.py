@@ -7,13 +7,16 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import pairwise
+import snncore
 from snn_cupy.packing import packing_grid, packing_source
 from snn_cupy.writer import CudaWriter
 from snncore import testing
 from snncore.codegen import tiling
 from snncore.plugin import INPUTS, OPERATIONS, Backend, Kernel, Number, cached_kernel, raw_arguments
+from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
 
 HEADER = Path(__file__).with_name("host.h").read_text()
 # A vector access that is not aligned stops the process, as it would stop a GPU.
@@ -101,3 +104,12 @@ def test_case(add_backend, monkeypatch, tmp_path_factory, name, case):
     monkeypatch.setattr(tiling, "_ENOUGH_THREADS", 1)  # So that small layers get vectors too.
     add_backend(HostBackend(tmp_path_factory.getbasetemp()))
     case.run(name)
+
+
+@pytest.mark.parametrize("steps", [5, 17, 25, 35])
+def test_kernels_that_are_fitted_to_their_length(add_backend, monkeypatch, tmp_path_factory, steps):
+    monkeypatch.setattr(tiling, "_WORTH_FITTING", 0)
+    monkeypatch.setattr(tiling, "_ENOUGH_THREADS", 1)
+    x = uniform(steps, 6, device="cpu", dtype=torch.bfloat16)
+    with snncore.use_backend(add_backend(HostBackend(tmp_path_factory.getbasetemp()))):
+        assert_matches(fatigue, x, fatigue_params(6, device="cpu"))

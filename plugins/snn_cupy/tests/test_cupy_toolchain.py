@@ -4,6 +4,7 @@ import cupy
 import pytest
 import torch
 
+import pairwise
 import snncore
 from gpu_jobs import compile_matrix, gpu_jobs, recurrent_work
 from snn_cupy import CupyBackend, compiler, diagnosis
@@ -25,7 +26,14 @@ def test_nvrtc_compiles_with_no_gpu(name):
         assert len(cubin) % 8 == 0
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", pairwise.OTHER_ARCHITECTURES)
+def test_compiles_for_each_architecture(architecture):
+    for name in ("fitted forward", "every operation torch.float16 backward"):
+        source = CudaWriter(JOBS[name]).write().text
+        assert compiler.compile_cubin(source, Settings(), architecture).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("architecture", [80, 90, *pairwise.OTHER_ARCHITECTURES[1:]])
 def test_persistent_kernels_compile_with_no_gpu(architecture):
     for job, tiling in recurrent_work(architecture).values():
         source = CudaRecurrentWriter(job, tiling).write().text

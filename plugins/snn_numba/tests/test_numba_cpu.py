@@ -1,4 +1,7 @@
+import collections
+import mmap
 import re
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,7 +9,7 @@ import pytest
 import torch
 
 import snncore
-from snn_numba import cpu, threads
+from snn_numba import cpu, memory, threads
 from snn_numba.writers import CpuWriter
 from snncore.testing import training_jobs
 from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
@@ -104,3 +107,12 @@ def test_large_output_is_reused_only_after_its_last_view_is_gone():
     assert (view.min(), other.max()) == (1, 0)
     del view
     assert layer(x).data_ptr() == address
+
+
+def test_a_python_that_lacks_the_names_of_madvise_frees_outputs_in_silence(monkeypatch):
+    for name in ("MADV_FREE", "MADV_HUGEPAGE"):
+        monkeypatch.delattr(mmap, name, raising=False)
+    monkeypatch.setattr(sys, "unraisablehook", (unraised := []).append)
+    monkeypatch.setattr(memory, "_spare", collections.deque())
+    assert memory.empty([1 << 21], [1], torch.float32).fill_(1).sum() == 1 << 21
+    assert (len(memory._spare), unraised) == (1, [])

@@ -14,13 +14,16 @@ import pytest
 import torch
 
 import pairwise
+import snncore
 from gpu_jobs import compile_matrix, gpu_jobs
 from snn_numba import gpu
 from snn_numba.expressions import LIBM
 from snn_numba.packing import packing_source
 from snn_numba.writers import STORED_AS_BITS, CudaWriter
 from snncore import testing
+from snncore.codegen import tiling
 from snncore.plugin import INPUTS, OPERATIONS, Backend, Kernel, Pack, Unpack, python_function
+from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
 
 JOBS = gpu_jobs()
 
@@ -119,6 +122,21 @@ CASES = testing.cases(inputs=True)
 def test_case(add_backend, name, case):
     add_backend(SimulatedBackend())
     case.run(name)
+
+
+@pytest.mark.parametrize("steps", [5, 17, 25, 35])
+def test_kernels_that_are_fitted_to_their_length(add_backend, monkeypatch, steps):
+    monkeypatch.setattr(tiling, "_WORTH_FITTING", 0)
+    x = uniform(steps, 6, device="cpu", dtype=torch.bfloat16)
+    with snncore.use_backend(add_backend(SimulatedBackend())):
+        assert_matches(fatigue, x, fatigue_params(6, device="cpu"))
+
+
+@pytest.mark.parametrize("architecture", [75, *pairwise.OTHER_ARCHITECTURES])
+def test_compiles_for_each_architecture(architecture):
+    for name in ("fitted forward", "every operation torch.float16 backward"):
+        ptx = gpu.compile_ptx(JOBS[name], CudaWriter(JOBS[name]).write(), architecture)
+        assert gpu.assemble(ptx, architecture).startswith(b"\x7fELF")
 
 
 def test_cpu_still_works_where_numba_cuda_does_not_load():

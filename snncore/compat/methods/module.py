@@ -40,7 +40,7 @@ ONLY_FLOATS = frozenset((float,))
 
 
 def _kind(start: object) -> object:
-    if isinstance(start, Tensor | LazyState):
+    if isinstance(start, (Tensor, LazyState)):
         return Tensor
     return start if is_plain(start) else type(start)
 

@@ -220,7 +220,7 @@ def as_rest(value: Any) -> Any:
 
 
 def per_neuron(state: Any, x: Tensor) -> Any:
-    return torch.full_like(x, state) if isinstance(state, int | float) else state
+    return torch.full_like(x, state) if isinstance(state, (int, float)) else state
 
 
 def one_of(name: str, value: str, allowed: tuple[str, ...]) -> str:

@@ -54,7 +54,7 @@ class MemoryModule(TracedModule):
     def detach(self) -> None:
         """Keep every memory, but let no gradient flow back into earlier calls."""
         for name, value in self._memories.items():
-            if isinstance(value, Tensor | LazyState) and not isinstance(value, nn.Parameter):
+            if isinstance(value, (Tensor, LazyState)) and not isinstance(value, nn.Parameter):
                 self._memories[name] = value.detach()
 
     def named_memories(self) -> Iterator[tuple[str, Any]]:
@@ -72,7 +72,7 @@ class MemoryModule(TracedModule):
         is_stored = getattr(self, "_store_v_seq", False)
         for name, value in list(self._memories.items()):
             is_kept = name in SETTINGS or (name == "v_seq" and is_stored)
-            if isinstance(value, Tensor | LazyState) and not is_kept:
+            if isinstance(value, (Tensor, LazyState)) and not is_kept:
                 self._memories[name] = DROPPED
 
     def _rest_states(self) -> dict[str, Any]:
@@ -120,7 +120,7 @@ class MemoryModule(TracedModule):
         memories = dict(self._memories)
         for name, value in memories.items():
             is_setting = name in SETTINGS and getattr(value, "is_leaf", False)
-            if isinstance(value, Tensor | LazyState) and not is_setting:
+            if isinstance(value, (Tensor, LazyState)) and not is_setting:
                 memories[name] = copy.deepcopy(self._memories_rv[name])
         has_lost_state = any(
             own is not DROPPED and own is not memories[name] for name, own in self._memories.items()

@@ -79,7 +79,7 @@ def set_backend(
 
 
 def _in_turn(layers: _Layers, x: Any) -> Any:
-    is_several = isinstance(layers, list | tuple | nn.Sequential | nn.ModuleList)
+    is_several = isinstance(layers, (list, tuple, nn.Sequential, nn.ModuleList))
     each: Any = layers if is_several else [layers]
     for layer in each:
         x = layer(x)

@@ -136,7 +136,7 @@ class LIFNode(BaseNode):
 
 
 def _rest_unless_zero(v_reset: Any) -> Any:
-    return None if isinstance(v_reset, int | float) and v_reset == 0 else v_reset
+    return None if isinstance(v_reset, (int, float)) and v_reset == 0 else v_reset
 
 
 class ParametricLIFNode(BaseNode):

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from snncore import _torch
+
 _T = TypeVar("_T")
 
 
@@ -29,7 +31,7 @@ def stream(device: torch.device) -> Hashable:
 def settings() -> Hashable:
     """Those of torch's that choose kernels, and that Dynamo does not guard."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    precisions = (matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.fp32_precision)  # type: ignore[attr-defined]
+    precisions = _torch.precisions()
     cuda = torch.backends.cuda
     sums = (
         matmul.allow_fp16_reduced_precision_reduction,

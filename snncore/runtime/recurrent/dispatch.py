@@ -81,7 +81,7 @@ def run_recurrent(call: Call, weight: Tensor, into: Sequence[int]) -> Results[Te
         call_before_backward(step.before_backward, results.flat())
     if step.program and step.program.is_binary and not step.loop_reason and origin.tracking():
         origin.mark(results.output)
-    output, traces, states = results[:3]
+    output, traces, states = results.output, results.traces, results.states
     if states and x.dtype != states[-1].dtype:
         states = [*states[:-1], _as_stored(states[-1], x, operands.lengths)]
     if options.batch_first:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.backends.contract import (
     DTYPES,
     Matrix,
@@ -184,7 +185,7 @@ class _Builder:
             sent=tuple(writes[name] for name in sent),
             received=tuple(received),
             is_binary=is_binary,
-            allows_tf32=weight.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            allows_tf32=weight.is_cuda and _torch.precisions()[0] == "tf32",
         )
         return Pass(job, [*(value for group in self._groups for value in group.values()), weight])
 

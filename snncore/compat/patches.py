@@ -103,6 +103,7 @@ def _checked(name: str, like: Any) -> Callable[..., Any]:
             return _take_the_plain_way(self, name)(*args, **kwargs)
         return getattr(super(Converted, self), name)(*args, **kwargs)
 
+    method.__name__ = name  # A `forward` that is nn.Module's own has another.
     return method
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -118,6 +118,19 @@ class Network(nn.Module):
                 "this network has a Delay or a stepwise cycle, which starts anew with each call, "
                 "so its neurons cannot be stateful. Pass each sequence whole."
             )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The neurons' constants keep 32 bits. In 16, a decay of 0.999 would become 1."""
+        kept = {id(b): b for m in self.modules() if isinstance(m, Neuron) for b in m.buffers()}
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return (
+                tensor.to(result.device) if id(tensor) in kept and result.itemsize < 4 else result
+            )
+
+        super()._apply(convert, recurse)
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": _PICKLE_VERSION, "module": super().__getstate__()}

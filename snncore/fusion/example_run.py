@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snncore.runtime.monitoring.probe import ATTRIBUTE, probe_of
+
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
@@ -22,6 +24,8 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
         seen: dict[int, Any] = {}
         for module in model.modules():
             _protect(vars(module), seen, undo)
+            if probe_of(module):
+                vars(module)[ATTRIBUTE] = None  # A monitor does not count this run.
         yield
 
 

@@ -40,6 +40,11 @@ def test_files_that_are_not_nir(path):
         snncore.from_nir(path.with_name("other.nir"), dt=DT)
 
 
+def test_a_file_of_one_node(path):
+    nir.write(path, nir.Scale(np.ones(3)))
+    refused(path, "holds one Scale and no graph")
+
+
 def edit(path, name, value=None):
     with h5py.File(path, "r+") as file:
         del file[name]

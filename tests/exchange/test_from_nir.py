@@ -209,6 +209,16 @@ def test_it_trains(device):
     assert len(list(network.parameters())) == 5
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cast_to_16_bits_keeps_slow_decays(dtype):
+    slow = snncore.SynapticLIF(
+        beta=torch.tensor([0.9999, 0.999]), surrogate=snncore.surrogate.Sigmoid(strict=True)
+    )
+    x = torch.full((40, 1, 2), 2.0**-10, dtype=dtype)
+    imported = snncore.from_nir(snncore.to_nir(slow, x.float(), dt=DT), dt=DT).to(dtype)
+    assert torch.equal(imported.neuron.scan(x).state["v"], slow.scan(x).state["v"])
+
+
 def test_it_is_a_module_like_any_other():
     network, x = snncore.from_nir(recurrent(), dt=DT), currents(4)
     expected = network(x)

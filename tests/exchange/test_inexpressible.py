@@ -37,6 +37,19 @@ def through_a_view(x):
     return y
 
 
+class Remembers(nn.Module):
+    earlier = 0
+
+    def forward(self, x):
+        total, self.earlier = x + self.earlier, x
+        return total
+
+
+def starts_elsewhere(node, x):
+    node.v = 0.5
+    return node(x)
+
+
 def images(*layers):
     return layer.SeqToANNContainer(*layers)
 
@@ -96,6 +109,18 @@ LAYERS = {
     "scan": (lambda: Lambda(lambda a, x: a.scan(x).spikes, snncore.IF()), "Call the layer itself"),
     "lengths": (lambda: Lambda(lambda a, x: a(x, lengths=torch.ones(3)), snncore.IF()), "lengths"),
     "shared state": (lambda: Lambda(lambda a, x: a(a(x)), snncore.IF(stateful=True)), "twice"),
+    "own state": (Remembers, "from call to call. Use snncore.LeakyIntegrator"),
+    "voltage": (lambda: Lambda(lambda a, x: a(x) + a.v, multi_step(neuron.IFNode)), "'s state"),
+    "last voltage": (
+        lambda: Lambda(lambda a, x: a(x + a.v), multi_step(neuron.IFNode)),
+        "'s state",
+    ),
+    "carried": (
+        lambda: Lambda(lambda a, x: a(x + a.carried_state.get("v", 0)), snncore.IF(stateful=True)),
+        "'s state",
+    ),
+    "assigned": (lambda: Lambda(starts_elsewhere, multi_step(neuron.IFNode)), "v assigned"),
+    "features": (lambda: Lambda(lambda x: x[:, :, :1]), "Linear with fixed weights"),
     "two times": (lambda: nn.Sequential(snncore.IF(), snncore.IF(batch_first=True)), "batch_first"),
     "merged": (lambda: images(snncore.IF()), "other axes first"),
 }
@@ -111,6 +136,23 @@ def test_it_names_the_layer_and_a_way_out(name):
     assert isinstance(caught.value, ValueError)
     assert re.search(r"'faulty[.\w]*' \(\w+\)", str(caught.value))
     assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("forward", [lambda x: x + torch.randn(4), lambda x: x / len(x)])
+def test_a_constant_that_is_none(forward):
+    with pytest.raises(ValueError, match="changes from call to call, or with the size"):
+        snncore.to_nir(Lambda(forward), torch.zeros(1, 2, 4), dt=1)
+
+
+def test_a_reset_at_each_step():
+    model = Lambda(lambda node, x: node.reset() or node(x), neuron.IFNode())
+    with pytest.raises(ValueError, match="reset at each step"):
+        snncore.to_nir(model, torch.zeros(2, 4), dt=1)
+
+
+def test_a_sequence_for_a_model_that_takes_one_step():
+    with pytest.raises(ValueError, match=r"step_mode='s', so the example is \[batch"):
+        snncore.to_nir(nn.Sequential(nn.Linear(4, 4), neuron.IFNode()), torch.zeros(3, 2, 4), dt=1)
 
 
 def test_bad_examples():

@@ -160,6 +160,10 @@ MODELS = {
     "sum": lambda: Lambda(lambda f, g, x: sum([f(x), g(x)]), fc(), fc()),
     "in place": lambda: Lambda(in_place, fc(), snncore.LIF()),
     "two readers": lambda: Lambda(two_readers, fc(), norm(), snncore.LIF()),
+    "isinstance": lambda: Lambda(lambda f, x: f(x) if isinstance(x, torch.Tensor) else x, fc()),
+    "is_tensor": lambda: Lambda(lambda f, x: f(x) if torch.is_tensor(x) else x, fc()),
+    "logged": lambda: Lambda(lambda f, x: setattr(f, "last", x) or f(x), fc()),
+    "reset first": lambda: Lambda(lambda a, x: a.reset() or a(x), neuron.IFNode(step_mode="m")),
     "bare norm": lambda: snncore.NormNeuron(norm(), snncore.LIF()),
     "permuted": lambda: Lambda(
         lambda f, n, x: n(f(x).permute(1, 2, 0)).movedim(2, 0), fc(), norm()
@@ -190,6 +194,7 @@ def test_models_as_people_write_them(name, round_trip, float64):
         lambda: [nn.AdaptiveAvgPool2d((2, 1)), trained(nn.BatchNorm2d(2))],
         lambda: [nn.AvgPool2d(3, 2, 1, divisor_override=2)],
         lambda: [nn.Conv2d(2, 3, 2, padding="same"), Lambda(lambda x: x.mean((2, 3)))],
+        lambda: [Lambda(lambda x: x.sum((-2, -1)))],
         lambda: [nn.Flatten(2), nn.Conv1d(2, 3, 3, 2, 1, 2), trained(nn.BatchNorm1d(3))],
         lambda: [Lambda(lambda x: functional.dropout(x.view(len(x), -1, x.size(3)), 0.5, False))],
     ],
@@ -252,6 +257,16 @@ def test_converted_neurons(real, round_trip):
     with pytest.raises(ValueError, match=r"'0' .* only once snncore\.convert"):
         snncore.to_nir(model, currents(5), dt=DT)
     assert types(round_trip(snncore.convert(model), currents(5))) == ["Affine", "IF", "LIF"]
+
+
+@pytest.mark.parametrize("step_mode", ["s", "m"])
+def test_a_converted_container(step_mode, round_trip):
+    from spikingjelly.activation_based import layer, neuron
+
+    node = neuron.LIFNode(v_threshold=0.2)
+    model = snncore.convert(layer.LinearRecurrentContainer(node, 5, 5, step_mode=step_mode))
+    run = (lambda x, m: torch.stack([*map(m, x)])) if step_mode == "s" else None
+    assert types(round_trip(model, currents(5), run)) == ["Affine", "NIRGraph"]
 
 
 def test_it_says_once_that_nir_fires_above_the_threshold():

@@ -375,6 +375,13 @@ def test_it_leaves_the_model_as_it_was_and_a_copy_is_not_monitored():
     assert len(again.rates) == 3
 
 
+def test_the_example_run_of_optimize_is_not_counted():
+    model, x = nn.Sequential(nn.Linear(3, 3, bias=False), snncore.IF()), torch.ones(2, 1, 3)
+    with snncore.monitor(model) as monitor:
+        snncore.optimize(model, x)(x)
+    assert monitor.operations["0"].accumulates == 2 * 3 * 3
+
+
 def test_code_of_torch_compile_is_counted_and_stays_compiled():
     model, x, runs = network("PLIF"), torch.rand(3, 2, SIZE), []
 

@@ -14,7 +14,7 @@ from snncore.compat.spikingjelly._step_modes import Stateless
 from snncore.compat.spikingjelly.functional import seq_to_ann_forward
 from snncore.compat.spikingjelly.layer import Dropout
 from snncore.exchange import network
-from snncore.exchange.exporting import neurons, weights
+from snncore.exchange.exporting import neurons, states, weights
 from snncore.exchange.exporting.builder import Node
 from snncore.exchange.exporting.signal import Signal
 from snncore.exchange.exporting.values import Place, Value, in_order
@@ -100,6 +100,7 @@ def _neuron(place: Place, layer: Any, x: Value, time_axis: int | None) -> Value:
         )
     if getattr(layer, "stateful", True):
         place.carriers.add(layer)
+    states.hide(place, layer, time_axis is not None)
     if not x.shape:
         raise place.refusal(
             f"gets {list(x.meta.shape)}, with no axis of neurons",
@@ -144,7 +145,8 @@ def _container(place: Place, layer: Any, method: str, x: Signal) -> Signal:
             "Use snncore.Recurrent.",
         )
     currents, weight = layer._currents_and_weight(x, linears)
-    spikes = _neuron(place, node, currents.value, _time_axis(layer, method))
+    spikes = _neuron(place, node, currents.value, time_axis := _time_axis(layer, method))
+    states.hide(place, layer, time_axis is not None)
     return x.standing_for(_with_feedback(place, spikes, weight, None))
 
 

@@ -1,5 +1,6 @@
 """Translates a call of one of torch's functions or methods, or names the nearest that NIR has."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,7 @@ _TRANSLATIONS: dict[str, Callable[..., Value]] = {
     "avg_pool2d": weights.average_pool,
     "adaptive_avg_pool2d": weights.adaptive_pool,
     "mean": weights.mean,
+    "sum": functools.partial(weights.mean, divisor=1),
 }
 # By a part of the name of a function or a class, in lower case and without underscores.
 _ALTERNATIVES = {
@@ -58,7 +60,8 @@ _ALTERNATIVES = {
     "pad": "Use a convolution's own padding, with padding_mode='zeros'.",
     "relu": "Use a neuron, such as snncore.IF.",
     "cat": "Give each branch a layer of its own, and add their outputs.",
-    **dict.fromkeys(("getitem", "unbind", "stack", "repeat", "expand", "sum"), weights.OVER_TIME),
+    "einsum": "Use a Linear or a convolution.",
+    **dict.fromkeys(("getitem", "unbind", "stack", "repeat", "expand"), weights.OVER_AN_AXIS),
     **dict.fromkeys(("lstm", "gru", "rnn"), "Use snncore.Recurrent."),
 }
 

@@ -1,6 +1,10 @@
 """The proxy that a model's code gets in the place of a tensor."""
 
+import builtins
+import contextlib
 import functools
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +13,7 @@ from torch.fx import Proxy
 from snncore.exchange.exporting.values import Value
 
 _QUERIES = ("shape", "ndim", "dtype", "size", "dim", "numel", "is_floating_point")
+_SEE_A_PROXY = ("torch", "snncore", "nirtorch")
 
 
 class Signal(Proxy):
@@ -21,10 +26,15 @@ class Signal(Proxy):
         self._value = value
         # Views share this. It lists the changes in place, of which this one has seen `_version`.
         self.memory = [] if memory is None else memory
-        self._version = len(self.memory)
+        self._version, self._model_call = len(self.memory), tracer.model_calls
 
     @property
     def value(self) -> Value:
+        if self._model_call != self.tracer.model_calls:
+            raise self.tracer.place.refusal(
+                "reads a neuron's state, or keeps one of its own from call to call",
+                "Use snncore.LeakyIntegrator for a voltage, and snncore.Recurrent for feedback.",
+            )
         if self._version != len(self.memory):
             raise self.tracer.place.refusal(
                 "reads a tensor that was changed through a view of it",
@@ -62,3 +72,26 @@ class Signal(Proxy):
     __isub__ = functools.partialmethod(_call, "sub_")
     __imul__ = functools.partialmethod(_call, "mul_")
     __itruediv__ = functools.partialmethod(_call, "div_")
+
+
+@contextlib.contextmanager
+def passing_for_tensors() -> Iterator[None]:
+    """A model may ask whether its input is a tensor.
+
+    A false `__class__` would answer that too, but torch's C++ would then crash on the proxy.
+    """
+    plain = builtins.isinstance
+
+    def is_instance(value: Any, classes: Any, /) -> bool:
+        if type(value) is Signal:
+            caller = sys._getframe(1)
+            package = caller.f_globals.get("__name__", "").partition(".")[0]
+            if package not in _SEE_A_PROXY or caller.f_code.co_name == "is_tensor":
+                value = value._value.meta
+        return plain(value, classes)
+
+    builtins.isinstance = is_instance
+    try:
+        yield
+    finally:
+        builtins.isinstance = plain

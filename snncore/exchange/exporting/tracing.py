@@ -21,10 +21,10 @@ from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.compat.spikingjelly.layer import MultiStepContainer
 from snncore.errors import NirError
-from snncore.exchange.exporting import layers, operations
+from snncore.exchange.exporting import layers, operations, states
 from snncore.exchange.exporting.builder import Node, graph_of
-from snncore.exchange.exporting.signal import Signal
-from snncore.exchange.exporting.values import Place, Value, in_order
+from snncore.exchange.exporting.signal import Signal, passing_for_tensors
+from snncore.exchange.exporting.values import Place, Value, in_order, refusal
 from snncore.fusion.example_run import leaving_no_trace
 from snncore.memory.watching import is_users_hook
 from snncore.nn.subclassing import class_of
@@ -46,18 +46,23 @@ def export(model: nn.Module, examples: Sequence[Tensor], dt: float) -> Any:
                 f"each example must be [{'T, ' * (len(lead) - 1)}batch, features, ...], but got "
                 f"{[list(x.shape) for x in examples]}"
             )
-    # An axis of size 1 could not be followed through a reshape.
-    sizes = {axis: max(size, 2) for axis, size in zip(lead, examples[0].shape, strict=False)}
-    place = Place("", model, examples[0], dt, sizes)
-    values = [
-        _input(name, x, sizes) for name, x in zip(_ports("input", examples), examples, strict=True)
-    ]
+    given = dict(zip(lead, examples[0].shape, strict=False))
+    tracer = _Tracer(place := Place("", model, examples[0], dt, given))
+
+    def trace(for_one: int) -> Any:
+        """An axis of size 1 could not be followed through a reshape, so it gets another size."""
+        place.sizes = {axis: size if size > 1 else for_one for axis, size in given.items()}
+        return _graph(tracer, model.eval(), examples)
+
     with leaving_no_trace(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        results = _Tracer(place).run(model.eval(), values)
-        outputs = [
-            _output(*named) for named in zip(_ports("output", results), results, strict=True)
-        ]
-        graph = graph_of([value.sources[0] for value in values], outputs)
+        try:
+            graph = trace(2)
+        except NirError as error:
+            if len(lead) == 1:
+                error.add_note("Its neurons have step_mode='s', so the example is [batch, ...].")
+            raise
+        with warnings.catch_warnings(action="ignore"):  # Only a second call shows what is carried.
+            _check_same(graph, trace(3))
     if place.inclusive:
         others = len(place.inclusive) - 1
         warnings.warn(
@@ -68,6 +73,32 @@ def export(model: nn.Module, examples: Sequence[Tensor], dt: float) -> Any:
             stacklevel=3,
         )
     return graph
+
+
+def _graph(tracer: "_Tracer", model: nn.Module, examples: Sequence[Tensor]) -> Any:
+    place = tracer.place
+    place.carriers, place.inclusive = set(), []
+    values = [_input(name, x, place.sizes) for name, x in _ports("input", examples)]
+    outputs = [_output(*named) for named in _ports("output", tracer.run(model, values))]
+    with states.at_rest(place):
+        return graph_of([value.sources[0] for value in values], outputs)
+
+
+def _check_same(graph: Any, again: Any) -> None:
+    def differs(name: str) -> bool:
+        pair = [(g.nodes.get(name), [e for e in g.edges if e[1] == name]) for g in (graph, again)]
+        try:
+            np.testing.assert_equal(*[(node and node.to_dict(), edges) for node, edges in pair])
+        except AssertionError:
+            return True
+        return False
+
+    for name in filter(differs, graph.nodes | again.nodes):
+        raise refusal(
+            repr(name),
+            "changes from call to call, or with the size of the example",
+            "Draw no random numbers in eval mode, count no calls, and give the example its real T.",
+        )
 
 
 def _takes_one_step(model: nn.Module) -> bool:
@@ -83,8 +114,8 @@ def _is_stepping(module: nn.Module) -> bool:
     return isinstance(module, nn.Sequential) and (cls is MultiStepContainer or is_theirs)
 
 
-def _ports(name: str, values: Sequence[object]) -> list[str]:
-    return [name] if len(values) == 1 else [f"{name}_{at}" for at in range(len(values))]
+def _ports(name: str, values: Sequence[Any]) -> list[tuple[str, Any]]:
+    return [(name if len(values) == 1 else f"{name}_{at}", x) for at, x in enumerate(values)]
 
 
 def _input(name: str, x: Tensor, sizes: dict[str, int]) -> Value:
@@ -115,7 +146,7 @@ class _Root(nn.Module):
 class _Tracer(NIRTorchTracer):  # type: ignore[misc]
     def __init__(self, place: Place) -> None:
         super().__init__()
-        self.place = place
+        self.place, self.model_calls = place, 0
         self.names = {module: name for name, module in place.module.named_modules()}
 
     def run(self, model: nn.Module, inputs: Sequence[Value]) -> list[Value]:
@@ -123,7 +154,11 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
 
         def call() -> None:
             self.blank = self.graph.placeholder("blank")  # A proxy must have a node.
-            returned = _torch.tree_leaves(model(*[Signal(self, x) for x in inputs]))
+            if self.place.stale is None:
+                self.place.stale = Signal(self, inputs[0])
+            self.model_calls += 1
+            with passing_for_tensors():
+                returned = _torch.tree_leaves(model(*[Signal(self, x) for x in inputs]))
             if not returned or not all(isinstance(each, Signal) for each in returned):
                 raise self.place.refusal(
                     "returns what does not come from its input", "Return only tensors that do."
@@ -172,7 +207,8 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
         is_theirs = FromSpikingJelly.has_neuron(cls) or FromContainers.has_neuron(cls)
         if is_theirs and not isinstance(module, Converted):
             raise NirError(
-                f"to_nir takes {self.place.where} only once snncore.convert has converted it."
+                f"to_nir takes {self.place.where} only once snncore.convert has converted it. "
+                "If that leaves it as it was, use the library's plain IFNode or LIFNode."
             )
         # The class that a parametrization puts on top is torch's, whatever the module is.
         is_leaf = cls is class_of(module) and self.is_leaf_module(module, self.place.name)

@@ -51,6 +51,9 @@ class Place:
     time: str | None = None  # The letter of that axis, once a neuron has shown which it is.
     carriers: set[nn.Module] = dataclasses.field(default_factory=set)  # Of a state.
     inclusive: list[str] = dataclasses.field(default_factory=list)  # Neurons that fire on `>=`.
+    stale: Any = None  # A signal that raises when it is read.
+    # The layers whose state holds it, with that state's name and resting value.
+    hidden: dict[nn.Module, tuple[str, Any]] = dataclasses.field(default_factory=dict)
 
     @property
     def where(self) -> str:

@@ -105,16 +105,21 @@ def adaptive_pool(place: Place, output: Tensor, input: Value, output_size: Any) 
     return average_pool(place, output, input, tuple(size))
 
 
-def mean(place: Place, output: Tensor, input: Value, dim: Any = (), keepdim: bool = False) -> Value:
-    """Over H and W, it is a pool."""
+def mean(
+    place: Place, output: Tensor, input: Value, dim: Any = (), keepdim: bool = False,
+    divisor: int | None = None,
+) -> Value:  # fmt: skip
+    """Over H and W, it is a pool. With a divisor of 1 it is a sum."""
     dims = np.ravel(() if dim is None else dim).astype(int)
     if len(input.shape) != 3 or {input.axes[axis] for axis in dims} != {1, 2}:
-        raise place.refusal("averages over time, samples or features", OVER_TIME)
-    kept = torch.mean(input.meta, tuple(dims), keepdim=True)
-    return shapes.reshaped(place, output, average_pool(place, kept, input, input.shape[1:]))
+        raise place.refusal("sums or averages over time, samples or features", OVER_AN_AXIS)
+    kept = torch.sum(input.meta, tuple(dims), keepdim=True)
+    pooled = average_pool(place, kept, input, input.shape[1:], divisor_override=divisor)
+    return shapes.reshaped(place, output, pooled)
 
 
 OVER_TIME = (
     "A NIR graph maps each time step to the next. Export the part of the model that takes and "
     "returns whole sequences, and do the rest outside it."
 )
+OVER_AN_AXIS = f"{OVER_TIME} To pick or combine features, use a Linear with fixed weights."

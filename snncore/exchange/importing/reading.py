@@ -42,6 +42,8 @@ def _fault(path: str, start: bytes, error: Exception) -> str:
                         f"has the node {name!r:.200} of the unknown type {kind!r:.80}. If a newer "
                         f"NIR than {nir.version} wrote it, try: pip install --upgrade nir"
                     )
+            if (kind := next(_types(file["node"], ()))[1]) != "NIRGraph":
+                return f"holds one {kind} and no graph. Save nir.NIRGraph.from_list(node)."
     except (OSError, KeyError, RuntimeError):
         if _HDF5_SIGNATURE.startswith(start):
             return "is truncated or damaged. Copy or download it again."

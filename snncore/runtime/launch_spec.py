@@ -120,6 +120,8 @@ def forward_spec(
         *(_Wanted([name], "series", dtypes.traces) for name in step.trace_names),
         *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states),
     ]
+    if step.has_count and variant.dtype == torch.bfloat16 and len(operands.inputs[0]) <= 256:
+        possible[-1] = possible[-1]._replace(dtype=variant.dtype)  # It holds those counts exactly.
     final_state = any(name in written for name in step.final_states)
     plan = variant.program.forward_plan(
         _target(device, variant), final_state, INPUT_COPY in written

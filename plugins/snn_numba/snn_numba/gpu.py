@@ -33,6 +33,8 @@ from snncore.plugin import (
     python_function,
 )
 
+_ALWAYS_FIT = 256  # Threads, each with the most registers that it can have.
+
 
 @functools.cache
 def compiler_versions() -> tuple[Any, ...]:
@@ -68,26 +70,35 @@ def assemble(ptx: str, target: int) -> bytes:
         nvjitlink.destroy(linker)
 
 
-def _recipe(job: Work, source: Source) -> tuple[Hashable, Callable[[], Cubin]]:
+def with_bound(ptx: str, threads: int) -> str:
+    """A large block starts only if its threads' registers fit, which ptxas then sees to."""
+    if threads <= _ALWAYS_FIT:
+        return ptx
+    return re.sub(r"(\.entry \w+\([^)]*\))", rf"\1\n.maxntid {threads}", ptx, count=1)
+
+
+def _recipe(job: Work, source: Source, threads: int) -> tuple[Hashable, Callable[[], Cubin]]:
     """A kernel's key in the cache, and how to compile it."""
     target, signature = architecture(job.device), str(parameter_types(types, job, source))
 
     def compile_kernel() -> Cubin:
         ptx = compile_ptx(job, source, target)
         (name,) = re.findall(r"\.entry (\w+)", ptx)
-        return Cubin(assemble(ptx, target), name)
+        return Cubin(assemble(with_bound(ptx, threads), target), name)
 
     key = ("numba-cuda", compiler_versions(), FINGERPRINT, target, arithmetic_dtype(job), signature)
-    return key, compile_kernel
+    return (*key, threads), compile_kernel
 
 
 def build(job: Job) -> Kernel:
     writer = CudaWriter(job)
     source = writer.write()
-    return Kernel(cuda_launcher(job, source, writer.tiling, *_recipe(job, source)))
+    return Kernel(
+        cuda_launcher(job, source, writer.tiling, *_recipe(job, source, writer.tiling.threads))
+    )
 
 
 def build_packing(task: Pack | Unpack) -> Callable[..., object]:
     source, blocks = packing_source(task), -(-byte_count(task) // THREADS)
     grid = Grid(blocks, THREADS, len(source.parameters) - 1, 0, source.sizes)
-    return cuda_task_launcher(task, source.text, grid, *_recipe(task, source))
+    return cuda_task_launcher(task, source.text, grid, *_recipe(task, source, THREADS))

@@ -136,6 +136,7 @@ def test_kernels_that_are_fitted_to_their_length(add_backend, monkeypatch, steps
 def test_compiles_for_each_architecture(architecture):
     for name in ("fitted forward", "every operation torch.float16 backward"):
         ptx = gpu.compile_ptx(JOBS[name], CudaWriter(JOBS[name]).write(), architecture)
+        assert ".maxntid 512" in (ptx := gpu.with_bound(ptx, 512))
         assert gpu.assemble(ptx, architecture).startswith(b"\x7fELF")
 
 

@@ -27,7 +27,8 @@ _EXACT = 1 << 24  # float32 counts up to here.
 
 
 class Columns(NamedTuple):
-    active: Tensor  # For each place, the number of values that are not 0.
+    # For each place, the number of values that are not 0. Any earlier axes are still to be summed.
+    active: Tensor
     graded: Tensor  # A vector with an element above 0 if a value is not -1, 0 or 1.
 
 
@@ -37,7 +38,6 @@ class _Rows(NamedTuple):
     order: tuple[int, ...]
     outer: int  # The number of those axes.
     inner: tuple[int, ...]  # The other sizes, in the order of memory.
-    kept: int  # The number of the tensor's last axes that are not summed.
 
     @staticmethod
     def of(x: Tensor, kept: int) -> "_Rows | None":
@@ -46,23 +46,22 @@ class _Rows(NamedTuple):
             return None
         is_summed = [axis < x.dim() - kept or x.shape[axis] == 1 for axis in order]
         outer = [*is_summed, False].index(False)
-        return _Rows(order, outer, tuple(x.shape[axis] for axis in order[outer:]), kept)
+        return _Rows(order, outer, tuple(x.shape[axis] for axis in order[outer:]))
 
-    def total(self, partial: Tensor, dtype: torch.dtype) -> Tensor:
-        """Adds up any number of rows of partial sums."""
+    def by_place(self, partial: Tensor) -> Tensor:
+        """A view of any number of rows of partial sums, with the kept axes last."""
         rows = partial.view(-1, *[1] * self.outer, *self.inner)
-        logical = rows.permute(0, *(1 + self.order.index(axis) for axis in range(len(self.order))))
-        return logical.sum([*range(logical.dim() - self.kept)], dtype=dtype)
+        return rows.permute(0, *(1 + self.order.index(axis) for axis in range(len(self.order))))
 
 
 def count_columns(x: Tensor, kept: int) -> Columns:
     """`kept` is the number of last axes that make up a place."""
     dtype, rows = _exact_dtype(x, kept), _Rows.of(x, kept)
     if rows and (partial := _in_a_kernel(x, rows)):
-        return Columns(rows.total(partial[0], dtype), partial[1].amax()[None].float())
-    is_active = (x != 0)[None]
-    active = is_active.sum([*range(1 + x.dim() - kept)], dtype=dtype)
-    return Columns(active, _is_graded(x).any()[None].float())
+        counts, graded = rows.by_place(partial[0]), partial[1].amax()
+    else:
+        counts, graded = (x != 0)[None], _is_graded(x).any()
+    return Columns(counts.sum([*range(1 + x.dim() - kept)], dtype=dtype), graded[None].float())
 
 
 def count_each_step(series: Tensor) -> Columns:
@@ -80,8 +79,7 @@ def count_from_spikes(x: Tensor, kept: int, spikes: Tensor, per_neuron: Tensor) 
     if per_neuron.numel() % math.prod(rows.inner):
         return count_columns(x, kept)
     in_memory = per_neuron.permute(memory_order(spikes.stride()[spikes.dim() - per_neuron.dim() :]))
-    active = rows.total(in_memory.contiguous(), _exact_dtype(x, kept))
-    return Columns(active, active.new_empty(0))
+    return Columns(rows.by_place(in_memory.contiguous()), per_neuron.new_empty(0))
 
 
 def _is_graded(x: Tensor) -> Tensor:

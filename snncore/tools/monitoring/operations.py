@@ -50,11 +50,15 @@ class OperationTotals:
         rows: Any = (
             measured.valid_steps[0] if measured.valid_steps.numel() else measured.shape.shape[1]
         )
-        kind = _kind_of(measured)
+        kind = self._kind_of(measured)
         self._rows[kind] = self._rows[kind] + rows
         self._pending.append((measured, self._fan_out))
         if len(self._pending) >= FOLD_AT:
             self._fold()
+
+    def _kind_of(self, inputs: Inputs) -> _Kind:
+        places = inputs.active.shape[-1 - self._settings.axes :]
+        return _Kind(tuple(places), tuple(inputs.shape.shape[2:]))
 
     def _fits(self, kind: _Kind, fan_out: Tensor) -> bool:
         """A subclass may pad or reshape its input, which a hook does not see."""
@@ -77,12 +81,14 @@ class OperationTotals:
     def _fold(self) -> None:
         groups = defaultdict(list)
         for inputs, fan_out in self._pending:
-            if not self._fits(_kind_of(inputs), fan_out):
+            if not self._fits(kind := self._kind_of(inputs), fan_out):
                 continue
-            count = len(inputs.active)
+            count, active = len(inputs.active), inputs.active
+            if unsummed := [*range(1, active.dim() - len(kind.places))]:
+                active = wide(active).sum(unsummed)
             graded = inputs.graded if inputs.graded.numel() else inputs.active.new_zeros(count)
-            row = (inputs.active, fan_out.expand(count, *fan_out.shape), graded)
-            groups[_kind_of(inputs), fan_out.device].append(row)
+            row = (active, fan_out.expand(count, *fan_out.shape), graded)
+            groups[kind, fan_out.device].append(row)
         self._pending = []
         for (kind, _), rows in groups.items():
             active, fan_out, graded = (wide(torch.cat(each)) for each in zip(*rows, strict=True))
@@ -127,10 +133,6 @@ class OperationTotals:
             dense += int(self._rows[kind]) * pairs * kind.places[0] * _fan_out_of(self._layer)
         accumulates, multiply_accumulates = self._effective[0].tolist()
         return Operations(accumulates, multiply_accumulates, dense)
-
-
-def _kind_of(inputs: Inputs) -> _Kind:
-    return _Kind(tuple(inputs.active.shape[1:]), tuple(inputs.shape.shape[2:]))
 
 
 def _fan_out_of(layer: Any) -> int:

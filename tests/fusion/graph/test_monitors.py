@@ -1,5 +1,7 @@
 """A monitor on a compiled model gives the plain model's figures, and keeps the fusions."""
 
+import copy
+
 import pytest
 import snntorch
 import torch
@@ -163,3 +165,16 @@ def test_sizes_may_change_and_an_epoch_adds_up(replays):
         assert len(epoch._firing["lif"]._tracked) <= 1
     assert tables[0] == tables[1]
     assert replays.count
+
+
+@pytest.mark.parametrize("steps", [256, 257])
+def test_a_kernel_counts_exactly_in_bfloat16(steps, device):
+    model = nn.Sequential(snncore.IF(), nn.Linear(4, 2, bias=False)).to(device, torch.bfloat16)
+    x = torch.ones(steps, 2, 4, device=device, dtype=torch.bfloat16, requires_grad=True)
+    found = []
+    for net in (copy.deepcopy(model), snncore.compile(model)):
+        with snncore.monitor(net) as monitor:
+            net(x)
+        found += torch.autograd.grad(monitor.rates["0"], x)
+        assert (monitor.rates["0"], monitor.operations["1"].accumulates) == (1, steps * 16)
+    torch.testing.assert_close(*found)

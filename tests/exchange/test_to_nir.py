@@ -261,12 +261,11 @@ def test_converted_neurons(real, round_trip):
 
 @pytest.mark.parametrize("step_mode", ["s", "m"])
 def test_a_converted_container(step_mode, round_trip):
-    from spikingjelly.activation_based import layer, neuron
-
-    node = neuron.LIFNode(v_threshold=0.2)
-    model = snncore.convert(layer.LinearRecurrentContainer(node, 5, 5, step_mode=step_mode))
     run = (lambda x, m: torch.stack([*map(m, x)])) if step_mode == "s" else None
-    assert types(round_trip(model, currents(5), run)) == ["Affine", "NIRGraph"]
+    with real_peers.spikingjelly(real_peers.NEW, "activation_based") as sj:
+        node = sj.neuron.LIFNode(v_threshold=0.2)
+        model = snncore.convert(sj.layer.LinearRecurrentContainer(node, 5, 5, step_mode=step_mode))
+        assert types(round_trip(model, currents(5), run)) == ["Affine", "NIRGraph"]
 
 
 def test_it_says_once_that_nir_fires_above_the_threshold():

@@ -86,9 +86,12 @@ def _graph(tracer: "_Tracer", model: nn.Module, examples: Sequence[Tensor]) -> A
 
 def _check_same(graph: Any, again: Any) -> None:
     def differs(name: str) -> bool:
-        pair = [(g.nodes.get(name), [e for e in g.edges if e[1] == name]) for g in (graph, again)]
+        first, second = (
+            (name in g.nodes and g.nodes[name].to_dict(), [e for e in g.edges if e[1] == name])
+            for g in (graph, again)
+        )
         try:
-            np.testing.assert_equal(*[(node and node.to_dict(), edges) for node, edges in pair])
+            np.testing.assert_equal(first, second)
         except AssertionError:
             return True
         return False

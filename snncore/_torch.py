@@ -176,7 +176,15 @@ def with_direct_backward(function: type[_Function]) -> type[_Function]:
     return function
 
 
-_interception = threading.Lock()
+class _Interception(threading.local):
+    kind: type
+    handle: Callable[..., Any] | None = None
+    started: type | None = None  # From the start of its `apply` to its forward.
+    grad_mode = False  # The caller's. torch turns it off before it asks for the forward.
+    is_handled = False  # From there to its `setup_context`.
+
+
+_interception, _interception_lock = _Interception(), threading.Lock()
 _interceptors: list[object] = []
 
 
@@ -184,26 +192,51 @@ _interceptors: list[object] = []
 def intercepting_functions(kind: type, handle: Callable[..., Any]) -> Iterator[None]:
     """Hands each `Function.apply` with an argument of that kind to `handle(cls, args, kwargs)`.
 
-    torch has no hook for this, but its `apply` ends by calling its base's. Other calls, such as
-    those of other threads, pass through.
+    torch has no hook for this, and its newer `apply` is all C. But each asks the class for its
+    `_backward_cls`, its `forward` and any `setup_context`, in that order. Other threads pass.
     """
-    base: Any = Function.__base__
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(arg, kind) for arg in args):
-            return handle(cls, args, kwargs)
-        return super(base, cls).apply(*args, **kwargs)
-
-    with _interception:
-        _interceptors.append(apply)
-        base.apply = classmethod(apply)
+    metaclass: Any = type(Function)
+    outer = dict(vars(_interception))
+    with _interception_lock:
+        _interceptors.append(handle)
+        metaclass.__getattribute__ = _look_up
     try:
+        _interception.kind, _interception.handle = kind, handle
         yield
     finally:
-        with _interception:
-            _interceptors.remove(apply)
+        vars(_interception).clear()
+        vars(_interception).update(outer)
+        with _interception_lock:
+            _interceptors.remove(handle)
             if not _interceptors:
-                del base.apply
+                del metaclass.__getattribute__
+
+
+def _look_up(cls: Any, name: str) -> Any:
+    value, state = type.__getattribute__(cls, name), _interception
+    if state.handle is None:
+        return value
+    if name == "_backward_cls":
+        state.started, state.grad_mode = cls, torch.is_grad_enabled()
+    elif name == "forward" and state.started is cls:
+        state.started = None
+        return functools.partial(_intercepted, cls, state.handle, state.grad_mode)
+    elif name == "setup_context" and state.is_handled:
+        state.is_handled = False
+        return lambda *_: None
+    return value
+
+
+def _intercepted(
+    cls: Any, handle: Callable[..., Any], grad_mode: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not any(isinstance(arg, _interception.kind) for arg in args):
+        return cls.forward(*args, **kwargs)
+    takes_context = cls.setup_context is Function.setup_context
+    with torch.set_grad_enabled(grad_mode):
+        result = handle(cls, args[takes_context:], kwargs)
+    _interception.is_handled = not takes_context
+    return result
 
 
 def functions_behind(node: Any) -> list[type]:

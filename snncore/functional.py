@@ -1,7 +1,6 @@
 """`scan`: runs a step function over time, with no module."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,7 +18,7 @@ from snncore.runtime.fx import function_as_node, has_proxy
 from snncore.runtime.recurrent.checks import FEEDBACK, check_state_names, fed_inputs
 from snncore.runtime.recurrent.dispatch import checked, run_recurrent
 from snncore.runtime.values import Value
-from snncore.surrogate import _as_surrogate
+from snncore.surrogate import _METHODS, _as_surrogate
 
 
 class Result(NamedTuple):
@@ -64,7 +63,7 @@ def scan(
     if backend is not None:
         check_preference(backend, "backend")
     params = binding.complete_params(step, params)
-    if [value for value in params.values() if isinstance(value, MethodType)]:
+    if [value for value in params.values() if isinstance(value, _METHODS)]:
         params = _with_surrogates(params)
     traced, values, _ = binding.bind(step, len(inputs), params, binding.record_names(record))
     names = traced.names.states

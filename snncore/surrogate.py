@@ -234,6 +234,9 @@ class StraightThrough(_BuiltIn):
         return u**0
 
 
+_METHODS = (types.MethodType, types.BuiltinMethodType)  # Newer torch has `apply` in C.
+
+
 class _OfFunction(Surrogate):
     """An autograd.Function as a parameter. Each has a class, since Dynamo can guard on that."""
 
@@ -248,7 +251,7 @@ class _OfFunction(Surrogate):
 
 def _as_surrogate(value: Any) -> Any:
     """Makes a surrogate of `SomeFunction.apply`, and leaves other values. Pickles name it."""
-    owner = value.__self__ if isinstance(value, types.MethodType) else None
+    owner = value.__self__ if isinstance(value, _METHODS) else None
     is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     return _class_for(owner)() if is_apply and value.__name__ == "apply" else value
 

@@ -20,9 +20,9 @@ def split(params: Mapping[str, Any], values: list[Value], owner: str = "") -> St
     structure: list[tuple[str, Any, Any]] = []
     for name, value in params.items():
         # Each call runs this, so the common cases come before the slower isinstance checks.
-        # torch.compile fails on `type()` of a default that it was given as a constant.
-        if value.__class__ is float and value == value:
-            values.append(value)
+        # torch.compile fails on the class of a default that it was given as a constant.
+        if isinstance(value, float) and value == value:
+            values.append(float(value))
             structure.append((name, None, None))
         elif value is None or isinstance(value, (bool, str)):
             structure.append((name, _FIXED, value))

@@ -460,8 +460,23 @@ def test_an_instance_on_a_module_serves_too(quick_kernels):
     assert_same(found, stepped(node, x))
 
 
+@pytest.mark.parametrize("spike", [Window.apply, Ternary.apply])
+def test_an_apply_that_was_bound_before_the_trace(spike, quick_kernels, device):
+    def step(x, v):
+        return spike(v + x - 0.4), 0.5 * (v + x)
+
+    def stopped(x, v):
+        with torch.no_grad():
+            spikes = spike(x)
+        return spikes + v, v + x
+
+    assert_matches(step, uniform(5, 7, device=device), {})
+    with pytest.raises(snncore.TraceError, match=r"it uses torch\.no_grad"):
+        snncore.scan(stopped, uniform(5, 7, device=device))
+
+
 def test_other_threads_and_later_calls_get_torch_s_own_apply():
-    seen, before = [], dict(vars(Function.__base__))
+    seen, before = [], dict(vars(type(Function)))
 
     def beside():
         seen.append(type(Window.apply(torch.ones(2, requires_grad=True)).grad_fn).__name__)
@@ -470,4 +485,4 @@ def test_other_threads_and_later_calls_get_torch_s_own_apply():
         (thread := threading.Thread(target=beside)).start()
         thread.join()
     assert seen == ["WindowBackward"]
-    assert vars(Function.__base__) == before
+    assert vars(type(Function)) == before

@@ -4,12 +4,13 @@ import threading
 import types
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from snn_triton.expressions import EXP2, LIBDEVICE, RECIPROCAL, TYPES
 from snn_triton.writer import without_layouts
@@ -57,6 +58,13 @@ def _range(*bounds: Any) -> range:
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
 
+def _splat(kind: Any, scalar: Any) -> Any:
+    """A comparison keeps the type of its operands, and Triton 3.9 refuses a mask of that type."""
+    if scalar.data.dtype == np.bool_:
+        scalar = TensorHandle(scalar.data, tl.int1)
+    return type(interpreter_builder).create_splat(interpreter_builder, kind, scalar)
+
+
 def interpret(source: Source, blocks: int) -> Callable[..., None]:
     names = {
         "tl": tl,
@@ -67,9 +75,7 @@ def interpret(source: Source, blocks: int) -> Callable[..., None]:
         "rounded": lambda block, dtype: _convert(_convert(block, dtype), tl.float32),
         "approximate": lambda code, block: _through_torch(_APPROXIMATED[code])(block),
     }
-    # Triton 3.9 spoils a mask if it spreads the result of comparing two scalars.
-    text = without_layouts(source).text.replace("inside & (", "inside & bool(")
-    with python_function(source._replace(text=text), names) as function:
+    with python_function(without_layouts(source), names) as function:
         kernel = triton.jit(function)
         return interpreted(kernel, blocks, source.sizes, {})
 
@@ -81,7 +87,11 @@ def interpreted(
     kernel.rewrite().__globals__["range"] = _range
 
     def run(*arguments: object) -> None:
-        with _running, np.errstate(all="ignore"):  # Masked neurons compute on zeros.
+        with (
+            _running,
+            mock.patch.object(interpreter_builder, "create_splat", _splat),
+            np.errstate(all="ignore"),  # Masked neurons compute on zeros.
+        ):
             kernel[(blocks,)](*arguments, *sizes, **constants)
 
     return run

@@ -76,7 +76,7 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     forward = kernels["large forward"]
     assert "ld.global.v4" in forward
     assert "st.global.v4" in forward
-    assert "div.rn.f32" in forward
+    assert re.search(r"div\.rn(\.ftz)?\.f32", forward)  # Triton 3.4 flushes subnormal numbers.
     assert "fma." not in forward
     if architecture == 90:
         for task in ("moments", "max_pool", "max_unpool"):  # The first of each is channels-last.

@@ -1,16 +1,23 @@
-"""The plugins and the template of each release, as stored/ has them, still work on this core."""
+"""The plugins and the template of each release, as stored/ has them, still work on this core.
+
+Run this file to add a release's.
+"""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 
-ARCHIVES = sorted((Path(__file__).parents[1] / "stored").glob("*/plugins.tar.gz"))
+import snncore
+
+ROOT = Path(__file__).parents[2]
+ARCHIVES = sorted(ROOT.glob("tests/stored/*/plugins.tar.gz"))
 PROGRAM = """
 import json, re, sys, torch, snncore, snncore.testing
 from snncore.backends.discovery import installed
@@ -27,8 +34,8 @@ for name, device in devices.items():
     for case in cases:
         case.run(name, device)
     jobs = snncore.testing.training_jobs(snncore.PLIF(), x, torch.device("cuda"))
-    refused = snncore.explain(layer, torch.empty(2, 3, device=device or "cpu")).refused[name]
-    report[name] = len(cases), all(map(backend.source, jobs)), refused
+    refused = snncore.explain(layer, torch.empty(2, 3, device=device or "cpu")).refused
+    report[name] = len(cases), all(map(backend.source, jobs)), refused.get(name, [])
 print(json.dumps(report))
 """
 QUICK = r"user_neuron\[float32, \(35|^lengths\[float32, 5|strict|recurrent_states\[float32"
@@ -40,7 +47,7 @@ WIDER += r"|recurrent_(states|lengths)"
 @pytest.mark.parametrize(
     "pattern", [QUICK, pytest.param("", marks=pytest.mark.long)], ids=["some", "all"]
 )
-def test_they_run_one_input_and_refuse_several_by_name(archive, pattern, tmp_path):
+def test_they_run_what_they_ran_and_refuse_the_rest_by_name(archive, pattern, tmp_path):
     shutil.unpack_archive(archive, tmp_path, filter="data")
     # The other three take the place of today's, whose entry points then lead to them.
     (info := tmp_path / "snn_numpy-0.1.dist-info").mkdir()
@@ -53,8 +60,26 @@ def test_they_run_one_input_and_refuse_several_by_name(archive, pattern, tmp_pat
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     command = [sys.executable, "-c", PROGRAM, str(tmp_path), pattern, json.dumps(devices)]
     report = json.loads(subprocess.check_output(command, env=environment))
+    has_one_input = archive.parent.name == "0.4.0"
     for name, (passed, has_source, refused) in report.items():
         assert passed >= 3 or devices[name] is None
         assert has_source == (name != "numpy")
-        assert any("lacks the capability 'inputs'" in reason for reason in refused)
+        assert any("lacks the capability 'inputs'" in reason for reason in refused) == has_one_input
     assert list(report) == list(devices)
+
+
+def write(path):
+    def without_caches(member):
+        return None if "__pycache__" in member.name else member
+
+    with tarfile.open(path, "x:gz") as archive:
+        for part in (
+            *ROOT.glob("plugins/*/snn_*/"),
+            ROOT / "examples/plugin_template/snn_numpy.py",
+        ):
+            if part.suffix != ".egg-info":
+                archive.add(part, part.name, filter=without_caches)
+
+
+if __name__ == "__main__":
+    write(ROOT / "tests" / "stored" / snncore.__version__ / "plugins.tar.gz")

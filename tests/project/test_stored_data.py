@@ -1,7 +1,7 @@
 """Stored data opens: each folder in stored/ was written by that release, and is never rewritten.
 
-Run this file to add the folder of a release that changes a format. A folder's plugins.tar.gz has
-the packages of that release's plugins, and its template.
+Run this file to add a release's folder, and then test_stored_networks.py and
+test_released_plugins.py, which add theirs to it.
 """
 
 import io

@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [*ROOT.glob("snncore/**/*.py"), *ROOT.glob("plugins/*/snn_*/*.py")]
 HOME = ROOT / "snncore" / "_torch.py"
-OF_PYTHON = {"_replace", "_fields", "_reconstructor", "_reconstruct"}
+OF_PYTHON = {"_replace", "_fields", "_reconstructor", "_reconstruct", "_getframe"}
 
 
 def test_no_other_file_uses_one():
@@ -100,6 +101,8 @@ def test_a_missing_name_is_replaced_in_silence_or_named_once_for_each_feature(en
 def test_this_torch_has_each_name():
     """A misspelt one would give way to its fallback in silence."""
     for path in (*NEEDED, *REPLACEABLE):
+        if torch.__version__ < "2.9":
+            path = path.replace("is_fx_symbolic_tracing", "is_fx_tracing")
         assert "cuda" in path.lower() or pkgutil.resolve_name(path) is not None
 
 

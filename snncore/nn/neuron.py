@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import Proxy
 
-from snncore._torch import has_function_mode, in_backward
+from snncore._torch import has_function_mode, in_backward, is_tracing
 from snncore.backends import selection
 from snncore.backends.formats import effective_formats
 from snncore.errors import SnnError, TraceError, check_format
@@ -32,7 +32,7 @@ from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.fx import as_leaf, has_proxy
-from snncore.runtime.onnx import is_retrying_onnx, without_default
+from snncore.runtime.onnx import is_exporting_onnx, is_retrying_onnx, without_default
 from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
 
@@ -233,6 +233,8 @@ class Neuron(StateOwner):
         if not is_compiling():
             if in_backward():
                 raise _cannot_follow("torch.utils.checkpoint")
+            if is_tracing() and is_exporting_onnx():
+                raise _cannot_follow("torch.onnx.export")
             if self._carried and torch.is_grad_enabled():
                 self._leave_inference_mode()
             if self._ended_in_replica is not None:

@@ -102,7 +102,7 @@ def scan_in_onnx(
 ) -> Results[Tensor]:
     """As `scan_in_python`, for a step that reads no tensor but its arguments."""
     if (scan := _torch.scan_as_one_node()) is None:
-        warn_of_fixed_length("only the exporter of dynamo=True, in torch 2.9 or later, has a Scan.")
+        warn_of_fixed_length("only the exporter of dynamo=True has a Scan.")
         return scan_in_python(step, operands, final_state, formats, mix)
     x, lengths = operands.inputs[0], operands.lengths
     dtypes = Dtypes.of(formats, x.dtype)

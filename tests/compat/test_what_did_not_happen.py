@@ -19,6 +19,7 @@ import snncore
 from real_peers import assert_same, currents, with_gradients
 from snncore.compat import conversion, libraries
 from snncore.compat.spikingjelly import functional, neuron
+from torch_versions import has_jit
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels"),
@@ -149,6 +150,7 @@ class WithConstant(neuron.MultiStepIFNode):
         self.v = self.v * torch.exp(torch.tensor(-0.5)) + x
 
 
+@has_jit
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("has_hooks", [False, True])
 def test_a_tracer_leaves_no_loop_behind(has_hooks):

@@ -38,6 +38,8 @@ def export(tmp_path):
     """Returns a function that runs the file, which may have only ONNX's own operators."""
 
     def exported(model, *example, **options):
+        if torch.__version__ < "2.9":  # Its default is the older exporter.
+            options.setdefault("dynamo", True)
         torch.onnx.export(model.eval(), example, path := tmp_path / "model.onnx", **options)
         onnx.checker.check_model(stored := onnx.load(path), full_check=True)
         assert {each.domain for each in stored.opset_import} == {""}
@@ -167,9 +169,11 @@ def test_the_older_exporter_says_so_too(name, export):
     assert torch.equal(run(x)[0], model(x))
 
 
-def test_a_stateful_neuron_names_the_way_to_stream(export):
-    with pytest.raises(torch.onnx.OnnxExporterError, match=r"state in and out through scan\(\)"):
-        export(snncore.LIF(stateful=True), currents(2, 2, 2))
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_stateful_neuron_names_the_way_to_stream(dynamo, export):
+    error = torch.onnx.OnnxExporterError if dynamo else snncore.SnnError
+    with pytest.raises(error, match=r"state in and out through scan\(\)"):
+        export(snncore.LIF(stateful=True), currents(2, 2, 2), dynamo=dynamo)
 
 
 @pytest.mark.parametrize("speed_up", [snncore.optimize, lambda model, _: snncore.compile(model)])

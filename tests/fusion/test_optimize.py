@@ -36,7 +36,7 @@ class Net(nn.Module):
         self.current = self.conv(x.flatten(0, 1))
         y = self.bn(self.current).reshape(T, B, 4, H, W).contiguous()
         spikes = BRANCHES[after](self, y)
-        del self.current
+        self.current = None
         return self.head(spikes.flatten(0, 1).contiguous()).view(T, B, -1).mean(0)
 
 

@@ -11,6 +11,7 @@ import snncore
 from layer_zoo import LAYERS, SIZE, network
 from snncore.compat.spikingjelly import layer, neuron
 from snncore.testing.oracle import fatigue
+from torch_versions import has_jit
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels"),
@@ -25,6 +26,7 @@ def with_gradients(model, x, owner):
     return output, *torch.autograd.grad(output.cumsum(0).sum(), [*owner.parameters()])
 
 
+@has_jit
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", [name for name in LAYERS if "Leaky" not in name])
 def test_a_trace_passes_its_check_and_trains_at_another_length(name, device):

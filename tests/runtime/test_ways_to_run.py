@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import snncore
 from real_peers import assert_same, currents, with_gradients
 from snncore.compat.spikingjelly import neuron
+from torch_versions import has_jit
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
 
@@ -115,7 +116,9 @@ WAYS = {
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("steps", [3, 18])
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=[has_jit] * (way == "jit.trace")) for way in WAYS]
+)
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_way_equals_the_loop(kind, way, steps, device):
     x = currents(steps, 2, 8, device=device)

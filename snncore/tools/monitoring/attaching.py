@@ -90,8 +90,14 @@ def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 
 
 def _takes_sequences(neuron: Any) -> bool:
-    is_named_so = any([cls.__name__.startswith("MultiStep") for cls in type(neuron).__mro__])  # noqa: C419
-    return bool(neuron.step_mode == "m") if hasattr(neuron, "step_mode") else is_named_so
+    if hasattr(neuron, "step_mode"):
+        return bool(neuron.step_mode == "m")
+    return _is_named_multi_step(type(neuron))
+
+
+@_torch.constant_under_compile
+def _is_named_multi_step(cls: type) -> bool:
+    return any(base.__name__.startswith("MultiStep") for base in cls.__mro__)
 
 
 def _is_binary(neuron: Any) -> bool:

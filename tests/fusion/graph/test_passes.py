@@ -210,8 +210,13 @@ def test_gradients_can_be_viewed(device):
 
 
 def test_the_gradient_of_a_mean_needs_no_copy(monkeypatch):
+    def copy(layout, gradient, plain=Layout.copy_series):
+        # Newer torch leaves it expanded, so that this is the first time that it is written.
+        assert 0 in gradient.stride(), "it was copied"
+        return plain(layout, gradient)
+
     compiled, _ = pair(net(lambda n, x: spikes(n, x).mean(3).sin()), "cpu")
-    monkeypatch.setattr(Layout, "copy_series", lambda *_: pytest.fail("it was copied"))
+    monkeypatch.setattr(Layout, "copy_series", copy)
     step(compiled, images(side=7))  # No other test's launch has this size.
 
 

@@ -1,0 +1,6 @@
+"""Marks for tests of what only some versions of torch have."""
+
+import pytest
+import torch
+
+has_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has dropped jit.trace")

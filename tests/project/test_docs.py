@@ -7,7 +7,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import pytest
 import torch
@@ -51,6 +51,15 @@ def run_command(line):
         assert line in TORCHRUN_LINES
 
 
+def check_windows_commands(block):
+    """They name files that exist, and snncore's own command runs."""
+    files = re.findall(r"\S+\.(?:txt|py)\b", block)
+    assert files
+    assert all((ROOT / PureWindowsPath(file).as_posix()).is_file() for file in files)
+    for command in re.findall(r"-m (snncore .*)", block):
+        run_command(command)
+
+
 @pytest.mark.parametrize("line", [pytest.param(t, marks=pairwise.marks()) for t in TORCHRUN_LINES])
 def test_torchrun(line, fast_auto):
     _, _, _, wanted, script, *arguments = shlex.split(line)
@@ -81,6 +90,7 @@ def test_blocks(page, first, quick_kernels, monkeypatch, tmp_path):
         "python": lambda block: exec(block, namespace),
         "diff": lambda block: run_diff(block, namespace),
         "sh": lambda block: list(map(run_command, block.splitlines())),
+        "bat": check_windows_commands,
         "toml": tomllib.loads,
         "text": str,  # A diagram or an outline.
     }

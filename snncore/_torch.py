@@ -156,8 +156,8 @@ def backward_pass() -> object:
 
 
 def forward_position() -> object:
-    """Equal only until autograd makes its next node. Where torch cannot say, it is new."""
-    return _next_sequence_number() if _next_sequence_number else object()
+    """Equal only until autograd's next node outside a trace. Where torch cannot say, it is new."""
+    return _next_sequence_number() - _interception.nodes if _next_sequence_number else object()
 
 
 def in_backward() -> bool:
@@ -177,11 +177,12 @@ def with_direct_backward(function: type[_Function]) -> type[_Function]:
 
 
 class _Interception(threading.local):
-    kind: type
+    kind: type = object
     handle: Callable[..., Any] | None = None
     started: type | None = None  # From the start of its `apply` to its forward.
     grad_mode = False  # The caller's. torch turns it off before it asks for the forward.
     is_handled = False  # From there to its `setup_context`.
+    nodes = 0  # How many of those calls there were. torch makes a node for each.
 
 
 _interception, _interception_lock = _Interception(), threading.Lock()
@@ -196,7 +197,7 @@ def intercepting_functions(kind: type, handle: Callable[..., Any]) -> Iterator[N
     `_backward_cls`, its `forward` and any `setup_context`, in that order. Other threads pass.
     """
     metaclass: Any = type(Function)
-    outer = dict(vars(_interception))
+    outer = _interception.kind, _interception.handle
     with _interception_lock:
         _interceptors.append(handle)
         metaclass.__getattribute__ = _look_up
@@ -204,8 +205,8 @@ def intercepting_functions(kind: type, handle: Callable[..., Any]) -> Iterator[N
         _interception.kind, _interception.handle = kind, handle
         yield
     finally:
-        vars(_interception).clear()
-        vars(_interception).update(outer)
+        _interception.kind, _interception.handle = outer
+        _interception.started, _interception.is_handled = None, False
         with _interception_lock:
             _interceptors.remove(handle)
             if not _interceptors:
@@ -232,6 +233,7 @@ def _intercepted(
 ) -> Any:
     if not any(isinstance(arg, _interception.kind) for arg in args):
         return cls.forward(*args, **kwargs)
+    _interception.nodes += 1
     takes_context = cls.setup_context is Function.setup_context
     with torch.set_grad_enabled(grad_mode):
         result = handle(cls, args[takes_context:], kwargs)

@@ -198,6 +198,23 @@ def test_snntorch_that_is_reset_inside(call, reset):
 
 
 @forms
+def test_a_first_trace_does_not_hide_the_reset_before_it(call):
+    class Untraced(snntorch.Leaky):
+        pass
+
+    def program(lif, call, x):
+        def block(x):
+            lif.reset_mem()
+            return lif(x)
+
+        return call(block, x[0]) + call(block, x[1])
+
+    ours, real = (Untraced(0.9, init_hidden=True) for _ in range(2))
+    found = gradient(program, snncore.convert(ours), call)
+    torch.testing.assert_close(found, gradient(program, real, plainly), rtol=1e-5, atol=1e-6)
+
+
+@forms
 @pytest.mark.parametrize("change", [halve, lambda lif: None])
 def test_a_scan_from_a_hidden_state_is_refused(call, change):
     def block(x):

@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test dist test-installs test-versions test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-monitor bench-cpu gpu-site
 
-demo: .venv/demo.linked
+demo: .venv/demo.installed
 	$(BIN)/python examples/spoken_digits.py
 
 test: .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjelly-%)
@@ -43,11 +43,6 @@ bench-cpu: .venv/demo.installed .venv/peers.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# In pip's default mode, a script beside the clone would import its folder as an empty package.
-.venv/demo.linked: .venv/demo.installed
-	$(BIN)/python -m pip install -q --no-deps -e . --config-settings editable_mode=compat
-	touch $@
-
 .venv/dist.installed: | $(BIN)/python
 	$(BIN)/python -m pip install -q build
 	touch $@
@@ -56,9 +51,11 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q --no-compile --no-deps -r $<
 	touch $@
 
+# In pip's default editable mode, a script beside the clone would import it as an empty package.
 .venv/%.installed: $(METADATA) | $(BIN)/python
 	$(BIN)/python -m pip install -q --no-compile -c requirements/constraints.txt -r requirements/$*.txt
 	$(BIN)/python -m pip install -q --no-compile --no-deps -r requirements/data.txt
+	$(BIN)/python -m pip install -q --no-deps -e . --config-settings editable_mode=compat
 	touch $@
 
 build/spikingjelly-%: | $(BIN)/python

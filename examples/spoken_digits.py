@@ -209,7 +209,7 @@ def main(argv: Sequence[str] | None = None) -> float:
     draw(network, held_out, history, options.picture)
     with snncore.monitor(network) as monitor:
         accuracy(network, held_out)
-    print(f"On the held-out recordings:\n{monitor}")
+    print(f"On the held-out recordings, whose padding counts as dense operations:\n{monitor}")
     print(f"Held-out accuracy: {history[-1].accuracy:.1%} of {len(held_out.digits)} recordings")
     print(f"Time per epoch: {statistics.median(epoch.seconds for epoch in history):.2f} s (median)")
     print(f"Picture: {options.picture}")

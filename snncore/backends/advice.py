@@ -9,6 +9,7 @@ from snncore.backends import cuda_driver
 
 _OTHER_GPUS = {"mps": "Apple's GPUs", "xpu": "Intel's GPUs"}
 _NEWEST_CUDA = 13
+_PLUGINS = ("triton", "cupy", "numba")
 
 
 def cuda_major() -> int:
@@ -19,7 +20,10 @@ def cuda_major() -> int:
 
 def install_command(extra: str) -> str:
     """It names this torch, so that pip would refuse before it replaced that."""
-    return f'pip install "snncore[{extra}]" torch=={torch.__version__.partition("+")[0]}'
+    plugin, pin = extra.partition("-")[0], f"torch=={torch.__version__.partition('+')[0]}"
+    if plugin in _PLUGINS and not _is_installed(f"snn-{plugin}"):  # PyPI does not have it.
+        return f'pip install ".[{extra}]" ./plugins/snn_{plugin} {pin} (in a clone of snncore)'
+    return f'pip install "snncore[{extra}]" {pin}'
 
 
 def gpu_problems() -> list[str]:
@@ -55,23 +59,29 @@ def driver_problems(tool: str, major: int, cure: str) -> list[str]:
 def advice_for(device_type: str) -> str:
     """For a device on which only the reference backend runs."""
     if device_type == "cpu":
-        return _to_install("numba-cpu", "numba")
+        return _to_install("numba-cpu")
     if device_type != "cuda" or torch.version.hip:
         name = "ROCm" if device_type == "cuda" else _OTHER_GPUS.get(device_type, device_type)
         return f"snncore has no kernels for {name}, so only the loop runs there."
     # Where Triton is missing, or its plugin has refused already, CuPy is the way.
     brings_triton = sys.platform == "linux" and _is_installed("triton")
     if brings_triton and not _is_installed("snn-triton"):
-        return _to_install("triton", "triton")
+        return _to_install("triton")
     if _is_installed("snn-cupy"):
         return "Each reason names its cure."
-    return _to_install(f"cupy-cuda{cuda_major()}", "cupy")
+    return _to_install(f"cupy-cuda{cuda_major()}")
 
 
-def _to_install(extra: str, plugin: str) -> str:
-    command = install_command(extra)
-    in_a_clone = command.replace(f'"snncore[{extra}]"', f'".[{extra}]" ./plugins/snn_{plugin}')
-    return f"For kernels, run {command}, or in a clone: {in_a_clone}"
+def advice_for_backend(name: str) -> str:
+    """For one that is named, and not installed."""
+    if name not in _PLUGINS:
+        return "A backend comes with its plugin, which pip installs."
+    extras = {"cupy": f"cupy-cuda{cuda_major()}", "numba": "numba-cpu"}
+    return f"To get it, run {install_command(extras.get(name, name))}"
+
+
+def _to_install(extra: str) -> str:
+    return f"For kernels, run {install_command(extra)}"
 
 
 def _is_installed(distribution: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snncore.backends.advice import advice_for
+from snncore.backends.advice import advice_for, advice_for_backend
 from snncore.backends.contract import Backend, Request
 from snncore.backends.discovery import Installed, installed
 from snncore.errors import RefusedError, UnknownBackendError
@@ -110,8 +110,7 @@ def find(name: str, source: str = "the command") -> Installed:
     if name.lower() not in installed():
         raise UnknownBackendError(
             f"{source} names {name!r}, but the installed backends are {', '.join(installed())}. "
-            'A backend comes with its plugin, as in: pip install "snncore[triton]". The README '
-            "has the command for each, and for a clone."
+            + advice_for_backend(name.lower())
         )
     return installed()[name.lower()]
 

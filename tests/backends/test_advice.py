@@ -67,8 +67,20 @@ def machine(monkeypatch, capsys):
 def test_windows_is_sent_to_cupy(machine, monkeypatch, plugins):
     monkeypatch.setitem(sys.modules, "triton", None)
     for text in machine("win32", plugins, cuda="12.8"):
-        assert f'pip install "snncore[cupy-cuda12]" {PIN}' in text
-        assert "snncore[triton]" not in text
+        assert f'pip install ".[cupy-cuda12]" ./plugins/snn_cupy {PIN}' in text
+        assert "[triton]" not in text
+
+
+def test_no_gpu_is_not_sent_to_cupy(machine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "pip install" not in machine(plugins=("triton", "numba"), gpu=None, driver=None)[1]
+
+
+def test_a_backend_that_is_missing_names_its_own_plugin(monkeypatch):
+    monkeypatch.delitem(discovery.installed(), "cupy")
+    monkeypatch.setattr(advice, "_is_installed", lambda name: False)
+    with pytest.raises(snncore.SnnError, match=r'"\.\[cupy-cuda1.\]" \./plugins/snn_cupy torch'):
+        selection.find("CuPy")
 
 
 def test_linux_is_sent_to_triton(machine):

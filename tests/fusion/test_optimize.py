@@ -30,6 +30,7 @@ class Net(nn.Module):
         self.conv, self.bn = nn.Conv2d(2, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4)
         self.lif, self.other, self.head = snncore.LIF(), snncore.IF(), nn.Conv2d(4, 2, 1)
         nn.init.uniform_(self.bn.weight, -3, 3)
+        self.current = None
 
     def forward(self, x, after="plain"):
         T, B, _, H, W = x.shape

@@ -61,21 +61,19 @@ class TritonBackend(Backend):
         self.devices = ("cuda", "cpu") if self._interpreted else ("cuda",)
 
     def problems(self, device_type: str) -> list[str]:
-        if device_type == "cuda" and (problems := platform_problems()):
+        if device_type == "cuda" and (problems := platform_problems() or gpu_problems()):
             return problems
-        problems = gpu_problems() if device_type == "cuda" else []
         use_cupy = f"use CuPy: {install_command(f'cupy-cuda{cuda_major()}')}"
         try:
             import triton  # noqa: F401
         except Exception as error:
             cure = "run pip install triton" if self._interpreted else use_cupy
             return [
-                *problems,
                 f"Triton does not import ({describe(error)}). Only torch's CUDA builds for Linux "
-                f"bring it, so {cure}",
+                f"bring it, so {cure}"
             ]
-        if problems or self._interpreted:
-            return problems
+        if self._interpreted:
+            return []
         from snn_triton.toolchain import ptxas
 
         version = ptxas(architecture(torch.device("cuda"))).version

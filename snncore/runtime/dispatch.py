@@ -38,6 +38,7 @@ from snncore.runtime.op_call import run_op
 _Runner = Callable[[CallTemplate, Sequence[Tensor], Normalization | None], Results[Tensor]]
 
 
+@_torch.never_compiled  # Where its caller ran as Python, Dynamo would trace on into the launch.
 def run_program(
     template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None = None
 ) -> Results[Tensor]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import snntorch
 import torch
+from network_parts import host_microseconds
+from network_worker import kernel_times
 from tables import finish, print_row, versions
 from targets import Target
 from torch import Tensor
@@ -70,6 +72,22 @@ def stepped(node: Any) -> measuring.Layer:
     return run
 
 
+def common_calls() -> dict[str, measuring.Layer]:
+    node = neuron.MultiStepLIFNode(tau=2.0, detach_reset=True, backend="cupy")
+    native = snncore.LIF(detach_reset=True, stateful=True)
+    return {"`MultiStepLIFNode`": from_rest(node), "stateful `LIF`": from_rest(native)}
+
+
+def leaky_calls() -> dict[str, measuring.Layer]:
+    leaky = snntorch.Leaky(0.5).to(DEVICE)
+    converted: Any = snncore.convert(copy.deepcopy(leaky))
+    return {
+        "snnTorch": stepped(leaky),
+        "`Leaky`, a step a call": stepped(converted),
+        "`Leaky`, `scan`": lambda x: converted.scan(x).spikes,
+    }
+
+
 def microseconds(
     layers: Sequence[measuring.Layer], shape: tuple[int, int], dtype: torch.dtype
 ) -> list[float]:
@@ -117,8 +135,7 @@ def measure(floor: float) -> Iterator[Target]:
         print_row([name, given, f"{us:.0f}", other, f"{other_us:.0f}", f"{us / other_us:.2f}"])
         return us / other_us
 
-    common = neuron.MultiStepLIFNode(tau=2.0, detach_reset=True, backend="cupy")
-    layers = [from_rest(common), from_rest(snncore.LIF(detach_reset=True, stateful=True))]
+    layers = [*common_calls().values()]
     for shape in (LARGE, (4, 1 << 24), SMALL):
         for dtype in (torch.float32, torch.float16):
             given = f"{shape_name(shape)} {str(dtype).removeprefix('torch.')}"
@@ -147,14 +164,20 @@ def measure(floor: float) -> Iterator[Target]:
             row("`RLeaky`, `scan`, called", given, called, "`Recurrent`", native_called)
             yield Target(f"RLeaky on {given}, over Recurrent", ratio, 1.2)
 
-    leaky = snntorch.Leaky(0.5).to(DEVICE)
-    converted: Any = snncore.convert(copy.deepcopy(leaky))
-    layers = [stepped(leaky), stepped(converted), lambda x: converted.scan(x).spikes]
+    layers = [*leaky_calls().values()]
     for shape in (LARGE, SMALL):
         real, by_steps, scanned = microseconds(layers, shape, torch.float32)
         given = f"{shape_name(shape)} float32"
         row("`Leaky`, a step a call", given, by_steps, "snnTorch", real)
         row("`Leaky`, `scan`", given, scanned, "snnTorch", real)
+
+
+def print_gpu_times() -> None:
+    """For the rows that the host bounds. It comes last, since the profiler slows what follows."""
+    print_row(["Neuron", f"GPU busy on {shape_name(SMALL)}, µs"], header=True)
+    for name, layer in (common_calls() | leaky_calls()).items():
+        (work := measuring.work(layer, *measuring.draw(SMALL, torch.float32, DEVICE)))()
+        print_row([name, f"{1000 * sum(kernel_times(work).values()):.0f}"])
 
 
 def main() -> None:
@@ -164,7 +187,10 @@ def main() -> None:
     libraries = versions("torch", "triton", "snntorch")
     print(f"{torch.cuda.get_device_name()}; {libraries}; copy {speed / 1e6:.2f} TB/s\n")
     floor = measuring.floor_bytes(torch.empty(LARGE, device="meta"), is_training=True) / speed
-    finish([f"{t.what}: {t.measured:.2f}" for t in list(measure(floor)) if not t.is_met])
+    targets = list(measure(floor))
+    print(f"\nA tiny ReLU and its backward take the host {host_microseconds():.0f} µs.\n")
+    print_gpu_times()
+    finish([f"{t.what}: {t.measured:.2f}" for t in targets if not t.is_met])
 
 
 if __name__ == "__main__":

@@ -122,7 +122,9 @@ def test_another_ptxas_has_other_keys_and_fails_in_one_line(tmp_path):
 ON_THE_PUBLIC_ROUTE = """
 import re, sys, warnings
 sys.modules["snn_triton.stages"] = None
-import snncore.testing
+import snncore.testing, torch
+# On a busy machine, autograd's thread may still be freeing a graph at the exit, and then aborts.
+torch.autograd.set_multithreading_enabled(False)
 warnings.filterwarnings("error", "snncore fell back")
 cases = snncore.testing.cases(inputs=True, tasks=True)
 print(len([case.run("triton", "cuda") for case in cases if re.search(sys.argv[1], case.name)]))

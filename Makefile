@@ -108,7 +108,7 @@ gpu-site: | wheels
 	$(INSTALL) --target build/site . $(addprefix ./,$(wildcard plugins/*)) $(CARRIED)
 	$(foreach v,$(OLD_PEERS),$(INSTALL) --target build/spikingjelly-$v spikingjelly==$v &&) true
 
-# SpikingJelly's faster kernels are only built from source, with nvcc. This machine may have no GPU.
+# SpikingJelly's faster kernels are only built from source, with nvcc. That needs no GPU.
 # torch's own CUDA packages have the headers that a bare nvcc lacks.
 wheels: export TORCH_CUDA_ARCH_LIST ?= 9.0
 wheels: export CPATH ?= $(shell $(PYTHON) -c "import site; print(site.getsitepackages()[0])")/nvidia/cu13/include

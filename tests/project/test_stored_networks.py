@@ -72,7 +72,7 @@ def write(folder):
     both = nn.Sequential(stored["recurrent"], snncore.PLIF(v_threshold=0.3))
     program = torch.export.export(both, (X,))
     for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It has this machine's paths.
+        node.meta.pop("stack_trace", None)  # It has the paths of whoever runs this.
     torch.export.save(program, folder / "exported.pt2")
     expected = {name: results(part) for name, part in stored.items()} | {"exported": results(both)}
     torch.save(expected, folder / "networks_expected.pt")

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -76,7 +77,8 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     forward = kernels["large forward"]
     assert "ld.global.v4" in forward
     assert "st.global.v4" in forward
-    assert re.search(r"div\.rn(\.ftz)?\.f32", forward)  # Triton 3.4 flushes subnormal numbers.
+    flushes_subnormals = metadata.version("triton").startswith("3.4.")
+    assert ("div.rn.ftz.f32" if flushes_subnormals else "div.rn.f32") in forward
     assert "fma." not in forward
     if architecture == 90:
         for task in ("moments", "max_pool", "max_unpool"):  # The first of each is channels-last.

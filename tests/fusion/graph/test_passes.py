@@ -210,8 +210,12 @@ def test_gradients_can_be_viewed(device):
 
 
 def test_the_gradient_of_a_mean_needs_no_copy(monkeypatch):
+    # Newer torch leaves that gradient expanded. Writing it out once is then no extra copy.
+    x = torch.ones(2, 2, requires_grad=True)
+    stays_expanded = 0 in torch.autograd.grad(x.mean(1), x, torch.ones(2))[0].stride()
+
     def copy(layout, gradient, plain=Layout.copy_series):
-        # Newer torch leaves it expanded, so that this is the first time that it is written.
+        assert stays_expanded, "it was copied"
         assert 0 in gradient.stride(), "it was copied"
         return plain(layout, gradient)
 

@@ -130,6 +130,20 @@ def test_each_kind_of_layer_is_replayed(kind, replays):
 
 
 @slow
+def test_a_neuron_whose_class_is_swapped_is_counted_as_the_new_class(device):
+    """With no `step_mode`, only the class's name says whether the first axis is time."""
+    cell = snncore.convert(snntorch.Leaky(0.9, threshold=0.3, init_hidden=True))
+    first = nn.Linear(SIZE, SIZE)
+    models = pair(Net(lambda n, x: 2 * n.cell(n.first(x)), first=first, cell=cell), device)
+    for cls, neurons in ((type(cell), 2 * SIZE), (type("MultiStepLeaky", (type(cell),), {}), SIZE)):
+        for model in models:
+            model.cell.__class__ = cls
+        assert assert_same_figures(models, lambda: torch.randn(3, 2, SIZE), steps=2).graphs
+        for model in models:
+            assert f" of {neurons}\n" in monitored_step(model, torch.ones(3, 2, SIZE))[0]
+
+
+@slow
 def test_spikes_that_are_returned_as_a_view_are_not_replayed(replays):
     model = Net(lambda n, x: n.lif(n.first(x)).flatten(), first=nn.Linear(SIZE, SIZE), lif=lif())
     log = assert_same_figures(replays.pair(model), lambda: torch.randn(3, 2, SIZE))

@@ -19,9 +19,6 @@ from snncore.testing import training_jobs
 from snncore.testing.inputs import gated, gated_params
 from snncore.testing.oracle import DTYPES
 
-# T, and the registers for a chunk. With 64, only `fatigue`'s backward needs two chunks.
-FITTED_LENGTHS = [(5, 128), (17, 128), (25, 128), (29, 64), (35, 128)]
-
 
 def every_operation(x, v, *, p):
     smooth = x.exp().log().sqrt().tanh().sigmoid().erf().sin().cos() ** p / nn.functional.softplus(

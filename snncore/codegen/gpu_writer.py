@@ -10,7 +10,7 @@ import torch
 from snncore.backends.contract import Argument, Broadcast, Job, Series
 from snncore.codegen.tiling import Tiling, should_prefetch
 from snncore.codegen.writer import KernelWriter
-from snncore.program.plan import Statement
+from snncore.program.plan import CHUNK, Statement
 
 _AHEAD = "_ahead"
 
@@ -26,12 +26,16 @@ def _ahead(series: _Read) -> _Read:
 class GpuWriter(KernelWriter):
     """Writes a GPU kernel. Subclasses define `open_buffer` and `copy_buffer`, not `open_chunk`."""
 
+    barrier = ""  # A statement that the compiler moves no load past, if the language has one.
+
     def __init__(self, job: Job, tiling: Tiling) -> None:
         super().__init__(job, tiling)
         # The steps after the last whole chunk, if they have code of their own.
         self._tail = job.steps % tiling.unroll if tiling.looped and not tiling.ragged else 0
         self._is_in_tail = False
         self.prefetches = should_prefetch(job, tiling) and not self._tail
+        # To save registers, ptxas would put off some of so many narrow loads, and wait for each.
+        self.pins_loads = tiling.lanes <= 2 and (self._tail > 0 or tiling.unroll > CHUNK)
 
     @abc.abstractmethod
     def open_buffer(self, name: str, dtype: torch.dtype) -> None:
@@ -86,7 +90,13 @@ class GpuWriter(KernelWriter):
     def _before_setup(self) -> None:
         # The compiler will not move a load above the branches of setup's divisions.
         if not self.tiling.looped:
-            super().start_chunk()
+            self._load_chunk()
+
+    def _load_chunk(self) -> str:
+        length = super().start_chunk()
+        if self.pins_loads and self.barrier:
+            self.emit(self.barrier)
+        return length
 
     def _before_chunks(self) -> None:
         if self.prefetches:
@@ -102,7 +112,7 @@ class GpuWriter(KernelWriter):
         if not self.tiling.looped:
             return str(self.tiling.unroll)
         if not self.prefetches:
-            return super().start_chunk()
+            return self._load_chunk()
         self.open_chunk()
         for series in self.job.reads:
             self.copy_buffer(series.name, _ahead(series).name)

@@ -61,7 +61,7 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = F
     # Otherwise powers of two only, so that a sweep over T compiles at most ten kernels.
     unroll = min(CHUNK, job.steps if is_fitted else 1 << (job.steps - 1).bit_length())
     is_short = job.steps < 2 * CHUNK and _registers(job, job.steps) <= _CHUNK_REGISTERS
-    if is_fitted and is_short and (job.plan.backward or max_lanes <= 2):
+    if is_fitted and is_short and job.plan.backward:
         unroll = job.steps  # A second chunk would wait for its loads after the first.
     registers = _registers(job, unroll)
     lanes = min(max_lanes, _WIDEST_LOAD // narrowest)

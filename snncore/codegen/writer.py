@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from snncore.backends.contract import Broadcast, Job, Number, Series, Spread
 from snncore.codegen.source import SourceWriter
 from snncore.codegen.tiling import Tiling
-from snncore.program.plan import CHUNK, Block
+from snncore.program.plan import Block
 
 
 class KernelWriter(SourceWriter):
@@ -186,11 +186,6 @@ class KernelWriter(SourceWriter):
             self.under(self.loop("i", length, reverse=job.plan.backward, unrolled=True)),
             self.under(exists and self.branch(exists)),
         ):
-            if job.checkpoints and self.tiling.unroll > CHUNK and not job.plan.backward:
-                # Backward may still run in chunks.
-                with self.under(self.branch(f"i == {CHUNK}")):
-                    for saved in job.checkpoints:
-                        self.store(saved, self.offset(saved, "0"))
             for state in self.kept:
                 self.recall(state, "i")
             for series in job.reads:

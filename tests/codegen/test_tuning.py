@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snncore
-from gpu_jobs import FITTED_LENGTHS
 from snn_cupy.writer import CudaWriter
 from snn_triton.writer import TritonWriter
 from snncore import _torch
@@ -72,9 +71,8 @@ def test_prefetching_or_not(kernel_backend, device, monkeypatch, steps, prefetch
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("neurons", [1 << 21, (1 << 21) + 2, (1 << 21) + 1])
-@pytest.mark.parametrize(("steps", "registers"), FITTED_LENGTHS)
-def test_large_halves_at_any_length(kernel_backend, device, monkeypatch, steps, registers, neurons):
-    monkeypatch.setattr(tiling, "_CHUNK_REGISTERS", registers)
+@pytest.mark.parametrize("steps", [5, 17, 25, 35])
+def test_large_halves_at_any_length(kernel_backend, device, steps, neurons):
     x = uniform(steps, neurons, device=device, dtype=torch.bfloat16)
     assert_matches(fatigue, x, fatigue_params(1, device=device))
 

@@ -72,18 +72,23 @@ class CSyntax:
 
 
 class CudaWriter(CSyntax, GpuWriter):
+    barrier = "__syncwarp();"
+
     def __init__(self, job: Job, threads: int | None = None) -> None:
         tiling = tile_for_gpu(job, _aligned_lanes(job), fit_steps=True)
         tiling = tiling._replace(threads=threads or tiling.threads)
         super().__init__(with_inverted_divisors(job), tiling)
 
     def frame(self, body: str) -> str:
-        job = self.job
+        job, restrict, bounds = self.job, "__restrict__ ", str(self.tiling.threads)
+        if self.pins_loads and not job.plan.backward:
+            # Read-only loads would still be put off, and so would any, to fit more blocks.
+            restrict, bounds = "", f"{bounds}, 1"
         parameters = [
             f"double {self.parameter(argument)}"
             if isinstance(argument, Number)
             else f"{'' if argument in job.outputs else 'const '}{_type(argument.dtype)}* "
-            f"__restrict__ {self.parameter(argument)}"
+            f"{restrict}{self.parameter(argument)}"
             for argument in job.arguments
         ] + [f"long long {name}_value" for name in self.sizes]
         sizes = ", ".join(f"{name} = {name}_value" for name in self.sizes)
@@ -93,7 +98,7 @@ class CudaWriter(CSyntax, GpuWriter):
                 f"typedef {'long long' if self.wide else 'int'} index_t;",
                 f"#define LANES {self.tiling.lanes}\n",
                 PRELUDE,
-                f'extern "C" __global__ void __launch_bounds__({self.tiling.threads}) {self.name}(',
+                f'extern "C" __global__ void __launch_bounds__({bounds}) {self.name}(',
                 textwrap.indent(",\n".join(parameters), "    "),
                 f") {{\n    const index_t {sizes};\n{body}\n}}\n",
             ]

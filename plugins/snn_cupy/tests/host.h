@@ -4,7 +4,8 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
+#define __syncwarp()
 static struct { unsigned x; } blockIdx, threadIdx;
 
 #define INSTRUCTIONS_PROVIDED

@@ -11,7 +11,6 @@ import torch
 
 import pairwise
 import snncore
-from gpu_jobs import FITTED_LENGTHS
 from snn_cupy.packing import packing_grid, packing_source
 from snn_cupy.writer import CudaWriter
 from snncore import testing
@@ -107,11 +106,8 @@ def test_case(add_backend, monkeypatch, tmp_path_factory, name, case):
     case.run(name)
 
 
-@pytest.mark.parametrize(("steps", "registers"), FITTED_LENGTHS)
-def test_kernels_that_are_fitted_to_their_length(
-    add_backend, monkeypatch, tmp_path_factory, steps, registers
-):
-    monkeypatch.setattr(tiling, "_CHUNK_REGISTERS", registers)
+@pytest.mark.parametrize("steps", [5, 17, 25, 35])
+def test_kernels_that_are_fitted_to_their_length(add_backend, monkeypatch, tmp_path_factory, steps):
     monkeypatch.setattr(tiling, "_WORTH_FITTING", 0)
     monkeypatch.setattr(tiling, "_ENOUGH_THREADS", 1)
     x = uniform(steps, 6, device="cpu", dtype=torch.bfloat16)

@@ -89,6 +89,8 @@ class _NumbaWriter(KernelWriter):
 class CudaWriter(_NumbaWriter, GpuWriter):
     """A thread has one neuron. A whole chunk's loads in flight make up for their narrowness."""
 
+    barrier = "cuda.syncwarp()"
+
     def __init__(self, job: Job) -> None:
         tiling = tile_for_gpu(job, max_lanes=1, fit_steps=True)
         tiling = tiling._replace(threads=max(tiling.threads, 128))

@@ -15,7 +15,7 @@ import torch
 
 import pairwise
 import snncore
-from gpu_jobs import FITTED_LENGTHS, compile_matrix, gpu_jobs
+from gpu_jobs import compile_matrix, gpu_jobs
 from snn_numba import gpu
 from snn_numba.expressions import LIBM
 from snn_numba.packing import packing_source
@@ -100,7 +100,7 @@ class SimulatedBackend(Backend):
 
     def build(self, job):
         writer = CudaWriter(dataclasses.replace(job, device=torch.device("cuda")))
-        source, cuda = writer.write(), types.SimpleNamespace()
+        source, cuda = writer.write(), types.SimpleNamespace(syncwarp=lambda: None)
         real = np.float64 if job.dtype == torch.float64 else np.float32
         with python_function(source, NAMES | {"real": real, "cuda": cuda}) as kernel:
             pass
@@ -124,9 +124,8 @@ def test_case(add_backend, name, case):
     case.run(name)
 
 
-@pytest.mark.parametrize(("steps", "registers"), FITTED_LENGTHS)
-def test_kernels_that_are_fitted_to_their_length(add_backend, monkeypatch, steps, registers):
-    monkeypatch.setattr(tiling, "_CHUNK_REGISTERS", registers)
+@pytest.mark.parametrize("steps", [5, 17, 25, 35])
+def test_kernels_that_are_fitted_to_their_length(add_backend, monkeypatch, steps):
     monkeypatch.setattr(tiling, "_WORTH_FITTING", 0)
     x = uniform(steps, 6, device="cpu", dtype=torch.bfloat16)
     with snncore.use_backend(add_backend(SimulatedBackend())):

@@ -34,8 +34,6 @@ class GpuWriter(KernelWriter):
         self._tail = job.steps % tiling.unroll if tiling.looped and not tiling.ragged else 0
         self._is_in_tail = False
         self.prefetches = should_prefetch(job, tiling) and not self._tail
-        # To save registers, ptxas would put off some of so many narrow loads, and wait for each.
-        self.pins_loads = tiling.lanes <= 2 and (self._tail > 0 or tiling.unroll > CHUNK)
 
     @abc.abstractmethod
     def open_buffer(self, name: str, dtype: torch.dtype) -> None:
@@ -90,13 +88,10 @@ class GpuWriter(KernelWriter):
     def _before_setup(self) -> None:
         # The compiler will not move a load above the branches of setup's divisions.
         if not self.tiling.looped:
-            self._load_chunk()
-
-    def _load_chunk(self) -> str:
-        length = super().start_chunk()
-        if self.pins_loads and self.barrier:
+            super().start_chunk()
+        # To save registers, ptxas would put off some of so many loads, and wait for each.
+        if self.tiling.unroll > CHUNK and self.barrier:
             self.emit(self.barrier)
-        return length
 
     def _before_chunks(self) -> None:
         if self.prefetches:
@@ -112,7 +107,7 @@ class GpuWriter(KernelWriter):
         if not self.tiling.looped:
             return str(self.tiling.unroll)
         if not self.prefetches:
-            return self._load_chunk()
+            return super().start_chunk()
         self.open_chunk()
         for series in self.job.reads:
             self.copy_buffer(series.name, _ahead(series).name)

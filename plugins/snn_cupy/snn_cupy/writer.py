@@ -80,15 +80,14 @@ class CudaWriter(CSyntax, GpuWriter):
         super().__init__(with_inverted_divisors(job), tiling)
 
     def frame(self, body: str) -> str:
-        job, restrict, bounds = self.job, "__restrict__ ", str(self.tiling.threads)
-        if self.pins_loads and not job.plan.backward:
-            # Read-only loads would still be put off, and so would any, to fit more blocks.
-            restrict, bounds = "", f"{bounds}, 1"
+        job, bounds = self.job, str(self.tiling.threads)
+        if self.tiling.looped and self.tiling.threads >= 512:
+            bounds += ", 1"  # Or ptxas spares registers to fit four blocks, which is slower.
         parameters = [
             f"double {self.parameter(argument)}"
             if isinstance(argument, Number)
             else f"{'' if argument in job.outputs else 'const '}{_type(argument.dtype)}* "
-            f"{restrict}{self.parameter(argument)}"
+            f"__restrict__ {self.parameter(argument)}"
             for argument in job.arguments
         ] + [f"long long {name}_value" for name in self.sizes]
         sizes = ", ".join(f"{name} = {name}_value" for name in self.sizes)

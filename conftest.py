@@ -93,3 +93,10 @@ def quick_kernels(add_backend, monkeypatch):
         name = "planned"
 
     monkeypatch.setenv("SNN_BACKEND", "auto" if HAS_GPU else add_backend(Planned()))
+
+
+@pytest.fixture
+def quick_on_the_cpu(quick_kernels, monkeypatch):
+    """For data that was stored from a CPU, and runs on one even beside a GPU."""
+    if HAS_GPU:
+        monkeypatch.setenv("SNN_BACKEND", "reference")

@@ -82,9 +82,7 @@ def write(folder):
 
 
 @pytest.fixture(params=sorted(STORED.glob("*.*.*")), ids=lambda folder: folder.name)
-def folder(request, quick_kernels, monkeypatch):
-    if torch.cuda.is_available():  # These were stored from a CPU, and run on one.
-        monkeypatch.setenv("SNN_BACKEND", "reference")
+def folder(request, quick_on_the_cpu):
     return request.param
 
 

@@ -79,9 +79,7 @@ def write(folder):
 
 
 @pytest.fixture(params=sorted(STORED.glob("*/networks.pt")), ids=lambda file: file.parent.name)
-def folder(request, quick_kernels, monkeypatch):
-    if torch.cuda.is_available():  # These were stored from a CPU, and run on one.
-        monkeypatch.setenv("SNN_BACKEND", "reference")
+def folder(request, quick_on_the_cpu):
     return request.param.parent
 
 

@@ -89,7 +89,7 @@ class GpuWriter(KernelWriter):
         # The compiler will not move a load above the branches of setup's divisions.
         if not self.tiling.looped:
             super().start_chunk()
-        # To save registers, ptxas would put off some of so many loads, and wait for each.
+        # In a long chunk, ptxas would delay some loads to save registers, and then wait for each.
         if self.tiling.unroll > CHUNK and self.barrier:
             self.emit(self.barrier)
 

@@ -77,7 +77,8 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = F
         # Narrow stores may end inside a sector of memory, which costs most between two blocks.
         threads = 512 if job.neurons % _SECTOR_LANES else 256
     elif unroll > CHUNK and lanes == 1:
-        threads = 256  # As above, but backward has too many registers for 512.
+        # Backward's narrow stores gain from large blocks too, but its registers make 512 slow.
+        threads = 256
     elif unroll == CHUNK and not (is_fitted and lanes == 1):
         # Backward takes many registers, so small blocks pack a multiprocessor better. Forward's
         # steps lie far apart in memory, so it gains from the longer runs that large blocks read.

@@ -82,7 +82,9 @@ class CudaWriter(CSyntax, GpuWriter):
     def frame(self, body: str) -> str:
         job, bounds = self.job, str(self.tiling.threads)
         if self.tiling.looped and self.tiling.threads >= 512:
-            bounds += ", 1"  # Or ptxas spares registers to fit four blocks, which is slower.
+            # One block on a multiprocessor is enough. ptxas would otherwise fit four, with so few
+            # registers for each thread that the kernel is slower.
+            bounds += ", 1"
         parameters = [
             f"double {self.parameter(argument)}"
             if isinstance(argument, Number)

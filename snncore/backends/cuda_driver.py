@@ -24,6 +24,7 @@ _ATTRIBUTE = "Q3I52x"  # CUlaunchAttribute: an id, and a union of 64 bytes.
 _COOPERATIVE, _CLUSTER_SIZE = 2, 4
 _MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_BYTES = 8, 48 << 10
 _INVALID_VALUE = 1
+_NON_BLOCKING = 1
 # A kernel's parameters may take 4,096 bytes on any driver that cannot count them for us.
 _MAX_PARAMETERS_BEFORE_12_4 = 4096 // 8
 
@@ -159,6 +160,14 @@ def _count_parameters(handle: ctypes.c_void_p) -> int:
     if status != _INVALID_VALUE:  # The driver's answer for an index past the last parameter.
         _check(status)
     return count
+
+
+def new_stream(index: int) -> torch.cuda.Stream:
+    """A stream that nothing else uses. `torch.cuda.Stream()` hands out the same 32 in turn."""
+    handle = ctypes.c_void_p()
+    _enter_context(index)
+    _check(_driver().cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING))
+    return torch.cuda.ExternalStream(handle.value, index)
 
 
 def _enter_context(index: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
+from snncore.backends import cuda_driver
 
 _T = TypeVar("_T")
 
@@ -45,6 +46,41 @@ def new_pool() -> Any:
     return torch.cuda.graph_pool_handle()
 
 
+@contextlib.contextmanager
+def workspaces_apart(device: torch.device) -> Iterator[None]:
+    """Keeps cuBLAS's workspaces out of the pools of the graphs that are recorded inside it.
+
+    torch allocates one at a thread's first product on a stream, and all later graphs write to it.
+    So a small graph makes them first, in a pool that never holds a tensor of the model. If torch
+    frees them later, they stay in that pool, where the graphs can go on using them.
+    """
+    _multiply_in_both_passes(device)  # cuBLAS cannot start up during a recording.
+    pool, first_graph = _workspace_pool(stream(device))
+    _, graph = record(lambda: _multiply_in_both_passes(device), device, pool)
+    first_graph[:] = first_graph or [graph]
+    yield  # `graph` lives until here, since torch may free the workspaces with it.
+
+
+@functools.cache
+def _workspace_pool(replaying: Hashable) -> tuple[Any, list[object]]:
+    """The pool for the graphs of one stream, and a place for the graph that keeps it allocated."""
+    return new_pool(), []
+
+
+def _multiply_in_both_passes(device: torch.device) -> None:
+    """Uses cuBLAS and cuBLASLt, on this thread and on the one that runs backward."""
+
+    def multiply(_: object = None) -> None:
+        square = torch.ones(16, 16, dtype=torch.float32, device=device)
+        torch.addmm(square[0], square, square @ square)
+
+    multiply()
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.ones((), device=device, requires_grad=True)
+        leaf.register_hook(multiply)
+        leaf.clone().backward()
+
+
 def record(
     work: Callable[[], _T], device: torch.device, pool: Any
 ) -> tuple[_T, Callable[[], None]]:
@@ -54,7 +90,7 @@ def record(
         torch.cuda.device(device),
         torch.cuda.stream(torch.cuda.current_stream()),  # Restores it if the recording fails.
         # A DataLoader's thread may pin memory meanwhile.
-        torch.cuda.graph(graph, pool, _side_stream(device), capture_error_mode="thread_local"),
+        torch.cuda.graph(graph, pool, _side_stream(stream(device)), capture_error_mode="thread_local"),
         _undisturbed(),
     ):
         results = work()
@@ -80,9 +116,12 @@ def _undisturbed() -> Iterator[None]:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Graphs share a pool's memory only if one stream recorded them."""
-    return torch.cuda.Stream(device)
+def _side_stream(replaying: Any) -> torch.cuda.Stream:
+    """The stream that records the graphs which another replays.
+
+    Graphs that one stream has recorded share its workspaces, so they must never run at once.
+    """
+    return cuda_driver.new_stream(replaying.device_index)
 
 
 def reserved_bytes(device: torch.device) -> int:

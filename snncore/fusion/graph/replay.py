@@ -113,7 +113,7 @@ class Replayer:
         self._recordings_left -= 1
         pool = free_pool(recorder.stream(self.plan.device))
         try:
-            with pool.lock:
+            with pool.lock, recorder.workspaces_apart(self.plan.device):
                 recording = Recording(self.run, self.plan, inputs, sorted(kind.seeded), pool)
         except Exception as error:
             self._recordings_left = 0

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 
@@ -77,6 +79,7 @@ def replays(device, monkeypatch):
             "is_recording": lambda: False,
             "stream": lambda device: None,
             "new_pool": object,
+            "workspaces_apart": contextlib.nullcontext,
             "reserved_bytes": lambda device: 0,
             "unallocated_bytes": lambda device: 0,
             "random_state": lambda device: torch.get_rng_state(),

@@ -11,7 +11,7 @@ import pkgutil
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
@@ -369,6 +369,9 @@ make_subclass: Callable[..., Any] = _needed("torch:Tensor._make_subclass", FUSIO
 make_wrapper_subclass: Callable[..., Any] = _needed("torch:Tensor._make_wrapper_subclass", FUSION)
 disabled_torch_function: Any = _needed("torch._C:_disabled_torch_function_impl", FUSION)
 _can_decompose = _attribute("torch._ops:OpOverload._can_decompose", FUSION)
+_schema = operator.attrgetter("_schema")
+# The kernel of `native_dropout`. It takes the share to keep, and a generator.
+fused_dropout: Callable[..., tuple[Tensor, Tensor]] = _needed("torch:_fused_dropout", FUSION)
 
 
 def known_version(tensor: Tensor) -> int:
@@ -396,6 +399,18 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def can_decompose(op: Any) -> bool:
     return bool(_can_decompose(op)())
+
+
+def decompose(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the ops that it is made of in eager mode. `op.decompose` may choose the compiler's."""
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def op_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments of an op's call by name, defaults included."""
+    known = _schema(op).arguments
+    defaults = {each.name: each.default_value for each in known}
+    return defaults | {each.name: value for each, value in zip(known, args, strict=False)} | kwargs
 
 
 def _same_storage(a: Tensor, b: Tensor) -> bool:

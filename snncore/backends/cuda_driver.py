@@ -24,7 +24,8 @@ _ATTRIBUTE = "Q3I52x"  # CUlaunchAttribute: an id, and a union of 64 bytes.
 _COOPERATIVE, _CLUSTER_SIZE = 2, 4
 _MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_BYTES = 8, 48 << 10
 _INVALID_VALUE = 1
-_NON_BLOCKING = 1
+_NON_BLOCKING = _THREAD_LOCAL = 1
+_CAPTURE_INVALIDATED = 2
 # A kernel's parameters may take 4,096 bytes on any driver that cannot count them for us.
 _MAX_PARAMETERS_BEFORE_12_4 = 4096 // 8
 
@@ -168,6 +169,15 @@ def new_stream(index: int) -> torch.cuda.Stream:
     _enter_context(index)
     _check(_driver().cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING))
     return torch.cuda.ExternalStream(handle.value, index)
+
+
+def restart_spoiled_capture(stream: torch.cuda.Stream) -> None:
+    """Puts an empty capture in the place of one that a forbidden call, such as a wait, spoiled."""
+    handle, status = ctypes.c_void_p(stream.cuda_stream), ctypes.c_int()
+    _check(_driver().cuStreamIsCapturing(handle, ctypes.byref(status)))
+    if status.value == _CAPTURE_INVALIDATED:
+        _driver().cuStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))  # It reports that.
+        _check(_driver().cuStreamBeginCapture_v2(handle, _THREAD_LOCAL))
 
 
 def _enter_context(index: int) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-import warnings
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
@@ -12,8 +12,10 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends import cuda_driver
+from snncore.fusion.graph.cuda_graph import CudaGraph
 
 _T = TypeVar("_T")
+_one_at_a_time = threading.RLock()
 
 
 def can_record(device: torch.device) -> bool:
@@ -47,18 +49,33 @@ def new_pool() -> Any:
 
 
 @contextlib.contextmanager
-def workspaces_apart(device: torch.device) -> Iterator[None]:
-    """Keeps cuBLAS's workspaces out of the pools of the graphs that are recorded inside it.
+def isolated(device: torch.device) -> Iterator[None]:
+    """Call `record` only inside it. It keeps cuBLAS's workspaces out of the recordings' pools.
 
     torch allocates one at a thread's first product on a stream, and all later graphs write to it.
     So a small graph makes them first, in a pool that never holds a tensor of the model. If torch
     frees them later, they stay in that pool, where the graphs can go on using them.
     """
-    _multiply_in_both_passes(device)  # cuBLAS cannot start up during a recording.
-    pool, first_graph = _workspace_pool(stream(device))
-    _, graph = record(lambda: _multiply_in_both_passes(device), device, pool)
-    first_graph[:] = first_graph or [graph]
-    yield  # `graph` lives until here, since torch may free the workspaces with it.
+    if (allocator := torch.cuda.get_allocator_backend()) != "native":
+        raise RuntimeError(f"the {allocator} allocator has no pools for graphs")
+    with _one_at_a_time, _no_collection():
+        _multiply_in_both_passes(device)  # cuBLAS cannot start up during a recording.
+        pool, first_graph = _workspace_pool(stream(device))
+        _, graph = record(lambda: _multiply_in_both_passes(device), device, pool)
+        first_graph[:] = first_graph or [graph]
+        yield  # `graph` lives until here, since torch may free the workspaces with it.
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Stops the collector from freeing a graph, which would spoil a recording."""
+    was_collecting = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @functools.cache
@@ -83,36 +100,11 @@ def _multiply_in_both_passes(device: torch.device) -> None:
 
 def record(
     work: Callable[[], _T], device: torch.device, pool: Any
-) -> tuple[_T, Callable[[], None]]:
-    """Runs nothing. It returns what `work` does, and a function that fills those tensors."""
-    graph = torch.cuda.CUDAGraph()
-    with (
-        torch.cuda.device(device),
-        torch.cuda.stream(torch.cuda.current_stream()),  # Restores it if the recording fails.
-        # A DataLoader's thread may pin memory meanwhile.
-        torch.cuda.graph(graph, pool, _side_stream(stream(device)), capture_error_mode="thread_local"),
-        _undisturbed(),
-    ):
-        results = work()
-    return results, graph.replay
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Stops a wait for the GPU before CUDA sees it, and the collector from freeing a graph.
-
-    Either would spoil the recording in a way that leaves torch's random generator unusable.
-    """
-    was_collecting, mode = gc.isenabled(), torch.cuda.get_sync_debug_mode()
-    try:
-        gc.disable()
-        with warnings.catch_warnings(action="ignore"):  # It calls itself a prototype.
-            torch.cuda.set_sync_debug_mode("error")
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-        if was_collecting:
-            gc.enable()
+) -> tuple[_T, Callable[[], Tensor | None]]:
+    """Runs nothing. It returns what `work` does, and `CudaGraph.replay` to fill those tensors."""
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(stream(device))):
+        graph = CudaGraph(device)
+        return graph.record(work, pool), graph.replay
 
 
 @functools.cache
@@ -134,11 +126,3 @@ def unallocated_bytes(device: torch.device) -> int:
     """What no tensor takes. That includes the idle memory of the pools."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def random_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device)
-
-
-def set_random_state(state: Tensor, device: torch.device) -> None:
-    torch.cuda.set_rng_state(state, device)

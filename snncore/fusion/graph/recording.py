@@ -68,6 +68,7 @@ class Recording:
         self, run: Run, plan: ReplayPlan, inputs: Sequence[Any], seeded: Sequence[int], pool: Pool
     ) -> None:
         self.plan, self.seeded, self.pool = plan, seeded, pool
+        self.random_state: Tensor | None = None  # What the last replay drew from, if it drew.
         # New leaves, so that recording fires no hook and leaves no node on the user's tensors.
         self._inputs = given = list(inputs)
         for place in (*plan.fixed, *plan.copied):
@@ -111,7 +112,7 @@ class Recording:
         _copy_each(self._copies, [_span(inputs[place]) for place in self.plan.copied])
         for place in self.plan.numbers:
             self._inputs[place].fill_(float(inputs[place]))
-        self._forward()
+        self.random_state = self._forward()
         torch.autograd.graph.increment_version([inputs[place] for place in self.plan.versioned])
         copies = iter(copies_of([*itertools.compress(self._outputs, self._is_copied)]))
         pairs = zip(self._outputs, self._is_copied, strict=True)

@@ -68,15 +68,19 @@ class Replayer:
         kind = self._kind_of(inputs)
         free = (each for each in kind.recordings if each.pool.holder() is None)
         recording = next(free, None) or self._record(kind, inputs)
-        if recording is None or not recording.pool.lock.acquire(blocking=False):
-            return self._warm_up(kind, inputs)
-        try:
-            if kind.is_tracked:
-                return replay(self.run, recording, inputs, kind.start_again)
-            with torch.no_grad():
-                return recording.forward(inputs)
-        finally:
-            recording.pool.lock.release()
+        if recording is not None and recording.pool.lock.acquire(blocking=False):
+            try:
+                if recording.pool.holder() is None:  # Another thread may have just taken it.
+                    return self._replay(kind, recording, inputs)
+            finally:
+                recording.pool.lock.release()
+        return self._warm_up(kind, inputs)
+
+    def _replay(self, kind: _Kind, recording: Recording, inputs: Sequence[Any]) -> list[Tensor]:
+        if kind.is_tracked:
+            return replay(self.run, recording, inputs, kind.start_again)
+        with torch.no_grad():
+            return recording.forward(inputs)
 
     def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
         plan = self.plan
@@ -113,7 +117,7 @@ class Replayer:
         self._recordings_left -= 1
         pool = free_pool(recorder.stream(self.plan.device))
         try:
-            with pool.lock, recorder.workspaces_apart(self.plan.device):
+            with pool.lock, recorder.isolated(self.plan.device):
                 recording = Recording(self.run, self.plan, inputs, sorted(kind.seeded), pool)
         except Exception as error:
             self._recordings_left = 0

@@ -24,7 +24,7 @@ def replay(
     rerun = Rerun(run, recording.plan, inputs)
     with torch.no_grad():
         outputs = recording.forward(inputs)
-    rerun.note_versions()
+    rerun.note_replay(recording.random_state)
     seeded = recording.seeded
     others = [
         at for at, is_tracked in enumerate(recording.is_tracked) if is_tracked and at not in seeded

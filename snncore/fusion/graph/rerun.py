@@ -8,27 +8,27 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends.selection import Preference, use_backend
-from snncore.fusion.graph import recorder
+from snncore.fusion.graph.draws import drawing_from
 from snncore.fusion.graph.recording import Run, copies_of
 from snncore.fusion.graph.replay_plan import ReplayPlan
 from snncore.memory.saved import changed_in_place
 
 
 class Rerun:
-    """Make it before the replay, and call `note_versions` after that."""
+    """Make it before the replay, and call `note_replay` after that."""
 
     def __init__(self, run: Run, plan: ReplayPlan, inputs: Sequence[Any]) -> None:
         self._run, self._plan, self.inputs = run, plan, inputs
         self._before = copies_of([inputs[place] for place in plan.written])
-        self._random_state, kind = recorder.random_state(plan.device), plan.device.type
+        kind = plan.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._backend = Preference.current().text or "auto"
 
     def _addresses(self) -> list[int]:
         return [self.inputs[place].data_ptr() for place in self._plan.fixed]
 
-    def note_versions(self) -> None:
-        self._known_addresses = self._addresses()
+    def note_replay(self, random_state: Tensor | None) -> None:
+        self._random_state, self._known_addresses = random_state, self._addresses()
         self._versions = {
             place: _torch.known_version(self.inputs[place])
             for place in (*self._plan.fixed, *self._plan.copied)
@@ -63,17 +63,18 @@ class Rerun:
         for place in plan.statistics:  # They have been updated once already.
             given[place] = given[place].clone()
         places = self.differentiable()
-        now = recorder.random_state(plan.device)
-        recorder.set_random_state(self._random_state, plan.device)
-        try:
-            with torch.enable_grad(), torch.autocast(*self._autocast), use_backend(self._backend):
-                for place in {*places} - {*plan.written}:  # So that no hook of theirs fires twice.
-                    given[place] = given[place].view_as(given[place])
-                # A change in place would move a tensor's place in autograd's graph.
-                edges = [torch.autograd.graph.get_gradient_edge(given[place]) for place in places]
-                outputs = self._run(*given)
-        finally:
-            recorder.set_random_state(now, plan.device)
+        state = self._random_state
+        with (
+            torch.enable_grad(),
+            torch.autocast(*self._autocast),
+            use_backend(self._backend),
+            drawing_from(None if state is None else torch.Generator(plan.device).set_state(state)),
+        ):
+            for place in {*places} - {*plan.written}:  # So that no hook of theirs fires twice.
+                given[place] = given[place].view_as(given[place])
+            # A change in place would move a tensor's place in autograd's graph.
+            edges = [torch.autograd.graph.get_gradient_edge(given[place]) for place in places]
+            outputs = self._run(*given)
         found = torch.autograd.grad(
             [outputs[place] for place in arriving],
             edges,

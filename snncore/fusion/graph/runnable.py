@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from snncore import _torch
-from snncore.fusion.graph import kept_tensors, nodes
+from snncore.fusion.graph import draws, kept_tensors, nodes
 from snncore.fusion.graph.effects import Effects, label_memory, memory_of
 from snncore.runtime.monitoring.probe import observe_now
 
@@ -30,6 +30,7 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
             for node in inner.graph.nodes:
                 if function := _EAGER.get(getattr(node.target, "__name__", "")):
                     nodes.retarget(node, function, *node.args, **node.kwargs)
+            draws.rewrite(inner.graph)
             inner.recompile()
     return module.forward
 

@@ -6,6 +6,7 @@ import torch
 from compiled_models import pair
 from snncore.fusion import layouts
 from snncore.fusion.graph import recorder, recording
+from snncore.fusion.graph.draws import drawing_from
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +30,18 @@ def record_on_a_cpu(work, device, pool, models):
         return [result for result in results if result is not None]
 
     def replay_on_a_cpu():
-        with torch.set_grad_enabled(grad_mode), torch.autocast("cpu", *autocast):
+        generator = torch.Generator().set_state(state := torch.get_rng_state())
+        with (
+            torch.set_grad_enabled(grad_mode),
+            torch.autocast("cpu", *autocast),
+            drawing_from(generator),
+        ):
             results = work()
+        assert torch.equal(torch.get_rng_state(), state), "a draw has missed the graph's generator"
+        torch.set_rng_state(generator.get_state())
         for kept, result in zip(flat(first), flat(results), strict=True):
             recording._span(kept.data).copy_(recording._span(result.data))
+        return state
 
     grad_mode = torch.is_grad_enabled()
     autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
@@ -62,7 +71,7 @@ class Replays:
         def counted(*arguments):
             def run():
                 self.count += 1
-                replay_it()
+                return replay_it()
 
             results, replay_it = record(*arguments)
             return results, run
@@ -79,11 +88,9 @@ def replays(device, monkeypatch):
             "is_recording": lambda: False,
             "stream": lambda device: None,
             "new_pool": object,
-            "workspaces_apart": contextlib.nullcontext,
+            "isolated": contextlib.nullcontext,
             "reserved_bytes": lambda device: 0,
             "unallocated_bytes": lambda device: 0,
-            "random_state": lambda device: torch.get_rng_state(),
-            "set_random_state": lambda state, device: torch.set_rng_state(state),
         }
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(recorder, name, stand_in)

@@ -218,9 +218,9 @@ MAKE_MBARRIERS = Assembly(
 EXPECT_BYTES = Assembly(
     _if_first(2, "@p mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1"), "", "rrr"
 )
-AWAIT_BYTES = Assembly(
-    _scoped(".reg .pred p", *_polling("mbarrier.try_wait.parity.shared.b64 p, [$0], $1")), "", "rr"
-)
+# `st.async` releases at cluster scope, and a wait would by default acquire only within its block.
+_TRY_WAIT = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [$0], $1"
+AWAIT_BYTES = Assembly(_scoped(".reg .pred p", *_polling(_TRY_WAIT)), "", "rr")
 # Two neighbouring threads each get both of their 16-bit values. The last operand picks the bytes:
 # 0 and 1 are the thread's own, 4 and 5 its neighbour's, and the two after each are zeros.
 PAIR_UP = Assembly(

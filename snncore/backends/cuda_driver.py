@@ -24,10 +24,16 @@ _ATTRIBUTE = "Q3I52x"  # CUlaunchAttribute: an id, and a union of 64 bytes.
 _COOPERATIVE, _CLUSTER_SIZE = 2, 4
 _MAX_DYNAMIC_SHARED_BYTES, _DEFAULT_SHARED_BYTES = 8, 48 << 10
 _INVALID_VALUE = 1
+# The launch is out of resources, too large to be cooperative, or has too large a cluster.
+_REFUSALS = (701, 720, 912)
 _NON_BLOCKING = _THREAD_LOCAL = 1
 _CAPTURE_INVALIDATED = 2
 # A kernel's parameters may take 4,096 bytes on any driver that cannot count them for us.
 _MAX_PARAMETERS_BEFORE_12_4 = 4096 // 8
+
+
+class LaunchRefused(RuntimeError):
+    """The part of the GPU that this stream may use cannot hold the kernel. Nothing has run."""
 
 
 class Function(NamedTuple):
@@ -111,8 +117,8 @@ class KernelLaunch:
             "except IndexError:",
             f"    buffer, config, addresses = taken = {script.call(self._new_buffer)}",
             script.call(layout.pack_into, "buffer", str(struct.calcsize(_SHAPE)), stream, *values),
-            f"if {script.call(_driver().cuLaunchKernelEx, *launch)}:",
-            f"    {script.call(self._launch_again, *launch)}",
+            f"if status := {script.call(_driver().cuLaunchKernelEx, *launch)}:",
+            f"    {script.call(self._launch_again, 'status', *launch)}",
             f"{idle}.append(taken)",
         )
 
@@ -125,10 +131,12 @@ class KernelLaunch:
         addresses = (ctypes.c_void_p * count)(*range(end - 8 * count, end, 8))
         return memoryview(buffer), ctypes.byref(buffer), ctypes.byref(addresses)
 
-    def _launch_again(self, *arguments: Any) -> None:
-        # A thread on which torch has launched nothing yet, such as autograd's, has no context.
-        _enter_context(self._index)
-        _check(_driver().cuLaunchKernelEx(*arguments))
+    def _launch_again(self, status: int, *arguments: Any) -> None:
+        if status not in _REFUSALS:
+            # A thread on which torch has launched nothing yet, such as autograd's, has no context.
+            _enter_context(self._index)
+            status = _driver().cuLaunchKernelEx(*arguments)
+        _check(status)
 
 
 # Never unloaded, since a CUDA graph may replay a kernel long after its layer is gone.
@@ -211,4 +219,5 @@ def _check(status: int) -> None:
     if status:
         name = ctypes.c_char_p()
         _driver().cuGetErrorName(status, ctypes.byref(name))
-        raise RuntimeError(f"the CUDA driver reports {(name.value or b'').decode() or status}")
+        kind = LaunchRefused if status in _REFUSALS else RuntimeError
+        raise kind(f"the CUDA driver reports {(name.value or b'').decode() or status}")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import snncore
+from snncore.backends.cuda_driver import LaunchRefused
 from snncore.backends.reference import ReferenceBackend
 from snncore.codegen.recurrent import launcher, ptx_writer, tiling
 from snncore.testing.oracle import assert_close, uniform
@@ -177,3 +178,45 @@ def test_offsets_past_32_bits(device):
     with torch.no_grad():
         last, layer.backend = layer(x)[:, -1:], "reference"
         assert torch.equal(last, layer(x[:, -1:]))
+
+
+def test_a_refused_launch_takes_the_general_path_for_that_call(device, add_backend):
+    attempts = []
+
+    def refuse(*arguments):
+        attempts.append(arguments)
+        raise LaunchRefused("too large")
+
+    class Refused(ReferenceBackend):
+        name = "refused"
+
+        def recurrent_refusals(self, job):
+            return []
+
+        def build(self, job):
+            is_persistent = isinstance(job, snncore.plugin.RecurrentJob)
+            return snncore.plugin.Kernel(refuse) if is_persistent else super().build(job)
+
+    layer = make(8, device, add_backend(Refused()))
+    x = uniform(4, 3, 8, high=3, device=device)
+    with pytest.warns(RuntimeWarning, match="(?s)general path.*too large"):
+        found = [train(layer, x) for _ in range(2)]
+    assert_same_as_the_loop(layer, x, found[1])
+    assert len(attempts) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [360, 1536])
+@pytest.mark.filterwarnings("ignore:snncore fell back to the general path")
+def test_a_stream_that_has_a_part_of_the_gpu(size, device):
+    from torch.cuda.green_contexts import GreenContext
+
+    layer = make(size, device, dtype=torch.bfloat16)
+    x = uniform(4, 64, size, high=3, device=device, dtype=torch.bfloat16)
+    with torch.no_grad():
+        torch.cuda.synchronize()
+        context = GreenContext.create(num_sms=16, device_id=0)
+        with torch.cuda.stream(context.Stream()):
+            found = layer(x)
+        torch.cuda.synchronize()
+        assert torch.equal(found, layer(x))

@@ -7,6 +7,7 @@ import torch
 
 from snncore.backends import selection
 from snncore.backends.contract import Backend, RecurrentJob, Request
+from snncore.backends.cuda_driver import LaunchRefused
 from snncore.backends.devices import on_device
 from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.general_path import GeneralPath
@@ -54,12 +55,31 @@ def launch(
 
 def _build(job: RecurrentJob, preference: Preference, request: Request) -> Callable[..., object]:
     backend, _ = find_persistent(job, preference, request)
-    if backend:
-        try:
-            with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
-                return on_device(job.device, backend.build(job).run)
-        except Exception as error:
-            failure = {backend.name: [f"its persistent kernel cannot run: {summarize(error)}"]}
-            warn_of_fallback("the general path for a recurrent layer", failure)
     build = functools.partial(build_kernel, preference=preference, request=request)
-    return on_device(job.device, GeneralPath(job, build))
+
+    @functools.cache
+    def general_path() -> Callable[..., object]:
+        return on_device(job.device, GeneralPath(job, build))
+
+    if backend is None:
+        return general_path()
+    try:
+        with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
+            persistent = on_device(job.device, backend.build(job).run)
+    except Exception as error:
+        _warn_of_general_path(backend, error)
+        return general_path()
+
+    def run(*arguments: object) -> None:
+        try:
+            persistent(*arguments)
+        except LaunchRefused as error:  # This stream has only a part of the GPU. Another may not.
+            _warn_of_general_path(backend, error)
+            general_path()(*arguments)
+
+    return run
+
+
+def _warn_of_general_path(backend: Backend, error: Exception) -> None:
+    failure = {backend.name: [f"its persistent kernel cannot run: {summarize(error)}"]}
+    warn_of_fallback("the general path for a recurrent layer", failure)

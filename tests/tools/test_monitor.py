@@ -250,7 +250,7 @@ def test_the_table():
         "1      0.3333  1 of 3",
         "2                            2,000                     0  6,000   1.80 nJ",
         "Total                        2,000                     5  6,012   1.82 nJ",
-        "Energy is an estimate for all calls: 0.9 pJ an accumulate and 4.6 pJ a multiply-accumulate (float32, 45 nm).",  # noqa: E501
+        "Energy is an estimate for the calls of these layers: 0.9 pJ an accumulate and 4.6 pJ a multiply-accumulate (float32, 45 nm).",  # noqa: E501
         "Not called, or not counted: 3.",
     ]
 
@@ -296,17 +296,6 @@ def test_weights_are_counted_as_each_call_had_them_and_never_computed_again():
     assert cached.operations["0"] == (0, 9, 9)
 
 
-def test_a_layer_that_pads_by_itself_is_left_out_with_a_warning():
-    class Same(nn.Conv1d):
-        def forward(self, x):
-            return super().forward(nn.functional.pad(x, (1, 1)))
-
-    with snncore.monitor(model := nn.Sequential(Same(1, 1, 3))) as found:
-        model(torch.rand(1, 1, 5))
-    with pytest.warns(RuntimeWarning, match="'0'"):
-        assert not found.operations
-
-
 def test_optimize_keeps_its_fusions_and_results(device):
     def body(n, x):
         return each(n.out, n.node(each(n.bn2, each(n.conv, n.lif(each(n.bn, x)).contiguous()))))
@@ -339,11 +328,9 @@ def test_checkpointing_counts_each_call_once(is_inside):
     if not is_inside:
         assert_close(torch.autograd.grad(found.rates["1"], model[0].weight), expected)
     assert found.operations == plain.operations
-    with snncore.monitor(model), pytest.warns(RuntimeWarning, match="use_reentrant=False"):
-        checkpoint(model, x.requires_grad_(), use_reentrant=True)
 
 
-def test_an_epoch_keeps_no_history_and_refuses_its_gradient():
+def test_each_step_trains_on_its_rates_inside_a_monitor_of_the_epoch():
     model, outputs = network("PLIF"), []
     with snncore.monitor(model) as epoch:
         for x in torch.randn(50, 4, 3, SIZE):
@@ -351,7 +338,6 @@ def test_an_epoch_keeps_no_history_and_refuses_its_gradient():
                 outputs.append(model(x))
             step.rates["1"].backward()
     assert_close(epoch.rates["1"], torch.stack(outputs).mean())
-    assert len(epoch._firing["1"]._tracked) <= 1
     with pytest.raises(snncore.SnnError, match="new monitor for each step"):
         epoch.rates["1"].backward()
 

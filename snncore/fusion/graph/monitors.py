@@ -153,8 +153,8 @@ class Monitors:
                     continue
                 fields = _RESULTS[kind]
                 measured = fields(*itertools.islice(rest, len(fields._fields)))
-                if probe.is_wanted(key):
-                    probe.deliver(key, measured, settings, backward)
+                for sink in probe.sinks_of(key):
+                    sink(measured, settings, backward)
             return outputs
 
         return run_and_deliver if observations else run

@@ -61,6 +61,7 @@ class Inputs(NamedTuple):
 
 class Weight(NamedTuple):
     fan_out: Tensor  # For each input channel and tap, the number of weights that are not 0.
+    shape: Tensor
 
 
 def shape_of(x: Tensor) -> Tensor:
@@ -149,7 +150,8 @@ def measure_weights(settings: Settings, *weights: Tensor) -> list[Weight]:
         counts: Tensor = torch.linalg.vector_norm(parts, 0, 3, dtype=dtype).sum(2)
         return counts if settings.is_transposed else counts.flatten(1, 2)
 
-    return [*map(Weight, _in_stacks(fan_outs, [weight.detach() for weight in weights]))]
+    counts = _in_stacks(fan_outs, [weight.detach() for weight in weights])
+    return [*map(Weight, counts, map(shape_of, weights))]
 
 
 MEASURES: dict[str, Callable[..., Any]] = {

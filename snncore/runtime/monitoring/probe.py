@@ -1,7 +1,7 @@
 """A monitored layer has a `Probe`, and hands it tensors to measure for each monitor."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +17,36 @@ ATTRIBUTE = "_snncore_probe"
 _probes: dict[str, "Probe"] = {}  # By key. Compiled code can hold only that.
 
 
-class Backward:
-    """Whether a backward pass has freed what the call saved."""
+class Spent:
+    """Whether a backward pass has freed what any of a layer's calls saved."""
 
-    has_freed = False
+    is_set = False
+
+
+class Backward:
+    """Sets its `flags` when a backward pass frees what the call saved.
+
+    The graph holds this object, so a flag must not hold the graph.
+    """
 
     def __init__(self, results: Iterable[Any]) -> None:
+        self.flags: list[Spent] = []
         call_before_backward(self._note, results)
 
     def _note(self) -> None:
-        self.has_freed |= not (_torch.FUSION.missing or _torch.backward_keeps_graph())
+        if not (_torch.FUSION.missing or _torch.backward_keeps_graph()):
+            for flag in self.flags:
+                flag.is_set = True
 
 
 Sink = Callable[[Any, Settings, Backward], None]
+
+
+class Wishes(NamedTuple):
+    """What one monitor asks of a probe."""
+
+    records: bool
+    backward_pass: object  # The one that was running when the monitor was entered.
 
 
 class Probe:
@@ -37,13 +54,13 @@ class Probe:
 
     def __init__(self, layer: nn.Module, settings: Settings) -> None:
         self.settings, self.key, self._identity = settings, "", id(layer)
-        self.sinks: dict[Sink, bool] = {}  # With whether each wants the output recorded.
+        self.sinks: dict[Sink, Wishes] = {}
 
     def update(self) -> None:
         """Call it after a change to `sinks`."""
         _probes.pop(self.key, None)
         if self.sinks:
-            if any(self.sinks.values()) != self.settings.records:
+            if any(each.records for each in self.sinks.values()) != self.settings.records:
                 self.settings = self.settings._replace(records=not self.settings.records)
             self.key = f"{self._identity} {self.settings[:4]}"  # The rest comes with each call.
             _probes[self.key] = self
@@ -86,21 +103,30 @@ def settings_of(key: str, form: str, is_binary: bool) -> Settings:
     return _probes[key].settings._replace(form=Form(form), is_binary=is_binary)
 
 
-def is_wanted(key: str) -> bool:
-    """A call that checkpointing repeats has been counted already."""
-    return key in _probes and not _torch.in_backward()
+def sinks_of(key: str) -> list[Sink]:
+    """Returns those that want this call.
+
+    A call that checkpointing repeats is new only to a monitor that is repeated with it.
+    """
+    sinks = _probes[key].sinks if key in _probes else {}
+    if not _torch.in_backward():
+        return [*sinks]
+    running = _torch.backward_pass()
+    return [sink for sink, wishes in [*sinks.items()] if wishes.backward_pass == running]
 
 
 def observe_now(
     kind: str, key: str, tensors: Sequence[Tensor | None], form: str, is_binary: bool
 ) -> None:
-    if not is_wanted(key) or is_stored() or _torch.is_fx_tracing():
+    if not (sinks := sinks_of(key)) or is_stored() or _torch.is_fx_tracing():
         return
     settings = settings_of(key, form, is_binary)
 
     def run(*given: Any) -> None:
         backward = Backward(given if kind == "firing" else ())
-        deliver(key, MEASURES[kind](settings, *given), settings, backward)
+        measured = MEASURES[kind](settings, *given)
+        for sink in sinks:
+            sink(measured, settings, backward)
 
     if mode := current_mode():
         mode.run_unseen(run, tensors)
@@ -109,11 +135,6 @@ def observe_now(
 
 
 _observe_outside_graphs = _torch.outside_graphs(observe_now)
-
-
-def deliver(key: str, measured: object, settings: Settings, backward: Backward) -> None:
-    for sink in [*_probes[key].sinks]:
-        sink(measured, settings, backward)
 
 
 # It marks the place in Dynamo's graph, and our backend replaces it.

@@ -19,10 +19,9 @@ from snncore.nn.neuron import Neuron
 from snncore.nn.recurrent import Recurrent
 from snncore.program.binary import has_binary_output
 from snncore.runtime.monitoring.measures import Settings, shape_of
-from snncore.runtime.monitoring.probe import ATTRIBUTE, Probe, Sink, probe_of
+from snncore.runtime.monitoring.probe import ATTRIBUTE, Probe, Sink, Wishes, probe_of
+from snncore.tools.monitoring.weights import TRANSPOSED, WEIGHTED
 
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 _lock = threading.Lock()
 
 
@@ -40,7 +39,7 @@ def _is_neuron_class(cls: type) -> bool:
 def settings_for(layer: Any) -> Settings:
     if not isinstance(layer, WEIGHTED) or isinstance(layer, nn.Linear):
         return Settings()
-    return Settings(False, len(layer.kernel_size), layer.groups, isinstance(layer, _TRANSPOSED))
+    return Settings(False, len(layer.kernel_size), layer.groups, isinstance(layer, TRANSPOSED))
 
 
 @contextlib.contextmanager
@@ -52,7 +51,7 @@ def attached(layer: nn.Module, sink: Sink, records: bool) -> Iterator[None]:
         carriers.append(layer.parametrizations["weight"])  # type: ignore[index]
     with _lock:
         probe = probe_of(layer) or Probe(layer, settings_for(layer))
-        probe.sinks[sink] = records
+        probe.sinks[sink] = Wishes(records, _torch.backward_pass())
         probe.update()
         for module in carriers:
             vars(module)[ATTRIBUTE] = probe
@@ -83,7 +82,8 @@ def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
         # Reading a parametrized weight would compute it again, and might draw or iterate.
         if not parametrize.is_parametrized(module, "weight"):
             probe.observe("weight", module.weight)
-        probe.observe("inputs", (*args, *kwargs.values())[0], shape_of(output))
+        x = args[0] if args else kwargs["input" if "input" in kwargs else "x"]
+        probe.observe("inputs", x, shape_of(output))
     else:
         form = "time_first" if _takes_sequences(module) else "one_step"
         probe.observe("firing", output, None, form=form, is_binary=_is_binary(module))

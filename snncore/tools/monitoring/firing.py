@@ -1,27 +1,43 @@
 """Adds up what one layer of neurons put out."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.errors import SnnError
 from snncore.memory.packing import PackedSpikes, pack
 from snncore.runtime.monitoring.measures import Firing, Form, Settings
-from snncore.runtime.monitoring.probe import Backward
+from snncore.runtime.monitoring.probe import Backward, Spent
 from snncore.tools.monitoring.sums import FOLD_AT, by_shape, wide
+
+_SPENT = (
+    "covers a call whose backward pass has already run. To train on rates, enter a new monitor "
+    "for each step, and add them to that step's loss."
+)
+_IN_FUNCTION = (
+    "covers a call inside a reentrant checkpoint or an autograd.Function, which keeps no graph. "
+    "To train on it, pass use_reentrant=False to the checkpoint, or call the layer outside."
+)
 
 
 class FiringTotals:
+    """A gradient needs the graph of every call. So once one is lost, it keeps only the latest."""
+
     def __init__(self, name: str, records: bool) -> None:
         self._name, self._records = name, records
-        self._pending: list[tuple[Tensor, Backward]] = []
-        self._tracked: list[tuple[Tensor, Backward]] = []
-        self._untracked: Any = 0.0
-        self._has_spent_call = False
+        self.tracked: list[Tensor] = []  # Each call's total, if that has a graph.
+        self._latest: Tensor | None = None  # The last of those.
+        self._pending: list[Tensor] = []  # The other totals, until they are added to `_folded`.
+        self._folded: Tensor | None = None
+        self._spent = Spent()
+        self._refusal: str | None = None  # Why the rate has no gradient.
         self._elements: Any = 0  # A tensor, once a call has had lengths.
         self._activity: list[Tensor] = []
+        self._shapes = 0  # The number of those that the last fold left.
         self._recorded: list[PackedSpikes | Tensor] = []
         self._checked = 0  # The number of those that are known to be packed if they can be.
         self.forms: list[Form] = []
@@ -33,42 +49,60 @@ class FiringTotals:
             self._elements = self._elements + firing.valid_steps[0] * math.prod(shape[2:])
         else:
             self._elements = self._elements + shape.numel()
-        self._pending.append((firing.total, backward))
+        self._add_total(firing.total, backward)
         self._activity.append(firing.activity)
         if self._records:
             kept, dtype = firing.recorded, firing.shape.dtype
             self._recorded.append(PackedSpikes(kept, shape, dtype) if settings.is_binary else kept)
             self.forms.append(settings.form)
-        if len(self._pending) >= FOLD_AT:
+        if len(self._activity) >= FOLD_AT + self._shapes:
             self._fold()
 
-    def _fold(self) -> None:
-        """Keeps only the histories that a backward pass could still follow."""
-        recent, self._pending = self._tracked[-FOLD_AT:] + self._pending, []
-        del self._tracked[-FOLD_AT:]
-        plain = []
-        for total, backward in recent:
-            self._has_spent_call |= total.requires_grad and backward.has_freed
-            if total.requires_grad and not backward.has_freed:
-                self._tracked.append((total, backward))
-            else:
-                plain.append(total.detach().to(self._device))
-        if plain:
-            self._untracked = self._untracked + wide(torch.stack(plain)).sum()
-        self._activity = [torch.stack(group).amax(0) for group in by_shape(self._activity)]
-
-    def rate(self) -> Tensor:
-        calls = self._tracked + self._pending
-        totals = [total.to(self._device) for total, _ in calls]
-        if len(totals) == 1 and isinstance(self._untracked, float):
-            total = totals[0]
+    def _add_total(self, total: Tensor, backward: Backward) -> None:
+        if _torch.in_function_forward():
+            self._refusal = self._refusal or _IN_FUNCTION
+        if total.requires_grad:
+            self.tracked.append(total)
+            self._latest = total
+            backward.flags.append(self._spent)
         else:
-            total = wide(torch.stack(totals)).sum() + self._untracked if totals else self._untracked
-        count = self._elements
+            self._pending.append(total)
+        if refusal := self._why_no_gradient():
+            self.drop_graphs(refusal)
+
+    def _why_no_gradient(self) -> str | None:
+        return self._refusal or (_SPENT if self._spent.is_set else None)
+
+    def drop_graphs(self, refusal: str) -> None:
+        """Keeps only the values. A backward pass through the rate then raises with `refusal`."""
+        if self.tracked:
+            self._refusal = self._why_no_gradient() or refusal
+            self._pending += map(Tensor.detach, self.tracked)
+            self.tracked = []
+
+    def _fold(self) -> None:
+        if self._pending:
+            self._folded, self._pending = self._sum(self._pending), []
+        self._activity = [torch.stack(group).amax(0) for group in by_shape(self._activity)]
+        self._shapes = len(self._activity)
+
+    def _sum(self, totals: list[Tensor]) -> Tensor:
+        """Adds them to those that are folded."""
+        if not totals:
+            assert self._folded is not None
+            return self._folded
+        total = wide(torch.stack([each.to(self._device) for each in totals])).sum()
+        return total if self._folded is None else total + self._folded.to(total.device)
+
+    def rate(self, parameters: Callable[[], Tensor]) -> Tensor:
+        """`parameters` returns what `leading_to` makes of the model's."""
+        totals, count = self.tracked + self._pending, self._elements
+        total = totals[0] if len(totals) == 1 and self._folded is None else self._sum(totals)
         rate: Tensor = total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
         rate = rate.to(self._device, self._dtype)
-        if self._has_spent_call or any(t.requires_grad and b.has_freed for t, b in calls):
-            rate = _Spent.apply(rate.detach().requires_grad_(), self._name)
+        if refusal := self._why_no_gradient():
+            message = f"the rate of {self._name!r} {refusal}"
+            rate = _WithoutGradient.apply(rate.detach(), message, parameters(), self._latest)
         return rate
 
     def silent_and_all(self) -> tuple[int, int]:
@@ -85,15 +119,24 @@ class FiringTotals:
         return [*self._recorded]
 
 
-class _Spent(torch.autograd.Function):
+def leading_to(tensors: Iterable[Tensor]) -> Tensor:
+    """Returns an empty tensor that requires grad, and whose graph has an edge to each of them."""
+    empty = torch.empty(0, device="cpu", requires_grad=True)
+    joined: Tensor = _WithoutGradient.apply(empty, "", *tensors)
+    return joined
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """Raises in a backward pass. A detached rate would pass for a constant in the loss.
+
+    `torch.autograd.grad` runs only the nodes that lead to its inputs, so this one takes `sources`.
+    """
+
     @staticmethod
-    def forward(ctx: Any, rate: Tensor, name: str) -> Tensor:
-        ctx.name = name
+    def forward(ctx: Any, rate: Tensor, message: str, *sources: Tensor | None) -> Tensor:
+        ctx.message = message
         return rate.clone()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:
-        raise SnnError(
-            f"the rate of {ctx.name!r} covers a call whose backward pass has already run. To train "
-            "on rates, enter a new monitor for each step, and add them to that step's loss."
-        )
+        raise SnnError(ctx.message)

@@ -4,7 +4,6 @@ An operation is a pair of an input and a weight. So a layer's count is the layer
 how often each input was not 0, with the number of weights that are not 0 as its weight.
 """
 
-import warnings
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
@@ -25,64 +24,61 @@ class Operations(NamedTuple):
     dense: int
 
 
+class _Geometry(NamedTuple):
+    """A convolution's settings at the time of a call."""
+
+    stride: Any = ()
+    dilation: Any = ()
+    padding: Any = ()
+    padding_mode: Any = "zeros"
+
+    @staticmethod
+    def of(conv: Any) -> "_Geometry":
+        settings = (conv.stride, conv.dilation, conv.padding, conv.padding_mode)
+        return _Geometry(*(tuple(each) if isinstance(each, list) else each for each in settings))
+
+
 class _Kind(NamedTuple):
     """Calls that can be counted together."""
 
     places: tuple[int, ...]  # The channels and sizes of one input.
     result: tuple[int, ...]  # The sizes of a convolution's output.
+    weight: tuple[int, ...]  # Its shape.
+    geometry: _Geometry
 
 
 class OperationTotals:
-    def __init__(self, name: str, layer: Any) -> None:
-        self._name, self._layer, self._settings = name, layer, settings_for(layer)
-        self._fan_out: Tensor | None = None
-        self._pending: list[tuple[Inputs, Tensor]] = []
+    def __init__(self, layer: Any) -> None:
+        self._layer, self._settings = layer, settings_for(layer)
+        self._weight: Weight | None = None
+        self._pending: list[tuple[_Kind, Inputs, Tensor]] = []
         self._rows: Counter[_Kind] = Counter()
         self._effective: list[Tensor] = []  # Accumulates, and multiply-accumulates.
-        self._fitting: dict[_Kind, bool] = {}
 
     def add(self, measured: Inputs | Weight) -> None:
         if isinstance(measured, Weight):
-            self._fan_out = measured.fan_out
+            self._weight = measured
             return
-        if self._fan_out is None:  # `parametrize.cached` computed it before the monitor began.
-            self._fan_out = measure_weight(self._settings, self._layer.weight).fan_out
+        if self._weight is None:  # `parametrize.cached` computed it before the monitor began.
+            self._weight = measure_weight(self._settings, self._layer.weight)
         rows: Any = (
             measured.valid_steps[0] if measured.valid_steps.numel() else measured.shape.shape[1]
         )
-        kind = self._kind_of(measured)
+        kind = self._kind_of(measured, self._weight)
         self._rows[kind] = self._rows[kind] + rows
-        self._pending.append((measured, self._fan_out))
+        self._pending.append((kind, measured, self._weight.fan_out))
         if len(self._pending) >= FOLD_AT:
             self._fold()
 
-    def _kind_of(self, inputs: Inputs) -> _Kind:
-        places = inputs.active.shape[-1 - self._settings.axes :]
-        return _Kind(tuple(places), tuple(inputs.shape.shape[2:]))
-
-    def _fits(self, kind: _Kind, fan_out: Tensor) -> bool:
-        """A subclass may pad or reshape its input, which a hook does not see."""
-        if kind in self._fitting:
-            return self._fitting[kind]
-        try:
-            image = torch.empty(1, *kind.places, device="meta")
-            fits = self._pairs(image, fan_out[None].to(image), kind).shape[2:] == kind.result
-        except (RuntimeError, ValueError):
-            fits = False
-        if not (fits := fits and kind.places[0] == len(fan_out)):
-            warnings.warn(
-                f"the monitor leaves out {self._name!r}, which does not apply its weight to its "
-                "input as it stands. Pad or reshape in a layer of its own, before this one.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return self._fitting.setdefault(kind, fits)
+    def _kind_of(self, inputs: Inputs, weight: Weight) -> _Kind:
+        axes = self._settings.axes
+        places, result = inputs.active.shape[-1 - axes :], inputs.shape.shape[2:]
+        geometry = _Geometry.of(self._layer) if axes else _Geometry()
+        return _Kind(places, result, weight.shape.shape[1:], geometry)
 
     def _fold(self) -> None:
         groups = defaultdict(list)
-        for inputs, fan_out in self._pending:
-            if not self._fits(kind := self._kind_of(inputs), fan_out):
-                continue
+        for kind, inputs, fan_out in self._pending:
             count, active = len(inputs.active), inputs.active
             if unsummed := [*range(1, active.dim() - len(kind.places))]:
                 active = wide(active).sum(unsummed)
@@ -103,7 +99,7 @@ class OperationTotals:
 
     def _pairs(self, active: Tensor, fan_out: Tensor, kind: _Kind) -> Tensor:
         """Both have the axes `[calls, channels, ...]`, and so has the result."""
-        layer, axes = self._layer, self._settings.axes
+        layer, axes = kind.geometry, self._settings.axes
         if not axes:
             return active * fan_out
         images, kernels = active.flatten(0, 1)[None], fan_out.flatten(0, 1)[:, None]
@@ -116,7 +112,7 @@ class OperationTotals:
             result = functional.pad(full, edges[::-1])
         else:
             mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-            padded = functional.pad(images, _padding_of(layer), mode)
+            padded = functional.pad(images, _padding_of(layer, kind.weight[2:]), mode)
             result = getattr(functional, f"conv{axes}d")(padded, kernels, **options)
         return result[0].unflatten(0, active.shape[:2])  # type: ignore[no-any-return]
 
@@ -125,37 +121,23 @@ class OperationTotals:
         self._fold()
         if not self._effective:
             return None
-        assert self._fan_out is not None
-        each_weight, dense = torch.ones(1, 1, *self._fan_out.shape[1:], device="cpu").double(), 0
-        for kind in filter(self._fitting.get, self._rows):
-            ones = each_weight.new_ones(1, 1, *kind.places[1:])
-            pairs = int(self._pairs(ones, each_weight, kind).sum().round())
-            dense += int(self._rows[kind]) * pairs * kind.places[0] * _fan_out_of(self._layer)
+        dense = sum(int(rows) * self._dense(kind) for kind, rows in self._rows.items())
         accumulates, multiply_accumulates = self._effective[0].tolist()
         return Operations(accumulates, multiply_accumulates, dense)
 
-
-def _fan_out_of(layer: Any) -> int:
-    """The number of outputs that one input channel reaches."""
-    if hasattr(layer, "out_channels"):
-        return int(layer.out_channels // layer.groups)
-    return int(
-        layer.out_features
-        if hasattr(layer, "out_features")
-        else layer.size * len(layer._fed_inputs())
-    )
+    def _dense(self, kind: _Kind) -> int:
+        """Returns the number of all pairs for one vector or image."""
+        (channels, *sizes), settings = kind.places, self._settings
+        taps = torch.ones(1, 1, *kind.weight[2:], device="cpu", dtype=torch.float64)
+        pairs = int(self._pairs(taps.new_ones(1, 1, *sizes), taps, kind).sum().round())
+        reached = kind.weight[1] if settings.is_transposed else kind.weight[0] // settings.groups
+        return pairs * channels * reached
 
 
-def _padding_of(conv: Any) -> list[int]:
+def _padding_of(conv: _Geometry, kernel: tuple[int, ...]) -> list[int]:
     """As `pad` takes it: both sides of each axis, from the last."""
     if conv.padding == "same":
-        totals = [
-            gap * (size - 1) for gap, size in zip(conv.dilation, conv.kernel_size, strict=True)
-        ]
+        totals = [gap * (size - 1) for gap, size in zip(conv.dilation, kernel, strict=True)]
     else:
-        totals = (
-            [0] * len(conv.kernel_size)
-            if conv.padding == "valid"
-            else [2 * p for p in conv.padding]
-        )
+        totals = [0] * len(kernel) if conv.padding == "valid" else [2 * p for p in conv.padding]
     return [side for total in reversed(totals) for side in (total // 2, total - total // 2)]

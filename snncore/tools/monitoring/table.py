@@ -18,6 +18,7 @@ def write(
     silent: Mapping[str, tuple[int, int]],
     operations: Mapping[str, Operations],
     missed: Sequence[str],
+    left_out: Sequence[str],
 ) -> str:
     rows = [_HEADER]
     for name in names:
@@ -35,14 +36,22 @@ def write(
         for name, *cells in rows
     ]
     lines.append(
-        f"Energy is an estimate for all calls: {_ACCUMULATE_PJ} pJ an accumulate and "
-        f"{_MULTIPLY_ACCUMULATE_PJ} pJ a multiply-accumulate (float32, 45 nm)."
+        f"Energy is an estimate for the calls of these layers: {_ACCUMULATE_PJ} pJ an accumulate "
+        f"and {_MULTIPLY_ACCUMULATE_PJ} pJ a multiply-accumulate (float32, 45 nm)."
     )
     if missed:
+        lines.append(f"Not called, or not counted: {_listed(missed)}.")
+    if left_out:
         lines.append(
-            f"Not called, or not counted: {', '.join(name or '(the model)' for name in missed)}."
+            "Not counted, since their own code may change the weight or the input: "
+            f"{_listed(left_out)}. Change a weight with torch.nn.utils.parametrize, before the "
+            "monitor is entered, and an input in a layer of its own."
         )
     return "\n".join(lines)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(name or "(the model)" for name in names)
 
 
 def _cells(counts: Operations | None) -> tuple[str, str, str, str]:

@@ -1,6 +1,7 @@
 """A monitor on a compiled model gives the plain model's figures, and keeps the fusions."""
 
 import copy
+import weakref
 
 import pytest
 import snntorch
@@ -176,9 +177,59 @@ def test_sizes_may_change_and_an_epoch_adds_up(replays):
             for x in batches * 3:
                 step(model, x)
         tables.append(str(epoch))
-        assert len(epoch._firing["lif"]._tracked) <= 1
+        assert not epoch._firing["lif"].tracked
     assert tables[0] == tables[1]
     assert replays.count
+
+
+def test_a_replayed_stream_is_one_sequence(replays):
+    def rate_and_gradient(model):
+        snncore.reset(model)
+        with snncore.monitor(model, max_sequences=2) as found:
+            for chunk in x.to(model.first.weight):
+                model(chunk)
+        return found.rates["lif"], *torch.autograd.grad(found.rates["lif"], model.first.weight)
+
+    layers = {"first": nn.Linear(SIZE, SIZE), "lif": lif(stateful=True)}
+    models = replays.pair(Net(lambda n, x: 2 * n.lif(n.first(x)), **layers))
+    x = torch.rand(8, 2, 2, SIZE)
+    for _ in range(3):
+        assert_equal(*map(rate_and_gradient, models))
+    assert replays.count
+
+
+def test_an_epoch_of_replays_keeps_only_the_latest_graph(replays):
+    def nodes_after_an_epoch(trains):
+        with snncore.monitor(model):
+            for x in torch.rand(12, 3, 2, SIZE).to(model.first.weight):
+                x = x.requires_grad_().clone()
+                alive.add(x.grad_fn.metadata.setdefault("token", nn.Identity()))
+                model(x).sum().backward() if trains else model(x)
+            del x
+            return len(alive)
+
+    layers, alive = {"first": nn.Linear(SIZE, SIZE), "lif": lif()}, weakref.WeakSet()
+    model, _ = replays.pair(Net(lambda n, x: 2 * n.lif(n.first(x)), **layers))
+    assert (nodes_after_an_epoch(True), nodes_after_an_epoch(False)) == (1, 1)
+    assert replays.count > 20
+
+
+def test_a_reentrant_checkpoint_inside_gives_the_rates_gradient_or_refuses(device):
+    def body(n, x):
+        return 2 * checkpoint(n.lif, 2 * x, use_reentrant=True)
+
+    compiled, plain = pair(Net(body, lif=lif()), device)
+    x = torch.rand(3, 2, SIZE, device=device, dtype=torch.float64, requires_grad=True)
+    with snncore.monitor(compiled) as found:
+        compiled(x)
+    expected = plain.lif(2 * x).mean()
+    assert_equal(found.rates["lif"], expected)
+    try:
+        found.rates["lif"].backward()
+    except snncore.SnnError as error:
+        assert "use_reentrant=False" in str(error)  # noqa: PT017
+    else:
+        assert_equal(x.grad, *torch.autograd.grad(expected, x))
 
 
 @pytest.mark.parametrize("steps", [256, 257])

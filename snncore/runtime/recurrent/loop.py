@@ -29,7 +29,9 @@ def scan_with_feedback(
         inputs: Sequence[Tensor], states: Sequence[Tensor], params: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         product = functional.linear(states[-1].to(narrow).to(real), params[-1])
-        currents = dict(zip(into, product.to(narrow).to(real).chunk(len(into), 1), strict=True))
+        product, size = product.to(narrow).to(real), states[-1].shape[1]
+        # Slices, since `chunk` becomes an ONNX node that opset 17 lacks.
+        currents = {at: product[:, k * size : (k + 1) * size] for k, at in enumerate(into)}
         return [each + currents[at] if at in currents else each for at, each in enumerate(inputs)]
 
     def advance(

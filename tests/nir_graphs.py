@@ -72,7 +72,8 @@ def _step(node, x, state, dt):
     def ints(*names):
         return [np.ravel(getattr(node, name)).tolist() for name in names]
 
-    kind, v = type(node).__name__, state.get("v", 0)
+    rests = [get(name) for name in ("v_leak", "v_reset") if hasattr(node, name)]
+    kind, v = type(node).__name__, state.get("v", rests[0] if rests else 0)
     if kind in ("Affine", "Linear"):
         return (get("weight") @ x[..., None])[..., 0] + (get("bias") if kind == "Affine" else 0)
     if kind.startswith("Conv"):

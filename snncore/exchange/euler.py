@@ -12,8 +12,9 @@ from snncore.errors import NirError
 from snncore.exchange import steps
 
 Arrays = dict[str, Any]
-# NIR has no initial state. Other tools start at 0, and pass this key of a node's metadata over.
+# Keys of a node's metadata, which other tools pass over. NIR itself has no initial state.
 START = "snncore_initial_"
+_DT = "snncore_dt"  # The node is meant for this dt, though its constants suggest another.
 # Each step's nodes: the one that never fires, and the one that does.
 _NODES: dict[Callable[..., Any], tuple[type, type]] = {
     steps.integrating: (nir.I, nir.IF),
@@ -40,6 +41,12 @@ def discretized(node: Any, read: Callable[[str, Any], Any], dt: float, where: st
         return Dynamics(steps.threshold, {}, {"v_threshold": own["threshold"]}, {})
     step = next(step for step, classes in _NODES.items() if isinstance(node, classes))
     rates = {name: _rate(name, own[name], dt, where) for name in own if name.startswith("tau")}
+    metadata = node.metadata or {}
+    if (doubt := _doubt(type(node), own, dt)) and not np.array_equal(metadata.get(_DT, 0), dt):
+        raise NirError(
+            f"{where} {doubt} If the node is right as it is, say so with "
+            f"node.metadata[{_DT!r}] = {dt!r}."
+        )
     if step is steps.integrating:
         constants = {"gain": own["r"] * dt}
     elif step is steps.leaking:
@@ -51,22 +58,42 @@ def discretized(node: Any, read: Callable[[str, Any], Any], dt: float, where: st
         constants["gain"] = own["w_in"] * synapse * own["r"] * membrane
     firing: Arrays = {name: own[name] for name in ("v_threshold", "v_reset") if name in own}
     states = ("v", "i") if step is steps.current_based else ("v",)
-    given = {name: (node.metadata or {}).get(START + name) for name in states}
+    given = {name: metadata.get(START + name) for name in states}
     initial = {name: read(START + name, v) for name, v in given.items() if v is not None}
-    return Dynamics(step, constants, firing, initial)
+    return Dynamics(step, constants, firing, {"v": _rest(own)} | initial)
+
+
+def _rest(fields: Arrays) -> Any:
+    """The voltage that a neuron leaks to. With no leak it is that after a spike, or else 0."""
+    return fields.get("v_leak", fields.get("v_reset", np.zeros(())))
+
+
+def starts_at_rest(node: Any) -> bool:
+    """Whether it is a neuron whose metadata gives no other voltage to start from."""
+    return START + "v" not in (getattr(node, "metadata", None) or {}) and isinstance(node, NEURONS)
+
+
+def _doubt(cls: type, fields: Arrays, dt: float) -> str | None:
+    """Says why the node seems to be written for another dt, and what to do then."""
+    if cls is nir.IF and dt != 1 and (fields["r"] == 1).all():
+        return (
+            f"has r = 1, so by NIR's equation a step adds {dt:g} times its input. But Norse and "
+            "sinabs write r = 1 for a step that adds all of it. For their graphs, pass dt=1, or "
+            "set this node's r to 1 / dt if other nodes need that dt."
+        )
+    for name, tau in fields.items():
+        if name.startswith("tau") and (tau < dt * (1 - 1e-6)).any():  # A float32 may round dt down.
+            return (
+                f"has a {name} of {tau.min():g}, below dt={dt:g}, so each step would overshoot. "
+                "Pass the dt that the graph was written for."
+            )
+    return None
 
 
 def _rate(name: str, tau: Any, dt: float, where: str) -> Any:
     if (tau <= 0).any():
         raise NirError(
             f"{where} has a {name} of {tau.min():g}, and a time constant must be above 0."
-        )
-    if (tau < dt * (1 - 1e-6)).any():  # A float32 may hold dt as a little less.
-        warnings.warn(
-            f"{where} has a {name} of {tau.min():g}, below dt={dt:g}, so each step overshoots. "
-            "Pass the dt that the graph was written for.",
-            RuntimeWarning,
-            stacklevel=1,
         )
     return dt / tau
 
@@ -99,5 +126,18 @@ def continuous(dynamics: Dynamics, dt: float, where: str) -> Any:
         fields = {"tau_syn": tau(synapse), "tau_mem": tau(membrane)}
         fields |= {"r": 1 / membrane, "w_in": own["gain"] / synapse}
         fields["v_leak"] = own["drift"] / membrane
+    cls, fields = _NODES[step][bool(firing)], fields | firing
     metadata = {START + name: start for name, start in initial.items() if start.any()}
-    return _NODES[step][bool(firing)](**fields, **firing, metadata=metadata)
+    if _rest(fields).any():
+        metadata[START + "v"] = initial["v"]
+    if _doubt(cls, fields, dt):
+        metadata[_DT] = dt
+    rests = {"v": _rest(fields), "i": 0}
+    if not all(np.allclose(start, rests[name], rtol=1e-3) for name, start in initial.items()):
+        warnings.warn(
+            f"{where} does not start at rest, and NIR has no initial state. from_nir reads it from "
+            f"the node's metadata, under {START}v and {START}i. Give it to other tools yourself.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return cls(**fields, metadata=metadata)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
+from torch.nn import functional
 
 from snncore.nn.recurrent import Recurrent
 from snncore.runtime.fx import as_leaf
+from snncore.runtime.onnx import is_exporting_onnx
 
 
 class Scale(nn.Module):
@@ -33,6 +35,22 @@ class StackedLinear(nn.Module):
             return as_leaf(StackedLinear.forward, self, x)()
         product = torch.einsum("tb...i,...oi->tb...o", x, self.weight)
         return product if self.bias is None else product + self.bias
+
+
+class SumPool2d(nn.AvgPool2d):
+    """Sums each window of `[batch, channels, H, W]`."""
+
+    def __init__(self, kernel_size: Any, stride: Any, padding: Any) -> None:
+        super().__init__(kernel_size, stride, padding, divisor_override=1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not is_exporting_onnx():
+            return super().forward(input)
+        # torch's exporters drop the divisor, and a mean times the window's size would round.
+        size: Any = self.kernel_size
+        images, ones = input.flatten(0, 1).unsqueeze(1), input.new_ones(1, 1, *size)
+        sums = functional.conv2d(images, ones, None, self.stride, self.padding)
+        return sums.reshape(*input.shape[:2], *sums.shape[2:])
 
 
 class Delay(nn.Module):

@@ -11,9 +11,14 @@ from torch.fx import Proxy
 
 from snncore import _torch
 from snncore.errors import SnnError, check_format
-from snncore.exchange.layers import Delay
+from snncore.exchange import state_dicts
+from snncore.exchange.layers import Delay, SumPool2d
+from snncore.memory.watching import is_users_hook
+from snncore.nn.derived import DERIVING_HOOKS
 from snncore.nn.neuron import Neuron
 from snncore.runtime.fx import as_leaf
+from snncore.runtime.onnx import is_exporting_onnx, warn_of_fixed_length
+from snncore.runtime.op_call import is_stored
 
 Shape = tuple[int, ...]  # Without time and batch.
 # A layer's key, the shape that it takes, and the keys whose sum it gets: those of the same time
@@ -21,7 +26,8 @@ Shape = tuple[int, ...]  # Without time and batch.
 Wire = tuple[str, Shape, tuple[str, ...], tuple[str, ...]]
 Stage = tuple[Wire, ...]  # One layer, or all those of a cycle.
 
-_PICKLE_VERSION = 1
+# Of pickles and state dicts. Version 2 adds `SumPool2d`, the extra state, and starts at rest.
+_VERSION = 2
 _ONE_BATCH_AXIS = (nn.Conv1d, nn.Conv2d, nn.AvgPool2d)
 
 
@@ -50,14 +56,19 @@ def is_cycle(stage: Stage) -> bool:
 class Network(nn.Module):
     """It takes a `[T, batch, ...]` for each Input node, and returns one for each Output node."""
 
+    _version = _VERSION  # torch writes it into a state dict.
+
     def __init__(
         self,
         layers: Mapping[str, nn.Module],
         inputs: Mapping[str, Shape],
         stages: Sequence[Stage],
         outputs: Sequence[Wire],
+        resting: Sequence[str],
     ) -> None:
+        """`resting` has the keys of the neurons whose node states no start, and so is at rest."""
         super().__init__()
+        self._resting = tuple(resting)
         self._inputs, self._stages, self._outputs = dict(inputs), tuple(stages), tuple(outputs)
         for key, layer in layers.items():
             self.add_module(key, layer)
@@ -84,6 +95,10 @@ class Network(nn.Module):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _step_through(self, stage: Stage, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        for key, *_ in stage:
+            _check_hooks(key, getattr(self, key))
+        if is_exporting_onnx():
+            warn_of_fixed_length("a cycle of the imported graph takes one step at a time.")
         outside = {s: values[s].split(1) for wire in stage for s in wire[2] if s in values}
         series: dict[str, list[Tensor]] = {key: [] for key, *_ in stage}
         states: dict[str, Any] = {}
@@ -132,12 +147,46 @@ class Network(nn.Module):
         super()._apply(convert, recurse)
         return self
 
+    def get_extra_state(self) -> Tensor:
+        """Return the neurons' constants that are numbers, for the state dict."""
+        return state_dicts.table_of(self)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Load what `get_extra_state` returned."""
+        state_dicts.load_table(self, state)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
+        version = metadata.get("version", 1)
+        check_format("this imported network's state dict was saved", version, _VERSION)
+        if version == 1:
+            state_dicts.upgrade(self, state_dict, prefix, self._resting)
+        state_dicts.make_room(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *others)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _PICKLE_VERSION, "module": super().__getstate__()}
+        return {"version": _VERSION, "module": super().__getstate__()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        check_format("this imported network was saved", state["version"], _PICKLE_VERSION)
+        check_format("this imported network was saved", state["version"], _VERSION)
         super().__setstate__(state["module"])
+        if state["version"] == 1:
+            self._resting = ()  # It already has the starts of format 1.
+            for layer in self.children():
+                if type(layer) is nn.AvgPool2d and layer.divisor_override == 1:
+                    layer.__class__ = SumPool2d
+
+
+def _check_hooks(key: str, layer: nn.Module) -> None:
+    """Refuses a hook that a stepwise cycle would skip, or would call on another input."""
+    if isinstance(layer, Neuron | Delay):
+        for hook in _torch.own_hooks(layer):
+            if is_users_hook(hook) and not isinstance(hook, DERIVING_HOOKS):
+                raise SnnError(
+                    f"{key} is in a cycle that takes one step at a time, which cannot run its "
+                    "hooks. Register them on the layer that reads its output."
+                )
 
 
 def _take_step(layer: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
@@ -146,5 +195,7 @@ def _take_step(layer: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
         return result.spikes, result.state
     if isinstance(layer, Delay):
         history = x if state is None else torch.cat([state, x])
-        return layer(history)[-1:], history[-1 - int(layer.steps.max()) :]
+        # An exporter cannot read the longest delay, and unrolls the whole sequence anyway.
+        kept = history if is_stored() else history[-1 - int(layer.steps.max()) :]
+        return layer(history)[-1:], kept
     return apply(layer, x), None

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import snncore
-from nir_graphs import DT, affine, chain, graph, linear, neuron, uniform
+from nir_graphs import DT, affine, chain, graph, linear, neuron, simulate, uniform
 
 
 @pytest.fixture
@@ -119,9 +119,22 @@ def test_a_faulty_graph(message):
     refused(GRAPHS[message](), message)
 
 
-def test_a_dt_above_a_time_constant_warns(path):
-    with pytest.warns(RuntimeWarning, match="below dt=1, so each step overshoots"):
-        snncore.from_nir(path, dt=1)
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        (lambda: nir.IF(np.ones(4), np.full(4, 0.2)), "r = 1.* Norse and sinabs .* pass dt=1"),
+        (lambda: neuron("LI", 4), "tau of .*, below dt=0.25, so each step would overshoot"),
+        (lambda: neuron("CubaLI", 4), "tau_syn of .*, below dt=0.25"),
+    ],
+)
+def test_a_node_that_seems_written_for_another_dt(node, message):
+    built, x = chain([4], node()), torch.rand(3, 2, 4)
+    refused(built, rf"{message}.*metadata\['snncore_dt'\] = 0.25", dt=0.25)
+    built.nodes["n0"].metadata["snncore_dt"] = 0.25
+    expected = simulate(built, x, 0.25)
+    assert expected.std() > 0
+    torch.testing.assert_close(snncore.from_nir(built, dt=0.25)(x), expected)
+    refused(built, "snncore_dt", dt=0.5)
 
 
 def test_bad_arguments(path):

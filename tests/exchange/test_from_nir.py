@@ -85,6 +85,15 @@ def test_it_fires_above_the_threshold_and_in_the_step_of_the_input():
     assert network(torch.full((6, 1, 1), 0.5)).flatten().tolist() == [0, 0, 1, 0, 0, 1]
 
 
+@pytest.mark.parametrize("kind", NEURONS[1:])
+def test_a_neuron_with_no_input_stays_at_rest(kind):
+    node = neuron(kind, 3)
+    millivolts = {"v_leak": -65.0, "v_threshold": -50.0, "v_reset": -70.0}
+    vars(node).update({name: np.full(3, v) for name, v in millivolts.items() if name in vars(node)})
+    result = snncore.from_nir(chain([3], node), dt=DT).n0.scan(torch.zeros(5, 2, 3), record=["h"])
+    assert_close(result.traces["h"], torch.full((5, 2, 3), -70.0 if kind == "IF" else -65.0))
+
+
 def recurrent(feedback=affine, kind="CubaLIF"):
     nodes = {
         "fc": affine(5, 4),
@@ -128,6 +137,8 @@ def test_a_cycle_becomes_a_recurrent_layer(feedback, kind, float64):
 def test_other_cycles_run_step_by_step(edges, nodes, float64):
     with pytest.warns(RuntimeWarning, match=STEPWISE):
         network = check(graph([4], edges, **nodes()), 4)
+    with network.a.register_forward_hook(print), pytest.raises(snncore.SnnError, match="hooks"):
+        network(currents(4))
     network.a.stateful = True
     with pytest.raises(snncore.SnnError, match="cannot be stateful"):
         network(currents(4))

@@ -2,12 +2,16 @@
 
 import random
 
+import nir
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
+import nir_graphs
 import pairwise
 import snncore
 from layer_zoo import LAYERS, SIZE, Lambda, network
@@ -190,3 +194,82 @@ def test_the_older_exporter_takes_a_layer_alone(name, export):
     with pytest.warns(RuntimeWarning, match="T is fixed"):
         run = export(layer, torch.zeros_like(x), dynamo=False)
     assert torch.equal(run(x)[0], layer(x))
+
+
+def imported():
+    """Every layer that `from_nir` makes, with whole weights, so that no sum rounds."""
+
+    def whole(*shape):
+        return torch.randint(-1, 3, shape).double().numpy()
+
+    def pool(cls, *settings):
+        return cls(*map(np.array, settings))
+
+    def spiking(*shape):
+        return nir.IF(np.ones(shape), 5 + whole(*shape), -np.ones(shape))
+
+    nodes = {
+        "conv": nir.Conv2d((6, 7), whole(2, 1, 3, 2), 1, (1, 0), 1, 2, whole(2)),
+        "first": spiking(2, 6, 6),
+        "sums": pool(nir.SumPool2d, (3, 3), (2, 1), (1, 0)),
+        "means": pool(nir.AvgPool2d, (2, 2), (1, 2), (1, 1)),
+        "rows": nir.Flatten(None, 1, 2),
+        "line": nir.Conv1d(12, whole(2, 2, 3), 3, 1, 1, 1, whole(2)),
+        "stacked": nir.Affine(whole(2, 2, 4), whole(2, 2)),
+        "flat": nir.Flatten(None, 0, -1),
+        "scale": nir.Scale(np.full(4, 0.125)),
+        "late": nir.Delay(np.arange(4.0)),
+        "last": spiking(4),
+        "back": nir.Affine(whole(4, 4), whole(4)),
+        "above": nir.Threshold(np.full(4, 0.5)),
+    }
+    edges = f"input {' '.join([*nodes][:-2])} above output, last back last, scale output"
+    return snncore.from_nir(nir_graphs.graph([2, 6, 7], edges, **nodes), dt=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dynamic_shapes": ((DYNAMIC,),)},
+        {"opset_version": 17},
+        {"dynamo": False, "opset_version": 17},
+    ],
+    ids=["dynamic", "opset 17", "older exporter"],
+)
+def test_each_layer_of_an_imported_network(options, export):
+    model, x = imported(), currents(6, 3, 2, 6, 7)
+    run = export(model, torch.zeros_like(x), **options)
+    x = x[:5, :2] if "dynamic_shapes" in options else x
+    assert model(x).std() > 0
+    assert torch.equal(run(x)[0], model(x))
+
+
+def test_a_sum_pool_from_a_pickle_of_format_1(export):
+    size, x = np.array([3, 3]), currents(2, 2, 1, 6, 6)
+    model = snncore.from_nir(nir_graphs.chain([1, 6, 6], nir.SumPool2d(size, size, 0 * size)), dt=1)
+    model.n0 = nn.AvgPool2d((3, 3), divisor_override=1)
+    expected = model(x)
+    model.__setstate__(model.__getstate__() | {"version": 1})
+    assert torch.equal(export(model, torch.zeros_like(x))(x)[0], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*which is slow")
+def test_a_stepwise_cycle_with_a_delay_runs_at_the_examples_length_alone(export):
+    nodes = {"a": nir.IF(np.ones(4), np.ones(4)), "d": nir.Delay(np.arange(4.0))}
+    model = snncore.from_nir(nir_graphs.graph([4], "input a output, a d a", **nodes), dt=1)
+    x = currents(4, 3, 4) / 2
+    with pytest.warns(RuntimeWarning, match="T is fixed.*cycle"):
+        run = export(model, torch.zeros_like(x), dynamic_shapes=(({1: "batch"},),))
+    assert torch.equal(run(x[:, :2])[0], model(x[:, :2]))
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(x[:3])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_file_of_a_fixed_length_refuses_another(steps, export):
+    options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": DYNAMIC}}
+    run = export(snncore.LIF(), currents(steps, 2, SIZE), **options)
+    with pytest.raises(Exception, match=r"Split|Squeeze"):
+        run(currents(5, 2, SIZE))

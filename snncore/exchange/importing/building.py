@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from snncore.errors import NirError
-from snncore.exchange import wiring
+from snncore.exchange import euler, wiring
 from snncore.exchange.importing.nodes import Built, Site, build
 from snncore.exchange.importing.reading import graph_of
 from snncore.exchange.layers import BiasedRecurrent
@@ -54,7 +54,8 @@ def network_of(graph_or_path: Any, dt: float) -> Network:
         layers |= {keys[path]: built[path].layer for path in stage}
         stages.append(tuple(map(wire, stage)))
     shapes = {keys[path]: built[path].gives for path in inputs}
-    return Network(layers, shapes, stages, [wire(path) for path in outputs])
+    resting = [keys[path] for path in built if euler.starts_at_rest(flat.nodes[path])]
+    return Network(layers, shapes, stages, [wire(path) for path in outputs], resting)
 
 
 def _add_missing_ends(flat: Flat) -> None:
@@ -112,7 +113,7 @@ def _input_shape(node: Any, where: str) -> Shape:
 
 def _keys(paths: list[Path]) -> dict[Path, str]:
     """torch's compilers write a module's name into code, so a key has only a name's characters."""
-    taken = {*dir(Network({}, {}, (), ())), *keyword.kwlist}
+    taken = {*dir(Network({}, {}, (), (), ())), *keyword.kwlist}
     keys: dict[Path, str] = {}
     for path in sorted(paths, key=lambda path: (len(path), not path[0].isidentifier(), path)):
         key = re.sub("[^A-Za-z0-9_]", "_", "_".join(path))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from snncore.errors import NirError
 from snncore.exchange import euler, steps
-from snncore.exchange.layers import Delay, Scale, StackedLinear
+from snncore.exchange.layers import Delay, Scale, StackedLinear, SumPool2d
 from snncore.exchange.network import Shape, apply, without_leading_ones
 from snncore.nn.neuron import Neuron
 from snncore.surrogate import Sigmoid
@@ -167,8 +167,7 @@ def _convolution(site: Site) -> Built:
 
 def _pool(site: Site) -> Built:
     settings: Any = {name: site.whole(name, 2) for name in ("kernel_size", "stride", "padding")}
-    divisor = 1 if isinstance(site.node, nir.SumPool2d) else None
-    layer = nn.AvgPool2d(**settings, divisor_override=divisor)
+    layer = (SumPool2d if isinstance(site.node, nir.SumPool2d) else nn.AvgPool2d)(**settings)
     takes = site.with_axes("channels", "H", "W")
     return Built(layer, takes, site.output_of(layer, takes))
 

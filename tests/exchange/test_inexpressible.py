@@ -58,6 +58,11 @@ def multi_step(cls, **options):
     return cls(step_mode="m", **options)
 
 
+def scanned(cell, *arguments):
+    return Lambda(lambda cell, x: cell.scan(x, *arguments).spikes, snncore.convert(cell))
+
+
+ZERO = {"reset_mechanism": "zero"}
 LAYERS = {
     "soft reset": (lambda: snncore.LIF(v_reset=None), "soft reset. Use a hard one"),
     "their soft reset": (lambda: multi_step(neuron.IFNode, v_reset=None), "soft reset"),
@@ -78,7 +83,19 @@ LAYERS = {
         "emit 1 above its threshold",
     ),
     "per sample": (lambda: snncore.IF(torch.ones(3, 2, 4, 4)), "same for every sample"),
-    "snnTorch": (lambda: snntorch.Leaky(0.5), "export_to_nir"),
+    "snnTorch": (lambda: snntorch.Leaky(0.5), "once snncore.convert"),
+    "subtracting": (lambda: scanned(snntorch.Leaky(0.5)), "does not reset to zero.*'zero'"),
+    "late": (lambda: scanned(snntorch.Synaptic(0.5, 0.5, **ZERO)), "later.*reset_delay=False"),
+    "Lapicque": (lambda: scanned(snntorch.Lapicque(0.5, **ZERO)), "drops that step's input"),
+    "graded": (lambda: scanned(snntorch.Leaky(0.5, graded_spikes_factor=2.0, **ZERO)), "graded"),
+    "below 0": (lambda: scanned(snntorch.Leaky(0.5, -1.0, **ZERO)), "threshold below 0"),
+    "given state": (lambda: scanned(snntorch.Leaky(0.5, **ZERO), {"mem": 0.5}), "input alone"),
+    "membrane": (
+        lambda: Lambda(
+            lambda c, x: c.scan(x).spikes + c.mem, snncore.convert(snntorch.Leaky(0.5, **ZERO))
+        ),
+        "'s state",
+    ),
     "max-pool": (lambda: images(nn.MaxPool2d(2)), "Use AvgPool2d"),
     "their max-pool": (lambda: layer.MaxPool2d(2, step_mode="m"), "Use AvgPool2d"),
     "its function": (
@@ -138,14 +155,28 @@ def test_it_names_the_layer_and_a_way_out(name):
     assert all(module.training for module in model.modules())
 
 
-@pytest.mark.parametrize("forward", [lambda x: x + torch.randn(4), lambda x: x / len(x)])
-def test_a_constant_that_is_none(forward):
-    with pytest.raises(ValueError, match="changes from call to call, or with the size"):
-        snncore.to_nir(Lambda(forward), torch.zeros(1, 2, 4), dt=1)
+VARYING = {
+    "random": lambda x: x + torch.randn(4),
+    "T": lambda x: x / len(x),
+    "batch": lambda x: x * x.size(1),
+    "both": lambda x: x * (x.shape[0] / x.shape[1]),
+    "long": lambda x: x * 2 if len(x) > 100 else x,
+    "short": lambda x: x / min(len(x), 3),
+    "batch of a fixed T": lambda x: x.view(6, -1, 4) / x.shape[1],
+}
 
 
-def test_a_reset_at_each_step():
-    model = Lambda(lambda node, x: node.reset() or node(x), neuron.IFNode())
+@pytest.mark.parametrize(("name", "steps"), [("T", 1), *((name, 6) for name in VARYING)])
+def test_a_constant_that_is_none(name, steps):
+    with pytest.raises(ValueError, match="changes from call to call, or with T or the batch"):
+        snncore.to_nir(Lambda(VARYING[name]), torch.zeros(steps, 6, 4), dt=1)
+
+
+@pytest.mark.parametrize(
+    "make", [neuron.IFNode, lambda: snncore.convert(snntorch.Leaky(0.5, init_hidden=True, **ZERO))]
+)
+def test_a_reset_at_each_step(make):
+    model = Lambda(lambda node, x: snncore.reset(node) or node(x), make())
     with pytest.raises(ValueError, match="reset at each step"):
         snncore.to_nir(model, torch.zeros(2, 4), dt=1)
 

@@ -1,11 +1,11 @@
 """Exported graphs give the model's spikes: through a file and back, in a loop, and in snnTorch."""
 
 import copy
-import warnings
 
 import nir
 import numpy as np
 import pytest
+import snntorch
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,13 +19,10 @@ import real_peers
 import snncore
 from layer_zoo import Lambda
 from nir_graphs import simulate
-from snncore.compat.spikingjelly import layer, neuron, surrogate
+from snncore.compat.spikingjelly import layer, neuron
 from snncore.compat.spikingjelly.functional import multi_step_forward, reset_net, set_step_mode
 
-pytestmark = [
-    pytest.mark.usefixtures("quick_kernels"),
-    pytest.mark.filterwarnings("ignore:.*fires on >="),
-]
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 DT = 1e-4  # snnTorch assumes it.
 STRICT = snncore.surrogate.ATan(strict=True)
 real = real_peers.fixture("real", real_peers.EVERY_API)
@@ -96,9 +93,28 @@ def test_any_constants_and_dt_come_back(tau, threshold, decay_input, dt):
     assert torch.equal(imported.scan(x).state["v"], model.scan(x).state["v"])
 
 
-def test_a_start_other_than_zero_warns_and_comes_back(round_trip):
-    with pytest.warns(RuntimeWarning, match="does not start at 0"):
-        round_trip(snncore.LIF(v_reset=-each(0.2, 0.9)), currents(5))
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("name", ["IF", "LIF", "LIF-undecayed", "PLIF"])
+def test_a_rest_other_than_zero_needs_no_metadata(name, round_trip, float64):
+    model, x = NEURONS[name](v_reset=-each(0.2, 0.9)), currents(5)
+    graph = round_trip(model, x)
+    graph.nodes["neuron"].metadata.clear()
+    assert torch.equal(snncore.from_nir(graph, dt=DT)(x), model(x))
+
+
+@pytest.mark.parametrize("start", [0.0, 0.7])
+@pytest.mark.parametrize("name", ["IF", "LIF", "SynapticLIF"])
+def test_a_start_away_from_rest_warns_and_comes_back(name, start, round_trip):
+    own = NEURONS[name](v_reset=-0.8)
+    starts = {"v": start, "i": 0.5} if name == "SynapticLIF" else {"v": start}
+    with pytest.warns(RuntimeWarning, match="does not start at rest"):
+        round_trip(snncore.Neuron(own._step, own.params, initial=starts), 2 * currents(5))
+
+
+def test_constants_that_suggest_another_dt_come_back(round_trip):
+    model = snncore.LIF(nn.Parameter(each(1, 3)))
+    model.tau.data[0] = 0.8  # As training may leave it.
+    round_trip(model, currents(5))
 
 
 def trained(norm):
@@ -268,17 +284,51 @@ def test_a_converted_container(step_mode, round_trip):
         assert types(round_trip(model, currents(5), run)) == ["Affine", "NIRGraph"]
 
 
-def test_it_says_once_that_nir_fires_above_the_threshold():
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        snncore.to_nir(snncore.LIF(surrogate=STRICT), currents(5), dt=DT)
-        assert not caught
-        model = nn.Sequential(
-            snncore.LIF(), neuron.IFNode(surrogate_function=surrogate.ATan(), step_mode="m")
-        )
-        snncore.to_nir(model, currents(5), dt=DT)
-    (warning,) = caught
-    assert "'0' (LIF), like 1 more, fires on >=, and NIR fires on >" in str(warning.message)
-    assert warning.filename == __file__
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_voltage_of_exactly_the_threshold(strict, round_trip):
+    thresholds = torch.tensor([0.0, 0.25, 0.5, 1.0, 3.0])
+    x = torch.randint(-1, 4, (9, 4, 5)) / 4
+    round_trip(snncore.IF(thresholds, surrogate=snncore.surrogate.ATan(strict=strict)), x)
+    round_trip(neuron.IFNode(step_mode="m"), x)
+
+
+def test_a_model_that_is_written_for_one_length(round_trip):
+    round_trip(Lambda(lambda f, x: f(x.flatten(0, 1)).view(9, -1, 5) / 9, fc()), currents(5))
+
+
+AT_ONCE = {"reset_mechanism": "zero", "reset_delay": False}
+CELLS = {
+    "Leaky": lambda **more: snntorch.Leaky(each(-0.2, 0.9), each(0.5, 2), **AT_ONCE, **more),
+    "delayed": lambda **more: snntorch.Leaky(0.8, reset_mechanism="zero", **more),
+    "no leak": lambda **more: snntorch.Leaky(1.0, learn_beta=True, **AT_ONCE, **more),
+    "Synaptic": lambda **more: snntorch.Synaptic(0.6, each(0.1, 0.9), **AT_ONCE, **more),
+    "RLeaky": lambda **more: snntorch.RLeaky(0.7, linear_features=5, **AT_ONCE, **more),
+    "one to one": lambda **more: snntorch.RLeaky(0.7, -0.9, False, **AT_ONCE, **more),
+}
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_snntorchs_cells_give_the_librarys_own_spikes(name):
+    plain, x = nn.Sequential(fc(), CELLS[name](init_hidden=True)), 2 * currents(5)
+    model = snncore.convert(copy.deepcopy(plain))
+    expected = torch.stack([*map(plain, x)])
+    assert 0 < expected.mean() < 1
+
+    def scanned(linear, cell, x):
+        cell.reset_mem()
+        return cell.scan(linear(x)).spikes
+
+    for exported, example in [(model, x[0]), (Lambda(scanned, *model), x)]:
+        imported = snncore.from_nir(snncore.to_nir(exported, example, dt=DT), dt=DT)
+        assert torch.equal(imported(x), expected)
+
+
+def test_a_cell_that_returns_its_state(round_trip):
+    cell, x = snncore.convert(CELLS["Synaptic"]()), currents(5)
+    round_trip(Lambda(lambda c, x: c.scan(c.scan(x).spikes).spikes, cell), x)
+    cell.reset_mem()
+    round_trip(Lambda(lambda c, x: c(x)[0], cell), x, lambda x, m: torch.stack([*map(m, x)]))
 
 
 FOR_SNNTORCH = {
@@ -307,17 +357,49 @@ FOR_SNNTORCH = {
         lambda: [fc(), snncore.Recurrent(snncore.SynapticLIF(), 5), fc(), snncore.SynapticLIF()],
         [5],
     ),
+    "recurrent LIF": (lambda: [fc(), snncore.Recurrent(snncore.LIF(v_threshold=0.2), 5)], [5]),
 }
+
+
+def in_snntorch(model, x, folder):
+    nir.write(path := folder / "model.nir", snncore.to_nir(model, x, dt=DT))
+    theirs, state, spikes = import_from_nir(nir.read(path)), None, []
+    for now in x:
+        fired, state = theirs(now) if state is None else theirs(now, state)
+        spikes.append(fired)
+    return torch.stack(spikes).detach()
 
 
 @pytest.mark.parametrize("name", FOR_SNNTORCH)
 def test_snntorch_gives_the_same_spikes(name, tmp_path):
     layers, shape = FOR_SNNTORCH[name]
     model, x = nn.Sequential(*layers()).eval(), currents(*shape)
-    nir.write(path := tmp_path / "model.nir", snncore.to_nir(model, x, dt=DT))
-    theirs, state, spikes = import_from_nir(nir.read(path)), None, []
-    for now in x:
-        fired, state = theirs(now) if state is None else theirs(now, state)
-        spikes.append(fired)
     assert 0 < model(x).mean() < 1
-    assert np.array_equal(torch.stack(spikes).detach(), model(x).detach())
+    assert np.array_equal(in_snntorch(model, x, tmp_path), model(x).detach())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: snncore.LIF(each(2, 5), v_threshold=0.3), lambda: snncore.SynapticLIF(v_reset=-0.5)],
+)
+@pytest.mark.filterwarnings("ignore:.*does not start at rest")
+def test_snntorch_misreads_what_the_manual_says_it_does(make, tmp_path):
+    model, x = make(), currents(5)
+    assert not np.array_equal(in_snntorch(model, x, tmp_path), model(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (snncore.IF, "r != 1"),
+        (snncore.LeakyIntegrator, "Unknown node type"),
+        (lambda: snncore.LIF(v_threshold=each(1, 2)), "same for all neurons"),
+    ],
+)
+def test_snntorch_refuses_what_the_manual_says_it_does(make, message, tmp_path):
+    with pytest.raises((AssertionError, ValueError), match=message):
+        in_snntorch(make(), currents(5), tmp_path)
+
+
+def test_snntorch_flattens_the_batch_too(tmp_path):
+    assert in_snntorch(nn.Flatten(2), currents(2, 3), tmp_path).shape == (9, 24)

@@ -1,24 +1,26 @@
 """Translates snncore's layers, which a trace does not look into."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import nir
 import numpy as np
 from torch import Tensor, nn
 
+from snncore.compat.snntorch_cells import Cell
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.compat.spikingjelly._step_modes import Stateless
 from snncore.compat.spikingjelly.functional import seq_to_ann_forward
 from snncore.compat.spikingjelly.layer import Dropout
 from snncore.exchange import network
-from snncore.exchange.exporting import neurons, states, weights
+from snncore.exchange.exporting import cells, neurons, states, weights
 from snncore.exchange.exporting.builder import Node
 from snncore.exchange.exporting.signal import Signal
 from snncore.exchange.exporting.values import Place, Value, in_order
 from snncore.exchange.layers import BiasedRecurrent, Delay, StackedLinear
+from snncore.functional import Result
 from snncore.fusion.norm_neuron import NormNeuron
 from snncore.nn.derived import refresh_derived
 from snncore.nn.neuron import Neuron
@@ -30,6 +32,8 @@ def translate(place: Place, layer: Any, method: str, x: Any, *others: Any, **nam
         inputs = (x, *others)
         layer._check([each.value.meta for each in inputs])
         return layer._run(inputs, functools.partial(_cycle, layer))
+    if isinstance(layer, Cell):
+        return _cell(place, layer, method, x, (*others, *named.values()))
     if method == "scan":
         raise place.refusal("calls scan, and NIR has no states or traces", "Call the layer itself.")
     if named:
@@ -98,7 +102,8 @@ def _neuron(place: Place, layer: Any, x: Value, time_axis: int | None) -> Value:
             "is called twice, and carries its state from one call to the other",
             f"Use one neuron for each place. {weights.OVER_TIME}",
         )
-    if getattr(layer, "stateful", True):
+    scans_from_rest = isinstance(layer, Cell) and time_axis == 0 and not layer.init_hidden
+    if getattr(layer, "stateful", not scans_from_rest):
         place.carriers.add(layer)
     states.hide(place, layer, time_axis is not None)
     if not x.shape:
@@ -107,7 +112,7 @@ def _neuron(place: Place, layer: Any, x: Value, time_axis: int | None) -> Value:
             "Give the example the shape [T, batch, features].",
         )
     like = place.example.new_empty(0, dtype=x.meta.dtype)
-    arguments = (layer, x.shape, like, place.dt, place.where, place.inclusive)
+    arguments = (layer, x.shape, like, place.dt, place.where)
     return place.through(functools.partial(neurons.node_of, *arguments), x, x.meta, "neuron")
 
 
@@ -148,6 +153,27 @@ def _container(place: Place, layer: Any, method: str, x: Signal) -> Signal:
     spikes = _neuron(place, node, currents.value, time_axis := _time_axis(layer, method))
     states.hide(place, layer, time_axis is not None)
     return x.standing_for(_with_feedback(place, spikes, weight, None))
+
+
+def _cell(place: Place, cell: Any, method: str, x: Signal, others: Sequence[Any]) -> Any:
+    """Returns what snnTorch's cell would, with a stale signal for each state."""
+    cells.check(place, cell)
+    if any(each is not None and not (isinstance(each, tuple) and not each) for each in others):
+        raise place.refusal(
+            "takes more than its input, and NIR has no states or traces",
+            "Call it with its input alone: build it with init_hidden=True, or use scan(x).spikes.",
+        )
+    refresh_derived(cell)
+    value = _neuron(place, cell, x.value, 0 if method == "scan" else None)
+    if feedback := cells.feedback(place, cell, value.shape[-1]):
+        value = _with_feedback(place, value, *feedback)
+    spikes: Any = x.standing_for(value)
+    stale = dict.fromkeys(cell._usual_states, place.stale)
+    if method == "scan":
+        return Result(spikes, stale, {})
+    if cell.init_hidden and not cell.output:
+        return spikes
+    return spikes, *(stale[name] for name in stale if name != "spk")
 
 
 def _cycle(owner: nn.Module, stage: network.Stage, values: Mapping[str, Any]) -> dict[str, Any]:

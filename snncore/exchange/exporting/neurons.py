@@ -1,7 +1,6 @@
 """The dynamics of the neurons that NIR has, and what to use in the place of the others."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,9 +10,11 @@ from torch import Tensor
 
 from snncore import steps as built_in
 from snncore.backends.contract import arithmetic_dtype
+from snncore.compat.snntorch_cells import Cell
 from snncore.compat.spikingjelly import neuron as spikingjelly
 from snncore.errors import TraceError
 from snncore.exchange import euler, steps
+from snncore.exchange.exporting import cells
 from snncore.exchange.exporting.values import refusal
 from snncore.exchange.network import Shape
 from snncore.frontend.precision import formats_of
@@ -44,11 +45,10 @@ _NODES = {
 _RULES = ("neuronal_", "jit_", "forward", "single_step_", "multi_step_", "v_float_to_tensor")
 
 
-def node_of(
-    layer: Any, shape: Shape, like: Tensor, dt: float, where: str, inclusive: list[str]
-) -> Any:
-    """`like` has the input's dtype and device. `inclusive` gains the layer if it fires on `>=`."""
-    step, params, starts = _native(layer) if isinstance(layer, Neuron) else _compatible(layer)
+def node_of(layer: Any, shape: Shape, like: Tensor, dt: float, where: str) -> Any:
+    """Returns the layer's NIR node. `like` has the input's dtype and device."""
+    read = _native if isinstance(layer, Neuron) else _compatible
+    step, params, starts = cells.dynamics(layer) if isinstance(layer, Cell) else read(layer)
     dtype = arithmetic_dtype(like.dtype)
     if any(formats_of(layer._precision) or ()):
         raise refusal(where, "has number formats of its own", "Set its precision to None.")
@@ -62,20 +62,22 @@ def node_of(
                 where, "has a soft reset", "Use a hard one, such as v_reset=0.0, and train with it."
             )
         if _fires_at_zero(layer, surrogate, shape, like, where):
-            inclusive.append(where)
+            firing["v_threshold"] = _just_below(firing["v_threshold"], dtype)
 
     def full(values: Mapping[str, Any]) -> euler.Arrays:
         return {n: v if v is None else _full(v, shape, dtype, where) for n, v in values.items()}
 
     dynamics = euler.Dynamics(charge[0], full(charge[1]), full(firing), full(starts))
-    if any(start.any() for start in dynamics.initial.values()):
-        warnings.warn(
-            f"{where} does not start at 0, and NIR has no initial state. from_nir finds it in the "
-            "node's metadata, but other tools start at 0.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
     return euler.continuous(dynamics, dt, where)
+
+
+def _just_below(threshold: Any, dtype: torch.dtype) -> Tensor:
+    """NIR fires on `>`, and `v >= threshold` is `v >` the next lower number.
+
+    Below 0 it skips the subnormal numbers, which some hardware takes for 0.
+    """
+    own = torch.as_tensor(threshold, dtype=dtype).detach()
+    return own.nextafter(own.new_tensor(-torch.inf)).minimum(own - torch.finfo(dtype).tiny)
 
 
 def _native(layer: Neuron) -> tuple[object, Mapping[str, Any], Mapping[str, Any]]:
@@ -148,6 +150,8 @@ def _fires_at_zero(layer: Any, surrogate: Any, shape: Shape, like: Tensor, where
     try:
         if isinstance(layer, Neuron):
             is_binary = program_of(layer, like.dtype).is_binary
+        elif isinstance(layer, Cell):  # Its own step scales the spikes by a tensor.
+            is_binary = program_of(cells.firing_alone(layer), like.dtype).is_binary
         else:
             is_binary = not (trace := layer._current_trace()).failure and has_binary_output(
                 trace.step

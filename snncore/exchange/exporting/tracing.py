@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import nir
@@ -34,50 +34,75 @@ _SEEN_THROUGH = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, _torch.BatchNorm),
     *(nn.Flatten, nn.Unflatten, nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
 )
+_STEP, _SEQUENCE = ("b",), ("a", "b")  # The letters of the axes before the features.
+_ONE_STEP = (
+    "Its neurons take one step a call, as snnTorch's do and those with step_mode='s', so the "
+    "example is [batch, ...]."
+)
 
 
 def export(model: nn.Module, examples: Sequence[Tensor], dt: float) -> Any:
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("the model has lazy layers with no parameters yet. Call it once first.")
-    lead = ("b",) if _takes_one_step(model) else ("a", "b")
+    leads: list[tuple[str, ...]] = [_STEP] if _takes_one_step(model) else [_SEQUENCE]
+    if leads == [_SEQUENCE] and any(FromSnnTorch.has_neuron(type(m)) for m in model.modules()):
+        # Only a trace shows whether snnTorch's cells are called, or scan.
+        leads = [_STEP, _SEQUENCE] if examples[0].dim() > 2 else [_STEP]
+    failures = []
+    for lead in leads:
+        _check_examples(examples, len(lead))
+        sizes = dict(zip(lead, examples[0].shape, strict=False))
+        tracer = _Tracer(Place("", model, examples[0], dt, sizes))
+        with leaving_no_trace(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            try:
+                return _graph_for_any_size(tracer, model.eval(), examples)
+            except NirError as error:
+                if lead == _STEP:
+                    error.add_note(_ONE_STEP)
+                failures.append((tracer.furthest, error))
+    raise max(failures, key=lambda failure: failure[0])[1]
+
+
+def _check_examples(examples: Sequence[Tensor], leading: int) -> None:
     for x in examples:
-        if x.dim() <= len(lead) or x.shape[: len(lead)] != examples[0].shape[: len(lead)]:
+        if x.dim() <= leading or x.shape[:leading] != examples[0].shape[:leading]:
             raise ValueError(
-                f"each example must be [{'T, ' * (len(lead) - 1)}batch, features, ...], but got "
+                f"each example must be [{'T, ' * (leading - 1)}batch, features, ...], but got "
                 f"{[list(x.shape) for x in examples]}"
             )
-    given = dict(zip(lead, examples[0].shape, strict=False))
-    tracer = _Tracer(place := Place("", model, examples[0], dt, given))
 
-    def trace(for_one: int) -> Any:
-        """An axis of size 1 could not be followed through a reshape, so it gets another size."""
-        place.sizes = {axis: size if size > 1 else for_one for axis, size in given.items()}
-        return _graph(tracer, model.eval(), examples)
 
-    with leaving_no_trace(model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+def _graph_for_any_size(tracer: "_Tracer", model: nn.Module, examples: Sequence[Tensor]) -> Any:
+    """Traces at other sizes too, to find a constant that comes from T or the batch."""
+    given = tracer.place.sizes
+
+    def trace(sizes: Mapping[str, int]) -> Any:
+        # An axis of size 1 could not be followed through a reshape.
+        tracer.place.sizes = {axis: max(size, 2) for axis, size in {**given, **sizes}.items()}
+        return _graph(tracer, model, examples)
+
+    def is_confirmed(sizes: Mapping[str, int]) -> bool:
         try:
-            graph = trace(2)
-        except NirError as error:
-            if len(lead) == 1:
-                error.add_note("Its neurons have step_mode='s', so the example is [batch, ...].")
-            raise
-        with warnings.catch_warnings(action="ignore"):  # Only a second call shows what is carried.
-            _check_same(graph, trace(3))
-    if place.inclusive:
-        others = len(place.inclusive) - 1
-        warnings.warn(
-            f"{place.inclusive[0]}{f', like {others} more,' * bool(others)} fires on >=, and NIR "
-            "fires on >, so a voltage of exactly the threshold loses its spike. To train by NIR's "
-            "rule, use a surrogate with strict=True.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+            again = trace(sizes)
+        except NirError:  # The model may be written for one size of an axis, as by a view.
+            return len(sizes) > 1 and any([is_confirmed({a: n}) for a, n in sizes.items()])  # noqa: C419
+        _check_same(graph, again)
+        return True
+
+    graph = trace({})
+    with warnings.catch_warnings(action="ignore"):
+        # Each axis is small once, and large once.
+        small = {axis: 2 if size > 2 else 3 for axis, size in given.items()}
+        large = {axis: 2 * size + 1009 for axis, size in given.items()}
+        probes = [small | {"b": large["b"]}, large | {"b": small["b"]}]
+        if not any([*map(is_confirmed, probes)]):
+            _check_same(graph, trace({}))  # Only a second call shows what is carried.
     return graph
 
 
 def _graph(tracer: "_Tracer", model: nn.Module, examples: Sequence[Tensor]) -> Any:
     place = tracer.place
-    place.carriers, place.inclusive = set(), []
+    place.carriers = set()
     values = [_input(name, x, place.sizes) for name, x in _ports("input", examples)]
     outputs = [_output(*named) for named in _ports("output", tracer.run(model, values))]
     with states.at_rest(place):
@@ -99,8 +124,9 @@ def _check_same(graph: Any, again: Any) -> None:
     for name in filter(differs, graph.nodes | again.nodes):
         raise refusal(
             repr(name),
-            "changes from call to call, or with the size of the example",
-            "Draw no random numbers in eval mode, count no calls, and give the example its real T.",
+            "changes from call to call, or with T or the batch size",
+            "Draw no random numbers in eval mode, count no calls, and write a number in the place "
+            "of a size such as x.shape[0].",
         )
 
 
@@ -150,6 +176,7 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
     def __init__(self, place: Place) -> None:
         super().__init__()
         self.place, self.model_calls = place, 0
+        self.furthest = 0  # How many calls it has translated.
         self.names = {module: name for name, module in place.module.named_modules()}
 
     def run(self, model: nn.Module, inputs: Sequence[Value]) -> list[Value]:
@@ -202,16 +229,13 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
 
     def _check(self, module: nn.Module) -> None:
         cls = type(module)
-        if FromSnnTorch.has_neuron(cls):
-            raise self.place.refusal(
-                "is snnTorch's, whose reset comes a step later than NIR's",
-                "Use snncore.LIF or snncore.SynapticLIF, or snnTorch's own export_to_nir.",
-            )
-        is_theirs = FromSpikingJelly.has_neuron(cls) or FromContainers.has_neuron(cls)
-        if is_theirs and not isinstance(module, Converted):
+        libraries = (FromSpikingJelly, FromSnnTorch, FromContainers)
+        if any(library.has_neuron(cls) for library in libraries) and not isinstance(
+            module, Converted
+        ):
             raise NirError(
                 f"to_nir takes {self.place.where} only once snncore.convert has converted it. "
-                "If that leaves it as it was, use the library's plain IFNode or LIFNode."
+                "If that leaves it as it was, use the library's plain IFNode, LIFNode or Leaky."
             )
         # The class that a parametrization puts on top is torch's, whatever the module is.
         is_leaf = cls is class_of(module) and self.is_leaf_module(module, self.place.name)
@@ -230,6 +254,13 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
         return x.standing_for(Value(x.value.sources, meta, (whole.axes[0], *x.value.axes)))
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, **_: Any) -> Any:
+        if target is torch.zeros_like and args and args[0] is self.place.stale:
+            return torch.zeros(0)  # This is how snnTorch resets a state.
+        result = self._translate(kind, target, args, kwargs)
+        self.furthest += 1
+        return result
+
+    def _translate(self, kind: str, target: Any, args: Any, kwargs: Any) -> Any:
         if kind == "get_attr":
             return self.root.get_submodule(target)
         if kind == "call_module":

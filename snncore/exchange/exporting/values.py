@@ -50,10 +50,9 @@ class Place:
     sizes: dict[str, int]
     time: str | None = None  # The letter of that axis, once a neuron has shown which it is.
     carriers: set[nn.Module] = dataclasses.field(default_factory=set)  # Of a state.
-    inclusive: list[str] = dataclasses.field(default_factory=list)  # Neurons that fire on `>=`.
     stale: Any = None  # A signal that raises when it is read.
-    # The layers whose state holds it, with that state's name and resting value.
-    hidden: dict[nn.Module, tuple[str, Any]] = dataclasses.field(default_factory=dict)
+    # The layers whose states hold it, with each such state's name and resting value.
+    hidden: dict[nn.Module, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     @property
     def where(self) -> str:

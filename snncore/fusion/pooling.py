@@ -16,6 +16,7 @@ from snncore.backends.torch_tasks import route_gradient
 from snncore.memory import origin
 from snncore.runtime.autograd import last_derivative
 from snncore.runtime.call import Normalization
+from snncore.runtime.snapshots import snapshot
 
 MAX_TAPS = 64  # A kernel unrolls its window.
 
@@ -130,7 +131,9 @@ class _MaxPool(torch.autograd.Function):
         else:
             task = pool.forward[bool(vectors)]
             task_kernel(task, ctx.preference)(addressable(x), pooled, taps, *vectors)
-        ctx.save_for_backward(taps, *((x, *vectors[:3]) if affine else ()))
+        ctx.save_for_backward(
+            taps, *((x, way.mean, way.invstd, snapshot(way.weight)) if affine else ())
+        )
         return (pooled, *affine) if affine else pooled
 
     @staticmethod

@@ -22,6 +22,7 @@ from snncore.program.program import Program
 from snncore.runtime.autograd import last_derivative
 from snncore.runtime.call import Normalization, Options, TracedStep
 from snncore.runtime.dispatch import run_once
+from snncore.runtime.snapshots import snapshot
 
 Group = Any  # A process group.
 
@@ -84,7 +85,7 @@ def _own_statistics(call: BatchNormCall, preference: Preference) -> Tensor:
 class _Statistics(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, settings: Any) -> Any:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x, snapshot(weight))
         ctx.settings = settings
         return x, weight, bias
 

@@ -21,9 +21,9 @@ SPENT_STATE = (
 _CURES = {
     "a second time": SPENT_STATE,
     "inplace operation": (
-        "A neuron keeps its input and its parameters for backward, and a recurrent layer its "
-        "output. After it has run, write `x = x + y`, and not `x += y`. Or use snncore.compile, "
-        "which copies an input or an output that may change."
+        "A neuron keeps its input for backward, and a recurrent layer its output. After it has "
+        "run, write `x = x + y`, and not `x += y`. Or use snncore.compile, which copies an input "
+        "or an output that may change."
     ),
 }
 
@@ -78,6 +78,8 @@ class _Scan(torch.autograd.Function):
         tensors = inputs[:-1]
         kernel, numbers, _ = ctx.bound = inputs[-1]
         flat, count = kernel.launch(tensors, numbers), kernel.returned_count
+        if constants := kernel.constants:
+            tensors, ctx.originals = constants.replaced(tensors)
         if (copy := kernel.copy_place) is not None:
             tensors = (flat[copy], *tensors[1:])
         if kernel.inert:
@@ -103,6 +105,8 @@ class _Scan(torch.autograd.Function):
             launch = kernel.bind_backward(saved, incoming, numbers, ctx.needs_input_grad)
             kernel.backward_launches[key] = launch
         if torch.is_grad_enabled():
+            # A second derivative by a parameter must find the node that raises.
+            tensors = (*tensors, *getattr(ctx, "originals", ()))
             return *last_derivative(launch, tensors, numbers), None
         return *launch(tensors, numbers), None
 

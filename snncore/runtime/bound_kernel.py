@@ -21,6 +21,7 @@ from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant, result_names
 from snncore.runtime.passes import backward_pass, forward_pass, tensor_names
+from snncore.runtime.snapshots import Constants, constants_of
 
 _UNRETURNED_FIELDS = Results(None)[3:]  # The defaults of those after the states.
 
@@ -58,6 +59,7 @@ class BoundKernel:
         names = names_for(training=training, bits=self._marks and _can_write_bits(variant, x))
         self.launch = forward_pass(variant, operands, names.flat())
         self._apply = apply_scan if training else None
+        self.constants = constants if any(constants := self._constants(operands)) else None
         self.backward_launches: dict[Hashable, Launch] = {}
         self._states_launch: Launch | None = None
 
@@ -115,6 +117,10 @@ class BoundKernel:
         return names.refill(
             next(tensor if n in self._tensor_names else number) for n in names.flat()
         )
+
+    def _constants(self, operands: Values) -> Constants:
+        """The tensors of which backward gets a snapshot."""
+        return constants_of(operands)
 
     def _job_operands(self, operands: Values) -> Values:
         """The operands as a job describes them."""

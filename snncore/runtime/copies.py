@@ -16,13 +16,13 @@ from snncore.runtime.call_cache import PLAIN_TYPES
 
 
 @torch.library.custom_op("snncore::copy", mutates_args=())
-def _copy(tensor: Tensor) -> Tensor:
+def opaque_copy(tensor: Tensor) -> Tensor:
     """A compiler would remove a `clone`, or repeat it in backward."""
     return tensor.clone()
 
 
-_copy.register_fake(torch.empty_like)
-_copy.register_autograd(lambda _, gradient: gradient)
+opaque_copy.register_fake(torch.empty_like)
+opaque_copy.register_autograd(lambda _, gradient: gradient)
 
 
 def needs_copies() -> bool:
@@ -41,22 +41,27 @@ def _runs_under_hooks() -> bool:
 
 def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """An nn.Parameter is left to torch, as in its own layers."""
-    return [tensor if isinstance(tensor, nn.Parameter) else _copy(tensor) for tensor in tensors]
+    return [
+        tensor if isinstance(tensor, nn.Parameter) else opaque_copy(tensor) for tensor in tensors
+    ]
 
 
 def copies_if_traced(tensors: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     """For an exported program. Compiling one runs none of our code that could guard on hooks."""
     is_kept = torch.compiler.is_exporting()
     return tuple(
-        tensor if is_kept or tensor is None or type(tensor) in PLAIN_TYPES else _copy(tensor)
+        tensor if is_kept or tensor is None or type(tensor) in PLAIN_TYPES else opaque_copy(tensor)
         for tensor in tensors
     )
 
 
 def can_change(tensor: Tensor) -> bool:
     """torch refuses to change a leaf that requires grad, or an expanded tensor."""
-    is_expanded = any(type(stride) is int and stride == 0 for stride in tensor.stride())
-    return not is_expanded and not (tensor.is_leaf and tensor.requires_grad)
+    return not is_expanded(tensor) and not (tensor.is_leaf and tensor.requires_grad)
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    return 0 in [stride for stride in tensor.stride() if type(stride) is int]
 
 
 def own_copy(x: Tensor) -> Tensor:

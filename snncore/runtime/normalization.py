@@ -23,6 +23,7 @@ from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant
 from snncore.runtime.passes import backward_pass
+from snncore.runtime.snapshots import Constants, constants_of
 
 # BatchNorm's output is rounded as if it were stored, so that the neuron gets what it would unfused.
 ROUNDING = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
@@ -60,6 +61,11 @@ class NormKernel(BoundKernel):
 
     def run(self, template: CallTemplate, tensors: Sequence[Tensor], norm: Any) -> Results[Tensor]:
         return super().run(template, (*tensors, *norm.vectors), None)
+
+    def _constants(self, operands: Values) -> Constants:
+        """Only this call has the statistics."""
+        (*own, _, _, weight, bias), states = constants_of(operands)
+        return Constants([*own, weight, bias], states)
 
     def _job_operands(self, operands: Values) -> Values:
         """A kernel reads only the vectors' memory, so just its job needs their broadcast shape."""

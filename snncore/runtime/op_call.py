@@ -20,6 +20,7 @@ from snncore.runtime.autograd import needs_gradient
 from snncore.runtime.call import Call, Values, split
 from snncore.runtime.changing_numbers import with_tensors
 from snncore.runtime.copies import copies, needs_copies
+from snncore.runtime.snapshots import for_compiler
 
 
 def is_exporting() -> bool:
@@ -48,11 +49,13 @@ def kinds_of(states: Sequence[Any], params: Sequence[Any]) -> str:
 def run_op(text: str, call: Call) -> Results[Tensor]:
     (inputs, lengths, states, params), options = call.operands, call.options
     states, params = with_tensors(states, inputs[0]), with_tensors(params, inputs[0])
-    tensors, numbers = split(Operands(inputs, None, states, params))
+    tensors, numbers = split(operands := Operands(inputs, None, states, params))
     kinds = kinds_of(states, params)
     # Export would tie T to the count of checkpoints. Backward then makes them itself.
     training = needs_gradient(tensors) and not is_stored()
-    tensors = copies(tensors) if training and needs_copies() else tensors
+    if training:
+        tensors = copies(tensors) if needs_copies() else tensors
+        tensors = for_compiler(tensors, operands)
     settings = (preference_in_code(options.backend), options.final_state, training, lengths)
     returned = torch.ops.snncore.scan_forward.default(text, tensors, kinds, numbers, *settings)
     # What the op saves for backward comes after these.

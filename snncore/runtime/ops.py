@@ -17,7 +17,12 @@ from snncore.backends.layout import Layout, geometry
 from snncore.backends.selection import Preference
 from snncore.program.fields import Results
 from snncore.program.program import Program
-from snncore.runtime.autograd import refuse_second_derivative, save_tensors, saved_tensors
+from snncore.runtime.autograd import (
+    last_derivative,
+    refuse_second_derivative,
+    save_tensors,
+    saved_tensors,
+)
 from snncore.runtime.call import Options, TracedStep, Values, split
 from snncore.runtime.call_cache import CallCache
 from snncore.runtime.dispatch import run_once
@@ -25,6 +30,7 @@ from snncore.runtime.launch_spec import Variant, checkpoint_count
 from snncore.runtime.lengths import with_kernel_lengths
 from snncore.runtime.op_call import op_operands, refuse_tangents
 from snncore.runtime.passes import backward_pass, tensor_names
+from snncore.runtime.snapshots import constants_of
 
 
 def empty_results(
@@ -204,8 +210,11 @@ def _fake_backward(
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.text, (x, *others), ctx.kinds, ctx.numbers, ctx.backend, *settings, lengths = inputs
-    results = _from_returned(Program.load(ctx.text), output, *settings)
+    ctx.text, tensors, ctx.kinds, ctx.numbers, ctx.backend, *settings, lengths = inputs
+    program = Program.load(ctx.text)
+    operands = op_operands(program.step, tensors, ctx.kinds, ctx.numbers, None)
+    (x, *others), ctx.originals = constants_of(operands).replaced(tensors)
+    results = _from_returned(program, output, *settings)
     ctx.input_dtype = None if results.input_copy is None else x.dtype
     kept = x if results.input_copy is None else results.input_copy
     save_tensors(ctx, lengths, kept, *others, *results.checkpoints, is_exported=not settings[1])
@@ -220,7 +229,11 @@ def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ..
     _, wanted, _, _, *settings = ctx.needs_input_grad  # The dispatcher drops a `lengths` of None.
     lengths, *saved = saved_tensors(ctx)
     arguments = (ctx.kinds, ctx.numbers, ctx.backend, incoming[: ctx.visible_count], wanted)
-    computed = iter(_backward(ctx.text, saved, *arguments, ctx.input_dtype, lengths))
+
+    def run(*_: object) -> tuple[Tensor, ...]:
+        return tuple(_backward(ctx.text, saved, *arguments, ctx.input_dtype, lengths))
+
+    computed = iter(last_derivative(run, [*saved, *incoming, *ctx.originals]))
     gradients = [next(computed) if is_wanted else None for is_wanted in wanted]
     # torch takes an empty list for a list of tensors, and then wants one back.
     return None, gradients, None, None if ctx.numbers else [], *(None for _ in settings)

@@ -162,7 +162,12 @@ class Surrogate:
         )
 
     def _as_tensors(self, dtype: torch.dtype, device: torch.device) -> Self:
-        return self._map_values(lambda value: as_tensor(value, dtype, device))
+        """A copy with tensors of its own, so that backward sees the values of the forward pass."""
+
+        def convert(value: Any) -> Tensor:
+            return as_tensor(value.clone() if isinstance(value, Tensor) else value, dtype, device)
+
+        return self._map_values(convert)
 
 
 def map_value(value: Any, convert: Callable[[Any], Any]) -> Any:

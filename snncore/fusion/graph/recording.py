@@ -14,7 +14,9 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.fusion.graph import recorder
+from snncore.fusion.graph.reach import group_outputs
 from snncore.fusion.graph.replay_plan import ReplayPlan
+from snncore.runtime.snapshots import mark_frozen
 
 _log = logging.getLogger("snncore")
 Run = Callable[..., Sequence[Tensor]]
@@ -78,24 +80,32 @@ class Recording:
         for place in plan.numbers:
             given[place] = torch.empty_like(inputs[place], device=plan.device)
         self._copies = [_span(given[place].detach()) for place in plan.copied]
+        for place in plan.copied:
+            mark_frozen(given[place])
+        kept = [given[place].detach() for place in plan.kept] if seeded else []
         differentiable = [p for p in (*plan.fixed, *plan.copied) if given[p].requires_grad]
         results: list[Tensor] = []
 
         def forward() -> list[Tensor]:
+            before = _joined(kept, plan.device)
             # A cached cast would be missing from the graph, or outlive it.
             with _no_autocast_cache():
                 results[:] = run(*given)
-            return [result.detach() for result in results]
+            return [before, *(result.detach() for result in results)]
 
         def backward() -> Sequence[Tensor | None]:
-            leaves = [given[place] for place in differentiable]
             roots = [results[place] for place in seeded]
             with torch.autocast(plan.device.type, enabled=False):
-                return torch.autograd.grad(roots, leaves, self._incoming, allow_unused=True)
+                return torch.autograd.grad(
+                    roots, [*leaves.values()], self._incoming, allow_unused=True
+                )
 
         reserved = recorder.reserved_bytes(plan.device)
-        self._outputs, self._forward = recorder.record(forward, plan.device, pool.handle)
-        self.is_tracked = [result.requires_grad for result in results]
+        (self._kept, *self._outputs), self._forward = recorder.record(
+            forward, plan.device, pool.handle
+        )
+        leaves = {place: given[place] for place in differentiable}
+        self.groups = group_outputs(results, seeded, leaves, inputs)
         # A monitor passes its shapes as empty tensors, which nobody can change or differentiate.
         self._is_copied = [at < plan.own_outputs or x.numel() > 0 for at, x in enumerate(results)]
         self._incoming = [torch.zeros_like(results[place]) for place in seeded]
@@ -114,14 +124,18 @@ class Recording:
             self._inputs[place].fill_(float(inputs[place]))
         self.random_state = self._forward()
         torch.autograd.graph.increment_version([inputs[place] for place in self.plan.versioned])
-        copies = iter(copies_of([*itertools.compress(self._outputs, self._is_copied)]))
+        copies = iter(_copies_of([*itertools.compress(self._outputs, self._is_copied)]))
         pairs = zip(self._outputs, self._is_copied, strict=True)
         return [next(copies) if is_copied else output for output, is_copied in pairs]
+
+    def kept_values(self) -> Tensor:
+        """What the inputs at `plan.kept` held before the last replay, for `split_values`."""
+        return self._kept.clone()
 
     def backward(self, incoming: Sequence[Tensor]) -> dict[int, Tensor]:
         _copy_each(self._incoming, incoming)
         self._backward()
-        return dict(zip(self.gradients, copies_of([*self.gradients.values()]), strict=True))
+        return dict(zip(self.gradients, _copies_of([*self.gradients.values()]), strict=True))
 
 
 @contextlib.contextmanager
@@ -134,7 +148,19 @@ def _no_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Their bytes in one tensor, which the host copies far faster than many."""
+    flat = [each.contiguous().as_strided((each.numel(),), (1,)) for each in tensors]
+    none = torch.empty(0, dtype=torch.uint8, device=device)
+    return torch.cat([each.view(torch.uint8) for each in flat]) if flat else none
+
+
+def split_values(joined: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(joined.split_with_sizes([each.nbytes for each in like]), like, strict=True)
+    return [part.clone().view(each.dtype).view(each.shape) for part, each in pairs]
+
+
+def _copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """They have the same strides."""
     copies = [*map(_empty_like, tensors)]
     _copy_each([*map(_span, copies)], [*map(_span, tensors)])

@@ -85,7 +85,7 @@ class Replayer:
     def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
         plan = self.plan
         fixed = [(inputs[place].data_ptr(), inputs[place].shape) for place in plan.fixed]
-        copied = [(inputs[place].shape, inputs[place].stride()) for place in plan.copied]
+        copied = [(x.shape, x.stride(), x.is_leaf) for x in map(inputs.__getitem__, plan.copied)]
         constants = [float(inputs[place]) for place in plan.constants]
         modes = (torch.is_inference_mode_enabled(), recorder.settings())
         key = (recorder.stream(plan.device), modes, *fixed, *copied, *constants)

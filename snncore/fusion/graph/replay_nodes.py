@@ -1,10 +1,9 @@
 """Joins a replay to autograd.
 
 The outputs whose gradient is recorded share one node, with edges to just the inputs they reach.
-The others, such as final states, have a second one, which runs the forward pass again.
+The others, such as final states, have further ones, which run the forward pass again.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
+from snncore.fusion.graph.reach import Group
 from snncore.fusion.graph.recording import Recording, Run
 from snncore.fusion.graph.rerun import Rerun
 from snncore.runtime.autograd import SPENT_STATE
@@ -21,23 +21,17 @@ def replay(
     run: Run, recording: Recording, inputs: Sequence[Any], on_surprise: Callable[[], None]
 ) -> list[Tensor]:
     """It calls `on_surprise` if the recording cannot serve a backward pass."""
-    rerun = Rerun(run, recording.plan, inputs)
     with torch.no_grad():
         outputs = recording.forward(inputs)
-    rerun.note_replay(recording.random_state)
-    seeded = recording.seeded
-    others = [
-        at for at, is_tracked in enumerate(recording.is_tracked) if is_tracked and at not in seeded
-    ]
-    groups = ((recording, seeded, [*recording.gradients]), (None, others, rerun.differentiable()))
-    for recorded, places, reached in groups:
-        if places:
-            link = _Link(rerun, recorded, places, reached, on_surprise)
-            tracked = _Node.apply(link, outputs, *(inputs[place] for place in reached))
-            for place, output in zip(places, tracked, strict=True):
-                outputs[place] = output
-            if recorded:
-                recorded.pool.hold(link)
+        rerun = Rerun(run, recording, inputs)
+    seeded = Group([*recording.seeded], [*recording.gradients])
+    for group in (seeded, *recording.groups):
+        link = _Link(rerun, recording if group is seeded else None, *group, on_surprise)
+        tracked = _Node.apply(link, outputs, *(inputs[place] for place in group.inputs))
+        for place, output in zip(group.outputs, tracked, strict=True):
+            outputs[place] = output
+        if group is seeded:
+            recording.pool.hold(link)
     return outputs
 
 
@@ -68,24 +62,11 @@ class _Link:
         if gradients is None:
             gradients = self._rerun.gradients(arriving)
             self._on_surprise()
-            self._warn_of_idle_edges(gradients)
         if not _torch.backward_keeps_graph():
             self._unspent.difference_update(arriving)
             if arriving and not self._unspent:
                 del self._rerun, self._recording
         return [*map(gradients.get, self._reached)]
-
-    def _warn_of_idle_edges(self, gradients: dict[int, Tensor]) -> None:
-        """Autograd follows each edge of a node, also where it has no gradient to pass on."""
-        idle = (place for place in self._reached if gradients.get(place) is None)
-        if any(self._rerun.inputs[place].grad_fn for place in idle):
-            warnings.warn(
-                "an input of a replayed graph gets no gradient in this backward pass. An "
-                "autograd.Function before it is still called, with zeros, so its parameters may "
-                "get zeros for None. If that matters, pass cuda_graphs=False.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
 
     def _replayed(self, arriving: dict[int, Tensor]) -> dict[int, Tensor] | None:
         is_unchanged, recording = self._rerun.check_versions(), self._recording

@@ -13,6 +13,7 @@ from snncore.fusion import calls, synchronized
 from snncore.fusion.graph import nodes, numbers, recorder
 from snncore.fusion.graph.effects import label_memory, memory_of, written_by
 from snncore.fusion.graph.nodes import function_of, value_of
+from snncore.program.program import Program
 from snncore.runtime.monitoring import probe
 
 _KEEPING_STATISTICS = (functional.batch_norm, functional.instance_norm, synchronized.OP)
@@ -20,6 +21,7 @@ _KEEPING_STATISTICS = (functional.batch_norm, functional.instance_norm, synchron
 _HIDDEN_WRITES = calls.spellings("batch_norm", "instance_norm", "native_batch_norm").difference(
     _KEEPING_STATISTICS
 )
+_OPS = torch.ops.snncore
 _MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 
 
@@ -38,7 +40,7 @@ class ReplayPlan(NamedTuple):
     constants: list[int]  # Sizes and numbers that are built into it.
     written: list[int]  # The fixed tensors that it changes, running statistics aside.
     versioned: list[int]  # Those of them that it does not only change through `.data`.
-    statistics: list[int]
+    kept: list[int]  # The tensors whose values it keeps, in case the forward pass must run again.
 
 
 def plan_replay(
@@ -72,7 +74,12 @@ def plan_replay(
             raise NotReplayable("it changes an input that shares memory with another")
     if any(inputs[place].grad_fn for place in written):  # type: ignore[index]
         raise NotReplayable("it changes an input that has a history")
-    fixed = [p for p in tensors if p in written | statistics or isinstance(inputs[p], nn.Parameter)]
+    # Users may update these between the passes, since plain torch would not read them again.
+    adaptive = {places.get(memory_of(each)) for each in _neuron_constants(graph)}
+    adaptive |= {place for place in tensors if inputs[place].dim() < 2}
+    adaptive = {place for place in tensors if place in adaptive and inputs[place].is_leaf}
+    weights = {place for place in tensors if isinstance(inputs[place], nn.Parameter)} - adaptive
+    fixed = [place for place in tensors if place in written | statistics | weights]
     now = rewritten.find_nodes(op="placeholder")
     moved = [place for place in floats if numbers.is_on_device(now[place])]
     return ReplayPlan(
@@ -84,8 +91,16 @@ def plan_replay(
         constants=[place for place in range(len(given)) if place not in (*tensors, *moved)],
         written=[place for place in fixed if place in written],
         versioned=[place for place in fixed if _torch.known_version(value_of(given[place]))],
-        statistics=[place for place in fixed if place in statistics - written],
+        kept=[place for place in tensors if place in written | statistics | adaptive],
     )
+
+
+def _neuron_constants(graph: Graph) -> Iterator[Node]:
+    """The parameters and starting states of each neuron."""
+    for op, text, tensors in ((_OPS.scan_forward, 0, 1), (_OPS.recurrent_forward, 3, 0)):
+        for node in graph.find_nodes(op="call_function", target=op.default):
+            arguments: Any = node.args
+            yield from arguments[tensors][Program.load(arguments[text]).step.input_count :]
 
 
 def _running_statistics(graph: Graph) -> Iterator[Node]:

@@ -20,6 +20,7 @@ from snncore.runtime.lengths import with_kernel_lengths
 from snncore.runtime.op_call import op_operands
 from snncore.runtime.recurrent import passes
 from snncore.runtime.recurrent.paths import launch
+from snncore.runtime.snapshots import constants_of
 
 
 class Settings(NamedTuple):
@@ -113,6 +114,7 @@ def save(
     settings: Settings,
 ) -> None:
     ctx.settings, ctx.formats = settings, [(tensor.shape, tensor.dtype) for tensor in tensors]
+    tensors, _ = constants_of(settings.operands(tensors, None)).replaced(tensors)
     kept = for_backward(tensors, results, settings)
     save_tensors(ctx, weight, results[0], lengths, *kept, is_exported=not settings.training)
     ctx.set_materialize_grads(False)
@@ -120,14 +122,18 @@ def save(
 
 def differentiate(
     ctx: Any,
+    unpacked: Sequence[Any],
     backward: Callable[..., Sequence[Tensor]],
     incoming: Sequence[Tensor | None],
     wanted: Sequence[bool],
     wants_weight: bool,
 ) -> tuple[list[Tensor | None], Tensor | None]:
-    """The gradients of the operands, and that of the weight. `backward` is as `run_backward`."""
+    """The gradients of the operands, and that of the weight.
+
+    `unpacked` has the node's saved tensors, and `backward` is as `run_backward`.
+    """
     settings: Settings = ctx.settings
-    weight, output, lengths, *saved = saved_tensors(ctx)
+    weight, output, lengths, *saved = unpacked
     *series, others = backward(saved, weight, output, lengths, incoming, wanted, settings)
     program, names = settings.program(None), settings.wanted_names(wanted)
     step, formats = program.step, list(itertools.compress(ctx.formats, wanted))
@@ -184,12 +190,12 @@ class Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        wants_weight, *wanted = ctx.needs_input_grad[3:]
+        (wants_weight, *wanted), unpacked = ctx.needs_input_grad[3:], saved_tensors(ctx)
 
         def run(*_: object) -> Any:
-            gradients, dweight = differentiate(ctx, run_backward, incoming, wanted, wants_weight)
+            arguments = (unpacked, run_backward, incoming, wanted, wants_weight)
+            gradients, dweight = differentiate(ctx, *arguments)
             return dweight, *gradients
 
-        # Any input that requires a gradient makes a second derivative raise.
-        anchors = [torch.empty(0, requires_grad=True)] if torch.is_grad_enabled() else []
-        return None, None, None, *last_derivative(run, [*anchors, *incoming])
+        # The saved output leads to every input, so a second derivative by any of them raises.
+        return None, None, None, *last_derivative(run, [*unpacked, *incoming])

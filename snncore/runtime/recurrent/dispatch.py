@@ -32,6 +32,7 @@ from snncore.runtime.recurrent import autograd
 from snncore.runtime.recurrent.autograd import Settings
 from snncore.runtime.recurrent.checks import FEEDBACK, check_formats, check_weight
 from snncore.runtime.recurrent.loop import scan_with_feedback
+from snncore.runtime.snapshots import for_compiler
 from snncore.runtime.values import Value
 
 
@@ -128,13 +129,14 @@ def _run_kernels(
 ) -> Results[Tensor]:
     inputs, lengths, states, params = operands
     params = with_tensors(params, inputs[0])
-    tensors, numbers = split(Operands(inputs, None, states, params))
+    tensors, numbers = split(operands := Operands(inputs, None, states, params))
     # An exported model is mostly for inference. Its backward pass makes what it needs.
     training = needs_gradient([*tensors, weight]) and not is_stored()
     backend, kinds = selection.preference_in_code(options.backend), kinds_of(states, params)
     flags = (options.batch_first, options.final_state, training)
     given = (step.text, kinds, numbers, list(into), backend, *flags)
     op = torch.ops.snncore.recurrent_forward.default
+    tensors = for_compiler(tensors, operands) if training else tensors
     if training and needs_copies():
         *tensors, weight = copies([*tensors, weight])
         output, *others = op(tensors, weight, lengths, *given)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.program.program import Program
-from snncore.runtime.autograd import refuse_second_derivative
+from snncore.runtime.autograd import refuse_second_derivative, saved_tensors
 from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.checks import check_inputs, check_states_and_params
 from snncore.runtime.op_call import refuse_tangents
@@ -105,7 +105,8 @@ def _call_backward(saved: Sequence[Tensor], weight: Tensor, *given: Any) -> Sequ
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
     settings, (wanted, wants_weight, *_) = ctx.settings, ctx.needs_input_grad
     arriving = autograd.without_kept(incoming, settings)
-    gradients = autograd.differentiate(ctx, _call_backward, arriving, wanted, wants_weight)
+    arguments = (saved_tensors(ctx), _call_backward, arriving, wanted, wants_weight)
+    gradients = autograd.differentiate(ctx, *arguments)
     # torch takes an empty list for a list of tensors, and then wants one back.
     return *gradients, None, *([] if value == [] else None for value in settings)
 

@@ -200,14 +200,52 @@ def test_outputs_that_get_a_gradient_only_at_times(replays):
     assert log.count(RECORDED) == 2
 
 
-@slow
-def test_an_input_whose_history_gets_no_gradient_for_once(replays):
-    compiled, _ = replays.pair(net(lambda n, x, other: (body(n, x), other.sin())))
-    for _ in range(3):
-        snncore.reset(compiled)
-        loss_of(compiled(batch(compiled), batch(compiled) * 2)).backward()
-    with pytest.warns(RuntimeWarning, match="zeros for None"):
-        compiled(batch(compiled), batch(compiled) * 2)[0].sum().backward()
+class Doubled(torch.autograd.Function):
+    """Autograd would call it with zeros for a gradient that never comes."""
+
+    forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+
+@pytest.mark.parametrize("usual", [[0, 1], [0]])
+def test_an_input_whose_history_gets_no_gradient_for_once(usual, replays):
+    def two_inputs(n, x, first, second):
+        return each(n.conv, x), first.sin(), second.cos()
+
+    compiled, _ = replays.pair(net(two_inputs))
+    for places in (usual, usual, usual, [0], usual, usual, usual, [2]):
+        leaves = [batch(compiled) for _ in range(3)]
+        outputs = compiled(leaves[0], *map(Doubled.apply, leaves[1:]))
+        loss_of([outputs[place] for place in places]).backward()
+        assert [at for at, leaf in enumerate(leaves) if leaf.grad is not None] == places
+    assert bool(replays.count) == (usual == [0])
+
+
+ADAPTING = {
+    "under no_grad": lambda tensor: torch.no_grad()(tensor.add_)(0.05),
+    "through data": lambda tensor: tensor.data.add_(0.05),
+}
+
+
+@pytest.mark.parametrize("way", ADAPTING)
+@pytest.mark.parametrize("kind", [torch.clone, nn.Parameter])
+def test_a_threshold_and_a_bias_that_adapt_between_the_passes(way, kind, replays):
+    """The last backward pass runs the forward pass again."""
+
+    def gradients(model, x, adapt, passes):
+        torch.manual_seed(0)
+        loss = loss_of(model(x))
+        for tensor in (model.lif.v_threshold, model.bn.bias, model.conv.bias):
+            adapt(tensor)
+        leaves = [x, *model.parameters()]
+        return [torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(passes)]
+
+    neuron = snncore.LIF(v_threshold=kind(torch.full((4, 1, 1), 0.3)))
+    compiled, plain = replays.pair(net(lif=neuron))
+    for passes in (1, 1, 1, 1, 2):
+        plain.load_state_dict(compiled.state_dict())
+        expected = gradients(plain, x := batch(plain), lambda tensor: None, passes)
+        assert_equal(gradients(compiled, x, ADAPTING[way], passes), expected)
+    assert replays.count == 6
 
 
 @slow

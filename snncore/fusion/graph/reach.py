@@ -1,0 +1,53 @@
+"""Sorts a graph's outputs into autograd nodes, by the inputs that their gradients reach.
+
+Autograd follows each edge of a node, also where it has no gradient to pass on. It would then run
+what computed that input, and give its parameters zeros where the plain model gives None.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from snncore.fusion.graph.replay_plan import NotReplayable
+
+
+class Group(NamedTuple):
+    """The places of some outputs, and of the inputs that they reach."""
+
+    outputs: list[int]
+    inputs: list[int]
+
+
+def group_outputs(
+    results: Sequence[Tensor],
+    seeded: Sequence[int],
+    leaves: Mapping[int, Tensor],
+    inputs: Sequence[Any],
+) -> list[Group]:
+    """Groups the differentiable results that are not `seeded`. The seeded ones must fit one node.
+
+    `leaves` stand for the `inputs` at their places.
+    """
+    reached = {at: _reached(each, leaves) for at, each in enumerate(results) if each.requires_grad}
+    computed = {place for place in leaves if not inputs[place].is_leaf}
+    if len({reached[at] & computed for at in seeded}) > 1:
+        raise NotReplayable("its outputs pass their gradients to different computed inputs")
+    groups: dict[frozenset[int], list[int]] = {}
+    for at in sorted(reached.keys() - {*seeded}):
+        groups.setdefault(reached[at] & computed, []).append(at)
+    return [
+        Group(outputs, sorted({place for at in outputs for place in reached[at]}))
+        for outputs in groups.values()
+    ]
+
+
+def _reached(result: Tensor, leaves: Mapping[int, Tensor]) -> frozenset[int]:
+    pending: list[Any] = [result.grad_fn]
+    seen = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    found = {id(getattr(node, "variable", None)) for node in seen}
+    return frozenset(place for place, leaf in leaves.items() if id(leaf) in found)

@@ -1,0 +1,68 @@
+"""Keeps a call's parameters for backward as forward saw them.
+
+Backward computes the neuron again from its parameters. A plain loop would not read a threshold
+again, so users update one in place after the call, also through `.data`, which leaves no trace.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from snncore import _torch
+from snncore.runtime.call import Values
+from snncore.runtime.call_cache import PLAIN_TYPES
+from snncore.runtime.copies import is_expanded, opaque_copy
+
+_FROZEN = "snncore_is_frozen"
+
+
+def mark_frozen(tensor: Tensor) -> None:
+    """Promises that it never changes between a forward pass and its backward pass."""
+    setattr(tensor, _FROZEN, True)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy for backward. A compiler would drop that of a fake tensor, and gets `for_compiler`."""
+    is_copied = type(tensor) in PLAIN_TYPES and not hasattr(tensor, _FROZEN)
+    return tensor.clone() if is_copied else tensor
+
+
+class Constants(NamedTuple):
+    """Where a call's parameters and starting states are among its tensors."""
+
+    params: Sequence[int]
+    states: Sequence[int]
+
+    def replaced(
+        self, tensors: Sequence[Tensor], copy: Callable[[Tensor], Tensor] = snapshot
+    ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+        """The tensors with a copy of each constant, and the originals of those copies."""
+        kept, originals = [*tensors], []
+        places = self.params
+        if self.states:
+            places = [*places, *[at for at in self.states if _is_constant(kept[at], kept[0])]]
+        for place in places:
+            originals.append(original := kept[place])
+            kept[place] = copy(original)
+        return tuple(kept), originals
+
+
+def _is_constant(state: Tensor, x: Tensor) -> bool:
+    """Whether a starting state may be a parameter or a buffer, and not an earlier call's result."""
+    return state.is_leaf or state.dim() < x.dim() - 1 or is_expanded(state)
+
+
+def constants_of(operands: Values) -> Constants:
+    first = len(operands.inputs) + (operands.lengths is not None)
+    middle = first + len([each for each in operands.states if isinstance(each, Tensor)])
+    end = middle + len([each for each in operands.params if isinstance(each, Tensor)])
+    return Constants(range(middle, end), range(first, middle))
+
+
+def for_compiler(tensors: list[Tensor], operands: Values) -> list[Tensor]:
+    """The tensors for an op's call. torch's compiler keeps only a copy that forward itself uses."""
+    if not is_dynamo_compiling() or _torch.compiles_for_us():
+        return tensors
+    return [*constants_of(operands).replaced(tensors, opaque_copy)[0]]

@@ -6,15 +6,18 @@ for 1, and drops the product with it.
 
 import sys
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from types import FrameType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.formats import Dtypes
 from snncore.backends.reference import function_for
+from snncore.errors import SnnError
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats, StepGraph
 from snncore.program.lower import Target, lower
@@ -22,6 +25,11 @@ from snncore.runtime.call import PythonStep, Values
 from snncore.runtime.loop import Mix, as_read, as_stored, scan_in_python, take_step
 from snncore.runtime.op_call import is_stored
 from snncore.runtime.values import Value
+
+# For each export, the states that its forward has set so far: a module's id, and the state's name
+# or None for all. The key is the exporter's own wrapper of the model, which is new each time.
+_set_states: weakref.WeakKeyDictionary[nn.Module, set[tuple[int, str | None]]]
+_set_states = weakref.WeakKeyDictionary()
 
 
 def is_exporting_onnx() -> bool:
@@ -33,6 +41,65 @@ def is_exporting_onnx() -> bool:
 def is_retrying_onnx() -> bool:
     """After an error, the exporter tries again with Dynamo. It reports the first if that fails."""
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def note_states(module: nn.Module, names: Iterable[str]) -> None:
+    """Records that the exported forward has assigned or reset those states of the module."""
+    if is_exporting_onnx() and (root := _exported_module()) is not None:
+        _set_states.setdefault(root, set()).update((id(module), name) for name in names)
+
+
+def note_reset(modules: Iterable[nn.Module]) -> None:
+    """Records that the exported forward has reset every state of those modules."""
+    if is_exporting_onnx() and (root := _exported_module()) is not None:
+        _set_states.setdefault(root, set()).update((id(module), None) for module in modules)
+
+
+def refuse_carried_states(module: nn.Module | None = None, names: Iterable[str] = ()) -> None:
+    """Raises if the export would read a state that an earlier call left, which a file cannot keep.
+
+    It checks those states of the module, and all modules of the model that run none of our code.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        if is_retrying_onnx():  # The exporter then reports its first error.
+            raise SnnError("torch.onnx.export cannot capture snncore's layers with strict=True.")
+        return
+    if not is_exporting_onnx() or (root := _exported_module()) is None:
+        return
+    known = _set_states.setdefault(root, set())
+    states = [(module, name) for name in names]
+    if (id(root), None) not in known:
+        states += [(each, name) for each in root.modules() for name in _unwatched_states(each)]
+    for owner, name in states:
+        if known.isdisjoint([(id(owner), name), (id(owner), None)]):
+            raise SnnError(
+                f"this {type(owner).__name__} carries its {name} from call to call, and an ONNX "
+                "file keeps no state. If each call is a whole sequence, begin forward with "
+                "snncore.reset(self). To stream, then assign each state from an input of forward, "
+                "and return the new one."
+            )
+    known.add((id(root), None))
+
+
+def _unwatched_states(module: nn.Module) -> list[str]:
+    """Names the states of a container or an unconverted layer, whose reads we cannot see."""
+    if hasattr(type(module), "_usual_states"):  # One of our neurons, which checks its own.
+        return []
+    if hasattr(type(module), "reset_mem"):  # snnTorch's.
+        return ["mem"] if getattr(module, "init_hidden", False) else []
+    names = [*vars(module).get("_memories", ()), getattr(type(module), "_memory", None)]
+    return [name for name in names if name and (module.training or name != "mask")]
+
+
+def _exported_module() -> nn.Module | None:
+    """Finds the outermost module that the exporter is running."""
+    frame: FrameType | None = sys._getframe(1)
+    found = None
+    while frame and not frame.f_globals.get("__name__", "").startswith("torch.onnx"):
+        if frame.f_code.co_name == "_call_impl":
+            found = frame.f_locals.get("self")
+        frame = frame.f_back
+    return found if frame and isinstance(found, nn.Module) else None
 
 
 def without_default(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ from torch import nn
 
 from snncore.nn.layer import Resettable, SpikingLayer
 from snncore.nn.recurrent import Recurrent
+from snncore.runtime.onnx import note_reset
 
 
 def mark_layers(modules: Iterable[nn.Module], *, is_waiting: bool) -> tuple[SpikingLayer, ...]:
@@ -22,6 +23,7 @@ def mark_layers(modules: Iterable[nn.Module], *, is_waiting: bool) -> tuple[Spik
 
 
 def reset_all(modules: Iterable[nn.Module]) -> None:
+    note_reset(modules := list(modules))
     for reset in filter(None, map(_reset_of, modules)):
         reset()
 

@@ -20,6 +20,7 @@ from snncore.program.program import Program
 from snncore.runtime.call import Call, Normalization
 from snncore.runtime.checks import check_module
 from snncore.runtime.monitoring.probe import Probe
+from snncore.runtime.onnx import note_reset
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _T = TypeVar("_T")
@@ -120,6 +121,7 @@ def reset(model: nn.Module, mask: Tensor | None = None) -> None:
     if mask is None:
         for layer in layers:
             layer._forget()
+        note_reset(model.modules())
         return
     check_mask(mask)
     # Every layer checks the mask first, so that a refusal changes nothing.

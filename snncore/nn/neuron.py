@@ -32,7 +32,12 @@ from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.fx import as_leaf, has_proxy
-from snncore.runtime.onnx import is_exporting_onnx, is_retrying_onnx, without_default
+from snncore.runtime.onnx import (
+    is_exporting_onnx,
+    is_retrying_onnx,
+    refuse_carried_states,
+    without_default,
+)
 from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
 
@@ -174,6 +179,7 @@ class Neuron(StateOwner):
         key: Hashable,
     ) -> tuple[CallTemplate, list[Tensor]]:
         """`starts` has the `given` states and the carried ones."""
+        refuse_carried_states()  # Also in the exporter's second try, which skips `scan_in_onnx`.
         params = {name: self._read_value(name) for name in self._param_names}
         step, values, holds = binding.bind(self._step, self._input_count, params, record)
         states = {name: starts.get(name, rest) for name, rest in self._initial_state().items()}

@@ -108,6 +108,7 @@ def without_default(inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
 
 
 def warn_of_fixed_length(reason: str) -> None:
+    refuse_carried_states()
     warnings.warn(
         f"T is fixed at the example's in this ONNX file, which has a copy of the step for each "
         f"time step, since {reason}",
@@ -171,6 +172,7 @@ def scan_in_onnx(
     if (scan := _torch.scan_as_one_node()) is None:
         warn_of_fixed_length("only the exporter of dynamo=True has a Scan.")
         return scan_in_python(step, operands, final_state, formats, mix)
+    refuse_carried_states()
     x, lengths = operands.inputs[0], operands.lengths
     dtypes = Dtypes.of(formats, x.dtype)
     series = [as_read(each.detach(), formats, dtypes).expand_as(x) for each in operands.inputs]

@@ -1,5 +1,6 @@
 """`torch.onnx.export` with its defaults, run in onnxruntime on other input than the example."""
 
+import copy
 import random
 
 import nir
@@ -7,7 +8,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import snntorch
 import torch
+from spikingjelly.activation_based import layer as their_layer
+from spikingjelly.activation_based import neuron as their_neuron
 from torch import nn
 from torch.testing import assert_close
 
@@ -15,6 +19,7 @@ import nir_graphs
 import pairwise
 import snncore
 from layer_zoo import LAYERS, SIZE, Lambda, network
+from snncore.compat.spikingjelly import layer, neuron
 from snncore.program.graph import KERNEL_OPS
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
@@ -64,9 +69,9 @@ def test_each_built_in_with_the_default_settings(export):
     model = Lambda(lambda *given: [layer(given[-1]) for layer in layers], *layers)
     run, x = export(model, currents(12, 3, 50)), 2 * torch.randn(12, 3, 50)
     assert run.operators.count("Scan") == len(BUILT_INS)
-    for layer, found in zip(layers, run(x), strict=True):
+    for each, found in zip(layers, run(x), strict=True):
         assert found.std() > 0
-        assert torch.equal(found, layer(x)), layer
+        assert torch.equal(found, each(x)), each
 
 
 @pytest.mark.parametrize(
@@ -273,3 +278,71 @@ def test_a_file_of_a_fixed_length_refuses_another(steps, export):
     run = export(snncore.LIF(), currents(steps, 2, SIZE), **options)
     with pytest.raises(Exception, match=r"Split|Squeeze"):
         run(currents(5, 2, SIZE))
+
+
+class OwnForward(neuron.IFNode):
+    def forward(self, x):
+        self.v = self.v + x
+        return self.neuronal_fire()
+
+
+def beside_ours(other):
+    return nn.Sequential(snncore.IF(), other)
+
+
+HIDDEN = {
+    "compatible": neuron.IFNode,
+    "own forward": OwnForward,
+    "converted": lambda: snncore.convert(snntorch.Leaky(1.0, init_hidden=True)),
+    "multi-step": neuron.MultiStepIFNode,
+    "their multi-step": lambda: snncore.convert(their_neuron.LIFNode(step_mode="m")),
+    "state left out": lambda: Lambda(
+        lambda cell, x: cell(x, mem=x)[0], snncore.convert(snntorch.Synaptic(0.5, 0.5))
+    ),
+    "container": lambda: layer.ElementWiseRecurrentContainer(snncore.IF(), torch.add),
+    "feedback": LAYERS["container"],
+    "unconverted": lambda: beside_ours(snntorch.Leaky(1.0, init_hidden=True)),
+    "their filter": lambda: beside_ours(their_layer.SynapseFilter(tau=2.0)),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_hidden_state_is_refused(name, dynamo, export):
+    error = torch.onnx.OnnxExporterError if dynamo else snncore.SnnError
+    with pytest.raises(error, match=r"from call to call.*snncore\.reset\(self\)"):
+        export(HIDDEN[name](), currents(2, 2, SIZE), dynamo=dynamo)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_a_reset_counts_for_its_own_export_alone(dynamo, export):
+    node, x = neuron.MultiStepIFNode(), currents(3, 2, SIZE) / 2
+    model = Lambda(lambda node, x: node.reset() or node(x), node)
+    assert torch.equal(export(model, torch.zeros_like(x), dynamo=dynamo)(x)[0], model(x))
+    model.function = lambda node, x: node(x)
+    with pytest.raises(Exception, match="from call to call"):
+        export(model, x, dynamo=dynamo)
+
+
+def test_a_stateless_model_needs_no_reset(export):
+    x, model = currents(3, 2, SIZE), nn.Sequential(LAYERS["container"](), layer.Dropout())
+    expected = on_a_grid(model)(x)
+    run = export(snncore.compile(model, stateless=True), torch.zeros_like(x))
+    assert torch.equal(run(x)[0], expected)
+
+
+def test_other_libraries_neurons_stream_with_states_from_the_inputs(export):
+    def step(node, cell, x, v, mem):
+        node.v = v
+        spikes, mem = cell(node(x) + x, mem)
+        return spikes, node.v, mem
+
+    plain = Lambda(step, their_neuron.IFNode(), snntorch.Leaky(0.5))
+    ours = theirs = torch.zeros(2, 2, SIZE)
+    run = export(snncore.convert(copy.deepcopy(plain)), torch.zeros(2, SIZE), *ours.clone())
+    for x in currents(6, 2, SIZE) / 4:
+        found, *ours = run(x, *ours)
+        expected, *theirs = plain(x, *theirs)
+        assert_close([found, *ours], [expected, *theirs])

@@ -18,6 +18,7 @@ from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.changing_numbers import is_changing, with_tensors
 from snncore.runtime.dispatch import run_once
+from snncore.runtime.onnx import refuse_carried_states
 
 
 def run_compiled(
@@ -27,6 +28,7 @@ def run_compiled(
     run: Callable[..., Results[Tensor]] = run_once,
 ) -> Results[Tensor] | None:
     """Runs the module as one op, or returns None to let the compiler follow its own methods."""
+    refuse_carried_states(module, module._usual_states)
     module._leave_other_compilers()
     x = as_real(x)
     asked = (x.device.type, record, is_dynamo_compiling())

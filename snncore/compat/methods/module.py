@@ -30,6 +30,7 @@ from snncore.frontend.validation import grad_mode_for, run_isolated
 from snncore.nn.layer import SpikingLayer, check_mask, explain_loop, reset_samples
 from snncore.program.program import Program
 from snncore.program.trace import explain_failure
+from snncore.runtime.onnx import note_states
 from snncore.runtime.values import is_number
 
 # For each class, the traces that have passed validation. A new number alone needs no new one.
@@ -107,6 +108,7 @@ class TracedModule(SpikingLayer):
 
     def _note_assignment(self, names: Collection[str], value: object = None) -> None:
         """Called when its states are reset, or when one is assigned that value."""
+        note_states(self, names)
         if self._has_lost_state and self._usual_states[0] in names:
             object.__setattr__(self, "_has_lost_state", False)
         if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):

@@ -34,6 +34,7 @@ from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.normalization import NotFused
+from snncore.runtime.onnx import refuse_carried_states
 
 
 def run_fused(
@@ -65,6 +66,8 @@ def run_fused(
 
 def usable_trace(module: TracedModule) -> Trace | None:
     """The trace for an eager call, or None if the caller must loop in Python."""
+    if _torch.is_tracing():
+        refuse_carried_states(module, module._usual_states)
     if module._has_lost_state:
         _warn_of_lost_state(module)
     trace = module._current_trace()

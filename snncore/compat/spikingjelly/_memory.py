@@ -12,6 +12,7 @@ from snncore.compat.methods.module import TracedModule
 from snncore.errors import check_format
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
+from snncore.runtime.onnx import refuse_carried_states
 from snncore.runtime.spike import Surrogate
 
 _PICKLE_KEY, _LOST_KEY, _PICKLE_VERSION = "_snncore_version", "_snncore_was_running", 1
@@ -87,6 +88,8 @@ class MemoryModule(TracedModule):
         memories = self.__dict__.get("_memories", ())
         if name not in memories:
             return nn.Module.__getattr__(self, name)
+        if name in self._usual_states:  # A subclass's own forward may never reach our kernels.
+            refuse_carried_states(self, (name,))
         if type(memories[name]) is LazyState:
             memories[name] = memories[name].read()
         self._note_read(name, memories[name])

@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from snncore.compat.spikingjelly._base_node import BACKENDS, one_of
 from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.runtime.checks import check_module
+from snncore.runtime.onnx import note_reset
 
 __all__ = [
     "detach_net",
@@ -46,6 +47,7 @@ def _call_each(net: nn.Module, name: str) -> None:
 def reset_net(net: nn.Module) -> None:
     """Call `reset()` on every module that has one."""
     _call_each(net, "reset")
+    note_reset(module for module in net.modules() if hasattr(type(module), "reset"))
 
 
 def detach_net(net: nn.Module) -> None:

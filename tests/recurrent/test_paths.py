@@ -1,6 +1,7 @@
 """Which path a recurrent layer takes, and what only a GPU can show."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -207,7 +208,6 @@ def test_a_refused_launch_takes_the_general_path_for_that_call(device, add_backe
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [360, 1536])
-@pytest.mark.filterwarnings("ignore:snncore fell back to the general path")
 def test_a_stream_that_has_a_part_of_the_gpu(size, device):
     from torch.cuda.green_contexts import GreenContext
 
@@ -216,7 +216,8 @@ def test_a_stream_that_has_a_part_of_the_gpu(size, device):
     with torch.no_grad():
         torch.cuda.synchronize()
         context = GreenContext.create(num_sms=16, device_id=0)
-        with torch.cuda.stream(context.Stream()):
+        with torch.cuda.stream(context.Stream()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "snncore fell back to the general path")
             found = layer(x)
         torch.cuda.synchronize()
         assert torch.equal(found, layer(x))

@@ -32,7 +32,8 @@ def lif():
 
 def node():
     layer = neuron.IFNode(step_mode="m")
-    layer.v_threshold = values()
+    del layer.v_threshold
+    layer.register_buffer("v_threshold", values())
     return layer
 
 

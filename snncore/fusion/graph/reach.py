@@ -4,7 +4,7 @@ Autograd follows each edge of a node, also where it has no gradient to pass on. 
 what computed that input, and give its parameters zeros where the plain model gives None.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,14 +23,13 @@ def group_outputs(
     results: Sequence[Tensor],
     seeded: Sequence[int],
     leaves: Mapping[int, Tensor],
-    inputs: Sequence[Any],
+    computed: Set[int],
 ) -> list[Group]:
     """Groups the differentiable results that are not `seeded`. The seeded ones must fit one node.
 
-    `leaves` stand for the `inputs` at their places.
+    `leaves` stand for the inputs at their places. Those in `computed` have a history.
     """
     reached = {at: _reached(each, leaves) for at, each in enumerate(results) if each.requires_grad}
-    computed = {place for place in leaves if not inputs[place].is_leaf}
     if len({reached[at] & computed for at in seeded}) > 1:
         raise NotReplayable("its outputs pass their gradients to different computed inputs")
     groups: dict[frozenset[int], list[int]] = {}

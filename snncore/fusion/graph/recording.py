@@ -83,7 +83,8 @@ class Recording:
         for place in plan.copied:
             mark_frozen(given[place])
         kept = [given[place].detach() for place in plan.kept] if seeded else []
-        differentiable = [p for p in (*plan.fixed, *plan.copied) if given[p].requires_grad]
+        leaves = {p: given[p] for p in (*plan.fixed, *plan.copied) if given[p].requires_grad}
+        computed = {place for place in leaves if not inputs[place].is_leaf}
         results: list[Tensor] = []
 
         def forward() -> list[Tensor]:
@@ -91,6 +92,8 @@ class Recording:
             # A cached cast would be missing from the graph, or outlive it.
             with _no_autocast_cache():
                 results[:] = run(*given)
+            # On the recording's stream, since a view may get its node only when that is read.
+            self.groups = group_outputs(results, seeded, leaves, computed)
             return [before, *(result.detach() for result in results)]
 
         def backward() -> Sequence[Tensor | None]:
@@ -104,15 +107,13 @@ class Recording:
         (self._kept, *self._outputs), self._forward = recorder.record(
             forward, plan.device, pool.handle
         )
-        leaves = {place: given[place] for place in differentiable}
-        self.groups = group_outputs(results, seeded, leaves, inputs)
         # A monitor passes its shapes as empty tensors, which nobody can change or differentiate.
         self._is_copied = [at < plan.own_outputs or x.numel() > 0 for at, x in enumerate(results)]
         self._incoming = [torch.zeros_like(results[place]) for place in seeded]
         self.gradients: dict[int, Tensor] = {}  # By the place of each input that gets one.
         if seeded:
             found, self._backward = recorder.record(backward, plan.device, pool.handle)
-            pairs = zip(differentiable, found, strict=True)
+            pairs = zip(leaves, found, strict=True)
             self.gradients = {place: each for place, each in pairs if each is not None}
         results.clear()
         pool.bytes += recorder.reserved_bytes(plan.device) - reserved

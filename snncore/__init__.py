@@ -15,6 +15,7 @@ from snncore.functional import Result, scan
 from snncore.fusion.compile import compile
 from snncore.fusion.norm_neuron import NormNeuron
 from snncore.fusion.optimize import optimize
+from snncore.fusion.stateless import StatelessForward as _StatelessForward
 from snncore.memory.packing import PackedSpikes, pack, unpack
 from snncore.memory.saved import packed_spikes
 from snncore.nn.built_ins import (
@@ -29,9 +30,9 @@ from snncore.nn.built_ins import (
     LeakyIntegrator,
     SynapticLIF,
 )
-from snncore.nn.layer import reset
 from snncore.nn.neuron import Neuron
 from snncore.nn.recurrent import Recurrent
+from snncore.nn.resetting import reset
 from snncore.runtime import ops as _ops  # noqa: F401 - Importing it registers the ops.
 from snncore.runtime.recurrent import ops as _recurrent_ops  # noqa: F401
 from snncore.runtime.spike import Surrogate
@@ -103,7 +104,8 @@ _CLASSES: dict[str, _Any] = {
 for _cls in _CLASSES.values():
     _copyreg.pickle(_cls, _reduce)
 optimize.__module__ = convert.__module__ = __name__  # Their modules are unpickled through them.
+_StatelessForward.__module__, _StatelessForward.__qualname__ = __name__, "_StatelessForward"
 # Files from 0.4 name the class itself by that path, and torch.load looks it up by the name.
 _serialization.add_safe_globals(
-    [_new, *((cls, f"{__name__}.{name}") for name, cls in _CLASSES.items())]
+    [_new, _StatelessForward, *((cls, f"{__name__}.{name}") for name, cls in _CLASSES.items())]
 )

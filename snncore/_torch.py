@@ -6,14 +6,16 @@ Otherwise the features that need it turn off, each with one warning, and results
 
 import contextlib
 import functools
+import logging
 import operator
 import pkgutil
+import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,8 +53,8 @@ class Feature:
 FUSION = Feature("optimize and NormNeuron run the plain layers")
 PACKING = Feature("spikes that are saved for backward keep their full size")
 LAZY_STATES = Feature("a compatible neuron stores its v_seq on every call")
-CHANGE_CHECK = Feature("under checkpointing, backward misses an input that was changed in place")
-NESTED_TANGENTS = Feature("jacfwd of jacfwd misses the second derivative of a surrogate")
+CHANGE_CHECK = Feature("each neuron keeps a copy of its input for backward")
+NESTED_TANGENTS = Feature("a surrogate has no forward-mode derivative")
 DIRECT_LAUNCH = Feature("neurons take a slower way, and nothing is fused")
 
 
@@ -112,7 +114,10 @@ _set_tangents = _needed("torch.autograd.forward_ad:_set_fwd_grad_enabled", NESTE
 
 def passing_outer_tangents() -> AbstractContextManager[Any]:
     """For a Function's `jvp`, where torch would drop those of an outer `jacfwd` in silence."""
-    return contextlib.nullcontext() if NESTED_TANGENTS.is_off() else _set_tangents(True)
+    if NESTED_TANGENTS.is_off():
+        raise NotImplementedError("with this torch, a surrogate has only a reverse-mode derivative")
+    context: AbstractContextManager[Any] = _set_tangents(True)
+    return context
 
 
 def without_tangent(tensor: Tensor) -> Tensor:
@@ -441,14 +446,15 @@ BatchNorm: Any = nn.BatchNorm1d.__base__
 # An nn.Module keeps its parameters, buffers and children in these dictionaries.
 MODULE_STORES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+COMPILED_CALL = "_compiled_call_impl"
 has_global_hook = _needed("torch.nn.modules.module:_has_any_global_hook", FUSION) or FUSION.is_off
 FUSION.missing += (
     f"torch.nn.Module.{name}"
-    for name in (*MODULE_HOOKS, "_compiled_call_impl")
+    for name in (*MODULE_HOOKS, COMPILED_CALL)
     if not hasattr(nn.Module(), name)
 )
 _MONITOR_KEY = -1  # Among the hooks. torch counts its own keys up from 0.
-_read_hooks = operator.attrgetter(*MODULE_HOOKS, "_compiled_call_impl")
+_read_hooks = operator.attrgetter(*MODULE_HOOKS, COMPILED_CALL)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -465,11 +471,22 @@ def own_children(module: nn.Module) -> dict[str, Any]:
 
 def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """What `nn.Module.compile` does."""
-    vars(module)["_compiled_call_impl"] = call
+    vars(module)[COMPILED_CALL] = call
 
 
 def compiled_call(module: nn.Module) -> object:
-    return vars(module).get("_compiled_call_impl")
+    return vars(module).get(COMPILED_CALL)
+
+
+def called_module(name: str, attribute: object) -> nn.Module | None:
+    """The module whose call has just led to that attribute of it. A shallow copy shares those."""
+    frame: Any = sys._getframe(2)
+    for _ in range(4):  # Wrappers of the compiler's may lie between.
+        if frame and frame.f_globals is vars(nn.modules.module):
+            module = frame.f_locals.get("self")
+            return module if getattr(module, "__dict__", {}).get(name) is attribute else None
+        frame = frame and frame.f_back
+    return None
 
 
 def call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -529,6 +546,14 @@ empty_on_current_gpu: Callable[..., Tensor] = _or_public(
     "torch._C:_dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+
+
+def _assert_on_host(condition: Tensor, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+assert_on_device = _or_public("torch:_assert_async", _assert_on_host)
 
 
 def precisions() -> tuple[str, ...]:
@@ -672,12 +697,58 @@ def captured_code() -> set[Any]:
 
 def compiler_settings() -> AbstractContextManager[Any]:
     """Dynamo then guards on hooks, keeps a graph whole under DDP, and takes more kinds of call."""
+    _watch_contexts()
     config = pkgutil.resolve_name("torch._dynamo:config")
     limit = max(config.recompile_limit, 32)
     patch: AbstractContextManager[Any] = config.patch(
         skip_nnmodule_hook_guards=False, optimize_ddp=False, recompile_limit=limit
     )
     return patch
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """For a backend: the function that Dynamo has captured runs as Python, and its callees try."""
+    logging.getLogger("snncore").info("A function runs uncompiled, since %s", reason)
+    raise pkgutil.resolve_name("torch._dynamo.exc:SkipFrame")(reason)
+
+
+def has_traced_a_context_with_objects() -> bool:
+    """Whether an autograd.Function in Dynamo's graph may keep more than numbers and tensors."""
+    if not _watch_contexts.cache_info().currsize:  # Nothing has looked, so Dynamo must start again.
+        _watch_contexts()
+        raise pkgutil.resolve_name("torch._dynamo.exc:TensorifyScalarRestartAnalysis")
+    return bool(getattr(_capture(), "snncore_saw_objects", True))
+
+
+@functools.cache
+def _watch_contexts() -> None:
+    """Dynamo forgets each `ctx` just before it calls a backend, so this looks at them then."""
+    effects = pkgutil.resolve_name("torch._dynamo.side_effects:SideEffects")
+    forget = effects.prune_dead_object_new
+
+    def look_and_forget(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if compiles_for_us():
+            stored, notes = self.store_attr_mutations, vars(_capture())
+            contexts = [each for each in stored if _kind_of(each) == "AutogradFunctionContext"]
+            has_objects = not all(_is_fixed(each, stored) for each in contexts)
+            notes["snncore_saw_objects"] = has_objects or notes.get("snncore_saw_objects", False)
+        return forget(self, *args, **kwargs)
+
+    effects.prune_dead_object_new = look_and_forget
+
+
+def _kind_of(variable: Any) -> str:
+    return type(variable.realize()).__name__.removesuffix("Variable")
+
+
+def _is_fixed(variable: Any, stored: dict[Any, dict[str, Any]]) -> bool:
+    """Whether no outside code can change what Dynamo's variable holds, tensors aside."""
+    if _kind_of(variable) in ("Tuple", "Size"):
+        return all(_is_fixed(each, stored) for each in variable.items)
+    if variable in stored and type(variable.mutation_type).__name__.endswith("New"):
+        others = {owner: values for owner, values in stored.items() if owner is not variable}
+        return all(_is_fixed(each, others) for each in stored[variable].values())
+    return _kind_of(variable) in ("Constant", "Tensor", "SymNode", "UnspecializedPython")
 
 
 def guard_hooks() -> None:

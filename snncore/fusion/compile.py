@@ -11,7 +11,7 @@ from torch import nn
 from snncore import _torch
 from snncore.fusion.conditions import WRAPPERS, must_run_plain
 from snncore.fusion.graph.backend import backend
-from snncore.fusion.stateless import mark_layers, reset_all, warn_of_other_resets
+from snncore.fusion.stateless import StatelessForward, make_stateless, undo_stateless
 from snncore.fusion.synchronized import made_traceable
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.recurrent import Recurrent
@@ -26,10 +26,11 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
     """Fuse the model's layers and replay them from CUDA graphs, in place, and return it.
 
     It captures each new kind of call when that first comes, and logs what it fused, and why not the
-    rest, to the logger "snncore" at level INFO. A copy or a pickle is the plain model.
+    rest, to the logger "snncore" at level INFO. A copy or a pickle is not compiled.
 
     Args:
-        stateless: Each call starts from rest, and nothing reads a final state after it.
+        stateless: Each call starts from rest, and nothing reads a final state after it. That
+            holds for `model.forward`, copies and pickles too.
         cuda_graphs: On a GPU, replay both passes, which takes the host almost no time.
     """
     check_module("model", model)
@@ -41,20 +42,16 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
             f"this {type(model).__name__} wraps the model or has compiled it. Call "
             "snncore.compile on the model itself, and wrap it afterwards."
         )
-    if stateless:
-        warn_of_other_resets(model.modules())
-    mark_layers(model.modules(), is_waiting=stateless)
+    undo_stateless(model)
+    forward = make_stateless(model) if stateless else None
     _set_copying(model, is_on=True)
-    _torch.set_compiled_call(model, _CompiledCall(model, stateless, cuda_graphs))
+    _torch.set_compiled_call(model, _CompiledCall(model, forward, cuda_graphs))
     return model
 
 
 def undo_compile(model: nn.Module) -> None:
-    call = _torch.compiled_call(model)
-    if isinstance(call, _CompiledCall):
-        if call.is_stateless:  # It has dropped the states.
-            reset_all(model.modules())
-            mark_layers(model.modules(), is_waiting=False)
+    undo_stateless(model)
+    if isinstance(_torch.compiled_call(model), _CompiledCall):
         _set_copying(model, is_on=False)
         _torch.set_compiled_call(model, None)
 
@@ -73,8 +70,10 @@ def _call(model: nn.Module, discarding: Sequence[SpikingLayer], args: Any, kwarg
 
 
 class _CompiledCall:
-    def __init__(self, model: nn.Module, is_stateless: bool, cuda_graphs: bool) -> None:
-        self._model, self.is_stateless = model, is_stateless
+    def __init__(
+        self, model: nn.Module, stateless: StatelessForward | None, cuda_graphs: bool
+    ) -> None:
+        self._model, self._stateless = model, stateless
         # Dynamo keeps its graphs with a function's code, and the sizes that it saw by that name.
         code = _call.__code__.replace(co_name=f"compiled_{next(_serial_numbers)}")
         self._compiled: Callable[..., Any] = torch.compile(
@@ -85,20 +84,20 @@ class _CompiledCall:
 
     @_torch.outside_graphs
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        modules = list(self._model.modules())
-        if not self.is_stateless:
-            return self._run(modules, (), args, kwargs)
-        reset_all(modules)
-        try:
-            return self._run(modules, mark_layers(modules, is_waiting=False), args, kwargs)
-        finally:
-            mark_layers(modules, is_waiting=True)
+        model = _torch.called_module(_torch.COMPILED_CALL, self) or self._model
 
-    def _run(self, modules: Sequence[nn.Module], *arguments: Any) -> Any:
-        if must_run_plain():
-            return _call(self._model, *arguments)
-        with made_traceable(modules), _torch.compiler_settings(), our_compiler_on():
-            return self._compiled(self._model, *arguments)
+        def plain() -> Any:
+            return _torch.call_uncompiled(model, args, kwargs)
+
+        def compiled(modules: Sequence[nn.Module], discarding: Sequence[SpikingLayer]) -> Any:
+            with made_traceable(modules), _torch.compiler_settings(), our_compiler_on():
+                return self._compiled(model, discarding, args, kwargs)
+
+        # A replica of DataParallel's has this call too, and lasts too short a time to compile.
+        is_plain = model is not self._model or must_run_plain()
+        if self._stateless:
+            return self._stateless.from_rest(model, plain, None if is_plain else compiled)
+        return plain() if is_plain else compiled([*model.modules()], ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """torch leaves it out of most copies, but not that of a parametrized model."""

@@ -13,6 +13,7 @@ from snncore.fusion.analysis import FusionAnalysis
 from snncore.fusion.conditions import WRAPPERS, must_run_plain
 from snncore.fusion.example_run import leaving_no_trace
 from snncore.fusion.planned import PLAN_VERSION, PlannedMode
+from snncore.fusion.stateless import StatelessForward
 from snncore.nn.subclassing import asks_for_its_own_class, class_of, set_class, subclass, unwrapped
 from snncore.runtime.checks import check_module
 
@@ -59,7 +60,9 @@ def _check(model: nn.Module, example_inputs: tuple[Any, ...], channels_last: obj
         raise TypeError("a GraphModule rewrites its own class. Pass nn.Sequential(model) instead.")
     if not example_inputs:
         raise TypeError("optimize needs the inputs of one call, as in optimize(model, images)")
-    if "forward" in vars(model) or isinstance(model, WRAPPERS):
+    forward = vars(model).get("forward")
+    forward = forward.replaced if isinstance(forward, StatelessForward) else forward
+    if forward is not None or isinstance(model, WRAPPERS):
         raise TypeError(
             f"this {type(model).__name__} is wrapped, compiled, or has had its forward replaced. "
             "Call optimize on the model first."

@@ -1,49 +1,95 @@
-"""Puts a model to rest before each call, for `compile(stateless=True)`."""
+"""`compile(stateless=True)`: each call of a model starts from rest, and of its copies too."""
 
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from snncore.nn.layer import Resettable, SpikingLayer
-from snncore.nn.recurrent import Recurrent
-from snncore.runtime.onnx import note_reset
+from snncore import _torch
+from snncore.errors import check_format
+from snncore.fusion.stateless_checks import OwnResets, SingleSteps
+from snncore.nn.layer import SpikingLayer
+from snncore.nn.resetting import reset_all
 
-
-def mark_layers(modules: Iterable[nn.Module], *, is_waiting: bool) -> tuple[SpikingLayer, ...]:
-    """Tells our layers whether they wait for a call of a stateless model, and returns them."""
-    # A recurrent layer's neuron carries all its state.
-    layers = tuple(
-        m for m in modules if isinstance(m, SpikingLayer) and not isinstance(m, Recurrent)
-    )
-    for layer in layers:
-        vars(layer)["_awaits_stateless_call"] = is_waiting
-    return layers
+_T = TypeVar("_T")
+_PICKLE_VERSION = 1
 
 
-def reset_all(modules: Iterable[nn.Module]) -> None:
-    note_reset(modules := list(modules))
-    for reset in filter(None, map(_reset_of, modules)):
-        reset()
+class StatelessForward:
+    """Stands as the attribute `forward` of a model, where copies and pickles keep it."""
+
+    def __init__(self, model: nn.Module, replaced: Callable[..., Any] | None) -> None:
+        """`replaced` is the `forward` that the instance had, if it had one of its own."""
+        self._model, self.replaced = model, replaced
+        self._running: list[nn.Module] = []
+        self._own_resets, self._single_steps = OwnResets(), SingleSteps()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            if not self._running:  # It is not our compiler, which resets before the graph.
+                reset_all(self._model.modules())
+            return self._forward(self._model, args, kwargs)
+        model = _torch.called_module("forward", self) or self._model
+        if model in self._running:
+            return self._forward(model, args, kwargs)
+        return self.from_rest(model, lambda: self._forward(model, args, kwargs))
+
+    def _forward(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(model).forward(model, *args, **kwargs)
+
+    def from_rest(
+        self,
+        model: nn.Module,
+        plain: Callable[[], _T],
+        compiled: Callable[[Sequence[nn.Module], Sequence[SpikingLayer]], _T] | None = None,
+    ) -> _T:
+        """Runs one call. `compiled` takes the modules, and the layers whose states it must drop."""
+        modules = list(model.modules())
+        layers = tuple([module for module in modules if isinstance(module, SpikingLayer)])
+        reset_all(modules)
+        self._running.append(model)
+        try:
+            with self._own_resets.checking(modules):
+                if self._single_steps.needs_count(modules):
+                    outputs = self._single_steps.counted(modules, plain)
+                elif compiled:
+                    return compiled(modules, layers)
+                else:
+                    outputs = plain()
+        finally:
+            self._running.remove(model)
+        for layer in layers:
+            layer._drop_state()
+        return outputs
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The model's own `forward`, whose signature tools then find."""
+        return self.replaced or type(self._model).forward.__get__(self._model)
+
+    @property
+    def __code__(self) -> Any:
+        return self.__wrapped__.__code__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": _PICKLE_VERSION, "model": self._model, "replaced": self.replaced}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format("this stateless model was saved", state["version"], _PICKLE_VERSION)
+        StatelessForward.__init__(self, state["model"], state["replaced"])
 
 
-def _reset_of(module: Any) -> Callable[[], object] | None:
-    """For our layers, and those of SpikingJelly and snnTorch."""
-    if isinstance(module, Resettable):
-        return module._forget
-    if "_memories" in vars(module):  # Such as the mask of SpikingJelly's Dropout.
-        return module.reset  # type: ignore[no-any-return]
-    return module.reset_mem if hasattr(type(module), "reset_mem") else None
+def make_stateless(model: nn.Module) -> StatelessForward:
+    forward = vars(model)["forward"] = StatelessForward(model, vars(model).get("forward"))
+    return forward
 
 
-def warn_of_other_resets(modules: Iterable[nn.Module]) -> None:
-    """`reset_net` would call them, but such a method may as well clear weights or a metric."""
-    unknown = (type(module) for module in modules if _reset_of(module) is None)
-    if names := sorted({cls.__name__ for cls in unknown if callable(getattr(cls, "reset", None))}):
-        warnings.warn(
-            f"stateless=True does not call the reset() of {', '.join(names)}. If that clears a "
-            "state, go on calling it, or reset_net, between calls.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+def undo_stateless(model: nn.Module) -> None:
+    if isinstance(forward := vars(model).get("forward"), StatelessForward):
+        del vars(model)["forward"]
+        if forward.replaced is not None:
+            vars(model)["forward"] = forward.replaced
+        reset_all(model.modules())  # Its last call has dropped the states.

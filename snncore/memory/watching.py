@@ -65,5 +65,5 @@ def current_mode() -> WatchingMode | None:
 
 
 def is_users_hook(hook: object) -> bool:
-    """`optimize` hooks every module for its example run, and those hooks may be skipped."""
-    return not isinstance(getattr(hook, "__self__", None), WatchingMode)
+    """Ours only watch a model's run, and may be skipped."""
+    return not str(getattr(hook, "__module__", "")).startswith("snncore.")

@@ -142,7 +142,7 @@ class PLIF(_BuiltIn):
     ) -> None:
         super().__init__({**locals(), "w": _leak_logit(init_tau)}, options)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         saved = state_dict.get(prefix + "w")
         if isinstance(saved, Tensor) and saved.dim() == 0:  # As other libraries store it.
             state_dict[prefix + "w"] = saved.reshape(1)

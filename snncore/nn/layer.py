@@ -6,7 +6,6 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
 from snncore import _torch
@@ -18,9 +17,7 @@ from snncore.frontend.precision import Precision
 from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
 from snncore.runtime.call import Call, Normalization
-from snncore.runtime.checks import check_module
 from snncore.runtime.monitoring.probe import Probe
-from snncore.runtime.onnx import note_reset
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _T = TypeVar("_T")
@@ -39,14 +36,16 @@ class Resettable(nn.Module):
         """Raises if it cannot reset just those samples. The function that it returns does it."""
         raise NotImplementedError
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = detached(super().__getstate__())
+        return state | {"_buffers": detached(_torch.own_buffers(self))}
+
 
 class SpikingLayer(Resettable):
     """What `optimize` and `explain` need of a `Neuron`, or of another library's."""
 
     batch_first: bool
     _precision: Precision | None = None
-    # True between the calls of a model that was compiled with stateless=True.
-    _awaits_stateless_call = False
     # Its model is compiled, so what it keeps may change in place, even in code that no graph has.
     _keeps_a_copy = False
     _snncore_probe: Probe | None = None  # While a monitor is on.
@@ -57,14 +56,6 @@ class SpikingLayer(Resettable):
 
     def _drop_state(self) -> None:
         """Let go of the final state. Until the next reset, reading it raises `dropped_state`."""
-
-    def _leave_other_compilers(self) -> None:
-        """An outer `torch.compile` inlines `forward`, and so would skip a stateless model's reset.
-
-        After a graph break it calls that model, which then runs its own compiled code.
-        """
-        if self._awaits_stateless_call and is_dynamo_compiling():
-            _break_graph()
 
     def _observe(self, call: Call, output: Tensor) -> None:
         """For a layer that has a probe."""
@@ -99,11 +90,6 @@ def explain_loop(reason: str) -> Choice:
     return Choice("reference", {name: [reason] for name in sorted({*installed()} - {"reference"})})
 
 
-@_torch.outside_graphs
-def _break_graph() -> None:
-    pass
-
-
 def dropped_state() -> SnnError:
     return SnnError(
         "this neuron's final state was not kept, since its model is compiled with stateless=True. "
@@ -111,22 +97,33 @@ def dropped_state() -> SnnError:
     )
 
 
-def reset(model: nn.Module, mask: Tensor | None = None) -> None:
-    """Reset every stateful neuron in `model`, at any depth.
+def cannot_mask(layer: nn.Module, reason: str) -> SnnError:
+    return SnnError(
+        f"snncore cannot reset only some samples of this {type(layer).__name__}, since "
+        f"{reason}. Reset it with no mask, or assign its states yourself."
+    )
 
-    With a bool `mask` of the shape `[batch]`, only the samples where it is true return to rest.
-    """
-    check_module("model", model)
-    layers = [module for module in model.modules() if isinstance(module, Resettable)]
-    if mask is None:
-        for layer in layers:
-            layer._forget()
-        note_reset(model.modules())
-        return
-    check_mask(mask)
-    # Every layer checks the mask first, so that a refusal changes nothing.
-    for apply in [layer._prepare_masked_reset(mask) for layer in layers]:
-        apply()
+
+def takes_one_step(layer: Any) -> bool:
+    """Whether the input of a layer with a state has no time axis."""
+    if hasattr(layer, "step_mode"):
+        return bool(layer.step_mode != "m")
+    return _class_takes_one_step(type(layer))
+
+
+@_torch.constant_under_compile
+def _class_takes_one_step(cls: type) -> bool:
+    if hasattr(cls, "forward_step"):  # Our own layers have that for one step.
+        return False
+    return not any(base.__name__.startswith("MultiStep") for base in cls.__mro__)
+
+
+def detached(values: dict[str, Any]) -> dict[str, Any]:
+    """The same, with each computed tensor cut from its history, as a copy or a pickle needs it."""
+    return {
+        name: value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
+        for name, value in values.items()
+    }
 
 
 def check_mask(mask: object, state: Tensor | None = None) -> None:

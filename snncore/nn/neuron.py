@@ -20,7 +20,8 @@ from snncore.frontend.signature import as_mapping, check_names
 from snncore.functional import Result, as_inputs, name_results
 from snncore.memory.watching import current_mode
 from snncore.nn.derived import refresh_derived
-from snncore.nn.layer import explain_loop
+from snncore.nn.hooked_steps import running_step
+from snncore.nn.layer import detached, explain_loop
 from snncore.nn.layer_template import LayerTemplate
 from snncore.nn.state import INITIAL_PREFIX, StateOwner
 from snncore.program.fields import Operands, Results
@@ -41,13 +42,14 @@ from snncore.runtime.onnx import (
 from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
 
-# Version 2 adds "precision", and 3 "inputs". A neuron is written in the lowest that can hold it.
-_PICKLE_VERSION = 3
+# Version 2 adds "precision", 3 "inputs", and 4 "carried". A neuron is written in the lowest that
+# can hold it.
+_PICKLE_VERSION = 4
 _OPTIONS = ("stateful", "batch_first", "backend")
 _NOT_PICKLED = (
     *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state", "_has_dropped_state"),
-    *("_templates", "_param_names", "_deleted", "_awaits_stateless_call", "_keeps_a_copy"),
-    "_snncore_probe",
+    *("_templates", "_param_names", "_deleted", "_keeps_a_copy", "_moved_to"),
+    *("_snncore_probe", "_may_be_stepped"),
 )
 
 
@@ -67,6 +69,7 @@ class Neuron(StateOwner):
     """
 
     _own_step: ClassVar[Step | None] = None  # A built-in's step, which stays out of pickles.
+    _may_be_stepped = False  # By a `Recurrent`, for the sake of its hooks.
     _step: Step
     _input_count: int
     _precision: Precision | None  # `precision`, unless the step has a parameter so named.
@@ -119,6 +122,8 @@ class Neuron(StateOwner):
         """
         if isinstance(x, Proxy):
             return as_leaf(Neuron.forward, self, x)(*inputs, lengths=lengths)
+        if self._may_be_stepped and (step := running_step(self)):
+            return step(x, *inputs)
         inputs = inputs and without_default(inputs)
         template, tensors = self._prepare_call((x, *inputs), lengths, {}, (), self.stateful)
         return self._run_call(template, tensors).output
@@ -247,8 +252,6 @@ class Neuron(StateOwner):
                 self._note_parallel_call(self._ended_in_replica)
         elif is_exporting() or is_retrying_onnx():
             raise _cannot_follow("torch.export")
-        else:
-            self._leave_other_compilers()
         carried = self._carried_after_reset()
         return {**carried, **given} if given else carried
 
@@ -299,8 +302,10 @@ class Neuron(StateOwner):
         for name in (*_NOT_PICKLED, "_precision"):
             module.pop(name, None)
         step, inputs = module.pop("_step"), module.pop("_input_count")
+        carried = {} if self._has_dropped_state else detached(self._carried_after_reset())
         return {
-            "version": 3 if inputs > 1 else 2 if self._precision else 1,
+            **({"carried": carried} if carried else {}),
+            "version": 4 if carried else 3 if inputs > 1 else 2 if self._precision else 1,
             "inputs": inputs,
             "precision": self._precision,
             "step": None if self._own_step else step,
@@ -314,7 +319,7 @@ class Neuron(StateOwner):
         super().__setstate__(state["module"])
         step: Any = self._own_step or state["step"]
         self._adopt(step, state.get("inputs", 1), state["constants"], state["initial"])
-        self._precision = state.get("precision")
+        self._precision, self._carried = state.get("precision"), state.get("carried", {})
 
 
 def take_one_step(layer: Callable[..., Tensor], neuron: Neuron, inputs: Sequence[Tensor]) -> Tensor:

@@ -1,9 +1,9 @@
 """Keeps a step's parameters on a module: as nn.Parameters, as buffers, or as plain values."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -51,6 +51,7 @@ class ParameterOwner(SpikingLayer):
     _constants: dict[str, Any]  # The parameters that are not tensors.
     _deleted: frozenset[str] = frozenset()  # Those that `del` removed, until they are assigned.
     _is_loading = False
+    _moved_to: torch.device | None = None  # Where `.to` put it, which shows on no number.
 
     @property
     def params(self) -> Parameters:
@@ -77,12 +78,10 @@ class ParameterOwner(SpikingLayer):
             check_value(name, value)
         current = _torch.own_parameters(self).get(name)
         if getattr(current, "requires_grad", False) and not isinstance(value, nn.Parameter):
-            warnings.warn(
-                f"{name} was learned, and this assignment makes it a constant. To limit it, write "
-                f"`with torch.no_grad(): layer.{name}.clamp_(...)`, or `copy_` for a new value. "
-                f"To stop it on purpose, first call layer.{name}.requires_grad_(False).",
-                RuntimeWarning,
-                stacklevel=3,
+            raise TypeError(
+                f"{name} is learned, and this assignment would make it a constant. To limit it, "
+                f"write `with torch.no_grad(): layer.{name}.clamp_(...)`, or `copy_` for a new "
+                f"value. To stop it on purpose, first call layer.{name}.requires_grad_(False)."
             )
         self._store_param(name, without_numpy(value))
         self._drop_templates()
@@ -156,12 +155,21 @@ class ParameterOwner(SpikingLayer):
         state: dict[str, Any] = super().__getstate__()
         return state | {store: state[store].copy() for store in _STORES}
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, saved: Mapping[str, Any], prefix: str, *others: Any) -> None:
+        for name, constant in self._constants.items():
+            if is_number(constant) and isinstance(found := saved.get(prefix + name), Tensor):
+                self._store_param(name, self._own_copy(found))
+                self._drop_templates()
         self._is_loading = True
         try:
-            super()._load_from_state_dict(*arguments)
+            super()._load_from_state_dict(saved, prefix, *others)
         finally:
             del self._is_loading
+
+    def _own_copy(self, saved: Tensor) -> Tensor:
+        """A checkpoint's tensor, as a buffer in the place of a number."""
+        devices = (each.device for each in (*self.parameters(), *self.buffers()))
+        return saved.detach().to(next(devices, self._moved_to) or saved.device, copy=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def follow(value: Any) -> Any:
@@ -174,5 +182,6 @@ class ParameterOwner(SpikingLayer):
         for value in self._constants.values():
             if isinstance(value, Surrogate):
                 Surrogate.__setstate__(value, value._map_values(follow)._attributes())
+        vars(self)["_moved_to"] = fn(torch.empty(0, device=self._moved_to)).device
         super()._apply(fn, recurse)
         return self

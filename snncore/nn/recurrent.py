@@ -1,6 +1,5 @@
 """`Recurrent`, a layer of neurons that feed their output back to each other."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,12 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from snncore import _torch
-from snncore.backends.selection import Preference
+from snncore.backends.selection import Preference, warn_once
 from snncore.errors import SnnError, check_format
 from snncore.frontend import binding
 from snncore.functional import Result, as_inputs, name_results
-from snncore.nn.derived import DERIVING_HOOKS, refresh_derived
+from snncore.nn.derived import refresh_derived
+from snncore.nn.hooked_steps import HOOKED, has_hooks, through_hooks
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.neuron import Neuron, take_one_step
 from snncore.program.fields import Results
@@ -167,15 +167,10 @@ class Recurrent(SpikingLayer):
         neuron = self.neuron
         refresh_derived(neuron)
         call, weight, into = self._bind(*arguments)
-        if not is_compiling() and any(map(_is_skipped, _torch.own_hooks(neuron))):
-            warnings.warn(
-                "Recurrent runs its neuron's step and does not call the neuron, so the hooks on "
-                "the neuron do not run. Register them on the Recurrent. To constrain a parameter "
-                "of the neuron, use torch.nn.utils.parametrize.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        results = run_recurrent(call, weight, into)
+        if has_hooks(neuron):
+            call, results = _run_through_hooks(neuron, call, weight, into)
+        else:
+            results = run_recurrent(call, weight, into)
         if neuron._keeps_a_copy and not is_compiling():
             results = results._replace(output=own_copy(results.output))
         if neuron.stateful:
@@ -198,6 +193,8 @@ class Recurrent(SpikingLayer):
 
     def _explain(self, x: Tensor) -> RecurrentChoice:
         choice, inputs = self.neuron._explain(x), (x,) * self.neuron._input_count
+        if has_hooks(self.neuron):
+            return RecurrentChoice(choice.backend, choice.refused, "loop", HOOKED)
         return explain_call(choice, *self._bind(inputs, None, {}, (), self.neuron.stateful))
 
     def extra_repr(self) -> str:
@@ -212,11 +209,16 @@ class Recurrent(SpikingLayer):
         super().__setstate__(state["module"])
 
 
-def _is_skipped(hook: object) -> bool:
-    """Whether this is a user's hook on the neuron, which `Recurrent` does not run."""
-    # `optimize` puts hooks of its own on every module for its example run.
-    is_ours = str(getattr(hook, "__module__", "")).startswith("snncore.")
-    return not (is_ours or isinstance(hook, DERIVING_HOOKS))
+@_torch.outside_graphs
+def _run_through_hooks(
+    neuron: Neuron, call: Call, weight: Tensor, into: Sequence[int]
+) -> tuple[Call, Results[Tensor]]:
+    warn_once(
+        f"a Recurrent takes one step at a time, which is slow, since {HOOKED}. For speed, put "
+        "the hook on the Recurrent, or constrain a parameter with torch.nn.utils.parametrize."
+    )
+    call = through_hooks(neuron, call)
+    return call, run_recurrent(call, weight, into)
 
 
 def _check_neuron(neuron: object) -> None:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from snncore import _torch
+from snncore.errors import SnnError
 from snncore.frontend.signature import check_names
 from snncore.nn.layer import check_mask, dropped_state, reset_samples
 from snncore.nn.parameters import ParameterOwner
@@ -92,12 +92,9 @@ class StateOwner(ParameterOwner):
     def _note_parallel_call(self, ended: threading.Event) -> None:
         is_replica = _torch.is_replica(self)
         if self._has_lost_state if is_replica else ended.is_set():
-            self._has_lost_state = False
-            warnings.warn(
+            raise SnnError(
                 "DataParallel dropped the state that this neuron's last call ended in. Reset the "
-                "model between calls, or use DistributedDataParallel to carry it.",
-                RuntimeWarning,
-                stacklevel=1,
+                "model between calls, or use DistributedDataParallel to carry it."
             )
         (ended.set if is_replica else ended.clear)()
 
@@ -132,6 +129,13 @@ class StateOwner(ParameterOwner):
             self.register_parameter(INITIAL_PREFIX + name, start)
         elif isinstance(start, Tensor):
             self.register_buffer(INITIAL_PREFIX + name, start)
+
+    def _load_from_state_dict(self, saved: Mapping[str, Any], prefix: str, *others: Any) -> None:
+        for name, start in self._initial.items():
+            found = saved.get(prefix + INITIAL_PREFIX + name)
+            if start is not None and isinstance(found, Tensor):
+                self._set_initial(name, self._own_copy(found))
+        super()._load_from_state_dict(saved, prefix, *others)
 
     def _initial_source(self, name: str) -> float | str:
         """The number that a state starts from, or the attribute that holds its start."""

@@ -1,7 +1,6 @@
 """`explain`: which backend a layer's call gets, and why."""
 
 import inspect
-import warnings
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from snncore import _torch
 from snncore.backends.selection import Choice
 from snncore.compat.spikingjelly._feedback import FusedFeedback
+from snncore.errors import SnnError
 from snncore.functional import as_inputs
 from snncore.fusion.example_run import leaving_no_trace
 from snncore.nn.layer import SpikingLayer, explain_loop
@@ -65,11 +65,8 @@ def _reaches_a_kernel(layer: nn.Module, inputs: tuple[Tensor, ...]) -> bool:
     except _Reached:
         return True
     except Exception as error:
-        warnings.warn(
-            f"explain could not run this {type(layer).__name__}'s own forward ({error}), and "
-            "assumes that it reaches a kernel. Give all its arguments as a tuple.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-        return True
+        raise SnnError(
+            f"explain could not run this {type(layer).__name__}'s own forward ({error}), to see "
+            "whether it reaches a kernel. Give all its arguments as a tuple."
+        ) from error
     return False

@@ -3,6 +3,8 @@
 import copy
 import io
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -150,13 +152,13 @@ def test_more_steps_than_a_kernel_can_count_are_refused():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_they_are_clamped_and_nothing_waits(backend, device):
+def test_on_a_gpu_nothing_waits(backend, device):
     layer, x = snncore.PLIF().to(device), uniform(20, 4, 8, device=device)
     on_the_cpu = torch.tensor([0, 20, 20, 5])
-    beyond = torch.tensor([-3, 21, 1 << 60, 5], device=device)
+    on_the_gpu = on_the_cpu.to(device)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        outputs = [layer.scan(x, lengths=lengths) for lengths in (beyond, on_the_cpu)]
+        outputs = [layer.scan(x, lengths=lengths) for lengths in (on_the_gpu, on_the_cpu)]
         gradients = [torch.autograd.grad(y.spikes.sum(), [x, layer.w]) for y in outputs]
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -176,3 +178,14 @@ def test_a_cuda_graph_reads_them_again_or_refuses(kernel_backend, device):
     graph.replay()
     assert_close(spikes, layer(x, lengths=lengths))
     assert not spikes[3:, 0].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [-1, 5])
+def test_a_gpu_asserts_their_range(length):
+    """The assertion ends the process's use of the GPU, as an embedding's does."""
+    program = "import torch, snncore; x = torch.ones(4, 2, 3).cuda()\n"
+    program += f"snncore.IF()(x, lengths=torch.tensor([4, {length}]).cuda()).sum().item()"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode
+    assert "lengths must be from 0 to T" in done.stdout + done.stderr

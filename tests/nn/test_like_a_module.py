@@ -22,10 +22,11 @@ def learned(value=2.0):
 
 @pytest.mark.parametrize("assign", [setattr, lambda layer, *pair: layer.params.__setitem__(*pair)])
 @pytest.mark.parametrize("value", [lambda tau: tau.detach().clamp(min=3), lambda tau: 3.0])
-def test_an_assignment_that_stops_the_learning_warns(assign, value):
+def test_an_assignment_that_would_stop_the_learning_is_refused(assign, value):
     layer = snncore.LIF(tau=learned())
-    with pytest.warns(RuntimeWarning, match=r"tau was learned.*clamp_"):
+    with pytest.raises(TypeError, match=r"tau is learned.*clamp_.*requires_grad_"):
         assign(layer, "tau", value(layer.tau))
+    assign(layer, "tau", value(layer.tau.requires_grad_(False)))
     assert torch.equal(layer(X), snncore.LIF(tau=3.0)(X))
 
 
@@ -39,12 +40,11 @@ def test_other_assignments_are_silent():
     assert layer.tau.tolist() == [5] * 4
 
 
-@pytest.mark.filterwarnings("ignore:tau was learned")
 @pytest.mark.parametrize("duplicate", [copy.copy, lambda m: m._replicate_for_data_parallel()])
 @pytest.mark.parametrize("before", [float, torch.tensor, learned])
 @pytest.mark.parametrize("after", [float, torch.tensor, learned])
 def test_a_shallow_copy_changes_alone(duplicate, before, after):
-    layer = snncore.LIF(tau=before(2.0))
+    layer = snncore.LIF(tau=before(2.0)).requires_grad_(False)
     expected, twin = layer(X), duplicate(layer)
     twin.tau = after(1.0)
     assert torch.as_tensor(layer.tau).max() == 2
@@ -67,10 +67,10 @@ def test_a_state_that_ended_with_a_replica_is_missed_aloud():
         parallel_call(snncore.reset)
         copy.deepcopy(layer)(X)
     for call in (parallel_call, lambda: layer(X)):
-        with pytest.warns(RuntimeWarning, match="DataParallel dropped"):
+        with pytest.raises(snncore.SnnError, match="DataParallel dropped"):
             call()
-    with warnings.catch_warnings(action="error"):
-        layer(X)
+    layer.reset()
+    layer(X)
 
 
 def test_a_shallow_copy_of_a_node_has_its_own_rest():
@@ -80,16 +80,16 @@ def test_a_shallow_copy_of_a_node_has_its_own_rest():
     assert node.v == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*starts from rest")
 @pytest.mark.parametrize(
     "make", [lambda t: snncore.LIF(t, stateful=True), lambda t: neuron.LIFNode(t, step_mode="m")]
 )
-def test_a_copy_of_a_parametrized_neuron_starts_from_rest_and_stands_alone(make):
+def test_a_copy_of_a_parametrized_neuron_goes_on_and_stands_alone(make):
     layer = parametrize.register_parametrization(make(learned()), "tau", nn.Softplus())
-    first, twin = layer(X), copy.deepcopy(layer)
+    layer(X)
+    twin, second = copy.deepcopy(layer), layer(X)
     with torch.no_grad():
         layer.parametrizations.tau.original += 5
-    assert torch.equal(twin(X), first)
+    assert torch.equal(twin(X), second)
 
 
 def test_a_copy_of_snntorchs_neuron_runs_on_its_own_state():

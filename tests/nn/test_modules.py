@@ -24,6 +24,7 @@ def test_parameters_buffers_and_numbers():
     assert list(layer.state_dict()) == ["tau", "v_threshold"]
     assert layer.params["tau"] is layer.tau
     assert layer.v_reset == layer.params["v_reset"] == 0
+    layer.tau.requires_grad_(False)
     layer.tau = 3
     layer.params["v_reset"] = nn.Parameter(torch.zeros(1))
     assert list(layer.state_dict()) == ["v_reset", "v_threshold"]
@@ -205,10 +206,11 @@ def through_torch_save(layer):
         lambda: snncore.Neuron(fatigue, fatigue_params(5), initial={"v": 0.3}, stateful=True),
     ],
 )
-def test_copies_keep_all_but_the_running_state(backend, device, duplicate, make):
+def test_copies_go_on_from_the_running_state(backend, device, duplicate, make):
     layer, x = make().to(device), uniform(4, 5, device=device)
-    expected = layer.scan(x)
-    twin = duplicate(layer)
+    layer(x)
+    twin, expected = duplicate(layer), layer.scan(x)
+    assert twin.carried_state["v"].grad_fn is None
     assert repr(twin) == repr(layer)
     assert torch.equal(twin.scan(x).state["v"], expected.state["v"])
     twin.surrogate.alpha = 9.0

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize, prune
 
 import snncore
 from snncore import steps
+from snncore.backends import selection
 from snncore.cli import layers
 from snncore.testing.oracle import assert_close, fatigue, fatigue_params, uniform
 from snncore.testing.recurrence import (
@@ -185,14 +186,15 @@ def test_a_number_as_the_feedback_and_an_empty_batch(device):
     assert not torch.autograd.grad(layer(x[:, :0]).sum(), layer.weight)[0].any()
 
 
-def test_a_pickle_has_the_layer_and_no_running_state(device):
+def test_a_pickle_has_the_layer_and_its_running_state(device):
     layer, x = make(device, snncore.PLIF(stateful=True), self_connections=False), currents(device)
-    expected = layer(x)
+    layer(x)
     torch.save(layer, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert repr(loaded) == repr(layer)
     assert list(loaded.state_dict()) == ["weight", "neuron.w"]
-    assert torch.equal(loaded(x), expected)
+    assert torch.equal(loaded.carried_state["feedback"], layer.carried_state["feedback"])
+    assert torch.equal(loaded(x), layer(x))
 
 
 def test_the_same_run_gives_the_same_bits(device):
@@ -225,17 +227,70 @@ def test_a_second_derivative_is_right_or_refused(device):
     assert layer.weight.grad.any()
 
 
-def test_what_would_be_skipped_is_said(device):
+def test_a_forward_that_would_be_skipped_is_refused(device):
     class Scaled(snncore.LIF):
         def forward(self, x):
             return super().forward(2 * x)
 
     with pytest.raises(TypeError, match="forward of its own"):
         make(device, Scaled())
-    layer = make(device)
-    layer.neuron.register_forward_hook(print)
-    with pytest.warns(RuntimeWarning, match="hooks on the neuron do not run"):
-        layer(currents(device))
+
+
+@pytest.fixture
+def stepwise():
+    selection.warn_once.cache_clear()
+    return pytest.warns(RuntimeWarning, match="one step at a time.*put the hook on the Recurrent")
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_hooks_on_the_neuron_see_each_step(batch_first, is_compiled, device, stepwise):
+    def hooked():
+        neuron = snncore.PLIF(stateful=True, batch_first=batch_first).to(device)
+        neuron.register_forward_pre_hook(lambda _, inputs: 1.5 * inputs[0])
+        neuron.register_forward_hook(lambda _, inputs, spikes: spikes * keep)
+        return neuron
+
+    layer, neuron, x = make(device, hooked()), hooked(), currents(device)
+    keep = torch.arange(layer.size, device=device) % 3 > 0
+    spikes = [torch.zeros_like(x[0])]
+    for current in x:
+        spikes.append(neuron.forward_step(current + spikes[-1] @ layer.weight.T))
+    expected, axis = torch.stack(spikes[1:]), int(batch_first)
+    model = snncore.compile(nn.Sequential(layer)) if is_compiled else layer
+    with stepwise:
+        found = torch.cat([model(part.transpose(0, axis)) for part in x.split(3)], axis)
+    assert torch.equal(found.transpose(0, axis), expected)
+    assert expected.std() > 0
+    torch.testing.assert_close(
+        torch.autograd.grad(found.sum(), [x, layer.weight, layer.neuron.w]),
+        torch.autograd.grad(expected.sum(), [x, layer.weight, neuron.w]),
+    )
+    assert snncore.explain(layer, x.transpose(0, axis)).path == "loop"
+
+
+def test_a_hook_that_only_watches_changes_no_result(device, stepwise):
+    layer, x, seen = make(device, snncore.PLIF()), currents(device), []
+    lengths = torch.arange(x.shape[1]) % (len(x) + 1)
+    padded = torch.where(
+        torch.arange(len(x)).view(-1, 1, 1).to(x) < lengths[:, None].to(x), x, torch.nan
+    )
+
+    def results():
+        spikes, state, traces = layer.scan(padded, record=["h"], lengths=lengths)
+        loss = spikes.sum() + state["v"].sum() + traces["h"].sum()
+        return (
+            spikes,
+            state,
+            traces,
+            torch.autograd.grad(loss, [x, *layer.parameters()], retain_graph=True),
+        )
+
+    expected = results()
+    layer.neuron.register_forward_hook(lambda module, *_: seen.append(module))
+    with stepwise:
+        torch.testing.assert_close(results(), expected)
+    assert seen == [layer.neuron] * len(x)
 
 
 def scan(x=(4, 2, 3), weight=(3, 3), **options):

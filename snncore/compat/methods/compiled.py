@@ -29,7 +29,6 @@ def run_compiled(
 ) -> Results[Tensor] | None:
     """Runs the module as one op, or returns None to let the compiler follow its own methods."""
     refuse_carried_states(module, module._usual_states)
-    module._leave_other_compilers()
     x = as_real(x)
     asked = (x.device.type, record, is_dynamo_compiling())
     if (found := module._describe_to_compiler(*asked)) is None:

@@ -23,11 +23,11 @@ from snncore.compat.methods.assumptions import is_plain
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.recomputation import Regions, current_region
 from snncore.compat.methods.trace import Trace
-from snncore.errors import SnnError, TraceError
+from snncore.errors import TraceError
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import ABSENT, Guards
 from snncore.frontend.validation import grad_mode_for, run_isolated
-from snncore.nn.layer import SpikingLayer, check_mask, explain_loop, reset_samples
+from snncore.nn.layer import SpikingLayer, cannot_mask, check_mask, explain_loop, reset_samples
 from snncore.program.program import Program
 from snncore.program.trace import explain_failure
 from snncore.runtime.onnx import note_states
@@ -36,7 +36,7 @@ from snncore.runtime.values import is_number
 # For each class, the traces that have passed validation. A new number alone needs no new one.
 _validated: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
 _MAX_KNOWN = 1024
-_NOT_PICKLED = ("_trace", "_has_warned", "_has_hinted", "_regions", "_has_lost_state")
+_NOT_PICKLED = ("_trace", "_has_warned", "_has_hinted", "_regions")
 ONLY_FLOATS = frozenset((float,))
 
 
@@ -59,7 +59,6 @@ class TracedModule(SpikingLayer):
     _trace: Trace | None = None
     _regions: Regions | None = None
     _has_warned = _has_hinted = False
-    _has_lost_state = False  # It is a copy of a running neuron, and has not been reset.
 
     def _step(self, x: Any) -> Any:
         """One time step. It runs on a stand-in for `self`, and on symbols."""
@@ -78,8 +77,8 @@ class TracedModule(SpikingLayer):
         """The value of the state `name` before the sequence `x`."""
         return getattr(self, name, None)
 
-    def _note_states(self, states: tuple[str, ...]) -> None:
-        """A hook that is called after tracing, with the attributes that the step assigns."""
+    def _check_states(self, states: tuple[str, ...]) -> None:
+        """Called after tracing, with the attributes that the step assigns. It may refuse them."""
 
     def _rest_states(self) -> Mapping[str, Any]:
         """What a full reset gives each state that it changes."""
@@ -92,15 +91,9 @@ class TracedModule(SpikingLayer):
             if isinstance(state := getattr(self, name), Tensor) and state.numel():
                 check_mask(mask, state)
                 if not (isinstance(rest, Tensor) or is_number(rest)):
-                    raise self._cannot_mask(f"its {name} is reset to {rest!r:.40}")
+                    raise cannot_mask(self, f"its {name} is reset to {rest!r:.40}")
                 states[name] = reset_samples(state, mask, rest)
         return functools.partial(_assign, self, states)
-
-    def _cannot_mask(self, reason: str) -> SnnError:
-        return SnnError(
-            f"snncore cannot reset only some samples of this {type(self).__name__}, since "
-            f"{reason}. Reset it with no mask, or assign its states yourself."
-        )
 
     def _note_read(self, name: str, state: object) -> None:
         if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
@@ -109,8 +102,6 @@ class TracedModule(SpikingLayer):
     def _note_assignment(self, names: Collection[str], value: object = None) -> None:
         """Called when its states are reset, or when one is assigned that value."""
         note_states(self, names)
-        if self._has_lost_state and self._usual_states[0] in names:
-            object.__setattr__(self, "_has_lost_state", False)
         if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
             self._own_regions().note_assignment(names, value, region)
 
@@ -165,8 +156,8 @@ class TracedModule(SpikingLayer):
         self._hint_if_repeated(assumed.guards)
         assumed.tensors = trace.params
         trace.holds_for = assumed.test_for(self)
+        self._check_states(trace.states)
         vars(self)["_trace"] = trace
-        self._note_states(trace.states)
         return trace
 
     def _hint_if_repeated(self, guards: Guards) -> None:
@@ -259,8 +250,4 @@ class TracedModule(SpikingLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return {
-            name: state[name]
-            for name in state
-            if name not in (*_NOT_PICKLED, "_awaits_stateless_call", "_keeps_a_copy")
-        }
+        return {name: state[name] for name in state if name not in (*_NOT_PICKLED, "_keeps_a_copy")}

@@ -4,7 +4,7 @@ Its `rc` takes the input and the last output side by side. The input's share of 
 made for all steps at once, and the kernel makes the rest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +17,14 @@ from snncore.backends.selection import warn_once
 from snncore.compat.methods import feedback
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.memory.watching import is_users_hook
-from snncore.nn.layer import explain_loop
+from snncore.nn.layer import Resettable, check_mask, detached, explain_loop, reset_samples
 from snncore.runtime.monitoring.probe import probe_of, sent_back
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _STEPS = ("single_step_forward", "single_step_functional_forward")
 
 
-class FusedFeedback(nn.Module):
+class FusedFeedback(Resettable):
     """It precedes the class that has the container's plain `multi_step_forward`."""
 
     rc: Any
@@ -111,6 +111,19 @@ class FusedFeedback(nn.Module):
                 f"{list(x_seq.shape)}. Call functional.reset_net(model) between sequences."
             )
         return None
+
+    def _forget(self) -> None:
+        self.reset()  # type: ignore[operator]
+
+    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
+        check_mask(mask, self.y)
+        return lambda: setattr(
+            self, "y", None if self.y is None else reset_samples(self.y, mask, 0)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {name: detached(state[name]) for name in ("_memories",) if name in state}
 
     def _drop_trace(self) -> None:
         """Only its neuron has one."""

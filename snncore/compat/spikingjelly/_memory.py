@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from snncore import _torch
 from snncore.compat.methods.lazy_state import DROPPED, LazyState
 from snncore.compat.methods.module import TracedModule
-from snncore.errors import check_format
+from snncore.errors import SnnError, check_format
+from snncore.nn.layer import cannot_mask, detached
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
 from snncore.runtime.onnx import refuse_carried_states
@@ -78,10 +79,10 @@ class MemoryModule(TracedModule):
 
     def _rest_states(self) -> dict[str, Any]:
         if not type(self).reset.__module__.startswith("snncore."):
-            raise self._cannot_mask("it has its own reset()")
+            raise cannot_mask(self, "it has its own reset()")
         trace = self._current_trace()
         if trace.failure:
-            raise self._cannot_mask("it runs as a Python loop, and its states are unknown")
+            raise cannot_mask(self, "it runs as a Python loop, and its states are unknown")
         return {name: self._memories_rv[name] for name in trace.states if name in self._memories}
 
     def __getattr__(self, name: str) -> Any:
@@ -120,23 +121,24 @@ class MemoryModule(TracedModule):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        memories = dict(self._memories)
-        for name, value in memories.items():
-            is_setting = name in SETTINGS and getattr(value, "is_leaf", False)
-            if isinstance(value, (Tensor, LazyState)) and not is_setting:
-                memories[name] = copy.deepcopy(self._memories_rv[name])
-        has_lost_state = any(
-            own is not DROPPED and own is not memories[name] for name, own in self._memories.items()
-        )
-        marks = {_PICKLE_KEY: _PICKLE_VERSION, _LOST_KEY: has_lost_state}
+        memories = detached({name: self._memory_to_copy(name) for name in self._memories})
         tables = {"_memories": memories, "_memories_rv": dict(self._memories_rv)}
-        return super().__getstate__() | tables | marks
+        return super().__getstate__() | tables | {_PICKLE_KEY: _PICKLE_VERSION}
+
+    def _memory_to_copy(self, name: str) -> Any:
+        memory = self._memories[name]
+        if memory is DROPPED:
+            return copy.deepcopy(self._memories_rv[name])
+        try:
+            return memory.read() if type(memory) is LazyState else memory
+        except SnnError:
+            if name != "v_seq":  # That one only records, and no later call starts from it.
+                raise
+            return None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        has_lost_state = state.pop(_LOST_KEY, False)
+        was_running = state.pop(_LOST_KEY, False)  # Files up to 0.5.0 have no running state.
         check_format("this neuron was saved", state.pop(_PICKLE_KEY, 1), _PICKLE_VERSION)
         super().__setstate__(state)
-        if has_lost_state and type(self).reset.__module__.partition(".")[0] != "snncore":
+        if was_running and type(self).reset.__module__.partition(".")[0] != "snncore":
             self.reset()  # A subclass's reset may give other values.
-        if has_lost_state:
-            vars(self)["_has_lost_state"] = True

@@ -142,6 +142,6 @@ def layer_of(node: Node) -> str:
     """The path of the layer that it comes from, in quotes."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     path = paths[-1].partition("]")[2] if paths else ""
-    for noise in ("._modules", "']", "]"):
+    for noise in (".forward._model", "._modules", "']", "]"):
         path = path.replace(noise, "")
     return repr(path.replace("['", ".").replace("[", ".").lstrip(".") or node.name)

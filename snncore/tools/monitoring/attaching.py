@@ -14,7 +14,7 @@ from snncore import _torch
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
 from snncore.compat.spikingjelly._base_node import BaseNode
-from snncore.nn.layer import SpikingLayer
+from snncore.nn.layer import SpikingLayer, takes_one_step
 from snncore.nn.neuron import Neuron
 from snncore.nn.recurrent import Recurrent
 from snncore.program.binary import has_binary_output
@@ -85,19 +85,10 @@ def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
         x = args[0] if args else kwargs["input" if "input" in kwargs else "x"]
         probe.observe("inputs", x, shape_of(output))
     else:
-        form = "time_first" if _takes_sequences(module) else "one_step"
-        probe.observe("firing", output, None, form=form, is_binary=_is_binary(module))
-
-
-def _takes_sequences(neuron: Any) -> bool:
-    if hasattr(neuron, "step_mode"):
-        return bool(neuron.step_mode == "m")
-    return _is_named_multi_step(type(neuron))
-
-
-@_torch.constant_under_compile
-def _is_named_multi_step(cls: type) -> bool:
-    return any(base.__name__.startswith("MultiStep") for base in cls.__mro__)
+        form = "one_step" if takes_one_step(module) else "time_first"
+        probe.observe(
+            "firing", output, kwargs.get("lengths"), form=form, is_binary=_is_binary(module)
+        )
 
 
 def _is_binary(neuron: Any) -> bool:

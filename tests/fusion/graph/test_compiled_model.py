@@ -25,7 +25,6 @@ from compiled_models import (
     slow,
     step,
 )
-from snncore.backends import selection
 from snncore.compat.spikingjelly import functional, neuron
 
 DROPPED = "stateless=True.*stateless=False"
@@ -185,28 +184,6 @@ def test_a_stateless_model_carries_its_state_within_a_call(device):
     assert len(assert_trains_as_plain(model, device, stateless=True).fused) == 3
 
 
-def test_stateless_resets_the_layers_of_other_libraries(device):
-    import snntorch
-
-    with real_peers.spikingjelly(real_peers.NEW, "activation_based") as library:
-        dropout = library.layer.Dropout(0.5)
-        layers = nn.Sequential(dropout, snntorch.Leaky(0.9, init_hidden=True)).to(device)
-        model, x = snncore.compile(layers, stateless=True), torch.full((64,), 0.3, device=device)
-        assert not model(x).any()
-        mask = dropout.mask
-        assert not model(x).any()
-        assert not torch.equal(mask, dropout.mask)
-
-
-def test_stateless_names_a_reset_that_it_does_not_call():
-    class Own(nn.Module):
-        def reset(self):
-            pass
-
-    with pytest.warns(RuntimeWarning, match=r"does not call the reset\(\) of Own"):
-        snncore.compile(nn.Sequential(Own(), lif()), stateless=True)
-
-
 def test_converted_snntorch_neurons(device):
     import snntorch
 
@@ -224,13 +201,42 @@ def test_converted_snntorch_neurons(device):
     assert len(log.fused) == 2 * log.graphs
 
 
-def test_a_known_difference_of_a_converted_neuron_is_still_said(device):
-    selection.warn_once.cache_clear()
+def test_a_converted_neuron_that_has_no_gradient_in_eval_mode(device):
     with real_peers.spikingjelly(real_peers.OLD, "activation_based") as library:
-        model = snncore.convert(nn.Sequential(library.neuron.LIFNode(step_mode="m"))).eval()
-        with pytest.warns(RuntimeWarning, match="passes gradients"), logged() as log:
-            snncore.compile(model)(images().to(device).requires_grad_())
-    assert log.graphs == 1
+        model = snncore.convert(nn.Sequential(library.neuron.LIFNode(step_mode="m")))
+        model, x = snncore.compile(model, stateless=True), images().to(device).requires_grad_()
+        with logged() as log:
+            tracked = [model.train(mode)(x).requires_grad for mode in (False, True, False)]
+    assert (tracked, log.graphs) == ([False, True, False], 2)
+
+
+def test_a_scheduled_divisor_that_reaches_zero_raises(device):
+    model, x = snncore.compile(Net(lambda n, x: x * (1 / (n.heat - 0.25)))), images().to(device)
+    for model.heat in (0.9, 0.7, 0.5, 0.4, 0.3):
+        assert_equal(model(x), x / (model.heat - 0.25))
+    model.heat = 0.25
+    with pytest.raises(ZeroDivisionError):
+        model(x)
+
+
+@pytest.mark.parametrize("stateless", [False, True])
+def test_a_replica_and_a_shallow_copy_run_themselves(stateless, device):
+    model = Net(lambda n, x: n.lif(x) * n.gain, lif=NEURONS["node"]())
+    model.gain, x = 1.0, images().to(device)
+    expected = snncore.compile(model, stateless=stateless)(x)
+    for other in (model._replicate_for_data_parallel(), copy.copy(model)):
+        snncore.reset(model)
+        other.gain = 3.0
+        assert_equal(other(x), 3 * expected)
+
+
+@pytest.mark.gpu
+def test_under_data_parallel(device):
+    compiled, plain = pair(net(lambda n, x: block(n, x.transpose(0, 1)).sum(0)), device)
+    models = [nn.DataParallel(model, [0, 0]) for model in (compiled, plain)]
+    for _ in range(4):
+        x = images(4).transpose(0, 1)
+        assert_equal(*(step(model, x)[:3] for model in models))
 
 
 def test_a_recurrent_layer(device):

@@ -1,0 +1,51 @@
+"""Returns a model to rest: our layers, and those of SpikingJelly and snnTorch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from snncore.nn.layer import Resettable, cannot_mask, check_mask
+from snncore.runtime.checks import check_module
+from snncore.runtime.onnx import note_reset
+
+
+def reset(model: nn.Module, mask: Tensor | None = None) -> None:
+    """Reset every layer in `model` that carries a state: ours, SpikingJelly's and snnTorch's.
+
+    With a bool `mask` of the shape `[batch]`, only the samples where it is true return to rest.
+    """
+    check_module("model", model)
+    if mask is None:
+        return reset_all(model.modules())
+    check_mask(mask)
+    layers = [module for module in model.modules() if reset_of(module)]
+    # Every layer checks the mask first, so that a refusal changes nothing.
+    for layer in layers:
+        if not isinstance(layer, Resettable) and _has_run(layer):
+            raise cannot_mask(layer, "it runs another library's code, and is not converted")
+    for apply in [m._prepare_masked_reset(mask) for m in layers if isinstance(m, Resettable)]:
+        apply()
+
+
+def reset_all(modules: Iterable[nn.Module]) -> None:
+    note_reset(modules := list(modules))
+    for module in modules:
+        if forget := reset_of(module):
+            forget()
+
+
+def reset_of(module: Any) -> Callable[[], object] | None:
+    """The method that returns it to rest, if it is a layer that we know."""
+    if isinstance(module, Resettable):
+        return module._forget
+    if hasattr(type(module), "register_memory"):  # SpikingJelly's, such as its Dropout.
+        return module.reset  # type: ignore[no-any-return]
+    return module.reset_mem if hasattr(type(module), "reset_mem") else None
+
+
+def _has_run(layer: Any) -> bool:
+    """Whether another library's layer may be away from rest."""
+    if hasattr(type(layer), "reset_mem"):
+        return any(state.numel() for name, state in layer.named_buffers() if name == "mem")
+    return any(isinstance(each, Tensor | list) and len(each) for each in layer.memories())

@@ -10,7 +10,6 @@ from torch import nn
 from snncore.compat.from_containers import FromContainers
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
-from snncore.compat.libraries import RELEASES, edited_copy
 from snncore.compat.patches import Converted
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.subclassing import class_of, unwrapped
@@ -20,14 +19,20 @@ _M = TypeVar("_M", bound=nn.Module)
 _LIBRARIES = (FromSpikingJelly, FromSnnTorch, FromContainers)
 
 
-def convert(model: _M) -> _M:
+def convert(model: _M, *, any_version: bool = False) -> _M:
     """Make the model's SpikingJelly and snnTorch neurons run on snncore, in place.
 
     Each becomes an instance of a subclass of its own class, so its parameters, hooks and calling
     convention stay. One that snncore cannot reproduce stays as it is, with a warning.
+
+    Args:
+        any_version: Also convert a SpikingJelly whose code is that of no known release, where its
+            neurons equal snncore's on samples. An edit that the samples miss is then lost.
     """
     model = unwrapped(model)
     check_module("model", model)
+    if not isinstance(any_version, bool):
+        raise TypeError(f"any_version must be True or False, but got {any_version!r:.80}")
     is_blank = not vars(model)  # An empty model is being unpickled, and gets its state later.
     has_neuron = is_blank
     for name, module in [("", model)] if is_blank else model.named_modules():
@@ -36,7 +41,7 @@ def convert(model: _M) -> _M:
             continue
         for library in (each for each in _LIBRARIES if each.has_neuron(type(module))):
             converter, has_neuron = library(class_of(module), remake=convert), True
-            if not is_blank and (reason := converter.objection(module)):
+            if not is_blank and (reason := converter.objection(module, any_version)):
                 warnings.warn(
                     f"snncore.convert left {repr(name) if name else 'the model'} "
                     f"({type(module).__name__}) as it was: {reason}",
@@ -46,8 +51,6 @@ def convert(model: _M) -> _M:
             else:
                 converter.apply(module)
                 _say_that_classes_change()
-                if package := edited_copy(converter.theirs):
-                    _say_that_edits_may_be_lost(package)
     if not has_neuron:
         warnings.warn(
             f"snncore.convert found no neuron of SpikingJelly or snnTorch in this "
@@ -66,15 +69,4 @@ def _say_that_classes_change() -> None:
         "snncore: a converted neuron's class is a subclass of its own. Tools that look layers up "
         "by exact class, such as syops, energy counters and NIR exporters, miss it. Use "
         "snncore.monitor and snncore.to_nir, or call snncore.revert(model) before those."
-    )
-
-
-@functools.cache
-def _say_that_edits_may_be_lost(package: str) -> None:
-    logging.getLogger("snncore").warning(
-        "snncore: this %s differs from %s. Its neurons were converted, since they equal snncore's "
-        "on samples, but they now run snncore's code. If you have edited the library, make that "
-        "edit in a subclass of snncore.compat.spikingjelly's, or call snncore.revert(model).",
-        package,
-        RELEASES,
     )

@@ -55,16 +55,14 @@ class Converter(abc.ABC):
         failure: str | None = candidate._current_trace().failure
         return failure
 
-    def objection(self, module: nn.Module) -> str | None:
+    def objection(self, module: nn.Module, any_version: bool) -> str | None:
         if self.theirs is None:
             return f"snncore converts only {', '.join(self._ours)} and their subclasses."
-        package = edited_copy(self.theirs)
-        # Under its own name, it is most likely another version, which is checked on samples.
-        if package and not package.startswith("spikingjelly."):
+        if not any_version and (package := edited_copy(self.theirs)):
             return (
-                f"{package} is a copy of SpikingJelly that differs from {RELEASES}, and "
-                "snncore would lose its edits. Import these classes from "
-                "snncore.compat.spikingjelly instead, and make any edit in a subclass."
+                f"{package} is a SpikingJelly that differs from {RELEASES}, and snncore might "
+                "lose its edits. If it is only another version, pass any_version=True. Otherwise "
+                "import these classes from snncore.compat.spikingjelly, and edit a subclass."
             )
         if name := patches.patched_method(self.theirs):
             return f"the library's {name} has been replaced."

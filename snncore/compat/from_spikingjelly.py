@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from snncore._torch import constant_under_compile
-from snncore.backends.selection import warn_once
 from snncore.compat.converter import Converter
 from snncore.compat.libraries import is_spikingjelly
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.validation import compare, shallow_copy
 from snncore.compat.spikingjelly import neuron
+from snncore.compat.spikingjelly.surrogate import heaviside
 from snncore.errors import TraceError
 from snncore.frontend.validation import run_isolated
 from snncore.program.fields import Results
@@ -28,26 +27,24 @@ class _ClockDriven(neuron.BaseNode):
 class _WithoutGradientInEval(neuron.BaseNode):
     """0.0.0.0.14's `IFNode` and `LIFNode`, whose spikes have no gradient in eval mode."""
 
+    def neuronal_fire(self) -> Tensor:
+        return super().neuronal_fire() if self.training else heaviside(self.v - self.v_threshold)
+
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._noted(super().forward(*args, **kwargs))
+        return self._as_returned(super().forward(*args, **kwargs))
+
+    def multi_step_forward(self, x_seq: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        return self._as_returned(super().multi_step_forward(x_seq, lengths=lengths))
 
     def _with_feedback(self, *arguments: Any) -> Results[Tensor] | None:
-        if results := super()._with_feedback(*arguments):
-            self._noted(results.output)
-        return results
+        if (results := super()._with_feedback(*arguments)) is None or self.training:
+            return results
+        *states, last = results.states
+        return Results(results.output.detach(), results.traces, [*states, last.detach()])
 
-    def _noted(self, spikes: Tensor) -> Tensor:
-        if not self.training and spikes.requires_grad:
-            _warn_of_gradients()
-        return spikes
-
-
-@constant_under_compile
-def _warn_of_gradients() -> None:
-    warn_once(
-        "in eval mode, a converted neuron passes gradients, and SpikingJelly 0.0.0.0.14's "
-        "passes none. If you relied on that, call the model under torch.no_grad()."
-    )
+    def _as_returned(self, spikes: Tensor) -> Tensor:
+        """A kernel's spikes would give the layers before it zeros, where the library gives None."""
+        return spikes if self.training else spikes.detach()
 
 
 class _Version2(neuron.BaseNode):
@@ -88,9 +85,6 @@ class _Version2(neuron.BaseNode):
         if name == "store_v_seq":
             vars(self)["v_seq"] = None
         super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"v_seq": None}
 
 
 def _kind(series: Tensor) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from torch.fx import Proxy
 from snncore import _torch, surrogate
 from snncore.backends.contract import arithmetic_dtype
 from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.padded import no_lengths, run_padded
 from snncore.compat.methods.running import run_fused
 from snncore.frontend.binding import given_states, record_names
 from snncore.frontend.signature import check_names
@@ -142,14 +143,19 @@ class Cell(TracedModule):
         return fused.output.squeeze(0) if fused else None
 
     def scan(
-        self, x: Tensor, state: Mapping[str, Value] | None = None, record: Iterable[str] = ()
+        self,
+        x: Tensor,
+        state: Mapping[str, Value] | None = None,
+        record: Iterable[str] = (),
+        *,
+        lengths: Tensor | None = None,
     ) -> Result:
         """Run all of `[T, ...]` in one kernel, as `snncore.Neuron.scan` does.
 
         What `state` leaves out starts at 0, or with `init_hidden` where the last call ended.
         """
         if isinstance(x, Proxy):
-            return as_leaf(Cell.scan, self, x)(state, record)
+            return as_leaf(Cell.scan, self, x)(state, record, lengths=lengths)
         check_input(x)
         refresh_derived(self)
         names, record = self._usual_states, record_names(record)
@@ -163,11 +169,13 @@ class Cell(TracedModule):
         self._assign_starts({name: starts[name] for name in starts if name not in resting}, x)
         for name in resting:
             setattr(self, name, x.new_empty(0, dtype=arithmetic_dtype(x.dtype)))
-        if (results := self._fused_scan(x, record)) is None:
+        if (results := self._fused_scan(x, record, lengths)) is None:
+            if lengths is not None:
+                raise no_lengths(self)
             self._assign_starts(dict.fromkeys(resting, 0.0), x)
             results = self._loop(x, record)
         if self._snncore_probe is not None:
-            self._snncore_probe.observe("firing", results.output, None)
+            self._snncore_probe.observe("firing", results.output, lengths)
         finals = {name: getattr(self, name) for name in names}
         if _torch.is_transformed() and not self.init_hidden:  # vmap's tensors must not outlive it.
             for name in names:
@@ -179,8 +187,12 @@ class Cell(TracedModule):
         for name, start in starts.items():
             setattr(self, name, as_tensor(start, dtype, x.device).expand(x.shape[1:]))
 
-    def _fused_scan(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor] | None:
-        return run_fused(self, x, record)
+    def _fused_scan(
+        self, x: Tensor, record: tuple[str, ...], lengths: Tensor | None
+    ) -> Results[Tensor] | None:
+        return (
+            run_fused(self, x, record) if lengths is None else run_padded(self, x, record, lengths)
+        )
 
     def _loop(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor]:
         history = [

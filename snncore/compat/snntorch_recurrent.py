@@ -68,13 +68,19 @@ class RLeaky(Cell):
         first = (x[:1] + functional.linear(last.to(weight.dtype), weight)).to(x.dtype)
         return first if x.shape[0] == 1 else torch.cat([first, x[1:]])
 
-    def _observe_feedback(self, spikes: Tensor) -> None:
+    def _last_spikes(self, spikes: Tensor, lengths: Tensor) -> Tensor:
+        """Each sample's at its last step. One with no steps keeps what it had."""
+        steps = lengths.to(spikes.device, torch.long)
+        last = spikes[(steps - 1).clamp(min=0), torch.arange(len(steps), device=spikes.device)]
+        return torch.where(steps[:, None] > 0, last, self._start("spk", spikes)).to(spikes.dtype)
+
+    def _observe_feedback(self, spikes: Tensor, lengths: Tensor | None = None) -> None:
         """Its `recurrent` layer is not called. `spk` must still be what the call started from."""
         if probe := probe_of(self.recurrent):
             size, last = spikes.shape[-1], self._start("spk", spikes)
             last = last.reshape(-1, size) if isinstance(last, Tensor) else last
             probe.observe_feedback(
-                self.recurrent.weight, spikes.reshape(spikes.shape[0], -1, size), last
+                self.recurrent.weight, spikes.reshape(spikes.shape[0], -1, size), last, lengths
             )
 
     def _fused_step(self, x: Tensor) -> Tensor | None:
@@ -87,18 +93,21 @@ class RLeaky(Cell):
             self.spk = spikes
         return spikes
 
-    def _fused_scan(self, x: Tensor, record: tuple[str, ...]) -> Results[Tensor] | None:
+    def _fused_scan(
+        self, x: Tensor, record: tuple[str, ...], lengths: Tensor | None
+    ) -> Results[Tensor] | None:
         if not self._has_matrix():
-            return super()._fused_scan(x, record)
+            return super()._fused_scan(x, record, lengths)
         factor, others = self.graded_spikes_factor, tuple([n for n in record if n != "spk"])
         if factor.dim() > 1:
             self._warn_of_loop("its graded_spikes_factor has more than one axis.")
             return None
         x = self._with_last_spikes(x)
-        if (results := feedback.run_graded(self, x, self.recurrent.weight, factor, others)) is None:
+        results = feedback.run_graded(self, x, self.recurrent.weight, factor, others, lengths)
+        if results is None:
             return None
-        self._observe_feedback(results.output)
-        spikes, self.spk = results.output, results.output[-1].clone()
+        self._observe_feedback(spikes := results.output, lengths)
+        self.spk = spikes[-1].clone() if lengths is None else self._last_spikes(spikes, lengths)
         traces = {"spk": spikes} | dict(zip(others, results.traces, strict=True))
         return Results(spikes, [traces[name] for name in record])
 

@@ -17,7 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import snncore
 from real_peers import assert_same, currents, with_gradients
 from saved_tensors import large, saved_by
-from snncore.backends import selection
 from snncore.backends.reference import ReferenceBackend
 from snncore.compat.spikingjelly import functional, layer, neuron, surrogate
 
@@ -225,12 +224,12 @@ def test_v_seq_notices_a_change_through_data(device):
         _ = node.v_seq
 
 
-def test_changing_the_default_surrogate_says_that_it_is_not_shared():
-    first, second = neuron.LIFNode(), neuron.LIFNode()
-    selection.warn_once.cache_clear()
-    with pytest.warns(RuntimeWarning, match="all nodes share the default"):
-        first.surrogate_function.alpha = 2.0
-    assert second.surrogate_function.alpha == 4
+def test_the_nodes_of_a_class_share_its_default_surrogate(monkeypatch):
+    first, second, x = neuron.LIFNode(), neuron.LIFNode(), currents(30)
+    monkeypatch.setattr(first.surrogate_function, "alpha", 2.0)
+    own = neuron.LIFNode(surrogate_function=surrogate.Sigmoid(2.0))
+    torch.testing.assert_close(*(torch.autograd.grad(node(x).sum(), x) for node in (second, own)))
+    assert neuron.IFNode().surrogate_function.alpha == 4
 
 
 def test_single_steps_fuse_with_batch_norm():
@@ -280,19 +279,18 @@ def test_whole_numbers_as_input():
     assert node(torch.ones(4, 1, dtype=torch.bool)).flatten().tolist() == [0, 1, 0, 1]
 
 
-def test_copies_and_files_hold_no_running_state():
+def test_copies_and_files_go_on_from_the_running_state():
     node, x = neuron.MultiStepParametricLIFNode(3.0), currents(4, 30)
     node.v_threshold = 0.5
-    expected, file = node(x), io.BytesIO()
+    first, file = node(x), io.BytesIO()
     torch.save(node, file)
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    for clone in (copy.deepcopy(node), loaded):
-        assert (clone.v, clone.v_seq) == (0, None)
-        with pytest.warns(RuntimeWarning, match="starts from rest"):
-            assert torch.equal(clone(x), expected)
-        again = copy.deepcopy(clone)
-        again.reset()
-        again(x)  # After a reset, nothing differs.
+    clones = copy.deepcopy(node), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    v_seq, expected = node.v_seq, node(x)
+    assert not torch.equal(first, expected)
+    for clone in clones:
+        assert clone.v.grad_fn is None
+        assert torch.equal(clone.v_seq, v_seq)
+        assert torch.equal(clone(x), expected)
     assert b"snncore.compat.spikingjelly._" not in pickle.dumps(neuron.BaseNode())
     with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
         node.__setstate__({"_snncore_version": 2})

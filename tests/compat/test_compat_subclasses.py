@@ -350,10 +350,11 @@ def test_a_detached_statistic_has_no_history():
     assert node.rate.requires_grad
 
 
-def test_a_threshold_that_the_step_moves_warns_of_the_two_versions():
+def test_a_threshold_that_the_step_moves_needs_a_choice_between_the_versions():
     make, x = node_with(neuronal_reset=rising_threshold), 2 * currents(6, 12)
-    with pytest.warns(RuntimeWarning, match=r"set_reset_value\('v_threshold'"):
-        make()(x)
+    for node in [make()] * 2:
+        with pytest.raises(snncore.SnnError, match=r"set_reset_value\('v_threshold'"):
+            node(x)
     node = make()
     node.set_reset_value("v_threshold", 1.0)
     first = node(x)
@@ -369,13 +370,13 @@ def test_a_step_may_take_more_arguments():
     assert node(torch.tensor(x), gain=4) == 1
 
 
-def test_a_copy_starts_from_the_rest_of_its_own_reset():
+def test_a_file_that_lost_its_state_starts_from_the_rest_of_its_own_reset():
     def reset(self):
         self.v = torch.full((12,), 0.9)
 
     node = node_with(reset=reset)()
-    node(currents(3, 12))
-    assert copy.deepcopy(node).v.tolist() == [pytest.approx(0.9)] * 12
+    node.__setstate__(node.__getstate__() | {"_snncore_was_running": True})  # As 0.5.0 wrote it.
+    assert node.v.tolist() == [pytest.approx(0.9)] * 12
 
 
 def test_a_hook_on_the_surrogate_sees_each_step():

@@ -15,7 +15,6 @@ from torch.nn.utils import parametrize
 import real_peers
 import snncore
 from real_peers import assert_same, currents, with_gradients
-from snncore.backends import selection
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels"),
@@ -137,10 +136,10 @@ def test_hooks_parameters_state_and_copies_stay(sj):
         assert_same([node(x[1]), node.v], [real(x[1]), real.v], 1e-6)
     assert node.w is w
     assert len(seen) == 1
+    expected = [real(x[0]), real.v]
     for clone in (copy.deepcopy(node), copy.copy(node), pickle.loads(pickle.dumps(node))):
-        assert (type(clone), clone.v) == (type(node), 0)
-        with pytest.warns(RuntimeWarning, match="starts from rest"):
-            assert torch.equal(clone(x[0]), type(real)()(x[0]))
+        assert type(clone) is type(node)
+        assert_same([clone(x[0]), clone.v], expected, 1e-6)
 
 
 def test_a_later_patch_to_the_library_is_followed(sj, monkeypatch):
@@ -191,13 +190,19 @@ def test_a_parametrized_neuron_converts_and_is_freed_again():
     assert torch.equal(lif.scan(x).spikes, spikes)
 
 
-def test_gradients_in_eval_mode_are_said_where_the_library_has_none():
-    selection.warn_once.cache_clear()
+@pytest.mark.parametrize("step_mode", ["s", "m"])
+def test_eval_mode_passes_no_gradient_where_the_library_has_none(step_mode):
     with real_peers.spikingjelly(real_peers.OLD, "activation_based") as sj:
-        node, x = snncore.convert(sj.neuron.LIFNode().eval()), currents(20)
-        node(x.detach())
-        with pytest.warns(RuntimeWarning, match="eval mode.*passes none"):
-            node(x)
+        real, x = sj.neuron.LIFNode(v_threshold=0.5, step_mode=step_mode), currents(5, 20)
+        node = snncore.convert(copy.deepcopy(real))
+        for is_training in (False, True, False):
+            found = []
+            for each in (node, real):
+                each.train(is_training).reset()
+                spikes = each(x)
+                assert spikes.requires_grad == is_training
+                found.append(real_peers.with_gradients([spikes, each.v], [x]))
+            assert_same(*found)
 
 
 def test_2_0_0_starts_again_on_a_new_shape(new_sj):

@@ -83,16 +83,17 @@ def test_a_vendored_copy_converts(vendored, version):
 def test_a_vendored_copy_that_was_edited_stays(vendored):
     api, make = COPIES[real_peers.OLDEST]
     edit = ("self.v = self.v + x\n", "self.v = (self.v + x).clamp(min=-50)\n")
-    with pytest.warns(RuntimeWarning, match="paper.sj.clock_driven is a copy.*snncore.compat"):
+    with pytest.warns(RuntimeWarning, match="paper.sj.clock_driven is a .*differs.*snncore.compat"):
         snncore.convert(make(vendored(real_peers.OLDEST, api, *edit)))
 
 
-@pytest.mark.parametrize("is_known", [False, True])
-def test_an_unknown_version_converts_and_says_so(is_known, any_sj, monkeypatch, caplog):
-    conversion._say_that_edits_may_be_lost.cache_clear()
-    monkeypatch.setattr(libraries, "_RELEASED", libraries._RELEASED if is_known else ())
-    assert type(snncore.convert(any_sj.neuron.IFNode())) is not any_sj.neuron.IFNode
-    assert ("If you have edited the library" in caplog.text) != is_known
+def test_an_unknown_version_converts_only_on_request(any_sj, monkeypatch):
+    monkeypatch.setattr(libraries, "_RELEASED", ())
+    with pytest.warns(RuntimeWarning, match="any_version=True"):
+        assert type(snncore.convert(any_sj.neuron.IFNode())) is any_sj.neuron.IFNode
+    node = snncore.convert(any_sj.neuron.IFNode(), any_version=True)
+    assert type(node) is not any_sj.neuron.IFNode
+    assert type(pickle.loads(pickle.dumps(node))) is type(node)
 
 
 def test_each_release_is_known(any_sj):
@@ -141,7 +142,7 @@ def test_explain_of_a_forward_that_takes_more():
             return self.single_step_forward(gain * x)
 
     assert snncore.explain(Gained(), (torch.ones(3), 2.0)).backend == "reference"
-    with pytest.warns(RuntimeWarning, match="could not run.*gain.*as a tuple"):
+    with pytest.raises(snncore.SnnError, match=r"could not run.*gain.*as a tuple"):
         snncore.explain(Gained(), torch.ones(3))
 
 

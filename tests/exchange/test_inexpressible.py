@@ -147,7 +147,7 @@ LAYERS = {
 def test_it_names_the_layer_and_a_way_out(name):
     make, message = LAYERS[name]
     model = nn.Sequential()
-    model.add_module("faulty", make())
+    model.add_module("faulty", make().train())
     with pytest.raises(snncore.SnnError, match=message) as caught:
         snncore.to_nir(model, torch.zeros(5, 3, 2, 4, 4), dt=1e-3)
     assert isinstance(caught.value, ValueError)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 
 import nir
 import numpy as np
@@ -10,13 +11,12 @@ import onnxruntime
 import pytest
 import snntorch
 import torch
-from spikingjelly.activation_based import layer as their_layer
-from spikingjelly.activation_based import neuron as their_neuron
 from torch import nn
 from torch.testing import assert_close
 
 import nir_graphs
 import pairwise
+import real_peers
 import snncore
 from layer_zoo import LAYERS, SIZE, Lambda, network
 from snncore.compat.spikingjelly import layer, neuron
@@ -290,26 +290,37 @@ def beside_ours(other):
     return nn.Sequential(snncore.IF(), other)
 
 
+@pytest.fixture
+def library():
+    with real_peers.spikingjelly(real_peers.NEW, "activation_based") as library:
+        yield library
+
+
+def real(part):
+    """A module of the real SpikingJelly, for a test that has `library`."""
+    return sys.modules[f"spikingjelly.activation_based.{part}"]
+
+
 HIDDEN = {
     "compatible": neuron.IFNode,
     "own forward": OwnForward,
     "converted": lambda: snncore.convert(snntorch.Leaky(1.0, init_hidden=True)),
     "multi-step": neuron.MultiStepIFNode,
-    "their multi-step": lambda: snncore.convert(their_neuron.LIFNode(step_mode="m")),
+    "their multi-step": lambda: snncore.convert(real("neuron").LIFNode(step_mode="m")),
     "state left out": lambda: Lambda(
         lambda cell, x: cell(x, mem=x)[0], snncore.convert(snntorch.Synaptic(0.5, 0.5))
     ),
     "container": lambda: layer.ElementWiseRecurrentContainer(snncore.IF(), torch.add),
     "feedback": LAYERS["container"],
     "unconverted": lambda: beside_ours(snntorch.Leaky(1.0, init_hidden=True)),
-    "their filter": lambda: beside_ours(their_layer.SynapseFilter(tau=2.0)),
+    "their filter": lambda: beside_ours(real("layer").SynapseFilter(tau=2.0)),
 }
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.parametrize("name", HIDDEN)
-def test_a_hidden_state_is_refused(name, dynamo, export):
+def test_a_hidden_state_is_refused(name, dynamo, export, library):
     error = torch.onnx.OnnxExporterError if dynamo else snncore.SnnError
     with pytest.raises(error, match=r"from call to call.*snncore\.reset\(self\)"):
         export(HIDDEN[name](), currents(2, 2, SIZE), dynamo=dynamo)
@@ -333,13 +344,13 @@ def test_a_stateless_model_needs_no_reset(export):
     assert torch.equal(run(x)[0], expected)
 
 
-def test_other_libraries_neurons_stream_with_states_from_the_inputs(export):
+def test_other_libraries_neurons_stream_with_states_from_the_inputs(export, library):
     def step(node, cell, x, v, mem):
         node.v = v
         spikes, mem = cell(node(x) + x, mem)
         return spikes, node.v, mem
 
-    plain = Lambda(step, their_neuron.IFNode(), snntorch.Leaky(0.5))
+    plain = Lambda(step, library.neuron.IFNode(), snntorch.Leaky(0.5))
     ours = theirs = torch.zeros(2, 2, SIZE)
     run = export(snncore.convert(copy.deepcopy(plain)), torch.zeros(2, SIZE), *ours.clone())
     for x in currents(6, 2, SIZE) / 4:

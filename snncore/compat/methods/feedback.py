@@ -1,24 +1,18 @@
 """Runs a traced module on the recurrent kernels, which add `output[t - 1] @ weight.T` to `x[t]`."""
 
 import functools
-from collections.abc import Callable
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from snncore._torch import constant_under_compile
 from snncore.backends.selection import Choice
-from snncore.compat.methods.assumptions import lookup
-from snncore.compat.methods.compiled import run_compiled
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.operands import (
-    assign_states,
     on_device_of,
-    starts_of,
-    widening_parameter,
 )
-from snncore.compat.methods.running import usable_trace
-from snncore.compat.methods.trace import Trace
+from snncore.compat.methods.padded import run_padded
+from snncore.compat.methods.running import Run, call_of, run_with
 from snncore.nn.layer import explain_loop
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
@@ -40,38 +34,34 @@ def run(module: TracedModule, x: Tensor, weight: Tensor, last: Value) -> Results
 
 
 def run_graded(
-    module: TracedModule, x: Tensor, weight: Tensor, factor: Tensor, record: tuple[str, ...]
+    module: TracedModule,
+    x: Tensor,
+    weight: Tensor,
+    factor: Tensor,
+    record: tuple[str, ...],
+    lengths: Tensor | None,
 ) -> Results[Tensor] | None:
     """As `run` with no last output, for spikes that are the step's times `factor`."""
-    return _run_module(module, x, record, functools.partial(_run_scaled, factor, weight))
+    return _run_module(module, x, record, functools.partial(_run_scaled, factor, weight), lengths)
 
 
 def _run_module(
-    module: TracedModule, x: Tensor, record: tuple[str, ...], run: Callable[..., Results[Tensor]]
+    module: TracedModule,
+    x: Tensor,
+    record: tuple[str, ...],
+    run: Run,
+    lengths: Tensor | None = None,
 ) -> Results[Tensor] | None:
     if x.dim() != 3:
         module._warn_of_loop(_NOT_A_BATCH)
         return None
-    if is_compiling():
-        return run_compiled(module, x, record, run)
-    if (trace := usable_trace(module)) is None:
-        return None
-    call = _call(module, trace, x, record)
-    if reason := widening_parameter(call):
-        module._warn_of_loop(reason)
-        return None
-    results = run(*call[:3])
-    finals = dict(zip(trace.states, results.states[:-1], strict=True))
-    assign_states(module, finals, trace.detached)
-    return results._replace(output=own_copy(results.output)) if module._keeps_a_copy else results
-
-
-def _call(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...]) -> Call:
-    step, numbers = trace.program(x.device.type, record)
-    tensors = [on_device_of(x, lookup(module, path)) for path in trace.params]
-    params: list[Value] = [*tensors, *numbers]
-    starts = starts_of(module, trace.states, trace.read_states, x)
-    return Call(step, Operands((x,), None, starts, params), Options(final_state=True))
+    if lengths is None:
+        results = run_with(module, x, record, run)
+    else:
+        results = run_padded(module, x, record, lengths, run)
+    if results and module._keeps_a_copy and not is_compiling():
+        return results._replace(output=own_copy(results.output))
+    return results
 
 
 def _run(
@@ -88,13 +78,13 @@ def _run_scaled(
     A wider one takes bits much faster. So its weight gets the factor, and the scaled spikes are
     one more trace.
     """
-    (x,), _, starts, params = operands
+    (x,), lengths, starts, params = operands
     factor, is_wide = on_device_of(x, factor), product_dtype(x, weight).itemsize > 2
     text = _text_with_factor(step.text, is_wide)
     names = Operands(step.names.inputs, None, step.names.states, (*step.names.params, "factor"))
     record = (*step.record, "scaled") if is_wide else step.record
     step = step.changed(text, step.program and Program.load(text), names, record)
-    operands = Operands((x,), None, starts, [*params, factor])
+    operands = Operands((x,), lengths, starts, [*params, factor])
     if not is_wide:
         return _run(weight, 0.0, step, operands, options)
     _, (*traces, scaled), states = _run(weight * factor, 0.0, step, operands, options)[:3]
@@ -116,6 +106,6 @@ def explain(module: TracedModule, x: Tensor, weight: Tensor, choice: Choice) -> 
     """For a module that can be traced. `choice` is what it gets with no feedback."""
     if x.dim() != 3:
         return RecurrentChoice(*explain_loop(_NOT_A_BATCH), "loop", _NOT_A_BATCH)
-    call = _call(module, module._current_trace(), x, ())
+    call = call_of(module, module._current_trace(), x, ())
     call = call._replace(operands=call.operands._replace(states=[0.0] * len(call.operands.states)))
     return explain_call(choice, *checked(call, weight, _INTO, 0.0), _INTO)

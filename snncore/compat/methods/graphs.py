@@ -1,6 +1,6 @@
 """Analyses and rewrites the graph of a module's step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from snncore.program.autodiff import backpropagate
 from snncore.program.graph import Graph, Node, StepGraph, round_to_float32
@@ -31,17 +31,19 @@ def _over_time(step: StepGraph, in_one_step: Callable[[int], set[str]]) -> list[
     return list(sources.values())
 
 
-def lift_literals(step: StepGraph, device_type: str) -> tuple[StepGraph, tuple[float, ...]]:
+def lift_literals(
+    step: StepGraph, device_type: str, only: Sequence[float] | None = None
+) -> tuple[StepGraph, tuple[float, ...]]:
     """Turns the step's literals into parameters, so a new time constant compiles no new kernel.
 
-    0 and 1 stay, since they show that an output is binary.
+    0 and 1 stay, since they show that an output is binary. `only` fixes the parameters in advance.
     """
     source, graph = step.graph, Graph()
-    numbers: dict[float, int] = {}
+    numbers = {value: place for place, value in enumerate(only or ())}
     moved: dict[int, int] = {}
 
     def number(value: float) -> int:
-        if value in (0, 1):
+        if value in (0, 1) or (only is not None and value not in numbers):
             return graph.constant(value)
         return graph.input(f"p{step.param_count + numbers.setdefault(value, len(numbers))}")
 

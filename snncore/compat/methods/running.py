@@ -4,8 +4,7 @@ Python's overhead limits a network of small layers, so a call after a reset make
 """
 
 import functools
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,13 +27,16 @@ from snncore.compat.methods.recomputation import current_region
 from snncore.compat.methods.trace import Trace
 from snncore.memory import saved
 from snncore.memory.watching import current_mode
-from snncore.program.fields import Results
-from snncore.runtime.call import Normalization
+from snncore.program.fields import Operands, Results
+from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.normalization import NotFused
 from snncore.runtime.onnx import refuse_carried_states
+from snncore.runtime.values import Value
+
+Run = Callable[[TracedStep, Values, Options], Results[Tensor]]
 
 
 def run_fused(
@@ -64,12 +66,36 @@ def run_fused(
     return _run(*settings, tensors, None)
 
 
+def run_with(
+    module: TracedModule, x: Tensor, record: tuple[str, ...], run: Run
+) -> Results[Tensor] | None:
+    """As `run_fused`, with `run` in the place of `run_once`."""
+    if is_compiling():
+        return run_compiled(module, x, record, run)
+    if (trace := usable_trace(module)) is None:
+        return None
+    call = call_of(module, trace, as_real(x), record)
+    if reason := widening_parameter(call):
+        module._warn_of_loop(reason)
+        return None
+    results = run(*call[:3])
+    finals = dict(zip(trace.states, results.states, strict=False))  # A feedback may follow them.
+    assign_states(module, finals, trace.detached)
+    return results
+
+
+def call_of(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...]) -> Call:
+    step, numbers = trace.program(x.device.type, record)
+    tensors = [on_device_of(x, lookup(module, path)) for path in trace.params]
+    params: list[Value] = [*tensors, *numbers]
+    starts = starts_of(module, trace.states, trace.read_states, x)
+    return Call(step, Operands((x,), None, starts, params), Options(final_state=True))
+
+
 def usable_trace(module: TracedModule) -> Trace | None:
     """The trace for an eager call, or None if the caller must loop in Python."""
     if _torch.is_tracing():
         refuse_carried_states(module, module._usual_states)
-    if module._has_lost_state:
-        _warn_of_lost_state(module)
     trace = module._current_trace()
     if not _torch.is_plain_forward() and (region := current_region()) is not None:
         module._check_recomputation(trace, region)
@@ -77,16 +103,6 @@ def usable_trace(module: TracedModule) -> Trace | None:
         module._warn_of_loop(trace.failure)
         return None
     return trace
-
-
-def _warn_of_lost_state(module: TracedModule) -> None:
-    vars(module)["_has_lost_state"] = False
-    warnings.warn(
-        f"this {type(module).__name__} was copied or saved while it carried a state, and starts "
-        "from rest, where SpikingJelly would go on. Reset it first, or assign its states.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
 
 
 def _run(

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from snncore.compat.methods.assumptions import Assumptions
 from snncore.compat.methods.graphs import lift_literals
+from snncore.frontend.late_reads import LateReads
 from snncore.program import text
 from snncore.program.fields import Operands
+from snncore.program.graph import StepGraph
 from snncore.program.program import Program
 from snncore.runtime.call import Options, TracedStep
 from snncore.runtime.call_cache import CallTemplate
@@ -29,7 +31,7 @@ class Trace:
     # Each state that passes no gradient to the input, with the attributes that it passes one to.
     detached: tuple[tuple[str, tuple[str, ...]], ...] = ()
     functions: set[type] = dataclasses.field(default_factory=set)  # The traced autograd.Functions.
-    before_backward: Callable[[], None] | None = None
+    before_backward: LateReads | None = None
     validated_starts: set[Hashable] = dataclasses.field(default_factory=set)
     _programs: dict[Hashable, tuple[TracedStep, tuple[float, ...]]] = dataclasses.field(
         default_factory=dict
@@ -66,13 +68,19 @@ class Trace:
         found = self._programs.get((device_type, record))
         if found is None:
             traces = tuple(self.step.next_states[self.states.index(name)] for name in record)
-            graph, numbers = lift_literals(
-                dataclasses.replace(self.step, traces=traces), device_type
-            )
-            program = Program.load(text.dump(graph))
+            recording = dataclasses.replace(self.step, traces=traces)
+            graph, numbers = lift_literals(recording, device_type)
+            program, reads = Program.load(text.dump(graph)), self.before_backward
             names = Operands(("x",), None, self.states, (*self.params, *map(str, numbers)))
-            step = TracedStep(
-                program.text, program, names, record, before_backward=self.before_backward
-            )
+            again = reads and functools.partial(_rederived, reads, recording, device_type, numbers)
+            step = TracedStep(program.text, program, names, record, None, None, reads, again)
             found = self._programs[device_type, record] = step, numbers
         return found
+
+
+def _rederived(
+    reads: LateReads, step: StepGraph, device_type: str, numbers: Sequence[float]
+) -> Program | None:
+    if (found := reads.rederived(step)) is None:
+        return None
+    return Program.load(text.dump(lift_literals(found, device_type, numbers)[0]))

@@ -1,7 +1,5 @@
 """`BaseNode`: charge, fire and reset, for one time step or a whole sequence."""
 
-import copy
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -11,17 +9,17 @@ from torch.fx import Proxy
 
 from snncore import steps
 from snncore.compat.methods import feedback
+from snncore.compat.methods.padded import run_padded
 from snncore.compat.methods.running import run_fused
 from snncore.compat.spikingjelly import surrogate
 from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
 from snncore.compat.spikingjelly._real_surrogates import equivalent_of
+from snncore.errors import SnnError
 from snncore.program.fields import Results
 from snncore.runtime.checks import check_input
 from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.values import check_value
 
-# The default surrogate. Each node gets its own copy.
-SIGMOID = surrogate.Sigmoid()
 SurrogateFunction = Callable[[Tensor], Tensor]
 BACKENDS = ("torch", "cupy", "triton")
 
@@ -54,7 +52,7 @@ class BaseNode(MemoryModule):
         self,
         v_threshold: Any = 1.0,
         v_reset: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         step_mode: str = "s",
         backend: str = "torch",
@@ -73,9 +71,6 @@ class BaseNode(MemoryModule):
         super().__init__()
         self.register_memory("v", as_rest(v_reset))
         self.v_threshold, self.v_reset, self.detach_reset = v_threshold, v_reset, detach_reset
-        if surrogate_function is SIGMOID:
-            surrogate_function = copy.deepcopy(SIGMOID)
-            vars(surrogate_function)["_is_default"] = True
         self.surrogate_function = surrogate_function
         self.step_mode, self.backend, self.store_v_seq = step_mode, backend, store_v_seq
 
@@ -110,13 +105,17 @@ class BaseNode(MemoryModule):
         self.neuronal_reset(spike)
         return spike
 
-    def multi_step_forward(self, x_seq: Tensor) -> Tensor:
-        """Return the spikes for `[T, ...]`."""
+    def multi_step_forward(self, x_seq: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        """Return the spikes for `[T, ...]`. `lengths` is as for `snncore.Neuron`."""
         if isinstance(x_seq, Proxy):
-            return as_leaf(BaseNode.multi_step_forward, self, x_seq)()
+            return as_leaf(BaseNode.multi_step_forward, self, x_seq)(lengths=lengths)
         is_lazy = self._always_has_v_seq and not self._store_v_seq
         record = ("v",) if is_lazy or self._store_v_seq else ()
-        results: Results[Tensor] = run_fused(self, x_seq, record, is_lazy) or self._loop(x_seq)
+        results: Results[Tensor]
+        if lengths is None:
+            results = run_fused(self, x_seq, record, is_lazy) or self._loop(x_seq)
+        else:
+            results = run_padded(self, x_seq, record, lengths)
         if record:
             (self._memories if "v_seq" in self._memories else vars(self))["v_seq"] = results.traces[
                 0
@@ -130,6 +129,11 @@ class BaseNode(MemoryModule):
         if self.step_mode == "m" and not self._always_has_v_seq:
             return self.multi_step_forward(*args, **kwargs)
         if len(args) != 1 or kwargs:  # A subclass's step may take more.
+            if "lengths" in kwargs and type(self).single_step_forward.__module__.startswith("snn"):
+                raise TypeError(
+                    f"this {type(self).__name__} takes one time step a call, and lengths are for "
+                    "a whole sequence. Set its step_mode to 'm', or use a MultiStep node."
+                )
             return self.single_step_forward(*args, **kwargs)
         if not isinstance(x := args[0], Tensor):
             check_input(x)
@@ -150,14 +154,14 @@ class BaseNode(MemoryModule):
     def _step(self, x: Any) -> Any:
         return self.single_step_forward(x)
 
-    def _note_states(self, states: tuple[str, ...]) -> None:
+    def _check_states(self, states: tuple[str, ...]) -> None:
         has_own_reset = type(self).reset is not MemoryModule.reset or hasattr(self, "_theirs")
         for name in () if has_own_reset else set(SETTINGS) & set(states) - self._memories.keys():
-            warnings.warn(
-                f"{type(self).__name__} assigns {name} in its step, and reset() keeps that as in "
-                f"0.0.0.0.14. To undo it as in 0.0.0.0.12, call set_reset_value({name!r}, value).",
-                RuntimeWarning,
-                stacklevel=1,
+            raise SnnError(
+                f"{type(self).__name__} assigns {name} in its step, and SpikingJelly's versions "
+                "disagree on whether reset() undoes that. To undo it as in 0.0.0.0.12, call "
+                f"set_reset_value({name!r}, value). To keep it as in 0.0.0.0.14, give the class a "
+                "reset() that calls super().reset()."
             )
 
     def _loop(self, x_seq: Tensor) -> Results[Tensor]:

@@ -13,7 +13,6 @@ from torch.fx import Proxy
 from snncore import steps
 from snncore.compat.spikingjelly import surrogate
 from snncore.compat.spikingjelly._base_node import (
-    SIGMOID,
     BaseNode,
     SurrogateFunction,
     as_rest,
@@ -62,7 +61,7 @@ class IFNode(BaseNode):
         self,
         v_threshold: Any = 1.0,
         v_reset: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         step_mode: str = "s",
         backend: str = "torch",
@@ -89,7 +88,7 @@ class LIFNode(BaseNode):
         decay_input: bool = True,
         v_threshold: Any = 1.0,
         v_reset: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         step_mode: str = "s",
         backend: str = "torch",
@@ -148,7 +147,7 @@ class ParametricLIFNode(BaseNode):
         decay_input: bool = True,
         v_threshold: Any = 1.0,
         v_reset: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         step_mode: str = "s",
         backend: str = "torch",
@@ -178,7 +177,7 @@ class QIFNode(BaseNode):
         v_threshold: Any = 1.0,
         v_rest: Any = 0.0,
         v_reset: Any = -0.1,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         step_mode: str = "s",
         backend: str = "torch",
@@ -206,7 +205,7 @@ class EIFNode(BaseNode):
         v_threshold: Any = 1.0,
         v_rest: Any = 0.0,
         v_reset: Any = -0.1,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         step_mode: str = "s",
         backend: str = "torch",
@@ -241,7 +240,7 @@ class IzhikevichNode(BaseNode):
         tau_w: Any = 2.0,
         a: Any = 0.0,
         b: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         step_mode: str = "s",
         backend: str = "torch",
@@ -295,11 +294,13 @@ class _MultiStep(BaseNode):
                 self.register_memory(name, value)
         self.register_memory("v_seq", None)
 
-    def forward(self, x_seq: Tensor) -> Tensor:
+    def forward(self, x_seq: Tensor, lengths: Tensor | None = None) -> Tensor:
         """Return the spikes for `[T, ...]`. `v_seq` is computed if it is read."""
         if isinstance(x_seq, Proxy):
-            return as_leaf(_MultiStep.forward, self, x_seq)()
-        return self.multi_step_forward(x_seq)
+            return as_leaf(_MultiStep.forward, self, x_seq)(lengths=lengths)
+        if lengths is None:  # A subclass's own may take no more.
+            return self.multi_step_forward(x_seq)
+        return self.multi_step_forward(x_seq, lengths=lengths)
 
     def _step(self, x: Any) -> Any:
         """One time step, through the `forward` of a later base class if that has its own."""
@@ -323,7 +324,7 @@ class MultiStepIFNode(_MultiStep, IFNode):
         self,
         v_threshold: Any = 1.0,
         v_reset: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         backend: str = "torch",
         lava_s_cale: int = 64,
@@ -341,7 +342,7 @@ class MultiStepLIFNode(_MultiStep, LIFNode):
         decay_input: bool = True,
         v_threshold: Any = 1.0,
         v_reset: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         backend: str = "torch",
         lava_s_cale: int = 64,
@@ -360,7 +361,7 @@ class MultiStepParametricLIFNode(_MultiStep, ParametricLIFNode):
         decay_input: bool = True,
         v_threshold: Any = 1.0,
         v_reset: Any = 0.0,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         backend: str = "torch",
     ) -> None:
@@ -380,7 +381,7 @@ class MultiStepEIFNode(_MultiStep, EIFNode):
         v_threshold: Any = 1.0,
         v_rest: Any = 0.0,
         v_reset: Any = -0.1,
-        surrogate_function: SurrogateFunction = SIGMOID,
+        surrogate_function: SurrogateFunction = surrogate.Sigmoid(),
         detach_reset: bool = False,
         backend: str = "torch",
     ) -> None:

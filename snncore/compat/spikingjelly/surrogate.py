@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from snncore import surrogate as core
-from snncore.backends.selection import warn_once
 from snncore.compat.spikingjelly._missing import explaining_absence
 from snncore.runtime.spike import Surrogate
 from snncore.runtime.values import check_value, is_number
@@ -117,18 +116,9 @@ class Sigmoid(_BuiltIn):
     """As `snncore.surrogate.Sigmoid`."""
 
     _derivative = core.Sigmoid
-    _is_default = False  # A node that was given no surrogate made it.
 
     def __init__(self, alpha: Any = 4.0, spiking: bool = True) -> None:
         super().__init__(spiking, alpha)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_default and name in ("alpha", "spiking") and not torch.compiler.is_compiling():
-            warn_once(
-                f"this assignment to {name} changes one node's surrogate. In SpikingJelly, all "
-                "nodes share the default one. To change several, give them one surrogate_function."
-            )
-        super().__setattr__(name, value)
 
     @staticmethod
     def _primitive(x: Tensor, alpha: Any) -> Any:
@@ -155,6 +145,12 @@ class PiecewiseQuadratic(_BuiltIn):
 
     def __init__(self, alpha: Any = 1.0, spiking: bool = True) -> None:
         super().__init__(spiking, alpha)
+
+    @classmethod
+    def spiking_function(cls, x: Tensor, *arguments: Any) -> Tensor:
+        """Outside its window the gradient is masked, and so 0 even if an infinite one arrives."""
+        (alpha,) = arguments
+        return super().spiking_function(torch.where(x.abs() > 1 / alpha, x.detach(), x), alpha)
 
     @staticmethod
     def _primitive(x: Tensor, alpha: Any) -> Any:

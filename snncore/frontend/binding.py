@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from snncore._torch import constant_under_compile, outside_graphs
+from snncore.errors import TraceError
 from snncore.frontend import traces
 from snncore.frontend.signature import as_mapping, check_names
-from snncore.frontend.structure import split, value_names
+from snncore.frontend.structure import Structure, split, value_names
 from snncore.program.fields import Operands
 from snncore.program.trace import Step, name_of
 from snncore.runtime.call import TracedStep
-from snncore.runtime.values import Value, as_operand
+from snncore.runtime.values import Value, as_operand, is_number
 
 
 class Binding(NamedTuple):
@@ -27,22 +28,51 @@ def bind(
 ) -> Binding:
     """`params` is complete and in order."""
     values: list[Value] = []
-    structure = split(params, values)
+    structure = split(params, values, literals=traces.literals_of(step))
     states = state_names(step, input_count)
     names = Operands(input_names(step, input_count), None, states, value_names(structure))
     if is_compiling():
+        if _learns_literals(step, input_count, structure, record, _numbers_in(params)):
+            return bind(step, input_count, params, record)
         in_python = traces.in_python(step, states, structure, record, changes_states=True)
         stamp = getattr(step, traces.STAMP, None)
         found = _guarded_text(step, stamp, is_dynamo_compiling(), input_count, structure, record)
         text, loop_reason = found or _current_text(step, input_count, structure, record)
         return Binding(TracedStep(text, None, names, record, in_python, loop_reason), values)
-    trace = traces.current(step, input_count, structure, record)
+    try:
+        trace = traces.current(step, input_count, structure, record)
+    except TraceError as error:
+        if not traces.learn_literals(step, error, structure, _numbers_in(params)):
+            raise
+        return bind(step, input_count, params, record)
     program, reason = trace.program, trace.guards.impure
     in_python = traces.in_python(step, states, structure, record, trace.changes_states)
     traced = TracedStep(
-        program.text, program, names, record, in_python, reason, trace.before_backward
+        program.text,
+        program,
+        names,
+        record,
+        in_python,
+        reason,
+        trace.before_backward,
+        trace.rederive,
     )
     return Binding(traced, values, trace.test_for(step, structure))
+
+
+def _numbers_in(params: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple([name for name, value in params.items() if is_number(value)])
+
+
+@constant_under_compile
+def _learns_literals(
+    step: Step, input_count: int, structure: Structure, record: Any, numbers: tuple[str, ...]
+) -> bool:
+    try:
+        traces.current(step, input_count, structure, record)
+    except TraceError as error:
+        return traces.learn_literals(step, error, structure, numbers)
+    return False
 
 
 @constant_under_compile

@@ -147,7 +147,7 @@ class Dependencies(CheckWriter):
                         self._finish(functools.partial(self._value, method))
 
     def watch_derivative(self, derivative: Derivative) -> None:
-        cls, name, owner = derivative
+        cls, name, owner = derivative[:3]
         function = self._attribute(self._fixed(cls, cls.__name__), name)
         first = self._root(owner, "self" if isinstance(owner, cls) else "ctx")
         self._finish(functools.partial(self._method, function, _Owner(first)))

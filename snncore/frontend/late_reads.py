@@ -1,15 +1,12 @@
 """Watches what a surrogate's derivative reads, from a forward pass until its backward pass.
 
 torch runs that code during backward, with the values that it finds then. A kernel has those of the
-forward pass, so it is right only if they stay.
+forward pass. If they change, an eager call derives its backward kernel again, and any other raises.
 """
 
 import copy
-import functools
 import inspect
-import logging
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any
@@ -18,18 +15,21 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from snncore import _torch
+from snncore.errors import SnnError
 from snncore.frontend import readers
-from snncore.frontend.bytecode import reads_of
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import is_constant
 from snncore.frontend.libraries import Kind, kind_of
+from snncore.frontend.rederiving import moved_to, with_new_slopes
+from snncore.program.graph import Graph, Node, StepGraph
+from snncore.program.own_gradients import Context
 from snncore.program.recorder import Derivative, StepRecorder
+from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
 from snncore.runtime.spike import Surrogate
 
 _Map = Callable[[Any], Any]
 _ADVICE = "Pass it as an argument of the Function, or assign it to the Surrogate."
-_FIXED_ON_CTX = ("saved_tensors", "needs_input_grad")
 # For each class whose derivative has met a change: the value, and the backward pass that saw it.
 _changes: weakref.WeakKeyDictionary[type, tuple[str, object]] = weakref.WeakKeyDictionary()
 
@@ -56,24 +56,51 @@ class Watch:
     def renewed(self) -> "Watch":
         return self if self.guards.hold(self._roots) else Watch(self.derivative)
 
-    def __call__(self) -> None:
+    def change(self) -> str | None:
+        """Says what has changed, if anything has. Later calls then run the user's own code."""
         if self.guards.hold(self._roots):
-            return
+            return None
         label = self._labels[self.guards.first_change(self._roots)]
         _changes.setdefault(self.derivative.cls, (label, _torch.backward_pass()))
         _keep_from_dynamo(self.derivative)
-        warnings.warn(
-            f"{self.derivative} reads {label}, which has changed since the forward pass. This "
-            f"gradient is that of the old value, where torch's would be that of the new. {_ADVICE}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        return f"{self.derivative} reads {label}, which has changed since the forward pass"
+
+    def __call__(self) -> None:
+        if change := self.change():
+            raise _cannot_follow(change, "this call was compiled or transformed with the old value")
+
+
+def _cannot_follow(change: str, reason: str) -> SnnError:
+    return SnnError(
+        f"{change}, and {reason.rstrip('.')}. Run the forward pass again: later calls follow such "
+        f"a change, but more slowly. {_ADVICE}"
+    )
+
+
+class LateReads:
+    """The watches of one trace. Call it before a backward pass that cannot follow a change."""
+
+    def __init__(self, watches: list[Watch], nodes: list[Node], traced: list[Derivative]) -> None:
+        self._watches, self._nodes, self._derivatives = watches, nodes, traced
+
+    def __call__(self) -> None:
+        for watch in self._watches:
+            watch()
+
+    def rederived(self, step: StepGraph) -> StepGraph | None:
+        """The trace's step with the derivatives of now, or None if those are still the same."""
+        if not (changes := [*filter(None, (watch.change() for watch in self._watches))]):
+            return None
+        try:
+            return with_new_slopes(step, self._nodes, self._derivatives, _bare)
+        except UntraceableError as error:
+            raise _cannot_follow(changes[0], f"it cannot be traced again: {error}") from None
 
 
 def watch_late_reads(
     graph: StepRecorder, step: Dependencies, unwrap: _Map = lambda value: value
-) -> Callable[[], None] | None:
-    """What to call before each backward pass, if anything. It may tell `step` that it must loop.
+) -> LateReads | None:
+    """What to check before each backward pass, if anything. It may tell `step` that it must loop.
 
     `unwrap` gives the object that a stand-in is for.
     """
@@ -86,8 +113,13 @@ def watch_late_reads(
         modules.extend(_modules_in(value := unwrap(value)))
         return None if isinstance(value, own) else value
 
-    while graph.derivatives:
-        cls, name, owner = graph.derivatives.pop()
+    def keep(value: Any) -> Any:
+        """Symbols move to a graph of their own, or they would keep the whole trace alive."""
+        return moved_to(apart, unwrap(value))
+
+    traced, apart = graph.derivatives[:], Graph(graph.nodes)
+    graph.derivatives.clear()
+    for cls, name, owner, *_ in reversed(traced):
         derivative = Derivative(cls, name, owner := _bare_copy(owner, strip))
         if kind_of(cls) is Kind.PURE and is_constant(tuple(_attributes(owner).values())):
             continue
@@ -102,14 +134,13 @@ def watch_late_reads(
             continue
         _keep_from_dynamo(derivative)
         step.guards.impure = step.guards.impure or f"{derivative} reads {reason}. {_ADVICE}"
-        graph.derivatives.clear()
         return None
-
-    def check() -> None:
-        for watch in watches:
-            watch()
-
-    return check if watches else None
+    if not watches:
+        return None
+    kept = [
+        d._replace(owner=_bare(d.owner, keep), operands=_bare(d.operands, keep)) for d in traced
+    ]
+    return LateReads(watches, apart.nodes, kept)
 
 
 def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
@@ -118,23 +149,13 @@ def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
     known = (Derivative(cls, name, None) for base, name in bases for cls in _subclasses(base))
     found = [each for each in known if getattr(_function(each), "__code__", None) in codes]
     found = [each for each in found if kind_of(each.cls) is Kind.USER]
-    for each in found:
-        paths = (path for scope, _, path in reads_of(_function(each).__code__) if scope == "self")
-        if not all(path and path[0][1] in _FIXED_ON_CTX for path in paths):
-            _say_what_is_unchecked(str(each))
+    if found and _torch.has_traced_a_context_with_objects():  # No watch could find those.
+        for each in found:
+            _keep_from_dynamo(each)
+        _torch.skip_frame(f"{found[0]} may get an object on ctx, which can change before backward")
     if unchanged := [each.cls for each in found if each.cls not in _changes]:
         _torch.guard_compiled_code(lambda: not any(map(_changed_value, unchanged)))
     return [*map(Watch, found)]
-
-
-@functools.cache
-def _say_what_is_unchecked(derivative: str) -> None:
-    """Mostly they are numbers, so it is logged, and fails no program that forbids warnings."""
-    logging.getLogger("snncore").warning(
-        "snncore: %s is outside a fused neuron, so Dynamo has traced it. If it gets an object or a "
-        "function from its forward pass, it misses a change to that before backward.",
-        derivative,
-    )
 
 
 def _function(derivative: Derivative) -> Any:
@@ -177,7 +198,7 @@ def _bare_copy(owner: Any, strip: _Map) -> Any:
 
 
 def _bare(value: Any, strip: _Map) -> Any:
-    if isinstance(value := strip(value), Surrogate):
+    if isinstance(value := strip(value), Surrogate | Context):
         return _bare_copy(value, strip)
     if type(value) not in (tuple, list, dict):
         return value

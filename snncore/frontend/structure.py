@@ -1,6 +1,6 @@
 """Splits a step's parameters into run-time values, and the structure that selects a program."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,13 +15,20 @@ Structure = tuple[tuple[str, Any, Any], ...]
 _FIXED = "fixed"
 
 
-def split(params: Mapping[str, Any], values: list[Value], owner: str = "") -> Structure:
-    """Return the structure of `params`, and append their run-time values to `values`."""
+def split(
+    params: Mapping[str, Any], values: list[Value], owner: str = "", literals: Container[str] = ()
+) -> Structure:
+    """Return the structure of `params`, and append their run-time values to `values`.
+
+    A number whose name is in `literals` counts as structure.
+    """
     structure: list[tuple[str, Any, Any]] = []
     for name, value in params.items():
         # Each call runs this, so the common cases come before the slower isinstance checks.
         # torch.compile fails on the class of a default that it was given as a constant.
-        if isinstance(value, float) and value == value:
+        if name in literals and is_number(value):
+            structure.append((name, _FIXED, value))
+        elif isinstance(value, float) and value == value:
             values.append(float(value))
             structure.append((name, None, None))
         elif value is None or isinstance(value, (bool, str)):

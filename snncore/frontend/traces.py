@@ -6,19 +6,22 @@ import inspect
 import uuid
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from snncore import _torch
+from snncore.errors import TraceError
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import Guards
-from snncore.frontend.late_reads import watch_late_reads
+from snncore.frontend.late_reads import LateReads, watch_late_reads
 from snncore.frontend.signature import Signature, read_signature
 from snncore.frontend.structure import Structure, assemble, fixed_parts, value_names
 from snncore.frontend.validation import grad_mode_for, validate_trace
+from snncore.program import text, variables
 from snncore.program.fields import Results
+from snncore.program.graph import StepGraph
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of, read_returned, trace
 from snncore.runtime.call import PythonStep
@@ -33,7 +36,8 @@ class StepTrace(NamedTuple):
     program: Program
     guards: Guards
     changes_states: bool
-    before_backward: Callable[[], None] | None
+    before_backward: LateReads | None
+    rederive: Callable[[], Program | None] | None
 
     def test_for(self, step: Step, structure: Structure) -> Callable[[], bool] | None:
         """A function that says whether this trace still holds, or None if it always will."""
@@ -65,6 +69,7 @@ class _KnownStep:
         self.traces: dict[Hashable, StepTrace] = {}
         self.validated: set[Hashable] = set()  # For a step that is traced at each call.
         self.said: set[str] = set()
+        self.literals: tuple[str, ...] = ()  # The parameters whose numbers are part of a trace.
         self.read_signature(step)
 
     def read_signature(self, step: Step) -> None:
@@ -97,6 +102,26 @@ def signature_of(step: Step) -> Signature:
     return _lookup(step).signature
 
 
+@_torch.constant_under_compile
+def literals_of(step: Step) -> tuple[str, ...]:
+    return _lookup(step).literals
+
+
+def learn_literals(
+    step: Step, error: TraceError, structure: Structure, numbers: Collection[str]
+) -> bool:
+    """Whether the trace may succeed with more of those numbers as they are, and not as symbols.
+
+    An autograd.Function often needs a Python number, as for `torch.tensor([width])`.
+    """
+    names = value_names(structure)
+    named = dict(zip(variables.param_names(len(names)), names, strict=True))
+    arguments = [{*map(named.get, each)} for each in getattr(error.__cause__, "arguments", ())]
+    found = [name for each in arguments if each <= {*numbers} for name in each if name]
+    _lookup(step).literals += tuple(found)
+    return bool(found and literals_of(step))
+
+
 @_torch.never_compiled
 def forget_if_edited(step: Step) -> None:
     """Reads the signature again if the step's code or its defaults may have changed."""
@@ -122,6 +147,8 @@ def current(
         is_repeated = bool(guards.unwatched and not guards.impure)
         if not is_repeated and (not guards.checks or guards.hold(_roots(step, structure))):
             return earlier
+    if known.literals and len(known.traces) >= _MAX_VALIDATED:  # A number may be on a schedule.
+        known.traces.clear()
     found = known.traces[key] = _trace(known, step, *key)
     if reason := found.guards.impure:
         known.warn_once(f"{name_of(step)} runs as a slow Python loop: {reason}")
@@ -157,7 +184,13 @@ def _trace(
         if len(known.validated) >= _MAX_VALIDATED:
             known.validated.clear()
         known.validated |= set() if guards.impure else {key}
-    return StepTrace(traced.program, guards, traced.changes_states, before_backward)
+    rederive = before_backward and functools.partial(_rederived, before_backward, traced.step)
+    return StepTrace(traced.program, guards, traced.changes_states, before_backward, rederive)
+
+
+def _rederived(reads: LateReads, step: StepGraph) -> Program | None:
+    found = reads.rederived(step)
+    return None if found is None else Program.load(text.dump(found))
 
 
 def in_python(

@@ -88,7 +88,9 @@ class Spikes:
 def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
     """Marks a new, dense tensor of 0s and 1s as spikes. `bits` has them packed in memory order."""
     if _is_ordinary(spikes) and spikes.untyped_storage().nbytes() == spikes.nbytes:
-        found = getattr(spikes.untyped_storage(), _KEY, None) or Spikes(spikes, bits)
+        # The kernel that wrote them may have used NumPy, which left them as exposed.
+        if not isinstance(found := getattr(spikes.untyped_storage(), _KEY, None), Spikes):
+            found = Spikes(spikes, bits)
         setattr(spikes.untyped_storage(), _KEY, found)
         if (node := spikes.grad_fn) is not None:
             node.metadata[_KEY, spikes.output_nr] = found.watch  # type: ignore[index]

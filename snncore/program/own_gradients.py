@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.autograd import Function
 
@@ -17,6 +17,7 @@ from snncore import _torch
 from snncore.program.graph import Graph, Node
 from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.refusals import UntraceableError
+from snncore.program.spellings import where
 from snncore.program.symbol import Memory, Symbol
 
 _NOT_LINEAR = (
@@ -31,7 +32,7 @@ def tracing_functions() -> AbstractContextManager[None]:
     return _torch.intercepting_functions(Symbol, _apply)
 
 
-class _Context:
+class Context:
     """Stands for `ctx`. It takes any attribute, as torch's does."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
@@ -62,32 +63,76 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     graph.functions.add(function)
     if graph.is_in_function:
         return _Call(function, args, kwargs, ()).returned
-    wanted = [place for place in places if not args[place].is_boolean]
+    try:
+        return _traced(function, args, kwargs, [at for at in places if not args[at].is_boolean])
+    except UntraceableError as error:
+        error.arguments = [graph.inputs_of([args[place].node]) for place in places]
+        raise
+
+
+def _traced(function: Any, args: Sequence[Any], kwargs: dict[str, Any], wanted: list[int]) -> Any:
     call = _Call(function, args, kwargs, wanted)
-    kept = call.kept()
-    graph.derivatives.append(call.derivative())
-    slopes, unused_dtypes = call.slopes(), {*graph.unused_dtypes}
+    graph, backward = call.graph, call.backward
+    kept = {memory: memory.version for memory in call.kept()}
+    slopes, unused_dtypes = backward.slopes(call.ctx, call.outputs), {*graph.unused_dtypes}
     # One kernel serves whichever inputs require grad, so no result may depend on that.
     for fewer in [(), *([place] for place in wanted if len(wanted) > 1)]:
         # An AttributeError comes from a `ctx` that was left empty, and torch would raise it too.
         with contextlib.suppress(AttributeError, IndexError, ValueError):
             other = _Call(function, args, kwargs, fewer)
-            if other.values != call.values or (fewer and other.slopes().items() - slopes.items()):
-                raise call.refusal("forward", "what {} computes depends on what requires grad.")
+            if other.values != call.values or (
+                other.backward.slopes(other.ctx, other.outputs).items() - slopes.items()
+            ):
+                reason = "what {} computes depends on what requires grad."
+                raise _refusal(function, "forward", reason)
     graph.unused_dtypes = unused_dtypes  # Those runs may have stopped before their backward.
 
-    def result(index: int, output: Any) -> Any:
-        if not isinstance(output, Symbol):
-            return output
-        own = [(args[at], Symbol(graph, s)) for (of, at), s in slopes.items() if of == index]
-        return _with_slopes(output, own)
-
-    results = [result(*pair) for pair in enumerate(call.outputs)]
+    results = _results(args, call.outputs, slopes)
+    is_intact = all(memory.version == version for memory, version in kept.items())
+    derive = functools.partial(backward.derive_again, _nodes(results) if is_intact else None)
+    operands = tuple(_clones(each) for each in (args, call.outputs))
+    graph.derivatives.append(Derivative(function, backward.name, call.ctx, operands, derive))
     # Its backward runs later in torch, and would see a change to what it keeps.
     for own, callers in zip(call.symbols, (*args, *results), strict=True):
         if isinstance(own, Symbol) and own.memory in kept:
             callers.memory.holder = function.__name__
     return tuple(results) if isinstance(call.returned, tuple) else results[0]
+
+
+def _results(
+    args: Sequence[Any], outputs: Sequence[Any], slopes: dict[tuple[int, int], "_Slope"]
+) -> list[Any]:
+    """The outputs, with their gradients."""
+
+    def result(index: int, output: Any) -> Any:
+        own = [slope.of(args[at]) for (of, at), slope in slopes.items() if of == index]
+        return _with_slopes(output, own) if isinstance(output, Symbol) else output
+
+    return [result(*pair) for pair in enumerate(outputs)]
+
+
+def _nodes(values: Iterable[Any]) -> list[int]:
+    return [each.node for each in values if isinstance(each, Symbol)]
+
+
+def _clones(values: Iterable[Any]) -> tuple[Symbol | None, ...]:
+    return tuple(each.clone() if isinstance(each, Symbol) else None for each in values)
+
+
+class _Slope(NamedTuple):
+    """The nodes of a slope, and of where the backward passes a gradient if that is not everywhere.
+
+    Elsewhere the gradient is 0 even if an infinite one arrives, which a slope of 0 would make NaN.
+    """
+
+    node: int
+    mask: int | None
+
+    def of(self, u: Symbol) -> tuple[Symbol, Symbol]:
+        """The arguments of `with_slope`."""
+        if self.mask is not None:
+            u = where(Symbol(u.graph, self.mask), u, u.detach())
+        return u, Symbol(u.graph, self.node)
 
 
 def _with_slopes(value: Symbol, slopes: Sequence[tuple[Symbol, Symbol]]) -> Symbol:
@@ -106,82 +151,97 @@ class _Call:
     def __init__(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], wanted: Iterable[int]
     ) -> None:
-        self._function, self._wanted = function, tuple(wanted)
-        self._ctx = ctx = _Context(tuple(place in self._wanted for place in range(len(args))))
+        wanted = tuple(wanted)
+        self.ctx = ctx = Context(tuple(place in wanted for place in range(len(args))))
         # Copies, since backward runs at once and may change what forward has saved.
         args = [arg.clone() if isinstance(arg, Symbol) else arg for arg in args]
         symbols = {place: arg for place, arg in enumerate(args) if isinstance(arg, Symbol)}
         for place, symbol in symbols.items():
-            vars(symbol)["requires_grad"] = place in self._wanted
-            self._graph: Any = symbol.graph
+            vars(symbol)["requires_grad"] = place in wanted
+            self.graph: Any = symbol.graph
         forward = _undecorated(function.forward)
-        with self._graph.in_function():
+        with self.graph.in_function():
             if function.setup_context is Function.setup_context:
                 self.returned = forward(ctx, *args, **kwargs)
             else:
                 self.returned = forward(*args, **kwargs)
                 function.setup_context(ctx, tuple(args), self.returned)
         if any(symbol.is_changed for symbol in symbols.values()):
-            raise self.refusal("forward", "{} changes its input in place. Change a .clone().")
+            raise _refusal(function, "forward", "{} changes its input in place. Change a .clone().")
         outputs = self.returned if isinstance(self.returned, tuple) else (self.returned,)
         self.symbols = (*args, *outputs)  # Its own, which are not the caller's.
-        self._is_differentiable = [
-            isinstance(each, Symbol)
+        differentiable = [
+            index
+            for index, each in enumerate(outputs)
+            if isinstance(each, Symbol)
             and not each.is_boolean
             and all(each is not other for other in ctx.non_differentiable)
-            for each in outputs
         ]
+        self.backward = _Backward(function, wanted, differentiable)
         self.outputs = [each.clone() if isinstance(each, Symbol) else each for each in outputs]
-        self.values = [each.node for each in self.outputs if isinstance(each, Symbol)]
+        self.values = _nodes(self.outputs)
 
     def kept(self) -> set[Memory]:
         """The memory of each symbol on `ctx`."""
-        return {*_memories({**vars(self._ctx), "non_differentiable": None})}
+        return {*_memories({**vars(self.ctx), "non_differentiable": None})}
 
-    def derivative(self) -> Derivative:
-        return Derivative(self._function, self._backward, self._ctx)
 
-    def slopes(self) -> dict[tuple[int, int], int]:
-        """The node of each slope, by the places of its output and its argument."""
-        graph: StepRecorder = self._graph
-        seeds = {
-            index: graph.input(f"gradient {index}")
-            for index, is_differentiable in enumerate(self._is_differentiable)
-            if is_differentiable
-        }
-        if not seeds or not self._wanted:
+class _Backward(NamedTuple):
+    """A Function's backward, from the `differentiable` outputs to the `wanted` arguments."""
+
+    function: Any
+    wanted: Sequence[int]
+    differentiable: Sequence[int]
+
+    @property
+    def name(self) -> str:
+        return "backward" if self.function.vjp is Function.vjp else "vjp"
+
+    def slopes(self, ctx: Context, outputs: Sequence[Any]) -> dict[tuple[int, int], _Slope]:
+        """Each slope, by the places of its output and its argument."""
+        if not self.differentiable or not self.wanted:
             return {}
+        graph: StepRecorder = outputs[self.differentiable[0]].graph
+        seeds = {index: graph.input(f"gradient {index}") for index in self.differentiable}
         incoming = [
             Symbol(graph, seeds.get(index, graph.constant(0))) if isinstance(each, Symbol) else None
-            for index, each in enumerate(self.outputs)
+            for index, each in enumerate(outputs)
         ]
-        linearity = _Linearity(graph, seeds.values(), _NOT_LINEAR.format(self._function.__name__))
+        linearity = _Linearity(graph, seeds.values(), _NOT_LINEAR.format(self.function.__name__))
         with graph.in_function(linearity.check):
-            returned = _undecorated(getattr(self._function, self._backward))(self._ctx, *incoming)
+            returned = _undecorated(getattr(self.function, self.name))(ctx, *incoming)
         gradients = returned if isinstance(returned, tuple) else (returned,)
         slopes = {}
         for place, gradient in enumerate(gradients):
-            if place not in self._wanted or gradient is None:
+            if place not in self.wanted or gradient is None:
                 continue
             node = Symbol(graph, graph.constant(0)).real(gradient)
             if not linearity.holds_for(node):
-                raise self.refusal(self._backward, _NOT_LINEAR)
+                raise _refusal(self.function, self.name, _NOT_LINEAR)
             used = graph.cone([node])
             for index, seed in seeds.items():
                 if seed in used:
                     units = {each: graph.constant(each == seed) for each in seeds.values()}
-                    slopes[index, place] = _substituted(graph, used, units)[node]
+                    slope = _substituted(graph, used, units)[node]
+                    slopes[index, place] = _Slope(slope, _passing(graph, used, seed).get(node))
         return slopes
 
-    @property
-    def _backward(self) -> str:
-        return "backward" if self._function.vjp is Function.vjp else "vjp"
+    def derive_again(
+        self, old: Sequence[int] | None, ctx: Context, operands: Any
+    ) -> list[tuple[int, int]]:
+        """As `Derivative.derive`. `old` is None if the first trace has spent what is on `ctx`."""
+        if old is None:
+            raise _refusal(self.function, self.name, "{} changes in place what it has saved.")
+        args, outputs = operands
+        new = _nodes(_results(args, outputs, self.slopes(ctx, outputs)))
+        return [*zip(old, new, strict=True)]
 
-    def refusal(self, method: str, reason: str) -> UntraceableError:
-        """For what shows only after the method has returned, so that no traceback has its line."""
-        error = UntraceableError(reason.format(self._function.__name__))
-        error.code = _undecorated(getattr(self._function, method)).__code__
-        return error
+
+def _refusal(function: Any, method: str, reason: str) -> UntraceableError:
+    """For what shows only after the method has returned, so that no traceback has its line."""
+    error = UntraceableError(reason.format(function.__name__))
+    error.code = _undecorated(getattr(function, method)).__code__
+    return error
 
 
 def _memories(value: Any) -> Iterator[Memory]:
@@ -235,3 +295,23 @@ def _substituted(graph: Graph, cone: Iterable[int], moved: dict[int, int]) -> di
             op, args, _ = graph.nodes[position]
             moved[position] = graph.apply(op, *map(moved.__getitem__, args)) if args else position
     return moved
+
+
+def _passing(graph: Graph, cone: Iterable[int], seed: int) -> dict[int, int | None]:
+    """For each node that the seed reaches, the condition on which it does. None is always."""
+    found: dict[int, int | None] = {seed: None}
+    for position in cone:
+        op, args, _ = graph.nodes[position]
+        ways = [found[arg] for arg in args if arg in found]
+        if op == "where" and ways and ways != [None, None]:
+            sides = ((args[0], args[1]), (graph.apply("not", args[0]), args[2]))
+            ways = [
+                side if (inner := found[arg]) is None else graph.apply("and", side, inner)
+                for side, arg in sides
+                if arg in found
+            ]
+        if ways:
+            masks = [way for way in ways if way is not None]
+            either = functools.partial(graph.apply, "or")
+            found[position] = functools.reduce(either, masks) if masks == ways else None
+    return found

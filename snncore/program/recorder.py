@@ -1,8 +1,8 @@
 """The graph that a user's code is traced into."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,9 @@ class Derivative(NamedTuple):
     cls: type
     name: str
     owner: object
+    # `derive(owner, operands)` traces it again, and pairs each old result's node with the new.
+    operands: tuple[Any, ...] = ()
+    derive: Callable[[Any, Any], list[tuple[int, int]]] = lambda owner, operands: []
 
     def __str__(self) -> str:
         return f"{self.cls.__name__}.{self.name}"
@@ -26,8 +29,8 @@ class Derivative(NamedTuple):
 class StepRecorder(Graph):
     """It records in the caller's grad mode, since a step may ask for that."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+        super().__init__(nodes)
         self.functions: set[type] = set()  # Each autograd.Function that has been traced into it.
         self.derivatives: list[Derivative] = []
         self.unused_dtypes: set[object] = set()  # Each `x.dtype` that nothing was converted to.

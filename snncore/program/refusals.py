@@ -1,6 +1,6 @@
 """What a trace says when it meets code that no kernel can stand for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import NoReturn
 
@@ -42,6 +42,8 @@ class UntraceableError(Exception):
     """Says what is wrong and what to write instead. The tracer adds the user's line."""
 
     code: CodeType | None = None  # The function at fault, if it is not in the traceback.
+    # If it arose in an autograd.Function, the variables that each of its arguments comes from.
+    arguments: Sequence[set[str]] = ()
 
 
 def unsupported(name: str) -> UntraceableError:

@@ -14,7 +14,7 @@ from snncore import _torch
 from snncore.errors import TraceError
 from snncore.program import text, variables
 from snncore.program.fields import Results
-from snncore.program.graph import StepGraph
+from snncore.program.graph import Graph, StepGraph
 from snncore.program.own_gradients import tracing_functions
 from snncore.program.program import Program
 from snncore.program.recorder import StepRecorder
@@ -34,6 +34,7 @@ class Traced(NamedTuple):
     program: Program
     graph: StepRecorder
     changes_states: bool  # In place, so on tensors the step needs copies of them.
+    step: StepGraph  # The program's, with the positions that `graph` has.
 
 
 def name_of(step: Step) -> str:
@@ -111,10 +112,9 @@ def trace(
                 "To record an intermediate, return it in a last, extra dict."
             )
     roots = (nodes.output, tuple(nodes.states), tuple(nodes.traces))
-    program = Program.load(
-        text.dump(StepGraph(graph, param_count, *roots, input_count=input_count))
-    )
-    return Traced(program, graph, any(symbol.is_changed for symbol in current))
+    traced = StepGraph(Graph(graph.nodes), param_count, *roots, input_count=input_count)
+    changes_states = any(symbol.is_changed for symbol in current)
+    return Traced(Program.load(text.dump(traced)), graph, changes_states, traced)
 
 
 def explain_failure(step: Step, error: Exception) -> TraceError:

@@ -10,6 +10,9 @@ from snncore import _torch
 from snncore.backends.layout import geometry
 from snncore.errors import SnnError
 from snncore.memory.changes import change_check
+from snncore.program.program import Program
+from snncore.runtime.batched import for_each_member, is_batched
+from snncore.runtime.call import TracedStep
 from snncore.runtime.copies import copies_if_traced
 from snncore.runtime.launch import Launch
 from snncore.runtime.naming import describe
@@ -33,9 +36,26 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
 
 
 def call_before_backward(function: Callable[[], None] | None, results: Iterable[Any]) -> None:
-    if function:
-        for node in {each.grad_fn for each in results if isinstance(each, Tensor)} - {None}:
-            node.register_prehook(lambda _: function())  # type: ignore[union-attr]
+    for node in _nodes_of(results) if function else ():
+        node.register_prehook(lambda _: function())  # type: ignore[misc]
+
+
+def follow_late_reads(step: TracedStep, results: Iterable[Any]) -> None:
+    """For the results of a kernel's own node, whose backward then asks `rederived_text`."""
+    if step.rederive is None:
+        return call_before_backward(step.before_backward, results)
+    for node in _nodes_of(results):
+        node.rederive = step.rederive
+
+
+def rederived_text(ctx: Any, text: str) -> str:
+    """The program for a node's backward pass, given that of its forward pass."""
+    program = ctx.rederive() if hasattr(ctx, "rederive") else None
+    return program.with_formats(Program.load(text).step.formats).text if program else text
+
+
+def _nodes_of(results: Iterable[Any]) -> set[Any]:
+    return {each.grad_fn for each in results if isinstance(each, Tensor)} - {None}
 
 
 def save_tensors(ctx: Any, *tensors: Tensor | None, is_exported: bool = False) -> None:
@@ -43,7 +63,15 @@ def save_tensors(ctx: Any, *tensors: Tensor | None, is_exported: bool = False) -
     if is_exported:
         tensors = copies_if_traced(tensors)
     ctx.save_for_backward(*tensors)
+    _check_for_changes(ctx, tensors)
+
+
+def _check_for_changes(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
+    """Where torch cannot tell of a change under hooks, the node saves copies."""
     ctx.change_check = change_check(tensors)
+    if _torch.CHANGE_CHECK.missing:
+        with torch.enable_grad():
+            ctx.to_save = tuple(each if each is None else each.clone() for each in ctx.to_save)
 
 
 def saved_tensors(ctx: Any) -> tuple[Any, ...]:
@@ -78,17 +106,18 @@ class _Scan(torch.autograd.Function):
         tensors = inputs[:-1]
         kernel, numbers, _ = ctx.bound = inputs[-1]
         flat, count = kernel.launch(tensors, numbers), kernel.returned_count
-        if constants := kernel.constants:
-            tensors, ctx.originals = constants.replaced(tensors)
+        if kernel.take_snapshots:
+            tensors, ctx.originals = kernel.take_snapshots(tensors)
         if (copy := kernel.copy_place) is not None:
             tensors = (flat[copy], *tensors[1:])
         if kernel.inert:
             ctx.mark_non_differentiable(*map(flat.__getitem__, kernel.inert))
         # A caller may leave a weak reference there, which costs far less than a hook.
-        ctx.listener = None
+        ctx.listener = ctx.rederive = ctx.change_check = None
         # All that save_tensors and set_materialize_grads do, without their calls.
         ctx.to_save, ctx.materialize_grads = tensors + flat[count:], False
-        ctx.change_check = _torch.may_have_saved_tensor_hooks() and change_check(tensors)
+        if _torch.may_have_saved_tensor_hooks():
+            _check_for_changes(ctx, tensors)
         return flat[:count]
 
     @staticmethod
@@ -96,19 +125,41 @@ class _Scan(torch.autograd.Function):
         (kernel, numbers, _), saved = ctx.bound, saved_tensors(ctx)
         if ctx.listener and (listener := ctx.listener()):
             listener.before_backward(kernel, saved, numbers)
-        # Saved-tensor hooks may give back another layout, so the saved tensors count too.
+        if ctx.rederive and (program := ctx.rederive()):
+            kernel = kernel.with_program(program)
         tensors = saved + incoming
-        key: tuple[Hashable, ...] = ()
+        if torch.is_grad_enabled() or (launch := _launch_of(ctx, kernel, tensors)) is None:
+            return *_unusual_backward(ctx, kernel, tensors, numbers), None
+        return *launch(tensors, numbers), None
+
+
+def _unusual_backward(ctx: Any, kernel: Any, tensors: tuple[Any, ...], numbers: Any) -> Any:
+    """Under create_graph=True, or for a batch of gradients."""
+
+    def launch(given: Sequence[Any], numbers: Sequence[float]) -> Any:
+        given = tuple(given[: len(tensors)])
+        return _launch_of(ctx, kernel, given)(given, numbers)
+
+    # A second derivative by a parameter must find the node that raises.
+    return last_derivative(launch, (*tensors, *getattr(ctx, "originals", ())), numbers)
+
+
+def _launch_of(ctx: Any, kernel: Any, tensors: tuple[Any, ...]) -> Any:
+    """The backward launch for the saved tensors and the gradients, or None if those are batched."""
+    # Saved-tensor hooks may give back another layout, so the saved tensors count too.
+    key: tuple[Hashable, ...] = ()
+    try:
         for tensor in tensors:
             key += geometry(tensor)
-        if (launch := kernel.backward_launches.get(key)) is None:
-            launch = kernel.bind_backward(saved, incoming, numbers, ctx.needs_input_grad)
-            kernel.backward_launches[key] = launch
-        if torch.is_grad_enabled():
-            # A second derivative by a parameter must find the node that raises.
-            tensors = (*tensors, *getattr(ctx, "originals", ()))
-            return *last_derivative(launch, tensors, numbers), None
-        return *launch(tensors, numbers), None
+    except RuntimeError:
+        if is_batched(tensors):
+            return None
+        raise
+    if (launch := kernel.backward_launches.get(key)) is None:
+        saved, incoming = tensors[: -kernel.returned_count], tensors[-kernel.returned_count :]
+        launch = kernel.bind_backward(saved, incoming, ctx.bound[1], ctx.needs_input_grad)
+        kernel.backward_launches[key] = launch
+    return launch
 
 
 apply_scan = _torch.unchecked_apply(_Scan)  # No call under torch.func comes this far.
@@ -116,6 +167,10 @@ apply_scan = _torch.unchecked_apply(_Scan)  # No call under torch.func comes thi
 
 def last_derivative(launch: Launch, tensors: Sequence[Any], numbers: Sequence[float] = ()) -> Any:
     """Runs a backward pass that autograd cannot follow."""
+    if is_batched(tensors):
+        if torch.is_grad_enabled():  # torch would drop the node that raises later.
+            refuse_second_derivative(None)
+        return for_each_member(lambda member: launch(member, numbers), tensors)
     if torch.is_grad_enabled():
         return _LastDerivative.apply(launch, numbers, *tensors)
     return launch(tensors, numbers)

@@ -1,10 +1,11 @@
 """A call's kernels, which then serve every call with the same key in the call cache."""
 
+import copy
 import functools
 import itertools
 import operator
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from snncore.backends.layout import Layout
 from snncore.backends.selection import choose
 from snncore.memory import origin
 from snncore.program.fields import Results
+from snncore.program.program import Program
 from snncore.runtime.autograd import apply_scan, needs_gradient
 from snncore.runtime.call import Call, Values, split
 from snncore.runtime.call_cache import CallTemplate
@@ -59,7 +61,7 @@ class BoundKernel:
         names = names_for(training=training, bits=self._marks and _can_write_bits(variant, x))
         self.launch = forward_pass(variant, operands, names.flat())
         self._apply = apply_scan if training else None
-        self.constants = constants if any(constants := self._constants(operands)) else None
+        self.take_snapshots = self._constants(operands).replacer(len(tensors)) if training else None
         self.backward_launches: dict[Hashable, Launch] = {}
         self._states_launch: Launch | None = None
 
@@ -100,6 +102,16 @@ class BoundKernel:
             dict(zip(self._returned, incoming, strict=True)),
             set(itertools.compress(self._tensor_names, needs_input_grad)),
         )
+
+    def with_program(self, neuron: Program) -> Self:
+        """A copy for the backward pass of a neuron that has this forward pass and other slopes."""
+        step, other = self._variant.program.step, copy.copy(self)
+        other.backward_launches = {}
+        other._adopt(neuron.with_formats(step.formats).with_lengths(step.has_lengths))
+        return other
+
+    def _adopt(self, neuron: Program) -> None:
+        self._variant = self._variant._replace(program=neuron)
 
     def final_states(self, saved: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
         """Another forward pass, outside autograd, that writes nothing else."""

@@ -28,13 +28,16 @@ class TracedStep(NamedTuple):
     loop_reason: str | None = None  # Why only that function can run, if so.
     # Where the program runs in that function's place, this must run before each backward pass.
     before_backward: Callable[[], None] | None = None
+    # A kernel's node calls this instead. It gives the program for backward, if that has changed.
+    rederive: Callable[[], Program | None] | None = None
 
     def changed(
         self, text: str, program: Program | None, names: Names, record: tuple[str, ...]
     ) -> "TracedStep":
         """Older versions of Dynamo follow neither `_replace` nor a slice of a named tuple."""
         others = self.in_python, self.loop_reason, self.before_backward
-        return TracedStep(text, program, names, record, *others)
+        rederive = self.rederive if text == self.text else None
+        return TracedStep(text, program, names, record, *others, rederive)
 
 
 class Options(NamedTuple):

@@ -16,7 +16,7 @@ from snncore.memory import origin
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
-from snncore.runtime.autograd import call_before_backward
+from snncore.runtime.autograd import call_before_backward, follow_late_reads
 from snncore.runtime.bound_kernel import BoundKernel, UntrackedKernel
 from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate, as_template, call_key
@@ -183,7 +183,7 @@ def _run_checking_backward(
     runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
 ) -> Results[Tensor]:
     results = runner(template, tensors, norm)
-    call_before_backward(template.step.before_backward, results.flat())
+    follow_late_reads(template.step, results.flat())
     return results
 
 

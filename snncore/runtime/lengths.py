@@ -10,6 +10,7 @@ from snncore.runtime.call_cache import PLAIN_TYPES
 
 # A kernel counts its steps in float32, which holds every whole number up to this one.
 MAX_STEPS = 1 << 24
+_OUT_OF_RANGE = "snncore: each of lengths must be from 0 to T. Pad x to the longest sample."
 
 
 @_torch.outside_jit_trace
@@ -49,8 +50,7 @@ def with_kernel_lengths(operands: Values) -> Values:
 def kernel_lengths(lengths: Tensor, x: Tensor) -> Tensor:
     """The lengths as new, real numbers that broadcast to one time step of `x`.
 
-    Their range is checked unless that would make a GPU call wait. A step counts if its index is
-    below the length, which clamps any other length to the range.
+    A GPU checks the range of its own lengths, as for an embedding, so that the call need not wait.
     """
     if x.shape[0] > MAX_STEPS and x.dtype != torch.float64:
         raise ValueError(
@@ -58,9 +58,11 @@ def kernel_lengths(lengths: Tensor, x: Tensor) -> Tensor:
             "over time, and pass the state on."
         )
     is_readable = type(lengths) in PLAIN_TYPES and _torch.has_values(lengths)
-    if (lengths.is_cpu or x.is_cpu) and is_readable:
-        _check_range(lengths, x)
     real = lengths.to(arithmetic_dtype(x.dtype))
+    if is_readable and lengths.is_cuda and x.is_cuda:
+        _torch.assert_on_device(real.clamp(0, x.shape[0]).eq(real).all(), _OUT_OF_RANGE)
+    elif is_readable:
+        _check_range(lengths, x)
     if real.device != x.device:
         real = real.to(x.device, non_blocking=x.is_cuda)
     return real.view(x.shape[1], *[1] * (x.dim() - 2))

@@ -16,6 +16,7 @@ from snncore.backends.reference import ReferenceBackend
 from snncore.backends.torch_tasks import along
 from snncore.program.fields import Results
 from snncore.program.normalized import after_batch_norm
+from snncore.program.program import Program
 from snncore.program.variables import FIRST_INPUT
 from snncore.runtime.bound_kernel import BoundKernel, chosen_backend
 from snncore.runtime.call import Call, Values
@@ -61,6 +62,10 @@ class NormKernel(BoundKernel):
 
     def run(self, template: CallTemplate, tensors: Sequence[Tensor], norm: Any) -> Results[Tensor]:
         return super().run(template, (*tensors, *norm.vectors), None)
+
+    def _adopt(self, neuron: Program) -> None:
+        self._neuron = neuron
+        super()._adopt(neuron.derived(after_batch_norm, self._rounding, corrected=False))
 
     def _constants(self, operands: Values) -> Constants:
         """Only this call has the statistics."""

@@ -19,6 +19,7 @@ from snncore.program.fields import Results
 from snncore.program.program import Program
 from snncore.runtime.autograd import (
     last_derivative,
+    rederived_text,
     refuse_second_derivative,
     save_tensors,
     saved_tensors,
@@ -228,12 +229,13 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
     _, wanted, _, _, *settings = ctx.needs_input_grad  # The dispatcher drops a `lengths` of None.
     lengths, *saved = saved_tensors(ctx)
-    arguments = (ctx.kinds, ctx.numbers, ctx.backend, incoming[: ctx.visible_count], wanted)
+    text, incoming = rederived_text(ctx, ctx.text), incoming[: ctx.visible_count]
 
-    def run(*_: object) -> tuple[Tensor, ...]:
-        return tuple(_backward(ctx.text, saved, *arguments, ctx.input_dtype, lengths))
+    def run(given: Sequence[Any], _: object) -> tuple[Tensor, ...]:
+        arguments = (ctx.kinds, ctx.numbers, ctx.backend, given[: len(incoming)], wanted)
+        return tuple(_backward(text, saved, *arguments, ctx.input_dtype, lengths))
 
-    computed = iter(last_derivative(run, [*saved, *incoming, *ctx.originals]))
+    computed = iter(last_derivative(run, [*incoming, *saved, *ctx.originals]))
     gradients = [next(computed) if is_wanted else None for is_wanted in wanted]
     # torch takes an empty list for a list of tensors, and then wants one back.
     return None, gradients, None, None if ctx.numbers else [], *(None for _ in settings)

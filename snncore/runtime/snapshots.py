@@ -5,12 +5,13 @@ again, so users update one in place after the call, also through `.data`, which 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from snncore import _torch
+from snncore.backends.script import Script
 from snncore.runtime.call import Values
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.copies import is_expanded, opaque_copy
@@ -39,14 +40,26 @@ class Constants(NamedTuple):
         self, tensors: Sequence[Tensor], copy: Callable[[Tensor], Tensor] = snapshot
     ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """The tensors with a copy of each constant, and the originals of those copies."""
-        kept, originals = [*tensors], []
-        places = self.params
-        if self.states:
-            places = [*places, *[at for at in self.states if _is_constant(kept[at], kept[0])]]
-        for place in places:
-            originals.append(original := kept[place])
-            kept[place] = copy(original)
-        return tuple(kept), originals
+        places = [
+            *self.params,
+            *[at for at in self.states if _is_constant(tensors[at], tensors[0])],
+        ]
+        kept = [copy(each) if place in places else each for place, each in enumerate(tensors)]
+        return tuple(kept), [tensors[place] for place in places]
+
+    def replacer(self, count: int) -> Callable[[Sequence[Tensor]], Any] | None:
+        """`replaced` for that many plain tensors, as quick as can be. None if it does nothing."""
+        if self.states or not self.params:
+            return self.replaced if self.states else None
+        script = Script(["tensors"])
+        given = script.unpack("tensors", count)
+        kept = [
+            f"{name} if hasattr({name}, {_FROZEN!r}) else {name}.clone()"
+            if at in self.params
+            else name
+            for at, name in enumerate(given)
+        ]
+        return script.returning(map(script.as_tuple, (kept, [given[at] for at in self.params])))
 
 
 def _is_constant(state: Tensor, x: Tensor) -> bool:

@@ -61,10 +61,12 @@ class Surrogate:
     def __call__(self, u: _T) -> _T:
         if isinstance(u, Symbol):
             lifted = self._map_values(u.lift)
-            if isinstance(u.graph, StepRecorder):
-                u.graph.derivatives.append(Derivative(type(lifted), "derivative", lifted))
             slope = lifted.derivative(u)  # type: ignore[arg-type]
-            return u.lift(self._fires(u)).with_slope(u, slope)
+            result = (fired := u.lift(self._fires(u))).with_slope(u, slope)
+            if isinstance(u.graph, StepRecorder):
+                again = (fired, u.clone()), functools.partial(_derive_again, result.node)
+                u.graph.derivatives.append(Derivative(type(lifted), "derivative", lifted, *again))
+            return result
         if isinstance(u, Proxy):
             return function_as_node(self, u)
         if not isinstance(u, Tensor) or not u.is_floating_point():
@@ -168,6 +170,11 @@ class Surrogate:
             return as_tensor(value.clone() if isinstance(value, Tensor) else value, dtype, device)
 
         return self._map_values(convert)
+
+
+def _derive_again(old: int, surrogate: Any, operands: Any) -> list[tuple[int, int]]:
+    fired, u = operands
+    return [(old, fired.with_slope(u, surrogate.derivative(u)).node)]
 
 
 def map_value(value: Any, convert: Callable[[Any], Any]) -> Any:

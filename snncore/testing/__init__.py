@@ -5,6 +5,7 @@ framework, parametrise a test over `cases()` and call `case.run(backend, device)
 """
 
 from snncore.testing import (
+    compiled,
     formats,
     layouts,
     lengths,
@@ -25,6 +26,6 @@ def cases(*, precision: bool = False, tasks: bool = False, inputs: bool = False)
     """The cases for every backend. `precision` adds those for one that lists `CONVERSIONS`,
     `tasks` those for one that lists a task, `BITS` or `FOLD`, and `inputs` those for `INPUTS`."""
     optional = [*[formats] * precision, *[networks] * tasks, *[several_inputs] * inputs]
-    areas = [neurons, surrogates, operations, layouts, lengths, recurrence, *optional]
+    areas = [neurons, surrogates, operations, layouts, lengths, recurrence, compiled, *optional]
     found = [case for area in areas for case in area.cases()]
     return found + list(recurrence.cases_with_inputs()) * inputs

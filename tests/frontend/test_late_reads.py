@@ -1,11 +1,13 @@
 """torch runs a derivative during backward, so a value may change after the kernel has taken it."""
 
+import contextlib
 import copy
 import functools
 import gc
 import itertools
 import os
-import warnings
+import subprocess
+import sys
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -23,7 +25,7 @@ import snncore
 from real_peers import currents
 from snncore.compat.spikingjelly import layer as layers
 from snncore.compat.spikingjelly import neuron
-from snncore.frontend import late_reads, traces
+from snncore.frontend import traces
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -131,6 +133,19 @@ WAYS = {
     "a layer": (native, called, on_the_reference),
     "batch first": (lambda fire: native(fire, batch_first=True), called, on_the_reference),
     "the op": (native, counted, on_the_reference),
+    "NormNeuron": (
+        lambda fire: snncore.NormNeuron(nn.BatchNorm1d(20), native(fire)).double(),
+        called,
+        on_the_reference,
+    ),
+    "lengths": (
+        native,
+        lambda layer, x: layer(x, lengths=torch.tensor([6, 2, 0])),
+        lambda layer, x: (
+            on_the_reference(layer, x)
+            * (torch.arange(6)[:, None] < torch.tensor([6, 2, 0])).to(x)[..., None]
+        ),
+    ),
     "recurrent": (lambda f: snncore.Recurrent(native(f), 20).double(), called, on_the_reference),
     "a node": (node, called, node_by_steps),
     "a node on the reference": (node, node_on_the_reference, node_by_steps),
@@ -138,6 +153,10 @@ WAYS = {
     "a compiled node": (lambda fire: snncore.compile(node(fire)), called, node_by_steps),
     "compiled": (lambda fire: snncore.compile(after_a_norm(fire)), called, on_the_reference),
 }
+
+
+REFUSING = ("a node on the reference", "a compiled node", "compiled")
+CHANGED = r"Fire\.\w+ reads (ctx.)?config.width, which has changed.*forward pass again"
 
 
 def gradient(run, layer, x, config, **changes):
@@ -159,7 +178,7 @@ def settings():
         *itertools.product(["an object on ctx", "a Surrogate"], ["a node", "a compiled node"]),
     ],
 )
-def test_a_change_between_the_passes_is_said_and_then_followed(style, way, quick_kernels, device):
+def test_a_change_between_the_passes_is_followed_or_refused_once(style, way, quick_kernels, device):
     config, (build, run, plain), x = settings(), WAYS[way], currents(6, 3, 20, device=device)
     layer = build(STYLES[style](config)).to(device)
     for _ in range(4):  # On a GPU, a compiled model then replays.
@@ -167,8 +186,12 @@ def test_a_change_between_the_passes_is_said_and_then_followed(style, way, quick
     torch.testing.assert_close(before, gradient(plain, layer, x, config))
     expected = gradient(plain, layer, x, config, width=0.1)
     assert not torch.allclose(before, expected)
-    with pytest.warns(RuntimeWarning, match=r"Fire\.\w+ reads (ctx.)?config.width, which has"):
-        gradient(run, layer, x, config, width=0.1)
+    if way in REFUSING:
+        with pytest.raises(snncore.SnnError, match=CHANGED):
+            gradient(run, layer, x, config, width=0.1)
+    else:  # What forward has read stays as it was then.
+        found = gradient(run, layer, x, config, width=0.1, threshold=9.0 * (way != "checkpointed"))
+        torch.testing.assert_close(found, expected)
     with pytest.warns(RuntimeWarning, match="Python loop.*config.width, which changes between"):
         found = gradient(run, layer, x, config, width=0.1)
     torch.testing.assert_close(found, expected)
@@ -192,23 +215,47 @@ def test_outside_a_neuron_of_a_compiled_model(style, device):
         runs = (called, Bare.forward)
         torch.testing.assert_close(*(gradient(run, model, x, config, epoch=1) for run in runs))
     expected = gradient(Bare.forward, model, x, config, width=0.1)
-    with warnings.catch_warnings(record=True, action="always") as said:
-        found = gradient(called, model, x, config, width=0.1)
-    is_said = any("config.width, which has changed" in str(each.message) for each in said)
-    assert is_said != torch.allclose(found, expected)  # Dynamo may give up on the derivative.
+    with contextlib.suppress(snncore.SnnError):  # It is right if Dynamo has left the derivative.
+        torch.testing.assert_close(gradient(called, model, x, config, width=0.1), expected)
     torch.testing.assert_close(gradient(called, model, x, config, width=0.1), expected)
 
 
-@pytest.mark.parametrize("style", ["a Function", "an object on ctx"])
-def test_what_dynamo_may_hide_on_ctx_is_said(style, caplog):
-    late_reads._say_what_is_unchecked.cache_clear()
+def test_an_object_on_ctx_outside_a_neuron_of_a_compiled_model():
     config, x = settings(), currents(3, 20)
-    model = snncore.compile(Bare(STYLES[style](config)))
-    with warnings.catch_warnings(record=True, action="always") as said:
-        found, expected = (gradient(f, model, x, config, width=0.1) for f in (called, Bare.forward))
-    is_warned = any("which has changed" in str(each.message) for each in said)
-    is_logged = "Fire.backward is outside a fused neuron" in caplog.text
-    assert is_warned + is_logged + torch.allclose(found, expected) == 1
+    model = snncore.compile(Bare(through_ctx(config)))
+    runs = (called, Bare.forward)
+    torch.testing.assert_close(*(gradient(run, model, x, config, width=0.1) for run in runs))
+
+
+WITH_NUMBERS_ON_CTX = """
+import torch, snncore
+
+class Fire(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, u, width):
+        ctx.u, ctx.width, ctx.shape = u, width, u.shape
+        return (u > 0).to(u)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.u.abs() < ctx.width), None
+
+atan, x = snncore.surrogate.ATan(), torch.randn(9, requires_grad=True)
+run = lambda x: Fire.apply(x, 0.5) + atan(x)
+compiled = torch.compile(run, backend="snncore", fullgraph=True)
+assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (compiled, run)))
+"""
+
+
+def test_numbers_on_ctx_stay_in_the_first_graph_of_a_process():
+    subprocess.run([sys.executable, "-c", WITH_NUMBERS_ON_CTX], check=True)
+
+
+def test_a_backward_that_has_spent_its_saved_tensor_refuses_a_change(quick_kernels):
+    config, x = settings(), currents(1, 20)
+    layer = native(function_of(lambda u: u.abs_() < config.width))
+    with pytest.raises(snncore.SnnError, match=r"config.width.*changes in place what it has saved"):
+        gradient(called, layer, x, config, width=0.1)
 
 
 def test_a_change_between_training_steps_keeps_the_kernels(quick_kernels):

@@ -486,3 +486,97 @@ def test_other_threads_and_later_calls_get_torch_s_own_apply():
         thread.join()
     assert seen == ["WindowBackward"]
     assert vars(type(Function)) == before
+
+
+def masking(mask):
+    """A Function whose backward is `mask(gradient, u)`."""
+
+    class Masked(Function):
+        @staticmethod
+        def forward(ctx, u):
+            ctx.save_for_backward(u)
+            return u.gt(0).to(u)
+
+        backward = staticmethod(lambda ctx, gradient: mask(gradient, ctx.saved_tensors[0]))
+
+    return Masked.apply
+
+
+def assigned(gradient, u):
+    passed = gradient.clone()
+    passed[u.abs() > 0.5] = 0
+    return passed
+
+
+MASKS = {
+    "assigned": assigned,
+    "filled": lambda g, u: (g * (1 - u.abs())).masked_fill_(u.abs() > 0.5, 0),
+    "nested": lambda g, u: torch.where(u > 0, torch.where(u < 0.5, g, 0), 0) * 2,
+    "summed": lambda g, u: assigned(g, u) + assigned(g, u - 0.2) / 3,
+    "two ways": lambda g, u: torch.where(u > 0, g, assigned(g, u)),
+}
+
+
+def rate_with_an_infinite_slope(spikes, x):
+    """The gradient of a square root, which is infinite for each silent neuron."""
+    return torch.autograd.grad(spikes.sum(0).sqrt().sum(), x)[0]
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_masked_gradient_is_zero_where_an_infinite_one_arrives(name, kernel_backend, device):
+    def step(x, v, *, fire):
+        spikes = fire(0.5 * v + x - 1)
+        return spikes, (0.5 * v + x) * (1 - spikes.detach())
+
+    x = torch.tensor([-3.0, 1.2, 0.7], device=device).repeat(4, 1, 1).requires_grad_()
+    layer = snncore.Neuron(step, {"fire": masking(MASKS[name])})
+    found = rate_with_an_infinite_slope(layer(x), x)
+    with snncore.use_backend("reference"):
+        torch.testing.assert_close(found, rate_with_an_infinite_slope(layer(x), x))
+    assert found.any()
+
+
+def test_spikingjellys_masked_surrogate(sj, quick_kernels):
+    x, fire = torch.tensor([-3.0, 1.2]).repeat(4, 1), sj.surrogate.PiecewiseQuadratic()
+    node, v, expected = snncore.convert(sj.neuron.IFNode(surrogate_function=fire)), 0, []
+    for current in x.requires_grad_():
+        expected.append(fire(v + current - 1))
+        v = (v + current) * (1 - expected[-1])
+    found = (torch.stack(each) for each in ([*map(node, x)], expected))
+    torch.testing.assert_close(*(rate_with_an_infinite_slope(each, x) for each in found))
+
+
+class WidthInATensor(Function):
+    @staticmethod
+    def forward(ctx, u, width):
+        ctx.save_for_backward(u, torch.tensor([width]))
+        return (u > 0).to(u)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        u, width = ctx.saved_tensors
+        return gradient * (width[0].item() - u.abs()).clamp(min=0) / math.sqrt(width), None
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_function_that_needs_a_parameter_as_a_python_number(is_compiled, quick_kernels, device):
+    def step(x, v, *, decay, width):
+        spikes = WidthInATensor.apply(decay * v + x - 1, 2 * width)
+        return spikes, (decay * v + x) * (1 - spikes)
+
+    def run(x, width):
+        return snncore.scan(step, x, {"decay": 0.5, "width": width}).spikes
+
+    x = uniform(5, 9, high=2, device=device)
+    for width in (0.5, 0.25):
+        torch.compiler.reset()
+        spikes = (torch.compile(run, backend="snncore") if is_compiled else run)(x, width)
+        v, expected = 0, []
+        for current in x:
+            spike, v = step(current, v, decay=0.5, width=width)
+            expected.append(spike)
+        assert_same(
+            *(with_gradients([each], [x]) for each in (spikes, torch.stack(expected))), 1e-5
+        )
+    bound = bind(step, 1, {"decay": 0.5, "width": 0.25}, ())
+    assert (bound.values, bound.step.loop_reason) == ([0.5], None)

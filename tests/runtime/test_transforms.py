@@ -10,7 +10,7 @@ from torch.autograd.functional import hessian, jacobian
 from torch.testing import assert_close
 
 import snncore
-from layer_zoo import LAYERS, SIZE, network
+from layer_zoo import LAYERS, SIZE, Lambda, network
 from snncore import surrogate
 from snncore.compat.spikingjelly import surrogate as theirs
 from snncore.testing.oracle import fatigue, loop
@@ -152,3 +152,36 @@ def test_an_exported_program_refuses_a_tangent_that_torch_would_drop(name):
     program = torch.export.export(LAYERS[name](), (x,)).module()
     with pytest.raises(snncore.SnnError, match="Differentiate the model itself"):
         tangent_of(program, x, x)
+
+
+def with_a_pool():
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.MaxPool1d(2), snncore.PLIF(v_threshold=0.3))
+    return snncore.compile(Lambda(lambda m, x: m[2](m[1](m[0](x))[None]), model))
+
+
+BATCHED = LAYERS | {
+    "NormNeuron": lambda: snncore.NormNeuron(nn.BatchNorm1d(SIZE), snncore.PLIF(v_threshold=0.3)),
+    "a compiled pool": with_a_pool,
+    "a compiled recurrent layer": lambda: snncore.compile(snncore.Recurrent(snncore.PLIF(), SIZE)),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_batch_of_gradients(name, device):
+    layer, x = BATCHED[name]().to(device, torch.float64), 2 * draw(2, 3, SIZE, device=device)
+    y, leaves = layer(x.requires_grad_()), [x, *layer.parameters()]
+    incoming = draw(3, *y.shape, device=device)
+
+    def pull(gradient, **options):
+        return torch.autograd.grad(y, leaves, gradient, retain_graph=True, **options)
+
+    expected = [*map(torch.stack, zip(*map(pull, incoming), strict=True))]
+    assert_close(pull(incoming, is_grads_batched=True), expected)
+    assert_close(func.vmap(pull)(incoming), expected)
+
+
+def test_a_vectorized_jacobian_has_no_second_derivative(device):
+    layer, x = snncore.IF(), draw(3, 1, 2, device=device)
+    assert_close(jacobian(layer, x, vectorize=True), jacobian(layer, x))
+    with pytest.raises(snncore.SnnError, match="no second derivative"):
+        jacobian(layer, x.requires_grad_(), vectorize=True, create_graph=True)

@@ -31,7 +31,7 @@ from snncore.fusion.graph.effects import Effects, label_memory
 from snncore.fusion.graph.monitors import Monitors
 from snncore.fusion.graph.replay import Replayer
 from snncore.fusion.graph.replay_plan import NotReplayable, plan_replay
-from snncore.fusion.graph.runnable import runnable
+from snncore.fusion.graph.runnable import has_reentrant_checkpoint, runnable
 from snncore.memory.saved import packed_spikes
 from snncore.runtime.autograd import call_before_backward
 
@@ -46,10 +46,12 @@ def backend(
     options = {"cuda_graphs": True, **(options or {})}
     if len(options) > 1 or not isinstance(options["cuda_graphs"], bool):
         raise TypeError(f"the only option is 'cuda_graphs', True or False, but got {options}")
+    if has_reentrant_checkpoint(captured):
+        _torch.skip_frame("it has a reentrant checkpoint. Pass use_reentrant=False")
+    watches = watch_captured(_torch.captured_code())
     _torch.guard_hooks()
     run = _compiled(captured, inputs, options["cuda_graphs"])
     checks = {*_torch.capture_notes()} - {None}  # Each neuron's `before_backward`.
-    watches = watch_captured(_torch.captured_code())
 
     def checking(*given: Any) -> Any:
         # Dynamo may take a float that changes as an input, and keep the graph.
@@ -76,7 +78,7 @@ def _compiled(captured: GraphModule, inputs: Sequence[Any], cuda_graphs: bool) -
     if reason := _reason_to_leave(graph):
         _log.info("A graph runs as it is, since %s", reason)
         return runnable(captured, graph)
-    monitors = Monitors(graph)
+    monitors, check_divisors = Monitors(graph), numbers.divisor_check(graph)
     for line in _rewrite(graph, monitors):
         _log.info("%s", line)
     try:
@@ -93,7 +95,13 @@ def _compiled(captured: GraphModule, inputs: Sequence[Any], cuda_graphs: bool) -
             return rewritten(*given)
 
     fast = monitors.delivering(Replayer(packing, plan) if plan else packing)
-    return lambda *given: (plain if must_run_plain() else fast)(*given)
+
+    def run(*given: Any) -> Any:
+        if check_divisors:
+            check_divisors(*given)
+        return (plain if must_run_plain() else fast)(*given)
+
+    return run
 
 
 def _reason_to_leave(graph: Graph) -> str | None:

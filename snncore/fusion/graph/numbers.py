@@ -4,12 +4,12 @@ Dynamo passes such a number as a float64 tensor on the CPU, and reads it with `i
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.fusion.graph import nodes
@@ -34,17 +34,43 @@ def _is_reading(node: Node) -> bool:
     return node.target is _to_device or function_of(node) is Tensor.item
 
 
+def divisor_check(graph: Graph) -> Callable[..., object] | None:
+    """A function of the graph's inputs that raises where Python would divide a number by 0.
+
+    Call it before `rewrite`, after which the device divides, and gives an infinity.
+    """
+    check, copies = Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        if node.op == "placeholder" or _is_on_the_host(node, copies):
+            copies[node] = check.node_copy(node, copies.__getitem__)
+    if not check.find_nodes(op="call_function", target=operator.truediv):
+        return None
+    check.output(None)
+    return GraphModule({}, check).forward
+
+
+def _is_on_the_host(node: Node, known: Container[Node]) -> bool:
+    """Whether it computes a number from the `known` nodes, with no wait for the device."""
+    if nodes.is_tensor(node) or not all(each in known for each in node.all_input_nodes):
+        return False
+    if function_of(node) is Tensor.item:
+        return is_number(first(node))
+    return function_of(node) in (*_ARITHMETIC, torch.sym_float)
+
+
 def rewrite(graph: Graph) -> int:
     # All are moved or none, since arithmetic may join them.
     reads = [read for node in filter(is_number, graph.nodes) for read in node.users]
-    floats, uses = {*reads}, []
+    floats, uses, on_host = {*reads}, [], set[Node]()
     for node in graph.nodes:
+        if node.op == "placeholder" or _is_on_the_host(node, on_host):
+            on_host.add(node)
         if floats.isdisjoint(node.all_input_nodes):
             continue
         is_arithmetic = function_of(node) in _ARITHMETIC
         if is_arithmetic and nodes.is_tensor(node) and value_of(node).is_floating_point():
             uses.append(node)
-        elif (is_arithmetic or node.target is torch.sym_float) and not nodes.is_tensor(node):
+        elif node in on_host:
             floats.add(node)
         else:
             return 0

@@ -1,11 +1,9 @@
 """Makes a graph run eagerly as the model would. Dynamo writes some calls for torch's compiler."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -14,6 +12,7 @@ from snncore.fusion.graph import draws, kept_tensors, nodes
 from snncore.fusion.graph.effects import Effects, label_memory, memory_of
 from snncore.runtime.monitoring.probe import observe_now
 
+_CHECKPOINT = "tag_activation_checkpoint"
 _CHANGED_ARGUMENTS = "snncore_changed_arguments"
 
 
@@ -35,21 +34,24 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
     return module.forward
 
 
+def has_reentrant_checkpoint(captured: GraphModule) -> bool:
+    """Whether one passes a gradient. That depends on its own arguments, which the graph hides."""
+    return any(
+        getattr(node.target, "__name__", "") == _CHECKPOINT
+        and node.kwargs.get("use_reentrant") is not False
+        and any(getattr(nodes.value_of(each), "requires_grad", False) for each in node.users)
+        for module in captured.modules()
+        if isinstance(module, GraphModule)
+        for node in module.graph.nodes
+    )
+
+
 def _checkpoint(body: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo's mark would not restore the random generators.
 
     Dynamo also passes buffers as arguments, and `checkpoint` refuses one that its function changes.
     """
     changed = body.meta[_CHANGED_ARGUMENTS]
-    tracked = {type(arg) for arg in args if getattr(arg, "requires_grad", False)}
-    is_reentrant = kwargs.get("use_reentrant") is not False
-    if is_reentrant and tracked == {nn.Parameter} and torch.is_grad_enabled():
-        warnings.warn(
-            "no input of this reentrant checkpoint requires grad, so the plain model would not "
-            "train its weights. The compiled one does. Pass use_reentrant=False for that in both.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
 
     def run(*others: Any) -> Any:
         rest = iter(others)
@@ -70,7 +72,7 @@ def _data(tensor: Tensor) -> Tensor:
 
 
 _EAGER: dict[str, Callable[..., Any]] = {
-    "tag_activation_checkpoint": _checkpoint,
+    _CHECKPOINT: _checkpoint,
     "_get_data_attr": _data,
     "observe.default": observe_now,
 }

@@ -14,7 +14,7 @@ from snncore.backends.selection import Preference
 from snncore.memory import origin
 from snncore.program.program import Program
 from snncore.program.recurrent import RecurrentProgram
-from snncore.runtime.autograd import last_derivative, save_tensors, saved_tensors
+from snncore.runtime.autograd import last_derivative, rederived_text, save_tensors, saved_tensors
 from snncore.runtime.call import Values
 from snncore.runtime.lengths import with_kernel_lengths
 from snncore.runtime.op_call import op_operands
@@ -132,7 +132,7 @@ def differentiate(
 
     `unpacked` has the node's saved tensors, and `backward` is as `run_backward`.
     """
-    settings: Settings = ctx.settings
+    settings: Settings = ctx.settings._replace(text=rederived_text(ctx, ctx.settings.text))
     weight, output, lengths, *saved = unpacked
     *series, others = backward(saved, weight, output, lengths, incoming, wanted, settings)
     program, names = settings.program(None), settings.wanted_names(wanted)
@@ -192,10 +192,10 @@ class Scan(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         (wants_weight, *wanted), unpacked = ctx.needs_input_grad[3:], saved_tensors(ctx)
 
-        def run(*_: object) -> Any:
-            arguments = (unpacked, run_backward, incoming, wanted, wants_weight)
+        def run(given: Sequence[Any], _: object) -> Any:
+            arguments = (unpacked, run_backward, given[: len(incoming)], wanted, wants_weight)
             gradients, dweight = differentiate(ctx, *arguments)
             return dweight, *gradients
 
         # The saved output leads to every input, so a second derivative by any of them raises.
-        return None, None, None, *last_derivative(run, [*unpacked, *incoming])
+        return None, None, None, *last_derivative(run, [*incoming, *unpacked])

@@ -14,7 +14,7 @@ from snncore.backends.reference import ReferenceBackend
 from snncore.memory import origin
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
-from snncore.runtime.autograd import call_before_backward, needs_gradient
+from snncore.runtime.autograd import call_before_backward, follow_late_reads, needs_gradient
 from snncore.runtime.call import Call, Options, PythonStep, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.changing_numbers import with_tensors
@@ -78,7 +78,9 @@ def run_recurrent(call: Call, weight: Tensor, into: Sequence[int]) -> Results[Te
         results = loop(step, own, operands, options.final_state, weight, into)
     else:
         results = _run_kernels(step, operands, options, weight, into)
-    if not own:
+    if not is_loop:
+        follow_late_reads(step, results.flat())
+    elif not own:
         call_before_backward(step.before_backward, results.flat())
     if step.program and step.program.is_binary and not step.loop_reason and origin.tracking():
         origin.mark(results.output)

@@ -12,6 +12,7 @@ from torch import Tensor
 from snncore.backends.contract import arithmetic_dtype
 from snncore.program.program import Program
 from snncore.runtime.autograd import refuse_second_derivative, saved_tensors
+from snncore.runtime.batched import for_each_member, is_batched
 from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.checks import check_inputs, check_states_and_params
 from snncore.runtime.op_call import refuse_tangents
@@ -105,8 +106,12 @@ def _call_backward(saved: Sequence[Tensor], weight: Tensor, *given: Any) -> Sequ
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
     settings, (wanted, wants_weight, *_) = ctx.settings, ctx.needs_input_grad
     arriving = autograd.without_kept(incoming, settings)
-    arguments = (saved_tensors(ctx), _call_backward, arriving, wanted, wants_weight)
-    gradients = autograd.differentiate(ctx, *arguments)
+    unpacked = saved_tensors(ctx)
+
+    def run(given: Sequence[Tensor | None]) -> Any:
+        return autograd.differentiate(ctx, unpacked, _call_backward, given, wanted, wants_weight)
+
+    gradients = for_each_member(run, arriving) if is_batched(arriving) else run(arriving)
     # torch takes an empty list for a list of tensors, and then wants one back.
     return *gradients, None, *([] if value == [] else None for value in settings)
 

@@ -132,10 +132,13 @@ def test_attention_copies_nothing_in_forward(device, kernel_backend):
     compiled, plain = pair(model, device, torch.float16, cuda_graphs=False)
     x = images().to(device, torch.float16).movedim(2, -1).contiguous().movedim(-1, 2)
     compiled(x)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
         found = compiled(x)
     assert_equal(found, plain(x), 1e-2)
-    copies = [event for event in profile.events() if event.name == "aten::clone"]
+    clones = [event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"]
+    copies = [shape for shape in clones if len(shape) > 1]  # The others are BatchNorm's vectors.
     assert bool(copies) == (kernel_backend != "triton")
 
 
@@ -333,10 +336,22 @@ def test_checkpointing_inside_draws_the_same_numbers(device):
     assert assert_trains_as_plain(net(body, bn=norm()), device).graphs == 1
 
 
-def test_a_reentrant_checkpoint_that_would_train_nothing_warns(device):
-    compiled, _ = pair(net(lambda n, x: checkpoint(n.conv, x[0], use_reentrant=True)), device)
-    with pytest.warns(RuntimeWarning, match="use_reentrant=False"):
-        assert compiled(images().to(device)).requires_grad
+REENTRANT = {
+    "no input has a gradient": lambda n, x: checkpoint(n.conv, x.detach(), use_reentrant=True),
+    "only a closure has one": lambda n, x: checkpoint(
+        lambda y: n.conv(x + y), x.detach(), use_reentrant=True
+    ),
+    "an input has one": lambda n, x: checkpoint(n.conv, x, use_reentrant=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("name", REENTRANT)
+def test_a_reentrant_checkpoint_trains_what_it_does_uncompiled(name, device):
+    model = net(lambda n, x: n.lif(x + REENTRANT[name](n, x[0])))
+    compiled, plain = pair(model, device)
+    assert_equal(step(compiled, x := images()), step(plain, x))
+    assert (compiled.conv.weight.grad is None) == (name != "an input has one")
 
 
 def test_checkpointing_outside(device):

@@ -1,0 +1,55 @@
+"""Traces a step's derivatives again, with the values that they would read now.
+
+Each gets the `ctx` or the surrogate of the first trace, so the forward pass stays as it was.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from snncore.program.graph import Graph, Node, StepGraph
+from snncore.program.recorder import Derivative, StepRecorder
+from snncore.program.refusals import UntraceableError
+from snncore.program.symbol import Symbol
+from snncore.program.trace import symbolic_run
+
+# Copies a derivative's owner or operands, with a function applied to each value in them.
+Copy = Callable[[Any, Callable[[Any], Any]], Any]
+
+
+def moved_to(graph: Graph, value: Any) -> Any:
+    """A symbol's namesake in a graph that has the same nodes. Any other value stays."""
+    if not isinstance(value, Symbol):
+        return value
+    return Symbol(graph, value.node, narrow=value.narrow, selection=value.selection)
+
+
+def with_new_slopes(
+    step: StepGraph, nodes: Sequence[Node], derivatives: Sequence[Derivative], copy: Copy
+) -> StepGraph:
+    """`step` and the derivatives' symbols count their positions in `nodes`."""
+    graph = StepRecorder(nodes)
+    move = functools.partial(moved_to, graph)
+    replaced: dict[int, int] = {}
+    with symbolic_run(graph):
+        for each in derivatives:
+            for old, new in each.derive(copy(each.owner, move), copy(each.operands, move)):
+                if replaced.setdefault(old, new) != new:
+                    raise UntraceableError(f"{each} shares a result with another derivative.")
+    rebuilt, moved = Graph(), dict[int, int]()
+    for position in range(len(nodes)):
+        result, needed = replaced.get(position, position), [position]
+        if result != position:  # It is computed from earlier nodes, and from new ones.
+            needed = [at for at in graph.cone([result]) if at not in moved]
+        for at in needed:
+            node = graph.nodes[at]
+            moved[at] = rebuilt.intern(node._replace(args=tuple(moved[arg] for arg in node.args)))
+        moved[position] = moved[result]
+    return dataclasses.replace(
+        step,
+        graph=rebuilt,
+        output=moved[step.output],
+        next_states=tuple(moved[state] for state in step.next_states),
+        traces=tuple(moved[trace] for trace in step.traces),
+    )

@@ -106,8 +106,8 @@ class _Scan(torch.autograd.Function):
         tensors = inputs[:-1]
         kernel, numbers, _ = ctx.bound = inputs[-1]
         flat, count = kernel.launch(tensors, numbers), kernel.returned_count
-        if kernel.take_snapshots:
-            tensors, ctx.originals = kernel.take_snapshots(tensors)
+        if kernel.take_snapshots:  # Nothing can change the parameters' own, so torch need not look.
+            tensors, ctx.params, ctx.originals = kernel.take_snapshots(tensors)
         if (copy := kernel.copy_place) is not None:
             tensors = (flat[copy], *tensors[1:])
         if kernel.inert:
@@ -127,8 +127,11 @@ class _Scan(torch.autograd.Function):
             listener.before_backward(kernel, saved, numbers)
         if ctx.rederive and (program := ctx.rederive()):
             kernel = kernel.with_program(program)
-        tensors = saved + incoming
-        if torch.is_grad_enabled() or (launch := _launch_of(ctx, kernel, tensors)) is None:
+        tensors = varying = saved + incoming
+        if kernel.take_snapshots:
+            tensors = tensors[: kernel.first_param] + ctx.params + tensors[kernel.first_param :]
+        launch = None if torch.is_grad_enabled() else _launch_of(ctx, kernel, tensors, varying)
+        if launch is None:
             return *_unusual_backward(ctx, kernel, tensors, numbers), None
         return *launch(tensors, numbers), None
 
@@ -138,18 +141,21 @@ def _unusual_backward(ctx: Any, kernel: Any, tensors: tuple[Any, ...], numbers: 
 
     def launch(given: Sequence[Any], numbers: Sequence[float]) -> Any:
         given = tuple(given[: len(tensors)])
-        return _launch_of(ctx, kernel, given)(given, numbers)
+        return _launch_of(ctx, kernel, given, given)(given, numbers)
 
     # A second derivative by a parameter must find the node that raises.
     return last_derivative(launch, (*tensors, *getattr(ctx, "originals", ())), numbers)
 
 
-def _launch_of(ctx: Any, kernel: Any, tensors: tuple[Any, ...]) -> Any:
-    """The backward launch for the saved tensors and the gradients, or None if those are batched."""
-    # Saved-tensor hooks may give back another layout, so the saved tensors count too.
+def _launch_of(ctx: Any, kernel: Any, tensors: Sequence[Any], varying: Sequence[Any]) -> Any:
+    """The backward launch for those tensors, or None if the gradients are batched.
+
+    `varying` has those whose layout may differ from call to call: the gradients, and the saved
+    tensors, since a hook may give one back in another layout.
+    """
     key: tuple[Hashable, ...] = ()
     try:
-        for tensor in tensors:
+        for tensor in varying:
             key += geometry(tensor)
     except RuntimeError:
         if is_batched(tensors):

@@ -61,7 +61,10 @@ class BoundKernel:
         names = names_for(training=training, bits=self._marks and _can_write_bits(variant, x))
         self.launch = forward_pass(variant, operands, names.flat())
         self._apply = apply_scan if training else None
-        self.take_snapshots = self._constants(operands).replacer(len(tensors)) if training else None
+        self.first_param = len(tensors) - len(constants_of(operands).params)
+        self.take_snapshots = None
+        if training and any(constants := self._constants(operands)):
+            self.take_snapshots = constants.splitter(self.first_param, len(tensors))
         self.backward_launches: dict[Hashable, Launch] = {}
         self._states_launch: Launch | None = None
 

@@ -21,7 +21,8 @@ _FROZEN = "snncore_is_frozen"
 
 def mark_frozen(tensor: Tensor) -> None:
     """Promises that it never changes between a forward pass and its backward pass."""
-    setattr(tensor, _FROZEN, True)
+    if tensor.is_contiguous():  # Backward expects the layout that a copy would have.
+        setattr(tensor, _FROZEN, True)
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -47,19 +48,21 @@ class Constants(NamedTuple):
         kept = [copy(each) if place in places else each for place, each in enumerate(tensors)]
         return tuple(kept), [tensors[place] for place in places]
 
-    def replacer(self, count: int) -> Callable[[Sequence[Tensor]], Any] | None:
-        """`replaced` for that many plain tensors, as quick as can be. None if it does nothing."""
-        if self.states or not self.params:
-            return self.replaced if self.states else None
-        script = Script(["tensors"])
+    def splitter(self, first: int, count: int) -> Callable[[Sequence[Tensor]], Any]:
+        """`replaced` for `count` plain tensors, with those from `first` on in a tuple apart."""
+
+        def split(tensors: Sequence[Tensor]) -> Any:
+            kept, originals = self.replaced(tensors)
+            return kept[:first], kept[first:], originals
+
+        if self.states:
+            return split
+        script = Script(["tensors"])  # The usual case, written out since the host bounds it.
         given = script.unpack("tensors", count)
-        kept = [
-            f"{name} if hasattr({name}, {_FROZEN!r}) else {name}.clone()"
-            if at in self.params
-            else name
-            for at, name in enumerate(given)
-        ]
-        return script.returning(map(script.as_tuple, (kept, [given[at] for at in self.params])))
+        copy = f"{{0}} if hasattr({{0}}, {_FROZEN!r}) else {{0}}.clone()"
+        kept = [copy.format(name) if at in self.params else name for at, name in enumerate(given)]
+        groups = kept[:first], kept[first:], [given[at] for at in self.params]
+        return script.returning(map(script.as_tuple, groups))
 
 
 def _is_constant(state: Tensor, x: Tensor) -> bool:

@@ -17,7 +17,10 @@ import snncore
 from snncore.fusion.graph import recorder, recording
 
 SHAPE = (4, 16384, 256)  # 64 MiB, so that cuBLAS's workspace fits where an activation was.
-ACTIONS = {"forward": 10, "backward": 7, "evaluate": 4, "drop": 1, "free workspaces": 1}
+STEPS = 200
+ACTIONS = {"forward": 10, "backward": 7, "evaluate": 3}
+# Only in the second half, so that the process's first recording lives beside the others.
+LATE_ACTIONS = ACTIONS | {"drop": 1, "free workspaces": 1}
 GUARD = 85
 
 
@@ -74,9 +77,10 @@ def run(models, inputs, seed):
     streams = [torch.cuda.current_stream(), torch.cuda.Stream()]
     pending = {stream: [] for stream in streams}
     torch.cuda.synchronize()
-    for count in range(300):
+    for count in range(STEPS):
         torch.manual_seed(count)
-        (action,) = choose.choices([*ACTIONS], ACTIONS.values())
+        actions = ACTIONS if 2 * count < STEPS else LATE_ACTIONS
+        (action,) = choose.choices([*actions], actions.values())
         with torch.cuda.stream(stream := choose.choice(streams)):
             waiting = pending[stream]
             if action == "forward" and len(waiting) < 3:

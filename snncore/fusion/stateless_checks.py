@@ -27,7 +27,9 @@ class SingleSteps:
         self._counted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def needs_count(self, modules: Sequence[nn.Module]) -> bool:
-        return any(_may_take_one_step(each) and each not in self._counted for each in modules)
+        if all(each in self._counted for each in filter(_may_take_one_step, modules)):
+            return False
+        return not any(getattr(each, "step_mode", None) == "m" for each in modules)
 
     def counted(self, modules: Sequence[nn.Module], call: Callable[[], _T]) -> _T:
         """Runs the uncompiled call, and raises if no layer has taken a second step in it."""

@@ -64,7 +64,7 @@ class BoundKernel:
         self.first_param = len(tensors) - len(constants_of(operands).params)
         self.take_snapshots = None
         if training and any(constants := self._constants(operands)):
-            self.take_snapshots = constants.splitter(self.first_param, len(tensors))
+            self.take_snapshots = constants.splitter(self.first_param, split(call.operands)[0])
         self.backward_launches: dict[Hashable, Launch] = {}
         self._states_launch: Launch | None = None
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from snncore import _torch
+from snncore.backends import small_copies
 from snncore.backends.script import Script
 from snncore.runtime.call import Values
 from snncore.runtime.call_cache import PLAIN_TYPES
@@ -41,28 +42,39 @@ class Constants(NamedTuple):
         self, tensors: Sequence[Tensor], copy: Callable[[Tensor], Tensor] = snapshot
     ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """The tensors with a copy of each constant, and the originals of those copies."""
-        places = [
-            *self.params,
-            *[at for at in self.states if _is_constant(tensors[at], tensors[0])],
-        ]
+        states = [place for place in self.states if _is_constant(tensors[place], tensors[0])]
+        places = [*self.params, *states]
         kept = [copy(each) if place in places else each for place, each in enumerate(tensors)]
         return tuple(kept), [tensors[place] for place in places]
 
-    def splitter(self, first: int, count: int) -> Callable[[Sequence[Tensor]], Any]:
-        """`replaced` for `count` plain tensors, with those from `first` on in a tuple apart."""
+    def splitter(self, first: int, like: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+        """`replaced` for tensors like those, with the ones from `first` on in a tuple apart.
+
+        It is written out as straight-line code, since the host bounds a small layer.
+        """
 
         def split(tensors: Sequence[Tensor]) -> Any:
             kept, originals = self.replaced(tensors)
             return kept[:first], kept[first:], originals
 
-        if self.states:
+        if not self.params:
             return split
-        script = Script(["tensors"])  # The usual case, written out since the host bounds it.
-        given = script.unpack("tensors", count)
-        copy = f"{{0}} if hasattr({{0}}, {_FROZEN!r}) else {{0}}.clone()"
-        kept = [copy.format(name) if at in self.params else name for at, name in enumerate(given)]
-        groups = kept[:first], kept[first:], [given[at] for at in self.params]
-        return script.returning(map(script.as_tuple, groups))
+        script = Script(["tensors"])
+        given = script.unpack("tensors", len(like))
+        params, examples = [given[at] for at in self.params], [like[at] for at in self.params]
+        unusual = [f"hasattr({name}, {_FROZEN!r})" for name in params]
+        if is_small := small_copies.can_copy(examples):
+            unusual.append(f"{script.call(_torch.current_cuda_device)} != {like[0].device.index}")
+        script.add(f"if {' or '.join(unusual)}: return {script.call(split, 'tensors')}")
+        copies = [f"{name}.clone()" for name in params]
+        copies = small_copies.write_copies(script, params, examples) if is_small else copies
+        replaced = dict(zip(params, copies, strict=True))
+        saved, originals = script.as_tuple(given[:first]), script.as_tuple(params)
+        if self.states:
+            saved, states = script.unpack(script.call(self._replace(params=()).replaced, saved), 2)
+            originals = f"(*{originals}, *{states})"
+        apart = script.as_tuple(replaced.get(name, name) for name in given[first:])
+        return script.returning([saved, apart, originals])
 
 
 def _is_constant(state: Tensor, x: Tensor) -> bool:

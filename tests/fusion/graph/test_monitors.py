@@ -124,7 +124,8 @@ def test_each_kind_of_layer_is_replayed(kind, replays):
     models = replays.pair(
         Net(lambda n, x: body(n, n.first(x)), first=first, layer=make()), stateless=True
     )
-    for model in models if kind == "snnTorch" else ():  # A new cell's states have another shape.
+    # A first call runs uncompiled where it must count the steps of single-step layers.
+    for model in models if kind in ("snnTorch", "steps") else ():
         step(model, torch.ones(3, 2, SIZE))
     log = assert_same_figures(models, lambda: torch.randn(3, 2, SIZE))
     assert (log.graphs, log.figure(COUNTING), replays.count) == (1, counting, 4)

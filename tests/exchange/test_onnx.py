@@ -244,10 +244,10 @@ def imported():
     "options",
     [
         {"dynamic_shapes": ((DYNAMIC,),)},
-        {"opset_version": 17},
+        {"opset_version": 18 if torch.__version__ < "2.9" else 17},
         {"dynamo": False, "opset_version": 17},
     ],
-    ids=["dynamic", "opset 17", "older exporter"],
+    ids=["dynamic", "lowest opset", "older exporter"],
 )
 def test_each_layer_of_an_imported_network(options, export):
     model, x = imported(), currents(6, 3, 2, 6, 7)

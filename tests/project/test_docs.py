@@ -18,7 +18,7 @@ from distributed_ranks import torchrun
 from snncore import cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 TORCHRUN_LINES = [line for page in PAGES for line in re.findall("torchrun --.*", page.read_text())]
 
@@ -34,7 +34,7 @@ def test_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page == PAGES[0] or f"({page.relative_to(ROOT).as_posix()}" in PAGES[0].read_text()
 
 
 def run_command(line):

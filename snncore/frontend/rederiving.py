@@ -3,7 +3,6 @@
 Each gets the `ctx` or the surrogate of the first trace, so the forward pass stays as it was.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,10 +45,4 @@ def with_new_slopes(
             node = graph.nodes[at]
             moved[at] = rebuilt.intern(node._replace(args=tuple(moved[arg] for arg in node.args)))
         moved[position] = moved[result]
-    return dataclasses.replace(
-        step,
-        graph=rebuilt,
-        output=moved[step.output],
-        next_states=tuple(moved[state] for state in step.next_states),
-        traces=tuple(moved[trace] for trace in step.traces),
-    )
+    return step.renumbered(rebuilt, moved)

@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -178,6 +178,10 @@ class StepGraph:
         for node in self.graph.nodes:
             copy = node._replace(args=tuple(moved[arg] for arg in node.args))
             moved.append(inputs[node.label] if node.label in inputs else graph.intern(copy))
+        return self.renumbered(graph, moved)
+
+    def renumbered(self, graph: Graph, moved: Sequence[int] | Mapping[int, int]) -> "StepGraph":
+        """This step in `graph`, where `moved` has the new position of each of its nodes."""
         return dataclasses.replace(
             self,
             graph=graph,

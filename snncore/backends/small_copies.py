@@ -35,7 +35,7 @@ def write_copies(script: Script, names: Sequence[str], like: Sequence[Tensor]) -
     The tensors are laid out as `like`, and their GPU is the current one.
     """
     device, sizes = like[0].device, tuple(each.nbytes for each in like)
-    forms = ((each.shape, each.stride(), each.dtype) for each in like)
+    forms = ((tuple(each.shape), each.stride(), each.dtype) for each in like)  # It takes no Size.
     copies = [script.assign(script.call(allocator(device), *map(script.name, f))) for f in forms]
     with torch.cuda.device(device):
         kernel = cuda_driver.load(source(len(like)).encode(), "copy", 0, device.index)

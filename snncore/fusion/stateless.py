@@ -8,7 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from snncore import _torch
 from snncore.errors import check_format
-from snncore.fusion.stateless_checks import OwnResets, SingleSteps
+from snncore.fusion.own_resets import Held, OwnResets
+from snncore.fusion.single_steps import SingleSteps
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.resetting import reset_all
 
@@ -52,10 +53,10 @@ class StatelessForward:
         reset_all(modules)
         self._running.append(model)
         try:
-            with self._own_resets.checking(modules):
+            with self._own_resets.checking(modules) as is_watched:
                 if self._single_steps.needs_count(modules):
                     outputs = self._single_steps.counted(modules, plain)
-                elif compiled:
+                elif compiled and not is_watched:
                     return compiled(modules, layers)
                 else:
                     outputs = plain()
@@ -75,11 +76,18 @@ class StatelessForward:
         return self.__wrapped__.__code__
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _PICKLE_VERSION, "model": self._model, "replaced": self.replaced}
+        held = [(*each,) for each in self._own_resets.held() if _is_copied_whole(each.module)]
+        state = {"model": self._model, "replaced": self.replaced, "held": held}
+        return {"version": _PICKLE_VERSION, **state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("this stateless model was saved", state["version"], _PICKLE_VERSION)
         StatelessForward.__init__(self, state["model"], state["replaced"])
+        self._own_resets = OwnResets(Held(*each) for each in state["held"])
+
+
+def _is_copied_whole(module: nn.Module) -> bool:
+    return type(module).__getstate__ is nn.Module.__getstate__
 
 
 def make_stateless(model: nn.Module) -> StatelessForward:

@@ -23,7 +23,7 @@ def reset(model: nn.Module, mask: Tensor | None = None) -> None:
     # Every layer checks the mask first, so that a refusal changes nothing.
     for layer in layers:
         if not isinstance(layer, Resettable) and _has_run(layer):
-            raise cannot_mask(layer, "it runs another library's code, and is not converted")
+            raise cannot_mask(layer, "it is neither a converted neuron nor a compatible layer")
     for apply in [m._prepare_masked_reset(mask) for m in layers if isinstance(m, Resettable)]:
         apply()
 

@@ -68,7 +68,7 @@ def test_a_mask_that_cannot_be_honoured_is_refused_and_resets_nothing(name, sj):
     model = nn.Sequential(snncore.LIF(stateful=True), UNCONVERTED[name](sj))
     snncore.reset(model, mask := torch.ones(3, dtype=torch.bool))
     model(currents())
-    with pytest.raises(snncore.SnnError, match=r"only some samples.*not converted"):
+    with pytest.raises(snncore.SnnError, match=r"only some samples.*neither a converted"):
         snncore.reset(model, mask)
     assert model[0].carried_state["v"].any()
 

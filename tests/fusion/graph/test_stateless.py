@@ -15,6 +15,7 @@ from compiled_models import Net, assert_equal, logged
 from snncore.compat.spikingjelly import functional, neuron
 
 LOOP_OUTSIDE = "takes one time step.*stateless=False"
+STILL_HELD = "Integrator still holds the v.*reset_net"
 LAYERS = {
     "native": lambda: snncore.LIF(stateful=True),
     "node": neuron.MultiStepLIFNode,
@@ -80,6 +81,8 @@ SINGLE_STEPS = {
     "a node": lambda: nn.Sequential(neuron.IFNode()),
     "forward_step": lambda: Net(lambda n, x: n.lif.forward_step(x), lif=snncore.IF(stateful=True)),
     "a cell": lambda: nn.Sequential(snntorch.Leaky(1.0, init_hidden=True)),
+    "a node used twice": lambda: Net(lambda n, x: n.sn(n.sn(x) + x), sn=neuron.IFNode()),
+    "a node in two blocks": lambda: nn.Sequential(*map(nn.Sequential, [neuron.IFNode()] * 2)),
     "a converted cell": lambda: snncore.convert(nn.Sequential(snntorch.Leaky(1.0))),
 }
 
@@ -138,8 +141,13 @@ class Integrator(nn.Module):
 
 
 class SelfResetting(Integrator):
+    def __init__(self, clear):
+        super().__init__()
+        self.clear = clear
+
     def forward(self, x):
-        self.reset()
+        if torch.is_tensor(self.v):
+            self.clear(self)
         return super().forward(x)
 
 
@@ -148,7 +156,41 @@ def test_a_state_that_only_the_users_reset_clears_never_leaks(x):
     for _ in range(2):
         functional.reset_net(model)
         assert_equal(model(x), x)
-    with pytest.raises(snncore.SnnError, match=r"Integrator still holds the v.*reset_net"):
-        model(x)
-    model = snncore.compile(nn.Sequential(SelfResetting()), stateless=True)
+    for run in (model, copy.deepcopy(model), saved_and_loaded(model)):
+        with pytest.raises(snncore.SnnError, match=STILL_HELD):
+            run(x)
+    model[0].v.data.zero_()
+    assert_equal(model(x), x)
+
+
+def test_a_held_state_is_found_beside_a_cleared_one_and_after_a_pause(x):
+    def body(n, x):
+        return n.aux(n.main(x)) if n.training else n.main(x)
+
+    model = Net(body, main=SelfResetting(Integrator.reset), aux=Integrator())
+    assert_equal([snncore.compile(model, stateless=True)(x), model.eval()(x)], [x, x])
+    with pytest.raises(snncore.SnnError, match=STILL_HELD):
+        model.train()(x)
+
+
+CLEARING = {
+    "reset": Integrator.reset,
+    "zeros_like": lambda layer: setattr(layer, "v", torch.zeros_like(layer.v)),
+    "in place": lambda layer: layer.v.detach_().zero_(),
+    "through data": lambda layer: layer.v.data.fill_(0),
+}
+
+
+@pytest.mark.parametrize("way", CLEARING)
+def test_a_model_that_clears_its_own_state_is_compiled(way, x):
+    model = snncore.compile(nn.Sequential(SelfResetting(CLEARING[way])), stateless=True)
     assert_equal([model(x), model(x)], [x, x])
+    with logged() as log:
+        assert_equal(model(x), x)
+    assert log.graphs
+
+
+def test_running_statistics_are_no_state(x):
+    norm = type("Norm", (nn.BatchNorm1d,), {"reset": nn.BatchNorm1d.reset_parameters})(2)
+    model = snncore.compile(nn.Sequential(norm).to(x.device), stateless=True)
+    assert_equal(model(x), model(x))

@@ -3,26 +3,33 @@
 import math
 from collections.abc import Collection, Sequence
 
+from snncore.backends import small_tensors
 from snncore.backends.script import Script
-from snncore.runtime.launch_spec import Group, Output
+from snncore.runtime.launch import Written
+from snncore.runtime.launch_spec import Group, LaunchSpec
 
 
 def write_gradients(
     script: Script,
     groups: Sequence[Group],
-    variables: Sequence[str],
-    outputs: Sequence[Output],
+    written: Sequence[Written],
+    spec: LaunchSpec,
     vectors: Collection[str],
 ) -> dict[str, str]:
     """The expression for each operand's gradient. Those in `vectors` get one axis."""
     gradients: dict[str, str] = {}
-    for group, variable, output in zip(groups, variables, outputs, strict=True):
+    device = spec.job.device
+    for group, (variable, size, pitch), output in zip(groups, written, spec.outputs, strict=True):
         if group.is_summed and group.is_input:
             variable += f".sum_to_size({script.name(group.shape)})"
         elif group.is_summed and output.is_folded:
             if set(group.names).issubset(vectors):  # Its sum has one axis already.
                 group = group._replace(shape=(math.prod(group.shape),))
             variable = _sum_folded(script, variable, group)
+        elif not output.geometry and small_tensors.can_sum(device, output.dtype, size):
+            stack = (len(group.names),) if len(group.names) > 1 else ()
+            shape = stack + group.shape
+            variable = small_tensors.write_sums(script, variable, device, size, pitch, shape)
         elif group.is_summed:
             each = output.geometry[0] if output.geometry else None
             variable = _sum(script, variable, each, group)

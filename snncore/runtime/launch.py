@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,10 +24,18 @@ Launch = Callable[[Sequence[Tensor | None], Sequence[float]], Any]
 _ALIGNMENT = 16
 
 
+class Written(NamedTuple):
+    """The variable that holds one of a spec's outputs."""
+
+    variable: str
+    size: int  # Of each of the job's outputs in it, in elements.
+    pitch: int  # From one of those to the next.
+
+
 def write_launch(
     spec: LaunchSpec, preference: Preference, request: Request
-) -> tuple[Script, list[str]]:
-    """The start of a `Launch`, and the variable that holds each of the spec's outputs."""
+) -> tuple[Script, list[Written]]:
+    """The start of a `Launch`, and where it has each of the spec's outputs."""
     job, script = spec.job, Script(["tensors", "numbers"])
     kernel = build_kernel(job, preference, request)
     if job.device.type == "cuda":
@@ -41,7 +49,7 @@ def write_launch(
         value = f"{group}[{place}]"
         arguments.append(script.assign(script.call(convert, value)) if convert else value)
     outputs = [_allocate(script, job, kernel, output) for output in spec.outputs]
-    for variable, output in zip(outputs, spec.outputs, strict=True):
+    for (variable, _, _), output in zip(outputs, spec.outputs, strict=True):
         count = len(output.names)
         arguments += script.unpack(f"{variable}.unbind()", count) if count > 1 else [variable]
     if isinstance(kernel.run, KernelLaunch):
@@ -51,7 +59,7 @@ def write_launch(
     return script, outputs
 
 
-def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> str:
+def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> Written:
     def empty(shape: tuple[int, ...], strides: tuple[int, ...]) -> str:
         sizes, dtype = map(script.name, (shape, strides)), script.name(output.dtype)
         if kernel.empty:
@@ -59,15 +67,15 @@ def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> str:
         return script.call(allocator(job.device), *sizes, dtype)
 
     shape, strides = output.geometry or ((math.ceil(job.neurons / kernel.sum_width),), (1,))
-    if len(output.names) == 1:
-        return script.assign(empty(shape, strides))
     size = math.prod(shape)
+    if len(output.names) == 1:
+        return Written(script.assign(empty(shape, strides)), size, size)
     padded = max(size + -size % (_ALIGNMENT // output.dtype.itemsize), 1)
     stack = (len(output.names), *shape), (padded, *strides)
     if padded == size:
-        return script.assign(empty(*stack))
+        return Written(script.assign(empty(*stack)), size, padded)
     block = empty((len(output.names), padded), (padded, 1))
-    return script.assign(f"{block}.as_strided(*{script.name(stack)})")
+    return Written(script.assign(f"{block}.as_strided(*{script.name(stack)})"), size, padded)
 
 
 def build_kernel(job: Job, preference: Preference, request: Request) -> Kernel:

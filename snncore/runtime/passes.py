@@ -8,7 +8,7 @@ from snncore.backends.contract import Request
 from snncore.backends.script import Script
 from snncore.runtime.call import Values
 from snncore.runtime.gradients import write_gradients
-from snncore.runtime.launch import Launch, write_launch
+from snncore.runtime.launch import Launch, Written, write_launch
 from snncore.runtime.launch_spec import (
     LaunchSpec,
     Variant,
@@ -23,7 +23,8 @@ def forward_pass(variant: Variant, operands: Values, written: Sequence[str]) -> 
     """Its launch takes the operands, and returns a tensor for each variable in `written`."""
     spec = forward_spec(variant, operands, operands.inputs[0].device, written)
     script, tensors = _write(variant, spec)
-    found = {output.names[0]: tensor for output, tensor in zip(spec.outputs, tensors, strict=True)}
+    pairs = zip(spec.outputs, tensors, strict=True)
+    found = {output.names[0]: tensor.variable for output, tensor in pairs}
     return script.returning(found[name] for name in written)
 
 
@@ -42,7 +43,7 @@ def backward_pass(
     spec = backward_spec(variant, operands, checkpoints, incoming, wanted, device)
     script, tensors = _write(variant, spec)
     groups = gradient_groups(variant, operands, wanted)
-    gradients = write_gradients(script, groups, tensors, spec.outputs, variant.vectors)
+    gradients = write_gradients(script, groups, tensors, spec, variant.vectors)
     return script.returning(gradients.get(name, "None") for name in tensor_names(variant, operands))
 
 
@@ -52,6 +53,6 @@ def tensor_names(variant: Variant, operands: Values) -> list[str]:
     return [name for name in named if isinstance(named[name], Tensor)]
 
 
-def _write(variant: Variant, spec: LaunchSpec) -> tuple[Script, list[str]]:
+def _write(variant: Variant, spec: LaunchSpec) -> tuple[Script, list[Written]]:
     request = Request(spec.job.device, variant.dtype, variant.program.operations)
     return write_launch(spec, variant.preference, request)

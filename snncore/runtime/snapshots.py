@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from snncore import _torch
-from snncore.backends import small_copies
+from snncore.backends import small_tensors
 from snncore.backends.script import Script
 from snncore.runtime.call import Values
 from snncore.runtime.call_cache import PLAIN_TYPES
@@ -63,11 +63,11 @@ class Constants(NamedTuple):
         given = script.unpack("tensors", len(like))
         params, examples = [given[at] for at in self.params], [like[at] for at in self.params]
         unusual = [f"hasattr({name}, {_FROZEN!r})" for name in params]
-        if is_small := small_copies.can_copy(examples):
+        if is_small := small_tensors.can_copy(examples):
             unusual.append(f"{script.call(_torch.current_cuda_device)} != {like[0].device.index}")
         script.add(f"if {' or '.join(unusual)}: return {script.call(split, 'tensors')}")
         copies = [f"{name}.clone()" for name in params]
-        copies = small_copies.write_copies(script, params, examples) if is_small else copies
+        copies = small_tensors.write_copies(script, params, examples) if is_small else copies
         replaced = dict(zip(params, copies, strict=True))
         saved, originals = script.as_tuple(given[:first]), script.as_tuple(params)
         if self.states:

@@ -10,8 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import snncore
 from compiled_models import Net, each
-from snncore.backends import small_copies
-from snncore.backends.script import Script
 from snncore.compat.spikingjelly import neuron
 from snncore.testing.oracle import uniform
 
@@ -144,17 +142,3 @@ def test_a_second_derivative_by_a_parameter_still_raises(name, device):
     (slope,) = torch.autograd.grad(loss, x, create_graph=True)
     with pytest.raises(snncore.SnnError, match="no second derivative"):
         torch.autograd.grad(loss + slope.square().sum(), tau)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bool])
-def test_small_copies_of_several_sizes(dtype, device):
-    whole = (4 * torch.rand(20_000, device=device) - 1).relu().to(dtype)
-    tensors = [whole[3], whole[1:258], whole[5:].view(5, -1)]
-    assert small_copies.can_copy(tensors)
-    assert not small_copies.can_copy([whole[::2]])
-    script = Script(["a", "b", "c"])
-    copy_all = script.returning(small_copies.write_copies(script, "abc", tensors))
-    found, expected = copy_all(*tensors), [each.clone() for each in tensors]
-    whole.zero_()
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -419,7 +419,7 @@ def test_nothing_waits_for_the_gpu_until_a_figure_is_read(record, device):
     lengths = torch.randint(5, (512,), device=device)
 
     def epoch():
-        with snncore.monitor(model, record) as found:
+        with snncore.monitor(model, record, max_sequences=20) as found:
             for _ in range(20):
                 model[2](model(x), lengths=lengths)
             sum(found.rates.values()).backward()

@@ -37,6 +37,11 @@ def check_format(what: str, version: int, newest: int, other_cure: str = "") -> 
         )
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but got {value!r:.80}")
+
+
 def optional(module: str, extra: str) -> Any:
     """Imports a module that only that extra installs."""
     try:

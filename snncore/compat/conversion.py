@@ -11,6 +11,7 @@ from snncore.compat.from_containers import FromContainers
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
 from snncore.compat.patches import Converted
+from snncore.errors import check_flag
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.subclassing import class_of, unwrapped
 from snncore.runtime.checks import check_module
@@ -31,8 +32,7 @@ def convert(model: _M, *, any_version: bool = False) -> _M:
     """
     model = unwrapped(model)
     check_module("model", model)
-    if not isinstance(any_version, bool):
-        raise TypeError(f"any_version must be True or False, but got {any_version!r:.80}")
+    check_flag("any_version", any_version)
     is_blank = not vars(model)  # An empty model is being unpickled, and gets its state later.
     has_neuron = is_blank
     for name, module in [("", model)] if is_blank else model.named_modules():

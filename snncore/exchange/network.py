@@ -13,8 +13,7 @@ from snncore import _torch
 from snncore.errors import SnnError, check_format
 from snncore.exchange import state_dicts
 from snncore.exchange.layers import Delay, SumPool2d
-from snncore.memory.watching import is_users_hook
-from snncore.nn.derived import DERIVING_HOOKS
+from snncore.nn.hooked_steps import has_hooks
 from snncore.nn.neuron import Neuron
 from snncore.runtime.fx import as_leaf
 from snncore.runtime.onnx import is_exporting_onnx, warn_of_fixed_length
@@ -180,13 +179,11 @@ class Network(nn.Module):
 
 def _check_hooks(key: str, layer: nn.Module) -> None:
     """Refuses a hook that a stepwise cycle would skip, or would call on another input."""
-    if isinstance(layer, Neuron | Delay):
-        for hook in _torch.own_hooks(layer):
-            if is_users_hook(hook) and not isinstance(hook, DERIVING_HOOKS):
-                raise SnnError(
-                    f"{key} is in a cycle that takes one step at a time, which cannot run its "
-                    "hooks. Register them on the layer that reads its output."
-                )
+    if isinstance(layer, Neuron | Delay) and has_hooks(layer):
+        raise SnnError(
+            f"{key} is in a cycle that takes one step at a time, which cannot run its hooks. "
+            "Register them on the layer that reads its output."
+        )
 
 
 def _take_step(layer: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:

@@ -7,7 +7,6 @@ something else. The trace of an autograd.Function must also give that Function's
 import contextvars
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from snncore import _torch
 from snncore.frontend.guards import Guards
 from snncore.program.refusals import UntraceableError
 from snncore.program.trace import Step, Traced, explain_failure
+from snncore.runtime.autograd import nodes_behind
 from snncore.runtime.call import PythonStep, Values
 from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
@@ -109,15 +109,10 @@ def run_isolated(step: Step, check: Callable[[], None], grad_mode: bool = True) 
 
 def refuse_untraced_functions(results: Sequence[Tensor], is_traced: Callable[[type], bool]) -> None:
     """Raises if an autograd.Function is behind the results that the trace does not stand for."""
-    pending: list[Any] = [result.grad_fn for result in results]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            for function in _torch.functions_behind(node):
-                if not (function.__module__.startswith("snncore.") or is_traced(function)):
-                    raise UntraceableError(
-                        f"it runs the autograd.Function {function.__name__} on tensors, but did "
-                        "not when traced. Subclass snncore.Surrogate instead."
-                    )
-            pending += [earlier for earlier, _ in node.next_functions]
+    for node in nodes_behind(results):
+        for function in _torch.functions_behind(node):
+            if not (function.__module__.startswith("snncore.") or is_traced(function)):
+                raise UntraceableError(
+                    f"it runs the autograd.Function {function.__name__} on tensors, but did "
+                    "not when traced. Subclass snncore.Surrogate instead."
+                )

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from snncore import _torch
+from snncore.errors import check_flag
 from snncore.fusion.conditions import WRAPPERS, must_run_plain
 from snncore.fusion.graph.backend import backend
 from snncore.fusion.stateless import StatelessForward, make_stateless, undo_stateless
@@ -34,9 +35,8 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
         cuda_graphs: On a GPU, replay both passes, which takes the host almost no time.
     """
     check_module("model", model)
-    for name, flag in (("stateless", stateless), ("cuda_graphs", cuda_graphs)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, but got {flag!r:.80}")
+    check_flag("stateless", stateless)
+    check_flag("cuda_graphs", cuda_graphs)
     if isinstance(model, WRAPPERS) or hasattr(model, "get_compiler_config"):
         raise TypeError(
             f"this {type(model).__name__} wraps the model or has compiled it. Call "

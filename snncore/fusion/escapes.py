@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from snncore import _torch
 from snncore.frontend.readers import attribute_names
 from snncore.nn.layer import SpikingLayer
+from snncore.runtime.autograd import nodes_behind
 
 _MAX_OBJECTS = 10_000
 _OF_ANY_MODULE = frozenset(vars(nn.Module()))
@@ -47,12 +48,6 @@ def kept_by(model: nn.Module) -> list[Tensor]:
 def feeds_another(source: Tensor, others: Sequence[Tensor]) -> bool:
     """Whether autograd leads from one of `others` back to `source`."""
     edge = (source.grad_fn, source.output_nr)
-    pending = [other.grad_fn for other in others] if source.grad_fn else []
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            if edge in node.next_functions:
-                return True
-            pending += [earlier for earlier, _ in node.next_functions]
-    return False
+    return source.grad_fn is not None and any(
+        edge in node.next_functions for node in nodes_behind(others)
+    )

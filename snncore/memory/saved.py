@@ -11,6 +11,7 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends.selection import Preference
+from snncore.errors import check_flag
 from snncore.memory import origin
 from snncore.memory.packing import pack_memory, unpack_memory
 from snncore.memory.thread_state import ThreadState
@@ -31,8 +32,7 @@ class packed_spikes:
     """
 
     def __init__(self, *, as_bool: bool = False) -> None:
-        if not isinstance(as_bool, bool):
-            raise TypeError(f"as_bool must be True or False, but got {as_bool!r:.80}")
+        check_flag("as_bool", as_bool)
         self._kept_as = "bool" if as_bool else "bits"
 
     @_torch.never_compiled

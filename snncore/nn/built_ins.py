@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from snncore import steps
+from snncore.errors import check_flag
 from snncore.frontend import binding
 from snncore.frontend.precision import Precision
 from snncore.frontend.signature import as_mapping
@@ -67,8 +68,7 @@ class _BuiltIn(Neuron):
                     f"{value!r:.80}"
                 )
         elif name in ("decay_input", "detach_reset"):
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, but got {value!r:.80}")
+            check_flag(name, value)
         elif name != "v_reset" or value is not None:
             check_value(name, value, LIMITS.get(name, ANY))
 

@@ -1,6 +1,6 @@
 """Joins the two passes to autograd in eager mode, where a torch.library op costs too much."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -56,6 +56,17 @@ def rederived_text(ctx: Any, text: str) -> str:
 
 def _nodes_of(results: Iterable[Any]) -> set[Any]:
     return {each.grad_fn for each in results if isinstance(each, Tensor)} - {None}
+
+
+def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
+    """Each node of autograd's graph that a backward pass from those tensors can reach, once."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [earlier for earlier, _ in node.next_functions]
 
 
 def save_tensors(ctx: Any, *tensors: Tensor | None, is_exported: bool = False) -> None:

@@ -27,8 +27,7 @@ def write_gradients(
                 group = group._replace(shape=(math.prod(group.shape),))
             variable = _sum_folded(script, variable, group)
         elif not output.geometry and small_tensors.can_sum(device, output.dtype, size):
-            stack = (len(group.names),) if len(group.names) > 1 else ()
-            shape = stack + group.shape
+            shape = group.stack + group.shape
             variable = small_tensors.write_sums(script, variable, device, size, pitch, shape)
         elif group.is_summed:
             each = output.geometry[0] if output.geometry else None
@@ -47,23 +46,23 @@ def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Gro
 
     torch's sums use no atomics, so the same run gives the same bits.
     """
-    stack = (len(group.names),) if len(group.names) > 1 else ()
     sizes = (-1,) if each is None else each  # Their count is the kernel's choice.
     kept = ((1,) * len(sizes) + group.shape)[-len(sizes) :]
     leading = max(len(sizes) - len(group.shape), 0)
     axes = [i for i, size in enumerate(sizes) if size != kept[i] or i < leading]
     keeps_axes = len(axes) > leading
     summed = kept if keeps_axes else kept[leading:]
-    text = f"{variable}.sum({script.name(tuple(len(stack) + i for i in axes))}, {keeps_axes})"
-    return text if summed == group.shape else f"{text}.view({script.name(stack + group.shape)})"
+    text = f"{variable}.sum({script.name(tuple(len(group.stack) + i for i in axes))}, {keeps_axes})"
+    return (
+        text if summed == group.shape else f"{text}.view({script.name(group.stack + group.shape)})"
+    )
 
 
 def _sum_folded(script: Script, variable: str, group: Group) -> str:
-    stack = (len(group.names),) if len(group.names) > 1 else ()
     size = math.prod(group.shape)
     text = f"{variable}.sum({script.name((-3, -2, -1) if size == 1 else (-3, -1))})"
     is_vector = size > 1 and len(group.shape) == 1
-    return text if is_vector else f"{text}.view({script.name(stack + group.shape)})"
+    return text if is_vector else f"{text}.view({script.name(group.stack + group.shape)})"
 
 
 def _split(script: Script, stack: str, group: Group) -> list[str]:

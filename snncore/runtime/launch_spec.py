@@ -79,6 +79,11 @@ class Group(NamedTuple):
     is_summed: bool
     is_input: bool = False
 
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The first axis, along which its gradients lie. A single gradient has none."""
+        return (len(self.names),) if len(self.names) > 1 else ()
+
 
 class _Wanted(NamedTuple):
     names: Sequence[str]

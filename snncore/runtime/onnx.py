@@ -33,7 +33,9 @@ _set_states = weakref.WeakKeyDictionary()
 
 
 def is_exporting_onnx() -> bool:
-    # The first costs nothing, and `torch.onnx` is imported when it is first named.
+    # Every reset asks, so the cheap tests come first. Naming `torch.onnx` would import it.
+    if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
+        return False
     return is_stored() and torch.onnx.is_in_onnx_export()
 
 

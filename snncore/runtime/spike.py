@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.reference import scalar
+from snncore.errors import check_flag
 from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.symbol import Symbol
 from snncore.runtime.fx import function_as_node
@@ -89,8 +90,8 @@ class Surrogate:
         return u > 0 if self._has_strict and self.strict else u >= 0
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "strict" and self._has_strict and not isinstance(value, bool):
-            raise TypeError(f"strict must be True or False, but got {value!r:.80}")
+        if name == "strict" and self._has_strict:
+            check_flag(name, value)
         limit = self._limits.get(name)
         if not isinstance(value, Symbol) and (limit or is_number(value) or torch.is_tensor(value)):
             wording, holds, _ = limit or ANY

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Set
@@ -102,11 +101,8 @@ class TracedModule(SpikingLayer):
 
     def _note_assignment(self, names: Collection[str], value: object = None) -> None:
         """Called when its states are reset, or when one is assigned that value."""
-        if is_dynamo_compiling():
-            return
-        if "torch.onnx" in sys.modules:  # Every reset comes here, and this test costs least.
-            note_states(self, names)
-        if not is_plain_forward() and (region := current_region()):
+        note_states(self, names)
+        if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
             self._own_regions().note_assignment(names, value, region)
 
     def _check_recomputation(self, trace: Trace, region: object) -> None:

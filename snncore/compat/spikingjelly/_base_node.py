@@ -14,7 +14,7 @@ from snncore.compat.methods.running import run_fused
 from snncore.compat.spikingjelly import surrogate
 from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
 from snncore.compat.spikingjelly._real_surrogates import equivalent_of
-from snncore.errors import SnnError
+from snncore.errors import SnnError, check_flag
 from snncore.program.fields import Results
 from snncore.runtime.checks import check_input
 from snncore.runtime.fx import as_leaf, has_proxy
@@ -66,8 +66,7 @@ class BaseNode(MemoryModule):
                 "surrogate_function must be an instance, such as surrogate.ATan(), but got "
                 f"{surrogate_function!r:.80}"
             )
-        if not isinstance(detach_reset, bool):
-            raise TypeError(f"detach_reset must be True or False, but got {detach_reset!r:.80}")
+        check_flag("detach_reset", detach_reset)
         super().__init__()
         self.register_memory("v", as_rest(v_reset))
         self.v_threshold, self.v_reset, self.detach_reset = v_threshold, v_reset, detach_reset

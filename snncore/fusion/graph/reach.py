@@ -5,11 +5,12 @@ what computed that input, and give its parameters zeros where the plain model gi
 """
 
 from collections.abc import Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from snncore.fusion.graph.replay_plan import NotReplayable
+from snncore.runtime.autograd import nodes_behind
 
 
 class Group(NamedTuple):
@@ -42,11 +43,5 @@ def group_outputs(
 
 
 def _reached(result: Tensor, leaves: Mapping[int, Tensor]) -> frozenset[int]:
-    pending: list[Any] = [result.grad_fn]
-    seen = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-    found = {id(getattr(node, "variable", None)) for node in seen}
+    found = {id(getattr(node, "variable", None)) for node in nodes_behind([result])}
     return frozenset(place for place, leaf in leaves.items() if id(leaf) in found)

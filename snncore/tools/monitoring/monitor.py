@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from snncore import _torch
-from snncore.errors import SnnError
+from snncore.errors import SnnError, check_flag
 from snncore.memory.packing import PackedSpikes
 from snncore.nn.recurrent import Recurrent
 from snncore.runtime.checks import check_module
@@ -38,8 +38,7 @@ def monitor(model: nn.Module, record: bool = False, *, max_sequences: int = 8) -
     more, it lets go of their graphs, so that a loop with no backward pass does not fill the memory.
     """
     check_module("model", model)
-    if not isinstance(record, bool):
-        raise TypeError(f"record must be True or False, but got {record!r:.80}")
+    check_flag("record", record)
     if not isinstance(max_sequences, int) or isinstance(max_sequences, bool):
         raise TypeError(f"max_sequences must be an int, but got {max_sequences!r:.80}")
     if max_sequences < 0:

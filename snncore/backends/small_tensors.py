@@ -37,7 +37,8 @@ def write_copies(script: Script, names: Sequence[str], like: Sequence[Tensor]) -
     The tensors are laid out as `like`, and their GPU is the current one.
     """
     device, sizes = like[0].device, tuple(each.nbytes for each in like)
-    forms = ((tuple(each.shape), each.stride(), each.dtype) for each in like)  # It takes no Size.
+    # torch's fast allocator refuses a torch.Size, so each shape is a plain tuple.
+    forms = ((tuple(each.shape), each.stride(), each.dtype) for each in like)
     copies = [script.assign(script.call(allocator(device), *map(script.name, f))) for f in forms]
     kernel = _load(_copy_source(len(like)), device)
     blocks, numbers = math.ceil(max(sizes) / _THREADS), [False] * 2 * len(like)
@@ -60,10 +61,8 @@ def write_sums(
     """
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     form = map(script.name, (shape, strides, torch.float32))
-    sums, kernel = (
-        script.assign(script.call(allocator(device), *form)),
-        _load(_sum_source(), device),
-    )
+    sums = script.assign(script.call(allocator(device), *form))
+    kernel = _load(_sum_source(), device)
     launch = cuda_driver.KernelLaunch(
         device, kernel, math.prod(shape), _WARP, [False, False], (terms, pitch)
     )

@@ -119,6 +119,7 @@ def learn_literals(
     arguments = [{*map(named.get, each)} for each in getattr(error.__cause__, "arguments", ())]
     found = [name for each in arguments if each <= {*numbers} for name in each if name]
     _lookup(step).literals += tuple(found)
+    # An unhashable step keeps no literals, so tracing it again would never end.
     return bool(found and literals_of(step))
 
 

@@ -72,7 +72,8 @@ class _RefusingReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name not in _NOT_READING and not name.endswith("_like"):
-            for value in _torch.tree_leaves((args[name == "copy_" :], kwargs)):
+            read = args[1:] if name == "copy_" else args  # It overwrites its first argument.
+            for value in _torch.tree_leaves((read, kwargs)):
                 if isinstance(value, Tensor):
                     self._check(value)
         return func(*args, **kwargs or {})

@@ -117,7 +117,8 @@ class _Scan(torch.autograd.Function):
         tensors = inputs[:-1]
         kernel, numbers, _ = ctx.bound = inputs[-1]
         flat, count = kernel.launch(tensors, numbers), kernel.returned_count
-        if kernel.take_snapshots:  # Nothing can change the parameters' own, so torch need not look.
+        # Nobody else can reach the parameters' copies, so they skip autograd's checks for changes.
+        if kernel.take_snapshots:
             tensors, ctx.params, ctx.originals = kernel.take_snapshots(tensors)
         if (copy := kernel.copy_place) is not None:
             tensors = (flat[copy], *tensors[1:])

@@ -68,7 +68,7 @@ class NormKernel(BoundKernel):
         super()._adopt(neuron.derived(after_batch_norm, self._rounding, corrected=False))
 
     def _constants(self, operands: Values) -> Constants:
-        """Only this call has the statistics."""
+        """The batch's mean and invstd need no copy, since nothing outside this call has them."""
         (*own, _, _, weight, bias), states = constants_of(operands)
         return Constants([*own, weight, bias], states)
 

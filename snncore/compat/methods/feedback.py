@@ -8,9 +8,7 @@ from torch.compiler import is_compiling
 from snncore._torch import constant_under_compile
 from snncore.backends.selection import Choice
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.operands import (
-    on_device_of,
-)
+from snncore.compat.methods.operands import on_device_of
 from snncore.compat.methods.padded import run_padded
 from snncore.compat.methods.running import Run, call_of, run_with
 from snncore.nn.layer import explain_loop

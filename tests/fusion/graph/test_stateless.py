@@ -190,6 +190,13 @@ def test_a_model_that_clears_its_own_state_is_compiled(way, x):
     assert log.graphs
 
 
+def test_a_model_that_stops_clearing_its_state_goes_on_as_the_plain_one(x):
+    model = snncore.compile(nn.Sequential(SelfResetting(Integrator.reset)), stateless=True)
+    assert_equal([model(x), model(x)], [x, x])
+    model[0].clear = lambda layer: None
+    assert_equal(model(x), 2 * x)
+
+
 def test_running_statistics_are_no_state(x):
     norm = type("Norm", (nn.BatchNorm1d,), {"reset": nn.BatchNorm1d.reset_parameters})(2)
     model = snncore.compile(nn.Sequential(norm).to(x.device), stateless=True)

@@ -8,16 +8,16 @@ from torch import serialization as _serialization
 from snncore import registry, surrogate
 from snncore.backends.selection import available_backends, use_backend
 from snncore.compat.conversion import convert
+from snncore.compiler.compile import compile
+from snncore.compiler.optimize import optimize
+from snncore.compiler.stateless import StatelessForward as _StatelessForward
 from snncore.errors import BackendError, SnnError, TraceError
 from snncore.exchange.entry import from_nir, to_nir
 from snncore.frontend.precision import Precision
 from snncore.functional import Result, scan
-from snncore.fusion.compile import compile
-from snncore.fusion.norm_neuron import NormNeuron
-from snncore.fusion.optimize import optimize
-from snncore.fusion.stateless import StatelessForward as _StatelessForward
 from snncore.memory.packing import PackedSpikes, pack, unpack
 from snncore.memory.saved import packed_spikes
+from snncore.monitoring.monitor import monitor
 from snncore.nn.built_ins import (
     EIF,
     IF,
@@ -31,13 +31,13 @@ from snncore.nn.built_ins import (
     SynapticLIF,
 )
 from snncore.nn.neuron import Neuron
+from snncore.nn.norm_neuron import NormNeuron
 from snncore.nn.recurrent import Recurrent
 from snncore.nn.resetting import reset
 from snncore.runtime import ops as _ops  # noqa: F401 - Importing it registers the ops.
 from snncore.runtime.recurrent import ops as _recurrent_ops  # noqa: F401
 from snncore.runtime.spike import Surrogate
 from snncore.tools.explaining import explain
-from snncore.tools.monitoring.monitor import monitor
 from snncore.tools.reverting import revert
 from snncore.tools.timing import time_ms
 

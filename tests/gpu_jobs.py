@@ -12,8 +12,8 @@ import snncore
 from snncore.backends import discovery
 from snncore.cli.layers import BUILT_INS
 from snncore.codegen.recurrent import tiling
-from snncore.fusion import pooling
-from snncore.fusion.products import matmul
+from snncore.ops import pooling
+from snncore.ops.products import matmul
 from snncore.plugin import OPERATIONS, Backend, Kernel
 from snncore.testing import training_jobs
 from snncore.testing.inputs import gated, gated_params

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import snncore
-from snncore.fusion.graph import recorder, recording
+from snncore.compiler.cuda_graphs import cuda, recording
 
 SHAPE = (4, 16384, 256)  # 64 MiB, so that cuBLAS's workspace fits where an activation was.
 STEPS = 200
@@ -59,7 +59,7 @@ def forward(models, inputs, choose):
 
 
 def drop_recordings():
-    with mock.patch.object(recorder, "unallocated_bytes", return_value=-1):
+    with mock.patch.object(cuda, "unallocated_bytes", return_value=-1):
         recording.make_room(torch.device("cuda", 0))
     gc.collect()
 

@@ -14,10 +14,10 @@ from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference, explain_request
 from snncore.errors import SnnError
 from snncore.frontend.precision import Precision
+from snncore.monitoring.probe import Probe
 from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
 from snncore.runtime.call import Call, Normalization
-from snncore.runtime.monitoring.probe import Probe
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _T = TypeVar("_T")

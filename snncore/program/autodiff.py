@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Container, Iterable, Mapping
 
+from snncore.program.decompositions import where
 from snncore.program.graph import ROUNDING_OPS, Graph
-from snncore.program.spellings import where
 from snncore.program.symbol import Symbol
 
 _Gradients = tuple[Symbol | None, ...]

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from torch.autograd import Function
 
 from snncore import _torch
+from snncore.program.decompositions import where
 from snncore.program.graph import Graph, Node
 from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.refusals import UntraceableError
-from snncore.program.spellings import where
 from snncore.program.symbol import Memory, Symbol
 
 _NOT_LINEAR = (

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore.program.decompositions import SPELLINGS, where
 from snncore.program.graph import Graph, round_to_float32
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import (
@@ -22,7 +23,6 @@ from snncore.program.refusals import (
     refusing,
     unsupported,
 )
-from snncore.program.spellings import SPELLINGS, where
 
 _NO_INDEX = "a step sees one neuron at a time, so it cannot index, except with a comparison"
 

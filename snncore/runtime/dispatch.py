@@ -13,6 +13,7 @@ from snncore.backends.formats import effective_formats
 from snncore.backends.reference import ReferenceBackend
 from snncore.errors import TraceError
 from snncore.memory import origin
+from snncore.ops.norm_kernel import NormKernel, NotFused, unfused_reason
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
@@ -25,7 +26,6 @@ from snncore.runtime.emulation import emulated_step
 from snncore.runtime.launch_spec import Variant
 from snncore.runtime.lengths import kernel_lengths, with_kernel_lengths
 from snncore.runtime.loop import scan_in_python
-from snncore.runtime.normalization import NormKernel, NotFused, unfused_reason
 from snncore.runtime.onnx import (
     is_exporting_onnx,
     scan_in_onnx,

@@ -12,7 +12,7 @@ from snncore.backends.reference import function_for, scalar
 from snncore.program.fields import Results
 from snncore.program.graph import StepGraph
 from snncore.runtime.call import PythonStep
-from snncore.runtime.steering import rounded, with_slope
+from snncore.runtime.custom_gradients import rounded, with_slope
 
 
 def emulated_step(step: StepGraph) -> PythonStep:

@@ -14,8 +14,8 @@ from snncore.program.fields import Results
 from snncore.program.graph import Formats
 from snncore.runtime.autograd import save_tensors, saved_tensors
 from snncore.runtime.call import PythonStep, Values
+from snncore.runtime.custom_gradients import rounded
 from snncore.runtime.spike import as_tensor
-from snncore.runtime.steering import rounded
 
 # Makes a step's inputs from the given ones, the states and the parameters. It may mix neurons.
 Mix = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]

@@ -15,8 +15,8 @@ from snncore.backends.reference import scalar
 from snncore.errors import check_flag
 from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.symbol import Symbol
+from snncore.runtime.custom_gradients import with_slope
 from snncore.runtime.fx import function_as_node
-from snncore.runtime.steering import with_slope
 from snncore.runtime.values import ANY, Limit, check_value, is_number, without_numpy
 
 _T = TypeVar("_T", Tensor, Symbol)

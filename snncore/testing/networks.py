@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import snncore
-from snncore.fusion import pooling
-from snncore.fusion.products import matmul
+from snncore.ops import pooling
+from snncore.ops.products import matmul
 from snncore.testing.case import Case, case
 from snncore.testing.oracle import (
     DTYPES,

@@ -10,7 +10,7 @@ from snncore.backends.selection import Choice
 from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.errors import SnnError
 from snncore.functional import as_inputs
-from snncore.fusion.example_run import leaving_no_trace
+from snncore.nn.example_run import leaving_no_trace
 from snncore.nn.layer import SpikingLayer, explain_loop
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 

@@ -5,8 +5,8 @@ from typing import TypeVar
 from torch import nn
 
 from snncore.compat.patches import undo_convert
-from snncore.fusion.compile import undo_compile
-from snncore.fusion.optimize import undo_optimize
+from snncore.compiler.compile import undo_compile
+from snncore.compiler.optimize import undo_optimize
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import snncore
-from snncore.program.spellings import SPELLINGS
+from snncore.program.decompositions import SPELLINGS
 from snncore.testing.oracle import around, assert_matches, uniform
 
 # Each is finite, with a finite slope, for any finite arguments.

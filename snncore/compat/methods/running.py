@@ -27,12 +27,12 @@ from snncore.compat.methods.recomputation import current_region
 from snncore.compat.methods.trace import Trace
 from snncore.memory import saved
 from snncore.memory.watching import current_mode
+from snncore.ops.norm_kernel import NotFused
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
-from snncore.runtime.normalization import NotFused
 from snncore.runtime.onnx import refuse_carried_states
 from snncore.runtime.values import Value
 

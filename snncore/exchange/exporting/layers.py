@@ -21,9 +21,9 @@ from snncore.exchange.exporting.signal import Signal
 from snncore.exchange.exporting.values import Place, Value, in_order
 from snncore.exchange.layers import BiasedRecurrent, Delay, StackedLinear
 from snncore.functional import Result
-from snncore.fusion.norm_neuron import NormNeuron
 from snncore.nn.derived import refresh_derived
 from snncore.nn.neuron import Neuron
+from snncore.nn.norm_neuron import NormNeuron
 from snncore.nn.recurrent import Recurrent
 
 

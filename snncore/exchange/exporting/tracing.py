@@ -25,8 +25,8 @@ from snncore.exchange.exporting import layers, operations, states
 from snncore.exchange.exporting.builder import Node, graph_of
 from snncore.exchange.exporting.signal import Signal, passing_for_tensors
 from snncore.exchange.exporting.values import Place, Value, in_order, refusal
-from snncore.fusion.example_run import leaving_no_trace
 from snncore.memory.watching import is_users_hook
+from snncore.nn.example_run import leaving_no_trace
 from snncore.nn.subclassing import class_of
 
 # torch's layers that call only what `operations` can judge.

@@ -1,0 +1,1 @@
+"""Records both passes of a graph as CUDA graphs, and replays them."""

@@ -1,0 +1,170 @@
+"""Finds out whether a graph can be replayed, and what a replay must do with each of its inputs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+from torch.nn import functional
+
+from snncore import _torch
+from snncore.compiler import calls, nodes, synchronized
+from snncore.compiler.cuda_graphs import cuda
+from snncore.compiler.effects import label_memory, memory_of, written_by
+from snncore.compiler.nodes import function_of, value_of
+from snncore.compiler.passes import numbers
+from snncore.monitoring import probe
+from snncore.program.program import Program
+
+_KEEPING_STATISTICS = (functional.batch_norm, functional.instance_norm, synchronized.OP)
+# They change an argument and leave no version behind.
+_HIDDEN_WRITES = calls.spellings("batch_norm", "instance_norm", "native_batch_norm").difference(
+    _KEEPING_STATISTICS
+)
+_OPS = torch.ops.snncore
+_MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
+
+
+class NotReplayable(Exception):
+    """The reason."""
+
+
+class ReplayPlan(NamedTuple):
+    """Each list has places among the graph's inputs."""
+
+    device: torch.device
+    own_outputs: int  # The number of the model's. A monitor's come after them.
+    fixed: list[int]  # Tensors that a replay uses where they are.
+    copied: list[int]  # Tensors that it reads from a copy.
+    numbers: list[int]  # Numbers that it reads from the device.
+    constants: list[int]  # Sizes and numbers that are built into it.
+    written: list[int]  # The fixed tensors that it changes, running statistics aside.
+    versioned: list[int]  # Those of them that it does not only change through `.data`.
+    kept: list[int]  # The tensors whose values it keeps, in case the forward pass must run again.
+
+
+def plan_replay(
+    captured: GraphModule, rewritten: Graph, inputs: Sequence[Any]
+) -> ReplayPlan | None:
+    """It is None for a graph that is not on a GPU."""
+    graph = captured.graph
+    label_memory(graph)
+    given = graph.find_nodes(op="placeholder")
+    places = {memory_of(node): place for place, node in enumerate(given) if nodes.is_tensor(node)}
+    floats = [place for place, node in enumerate(given) if numbers.is_number(node)]
+    tensors = [
+        place for place, node in enumerate(given) if nodes.is_tensor(node) and place not in floats
+    ]
+    on_host = {given[place] for place in floats}
+    devices = {value_of(n).device for n in graph.nodes if nodes.is_tensor(n) and n not in on_host}
+    if not any(map(cuda.can_record, devices)):
+        return None
+    if len(devices) > 1:
+        raise NotReplayable(f"it has tensors on {' and '.join(sorted(map(str, devices)))}")
+    for module in captured.modules():
+        _check_calls(module, is_inner=module is not captured)
+    _check_outputs(graph, places)
+
+    statistics = {places.get(memory_of(each)) for each in _running_statistics(graph)} - {None}
+    written = {places.get(memory_of(each)) for node in graph.nodes for each in written_by(node)}
+    written -= {None}
+    if len(places) < len(tensors) + len(floats) and (written or statistics):
+        shared = [memory_of(given[place]) for place in tensors]
+        if any(shared.count(memory_of(given[place])) > 1 for place in written | statistics):  # type: ignore[index]
+            raise NotReplayable("it changes an input that shares memory with another")
+    if any(inputs[place].grad_fn for place in written):  # type: ignore[index]
+        raise NotReplayable("it changes an input that has a history")
+    # Users may update these between the passes, since plain torch would not read them again.
+    adaptive = {places.get(memory_of(each)) for each in _neuron_constants(graph)}
+    adaptive |= {place for place in tensors if inputs[place].dim() < 2}
+    adaptive = {place for place in tensors if place in adaptive and inputs[place].is_leaf}
+    weights = {place for place in tensors if isinstance(inputs[place], nn.Parameter)} - adaptive
+    fixed = [place for place in tensors if place in written | statistics | weights]
+    now = rewritten.find_nodes(op="placeholder")
+    moved = [place for place in floats if numbers.is_on_device(now[place])]
+    return ReplayPlan(
+        devices.pop(),
+        len(nodes.first(graph.output_node())),
+        fixed,
+        copied=[place for place in tensors if place not in fixed],
+        numbers=moved,
+        constants=[place for place in range(len(given)) if place not in (*tensors, *moved)],
+        written=[place for place in fixed if place in written],
+        versioned=[place for place in fixed if _torch.known_version(value_of(given[place]))],
+        kept=[place for place in tensors if place in written | statistics | adaptive],
+    )
+
+
+def _neuron_constants(graph: Graph) -> Iterator[Node]:
+    """The parameters and starting states of each neuron."""
+    for op, text, tensors in ((_OPS.scan_forward, 0, 1), (_OPS.recurrent_forward, 3, 0)):
+        for node in graph.find_nodes(op="call_function", target=op.default):
+            arguments: Any = node.args
+            yield from arguments[tensors][Program.load(arguments[text]).step.input_count :]
+
+
+def _running_statistics(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        if function_of(node) in _KEEPING_STATISTICS:
+            given = (*node.args[1:3], *map(node.kwargs.get, ("running_mean", "running_var")))
+            yield from (each for each in given if isinstance(each, Node))
+
+
+def _check_calls(module: nn.Module, *, is_inner: bool) -> None:
+    """A replay runs no Python, and never waits for the GPU."""
+    if not isinstance(module, GraphModule):
+        raise NotReplayable(f"it calls a {type(module).__name__} that Dynamo has not followed")
+    grad_modes = []
+    for node in module.graph.nodes:
+        function = function_of(node)
+        name = getattr(function, "__name__", "")
+        if function is synchronized.synchronized_batch_norm:
+            raise NotReplayable("SyncBatchNorm waits for other processes")
+        if function is probe.OP and not is_inner:  # A pass has made results of it.
+            continue
+        is_hidden = (
+            function is probe.OP
+            or function in _HIDDEN_WRITES
+            or (is_inner and function in _KEEPING_STATISTICS)
+        )
+        is_effect = function and value_of(node) is None and not (is_inner or written_by(node))
+        is_known = nodes.is_known(node) or name == "autograd_function_apply"
+        if is_hidden or not is_known or (is_effect and name not in _MODES):
+            raise NotReplayable(f"it calls {name}, which may do more than a replay would")
+        if function is torch.Tensor.item and not numbers.is_number(nodes.first(node)):
+            raise NotReplayable("it reads a value from the GPU")
+        if name == _MODES[0]:
+            grad_modes.append(node.args[0])
+    if not is_inner and grad_modes and grad_modes[-1] != torch.is_grad_enabled():
+        raise NotReplayable("it ends in another grad mode")
+
+
+def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
+    """A replay returns copies, from a single autograd node."""
+    outputs: Any = nodes.first(graph.output_node())
+    memories = [memory_of(output) for output in outputs if nodes.is_tensor(output)]
+    if len(memories) < len(outputs):
+        raise NotReplayable("it returns a size or a number")
+    for output in outputs:
+        if memory_of(output) in inputs:
+            raise NotReplayable(
+                f"it returns or assigns {output.name}, which shares memory with an input. For a "
+                "buffer, write `self.count.add_(1)`, and not `self.count += 1`"
+            )
+        if memories.count(memory_of(output)) > 1:
+            raise NotReplayable(
+                f"it returns {output.name}, which shares memory with another result"
+            )
+    tracked = {memory_of(output) for output in outputs if value_of(output).requires_grad}
+    # What each node's gradient flows into.
+    sources: dict[Node, set[object]] = {}
+    for node in graph.nodes:
+        is_tracked = not nodes.is_tensor(node) or value_of(node).requires_grad
+        given = node.all_input_nodes if is_tracked and not nodes.reads_metadata(node) else ()
+        sources[node] = set().union(
+            *(sources[each] | {memory_of(each)} & tracked for each in given)
+        )
+    for output in outputs:
+        if sources[output] - {memory_of(output)}:
+            raise NotReplayable(f"it returns {output.name}, and a tensor that it is computed from")

@@ -1,0 +1,120 @@
+"""Which tensors of a graph share memory, and which of those change or leave it.
+
+A pass may move a computation, or lay a tensor out anew, only where nothing could tell.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from snncore import _torch
+from snncore.compiler import calls, nodes
+from snncore.compiler.nodes import function_of, is_tensor, value_of
+
+MEMORY = "snncore_memory"  # A key of a node's meta. Its values are equal for shared memory.
+_ON_NUMBERS = calls.spellings(
+    "getitem", "ones", "pos", "neg", "add", "sub", "mul", "floordiv", "truediv"
+)
+_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+
+
+def label_memory(graph: Graph) -> None:
+    for node in filter(is_tensor, graph.nodes):
+        if _torch.has_storage(value_of(node)):
+            node.meta[MEMORY] = value_of(node).untyped_storage()
+
+
+def memory_of(node: Node) -> object:
+    """What it shares in the plain model. It is None for a tensor that a pass has added."""
+    return node.meta.get(MEMORY)
+
+
+def written_by(node: Node) -> list[Node]:
+    """The arguments that it may change in place, BatchNorm's running statistics aside."""
+    if (function := function_of(node)) is None or nodes.is_rearranging(node):
+        return []
+    found: list[Node] = []
+    torch.fx.map_arg(calls.written_in_place(function, node.args, node.kwargs), found.append)
+    # Other code shows only by the version that its fake run has left, or by returning its argument.
+    is_known = nodes.is_known(node)
+    return found + [
+        given
+        for given in filter(is_tensor, node.all_input_nodes)
+        if _torch.known_version(value_of(given))
+        and (not is_known or value_of(given) is value_of(node))
+        and given not in found
+    ]
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether it may change a real tensor, or a mode such as autocast."""
+    if node.op in ("placeholder", "get_attr", "output") or nodes.reads_metadata(node):
+        return False
+    if not nodes.is_known(node) or not isinstance(value_of(node), (Tensor, list, tuple, *_NUMBERS)):
+        return True
+    return any(is_tensor(each) and value_of(each).is_floating_point() for each in written_by(node))
+
+
+class Effects:
+    """They are found once, before the passes that add nodes with no fake values."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._barriers = [*filter(is_barrier, graph.nodes)]
+        self._last_writes = {
+            memory_of(each): node for node in graph.nodes for each in written_by(node)
+        }
+        self.written = {*self._last_writes} - {None}
+        self.given = _memories(graph.find_nodes(op="placeholder"))
+        self.returned = _memories(graph.output_node().all_input_nodes)
+
+    def is_private(self, node: Node) -> bool:
+        """Whether the graph's own readers are all that ever see it, and it never changes."""
+        memory = memory_of(node)
+        return not any(memory in group for group in (self.written, self.given, self.returned))
+
+    def changes_arguments_of(self, node: Node) -> bool:
+        """Whether one changes later. Through `.data`, the plain backward pass would see that."""
+        memories = _memories(node.all_input_nodes)
+        return any(self._last_writes.get(memory, node) > node for memory in memories)
+
+    def may_change(self, tensor: Node, after: Node) -> bool:
+        """Whether the graph changes it later, or other code could."""
+        memory = memory_of(tensor)
+        is_shared = memory in self.given or memory in self.returned
+        return is_shared or (memory in self.written and self._last_writes[memory] > after)
+
+    def is_quiet(self, start: Node, end: Node) -> bool:
+        """Whether a computation gives the same result anywhere between the two."""
+        return not any(start < barrier < end for barrier in self._barriers)
+
+
+def _memories(group: Iterable[Node]) -> set[object]:
+    return {*map(memory_of, group)} - {None}
+
+
+def hoist(node: Node, readers: Sequence[Node], effects: Effects) -> bool:
+    """Moves it ahead of `readers`, unless it needs one of them or anything costly or random."""
+    before = min(readers)
+    moved, pending = {node}, [node]
+    while pending:
+        for needed in pending.pop().all_input_nodes:
+            if needed >= before and needed not in moved:
+                if needed in readers or not _is_free(needed):
+                    return False
+                moved.add(needed)
+                pending.append(needed)
+    if not effects.is_quiet(before, node):
+        return False
+    for each in sorted(moved):
+        before.prepend(each)
+    return True
+
+
+def _is_free(node: Node) -> bool:
+    """Whether it is a view, a size, or arithmetic on numbers."""
+    value = value_of(node)
+    is_scalar = isinstance(value, _NUMBERS) or (isinstance(value, Tensor) and not value.dim())
+    is_arithmetic = nodes.is_ours(node) or function_of(node) in _ON_NUMBERS
+    return nodes.is_rearranging(node) or nodes.reads_metadata(node) or (is_scalar and is_arithmetic)

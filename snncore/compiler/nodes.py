@@ -1,0 +1,149 @@
+"""What a node of Dynamo's graph does, as far as the passes need to know."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from snncore.compiler import calls
+
+VALUE = "example_value"  # Dynamo's key for the fake tensor, with the plain model's strides.
+_RESHAPING = calls.spellings(
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    "contiguous",
+)
+CHANGING_METADATA = frozenset(
+    f"{name}_"
+    for name in (
+        *("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided"),
+        *("resize", "resize_as", "set", "detach", "requires_grad"),
+    )
+)
+_METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "numel"}
+_LIBRARIES = ("torch", "snncore", "_operator", "builtins", "math")
+
+
+def function_of(node: Node) -> Any:
+    """What it calls, or None."""
+    if node.op == "call_method":
+        return getattr(Tensor, str(node.target), None)
+    return node.target if node.op == "call_function" else None
+
+
+def value_of(node: Any) -> Any:
+    return node.meta.get(VALUE) if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value_of(node), Tensor)
+
+
+def first(node: Node) -> Any:
+    """Its first argument, or None if that is not given by position."""
+    return node.args[0] if node.args else None
+
+
+def is_known(node: Node) -> bool:
+    """Whether it runs only torch's code or ours. Any other code may do anything."""
+    function = function_of(node)
+    if namespace := getattr(function, "namespace", None):
+        return namespace in ("aten", "snncore")
+    module = getattr(function, "__module__", None) or ""
+    return node.op != "call_function" or module.partition(".")[0] in _LIBRARIES
+
+
+def is_ours(node: Node) -> bool:
+    """Whether a pass has put it there. Each such function takes any layout, and draws nothing."""
+    return str(getattr(function_of(node), "__module__", "")).startswith(
+        ("snncore.compiler.", "snncore.ops.")
+    )
+
+
+def reads_metadata(node: Node) -> bool:
+    name = node.args[1] if node.target is getattr else node.target
+    return node.op in ("call_method", "call_function") and name in _METADATA
+
+
+def readers(node: Node) -> list[Node]:
+    """The nodes that read its values."""
+    return [user for user in node.users if not reads_metadata(user)]
+
+
+def is_permuting(node: Node) -> bool:
+    is_literal = node.all_input_nodes == [first(node)]
+    return function_of(node) in calls.PERMUTING and is_literal
+
+
+def is_rearranging(node: Any) -> bool:
+    """Whether it keeps each element of its first argument exactly once."""
+    if not (isinstance(node, Node) and is_tensor(node) and is_tensor(first(node))):
+        return False
+    is_reshaping = function_of(node) in _RESHAPING
+    return (is_reshaping or is_permuting(node)) and (
+        value_of(node).dtype == value_of(first(node)).dtype
+    )
+
+
+def permutation(node: Node) -> list[int]:
+    """For each axis of a permuting node, the axis of its argument."""
+    probe = torch.empty(tuple(range(2, 2 + value_of(node).dim())), device="meta")
+    return [size - 2 for size in function_of(node)(probe, *node.args[1:], **node.kwargs).shape]
+
+
+def views_before(node: Node) -> list[Node]:
+    """The node and the rearrangements that lead to it, after the one that they start from."""
+    return [*views_before(first(node)), node] if is_rearranging(node) else [node]
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """Whether two sizes are equal in every call that the graph serves."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It takes a second.
+
+    return statically_known_true(a == b)
+
+
+def are_all_equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(are_equal, a, b))
+
+
+def are_alike(a: Tensor, b: Tensor) -> bool:
+    return (a.dtype, a.device) == (b.dtype, b.device) and are_all_equal(a.shape, b.shape)
+
+
+def added(node: Any) -> tuple[Node, Node] | None:
+    """The two terms, if it is a sum of two tensors of one shape and dtype."""
+    if not isinstance(node, Node) or function_of(node) not in calls.ADDING or node.kwargs:
+        return None
+    terms: Any = node.args
+    is_plain = len(terms) == 2 and all(map(is_tensor, terms)) and terms[0] is not terms[1]
+    return terms if is_plain and are_alike(*map(value_of, terms)) else None
+
+
+def item(node: Node, index: int) -> Node:
+    return node.graph.call_function(operator.getitem, (node, index))
+
+
+def retarget(node: Node, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
+
+
+def bound(function: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
+    """A target with its first arguments built in. A node's own cannot be any object."""
+    return functools.update_wrapper(functools.partial(function, *fixed), function)
+
+
+def itself(x: Tensor) -> Tensor:
+    return x
+
+
+def layer_of(node: Node) -> str:
+    """The path of the layer that it comes from, in quotes."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    path = paths[-1].partition("]")[2] if paths else ""
+    for noise in (".forward._model", "._modules", "']", "]"):
+        path = path.replace(noise, "")
+    return repr(path.replace("['", ".").replace("[", ".").lstrip(".") or node.name)

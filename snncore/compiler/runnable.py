@@ -1,0 +1,80 @@
+"""Makes a graph run eagerly as the model would. Dynamo writes some calls for torch's compiler."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+from torch.utils.checkpoint import checkpoint
+
+from snncore import _torch
+from snncore.compiler import nodes
+from snncore.compiler.cuda_graphs import draws
+from snncore.compiler.effects import Effects, label_memory, memory_of
+from snncore.compiler.passes import kept_tensors
+from snncore.monitoring.probe import observe_now
+
+_CHECKPOINT = "tag_activation_checkpoint"
+_CHANGED_ARGUMENTS = "snncore_changed_arguments"
+
+
+def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
+    """`captured` owns the graphs that this one calls."""
+    module = GraphModule(captured, graph)
+    for inner in module.modules():
+        if isinstance(inner, GraphModule):
+            if inner is not module and _CHANGED_ARGUMENTS not in inner.meta:
+                label_memory(inner.graph)
+                effects = Effects(inner.graph)
+                inner.meta[_CHANGED_ARGUMENTS] = _changed_arguments(inner.graph, effects)
+                kept_tensors.rewrite(inner.graph, effects)
+            for node in inner.graph.nodes:
+                if function := _EAGER.get(getattr(node.target, "__name__", "")):
+                    nodes.retarget(node, function, *node.args, **node.kwargs)
+            draws.rewrite(inner.graph)
+            inner.recompile()
+    return module.forward
+
+
+def has_reentrant_checkpoint(captured: GraphModule) -> bool:
+    """Whether one passes a gradient. That depends on its own arguments, which the graph hides."""
+    return any(
+        getattr(node.target, "__name__", "") == _CHECKPOINT
+        and node.kwargs.get("use_reentrant") is not False
+        and any(getattr(nodes.value_of(each), "requires_grad", False) for each in node.users)
+        for module in captured.modules()
+        if isinstance(module, GraphModule)
+        for node in module.graph.nodes
+    )
+
+
+def _checkpoint(body: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo's mark would not restore the random generators.
+
+    Dynamo also passes buffers as arguments, and `checkpoint` refuses one that its function changes.
+    """
+    changed = body.meta[_CHANGED_ARGUMENTS]
+
+    def run(*others: Any) -> Any:
+        rest = iter(others)
+        return body(*(arg if place in changed else next(rest) for place, arg in enumerate(args)))
+
+    kwargs |= {"use_reentrant": False, **_torch.checkpoint_settings(body)}
+    return checkpoint(run, *(arg for at, arg in enumerate(args) if at not in changed), **kwargs)
+
+
+def _changed_arguments(graph: Graph, effects: Effects) -> set[int]:
+    given = graph.find_nodes(op="placeholder")
+    return {place for place, node in enumerate(given) if memory_of(node) in effects.written}
+
+
+def _data(tensor: Tensor) -> Tensor:
+    """Dynamo's own spelling would hide from `packed_spikes` that the spikes may now change."""
+    return tensor.data
+
+
+_EAGER: dict[str, Callable[..., Any]] = {
+    _CHECKPOINT: _checkpoint,
+    "_get_data_attr": _data,
+    "observe.default": observe_now,
+}

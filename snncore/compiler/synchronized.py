@@ -1,0 +1,77 @@
+"""`SyncBatchNorm` as one node of a graph. Dynamo cannot follow the layer's own code."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from snncore import _torch
+from snncore.backends.selection import Preference
+from snncore.backends.torch_tasks import along
+from snncore.errors import SnnError
+from snncore.ops import statistics
+from snncore.ops.batch_norm import BatchNormCall
+from snncore.program.normalized import normalize
+
+
+def group_of(norm: nn.Module) -> statistics.Group | None:
+    """The processes that this layer's next call shares its statistics with, if any."""
+    if not (isinstance(norm, nn.SyncBatchNorm) and norm.training and distributed.is_available()):
+        return None
+    group = norm.process_group or distributed.group.WORLD
+    return group if distributed.is_initialized() and group and group.size() > 1 else None
+
+
+@contextlib.contextmanager
+def made_traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For one call, gives each layer that will synchronise a `forward` that Dynamo can follow."""
+    groups = {
+        norm: group
+        for norm in modules
+        if (group := group_of(norm))
+        and getattr(norm.forward, "__func__", None) is nn.SyncBatchNorm.forward
+    }
+    try:
+        for norm, group in groups.items():
+            vars(norm).update(
+                forward=types.MethodType(_forward, norm), snncore_group=group.group_name
+            )
+        yield
+    finally:
+        for norm, name in itertools.product(groups, ("forward", "snncore_group")):
+            vars(norm).pop(name, None)
+
+
+def _forward(norm: Any, input: Tensor) -> Any:
+    run = OP if torch.compiler.is_dynamo_compiling() else synchronized_batch_norm
+    return run(*BatchNormCall.of(norm, input).counted(norm), norm.snncore_group)
+
+
+def synchronized_batch_norm(*arguments: Any) -> Tensor:
+    """It takes a `BatchNormCall`'s fields, and then the name of a process group."""
+    *call, group = arguments
+    x, norm = statistics.shared(
+        BatchNormCall(*call), Preference.current(), _torch.process_group(group)
+    )
+    output: Tensor = normalize(x, *along(1, x, *norm.vectors)).to(x.dtype)
+    return output
+
+
+@torch.library.custom_op(
+    "snncore::synchronized_batch_norm",
+    mutates_args=(),
+    schema="(Tensor x, Tensor? running_mean, Tensor? running_var, Tensor? weight, Tensor? bias, "
+    "bool training, float momentum, float eps, str group) -> Tensor",
+)
+def _marker(*_: Any) -> Tensor:
+    """Our backend puts `synchronized_batch_norm` in its place."""
+    raise SnnError("only snncore's own backend can run this graph. Compile the model just once.")
+
+
+_marker.register_fake(lambda x, *_: torch.empty_like(x))
+_marker.register_autograd(lambda *_: None)
+OP = torch.ops.snncore.synchronized_batch_norm.default

@@ -1,0 +1,113 @@
+"""BatchNorm's statistics as an autograd node of their own, which processes may share.
+
+The layers after it take the statistics as fixed. They give back the sums that are the weight's and
+the bias's gradients, and from those the node adds the gradient through the statistics.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from snncore.backends.contract import arithmetic_dtype
+from snncore.backends.selection import Preference
+from snncore.backends.torch_tasks import along, other_axes
+from snncore.ops.batch_norm import BatchNormCall
+from snncore.program import text
+from snncore.program.fields import Operands
+from snncore.program.normalized import adding_through_statistics
+from snncore.program.program import Program
+from snncore.runtime.autograd import last_derivative
+from snncore.runtime.call import Normalization, Options, TracedStep
+from snncore.runtime.dispatch import run_once
+from snncore.runtime.snapshots import snapshot
+
+Group = Any  # A process group.
+
+
+def apart(
+    x: Tensor,
+    norm: Normalization,
+    preference: Preference,
+    group: Group = None,
+    count: Tensor | None = None,
+) -> tuple[Tensor, Normalization]:
+    """`x`, and a normalisation with fixed statistics. A `group` has `count` values a channel."""
+    if not (norm.follows_batch and x.requires_grad and torch.is_grad_enabled()):
+        return x, norm._replace(follows_batch=False)
+    share = len(norm.mean) / x.numel() if count is None else count.reciprocal()
+    settings = (norm.mean, norm.invstd, share, preference, group)
+    x, weight, bias = _Statistics.apply(x, norm.weight, norm.bias, settings)
+    return x, norm._replace(weight=weight, bias=bias, follows_batch=False)
+
+
+def shared(
+    call: BatchNormCall, preference: Preference, group: Group
+) -> tuple[Tensor, Normalization]:
+    """`apart`, with the statistics of the whole group's batch. It updates the running ones.
+
+    It sends what torch's SyncBatchNorm sends, so other processes may run that in its place.
+    """
+    x, dtype = call.input, arithmetic_dtype(call.input.dtype)
+    with torch.no_grad():
+        own = _own_statistics(call, preference)
+        rows = [torch.empty_like(own) for _ in range(group.size())]
+        distributed.all_gather(rows, own, group)
+        means, invstds, counts = torch.stack(rows).double().split(x.shape[1], 1)
+        count = counts.sum()
+        mean = (means * counts).sum(0) / count
+        spreads = torch.where(counts > 0, invstds**-2 + (means - mean).square(), 0)
+        widened = (spreads * counts).sum(0) / count  # The variance, plus eps.
+        if call.running_mean is not None:
+            unbiased = (widened - call.eps).clamp(min=0) * count / (count - 1)
+            for running, new in ((call.running_mean, mean), (call.running_var, unbiased)):
+                running.data.copy_(running.double().lerp(new, call.momentum))
+        mean, invstd = mean.to(dtype), widened.rsqrt().to(dtype)
+    norm = Normalization(mean, invstd, *call.affine_like(mean), follows_batch=True)
+    return apart(x, norm, preference, group, count.to(dtype))
+
+
+def _own_statistics(call: BatchNormCall, preference: Preference) -> Tensor:
+    """This process's means, its inverse standard deviations, and its count."""
+    x, dtype = call.input, arithmetic_dtype(call.input.dtype)
+    count = x.new_full((1,), x.numel() // x.shape[1], dtype=dtype)
+    local = BatchNormCall(x, None, None, training=True, eps=call.eps)
+    if measure := local.measurer(preference):
+        return torch.cat([*measure(local)[:2], count])
+    if not x.numel():
+        return count.new_zeros(2 * x.shape[1] + 1)
+    variance, mean = torch.var_mean(x.to(dtype), other_axes(x), correction=0)
+    return torch.cat([mean, (variance + call.eps).rsqrt(), count])
+
+
+class _Statistics(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, settings: Any) -> Any:
+        ctx.save_for_backward(x, snapshot(weight))
+        ctx.settings = settings
+        return x, weight, bias
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor, dweight: Tensor, dbias: Tensor) -> Any:
+        mean, invstd, share, preference, group = ctx.settings
+
+        def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Tensor:
+            x, weight, dx, dweight, dbias = tensors
+            if group is not None:
+                distributed.all_reduce(sums := torch.cat([dbias, dweight / invstd]), group=group)
+                dbias, dweight = sums[: len(mean)], sums[len(mean) :] * invstd
+            params = [*along(1, x, mean, invstd, weight, dweight, dbias), share]
+            options = Options(False, f"{preference.text or 'auto'},reference")
+            operands: Any = Operands([x[None], dx[None]], None, (), params)
+            return run_once(_correction(), operands, options).output[0]
+
+        corrected = last_derivative(launch, (*ctx.saved_tensors, dx, dweight, dbias))
+        return corrected, dweight, dbias, None
+
+
+@functools.cache
+def _correction() -> TracedStep:
+    program = Program.load(text.dump(adding_through_statistics()))
+    return TracedStep(program.text, program, program.step.operands, ())

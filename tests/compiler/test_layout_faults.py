@@ -1,0 +1,228 @@
+"""Code whose result depends on the layout, or on a tensor that fusion takes away."""
+
+import copy
+import dataclasses
+import logging
+import random
+import signal
+import sys
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import snncore
+from snncore.compat.spikingjelly import neuron
+from snncore.memory import origin
+from snncore.ops import layouts
+
+pytestmark = [
+    pytest.mark.usefixtures("quick_kernels"),
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _channels_last(monkeypatch):
+    monkeypatch.setattr(layouts, "channels_last_pays", lambda x: True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3)
+        self.lif = snncore.LIF(v_threshold=0.3)
+
+    def normalized(self, z):
+        return self.bn(z).unflatten(0, (2, 2))
+
+    def forward(self, x, branch=None):
+        z = self.conv(x)
+        return branch(self, z) if branch else self.lif(self.normalized(z)).mean((3, 4))
+
+
+@dataclasses.dataclass
+class Features:
+    maps: torch.Tensor
+
+
+def through(view):
+    def branch(net, z):
+        flat = view(z)
+        z.relu_()
+        return flat.min()
+
+    return branch
+
+
+def kept(net, z):
+    net.features = z
+    return z.mean()
+
+
+def into_the_original(net, z):
+    z.flatten(1).zero_()
+    return z.sum()
+
+
+def into_a_copy(net, z):
+    z.permute(0, 2, 3, 1).contiguous().zero_()
+    return z.sum()
+
+
+WRONG = {
+    "view": through(lambda z: z.view(len(z), -1)),
+    "reshape": through(lambda z: z.reshape(len(z), -1)),
+    "contiguous": through(torch.Tensor.contiguous),
+    "into the original": into_the_original,
+    "as_strided": lambda net, z: z.as_strided((5,), (1,)).sum(),
+}
+DOUBTFUL = {
+    "into a copy": into_a_copy,
+    "dataclass": lambda net, z: Features(z),
+    "two outputs": lambda net, z: (z, z.sin()),
+    "dropout in place": lambda net, z: functional.dropout(z, inplace=True).sum(),
+}
+
+
+def models(device, *example, **options):
+    # cuDNN returns float64 contiguous, whatever the layout of its input.
+    plain = Net().to(device, torch.float32 if device.type == "cuda" else torch.float64)
+    x = torch.randn(4, 3, 4, 4).to(plain.conv.weight)
+    return snncore.optimize(copy.deepcopy(plain), x, *example, **options), plain, x
+
+
+def assert_same(optimized, plain, x, branch):
+    results = []
+    for model in (optimized, plain):
+        torch.manual_seed(1)
+        result = model(x, branch)
+        results.append(result.maps.view(-1) if isinstance(result, Features) else result)
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("name", [*WRONG, *DOUBTFUL, "kept"])
+def test_an_example_that_relies_on_the_layout_keeps_it(device, name, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "snncore")
+    branch = (WRONG | DOUBTFUL).get(name, kept)
+    with monkeypatch.context() as patch:  # The example may come before autocast, or the GPU.
+        patch.setattr(layouts, "channels_last_pays", lambda x: False)
+        optimized, plain, x = models(device, branch)
+    assert "channels-last is off: " in caplog.text
+    assert_same(optimized, plain, x, branch)
+
+
+@pytest.mark.parametrize("name", [*WRONG, *DOUBTFUL])
+def test_a_missed_branch_says_so_and_is_right_from_then_on(device, name):
+    optimized, plain, x = models(device)
+    said = pytest.raises(snncore.SnnError) if name in WRONG else pytest.warns(RuntimeWarning)
+    with said:
+        optimized(x, (WRONG | DOUBTFUL)[name])
+    assert_same(optimized, plain, x, (WRONG | DOUBTFUL)[name])
+
+
+def test_a_layout_that_the_user_insists_on_says_so_each_time(device):
+    optimized, _, x = models(device, WRONG["view"], channels_last=True)
+    for _ in range(2):
+        with pytest.raises(snncore.SnnError, match="without channels_last=True"):
+            optimized(x, WRONG["view"])
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda net, z: functional.dropout(z, 0.3),
+        lambda net, z: z * torch.rand_like(z),
+        lambda net, z: z.flatten(1).relu_().sum(),
+        lambda net, z: z.unflatten(0, (2, 2)).add_(1).flatten(0, 1) + z,
+    ],
+)
+def test_common_code_keeps_channels_last_and_its_results(device, branch, caplog):
+    caplog.set_level(logging.INFO, "snncore")
+    optimized, plain, x = models(device, branch)
+    assert "channels-last is on" in caplog.text
+    assert_same(optimized, plain, x, branch)
+
+
+def test_a_returned_norm_output_says_so_and_then_has_its_whole_gradient(device):
+    def branch(net, z):
+        y = net.normalized(z)
+        return net.lif(y).sum() + y.mean(), y
+
+    def gradient(model):
+        total, y = model(x, branch)
+        return torch.autograd.grad(total + y.sum(), y)[0]
+
+    optimized, plain, x = models(device, channels_last=False)
+    with pytest.warns(RuntimeWarning, match="'bn'.*gradient is incomplete"):
+        gradient(optimized)
+    torch.testing.assert_close(gradient(optimized), gradient(plain))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda y, w: y.transpose_(3, 4).mul_(w), lambda y, w: torch._foreach_mul_([y], 2.0)],
+)
+def test_a_change_in_place_that_autograd_cannot_follow_is_refused_once(device, change):
+    def branch(net, z):
+        y = net.bn(z)
+        change(y.unflatten(0, (2, 2)), net.conv.bias[0])
+        return y.square()
+
+    optimized, plain, x = models(device, channels_last=False)
+    with pytest.raises(snncore.SnnError, match=r"wrong gradient.*'bn'"):
+        optimized(x, branch)
+    results = [torch.autograd.grad(m(x, branch).sum(), m.bn.weight) for m in (optimized, plain)]
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("count", [400, pytest.param(10_000, marks=pytest.mark.long)])
+def test_an_interrupt_at_any_moment_leaves_torch_as_it_was(device, count, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def swallow(lost):
+        swallowers.append(lost.exc_traceback.tb_frame.f_globals["__name__"])
+
+    # Python drops an interrupt in a callback, such as the one that hypothesis gives the garbage
+    # collector. pytest would keep it, and through its frames the tensors of the running model.
+    swallowers = []
+    monkeypatch.setattr(sys, "unraisablehook", swallow)
+    model, _, x = models(device)
+    model(x)
+    started = time.perf_counter()
+    model(x)
+    took, dice = time.perf_counter() - started, random.Random(0)
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for _ in range(count):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, took * (0.1 + dice.random()), 1)
+                while True:
+                    model(x)
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            assert not torch.overrides._get_current_function_mode_stack()
+            assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+            assert origin.scope.kept_as is None
+            assert torch.is_grad_enabled()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert torch.func.grad(torch.sin)(torch.tensor(0.0)) == 1
+    assert not [name for name in swallowers if name.startswith("snncore")]
+
+
+def test_reading_a_lazy_state_inside_the_model_keeps_channels_last(device):
+    def branch(net, z):
+        net.lif.reset()
+        return net.lif(net.normalized(z)).sum() + net.lif.v.sum() + net.lif.v_seq.sum()
+
+    plain, x = Net(), torch.randn(4, 3, 4, 4, device=device, dtype=torch.float64)
+    plain.lif = neuron.MultiStepLIFNode()
+    optimized = snncore.optimize(copy.deepcopy(plain.to(x)), x, branch)
+    assert vars(optimized)["_snncore_plan"]["channels_last"]
+    assert_same(optimized, plain, x, branch)

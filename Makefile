@@ -7,17 +7,20 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test dist test-installs test-versions test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-monitor bench-cpu gpu-site
+.PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-monitor bench-cpu gpu-site
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/spoken_digits.py
 
-test: .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjelly-%)
+test: docs .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjelly-%)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 16 --dist worksteal
+
+docs: .venv/test.installed
+	$(BIN)/mkdocs build --quiet --strict
 
 dist: .venv/dist.installed
 	rm -rf dist

@@ -1,6 +1,7 @@
 """Fused spiking-neuron kernels for PyTorch, generated from one step function."""
 
 import copyreg as _copyreg
+import sys as _sys
 from typing import Any as _Any
 
 from torch import serialization as _serialization
@@ -105,6 +106,14 @@ for _cls in _CLASSES.values():
     _copyreg.pickle(_cls, _reduce)
 optimize.__module__ = convert.__module__ = __name__  # Their modules are unpickled through them.
 _StatelessForward.__module__, _StatelessForward.__qualname__ = __name__, "_StatelessForward"
+# Stored pickles name these modules, from which a class or a hook has since moved.
+for _old, _current in {
+    "fusion": "nn",
+    "fusion.norm_neuron": "nn.norm_neuron",
+    "tools.monitoring": "monitoring",
+    "tools.monitoring.attaching": "monitoring.attaching",
+}.items():
+    _sys.modules[f"{__name__}.{_old}"] = _sys.modules[f"{__name__}.{_current}"]
 # Files from 0.4 name the class itself by that path, and torch.load looks it up by the name.
 _serialization.add_safe_globals(
     [_new, _StatelessForward, *((cls, f"{__name__}.{name}") for name, cls in _CLASSES.items())]

@@ -489,7 +489,7 @@ def called_module(name: str, attribute: object) -> nn.Module | None:
     return None
 
 
-def call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
+def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from snncore import _torch
 from snncore.compat.methods import feedback
 from snncore.compat.snntorch_cells import Cell
-from snncore.monitoring.probe import probe_of
+from snncore.nn.probe import probe_of
 from snncore.program.fields import Results
 from snncore.program.refusals import UntraceableError
 

@@ -42,8 +42,8 @@ def backend(
     captured: GraphModule, inputs: Sequence[Any], options: dict[str, Any] | None = None
 ) -> _Run:
     """`torch.compile(model, backend="snncore")`. Its one option is "cuda_graphs"."""
-    options = {"cuda_graphs": True, **(options or {})}
-    if len(options) > 1 or not isinstance(options["cuda_graphs"], bool):
+    options = {"cuda_graphs": True, "channels_last": True, **(options or {})}
+    if len(options) > 2 or not all(isinstance(value, bool) for value in options.values()):
         raise TypeError(f"the only option is 'cuda_graphs', True or False, but got {options}")
     if has_reentrant_checkpoint(captured):
         _torch.skip_frame("it has a reentrant checkpoint. Pass use_reentrant=False")

@@ -1,5 +1,6 @@
 """`compile(stateless=True)`: each call of a model starts from rest, and of its copies too."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,10 +8,11 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from snncore import _torch
+from snncore.compiler.capture import capture_paused
 from snncore.compiler.own_resets import Held, OwnResets
 from snncore.compiler.single_steps import SingleSteps
 from snncore.errors import check_format
-from snncore.nn.layer import SpikingLayer
+from snncore.nn.layer import SpikingLayer, spiking_layer
 from snncore.nn.resetting import reset_all
 
 _T = TypeVar("_T")
@@ -49,17 +51,19 @@ class StatelessForward:
     ) -> _T:
         """Runs one call. `compiled` takes the modules, and the layers whose states it must drop."""
         modules = list(model.modules())
-        layers = tuple([module for module in modules if isinstance(module, SpikingLayer)])
+        layers = tuple([layer for layer in map(spiking_layer, modules) if layer is not None])
         reset_all(modules)
         self._running.append(model)
         try:
             with self._own_resets.checking(modules) as is_watched:
                 if self._single_steps.needs_count(modules):
-                    outputs = self._single_steps.counted(modules, plain)
+                    with capture_paused():
+                        outputs = self._single_steps.counted(modules, plain)
                 elif compiled and not is_watched:
                     return compiled(modules, layers)
                 else:
-                    outputs = plain()
+                    with capture_paused() if is_watched else contextlib.nullcontext():
+                        outputs = plain()
         finally:
             self._running.remove(model)
         for layer in layers:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from snncore import _torch
 from snncore.backends.selection import Preference
@@ -18,21 +18,13 @@ from snncore.ops.batch_norm import BatchNormCall
 from snncore.program.normalized import normalize
 
 
-def group_of(norm: nn.Module) -> statistics.Group | None:
-    """The processes that this layer's next call shares its statistics with, if any."""
-    if not (isinstance(norm, nn.SyncBatchNorm) and norm.training and distributed.is_available()):
-        return None
-    group = norm.process_group or distributed.group.WORLD
-    return group if distributed.is_initialized() and group and group.size() > 1 else None
-
-
 @contextlib.contextmanager
 def made_traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
     """For one call, gives each layer that will synchronise a `forward` that Dynamo can follow."""
     groups = {
         norm: group
         for norm in modules
-        if (group := group_of(norm))
+        if (group := statistics.group_of(norm))
         and getattr(norm.forward, "__func__", None) is nn.SyncBatchNorm.forward
     }
     try:

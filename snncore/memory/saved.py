@@ -117,7 +117,7 @@ class _Saver:
         self.kept_as, self.kept_outside, self.outer = kept_as, kept_outside, outer
 
     def __call__(self, tensor: Tensor) -> _Restore:
-        with _torch.no_torch_function():  # An optimized model's mode need not see this.
+        with _torch.no_torch_function():  # `WatchingMode` need not see this.
             if spikes := origin.identify(tensor):
                 return self._keep_spikes(tensor, spikes)
             if self.outer:

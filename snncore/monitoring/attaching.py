@@ -15,10 +15,11 @@ from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.monitoring.measures import Settings, shape_of
-from snncore.monitoring.probe import ATTRIBUTE, Probe, Sink, Wishes, probe_of
+from snncore.monitoring.probe import Probe, Sink, Wishes
 from snncore.monitoring.weights import TRANSPOSED, WEIGHTED
 from snncore.nn.layer import SpikingLayer, takes_one_step
 from snncore.nn.neuron import Neuron
+from snncore.nn.probe import ATTRIBUTE, probe_of
 from snncore.nn.recurrent import Recurrent
 from snncore.program.binary import has_binary_output
 
@@ -50,7 +51,7 @@ def attached(layer: nn.Module, sink: Sink, records: bool) -> Iterator[None]:
     if isinstance(layer, WEIGHTED) and parametrize.is_parametrized(layer, "weight"):
         carriers.append(layer.parametrizations["weight"])  # type: ignore[index]
     with _lock:
-        probe = probe_of(layer) or Probe(layer, settings_for(layer))
+        probe: Probe = vars(layer).get(ATTRIBUTE) or Probe(layer, settings_for(layer))
         probe.sinks[sink] = Wishes(records, _torch.backward_pass())
         probe.update()
         for module in carriers:

@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from snncore import _torch
 from snncore.memory.watching import current_mode
 from snncore.monitoring.measures import MEASURES, Form, Settings
+from snncore.nn.probe import sent_back
 from snncore.runtime.autograd import call_before_backward
 from snncore.runtime.op_call import is_stored
 
-ATTRIBUTE = "_snncore_probe"
 _probes: dict[str, "Probe"] = {}  # By key. Compiled code can hold only that.
 
 
@@ -88,17 +88,6 @@ class Probe:
         return type(None), ()
 
 
-def sent_back(output: Tensor, first: object) -> Tensor:
-    output = output.detach()
-    if isinstance(first, Tensor):
-        return torch.cat([first.detach().to(output).expand_as(output[:1]), output[:-1]])
-    return torch.cat([torch.zeros_like(output[:1]), output[:-1]])
-
-
-def probe_of(module: nn.Module) -> Probe | None:
-    return getattr(module, ATTRIBUTE) if ATTRIBUTE in module.__dict__ else None
-
-
 def settings_of(key: str, form: str, is_binary: bool) -> Settings:
     return _probes[key].settings._replace(form=Form(form), is_binary=is_binary)
 
@@ -129,7 +118,7 @@ def observe_now(
             sink(measured, settings, backward)
 
     if mode := current_mode():
-        mode.run_unseen(run, tensors)
+        mode.run_unseen(run, *tensors)
     else:
         run(*tensors)
 

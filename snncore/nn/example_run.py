@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snncore.monitoring.probe import ATTRIBUTE, probe_of
+from snncore.nn.probe import ATTRIBUTE, probe_of
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 

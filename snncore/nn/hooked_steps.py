@@ -33,7 +33,7 @@ def running_step(neuron: Any) -> Callable[..., Tensor] | None:
 
 def through_hooks(neuron: Any, call: Call) -> Call:
     """The call as a Python loop, whose step calls the neuron on a sequence of one step."""
-    step, (inputs, lengths, states, params), options, _ = call
+    step, (inputs, lengths, states, params), options = call
     if lengths is not None:  # A NaN in the padding would reach the parameters' gradients.
         times = torch.arange(len(inputs[0]), device=inputs[0].device).view(-1, 1, 1)
         is_valid = times < kernel_lengths(lengths, inputs[0])

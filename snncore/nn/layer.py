@@ -1,8 +1,8 @@
 """What our neurons share with other libraries' neurons."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +14,11 @@ from snncore.backends.discovery import installed
 from snncore.backends.selection import Choice, Preference, explain_request
 from snncore.errors import SnnError
 from snncore.frontend.precision import Precision
-from snncore.monitoring.probe import Probe
+from snncore.nn.probe import LayerProbe
 from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
-from snncore.runtime.call import Call, Normalization
+from snncore.runtime.call import Call
 from snncore.runtime.recurrent.explanation import RecurrentChoice
-
-_T = TypeVar("_T")
-# Runs a layer on the tensors of its call, with any BatchNorm to apply to the first.
-Run = Callable[[Sequence[Tensor], Normalization | None], _T]
 
 
 class Resettable(nn.Module):
@@ -42,13 +38,13 @@ class Resettable(nn.Module):
 
 
 class SpikingLayer(Resettable):
-    """What `optimize` and `explain` need of a `Neuron`, or of another library's."""
+    """What `compile` and `explain` need of a `Neuron`, or of another library's."""
 
     batch_first: bool
     _precision: Precision | None = None
     # Its model is compiled, so what it keeps may change in place, even in code that no graph has.
     _keeps_a_copy = False
-    _snncore_probe: Probe | None = None  # While a monitor is on.
+    _snncore_probe: LayerProbe | None = None  # While a monitor is on.
 
     def _preference(self) -> Preference:
         """What chooses its backend on this thread."""
@@ -84,6 +80,11 @@ class SpikingLayer(Resettable):
 
     def _explain_program(self, program: Program, x: Tensor) -> Choice:
         return explain_request(self._preference(), Request(x.device, x.dtype, program.operations))
+
+
+def spiking_layer(module: nn.Module) -> SpikingLayer | None:
+    """The layer that runs this module's neurons on snncore, or None if it has none of its own."""
+    return module if isinstance(module, SpikingLayer) else None
 
 
 def explain_loop(reason: str) -> Choice:

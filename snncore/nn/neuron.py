@@ -1,6 +1,5 @@
 """`Neuron`, the nn.Module around a step function."""
 
-import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -231,7 +230,7 @@ class Neuron(StateOwner):
         if self._keeps_a_copy and is_eager:
             tensors = [own_copy(tensors[0]), *tensors[1:]]
         if is_eager and has_function_mode() and (mode := current_mode()):
-            results = mode.run_layer(self, functools.partial(run_program, template), tensors)
+            results = mode.run_unseen(run_program, template, tensors)
         else:
             results = run_program(template, tensors)
         if self.stateful:

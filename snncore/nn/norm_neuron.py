@@ -1,24 +1,19 @@
 """`NormNeuron`: a BatchNorm and a neuron as one layer."""
 
-import functools
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.fx import Proxy
 
 from snncore import _torch
-from snncore.compiler.deferred import run_normalized
-from snncore.compiler.synchronized import group_of
 from snncore.memory.watching import current_mode
 from snncore.nn.neuron import Neuron
 from snncore.ops import statistics
-from snncore.ops.batch_norm import BatchNormCall
-from snncore.ops.conditions import layer_unfused_reason, must_run_plain
-from snncore.ops.norm_kernel import NotFused
-from snncore.runtime.call import Normalization
+from snncore.ops.batch_norm import BatchNormCall, Normalization
+from snncore.ops.block import Block
+from snncore.ops.conditions import must_run_plain
 from snncore.runtime.call_cache import PLAIN_TYPES
 from snncore.runtime.checks import check_carried, check_input
-from snncore.runtime.dispatch import run_program
 from snncore.runtime.fx import as_leaf
 
 # For each BatchNorm and each number of input axes, the names of the axes after the channels.
@@ -60,11 +55,13 @@ class NormNeuron(nn.Module):
             self.neuron._check_inputs((x, *inputs))
         for state in self.neuron._carried.values() if self.neuron.stateful else ():
             check_carried(state, x, int(self.neuron.batch_first))
-        if not self._has_plain_layers():
-            return self._unfused(x, *inputs)
-        if mode := current_mode():
-            return mode.run_layer(self.neuron, self._fused, (x, *inputs))
-        return self._fused((x, *inputs), None)
+        spikes = None
+        if self._has_plain_layers():
+            mode = current_mode()
+            spikes = mode.run_unseen(self._fused, x, inputs) if mode else self._fused(x, inputs)
+        if spikes is None:
+            spikes = self.neuron(_unmerged(self.norm(_merged(x)), x), *inputs)
+        return spikes
 
     def _has_plain_layers(self) -> bool:
         """Whether both layers' `forward` can be skipped: no override, hook or tracer needs it."""
@@ -76,36 +73,27 @@ class NormNeuron(nn.Module):
             and not _torch.is_hooked(norm, neuron)
         )
 
-    def _unfused(self, x: Tensor, *inputs: Tensor) -> Tensor:
-        spikes: Tensor = self.neuron(_unmerged(self.norm(_merged(x)), x), *inputs)
-        return spikes
-
-    def _fused(self, tensors: Sequence[Tensor], earlier: Normalization | None) -> Tensor:
-        if earlier is not None:  # Another BatchNorm comes first.
-            raise NotFused
-        x, *inputs = tensors
+    def _fused(self, x: Tensor, inputs: Sequence[Tensor]) -> Tensor | None:
+        """Runs both layers as one block. Returns None, with nothing changed, if that cannot be."""
         norm, neuron, preference = self.norm, self.neuron, self.neuron._preference()
-        if type(x) not in PLAIN_TYPES or layer_unfused_reason(
-            neuron, preference, x.device, x.dtype
-        ):
-            return self._unfused(x, *inputs)
-        group = group_of(norm)
-        call = BatchNormCall.of(norm, _merged(x.detach()))
-        if (measure := call.measurer(preference)) is None:
-            return self._unfused(x, *inputs)
-        template, (_, *others) = neuron._prepare_call(tensors, None, {}, (), neuron.stateful)
+        template, tensors = neuron._prepare_call((x, *inputs), None, {}, (), neuron.stateful)
+        step, is_plain = template.step, PLAIN_TYPES.issuperset(map(type, tensors))
+        if step.loop_reason or step.program is None or neuron._precision or not is_plain:
+            return None
+        block, call = Block(step.program, x.dtype), BatchNormCall.of(norm, _merged(x.detach()))
+        if block.refusal(preference, x.device) or not (measure := call.measurer(preference)):
+            return None
         call = call.counted(norm)
-        if group is None:
+        if (group := statistics.group_of(norm)) is None:
             found = measure(call)
         else:
             merged, found = statistics.shared(call._replace(input=_merged(x)), preference, group)
-            x = _unmerged(merged, x)
-        run = functools.partial(run_program, template)
-        results = run_normalized(run, x, others, Normalization(*found[:5], axis=2))
+            tensors[0] = _unmerged(merged, x)
+        results = block.run(template, tensors, Normalization(*found[:5], axis=2))
         if neuron.stateful:
             neuron._carry(results.states)
         if neuron._snncore_probe is not None:
-            neuron._observe(template.fill((x, *others)), results.output)
+            neuron._observe(template.fill(tensors), results.output)
         return results.output
 
     @_torch.outside_jit_trace

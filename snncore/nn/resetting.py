@@ -48,4 +48,7 @@ def _has_run(layer: Any) -> bool:
     """Whether another library's layer may be away from rest."""
     if hasattr(type(layer), "reset_mem"):
         return any(state.numel() for name, state in layer.named_buffers() if name == "mem")
-    return any(isinstance(each, Tensor | list) and len(each) for each in layer.memories())
+    return any(
+        each.numel() if isinstance(each, Tensor) else isinstance(each, list) and each
+        for each in layer.memories()
+    )

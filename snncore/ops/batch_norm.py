@@ -1,6 +1,6 @@
-"""BatchNorm split in two: its statistics, computed at once, and its output, which is deferred."""
+"""Finds a BatchNorm's statistics. A later kernel applies them, so its output is never stored."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,30 @@ from snncore.backends.layout import geometry
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Moments
-from snncore.backends.torch_tasks import along
-from snncore.program.normalized import normalize, through_statistics
-from snncore.runtime.call import Normalization
 from snncore.runtime.call_cache import PLAIN_TYPES
 
 _PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
 _MAX_MEASURERS = 1024
+
+
+class Normalization(NamedTuple):
+    """A BatchNorm with known statistics. Its vectors are dense, aligned, and float32 or wider."""
+
+    mean: Tensor
+    invstd: Tensor
+    weight: Tensor
+    bias: Tensor
+    follows_batch: bool  # The statistics are those of the input, and so pass a gradient to it.
+    axis: int = 1  # Of the channels.
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return self.mean, self.invstd, self.weight, self.bias
+
+    @property
+    def key(self) -> Hashable:
+        """All that a kernel depends on, apart from the input."""
+        return self.follows_batch, self.axis, self.weight.requires_grad, self.bias.requires_grad
 
 
 class BatchNormCall(NamedTuple):
@@ -142,22 +159,3 @@ def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
 
 def _is_dense(x: Tensor) -> bool:
     return x.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense.default(x))
-
-
-def output(x: Tensor, norm: Normalization) -> Tensor:
-    """BatchNorm's output, bit for bit as a fused kernel computes it, with the strides of `x`."""
-    normalized = normalize(x, *along(norm.axis, x, *norm.vectors))
-    return x.new_empty_strided(x.shape, x.stride()).copy_(normalized)
-
-
-def gradients(x: Tensor, norm: Normalization, incoming: Tensor) -> Sequence[Tensor]:
-    """The gradients of `x`, the weight and the bias."""
-    mean, invstd, weight, _ = along(norm.axis, x, *norm.vectors)
-    others = [axis for axis in range(x.dim()) if axis != norm.axis]
-    incoming = incoming.to(mean.dtype)
-    sums = (incoming * (x - mean)).sum(others) * norm.invstd, incoming.sum(others)
-    dx = incoming * (invstd * weight)
-    if norm.follows_batch:
-        dweight, dbias = along(norm.axis, x, *sums)
-        dx += through_statistics(x, mean, invstd, weight, dweight, dbias, len(mean) / x.numel())
-    return dx.to(x.dtype), *sums

@@ -11,16 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore.backends.contract import FOLD, Backend
-from snncore.backends.reference import ReferenceBackend
+from snncore.backends.contract import FOLD
 from snncore.backends.torch_tasks import along
-from snncore.program.fields import Results
+from snncore.ops.batch_norm import Normalization
 from snncore.program.normalized import after_batch_norm
 from snncore.program.program import Program
 from snncore.program.variables import FIRST_INPUT
 from snncore.runtime.bound_kernel import BoundKernel, chosen_backend
 from snncore.runtime.call import Call, Values
-from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant
 from snncore.runtime.passes import backward_pass
@@ -30,24 +28,11 @@ from snncore.runtime.snapshots import Constants, constants_of
 ROUNDING = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
-class NotFused(Exception):
-    """The call cannot go to a kernel that normalises. Nothing has run."""
-
-
-def unfused_reason(backend: Backend, dtype: torch.dtype, has_precision: bool) -> str | None:
-    if type(backend) is ReferenceBackend:
-        return "the reference backend has no kernels"
-    if dtype in ROUNDING and f"to_{ROUNDING[dtype]}" not in backend.operations:
-        return f"the {backend.name} backend fuses only float32 and float64"
-    return "the neuron has a Precision" if has_precision else None
-
-
 class NormKernel(BoundKernel):
     """Its program has the normalisation's vectors as more parameters, after the neuron's own."""
 
-    def __init__(self, variant: Variant, call: Call) -> None:
-        operands, norm = call.operands, call.norm
-        assert norm is not None
+    def __init__(self, norm: Normalization, variant: Variant, call: Call) -> None:
+        operands = call.operands
         # The kernel's input has time first, which moves none of the later axes.
         self._axis, self._follows_batch = norm.axis, norm.follows_batch
         self._neuron, self._rounding = variant.program, ROUNDING.get(variant.dtype)
@@ -59,9 +44,6 @@ class NormKernel(BoundKernel):
             variant = variant._replace(folded=tuple(along(norm.axis, x, norm.bias)[0].shape))
         operands = operands._replace(params=(*operands.params, *norm.vectors))
         super().__init__(variant, call._replace(operands=operands))
-
-    def run(self, template: CallTemplate, tensors: Sequence[Tensor], norm: Any) -> Results[Tensor]:
-        return super().run(template, (*tensors, *norm.vectors), None)
 
     def _adopt(self, neuron: Program) -> None:
         self._neuron = neuron

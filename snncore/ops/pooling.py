@@ -14,8 +14,8 @@ from snncore.backends.task_launch import addressable, backend_for, task_kernel
 from snncore.backends.tasks import MaxPool, MaxPoolBits, MaxUnpool, PooledAxis
 from snncore.backends.torch_tasks import route_gradient
 from snncore.memory import origin
+from snncore.ops.batch_norm import Normalization
 from snncore.runtime.autograd import last_derivative
-from snncore.runtime.call import Normalization
 from snncore.runtime.snapshots import snapshot
 
 MAX_TAPS = 64  # A kernel unrolls its window.

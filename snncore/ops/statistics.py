@@ -9,32 +9,43 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.selection import Preference
 from snncore.backends.torch_tasks import along, other_axes
-from snncore.ops.batch_norm import BatchNormCall
+from snncore.ops.batch_norm import BatchNormCall, Normalization
 from snncore.program import text
 from snncore.program.fields import Operands
 from snncore.program.normalized import adding_through_statistics
 from snncore.program.program import Program
 from snncore.runtime.autograd import last_derivative
-from snncore.runtime.call import Normalization, Options, TracedStep
+from snncore.runtime.call import Options, TracedStep
 from snncore.runtime.dispatch import run_once
 from snncore.runtime.snapshots import snapshot
 
 Group = Any  # A process group.
 
 
-def apart(
+def group_of(norm: nn.Module) -> Group | None:
+    """The processes that this layer's next call shares its statistics with, if any."""
+    if not (isinstance(norm, nn.SyncBatchNorm) and norm.training and distributed.is_available()):
+        return None
+    group = norm.process_group or distributed.group.WORLD
+    return group if distributed.is_initialized() and group and group.size() > 1 else None
+
+
+def with_own_node(
     x: Tensor,
     norm: Normalization,
     preference: Preference,
     group: Group = None,
     count: Tensor | None = None,
 ) -> tuple[Tensor, Normalization]:
-    """`x`, and a normalisation with fixed statistics. A `group` has `count` values a channel."""
+    """Moves the statistics' gradient to a node of its own, so that `norm` can take them as fixed.
+
+    Returns `x` and `norm` as they come out of that node. A `group` has `count` values a channel.
+    """
     if not (norm.follows_batch and x.requires_grad and torch.is_grad_enabled()):
         return x, norm._replace(follows_batch=False)
     share = len(norm.mean) / x.numel() if count is None else count.reciprocal()
@@ -46,7 +57,7 @@ def apart(
 def shared(
     call: BatchNormCall, preference: Preference, group: Group
 ) -> tuple[Tensor, Normalization]:
-    """`apart`, with the statistics of the whole group's batch. It updates the running ones.
+    """`with_own_node`, with the statistics of the whole group's batch. It updates the running ones.
 
     It sends what torch's SyncBatchNorm sends, so other processes may run that in its place.
     """
@@ -66,7 +77,7 @@ def shared(
                 running.data.copy_(running.double().lerp(new, call.momentum))
         mean, invstd = mean.to(dtype), widened.rsqrt().to(dtype)
     norm = Normalization(mean, invstd, *call.affine_like(mean), follows_batch=True)
-    return apart(x, norm, preference, group, count.to(dtype))
+    return with_own_node(x, norm, preference, group, count.to(dtype))
 
 
 def _own_statistics(call: BatchNormCall, preference: Preference) -> Tensor:

@@ -124,8 +124,7 @@ class _Scan(torch.autograd.Function):
             tensors = (flat[copy], *tensors[1:])
         if kernel.inert:
             ctx.mark_non_differentiable(*map(flat.__getitem__, kernel.inert))
-        # A caller may leave a weak reference there, which costs far less than a hook.
-        ctx.listener = ctx.rederive = ctx.change_check = None
+        ctx.rederive = ctx.change_check = None
         # All that save_tensors and set_materialize_grads do, without their calls.
         ctx.to_save, ctx.materialize_grads = tensors + flat[count:], False
         if _torch.may_have_saved_tensor_hooks():
@@ -135,8 +134,6 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         (kernel, numbers, _), saved = ctx.bound, saved_tensors(ctx)
-        if ctx.listener and (listener := ctx.listener()):
-            listener.before_backward(kernel, saved, numbers)
         if ctx.rederive and (program := ctx.rederive()):
             kernel = kernel.with_program(program)
         tensors = varying = saved + incoming

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class UntrackedKernel:
         )
         self._launch = forward_pass(variant, call.operands, self._names.flat())
 
-    def run(self, template: CallTemplate, tensors: Sequence[Tensor], _: object) -> Results[Tensor]:
+    def run(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
         return self._names.refill(self._launch(tensors, template.numbers))
 
 
@@ -66,7 +66,6 @@ class BoundKernel:
         if training and any(constants := self._constants(operands)):
             self.take_snapshots = constants.splitter(self.first_param, split(call.operands)[0])
         self.backward_launches: dict[Hashable, Launch] = {}
-        self._states_launch: Launch | None = None
 
         # Where each field lies in what `launch` returns. Checkpoints come last.
         self._places = places = names.refill(itertools.count())
@@ -79,7 +78,7 @@ class BoundKernel:
             places.output, _as_slice(places.traces), _as_slice(places.states)
         )
 
-    def run(self, template: CallTemplate, tensors: Sequence[Tensor], _: Any) -> Results[Tensor]:
+    def run(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
         if apply := self._apply:
             flat = apply(*tensors, (self, template.numbers, template.owner))
         else:
@@ -115,16 +114,6 @@ class BoundKernel:
 
     def _adopt(self, neuron: Program) -> None:
         self._variant = self._variant._replace(program=neuron)
-
-    def final_states(self, saved: Sequence[Tensor], numbers: Sequence[float]) -> Sequence[Tensor]:
-        """Another forward pass, outside autograd, that writes nothing else."""
-        tensors = saved[: len(self._tensor_names)]
-        if self._states_launch is None:
-            operands = self._job_operands(self._operands(tensors, numbers))
-            names = self._variant.program.step.final_states
-            self._states_launch = forward_pass(self._variant, operands, names)
-        states: Sequence[Tensor] = self._states_launch(tensors, numbers)
-        return states
 
     def _operands(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> Values:
         """Undoes `split`."""

@@ -1,6 +1,6 @@
 """One call of a program, as every layer, `scan` and the op describe it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -54,34 +54,12 @@ class Options(NamedTuple):
     training: bool = False
 
 
-class Normalization(NamedTuple):
-    """A BatchNorm with known statistics. Its vectors are dense, aligned, and float32 or wider."""
-
-    mean: Tensor
-    invstd: Tensor
-    weight: Tensor
-    bias: Tensor
-    follows_batch: bool  # The statistics are those of the input, and so pass a gradient to it.
-    axis: int = 1  # Of the channels.
-
-    @property
-    def vectors(self) -> tuple[Tensor, ...]:
-        return self.mean, self.invstd, self.weight, self.bias
-
-    @property
-    def key(self) -> Hashable:
-        """All that a kernel depends on, apart from the input."""
-        return self.follows_batch, self.axis, self.weight.requires_grad, self.bias.requires_grad
-
-
 class Call(NamedTuple):
     """A whole call, with each operand in its field."""
 
     step: TracedStep
     operands: Values
     options: Options
-    # For the kernel to apply to the first input. A call that cannot do that raises `NotFused`.
-    norm: Normalization | None = None
 
 
 def split(operands: Values) -> tuple[list[Tensor], list[float]]:

@@ -22,7 +22,7 @@ from snncore.backends.selection import ambient_preference
 from snncore.memory.origin import scope
 from snncore.program.fields import Operands
 from snncore.program.program import Program
-from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values
+from snncore.runtime.call import Call, Options, TracedStep, Values
 
 _T = TypeVar("_T")
 # Each entry is a few small functions. The compiled code behind it stays with the plan.
@@ -68,16 +68,14 @@ class CallTemplate:
             first_part = (options, self._has_lengths, is_tensor, step.loop_reason, checks_backward)
             self.cache = CallCache.of(step.program, first_part)
 
-    def fill(self, tensors: Sequence[Tensor], norm: Normalization | None = None) -> Call:
+    def fill(self, tensors: Sequence[Tensor]) -> Call:
         """The whole call. Any tensor too many or too few counts as an input, for the check."""
         count = len(tensors) - self._has_lengths - (len(self._values) - len(self.numbers))
         rest = iter(tensors[count:])
         lengths = next(rest) if self._has_lengths else None
         values: list[Any] = [next(rest) if value is None else value for value in self._values]
         states, params = values[: self._state_count], values[self._state_count :]
-        return Call(
-            self.step, Operands(tensors[:count], lengths, states, params), self.options, norm
-        )
+        return Call(self.step, Operands(tensors[:count], lengths, states, params), self.options)
 
 
 def as_template(
@@ -89,9 +87,7 @@ def as_template(
     return CallTemplate(step, operands, options), Operands(inputs, lengths, others, ()).flat()
 
 
-def call_key(
-    template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
-) -> Hashable | None:
+def call_key(template: CallTemplate, tensors: Sequence[Tensor]) -> Hashable | None:
     """The second part of the key, or None for a call that must not be cached."""
     if (is_tracing() or dispatch_mode_count()) and not template.options.inside_op:
         return None
@@ -101,7 +97,6 @@ def call_key(
         forward_mode_level(),
         in_functorch_transform(),
         scope.kept_as,
-        norm and norm.key,
     )
     for tensor in tensors:
         if type(tensor) not in PLAIN_TYPES:

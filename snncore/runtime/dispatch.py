@@ -13,13 +13,12 @@ from snncore.backends.formats import effective_formats
 from snncore.backends.reference import ReferenceBackend
 from snncore.errors import TraceError
 from snncore.memory import origin
-from snncore.ops.norm_kernel import NormKernel, NotFused, unfused_reason
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
 from snncore.runtime.autograd import call_before_backward, follow_late_reads
 from snncore.runtime.bound_kernel import BoundKernel, UntrackedKernel
-from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values, split
+from snncore.runtime.call import Call, Options, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate, as_template, call_key
 from snncore.runtime.checks import check_inputs, check_states_and_params
 from snncore.runtime.emulation import emulated_step
@@ -35,19 +34,18 @@ from snncore.runtime.onnx import (
 from snncore.runtime.op_call import run_op
 
 # Runs any call with the same key in the call cache. It takes the arguments of `run_program`.
-_Runner = Callable[[CallTemplate, Sequence[Tensor], Normalization | None], Results[Tensor]]
+Runner = Callable[[CallTemplate, Sequence[Tensor]], Results[Tensor]]
+_MakeKernel = Callable[[Variant, Call], BoundKernel]
 
 
 @_torch.never_compiled  # Where its caller ran as Python, Dynamo would trace on into the launch.
-def run_program(
-    template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None = None
-) -> Results[Tensor]:
+def run_program(template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
     """Checks the call, and runs it in a kernel, as an op, or as a Python loop."""
     cache = template.cache
-    if cache is None or (key := call_key(template, tensors, norm)) is None:
-        return _bind(template.fill(tensors, norm))(template, tensors, norm)
-    runner: _Runner = cache.get(key) or cache.add(key, _bind(template.fill(tensors, norm)))
-    return runner(template, tensors, norm)
+    if cache is None or (key := call_key(template, tensors)) is None:
+        return bind(template.fill(tensors))(template, tensors)
+    runner: Runner = cache.get(key) or cache.add(key, bind(template.fill(tensors)))
+    return runner(template, tensors)
 
 
 def run_once(step: TracedStep, operands: Values, options: Options) -> Results[Tensor]:
@@ -55,29 +53,30 @@ def run_once(step: TracedStep, operands: Values, options: Options) -> Results[Te
     return run_program(*as_template(step, operands, options))
 
 
-def _bind(call: Call) -> _Runner:
-    """Checks the call, and chooses how calls like it run."""
+def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
+    """Checks the call, and chooses how calls like it run.
+
+    Another `kernel` may take more tensors after the call's own. The runner passes those on.
+    """
     check_inputs(call)
     operands, options = call.operands, call.options
     is_lone_neuron = operands.inputs[0].dim() == 1 and not options.inside_op
     if not (options.batch_first or is_lone_neuron):
-        return _bind_time_first(call)
+        return _bind_time_first(call, kernel)
     inputs = _time_first(operands.inputs, options.batch_first)
     operands = Operands(inputs, operands.lengths, operands.states, operands.params)
-    runner = _bind_time_first(Call(call.step, operands, options, call.norm))
+    runner = _bind_time_first(Call(call.step, operands, options), kernel)
     return functools.partial(_run_rearranged, runner)
 
 
-def _bind_time_first(call: Call) -> _Runner:
+def _bind_time_first(call: Call, kernel: _MakeKernel) -> Runner:
     check_states_and_params(call)
-    step, operands, options, norm = call
+    step, operands, options = call
     x = operands.inputs[0]
     formats = effective_formats(options.formats, x.dtype)
     if step.loop_reason:
         return _bind_loop(call, formats)
     if not options.inside_op and (_torch.is_transformed() or is_exporting_onnx()):
-        if norm:
-            raise NotFused
         return functools.partial(_run_graph, formats)
     if step.program is None or (is_compiling() and not options.inside_op):
         return functools.partial(_run_compiled, _text_with_formats(step.text, tuple(formats)))
@@ -86,27 +85,25 @@ def _bind_time_first(call: Call) -> _Runner:
     find = selection.Preference.resolve if options.inside_op else selection.Preference.current
     variant = Variant(program, find(options.backend), x.dtype)
     backend = selection.choose(variant.preference, Request(x.device, x.dtype, program.operations))
-    is_watched = not options.inside_op and _is_watched(call)
-    if norm and (is_watched or unfused_reason(backend, x.dtype, options.formats is not None)):
-        raise NotFused
     if type(backend) is ReferenceBackend and not options.inside_op:
         return functools.partial(_run_loop, program)
-    runner = functools.partial(_run_watched, program) if is_watched else _bind_kernel(variant, call)
+    if not options.inside_op and _is_watched(call):
+        runner: Runner = functools.partial(_run_watched, program)
+    else:
+        runner = _bind_kernel(variant, call, kernel)
     return functools.partial(_run_checking_backward, runner) if step.before_backward else runner
 
 
-def _bind_kernel(variant: Variant, call: Call) -> _Runner:
-    kind = UntrackedKernel if call.options.inside_op else NormKernel if call.norm else BoundKernel
+def _bind_kernel(variant: Variant, call: Call, make: _MakeKernel) -> Runner:
+    kind = UntrackedKernel if call.options.inside_op else make
     if call.operands.lengths is None:
         return kind(variant, call).run
     kernel = kind(variant, call._replace(operands=with_kernel_lengths(call.operands)))
     return functools.partial(_run_with_lengths, kernel.run)
 
 
-def _bind_loop(call: Call, formats: Formats) -> _Runner:
+def _bind_loop(call: Call, formats: Formats) -> Runner:
     """For a step that no program can stand for."""
-    if call.norm:
-        raise NotFused
     if formats.forward or formats.backward:
         raise TraceError(
             "a Precision with forward or backward needs a step that can be traced, but "
@@ -116,7 +113,7 @@ def _bind_loop(call: Call, formats: Formats) -> _Runner:
 
 
 def _run_own_loop(
-    formats: Formats, template: CallTemplate, tensors: Sequence[Tensor], _: object
+    formats: Formats, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
     step, operands = template.step.in_python, with_kernel_lengths(template.fill(tensors).operands)
     assert step is not None
@@ -127,7 +124,7 @@ def _run_own_loop(
 
 @_torch.outside_graphs
 def _run_graph(
-    formats: Formats, template: CallTemplate, tensors: Sequence[Tensor], _: object
+    formats: Formats, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
     """For a tool that must see each operation. A user's autograd.Function would not let it."""
     step = Program.load(template.step.text).with_formats(formats).step
@@ -154,20 +151,18 @@ def _text_with_formats(text: str, formats: Sequence[str | None]) -> str:
     return Program.load(text).with_formats(Formats(*formats)).text
 
 
-def _run_compiled(
-    text: str, template: CallTemplate, tensors: Sequence[Tensor], _: object
-) -> Results[Tensor]:
+def _run_compiled(text: str, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
     return run_op(text, template.fill(tensors))
 
 
 def _run_watched(
-    program: Program, template: CallTemplate, tensors: Sequence[Tensor], _: object
+    program: Program, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
     return _marked(program, run_op(program.text, template.fill(tensors)))
 
 
 def _run_loop(
-    program: Program, template: CallTemplate, tensors: Sequence[Tensor], _: object
+    program: Program, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
     step, formats = template.step.in_python, program.step.formats
     check = None
@@ -180,9 +175,9 @@ def _run_loop(
 
 
 def _run_checking_backward(
-    runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
+    runner: Runner, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
-    results = runner(template, tensors, norm)
+    results = runner(template, tensors)
     follow_late_reads(template.step, results.flat())
     return results
 
@@ -194,11 +189,11 @@ def _marked(program: Program, results: Results[Tensor]) -> Results[Tensor]:
 
 
 def _run_with_lengths(
-    runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
+    runner: Runner, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
     place = len(template.step.names.inputs)
     lengths = kernel_lengths(tensors[place], tensors[0])
-    return runner(template, [*tensors[:place], lengths, *tensors[place + 1 :]], norm)
+    return runner(template, [*tensors[:place], lengths, *tensors[place + 1 :]])
 
 
 def _time_first(inputs: Sequence[Tensor], batch_first: bool) -> list[Tensor]:
@@ -207,10 +202,10 @@ def _time_first(inputs: Sequence[Tensor], batch_first: bool) -> list[Tensor]:
 
 
 def _run_rearranged(
-    runner: _Runner, template: CallTemplate, tensors: Sequence[Tensor], norm: Normalization | None
+    runner: Runner, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
     count, batch_first = len(template.step.names.inputs), template.options.batch_first
-    results = runner(template, [*_time_first(tensors[:count], batch_first), *tensors[count:]], norm)
+    results = runner(template, [*_time_first(tensors[:count], batch_first), *tensors[count:]])
     if batch_first:
         traces = [trace.transpose(0, 1) for trace in results.traces]
         return Results(results.output.transpose(0, 1), traces, results.states)

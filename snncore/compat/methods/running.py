@@ -3,18 +3,16 @@
 Python's overhead limits a network of small layers, so a call after a reset makes few Python calls.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from snncore import _torch
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.compiled import run_compiled
-from snncore.compat.methods.lazy_state import Replay, StatesUntilBackward, with_own_parameters
+from snncore.compat.methods.lazy_state import Replay, with_own_parameters
 from snncore.compat.methods.module import ONLY_FLOATS, TracedModule
 from snncore.compat.methods.operands import (
     as_real,
@@ -25,11 +23,9 @@ from snncore.compat.methods.operands import (
 )
 from snncore.compat.methods.recomputation import current_region
 from snncore.compat.methods.trace import Trace
-from snncore.memory import saved
 from snncore.memory.watching import current_mode
-from snncore.ops.norm_kernel import NotFused
 from snncore.program.fields import Operands, Results
-from snncore.runtime.call import Call, Normalization, Options, TracedStep, Values
+from snncore.runtime.call import Call, Options, TracedStep, Values
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
@@ -62,8 +58,8 @@ def run_fused(
         tensors.append(on_device_of(x, lookup(module, path)))
     settings = (module, trace, starts, record, record_lazily)
     if _torch.has_function_mode() and (mode := current_mode()):
-        return mode.run_layer(module, functools.partial(_run, *settings), tensors)
-    return _run(*settings, tensors, None)
+        return mode.run_unseen(_run, *settings, tensors)
+    return _run(*settings, tensors)
 
 
 def run_with(
@@ -78,7 +74,7 @@ def run_with(
     if reason := widening_parameter(call):
         module._warn_of_loop(reason)
         return None
-    results = run(*call[:3])
+    results = run(*call)
     finals = dict(zip(trace.states, results.states, strict=False))  # A feedback may follow them.
     assign_states(module, finals, trace.detached)
     return results
@@ -112,27 +108,19 @@ def _run(
     record: tuple[str, ...],
     record_lazily: bool,
     tensors: Sequence[Tensor],
-    norm: Normalization | None,
 ) -> Results[Any] | None:
-    x, memories = tensors[0], module._memories
-    are_memories, is_cuda = memories.keys() >= trace.state_set, x.is_cuda
+    memories, is_cuda = module._memories, tensors[0].is_cuda
+    are_memories = memories.keys() >= trace.state_set
     traces_wait = record_lazily and _can_replay(tensors)
-    states_wait = norm is not None and are_memories and _states_can_wait(tensors, trace)
-    template = trace.template(is_cuda, starts, () if traces_wait else record, not states_wait)
-    if (results := _run_if_it_fits(module, template, tensors, norm)) is None:
+    template = trace.template(is_cuda, starts, () if traces_wait else record)
+    if (results := _run_if_it_fits(module, template, tensors)) is None:
         return None
 
-    finals: Sequence[Any] = results.states
-    if (traces_wait or states_wait) and (trace.params or norm):
-        tensors, norm = with_own_parameters(tensors, len(trace.params), norm)
+    finals = results.states
     if traces_wait:
-        last = None if states_wait else finals[-1]
-        replay = Replay(trace.template(is_cuda, starts, record, True), tensors, norm, last)
-        results = Results(results.output, replay.lazy("traces", len(record)))
-    if states_wait:
-        again = (trace.template(is_cuda, starts, (), True), tensors, norm)
-        replay = Replay(*again) if traces_wait else StatesUntilBackward(*again, results.output)
-        finals = replay.lazy("states", len(starts))
+        tensors = with_own_parameters(tensors, len(trace.params))
+        replay = Replay(trace.template(is_cuda, starts, record), tensors, finals[-1])
+        results = Results(results.output, replay.lazy_traces(len(record)))
     if are_memories and not trace.detached:
         memories.update(zip(trace.states, finals, strict=True))
     else:
@@ -141,21 +129,16 @@ def _run(
 
 
 def _run_if_it_fits(
-    module: TracedModule,
-    template: CallTemplate,
-    tensors: Sequence[Tensor],
-    norm: Normalization | None,
+    module: TracedModule, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Any] | None:
     # `run_program` would give a lone neuron an axis, where the module's own code would not.
     reason = widening_parameter(template.fill(tensors)) if tensors[0].ndim == 1 else None
     try:
         if reason is None:
-            return run_program(template, tensors, norm)
+            return run_program(template, tensors)
     except ValueError:
         if (reason := widening_parameter(template.fill(tensors))) is None:
             raise
-    if norm is not None:
-        raise NotFused
     module._warn_of_loop(reason)
     return None
 
@@ -163,16 +146,3 @@ def _run_if_it_fits(
 def _can_replay(tensors: Sequence[Tensor]) -> bool:
     is_plain = PLAIN_TYPES.issuperset(map(type, tensors)) and not _torch.is_transformed()
     return is_plain and not _torch.LAZY_STATES.is_off()
-
-
-def _states_can_wait(tensors: Sequence[Tensor], trace: Trace) -> bool:
-    """Whether the final states can be computed later, from the input that backward holds anyway.
-
-    In a network, storing them would add a third to the memory, and most are reset unread. A
-    leaf or a carried state is the user's, who may change it through `.data`.
-    """
-    x, base = tensors[0], _torch.view_base(tensors[0])
-    if (x if base is None else base).is_leaf or len(tensors) > 1 + len(trace.params):
-        return False
-    is_saved = x.requires_grad and torch.is_grad_enabled() and saved.foreign_hook() is None
-    return is_saved and x.shape[0] > 1

@@ -48,16 +48,15 @@ class Trace:
         is_cuda: bool,
         starts: tuple[float | None, ...],
         record: tuple[str, ...],
-        final_state: bool,
     ) -> CallTemplate:
         """The call's template. `starts` has each state's starting number, or None for a tensor."""
-        key = (is_cuda, starts, record, final_state)
+        key = (is_cuda, starts, record)
         if (found := self._templates.get(key)) is None:
             if len(self._templates) >= _MAX_TEMPLATES:
                 self._templates.clear()
             step, numbers = self.program("cuda" if is_cuda else "cpu", record)
             operands: Any = Operands((), None, starts, [*(None for _ in self.params), *numbers])
-            found = self._templates[key] = CallTemplate(step, operands, Options(final_state))
+            found = self._templates[key] = CallTemplate(step, operands, Options(final_state=True))
             found.owner = self.owner
         return found
 

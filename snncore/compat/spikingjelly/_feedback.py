@@ -17,8 +17,8 @@ from snncore.backends.selection import warn_once
 from snncore.compat.methods import feedback
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.memory.watching import is_users_hook
-from snncore.monitoring.probe import probe_of, sent_back
 from snncore.nn.layer import Resettable, check_mask, detached, explain_loop, reset_samples
+from snncore.nn.probe import probe_of, sent_back
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
 _STEPS = ("single_step_forward", "single_step_functional_forward")

@@ -25,7 +25,7 @@ def rewrite(graph: Graph, effects: Effects) -> int:
     count = 0
     for node in list(graph.nodes):
         if scan := scans.scan_of(node):
-            count += _copy_inputs(node, 0, scan.program, effects)
+            count += _copy_inputs(node, 0, scan.block.neuron, effects)
         elif node.target is _OPS.scan_forward.default:
             count += _copy_inputs(node, 1, Program.load(nodes.first(node)), effects)
         elif node.target is _OPS.recurrent_forward.default:

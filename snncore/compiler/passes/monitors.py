@@ -20,7 +20,6 @@ from snncore.compiler.passes import scans
 from snncore.monitoring import measures, probe
 from snncore.monitoring.columns import count_from_spikes
 from snncore.monitoring.measures import Firing, Form, Inputs, Settings, Weight
-from snncore.program.counting import with_count
 
 _RESULTS: dict[str, Any] = {
     "firing": Firing,
@@ -165,7 +164,7 @@ def _spikes_of(observation: _Observation) -> Node | None:
     """The binary output of a neuron's kernel, if the observed tensor is a view of one."""
     spikes = nodes.views_before(first(observation.node))[0]
     scan = scans.scan_of(first(spikes))
-    if scan is None or spikes.args[1] != 0 or not scan.program.is_binary:
+    if scan is None or spikes.args[1] != 0 or not scan.block.program.is_binary:
         return None
     return spikes
 
@@ -186,20 +185,18 @@ def _count_in_kernel(observation: _Observation, spikes: Node, effects: Effects) 
     neuron = first(spikes)
     scan = scans.scan_of(neuron)
     assert scan is not None
-    step, x = scan.program.step, value_of(spikes)
+    step, x = scan.block.program.step, value_of(spikes)
     is_plain = neuron.args[2] is None and not (step.has_count or observation.settings.records)
     if not (is_plain and effects.is_private(spikes) and _is_time_first(observation, spikes)):
         return False
-    if x.dim() < 2 or scan.refusal(program := scan.program.derived(with_count), x):
+    block = scan.block._replace(counts_spikes=True)
+    if x.dim() < 2 or scan.refusal(block, x):
         return False
-    states, (tensors, numbers, lengths, *norm) = len(step.states), neuron.args
-    numbers = [*numbers]
-    numbers.insert(scan.kinds[:states].count("n"), 0.0)
-    kinds = f"{scan.kinds[:states]}n{scan.kinds[states:]}"
-    counting = dataclasses.replace(scan, program=program, kinds=kinds)
-    nodes.retarget(neuron, counting, tensors, numbers, lengths, *norm)
+    scans.extend(neuron, block)
     with neuron.graph.inserting_before(observation.node):
-        counts = nodes.item(neuron, 1 + len(step.traces) + states * scan.final_state)
+        counts = nodes.item(
+            neuron, 1 + len(step.traces) + len(step.states) * scan.options.final_state
+        )
     nodes.retarget(observation.node, _firing_from_counts, counts, scans.tensors_of(neuron)[0])
     return True
 

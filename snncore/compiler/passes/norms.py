@@ -3,7 +3,6 @@
 The views stay in the graph, and rearrange BatchNorm's input in the place of its output.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from torch.nn import functional
 
 from snncore import _torch
 from snncore.backends.selection import Preference
-from snncore.backends.torch_tasks import along
 from snncore.compiler import nodes
 from snncore.compiler.effects import MEMORY, Effects, hoist
 from snncore.compiler.nodes import first, function_of, value_of
@@ -23,10 +21,8 @@ from snncore.compiler.passes import pools, scans
 from snncore.compiler.passes.layout import CHANGED
 from snncore.compiler.synchronized import synchronized_batch_norm
 from snncore.ops import pooling, statistics
-from snncore.ops.batch_norm import BatchNormCall
+from snncore.ops.batch_norm import BatchNormCall, Normalization
 from snncore.ops.norm_kernel import ROUNDING
-from snncore.program.shortcuts import after_sum, recording_input
-from snncore.runtime.call import Normalization
 
 _NORMS = (functional.batch_norm, synchronized_batch_norm)
 
@@ -88,41 +84,34 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
     if (addend or others) and node.args[2] is not None:
         raise _Unfused("the neuron has lengths, and a sum or a second reader comes before it")
 
-    x, program = value_of(tail[-1]), scan.program
+    x, block = value_of(tail[-1]), scan.block._replace(returns_input=bool(others))
     if others:
         is_learned = any(value_of(each).requires_grad for each in scans.tensors_of(node)[1:])
         if is_learned and not _outputs_after(others) <= _outputs_after([node]):
             raise _Unfused(
                 "a second reader alone would give the neuron's constants a gradient of 0"
             )
-        if program.step.traces and x.dtype in ROUNDING:
+        if block.neuron.step.traces and x.dtype in ROUNDING:
             raise _Unfused("it has a second reader, and the neuron records traces in float32")
-        program = program.derived(recording_input, ROUNDING.get(x.dtype))
     if addend:
-        program = program.derived(after_sum, ROUNDING.get(x.dtype), normalized=len(terms) > 1)
-    if reason_text := scan.refusal(program, x):
+        block = block._replace(addend="normalized" if len(terms) > 1 else "plain")
+    if reason_text := scan.refusal(block, x):
         raise _Unfused(reason_text)
     if others and others[0] < node and not hoist(node, others, effects):
         raise _Unfused("a second reader needs its output before the neuron can run")
 
-    graph, tensors = node.graph, scans.tensors_of(node)
     plain = {each: dict(each.meta) for each in tail}
-    norms = [_defer(term, scan.backend, is_first=term is terms[0]) for term in terms]
+    norms = [_defer(term, scan.options.backend, is_first=term is terms[0]) for term in terms]
+    parts = dict(zip(("norm", "addend_norm"), norms, strict=False))
     if addend:
-        with graph.inserting_before(node):
-            addend = _rearranged_like(addend, tail[1:])
-            tensors.insert(scan.program.step.input_count, addend)
-            for second in norms[1:]:
-                vectors = graph.call_function(_along, (second, addend))
-                tensors += [nodes.item(vectors, place) for place in range(4)]
+        with node.graph.inserting_before(node):
+            parts["addend"] = _rearranged_like(addend, tail[1:])
         nodes.retarget(tail[0], nodes.itself, terms[0].path[-1])
     for each in tail:
         _stand_in(each)
-    kinds = scan.kinds + "tttt" * (len(terms) - 1)
-    fused = dataclasses.replace(scan, program=program, kinds=kinds)
-    nodes.retarget(node, fused, tensors, *node.args[1:], norms[0])
+    scans.extend(node, block, **parts)
     if others:
-        _serve(others, node, len(program.step.traces), plain)
+        _serve(others, node, len(block.program.step.traces), plain)
 
 
 def _outputs_after(starts: Sequence[Node]) -> set[Node]:
@@ -254,7 +243,7 @@ def _measure(
     measure = call.measurer(preference)
     assert measure is not None
     x, norm = call.input, measure(call)
-    return (x, norm) if is_first else statistics.apart(x, norm, preference)
+    return (x, norm) if is_first else statistics.with_own_node(x, norm, preference)
 
 
 def _pool(x: Tensor, norm: Normalization, window: Sequence[Any]) -> tuple[Tensor, Normalization]:
@@ -269,7 +258,3 @@ def _first_of(pair: tuple[Tensor, Normalization]) -> Tensor:
 
 def _on_axis(pair: tuple[Tensor, Normalization], axis: int) -> Normalization:
     return pair[1]._replace(axis=axis)
-
-
-def _along(norm: Normalization, x: Tensor) -> list[Tensor]:
-    return along(norm.axis, x, *norm.vectors)

@@ -9,26 +9,27 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from snncore.backends.contract import Request
-from snncore.backends.selection import Preference, first_accepting
+from snncore.backends.selection import Preference
 from snncore.compiler import nodes
-from snncore.ops.norm_kernel import unfused_reason
+from snncore.ops.block import Block, traced_step
 from snncore.program import text
 from snncore.program.program import Program
-from snncore.runtime.call import Normalization, Options, TracedStep
+from snncore.runtime.call import Options
 from snncore.runtime.call_cache import as_template
-from snncore.runtime.dispatch import run_program
 from snncore.runtime.op_call import op_operands
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scan:
-    """A node's target. It takes the op's operands, and returns the output, traces and states."""
+    """The target of a node that runs a block.
 
-    program: Program
-    kinds: str
-    backend: str | None
-    final_state: bool
+    The node's arguments are the op's operands, and its keywords those of `Block.run`. It returns
+    the output, the traces and the states.
+    """
+
+    block: Block
+    kinds: str  # As in the op's call.
+    options: Options
     __name__ = "scan"
 
     def __call__(
@@ -36,24 +37,22 @@ class Scan:
         tensors: Sequence[Tensor],
         numbers: Sequence[float],
         lengths: Tensor | None,
-        norm: Normalization | None = None,
+        **parts: Any,
     ) -> list[Tensor]:
-        step = self.program.step
-        traced = TracedStep(self.program.text, self.program, step.operands, step.trace_names)
-        operands = op_operands(step, tensors, self.kinds, numbers, lengths)
-        call = as_template(traced, operands, Options(self.final_state, self.backend))
-        return run_program(*call, norm).flat()
+        neuron = self.block.neuron
+        operands = op_operands(neuron.step, tensors, self.kinds, numbers, lengths)
+        call = as_template(traced_step(neuron), operands, self.options)
+        return self.block.run(*call, **parts).flat()
 
-    def refusal(self, program: Program, x: Tensor) -> str | None:
-        """Why `program` cannot take the place of this one, on input like `x`."""
-        preference = Preference.resolve(self.backend)
-        backend = first_accepting(preference, Request(x.device, x.dtype, self.program.operations))
-        if backend is None:
-            return "no backend accepts the neuron"
-        if reason := unfused_reason(backend, x.dtype, any(text.parse(self.program.text).formats)):
-            return reason
-        reasons = backend.refusals(Request(x.device, x.dtype, program.operations))
-        return f"the {backend.name} backend refuses: {reasons[0]}" if reasons else None
+    def refusal(self, block: Block, x: Tensor) -> str | None:
+        """Why `block` cannot take the place of this one's, on input like `x`."""
+        return block.refusal(Preference.resolve(self.options.backend), x.device)
+
+
+def extend(node: Node, block: Block, **parts: Node) -> None:
+    """Makes the node run `block`, which takes those further tensors."""
+    scan: Any = node.target
+    nodes.retarget(node, dataclasses.replace(scan, block=block), *node.args, **node.kwargs, **parts)
 
 
 def scan_of(node: Any) -> Scan | None:
@@ -88,7 +87,9 @@ def rewrite(graph: Graph) -> int:
                 user.update_arg(1, place and place - count)
         final_state = any(place > count for place in places)
         dropped += has_state and not final_state
-        nodes.retarget(node, Scan(program, kinds, backend, final_state), tensors, numbers, lengths)
+        block = Block(program, nodes.value_of(tensors[0]).dtype)
+        scan = Scan(block, kinds, Options(final_state, backend))
+        nodes.retarget(node, scan, tensors, numbers, lengths)
     return dropped
 
 

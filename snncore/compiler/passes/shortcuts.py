@@ -1,6 +1,5 @@
 """Fuses `neuron(...) + identity`, the shortcut of SEW-ResNet and Spikformer, into the neuron."""
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from snncore.compiler.effects import Effects
 from snncore.compiler.nodes import first, value_of
 from snncore.compiler.passes import scans
 from snncore.compiler.passes.layout import CHANGED, in_order
-from snncore.program.shortcuts import with_shortcut
 
 
 def rewrite(graph: Graph, effects: Effects) -> int:
@@ -35,14 +33,12 @@ def _fuse(total: Node, spikes: Node, identity: Node, effects: Effects) -> bool:
     is_safe = effects.is_private(identity) and effects.is_quiet(neuron, total)
     if not (is_alone and is_safe and identity < neuron and neuron.args[2] is None):
         return False
-    program = scan.program.derived(with_shortcut)
-    if not scan.program.is_binary or scan.refusal(program, value_of(spikes)):
+    block = scan.block._replace(has_shortcut=True)
+    if not scan.block.program.is_binary or scan.refusal(block, value_of(spikes)):
         return False
-    tensors = scans.tensors_of(neuron)
     with total.graph.inserting_before(neuron):
         detached = total.graph.call_function(_detached, (identity,))
-    tensors.insert(scan.program.step.input_count, detached)
-    nodes.retarget(neuron, dataclasses.replace(scan, program=program), tensors, *neuron.args[1:])
+    scans.extend(neuron, block, shortcut=detached)
     nodes.retarget(total, _with_gradient, spikes, identity)
     total.meta[CHANGED] = detached.meta[CHANGED] = True
     return True

@@ -48,7 +48,7 @@ def checked(
     call: Call, weight: Tensor, into: Sequence[int], feedback: Value, is_carried: bool = False
 ) -> tuple[Call, Tensor]:
     """The call with time first and the feedback as its last state, and the product's weight."""
-    step, (inputs, lengths, states, params), options, _ = call
+    step, (inputs, lengths, states, params), options = call
     check_inputs(call)
     x = inputs[0]
     check_weight(weight, x, len(into), options.batch_first)
@@ -67,7 +67,7 @@ def checked(
 
 def run_recurrent(call: Call, weight: Tensor, into: Sequence[int]) -> Results[Tensor]:
     """For a call and a weight that `checked` has returned."""
-    step, operands, options, _ = call
+    step, operands, options = call
     x = operands.inputs[0]
     is_followed = _torch.is_transformed() or is_exporting_onnx()
     is_loop = step.loop_reason or is_followed or _gets_the_reference(step, x, options)

@@ -1,0 +1,85 @@
+"""Runs a model's call through Dynamo and our backend, for `compile`, `optimize` and `explain`."""
+
+import contextlib
+import contextvars
+import itertools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from snncore import _torch
+from snncore.compiler.backend import backend
+from snncore.compiler.synchronized import made_traceable
+from snncore.monitoring.stance import our_compiler_on
+from snncore.nn.layer import SpikingLayer
+from snncore.ops.conditions import must_run_plain
+
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
+_serial_numbers = itertools.count()
+_is_paused = contextvars.ContextVar("is_paused", default=False)
+
+
+def check_unwrapped(model: nn.Module, function: str) -> None:
+    if isinstance(model, _WRAPPERS) or hasattr(model, "get_compiler_config"):
+        raise TypeError(
+            f"this {type(model).__name__} wraps the model or has compiled it. Call "
+            f"snncore.{function} on the model first, and wrap it afterwards."
+        )
+
+
+@contextlib.contextmanager
+def capture_paused() -> Iterator[None]:
+    """Makes compiled and optimized models run as Python, so that hooks and modes see each call."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
+
+
+def is_capture_off() -> bool:
+    return must_run_plain() or _is_paused.get()
+
+
+def _call(
+    forward: Callable[..., Any],
+    model: nn.Module,
+    discarding: Sequence[SpikingLayer],
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    outputs = forward(model, *args, **kwargs)
+    for layer in discarding:  # Inside the graph, so that their states are not among its outputs.
+        layer._drop_state()
+    return outputs
+
+
+class Capture:
+    """The graphs of one model. It does not keep the model alive."""
+
+    def __init__(self, **options: bool) -> None:
+        # Dynamo keeps its graphs with a function's code, and the sizes that it saw by that name.
+        code = _call.__code__.replace(co_name=f"compiled_{next(_serial_numbers)}")
+        self._compiled: Callable[..., Any] = torch.compile(
+            types.FunctionType(code, globals()), backend=backend, options=dict(options)
+        )
+
+    def run(
+        self,
+        forward: Callable[..., Any],
+        model: nn.Module,
+        args: Any,
+        kwargs: Any,
+        modules: Sequence[nn.Module] = (),
+        discarding: Sequence[SpikingLayer] = (),
+    ) -> Any:
+        """Returns `forward(model, *args, **kwargs)`, and drops the states of `discarding`.
+
+        A caller that has listed the model's `modules` passes them, since that takes a while.
+        """
+        modules = modules or [*model.modules()]
+        with made_traceable(modules), _torch.compiler_settings(), our_compiler_on():
+            return self._compiled(forward, model, discarding, args, kwargs)

@@ -9,7 +9,6 @@ from snncore.backends.advice import (
 )
 from snncore.backends.cache import cached_kernel
 from snncore.backends.contract import (
-    API_VERSION,
     BITS,
     CONVERSIONS,
     FOLD,
@@ -42,11 +41,7 @@ from snncore.backends.tasks import (
     Unpack,
 )
 from snncore.codegen.divisors import with_inverted_divisors
-from snncore.codegen.gpu import (
-    architecture,
-    current_stream,
-    raw_arguments,
-)
+from snncore.codegen.gpu import architecture, current_stream, raw_arguments
 from snncore.codegen.gpu_writer import GpuWriter
 from snncore.codegen.launchers import Cubin, Grid, cuda_launcher, cuda_task_launcher
 from snncore.codegen.printer import Printer
@@ -62,7 +57,6 @@ from snncore.codegen.writer import KernelWriter
 from snncore.program.plan import CHUNK, Block, Plan, Statement
 
 __all__ = [
-    "API_VERSION",
     "BITS",
     "CHUNK",
     "CONVERSIONS",

@@ -1,11 +1,13 @@
-"""Programs keep working: a line of stored/public_api.txt may gain arguments, and may never go.
+"""Pins the public surface, which is what the manual shows.
 
-Run this file to write what the package has now.
+A line of stored/public_api.txt may gain arguments, and may never go. Run this file to write what
+the package has now.
 """
 
 import argparse
 import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -16,10 +18,30 @@ import snncore
 
 ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests" / "stored" / "public_api.txt"
-MODULES = [
-    *("snncore", "snncore.surrogate", "snncore.registry", "snncore.plugin", "snncore.testing"),
-    *(f"snncore.compat.spikingjelly.{m}" for m in ("neuron", "surrogate", "functional", "layer")),
-]
+SPIKINGJELLY = "snncore.compat.spikingjelly"
+# Each public module, with the members of its classes that the manual shows. A record's fields are
+# in its signature. test_released_plugins.py covers the methods of the kernel writers.
+MODULES = {
+    "snncore": """
+        backend batch_first carried_state derivative detach forward forward_step neuron params reset
+        reset_parameters scan stateful
+    """,
+    "snncore.surrogate": "",
+    "snncore.registry": "",
+    "snncore.plugin": """
+        api_version arguments barrier build build_task devices dtypes operation operations priority
+        problems recurrent_refusals refusals source source_suffix
+    """,
+    "snncore.testing": "run",
+    f"{SPIKINGJELLY}.neuron": """
+        backend detach forward multi_step_forward neuronal_charge neuronal_fire neuronal_reset
+        register_memory reset set_reset_value single_step_forward step_mode store_v_seq v v_reset
+        v_seq v_threshold
+    """,
+    f"{SPIKINGJELLY}.surrogate": "",
+    f"{SPIKINGJELLY}.functional": "",
+    f"{SPIKINGJELLY}.layer": "",
+}
 
 
 def members(cls):
@@ -53,11 +75,10 @@ def shown(value):
 def described():
     for path, value in public_names():
         yield path + shown(value)
+        in_the_manual = MODULES[path.rpartition(".")[0]].split()
         for name, member in members(value).items() if inspect.isclass(value) else ():
-            yield f"{path}.{name}{shown(getattr(member, '__func__', member))}"
-    # The released Triton plugin builds on these.
-    for name in ("_load_constants", "_write_group", "_before_setup", "_time"):
-        yield f"snncore.plugin.GpuWriter.{name}{shown(getattr(snncore.plugin.GpuWriter, name))}"
+            if name in in_the_manual:
+                yield f"{path}.{name}{shown(getattr(member, '__func__', member))}"
     yield f"options of a built-in neuron: {' '.join(snncore.nn.built_ins._Options.__annotations__)}"
     for command in ("info", "bench", "check", "dump"):
         parser = argparse.ArgumentParser(add_help=False)
@@ -67,7 +88,10 @@ def described():
     # A pickle that holds a class itself, and not an instance, names the module that defines it.
     for name in snncore.__all__:
         if inspect.isclass(cls := getattr(snncore, name)):
-            yield f"{name} can be imported from {cls.__module__}"
+            pinned = re.findall(rf"^{name} can be imported from (.*)", PINNED.read_text(), re.M)
+            for module in sorted({cls.__module__, *pinned}):
+                assert pkgutil.resolve_name(f"{module}:{name}") is cls
+                yield f"{name} can be imported from {module}"
     for op in ("scan_forward", "scan_backward", "recurrent_forward", "recurrent_backward"):
         yield str(getattr(torch.ops.snncore, op).default._schema)
     sources = "".join(path.read_text() for path in source_files())

@@ -49,13 +49,13 @@ class _Rows(NamedTuple):
         return _Rows(order, outer, tuple(x.shape[axis] for axis in order[outer:]))
 
     def by_place(self, partial: Tensor) -> Tensor:
-        """A view of any number of rows of partial sums, with the kept axes last."""
+        """Views any number of rows of partial sums with the kept axes last."""
         rows = partial.view(-1, *[1] * self.outer, *self.inner)
         return rows.permute(0, *(1 + self.order.index(axis) for axis in range(len(self.order))))
 
 
 def count_columns(x: Tensor, kept: int) -> Columns:
-    """`kept` is the number of last axes that make up a place."""
+    """Counts the values other than 0 at each place. The last `kept` axes make up a place."""
     dtype, rows = _exact_dtype(x, kept), _Rows.of(x, kept)
     if rows and (partial := _in_a_kernel(x, rows)):
         counts, graded = rows.by_place(partial[0]), partial[1].amax()
@@ -65,13 +65,13 @@ def count_columns(x: Tensor, kept: int) -> Columns:
 
 
 def count_each_step(series: Tensor) -> Columns:
-    """For `[T, batch, size]`. The results keep the time axis."""
+    """Counts each step of `[T, batch, size]` alone, so the results keep the time axis."""
     graded = _is_graded(series).flatten(1).any(1)
     return Columns((series != 0).sum(1, dtype=torch.float32), graded.float())
 
 
 def count_from_spikes(x: Tensor, kept: int, spikes: Tensor, per_neuron: Tensor) -> Columns:
-    """For an `x` that may be a view of `spikes`, whose sums over time and batch are known."""
+    """Counts `x` with no pass over it if it is a view of `spikes`, whose sums are `per_neuron`."""
     rows, own = _Rows.of(x, kept), _Rows.of(spikes, per_neuron.dim())
     is_view = x.data_ptr() == spikes.data_ptr() and x.numel() == spikes.numel()
     if not (is_view and rows and own) or math.prod(own.inner) != per_neuron.numel():

@@ -1,6 +1,7 @@
 """Adds up what one layer of neurons put out."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,9 +11,8 @@ from torch import Tensor
 from snncore import _torch
 from snncore.errors import SnnError
 from snncore.memory.packing import PackedSpikes, pack
-from snncore.monitoring.measures import Firing, Form, Settings
-from snncore.monitoring.probe import Backward, Spent
-from snncore.monitoring.sums import FOLD_AT, by_shape, wide
+from snncore.monitoring.measures import FOLD_AT, Firing, Form, Settings, wide
+from snncore.monitoring.probe import Backward
 
 _SPENT = (
     "covers a call whose backward pass has already run. To train on rates, enter a new monitor "
@@ -25,7 +25,10 @@ _IN_FUNCTION = (
 
 
 class FiringTotals:
-    """A gradient needs the graph of every call. So once one is lost, it keeps only the latest."""
+    """One layer's sums over its calls.
+
+    The rate's gradient needs the graph of every call. Once one is lost, only the latest is kept.
+    """
 
     def __init__(self, name: str, records: bool) -> None:
         self._name, self._records = name, records
@@ -33,13 +36,13 @@ class FiringTotals:
         self._latest: Tensor | None = None  # The last of those.
         self._pending: list[Tensor] = []  # The other totals, until they are added to `_folded`.
         self._folded: Tensor | None = None
-        self._spent = Spent()
+        self._spent = threading.Event()  # Set once a backward pass has freed one of the graphs.
         self._refusal: str | None = None  # Why the rate has no gradient.
         self._elements: Any = 0  # A tensor, once a call has had lengths.
         self._activity: list[Tensor] = []
-        self._shapes = 0  # The number of those that the last fold left.
+        self.calls = 0
         self._recorded: list[PackedSpikes | Tensor] = []
-        self._checked = 0  # The number of those that are known to be packed if they can be.
+        self._checked = 0  # How many of those `recorded` has already tried to pack.
         self.forms: list[Form] = []
 
     def add(self, firing: Firing, settings: Settings, backward: Backward) -> None:
@@ -55,7 +58,8 @@ class FiringTotals:
             kept, dtype = firing.recorded, firing.shape.dtype
             self._recorded.append(PackedSpikes(kept, shape, dtype) if settings.is_binary else kept)
             self.forms.append(settings.form)
-        if len(self._activity) >= FOLD_AT + self._shapes:
+        self.calls += 1
+        if self.calls % FOLD_AT == 0:
             self._fold()
 
     def _add_total(self, total: Tensor, backward: Backward) -> None:
@@ -71,7 +75,7 @@ class FiringTotals:
             self.drop_graphs(refusal)
 
     def _why_no_gradient(self) -> str | None:
-        return self._refusal or (_SPENT if self._spent.is_set else None)
+        return self._refusal or (_SPENT if self._spent.is_set() else None)
 
     def drop_graphs(self, refusal: str) -> None:
         """Keeps only the values. A backward pass through the rate then raises with `refusal`."""
@@ -83,11 +87,10 @@ class FiringTotals:
     def _fold(self) -> None:
         if self._pending:
             self._folded, self._pending = self._sum(self._pending), []
-        self._activity = [torch.stack(group).amax(0) for group in by_shape(self._activity)]
-        self._shapes = len(self._activity)
+        self._activity = _merged(self._activity)
 
     def _sum(self, totals: list[Tensor]) -> Tensor:
-        """Adds them to those that are folded."""
+        """Returns the sum of `totals` and of those that were folded earlier."""
         if not totals:
             assert self._folded is not None
             return self._folded
@@ -95,7 +98,7 @@ class FiringTotals:
         return total if self._folded is None else total + self._folded.to(total.device)
 
     def rate(self, parameters: Callable[[], Tensor]) -> Tensor:
-        """`parameters` returns what `leading_to` makes of the model's."""
+        """Returns the mean output. `parameters` returns `leading_to` of the model's parameters."""
         totals, count = self.tracked + self._pending, self._elements
         total = totals[0] if len(totals) == 1 and self._folded is None else self._sum(totals)
         rate: Tensor = total / (count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1))
@@ -106,8 +109,8 @@ class FiringTotals:
         return rate
 
     def silent_and_all(self) -> tuple[int, int]:
-        """The numbers of neurons. Calls with another shape have other neurons."""
-        merged = [torch.stack(group).amax(0) for group in by_shape(self._activity)]
+        """Counts the silent neurons and all neurons. A call of another shape has other neurons."""
+        merged = _merged(self._activity)
         return sum(int((each == 0).sum()) for each in merged), sum(map(Tensor.numel, merged))
 
     def recorded(self) -> list[PackedSpikes | Tensor]:
@@ -117,6 +120,15 @@ class FiringTotals:
                 self._recorded[at] = pack(output, check=False)
         self._checked = len(self._recorded)
         return [*self._recorded]
+
+
+def _merged(activities: list[Tensor]) -> list[Tensor]:
+    """Returns the maximum for each shape. `DataParallel` may have left them on several devices."""
+    groups: dict[torch.Size, list[Tensor]] = {}
+    for activity in activities:
+        group = groups.setdefault(activity.shape, [])
+        group.append(activity.to(group[0]) if group else activity)
+    return [torch.stack(group).amax(0) for group in groups.values()]
 
 
 def leading_to(tensors: Iterable[Tensor]) -> Tensor:

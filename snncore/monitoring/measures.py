@@ -1,4 +1,4 @@
-"""What is measured of one call. Each result is all tensors, so a CUDA graph can replay it.
+"""Measures one call of a layer. Each result holds only tensors, so a CUDA graph can replay it.
 
 A shape travels as an empty tensor, whose first size is 0. An empty vector stands for None.
 """
@@ -16,6 +16,8 @@ from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.layout import memory_order
 from snncore.memory.packing import pack
 from snncore.monitoring.columns import Columns, count_columns, count_each_step
+
+FOLD_AT = 16  # Calls whose results are added up together, which takes a few kernels for them all.
 
 
 class Form(enum.StrEnum):
@@ -35,26 +37,26 @@ class Settings(NamedTuple):
     """All that a measurement depends on, apart from its tensors."""
 
     records: bool = False
-    axes: int = 0  # Of a convolution's kernel.
+    axes: int = 0  # The number of axes of a convolution's kernel.
     groups: int = 1
     is_transposed: bool = False
     form: Form = Form.TIME_FIRST
-    is_binary: bool = False  # Whether the output is known to be.
+    is_binary: bool = False  # Whether the output is known to hold only 0 and 1.
 
 
 class Firing(NamedTuple):
-    total: Tensor  # The sum of the output. It is differentiable.
-    activity: Tensor  # For each neuron, 0 if its output always was.
-    shape: Tensor  # The output's, with its dtype.
+    total: Tensor  # The differentiable sum of the output.
+    activity: Tensor  # A number for each neuron, which is 0 if the neuron was silent.
+    shape: Tensor  # The output's shape and dtype.
     valid_steps: Tensor  # Summed over the samples, if the call had lengths.
     recorded: Tensor  # The bits of a binary output, or a copy of another.
 
 
 class Inputs(NamedTuple):
-    """What a weight was applied to. Each of the first two has a row for each verdict on it."""
+    """The counts of the inputs that a weight was applied to."""
 
-    active: Tensor
-    graded: Tensor
+    active: Tensor  # As in `Columns`, with one row for a call, or one for each step of feedback.
+    graded: Tensor  # For each of those rows, whether a value was not -1, 0 or 1.
     shape: Tensor  # The number of vectors or images, and then the sizes of a convolution's result.
     valid_steps: Tensor
 
@@ -65,7 +67,7 @@ class Weight(NamedTuple):
 
 
 def shape_of(x: Tensor) -> Tensor:
-    """It reads no more than the tensor's metadata, so it is no obstacle to a fusion."""
+    """Returns the shape as a tensor. This reads no values, so it prevents no fusion."""
     return torch.empty((0, *x.shape), dtype=x.dtype, device=x.device)
 
 
@@ -82,9 +84,9 @@ def measure_firing(settings: Settings, output: Tensor, lengths: Tensor | None) -
 
 
 def firing_from_counts(counts: Tensor, x: Tensor) -> Firing:
-    """For a kernel that has summed its own spikes over time. `x` is its input.
+    """Measures a kernel that has summed its own spikes over time. `x` is the kernel's input.
 
-    The `total` is still one for each neuron, and `totals` adds those up.
+    The result's `total` still has one sum for each neuron, and `totals` adds those up.
     """
     per_neuron = _Sum.apply(counts[None], min(2, max(1, counts.dim())))
     return Firing(per_neuron, per_neuron.detach(), shape_of(x), _none(x), _none(x))
@@ -103,7 +105,7 @@ def _in_parts(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 def _in_stacks(reduce: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A small reduction leaves a GPU idle, so those of one shape share a kernel."""
+    """Reduces the tensors of one shape together, since a small reduction leaves a GPU idle."""
     groups = defaultdict(list)
     for place, tensor in enumerate(tensors):
         groups[tuple(tensor.shape), tensor.dtype, tensor.device].append(place)
@@ -118,7 +120,7 @@ def _in_stacks(reduce: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) ->
 def measure_inputs(
     settings: Settings, x: Tensor, result: Tensor, count: Callable[..., Columns] = count_columns
 ) -> Inputs:
-    """`result` has the shape of the layer's output."""
+    """Counts the input `x` of a weight. `result` has the shape of the layer's output."""
     x = x.detach() if x.layout == torch.strided else x.detach().to_dense()
     active, graded = count(x, 1 + settings.axes)
     rows = math.prod(x.shape[: x.dim() - 1 - settings.axes])
@@ -127,7 +129,7 @@ def measure_inputs(
 
 
 def measure_feedback(settings: Settings, sent: Tensor, lengths: Tensor | None) -> Inputs:
-    """`sent` is `[T, batch, size]`. Each step is judged alone, as if it were a call."""
+    """Counts the `[T, batch, size]` that a recurrent weight got, with each step as one call."""
     valid_steps = _none(sent)
     if lengths is not None:
         steps = torch.arange(len(sent), device=sent.device)
@@ -162,6 +164,11 @@ MEASURES: dict[str, Callable[..., Any]] = {
 }
 
 
+def wide(tensor: Tensor) -> Tensor:
+    """Converts to float64, on the CPU for Apple's GPUs, which lack it."""
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
 def _none(like: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.float32, device=like.device)
 
@@ -172,7 +179,7 @@ def _valid_steps(lengths: Tensor, series: Tensor) -> Tensor:
 
 
 class _Sum(torch.autograd.Function):
-    """Over the first axes, in float32 at least. torch would write out the gradient of that."""
+    """Sums the first axes in float32 at least. Unlike torch's, its gradient takes no memory."""
 
     generate_vmap_rule = True
 

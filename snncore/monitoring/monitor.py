@@ -31,11 +31,23 @@ if TYPE_CHECKING:
 def monitor(model: nn.Module, record: bool = False, *, max_sequences: int = 8) -> "Monitor":
     """Measure firing rates and synaptic operations, over the model's calls inside a `with` block.
 
-    With `record`, it also keeps each layer's output. Nothing waits for the GPU until a figure is
-    read, and `optimize` and `compile` keep their fusions.
+    Nothing waits for the GPU until a figure is read, and a compiled model keeps its fusions.
 
-    The rates are differentiable over `max_sequences` sequences, of any number of steps each. After
-    more, it lets go of their graphs, so that a loop with no backward pass does not fill the memory.
+    Args:
+        model: Any module. Its neurons may be ours, SpikingJelly's or snnTorch's.
+        record: Also keep each layer's output, for `spikes` and `plot`.
+        max_sequences: The rates are differentiable over this many sequences, of any length. After
+            more, the monitor lets go of their graphs, so that a long loop does not fill the memory.
+
+    Returns:
+        A `Monitor` to enter. Its figures stay readable after the block, and it prints as a table.
+
+    Example:
+        >>> net = nn.Sequential(snncore.IF(), nn.Linear(3, 2))
+        >>> with snncore.monitor(net) as m:
+        ...     y = net(torch.full((4, 1, 3), 0.5))  # [T, batch, features]
+        >>> m.rates["0"].item(), m.operations["1"].dense
+        (0.5, 24)
     """
     check_module("model", model)
     check_flag("record", record)
@@ -47,15 +59,17 @@ def monitor(model: nn.Module, record: bool = False, *, max_sequences: int = 8) -
 
 
 class Monitor:
-    """Its mappings have the layers that have run, by their names in `model.named_modules()`."""
+    """The figures of each layer that has run, by its name in `model.named_modules()`."""
 
     def __init__(self, model: nn.Module, record: bool, max_sequences: int) -> None:
         self._model, self._record, self._max_sequences = model, record, max_sequences
         self._sequences: Sequences | None = None
-        self._firing: dict[str, FiringTotals | None] = {}
+        self._firing: dict[str, FiringTotals] = {}
         self._operations: dict[str, OperationTotals] = {}
-        self._watched: dict[str, nn.Module] = {}  # Linears and convolutions, while it is on.
-        self._parametrized: set[str] = set()  # Those of them that were when it was entered.
+        self._watched: dict[
+            str, nn.Module
+        ] = {}  # Linears and convolutions, while the monitor is on.
+        self._parametrized: set[str] = set()  # Those of them with a parametrized weight on entry.
         self._left_out: set[str] = set()
         self._undo: contextlib.ExitStack | None = None
         self._has_been_on = False
@@ -77,7 +91,7 @@ class Monitor:
                 fires, is_weighted = is_neuron(layer), isinstance(layer, (*WEIGHTED, Recurrent))
                 is_weighted = is_weighted and name not in self._left_out
                 if fires and layer not in inner:
-                    self._firing.setdefault(name, None)
+                    self._firing.setdefault(name, FiringTotals(name, self._record))
                 if is_weighted and name not in self._operations:
                     self._operations[name] = OperationTotals(layer)
                 if fires or is_weighted:
@@ -99,7 +113,7 @@ class Monitor:
         return {name for name, layer in layers if parametrize.is_parametrized(layer, "weight")}
 
     def _leave_out_changed(self) -> None:
-        """A layer may have got a forward or a parametrization since the monitor was entered."""
+        """Stops counting the layers that have got a forward or a parametrization since entry."""
         self._left_out |= with_own_code(self._watched)
         self._left_out |= self._now_parametrized() - self._parametrized
 
@@ -114,7 +128,9 @@ class Monitor:
             if not isinstance(measured, Firing):
                 self._operations[name].add(measured)
                 return
-            totals = self._firing[name] = self._firing.get(name) or FiringTotals(name, self._record)
+            if name not in self._firing:  # The neuron of a `Recurrent`, called by itself.
+                self._firing[name] = FiringTotals(name, self._record)
+            totals = self._firing[name]
             had_graphs = bool(totals.tracked)
             totals.add(measured, settings, backward)
             if len(totals.tracked) > self._max_sequences:
@@ -123,12 +139,12 @@ class Monitor:
                 self._sequences = None
 
     def _limit_graphs(self, name: str, totals: FiringTotals) -> None:
-        if _torch.is_transformed():  # It would take a rate with no graph for a constant.
+        if _torch.is_transformed():  # torch.func would take a rate with no graph for a constant.
             return
         limit, self._sequences = self._max_sequences, self._sequences or Sequences()
         if not limit or self._sequences.count(name, totals.tracked) > limit:
             self._sequences = None
-            for each in filter(None, self._firing.values()):
+            for each in self._firing.values():
                 each.drop_graphs(
                     f"covers more than {limit} sequences, so the monitor has let go of their "
                     "graphs. To train on rates, enter a new monitor for each step. If one step "
@@ -140,12 +156,12 @@ class Monitor:
             raise SnnError(
                 "this monitor has never been on. Write `with snncore.monitor(model) as m:`."
             )
-        return {name: totals for name, totals in self._firing.items() if totals}
+        return {name: totals for name, totals in self._firing.items() if totals.calls}
 
     @property
     @_torch.outside_graphs
     def rates(self) -> dict[str, Tensor]:
-        """Each layer of neurons' mean output, less any padding, as a differentiable scalar."""
+        """The mean output of each layer of neurons, without padding, as a differentiable scalar."""
         parameters = functools.cache(lambda: leading_to(self._model.parameters()))
         with self._lock:
             return {name: totals.rate(parameters) for name, totals in self._fired().items()}
@@ -153,7 +169,7 @@ class Monitor:
     @property
     @_torch.outside_graphs
     def operations(self) -> dict[str, Operations]:
-        """The `accumulates`, `multiply_accumulates` and `dense` operations of each weight."""
+        """The `Operations` of each Linear, convolution and recurrent weight."""
         self._fired()
         with self._lock:
             self._leave_out_changed()
@@ -162,14 +178,14 @@ class Monitor:
 
     @property
     def spikes(self) -> dict[str, list[PackedSpikes | Tensor]]:
-        """The output of each call of each layer of neurons. A binary one is packed."""
+        """The output of each call of each layer of neurons, packed if binary. Needs `record`."""
         if not self._record:
             raise SnnError("this monitor keeps no spikes. Make it with record=True.")
         with self._lock:
             return {name: totals.recorded() for name, totals in self._fired().items()}
 
     def plot(self) -> "Figure":
-        """A matplotlib figure with each layer's raster, and its rate over time."""
+        """Return a matplotlib figure of each layer's raster and rate over time. Needs `record`."""
         spikes, fired = self.spikes, self._fired()
         return picture.draw(
             {name: [*zip(spikes[name], fired[name].forms, strict=True)] for name in spikes}
@@ -182,9 +198,8 @@ class Monitor:
             rates, operations = self.rates, self.operations
         silent = {name: totals.silent_and_all() for name, totals in self._fired().items()}
         modules = dict(self._model.named_modules())
-        names = [
-            name for name in {**modules, **rates, **operations} if name in {**rates, **operations}
-        ]
+        measured = {**rates, **operations}
+        names = [name for name in {**modules, **measured} if name in measured]
         synapses = with_matrices({name: m for name, m in modules.items() if not is_neuron(m)})
         unseen = {*self._firing, *synapses} - {*names} - self._left_out
         missed = [name for name in modules if name in unseen]
@@ -193,6 +208,6 @@ class Monitor:
 
 
 def _context() -> tuple[bool, bool]:
-    """Tensors from inside either of these mean nothing outside."""
+    """Returns whether torch.func or a CUDA capture is on. Their tensors mean nothing outside."""
     is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     return bool(_torch.in_functorch_transform()), is_captured

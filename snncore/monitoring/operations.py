@@ -12,12 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from snncore.monitoring.attaching import settings_for
-from snncore.monitoring.measures import Inputs, Weight, measure_weight
-from snncore.monitoring.sums import FOLD_AT, wide
+from snncore.monitoring.measures import FOLD_AT, Inputs, Weight, measure_weight, wide
 
 
 class Operations(NamedTuple):
-    """A layer's synaptic operations, in total over the calls, samples and time steps."""
+    """A layer's synaptic operations, in total over the calls, samples and time steps.
+
+    An operation is a pair of an input and a weight.
+
+    Attributes:
+        accumulates: Pairs in which neither is 0, in calls whose inputs were all -1, 0 or 1.
+        multiply_accumulates: Pairs in which neither is 0, in all other calls.
+        dense: All pairs.
+    """
 
     accumulates: int
     multiply_accumulates: int
@@ -43,7 +50,7 @@ class _Kind(NamedTuple):
 
     places: tuple[int, ...]  # The channels and sizes of one input.
     result: tuple[int, ...]  # The sizes of a convolution's output.
-    weight: tuple[int, ...]  # Its shape.
+    weight: tuple[int, ...]  # The weight's shape.
     geometry: _Geometry
 
 
@@ -53,7 +60,7 @@ class OperationTotals:
         self._weight: Weight | None = None
         self._pending: list[tuple[_Kind, Inputs, Tensor]] = []
         self._rows: Counter[_Kind] = Counter()
-        self._effective: list[Tensor] = []  # Accumulates, and multiply-accumulates.
+        self._effective: Tensor | None = None  # Accumulates, and multiply-accumulates.
 
     def add(self, measured: Inputs | Weight) -> None:
         if isinstance(measured, Weight):
@@ -89,16 +96,11 @@ class OperationTotals:
         for (kind, _), rows in groups.items():
             active, fan_out, graded = (wide(torch.cat(each)) for each in zip(*rows, strict=True))
             pairs = self._pairs(active, fan_out, kind).flatten(1).sum(1).round().long()
-            self._effective.append(
-                torch.stack([pairs * (graded == 0), pairs * (graded > 0)]).sum(1)
-            )
-        if len(self._effective) > 1:
-            self._effective = [
-                torch.stack([e.to(self._effective[0]) for e in self._effective]).sum(0)
-            ]
+            both = torch.stack([pairs * (graded == 0), pairs * (graded > 0)]).sum(1)
+            self._effective = both if self._effective is None else both + self._effective.to(both)
 
     def _pairs(self, active: Tensor, fan_out: Tensor, kind: _Kind) -> Tensor:
-        """Both have the axes `[calls, channels, ...]`, and so has the result."""
+        """Counts the pairs. Both tensors and the result have the axes `[calls, channels, ...]`."""
         layer, axes = kind.geometry, self._settings.axes
         if not axes:
             return active * fan_out
@@ -117,12 +119,12 @@ class OperationTotals:
         return result[0].unflatten(0, active.shape[:2])  # type: ignore[no-any-return]
 
     def read(self) -> Operations | None:
-        """It is None if no call has been counted."""
+        """Returns the totals, or None if no call has been counted."""
         self._fold()
-        if not self._effective:
+        if self._effective is None:
             return None
         dense = sum(int(rows) * self._dense(kind) for kind, rows in self._rows.items())
-        accumulates, multiply_accumulates = self._effective[0].tolist()
+        accumulates, multiply_accumulates = self._effective.tolist()
         return Operations(accumulates, multiply_accumulates, dense)
 
     def _dense(self, kind: _Kind) -> int:
@@ -135,7 +137,7 @@ class OperationTotals:
 
 
 def _padding_of(conv: _Geometry, kernel: tuple[int, ...]) -> list[int]:
-    """As `pad` takes it: both sides of each axis, from the last."""
+    """Returns the padding as `pad` takes it: both sides of each axis, from the last."""
     if conv.padding == "same":
         totals = [gap * (size - 1) for gap, size in zip(conv.dilation, kernel, strict=True)]
     else:

@@ -44,7 +44,7 @@ def draw(layers: Mapping[str, _Calls]) -> "Figure":
 
 
 def _series(calls: _Calls) -> tuple[Tensor, Tensor]:
-    """The first calls end to end: some of the first sample's neurons, and the mean of all."""
+    """Joins the first calls, and returns a raster of the first sample and the rates of all."""
     rasters, rates = [], []
     for output, form in calls:
         series = form.time_first(unpack(output) if isinstance(output, PackedSpikes) else output)

@@ -1,5 +1,6 @@
 """A monitored layer has a `Probe`, and hands it tensors to measure for each monitor."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,7 @@ from snncore.nn.probe import sent_back
 from snncore.runtime.autograd import call_before_backward
 from snncore.runtime.op_call import is_stored
 
-_probes: dict[str, "Probe"] = {}  # By key. Compiled code can hold only that.
-
-
-class Spent:
-    """Whether a backward pass has freed what any of a layer's calls saved."""
-
-    is_set = False
+_probes: dict[str, "Probe"] = {}  # By key, since compiled code can hold a string and no probe.
 
 
 class Backward:
@@ -30,13 +25,13 @@ class Backward:
     """
 
     def __init__(self, results: Iterable[Any]) -> None:
-        self.flags: list[Spent] = []
+        self.flags: list[threading.Event] = []
         call_before_backward(self._note, results)
 
     def _note(self) -> None:
         if not (_torch.FUSION.missing or _torch.backward_keeps_graph()):
             for flag in self.flags:
-                flag.is_set = True
+                flag.set()
 
 
 Sink = Callable[[Any, Settings, Backward], None]
@@ -46,29 +41,32 @@ class Wishes(NamedTuple):
     """What one monitor asks of a probe."""
 
     records: bool
-    backward_pass: object  # The one that was running when the monitor was entered.
+    backward_pass: object  # The backward pass that was running when the monitor was entered.
 
 
 class Probe:
-    """Compiled code depends on its `key` alone, which is the same under the next monitor."""
+    """Measures one layer for all monitors that are on.
+
+    Compiled code depends only on the `key`, which is the same under the next monitor.
+    """
 
     def __init__(self, layer: nn.Module, settings: Settings) -> None:
         self.settings, self.key, self._identity = settings, "", id(layer)
         self.sinks: dict[Sink, Wishes] = {}
 
     def update(self) -> None:
-        """Call it after a change to `sinks`."""
+        """Renews the settings and the key, after a change to `sinks`."""
         _probes.pop(self.key, None)
         if self.sinks:
-            if any(each.records for each in self.sinks.values()) != self.settings.records:
-                self.settings = self.settings._replace(records=not self.settings.records)
+            records = any(wishes.records for wishes in self.sinks.values())
+            self.settings = self.settings._replace(records=records)
             self.key = f"{self._identity} {self.settings[:4]}"  # The rest comes with each call.
             _probes[self.key] = self
 
     def observe(
         self, kind: str, *tensors: Tensor | None, form: str = "time_first", is_binary: bool = False
     ) -> None:
-        """`kind` names a function in `MEASURES`."""
+        """Measures the tensors with the function that `kind` names in `MEASURES`."""
         if not is_dynamo_compiling():
             observe_now(kind, self.key, tensors, form, is_binary)
         elif _torch.compiles_for_us():
@@ -79,7 +77,7 @@ class Probe:
     def observe_feedback(
         self, weight: Tensor, output: Tensor, first: object, lengths: Tensor | None = None
     ) -> None:
-        """For a weight that gets `first`, and then each step of `output` but the last."""
+        """Measures a weight that gets `first`, and then each step of `output` but the last."""
         self.observe("weight", weight)
         self.observe("feedback", sent_back(output, first), lengths)
 
@@ -93,7 +91,7 @@ def settings_of(key: str, form: str, is_binary: bool) -> Settings:
 
 
 def sinks_of(key: str) -> list[Sink]:
-    """Returns those that want this call.
+    """Returns the sinks that want the current call.
 
     A call that checkpointing repeats is new only to a monitor that is repeated with it.
     """
@@ -126,7 +124,7 @@ def observe_now(
 _observe_outside_graphs = _torch.outside_graphs(observe_now)
 
 
-# It marks the place in Dynamo's graph, and our backend replaces it.
+# This op marks a measurement's place in Dynamo's graph. Our backend replaces it.
 torch.library.define(
     "snncore::observe", "(str kind, str key, Tensor?[] tensors, str form, bool is_binary) -> ()"
 )

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-# In calls. A node that is older ties no calls together, as all share a weight that autocast cached.
+# A node links two calls only if they are this close. All calls share a weight that autocast cached.
 _RECENT = 4
 
 
 class Sequences:
-    """It visits each node of the graph once, for all layers together, and keeps those alive."""
+    """Counts sequences. Each graph node is visited once for all layers, and is kept alive."""
 
     def __init__(self) -> None:
         self._first_seen: dict[Any, int] = {}  # For each node, the number of a layer's call.
@@ -39,10 +39,8 @@ class Sequences:
                 continue
             if node in self._first_seen:
                 shared.append(self._first_seen[node])
-            elif (
-                edges := node.next_functions
-            ):  # A parameter's node has none, and all calls share it.
+            elif node.next_functions:  # A parameter's node has none, and all calls share it.
                 new.add(node)
-                waiting += [before for before, _ in edges]
+                waiting += [before for before, _ in node.next_functions]
         self._first_seen.update(dict.fromkeys(new, call))
         return shared

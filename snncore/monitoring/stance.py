@@ -1,6 +1,6 @@
-"""Makes the code of `torch.compile` run uncompiled while any monitor is on.
+"""Makes code under `torch.compile` run uncompiled while any monitor is on.
 
-It would miss the hooks that a monitor has added. Our own backend follows them.
+Such code would miss the hooks that a monitor has added. Our own backend follows them.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import torch
 
 _lock = threading.Lock()
 _monitors: list[object] = []
-_override: list[Any] = []  # While there is a monitor. Leaving it gives back the user's stance.
+_override: list[Any] = []  # Our stance, while a monitor is on. Its exit restores the user's.
 
 
 @contextlib.contextmanager

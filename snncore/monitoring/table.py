@@ -1,4 +1,4 @@
-"""A monitor's figures as text."""
+"""Writes a monitor's figures as a table."""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,12 +22,10 @@ def write(
 ) -> str:
     rows = [_HEADER]
     for name in names:
-        firing = (
-            (f"{float(rates[name]):.4f}", "{} of {}".format(*silent[name]))
-            if name in rates
-            else ("", "")
-        )
-        rows.append((name or "(the model)", *firing, *_cells(operations.get(name))))
+        firing = ("", "")
+        if name in rates:
+            firing = (f"{float(rates[name]):.4f}", "{} of {}".format(*silent[name]))
+        rows.append((_listed([name]), *firing, *_cells(operations.get(name))))
     total = Operations(*map(sum, zip(Operations(0, 0, 0), *operations.values(), strict=True)))
     rows.append(("Total", "", "", *_cells(total)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -60,8 +58,6 @@ def _cells(counts: Operations | None) -> tuple[str, str, str, str]:
     energy = (
         counts.accumulates * _ACCUMULATE_PJ + counts.multiply_accumulates * _MULTIPLY_ACCUMULATE_PJ
     )
-    power = next(
-        (power for power in range(len(_UNITS)) if energy < 1000 ** (power + 1)), len(_UNITS) - 1
-    )
+    power = sum(energy >= 1000**each for each in range(1, len(_UNITS)))
     accumulates, products, dense = (f"{count:,}" for count in counts)
     return accumulates, products, dense, f"{energy / 1000**power:.2f} {_UNITS[power]}"

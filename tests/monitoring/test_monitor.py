@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import real_peers
 import snncore
-from compiled_models import Net, each, logged, loss_of, norm
+from compiled_models import Net, each, loss_of, norm
 from layer_zoo import LAYERS, SIZE, Scanned, network
 from snncore.compat.spikingjelly import layer, neuron
 from snncore.monitoring import columns
@@ -306,12 +306,14 @@ def test_optimize_keeps_its_fusions_and_results(device):
     model = snncore.optimize(copy.deepcopy(plain.to(x)), x)
 
     def step(model):
+        snncore.reset(model)
         with snncore.monitor(model) as found:
             loss = loss_of(model(x)) + sum(found.rates.values())
         return found.rates, found.operations, torch.autograd.grad(loss, [*model.parameters()])
 
     expected = step(plain)
-    with mock.patch("torch.batch_norm", side_effect=AssertionError), logged():
+    assert_close(step(model), expected)  # The capture itself calls batch_norm, on fake tensors.
+    with mock.patch("torch.batch_norm", side_effect=AssertionError):
         assert_close(step(model), expected)
 
 

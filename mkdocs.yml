@@ -57,6 +57,7 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false }
             docstring_section_style: list
+            extensions: [docs/doctest_examples.py]
             filters: ["!^_"]
             heading_level: 3
             merge_init_into_class: true

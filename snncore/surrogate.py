@@ -1,6 +1,8 @@
-"""The built-in surrogates. They differ in the derivative.
+"""The built-in surrogates, which differ in the slope that gradients see.
 
-Each fires where `u >= 0`, or with `strict=True` where `u > 0`.
+Each takes a tensor `u` of any shape, usually the voltage less the threshold. It returns 1 where
+`u >= 0`, or with `strict=True` where `u > 0`, and 0 elsewhere. Its other arguments may be numbers
+or tensors. They can change at any time, and get no gradient.
 """
 
 import functools
@@ -45,6 +47,8 @@ _LIMITS: Mapping[str, Limit] = {
 
 @dataclass(eq=False, repr=False)
 class _BuiltIn(Surrogate):
+    """Gives each built-in the keyword `strict`, and the limits of its arguments."""
+
     strict: bool = field(default=False, kw_only=True)
     _has_strict = True
     _limits = _LIMITS  # With an annotation, it would count among the fields.
@@ -63,7 +67,12 @@ def _select(condition: Tensor, a: Value, b: Value, like: Tensor) -> Tensor:
 
 @dataclass(eq=False, repr=False)
 class Sigmoid(_BuiltIn):
-    """`alpha * p * (1 - p)`, with `p = sigmoid(alpha * u)`."""
+    """The slope is `alpha * p * (1 - p)`, where `p` is the sigmoid of `alpha` times `u`.
+
+    Example:
+        >>> snncore.surrogate.Sigmoid().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.0707])
+    """
 
     alpha: Value = 4.0
 
@@ -73,7 +82,12 @@ class Sigmoid(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class ATan(_BuiltIn):
-    """`(alpha / 2) / (1 + (pi / 2 * alpha * u)^2)`."""
+    """The slope is `(alpha / 2) / (1 + (pi / 2 * alpha * u)^2)`. A larger `alpha` is sharper.
+
+    Example:
+        >>> snncore.surrogate.ATan().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.0920])
+    """
 
     alpha: Value = 2.0
 
@@ -83,7 +97,12 @@ class ATan(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class PiecewiseQuadratic(_BuiltIn):
-    """`max(0, alpha - alpha^2 * |u|)`."""
+    """The slope is `max(0, alpha - alpha^2 * |u|)`. A larger `alpha` is sharper.
+
+    Example:
+        >>> snncore.surrogate.PiecewiseQuadratic().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1., 0.])
+    """
 
     alpha: Value = 1.0
 
@@ -93,7 +112,12 @@ class PiecewiseQuadratic(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class PiecewiseExp(_BuiltIn):
-    """`alpha / 2 * exp(-alpha * |u|)`."""
+    """The slope is `alpha / 2 * exp(-alpha * |u|)`. A larger `alpha` is sharper.
+
+    Example:
+        >>> snncore.surrogate.PiecewiseExp().derivative(torch.tensor([0.0, 1.0]))
+        tensor([0.5000, 0.1839])
+    """
 
     alpha: Value = 1.0
 
@@ -103,7 +127,12 @@ class PiecewiseExp(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class SoftSign(_BuiltIn):
-    """`1 / (2 * alpha * (1 / alpha + |u|)^2)`."""
+    """The slope is `1 / (2 * alpha * (1 / alpha + |u|)^2)`. A larger `alpha` is sharper.
+
+    Example:
+        >>> snncore.surrogate.SoftSign().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.1111])
+    """
 
     alpha: Value = 2.0
 
@@ -113,7 +142,12 @@ class SoftSign(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class SuperSpike(_BuiltIn):
-    """`alpha / (1 + |u|)^2`."""
+    """The slope is `alpha / (1 + |u|)^2`. The peak's height is `alpha`.
+
+    Example:
+        >>> snncore.surrogate.SuperSpike().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.2500])
+    """
 
     alpha: Value = 1.0
 
@@ -123,7 +157,12 @@ class SuperSpike(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class FastSigmoid(_BuiltIn):
-    """`1 / (1 + slope * |u|)^2`."""
+    """The slope is `1 / (1 + slope * |u|)^2`. A larger `slope` is sharper.
+
+    Example:
+        >>> snncore.surrogate.FastSigmoid().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.0015])
+    """
 
     slope: Value = 25.0
 
@@ -133,7 +172,12 @@ class FastSigmoid(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class Erf(_BuiltIn):
-    """`alpha / sqrt(pi) * exp(-(alpha * u)^2)`."""
+    """The slope is `alpha / sqrt(pi) * exp(-(alpha * u)^2)`. A larger `alpha` is sharper.
+
+    Example:
+        >>> snncore.surrogate.Erf().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.1284, 0.0207])
+    """
 
     alpha: Value = 2.0
 
@@ -143,7 +187,12 @@ class Erf(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class Rect(_BuiltIn):
-    """`alpha` where `|u| < 0.5 / alpha`, else 0."""
+    """The slope is `alpha` where `|u| < 0.5 / alpha`, else 0.
+
+    Example:
+        >>> snncore.surrogate.Rect().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1., 0.])
+    """
 
     alpha: Value = 1.0
 
@@ -153,7 +202,12 @@ class Rect(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class NonzeroSignLogAbs(_BuiltIn):
-    """`1 / (1 / alpha + |u|)`."""
+    """The slope is `1 / (1 / alpha + |u|)`. The peak's height is `alpha`.
+
+    Example:
+        >>> snncore.surrogate.NonzeroSignLogAbs().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.5000])
+    """
 
     alpha: Value = 1.0
 
@@ -163,7 +217,12 @@ class NonzeroSignLogAbs(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class PiecewiseLeakyReLU(_BuiltIn):
-    """`1 / (2 * w)` where `|u| < w`, else `c`."""
+    """The slope is `1 / (2 * w)` within `w` of the threshold, else `c`.
+
+    Example:
+        >>> snncore.surrogate.PiecewiseLeakyReLU().derivative(torch.tensor([0.0, 1.0]))
+        tensor([0.5000, 0.0100])
+    """
 
     w: Value = 1.0
     c: Value = 0.01
@@ -174,7 +233,12 @@ class PiecewiseLeakyReLU(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class S2NN(_BuiltIn):
-    """Sigmoid's derivative where `u < 0`, else `beta / (u + 1)`."""
+    """The slope is that of `Sigmoid` with `alpha` where `u < 0`, else `beta` over `u + 1`.
+
+    Example:
+        >>> snncore.surrogate.S2NN().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.5000])
+    """
 
     alpha: Value = 4.0
     beta: Value = 1.0
@@ -185,7 +249,12 @@ class S2NN(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class QPseudoSpike(_BuiltIn):
-    """`(1 + 2 * |u| / (alpha - 1))^-alpha`."""
+    """The slope is `(1 + 2 * |u| / (alpha - 1))^-alpha`. `alpha` must be above 1.
+
+    Example:
+        >>> snncore.surrogate.QPseudoSpike().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1.0000, 0.1111])
+    """
 
     alpha: Value = 2.0
     _limits: ClassVar[Mapping[str, Limit]] = {"alpha": ABOVE_ONE}
@@ -196,7 +265,12 @@ class QPseudoSpike(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class LeakyKReLU(_BuiltIn):
-    """`k` where `u >= 0`, else `leak`."""
+    """The slope is `k` where `u >= 0`, else `leak`.
+
+    Example:
+        >>> snncore.surrogate.LeakyKReLU().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1., 1.])
+    """
 
     leak: Value = 0.0
     k: Value = 1.0
@@ -207,7 +281,12 @@ class LeakyKReLU(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class FakeNumericalGradient(_BuiltIn):
-    """`min(1 / |u|, alpha)`."""
+    """The slope is `1 / |u|`, but at most `alpha`.
+
+    Example:
+        >>> snncore.surrogate.FakeNumericalGradient().derivative(torch.tensor([0.0, 1.0]))
+        tensor([0.3000, 0.3000])
+    """
 
     alpha: Value = 0.3
 
@@ -217,7 +296,12 @@ class FakeNumericalGradient(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class LogTailedReLU(_BuiltIn):
-    """`alpha` where `u <= 0`, 1 up to `u = 1`, then `1 / u`."""
+    """The slope is `alpha` where `u <= 0`, 1 up to `u = 1`, then `1 / u`.
+
+    Example:
+        >>> snncore.surrogate.LogTailedReLU().derivative(torch.tensor([0.0, 1.0]))
+        tensor([0., 1.])
+    """
 
     alpha: Value = 0.0
     _limits: ClassVar[Mapping[str, Limit]] = {"alpha": ANY}
@@ -228,7 +312,12 @@ class LogTailedReLU(_BuiltIn):
 
 @dataclass(eq=False, repr=False)
 class StraightThrough(_BuiltIn):
-    """1 everywhere."""
+    """The slope is 1 everywhere.
+
+    Example:
+        >>> snncore.surrogate.StraightThrough().derivative(torch.tensor([0.0, 1.0]))
+        tensor([1., 1.])
+    """
 
     def derivative(self, u: Tensor) -> Tensor:
         return u**0
@@ -238,7 +327,7 @@ _METHODS = (types.MethodType, types.BuiltinMethodType)  # Newer torch has `apply
 
 
 class _OfFunction(Surrogate):
-    """An autograd.Function as a parameter. Each has a class, since Dynamo can guard on that."""
+    """Wraps an autograd.Function. Each Function gets a subclass, which Dynamo can guard on."""
 
     function: ClassVar[Any]
 
@@ -250,7 +339,7 @@ class _OfFunction(Surrogate):
 
 
 def _as_surrogate(value: Any) -> Any:
-    """Makes a surrogate of `SomeFunction.apply`, and leaves other values. Pickles name it."""
+    """Wraps `SomeFunction.apply`, and returns other values unchanged. Pickles name this."""
     owner = value.__self__ if isinstance(value, _METHODS) else None
     is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     return _class_for(owner)() if is_apply and value.__name__ == "apply" else value

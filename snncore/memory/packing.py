@@ -40,10 +40,19 @@ _ENCODINGS = {
 
 @dataclass(frozen=True, eq=False)
 class PackedSpikes:
-    """Spikes of this `shape` and `dtype`, at one bit each.
+    """Spikes at one bit each, as `pack` returns them.
 
-    `bits` is a uint8 vector with eight spikes a byte in row-major order, the first spike in the
-    lowest bit, and zeros after the last.
+    `torch.save` and `torch.load` take it with their default settings, after `import snncore`.
+
+    Attributes:
+        bits: A uint8 vector with eight spikes a byte, in row-major order. The first spike is in
+            the lowest bit, and zeros follow the last. Every backend gives the same bytes.
+        shape: The shape of the spikes.
+        dtype: The dtype that `unpack` gives them.
+
+    Example:
+        >>> snncore.pack(torch.tensor([[1.0, 0, 0], [1, 1, 0]])).bits.tolist() == [0b11001]
+        True
     """
 
     bits: Tensor
@@ -73,9 +82,19 @@ class PackedSpikes:
 
 @_torch.outside_graphs
 def pack(spikes: Tensor, *, check: bool = True) -> PackedSpikes:
-    """Store a float, bool or uint8 tensor of 0s and 1s at one bit each, without its gradient.
+    """Store spikes at one bit each, without their gradient.
 
-    Any other value raises. That check waits for the GPU. Without it, all but 0 becomes 1.
+    Args:
+        spikes: A float, bool or uint8 tensor of 0s and 1s, of any shape.
+        check: Raise `ValueError` for any other value, which waits for the GPU. If false, nothing
+            waits, and every value but 0 becomes 1.
+
+    Returns:
+        The bits, on the same device, with the shape and dtype to restore.
+
+    Example:
+        >>> snncore.pack(torch.ones(4, 16)).bits.shape
+        torch.Size([8])
     """
     if not isinstance(spikes, Tensor) or spikes.layout != torch.strided:
         found = getattr(spikes, "layout", type(spikes).__name__)
@@ -111,7 +130,18 @@ def _take_clear_flag(device: torch.device) -> Tensor:
 
 @_torch.outside_graphs
 def unpack(packed: PackedSpikes) -> Tensor:
-    """The spikes that `pack` was given, as a contiguous tensor on the device of `packed.bits`."""
+    """Restore the spikes that `pack` was given.
+
+    Args:
+        packed: What `pack` returned.
+
+    Returns:
+        A contiguous tensor of `packed.shape` and `packed.dtype`, on the device of `packed.bits`.
+
+    Example:
+        >>> snncore.unpack(snncore.pack(torch.tensor([1.0, 0, 1])))
+        tensor([1., 0., 1.])
+    """
     if not isinstance(packed, PackedSpikes):
         raise TypeError(f"packed must be what pack returns, but got a {type(packed).__name__}")
     bits, count = packed.bits.contiguous(), packed.shape.numel()

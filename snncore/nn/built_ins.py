@@ -1,8 +1,4 @@
-"""The built-in neurons: their arguments, defaults and limits. `snncore.steps` has the equations.
-
-Unless its docstring says otherwise, a neuron charges to `h`, fires `s = surrogate(h - v_threshold)`
-and resets `v` to `v_reset`, or to `h - v_threshold` if `v_reset` is None. `r` is `v_reset`, or 0.
-"""
+"""The built-in neurons: their arguments, defaults and limits. `snncore.steps` has the equations."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypedDict, Unpack
@@ -74,7 +70,25 @@ class _BuiltIn(Neuron):
 
 
 class IF(_BuiltIn):
-    """Integrate and fire: `h = v + x`."""
+    """Integrate and fire: `h = v + x`.
+
+    Each built-in neuron takes a current `x` of `[T, batch, ...]`, and returns spikes of that shape.
+    In a step it charges the voltage `v` to `h`, fires `s = surrogate(h - v_threshold)`, and resets.
+    A numeric argument may be a number, a tensor that broadcasts against one step, or an
+    `nn.Parameter`, which is learned.
+
+    Args:
+        v_threshold: The neuron fires where `h >= v_threshold`, or `>` with a strict surrogate.
+        v_reset: The voltage at the start and after a spike. With None, the voltage starts at 0,
+            and a spike subtracts `v_threshold`.
+        surrogate: A `Surrogate`, or the `apply` of an autograd.Function. None means `Sigmoid(4.0)`.
+        detach_reset: Let no gradient pass through the spike in the reset.
+        **options: `initial`, `stateful`, `batch_first`, `backend` and `precision`, as for `Neuron`.
+
+    Example:
+        >>> snncore.IF()(torch.full((6, 1), 0.5)).flatten()
+        tensor([0., 1., 0., 1., 0., 1.])
+    """
 
     _own_step = staticmethod(steps.integrate_and_fire)
 
@@ -91,9 +105,17 @@ class IF(_BuiltIn):
 
 
 class LIF(_BuiltIn):
-    """Leaky integrate and fire: `h = v + (x - (v - r)) / tau`.
+    """Leaky integrate and fire: `h = v + (x - (v - r)) / tau`, where `r` is `v_reset` or 0.
 
-    Without `decay_input`, `h = v - (v - r) / tau + x`.
+    `v_threshold`, `v_reset`, `surrogate`, `detach_reset` and `options` are those of `IF`.
+
+    Args:
+        tau: The time constant, in steps. It must be at least 1.
+        decay_input: If false, the input is not divided: `h = v - (v - r) / tau + x`.
+
+    Example:
+        >>> snncore.LIF(tau=2.0)(torch.full((6, 1), 1.5)).flatten()
+        tensor([0., 1., 0., 1., 0., 1.])
     """
 
     _own_step = staticmethod(steps.leaky)
@@ -122,9 +144,17 @@ def _leak_logit(init_tau: Value) -> nn.Parameter:
 
 
 class PLIF(_BuiltIn):
-    """LIF that learns its time constant: `1 / tau = sigmoid(w)`.
+    """LIF that learns its time constant, through the parameter `w`: `1 / tau = sigmoid(w)`.
 
-    The parameter `w` has the shape of `init_tau`, or `[1]` for a number.
+    `v_threshold`, `v_reset`, `surrogate`, `detach_reset` and `options` are those of `IF`.
+
+    Args:
+        init_tau: The first time constant, above 1. `w` has its shape, or `[1]` for a number.
+        decay_input: As for `LIF`.
+
+    Example:
+        >>> snncore.PLIF(torch.full((16,), 2.0)).w.shape
+        torch.Size([16])
     """
 
     _own_step = staticmethod(steps.parametric_leaky)
@@ -150,7 +180,20 @@ class PLIF(_BuiltIn):
 
 
 class QIF(_BuiltIn):
-    """Quadratic integrate and fire: `h = v + (x + a0 * (v - v_rest) * (v - v_c)) / tau`."""
+    """Quadratic integrate and fire: `h = v + (x + a0 * (v - v_rest) * (v - v_c)) / tau`.
+
+    `v_threshold`, `v_reset`, `surrogate`, `detach_reset` and `options` are those of `IF`.
+
+    Args:
+        tau: The time constant, in steps. It must be at least 1.
+        v_c: The critical voltage, above which the voltage rises with no input.
+        a0: The strength of the quadratic term.
+        v_rest: The resting voltage.
+
+    Example:
+        >>> snncore.QIF()(torch.full((6, 1), 1.0)).flatten()
+        tensor([0., 0., 1., 0., 0., 1.])
+    """
 
     _own_step = staticmethod(steps.quadratic)
 
@@ -174,6 +217,18 @@ class EIF(_BuiltIn):
     """Exponential integrate and fire.
 
     `h = v + (x + v_rest - v + delta_T * exp((v - theta_rh) / delta_T)) / tau`
+
+    `v_threshold`, `v_reset`, `surrogate`, `detach_reset` and `options` are those of `IF`.
+
+    Args:
+        tau: The time constant, in steps. It must be at least 1.
+        delta_T: The width of the exponential rise, above 0.
+        theta_rh: The rheobase threshold, where the rise takes over.
+        v_rest: The resting voltage.
+
+    Example:
+        >>> snncore.EIF()(torch.full((6, 1), 1.0)).flatten()
+        tensor([0., 1., 0., 1., 0., 1.])
     """
 
     _own_step = staticmethod(steps.exponential)
@@ -195,10 +250,23 @@ class EIF(_BuiltIn):
 
 
 class Izhikevich(_BuiltIn):
-    """QIF with an adaptation current `w`, which starts at `w_rest`.
+    """QIF with an adaptation current `w`.
 
-    `h = v + (x + a0 * (v - v_rest) * (v - v_c) - w) / tau`
-    `w = w + (a * (h - v_rest) - w) / tau_w + b * s`
+    `h = v + (x + a0 * (v - v_rest) * (v - v_c) - w) / tau`, and then
+    `w = w + (a * (h - v_rest) - w) / tau_w + b * s`.
+
+    `tau`, `v_c`, `a0` and `v_rest` are those of `QIF`.
+    `v_threshold`, `v_reset`, `surrogate`, `detach_reset` and `options` are those of `IF`.
+
+    Args:
+        w_rest: The value of `w` at the start.
+        tau_w: The time constant of `w`, above 0.
+        a: How strongly the voltage drives `w`.
+        b: What each spike adds to `w`.
+
+    Example:
+        >>> snncore.Izhikevich(b=1.0)(torch.full((6, 1), 2.0)).flatten()
+        tensor([0., 1., 0., 1., 0., 0.])
     """
 
     _own_step = staticmethod(steps.izhikevich)
@@ -224,7 +292,18 @@ class Izhikevich(_BuiltIn):
 
 
 class SynapticLIF(_BuiltIn):
-    """LIF behind a decaying synaptic current: `i = alpha * i + x`, then `h = beta * v + i`."""
+    """LIF behind a decaying synaptic current: `i = alpha * i + x`, then `h = beta * v + i`.
+
+    `v_threshold`, `v_reset`, `surrogate`, `detach_reset` and `options` are those of `IF`.
+
+    Args:
+        alpha: The share of the current that a step keeps.
+        beta: The share of the voltage that a step keeps.
+
+    Example:
+        >>> snncore.SynapticLIF()(torch.full((6, 1), 0.3)).flatten()
+        tensor([0., 0., 1., 0., 1., 1.])
+    """
 
     _own_step = staticmethod(steps.synaptic)
 
@@ -243,10 +322,22 @@ class SynapticLIF(_BuiltIn):
 
 
 class AdaptiveLIF(_BuiltIn):
-    """LIF with adaptation. It fires on `v`, and the last spike `s` resets it one step later.
+    """LIF with an adaptation current `w`. It fires on `v`, and a spike `s` resets it a step later.
 
-    `w = beta * w + a * v + b * s`
-    `v = alpha * (v - s * v_threshold) + (1 - alpha) * (x - w)`
+    `w = beta * w + a * v + b * s`, and then
+    `v = alpha * (v - s * v_threshold) + (1 - alpha) * (x - w)`.
+
+    `v_threshold`, `surrogate`, `detach_reset` and `options` are those of `IF`.
+
+    Args:
+        alpha: The share of the voltage that a step keeps.
+        beta: The share of `w` that a step keeps.
+        a: How strongly the voltage drives `w`.
+        b: What each spike adds to `w`.
+
+    Example:
+        >>> snncore.AdaptiveLIF()(torch.full((6, 1), 6.0)).flatten()
+        tensor([0., 1., 0., 0., 1., 0.])
     """
 
     _own_step = staticmethod(steps.adaptive)
@@ -267,9 +358,18 @@ class AdaptiveLIF(_BuiltIn):
 
 
 class IntegerLIF(_BuiltIn):
-    """Emits a count from 0 to `levels`, not a binary spike.
+    """LIF that emits a count of spikes: `h = decay * v + x`, `s = round(clamp(h, 0, levels))`.
 
-    `h = decay * v + x`, `s = round(clamp(h, 0, levels))` with slope 1 inside, `v = h - s`
+    The reset is `v = h - s`. The count's slope is 1 between 0 and `levels`, and 0 outside.
+
+    Args:
+        decay: The share of the voltage that a step keeps.
+        levels: The largest count, a whole number. It cannot be learned.
+        **options: As for `IF`.
+
+    Example:
+        >>> snncore.IntegerLIF()(torch.full((6, 1), 2.45)).flatten()
+        tensor([2., 3., 2., 3., 2., 3.])
     """
 
     _own_step = staticmethod(steps.integer)
@@ -285,7 +385,16 @@ class IntegerLIF(_BuiltIn):
 
 
 class LeakyIntegrator(_BuiltIn):
-    """A read-out that never fires. Its output is `v = v + (x - v) / tau`."""
+    """A read-out that never fires. It returns the voltage, `v = v + (x - v) / tau`.
+
+    Args:
+        tau: The time constant, in steps. It must be at least 1.
+        **options: As for `IF`.
+
+    Example:
+        >>> snncore.LeakyIntegrator(tau=2.0)(torch.ones(3, 1)).flatten()
+        tensor([0.5000, 0.7500, 0.8750])
+    """
 
     _own_step = staticmethod(steps.integrator)
 

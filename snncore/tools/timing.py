@@ -13,10 +13,22 @@ _BATCH_SECONDS = 0.02
 
 
 def time_ms(fn: Callable[[], object], device: torch.device | str | int) -> float:
-    """The median milliseconds of one call of `fn`, which does its work on `device`.
+    """Time a function on any device, also one that works asynchronously.
 
-    After a warm-up, it times batches of back-to-back calls by wall clock and waits for the device
+    After a warm-up, it times batches of back-to-back calls by wall clock, and waits for the device
     around each. So the result is the host's time or the device's, whichever is longer.
+
+    Args:
+        fn: A function with no arguments. It is called many times.
+        device: The device on which `fn` does its work.
+
+    Returns:
+        The median time of one call, in milliseconds.
+
+    Example:
+        >>> layer, x = snncore.LIF(), torch.rand(4, 8, 16)
+        >>> snncore.time_ms(lambda: layer(x), "cpu") > 0
+        True
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, such as lambda: layer(x), but got {fn!r:.80}")

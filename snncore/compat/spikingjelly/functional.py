@@ -45,18 +45,43 @@ def _call_each(net: nn.Module, name: str) -> None:
 
 
 def reset_net(net: nn.Module) -> None:
-    """Call `reset()` on every module that has one."""
+    """Call `reset()` on every module in `net` that has one.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import functional, neuron
+        >>> node = neuron.IFNode()
+        >>> _ = node(torch.full((2,), 0.5))
+        >>> functional.reset_net(node)
+        >>> node.v
+        0.0
+    """
     _call_each(net, "reset")
     note_reset(module for module in net.modules() if hasattr(type(module), "reset"))
 
 
 def detach_net(net: nn.Module) -> None:
-    """Call `detach()` on every module that has one."""
+    """Call `detach()` on every module in `net` that has one.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import functional, neuron
+        >>> node = neuron.IFNode()
+        >>> _ = node(torch.rand(2, requires_grad=True))
+        >>> functional.detach_net(node)
+        >>> node.v.requires_grad
+        False
+    """
     _call_each(net, "detach")
 
 
 def set_step_mode(net: nn.Module, step_mode: str) -> None:
-    """Set `step_mode` on every module that has one, unless its container does the stepping."""
+    """Set `step_mode`, "s" or "m", in all of `net` but inside containers that take the steps.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import functional, neuron
+        >>> functional.set_step_mode(node := neuron.IFNode(), "m")
+        >>> node.step_mode
+        'm'
+    """
     one_of("step_mode", step_mode, ("s", "m"))
     modules = list(_modules(net))
     containers = (m for m in modules if _is_stepping(m))
@@ -73,7 +98,14 @@ def _is_stepping(module: nn.Module) -> bool:
 def set_backend(
     net: nn.Module, backend: str, instance: type | tuple[type, ...] = (nn.Module,)
 ) -> None:
-    """Set `backend` on every module of the class `instance` that supports it."""
+    """Set `backend` on every module in `net` that is an `instance` and supports that backend.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import functional, neuron
+        >>> functional.set_backend(node := neuron.IFNode(), "torch")
+        >>> node.backend
+        'torch'
+    """
     one_of("backend", backend, BACKENDS)
     for module in _modules(net):
         if backend in getattr(module, "supported_backends", ()) and isinstance(module, instance):
@@ -89,12 +121,32 @@ def _in_turn(layers: _Layers, x: Any) -> Any:
 
 
 def multi_step_forward(x_seq: Tensor, single_step_module: _Layers) -> Tensor:
-    """Run one layer or a list of them on each time step of `[T, ...]` in turn."""
+    """Run layers on each time step in turn, and return their stacked outputs.
+
+    Args:
+        x_seq: The input, `[T, ...]`.
+        single_step_module: A layer for one time step, or a list of them.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import functional, neuron
+        >>> functional.multi_step_forward(torch.full((4,), 0.5), neuron.IFNode())
+        tensor([0., 1., 0., 1.])
+    """
     return torch.stack([_in_turn(single_step_module, x_seq[t]) for t in range(len(x_seq))])
 
 
 def seq_to_ann_forward(x_seq: Tensor, stateless_module: _Layers) -> Any:
-    """Run one layer or a list of them on `[T, batch, ...]`, with time as more of the batch."""
+    """Run layers with time as more of the batch, and return their output as `[T, batch, ...]`.
+
+    Args:
+        x_seq: The input, `[T, batch, ...]`.
+        stateless_module: A layer with no state, or a list of them.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import functional
+        >>> functional.seq_to_ann_forward(torch.ones(4, 2, 3, 5), nn.Flatten()).shape
+        torch.Size([4, 2, 15])
+    """
     if not isinstance(x_seq, Proxy) and x_seq.dim() < 2:
         raise ValueError(f"x_seq must have the shape [T, batch, ...], but got {list(x_seq.shape)}")
     y = _in_turn(stateless_module, x_seq.flatten(0, 1))

@@ -1,4 +1,18 @@
-"""SpikingJelly's layers, with its checkpoint keys. Its other layers work beside these."""
+"""SpikingJelly's layers, with its checkpoint keys. SpikingJelly's other layers work beside these.
+
+With `step_mode="s"` a layer takes one time step, and with `"m"` it takes `[T, batch, ...]`.
+These take the arguments of torch's layer of the same name, and then `step_mode`:
+
+- `Conv1d`, `Conv2d`, `Conv3d`, `ConvTranspose1d`, `ConvTranspose2d` and `ConvTranspose3d`
+- `BatchNorm1d`, `BatchNorm2d`, `BatchNorm3d` and `GroupNorm`
+- `MaxPool1d`, `MaxPool2d`, `MaxPool3d`, `AvgPool1d`, `AvgPool2d` and `AvgPool3d`
+- `AdaptiveAvgPool1d`, `AdaptiveAvgPool2d`, `AdaptiveAvgPool3d`, `Flatten` and `Upsample`
+
+Example:
+    >>> from snncore.compat.spikingjelly import layer
+    >>> layer.Conv2d(3, 8, 3, step_mode="m")(torch.ones(4, 2, 3, 6, 6)).shape
+    torch.Size([4, 2, 8, 4, 4])
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -51,7 +65,13 @@ Upsample = stateless(nn.Upsample)
 
 
 class Linear(StepModule, nn.Linear):
-    """`nn.Linear`, with `step_mode` as one more argument. Both modes take any leading axes."""
+    """`nn.Linear`, with `step_mode` as one more argument. Both modes take any leading axes.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.Linear(8, 3, step_mode="m")(torch.ones(4, 2, 8)).shape
+        torch.Size([4, 2, 3])
+    """
 
 
 class _ThresholdDependent(Stateless):
@@ -67,15 +87,33 @@ class _ThresholdDependent(Stateless):
 
 
 class ThresholdDependentBatchNorm1d(_ThresholdDependent, nn.BatchNorm1d):
-    """`BatchNorm1d` on `[T, batch, ...]`, whose weight starts at `alpha * v_th`."""
+    """`BatchNorm1d` on `[T, batch, channels, ...]`, whose weight starts at `alpha` times `v_th`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.ThresholdDependentBatchNorm1d(2.0, 0.25, 3).weight.tolist()
+        [0.5, 0.5, 0.5]
+    """
 
 
 class ThresholdDependentBatchNorm2d(_ThresholdDependent, nn.BatchNorm2d):
-    """`BatchNorm2d` on `[T, batch, ...]`, whose weight starts at `alpha * v_th`."""
+    """`BatchNorm2d` on `[T, batch, channels, ...]`, whose weight starts at `alpha` times `v_th`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.ThresholdDependentBatchNorm2d(2.0, 0.25, 3).weight.tolist()
+        [0.5, 0.5, 0.5]
+    """
 
 
 class ThresholdDependentBatchNorm3d(_ThresholdDependent, nn.BatchNorm3d):
-    """`BatchNorm3d` on `[T, batch, ...]`, whose weight starts at `alpha * v_th`."""
+    """`BatchNorm3d` on `[T, batch, channels, ...]`, whose weight starts at `alpha` times `v_th`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.ThresholdDependentBatchNorm3d(2.0, 0.25, 3).weight.tolist()
+        [0.5, 0.5, 0.5]
+    """
 
 
 class _Voting(nn.Module):
@@ -92,11 +130,28 @@ class _Voting(nn.Module):
 
 
 class VotingLayer(Stateless, _Voting):
-    """Averages each `voting_size` neighbours among the features of `[batch, features]`."""
+    """Averages each `voting_size` neighbours in `[batch, features]`, in either `step_mode`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.VotingLayer(5)(torch.ones(2, 10)).shape
+        torch.Size([2, 2])
+    """
 
 
 class Dropout(Remembering):
-    """Drops the same neurons at each time step, until `reset()`."""
+    """Drops the same neurons at each time step, until `reset()`.
+
+    Args:
+        p: The chance that a neuron is dropped.
+        step_mode: "s" for one time step, or "m" for `[T, ...]`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> y = layer.Dropout(0.5, "m")(torch.ones(4, 8))
+        >>> torch.equal(y[0], y[3])
+        True
+    """
 
     _memory = "mask"
     _drop: Callable[..., Tensor] = staticmethod(nn.functional.dropout)
@@ -137,7 +192,13 @@ class Dropout(Remembering):
 
 
 class Dropout2d(Dropout):
-    """Drops the same whole channels at each time step, until `reset()`."""
+    """`Dropout` of whole channels, for images of `[batch, channels, H, W]`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.Dropout2d(0.2)(torch.ones(2, 3, 5, 5)).shape
+        torch.Size([2, 3, 5, 5])
+    """
 
     _drop = staticmethod(nn.functional.dropout2d)
 
@@ -146,13 +207,25 @@ class Dropout2d(Dropout):
 
 
 class MultiStepDropout(Dropout):
-    """`Dropout` on `[T, ...]`, as 0.0.0.0.12 names it."""
+    """`Dropout` on `[T, ...]`, as SpikingJelly 0.0.0.0.12 names it.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.MultiStepDropout(0.5)(torch.ones(4, 2, 8)).shape
+        torch.Size([4, 2, 8])
+    """
 
     _modes = ("m",)
 
 
 class MultiStepDropout2d(Dropout2d):
-    """`Dropout2d` on `[T, ...]`, as 0.0.0.0.12 names it."""
+    """`Dropout2d` on `[T, ...]`, as SpikingJelly 0.0.0.0.12 names it.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.MultiStepDropout2d(0.5)(torch.ones(4, 2, 3, 5, 5)).shape
+        torch.Size([4, 2, 3, 5, 5])
+    """
 
     _modes = ("m",)
 
@@ -161,7 +234,13 @@ class MultiStepDropout2d(Dropout2d):
 
 
 class SeqToANNContainer(nn.Sequential):
-    """Runs layers that have no state on `[T, batch, ...]`, with time as more of the batch."""
+    """An `nn.Sequential` of stateless layers on `[T, batch, ...]`, with time as more of the batch.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.SeqToANNContainer(nn.Conv1d(3, 8, 1))(torch.ones(4, 2, 3, 5)).shape
+        torch.Size([4, 2, 8, 5])
+    """
 
     def forward(self, x_seq: Tensor) -> Any:
         """Return the last layer's output, as `[T, batch, ...]`."""
@@ -169,7 +248,13 @@ class SeqToANNContainer(nn.Sequential):
 
 
 class MultiStepContainer(nn.Sequential):
-    """Runs single-step layers on each time step of `[T, ...]` in turn."""
+    """An `nn.Sequential` of single-step layers, which runs each step of `[T, ...]` in turn.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.MultiStepContainer(nn.Linear(8, 3))(torch.ones(4, 2, 8)).shape
+        torch.Size([4, 2, 3])
+    """
 
     def forward(self, x_seq: Tensor) -> Tensor:
         """Return the last layer's output, as `[T, ...]`."""
@@ -178,7 +263,7 @@ class MultiStepContainer(nn.Sequential):
 
 
 def _check_single_step(container: nn.Module, *layers: nn.Module) -> None:
-    """SpikingJelly's own `set_step_mode` does not know our containers, and reaches inside."""
+    """Raises for a multi-step layer, which SpikingJelly's own `set_step_mode` leaves in ours."""
     for layer in layers:
         if getattr(layer, "step_mode", "s") != "s":
             raise ValueError(
@@ -200,7 +285,7 @@ class _Recurrent(Remembering):
         _check_single_step(self, sub_module)
 
     def _current(self, x: Tensor) -> Tensor:
-        """What `sub_module` gets, from the input and the last output."""
+        """Returns what `sub_module` gets, from the input and the last output."""
         raise NotImplementedError
 
     def single_step_forward(self, x: Tensor) -> Any:
@@ -216,7 +301,18 @@ class _Recurrent(Remembering):
 
 
 class ElementWiseRecurrentContainer(_Recurrent):
-    """`y = sub_module(element_wise_function(y, x))`, where `y` starts at 0."""
+    """Feeds the output back: `y = sub_module(element_wise_function(y, x))`, where `y` starts at 0.
+
+    Args:
+        sub_module: A single-step module, usually a neuron.
+        element_wise_function: Joins the last output and the input.
+        step_mode: "s" for one time step, or "m" for `[T, ...]`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer
+        >>> layer.ElementWiseRecurrentContainer(nn.ReLU(), torch.add, "m")(torch.ones(3))
+        tensor([1., 2., 3.])
+    """
 
     def __init__(
         self,
@@ -232,7 +328,21 @@ class ElementWiseRecurrentContainer(_Recurrent):
 
 
 class LinearRecurrentContainer(FusedFeedback, _Recurrent):
-    """`y = sub_module(rc(cat([x, y])))`, where `y` starts at 0 and `rc` is an `nn.Linear`."""
+    """Feeds the output back: `y = sub_module(rc(cat([x, y])))`, where `y` starts at 0.
+
+    Args:
+        sub_module: A single-step module, usually a neuron.
+        in_features: The size of the last axis of `x`, and of what `sub_module` gets.
+        out_features: The size of the last axis of `y`.
+        bias: Whether `rc`, an `nn.Linear`, has a bias.
+        step_mode: "s" for one time step, or "m" for `[T, ...]`.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import layer, neuron
+        >>> cell = layer.LinearRecurrentContainer(neuron.IFNode(), 8, 8, step_mode="m")
+        >>> cell(torch.ones(4, 2, 8)).shape
+        torch.Size([4, 2, 8])
+    """
 
     def __init__(
         self,

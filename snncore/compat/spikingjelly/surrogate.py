@@ -1,4 +1,13 @@
-"""SpikingJelly's surrogates. With `spiking=False`, each is its smooth primitive function."""
+"""SpikingJelly's surrogates. Each takes a tensor of any shape, and returns spikes of that shape.
+
+With `spiking=False`, a surrogate returns its smooth primitive function instead. Each built-in
+class also has a lower-case form, which stands for SpikingJelly's autograd.Function.
+
+Example:
+    >>> from snncore.compat.spikingjelly import surrogate
+    >>> surrogate.atan.apply(torch.tensor([-1.0, 1.0]), 2.0)
+    tensor([0., 1.])
+"""
 
 import math
 from collections.abc import Callable
@@ -41,12 +50,27 @@ __getattr__ = explaining_absence(__name__)
 
 
 def heaviside(x: Tensor) -> Tensor:
-    """1 where `x >= 0`, else 0."""
+    """Return 1 where `x >= 0` and 0 elsewhere, in the dtype of `x`, with no gradient.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import surrogate
+        >>> surrogate.heaviside(torch.tensor([-1.0, 0.0]))
+        tensor([0., 1.])
+    """
     return (x >= 0).to(x)
 
 
 class MultiArgsSurrogateFunctionBase(nn.Module):
-    """The base of a surrogate that keeps its own arguments and writes its own `forward`."""
+    """The base of a surrogate that keeps its own arguments and writes its own `forward`.
+
+    Args:
+        spiking: If false, `forward` should return the smooth primitive function.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import surrogate
+        >>> surrogate.MultiArgsSurrogateFunctionBase(spiking=False).spiking
+        False
+    """
 
     def __init__(self, spiking: bool, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -58,7 +82,19 @@ class MultiArgsSurrogateFunctionBase(nn.Module):
 
 
 class SurrogateFunctionBase(MultiArgsSurrogateFunctionBase):
-    """A subclass writes `spiking_function(x, alpha)`, and perhaps `primitive_function`."""
+    """The base of a surrogate that writes `spiking_function`, and perhaps `primitive_function`.
+
+    Args:
+        alpha: The second argument of both functions, usually the sharpness.
+        spiking: If false, a call returns the smooth primitive function.
+
+    Example:
+        >>> from snncore.compat.spikingjelly import surrogate
+        >>> class Mine(surrogate.SurrogateFunctionBase):
+        ...     spiking_function = staticmethod(surrogate.atan.apply)
+        >>> Mine(alpha=2.0)(torch.ones(1))
+        tensor([1.])
+    """
 
     _arguments: ClassVar[tuple[str, ...]] = ("alpha",)
 
@@ -68,12 +104,12 @@ class SurrogateFunctionBase(MultiArgsSurrogateFunctionBase):
 
     @classmethod
     def spiking_function(cls, x: Tensor, *arguments: Any) -> Tensor:
-        """The spikes, with the surrogate gradient."""
+        """Return the spikes, with the surrogate gradient."""
         raise NotImplementedError(f"{cls.__name__} must define spiking_function(x, alpha)")
 
     @classmethod
     def primitive_function(cls, x: Tensor, *arguments: Any) -> Any:
-        """The smooth function whose derivative the surrogate gradient is."""
+        """Return the smooth function whose derivative is the surrogate gradient."""
         raise NotImplementedError(f"{cls.__name__} has no primitive function. Set spiking=True.")
 
     def forward(self, x: Tensor) -> Any:
@@ -113,7 +149,12 @@ def _odd(x: Tensor, right_half: Callable[[Tensor], Any]) -> Any:
 
 
 class Sigmoid(_BuiltIn):
-    """As `snncore.surrogate.Sigmoid`."""
+    """As `snncore.surrogate.Sigmoid`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.Sigmoid()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.Sigmoid
 
@@ -126,7 +167,12 @@ class Sigmoid(_BuiltIn):
 
 
 class ATan(_BuiltIn):
-    """As `snncore.surrogate.ATan`."""
+    """As `snncore.surrogate.ATan`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.ATan()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.ATan
 
@@ -139,7 +185,12 @@ class ATan(_BuiltIn):
 
 
 class PiecewiseQuadratic(_BuiltIn):
-    """As `snncore.surrogate.PiecewiseQuadratic`."""
+    """As `snncore.surrogate.PiecewiseQuadratic`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.PiecewiseQuadratic()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.PiecewiseQuadratic
 
@@ -148,7 +199,7 @@ class PiecewiseQuadratic(_BuiltIn):
 
     @classmethod
     def spiking_function(cls, x: Tensor, *arguments: Any) -> Tensor:
-        """Outside its window the gradient is masked, and so 0 even if an infinite one arrives."""
+        """Return the spikes. Outside the window the gradient is 0, even for an infinite one."""
         (alpha,) = arguments
         return super().spiking_function(torch.where(x.abs() > 1 / alpha, x.detach(), x), alpha)
 
@@ -158,7 +209,12 @@ class PiecewiseQuadratic(_BuiltIn):
 
 
 class PiecewiseExp(_BuiltIn):
-    """As `snncore.surrogate.PiecewiseExp`."""
+    """As `snncore.surrogate.PiecewiseExp`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.PiecewiseExp()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.PiecewiseExp
 
@@ -171,7 +227,12 @@ class PiecewiseExp(_BuiltIn):
 
 
 class SoftSign(_BuiltIn):
-    """As `snncore.surrogate.SoftSign`."""
+    """As `snncore.surrogate.SoftSign`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.SoftSign()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.SoftSign
 
@@ -184,7 +245,12 @@ class SoftSign(_BuiltIn):
 
 
 class SuperSpike(_BuiltIn):
-    """As `snncore.surrogate.SuperSpike`."""
+    """As `snncore.surrogate.SuperSpike`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.SuperSpike()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.SuperSpike
 
@@ -193,7 +259,12 @@ class SuperSpike(_BuiltIn):
 
 
 class NonzeroSignLogAbs(_BuiltIn):
-    """As `snncore.surrogate.NonzeroSignLogAbs`."""
+    """As `snncore.surrogate.NonzeroSignLogAbs`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.NonzeroSignLogAbs()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.NonzeroSignLogAbs
 
@@ -206,7 +277,12 @@ class NonzeroSignLogAbs(_BuiltIn):
 
 
 class Erf(_BuiltIn):
-    """As `snncore.surrogate.Erf`."""
+    """As `snncore.surrogate.Erf`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.Erf()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.Erf
 
@@ -219,7 +295,12 @@ class Erf(_BuiltIn):
 
 
 class Rect(_BuiltIn):
-    """As `snncore.surrogate.Rect`."""
+    """As `snncore.surrogate.Rect`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.Rect()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.Rect
 
@@ -237,7 +318,12 @@ class _SteeperLeakyReLU(core.PiecewiseLeakyReLU):
 
 
 class PiecewiseLeakyReLU(_BuiltIn):
-    """A slope of `1 / w` where `|x| < w`, else `c`. `snncore.surrogate`'s has `1 / (2 * w)`."""
+    """A slope of `1 / w` within `w` of 0, else `c`. In `snncore.surrogate` it is `1 / (2 * w)`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.PiecewiseLeakyReLU()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative, _arguments = _SteeperLeakyReLU, ("w", "c")
 
@@ -259,7 +345,12 @@ class _Cosines(Surrogate):
 
 
 class SquarewaveFourierSeries(_BuiltIn):
-    """The slope of the first `n - 1` terms of a square wave's Fourier series."""
+    """The slope of a Fourier series of a square wave of `T_period`, with one term fewer than `n`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.SquarewaveFourierSeries()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative, _arguments = _Cosines, ("n", "T_period")
 
@@ -282,7 +373,12 @@ def _harmonics(n: int) -> tuple[int, ...]:
 
 
 class S2NN(_BuiltIn):
-    """As `snncore.surrogate.S2NN`."""
+    """As `snncore.surrogate.S2NN`, with `alpha` and `beta`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.S2NN()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative, _arguments = core.S2NN, ("alpha", "beta")
 
@@ -296,7 +392,12 @@ class S2NN(_BuiltIn):
 
 
 class QPseudoSpike(_BuiltIn):
-    """As `snncore.surrogate.QPseudoSpike`."""
+    """As `snncore.surrogate.QPseudoSpike`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.QPseudoSpike()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.QPseudoSpike
 
@@ -309,7 +410,12 @@ class QPseudoSpike(_BuiltIn):
 
 
 class LeakyKReLU(_BuiltIn):
-    """As `snncore.surrogate.LeakyKReLU`."""
+    """As `snncore.surrogate.LeakyKReLU`, with `leak` and `k`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.LeakyKReLU()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative, _arguments = core.LeakyKReLU, ("leak", "k")
 
@@ -322,7 +428,12 @@ class LeakyKReLU(_BuiltIn):
 
 
 class FakeNumericalGradient(_BuiltIn):
-    """As `snncore.surrogate.FakeNumericalGradient`."""
+    """As `snncore.surrogate.FakeNumericalGradient`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.FakeNumericalGradient()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.FakeNumericalGradient
 
@@ -331,7 +442,12 @@ class FakeNumericalGradient(_BuiltIn):
 
 
 class LogTailedReLU(_BuiltIn):
-    """As `snncore.surrogate.LogTailedReLU`."""
+    """As `snncore.surrogate.LogTailedReLU`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.surrogate.LogTailedReLU()(torch.ones(1))
+        tensor([1.])
+    """
 
     _derivative = core.LogTailedReLU
 
@@ -360,7 +476,7 @@ class _FunctionForm:
         )
 
     def apply(self, x: Tensor, *arguments: Any) -> Tensor:
-        """The spikes, with the surrogate's gradient."""
+        """Return the spikes, with the surrogate's gradient."""
         arguments += self._defaults[len(arguments) :]
         if len(arguments) != len(names := self._surrogate._arguments):
             raise TypeError(f"apply takes x, and then {', '.join(names)}")

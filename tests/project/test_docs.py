@@ -1,4 +1,4 @@
-"""Every link in the manual leads somewhere, and every block of code in it runs."""
+"""Every link in the manual leads somewhere, and every block of code runs, as do released ones."""
 
 import re
 import runpy
@@ -18,7 +18,7 @@ from distributed_ranks import torchrun
 from snncore import cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 TORCHRUN_LINES = [line for page in PAGES for line in re.findall("torchrun --.*", page.read_text())]
 
@@ -79,13 +79,38 @@ def run_diff(block, namespace):
         exec(side("-"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def blocks_of(text):
+    """Returns the language and the code of each block."""
+    return [
+        (language, block if language == "diff" else textwrap.dedent(block))
+        for _, language, block in BLOCK.findall(text)
+    ]
+
+
+def examples():
+    """Yields the blocks of each page, and those of released pages that have changed since.
+
+    A block may use the names of those before it, so a released page runs up to its last change.
+    """
+    current = {page.relative_to(ROOT).as_posix(): blocks_of(page.read_text()) for page in PAGES}
+    yield from (pytest.param(blocks, id=name) for name, blocks in current.items() if blocks)
+    tested = {block for blocks in current.values() for block in blocks}
+    for manual in sorted(ROOT.glob("tests/stored/*/manual.md")):
+        for page in manual.read_text().split("\n## ")[1:]:
+            blocks = blocks_of(page)
+            while blocks and blocks[-1] in tested:
+                blocks.pop()
+            if blocks:
+                yield pytest.param(blocks, id=f"{manual.parent.name}/{page.split()[0]}")
+
+
+@pytest.mark.parametrize("blocks", [*examples()])
 @pytest.mark.parametrize("first", ["planned", pytest.param("numba", marks=pytest.mark.long)])
-def test_blocks(page, first, quick_kernels, monkeypatch, tmp_path):
+def test_blocks(blocks, first, quick_kernels, monkeypatch, tmp_path):
     if not torch.cuda.is_available():  # A user gets Numba there, never Triton's slow interpreter.
         monkeypatch.setenv("SNN_BACKEND", f"{first},reference")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": page.stem}
+    namespace = {"__name__": "manual"}
     runners = {
         "python": lambda block: exec(block, namespace),
         "diff": lambda block: run_diff(block, namespace),
@@ -94,8 +119,8 @@ def test_blocks(page, first, quick_kernels, monkeypatch, tmp_path):
         "toml": tomllib.loads,
         "text": str,  # A diagram or an outline.
     }
-    for _, language, block in BLOCK.findall(page.read_text()):
-        runners[language](textwrap.dedent(block) if language != "diff" else block)
+    for language, block in blocks:
+        runners[language](block)
 
 
 def test_the_plots_are_drawn(tmp_path, monkeypatch):

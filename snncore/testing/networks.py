@@ -24,19 +24,14 @@ from snncore.testing.oracle import (
 )
 
 _LAYOUTS = ("channels first", "channels last")
-_WINDOWS: dict[str, nn.Module] = {
-    "halving": nn.MaxPool2d(2),
-    "overlapping": nn.MaxPool2d(3, 2, 1),
-    "uneven": nn.MaxPool2d((2, 3), (1, 3), (0, 1), (2, 1), ceil_mode=True),
-    "1d": nn.MaxPool1d(3, 2, 1, ceil_mode=True),
-    "3d": nn.MaxPool3d((2, 1, 3), (1, 2, 2), (1, 0, 1)),
+_WINDOWS = {
+    "halving": pooling.Window((2, 2), (2, 2), (0, 0), (1, 1), ceil_mode=False),
+    "overlapping": pooling.Window((3, 3), (2, 2), (1, 1), (1, 1), ceil_mode=False),
+    "uneven": pooling.Window((2, 3), (1, 3), (0, 1), (2, 1), ceil_mode=True),
+    "1d": pooling.Window((1, 3), (1, 2), (0, 1), (1, 1), ceil_mode=True),
+    "3d": pooling.Window((2, 1, 3), (1, 2, 2), (1, 0, 1), (1, 1, 1), ceil_mode=False),
 }
-_NORMS: dict[int, Any] = {
-    0: nn.BatchNorm1d,
-    1: nn.BatchNorm1d,
-    2: nn.BatchNorm2d,
-    3: nn.BatchNorm3d,
-}
+_NORMS: list[Any] = [nn.BatchNorm1d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d]
 
 
 def cases() -> Iterator[Case]:
@@ -103,11 +98,12 @@ def _packed_spikes(shape: tuple[int, ...], device: torch.device) -> None:
         require(all(map(torch.equal, found, expected)), "packing changes a gradient")
 
 
-def _pooling(window: str, layout: str, dtype: torch.dtype, device: torch.device) -> None:
-    pool = _WINDOWS[window]
-    sizes = {"1d": (10,), "3d": (3, 4, 5)}.get(window, (7, 9))
+def _pooling(name: str, layout: str, dtype: torch.dtype, device: torch.device) -> None:
+    sizes, window = {"1d": (1, 10), "3d": (3, 4, 5)}.get(name, (7, 9)), _WINDOWS[name]
     x = laid_out((torch.rand(2, 8, *sizes) < 0.3).to(device, dtype), layout, 1)
-    actual, expected = snncore.optimize(copy.deepcopy(pool), x)(x), pool(x)
+    pool: Any = pooling.find_pool(x, window)
+    actual = pooling.max_pool_of_spikes(pool, x)
+    expected = getattr(nn.functional, f"max_pool{len(sizes)}d")(x, *window)
     require(torch.equal(actual, expected), "the pooled spikes are wrong")
     incoming = torch.randint(-8, 8, expected.shape).to(expected)  # Their sums are exact.
     got, wanted = (torch.autograd.grad(y, x, incoming)[0] for y in (actual, expected))

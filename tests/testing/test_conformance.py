@@ -3,6 +3,7 @@ import torch
 
 import pairwise
 from snncore import testing
+from snncore.backends import task_launch
 
 BACKENDS = ["reference", "triton", *["cupy"] * torch.cuda.is_available(), "numba"]
 CASES = testing.cases(tasks=True, inputs=True)
@@ -17,6 +18,30 @@ def test_case(device, name, case):
 @pytest.mark.parametrize(("name", "case"), pairwise.matrix(["reference", "triton"], FORMAT_CASES))
 def test_format(device, name, case):
     case.run(name, device)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "normalized"),
+    [("pooling[", False), ("pooling_after_norm[channels first", True)],
+)
+def test_pooling_cases_reach_the_tasks(device, prefix, normalized, monkeypatch):
+    """A case that left its pool to torch would compare torch with itself."""
+    built = []
+
+    def build(task, preference):
+        built.append((task.operation, getattr(task, "normalized", None)))
+        return task_launch.torch_kernel(task)
+
+    monkeypatch.setattr(task_launch, "_build", build)
+    task_launch.task_kernel.cache_clear()
+    for case in (case for case in CASES if case.name.startswith(prefix)):
+        built.clear()
+        try:
+            case.run("triton", device)
+        finally:
+            task_launch.task_kernel.cache_clear()
+        assert {("max_pool", normalized), ("max_unpool", normalized)} <= {*built}, case.name
+    assert built
 
 
 def test_names_are_unique():

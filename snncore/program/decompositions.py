@@ -170,4 +170,4 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "clone": lambda x: x.clone(),
     "detach": lambda x: x.detach(),
 }
-SPELLINGS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}
+DECOMPOSITIONS = {name: function for names, function in _BY_NAMES.items() for name in names.split()}

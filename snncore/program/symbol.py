@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore.program.decompositions import SPELLINGS, where
+from snncore.program.decompositions import DECOMPOSITIONS, where
 from snncore.program.graph import Graph, round_to_float32
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import (
@@ -153,7 +153,7 @@ class Symbol:
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __and__, __or__, __invert__ = _logical("and"), _logical("or"), _logical("not")
     __hash__ = object.__hash__
-    __abs__ = SPELLINGS["abs"]
+    __abs__ = DECOMPOSITIONS["abs"]
     __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
     __imul__, __itruediv__ = _in_place(operator.mul), _in_place(operator.truediv)
     __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
@@ -328,7 +328,7 @@ class _Property:
 
 
 def _operation(name: str) -> Callable[..., Any]:
-    if (function := SPELLINGS.get(name.strip("_"))) is None:
+    if (function := DECOMPOSITIONS.get(name.strip("_"))) is None:
         raise unsupported(name)
 
     def checked(*args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import snncore
 from snncore.compat.spikingjelly import neuron
-from snncore.program.decompositions import SPELLINGS
+from snncore.program.decompositions import DECOMPOSITIONS
 from snncore.testing.oracle import assert_close, assert_matches, loop, uniform
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -106,7 +106,8 @@ def test_a_step_and_a_node_take_it(name, device, quick_kernels):
 
 def test_each_name_is_one_of_torch_s():
     assert all(
-        any(hasattr(at, name) for at in (torch, torch.Tensor, functional)) for name in SPELLINGS
+        any(hasattr(at, name) for at in (torch, torch.Tensor, functional))
+        for name in DECOMPOSITIONS
     )
 
 

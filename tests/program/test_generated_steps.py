@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import snncore
-from snncore.program.decompositions import SPELLINGS
+from snncore.program.decompositions import DECOMPOSITIONS
 from snncore.testing.oracle import around, assert_matches, uniform
 
 # Each is finite, with a finite slope, for any finite arguments.
@@ -101,9 +101,9 @@ def test_every_operation_can_be_drawn():
     others = """add sub mul div pow neg square reciprocal ge gt le lt eq ne clamp_min clamp_max to
         type float bool contiguous clone full_like zeros_like ones_like logical_and logical_or
         logical_not leaky_relu threshold heaviside cosh"""
-    assert {SPELLINGS[name] for name in (*OPERATIONS, *others.split()) if name in SPELLINGS} == {
-        *SPELLINGS.values()
-    }
+    assert {
+        DECOMPOSITIONS[name] for name in (*OPERATIONS, *others.split()) if name in DECOMPOSITIONS
+    } == {*DECOMPOSITIONS.values()}
 
 
 # A last bit of `exp` may move a branch in float32, so there it keeps to the exact operations.

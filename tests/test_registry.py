@@ -10,6 +10,11 @@ class Thing:
     pass
 
 
+def entry_count():
+    registry._forget_dead()
+    return len(registry._by_address)
+
+
 def test_same_object_same_handle():
     thing, other = Thing(), Thing()
     assert registry.register(thing) == registry.register(thing, "a") != registry.register(other)
@@ -18,10 +23,10 @@ def test_same_object_same_handle():
 
 def test_dead_objects_leave_nothing_and_their_handles_stay_dead():
     gc.collect()
-    before = len(registry._registry)
+    before = entry_count()
     handles = [registry.register(Thing(), ("key", i)) for i in range(100)]  # Addresses repeat.
     assert len(set(handles)) == 100
-    assert len(registry._registry) == before
+    assert entry_count() == before
     for name in (*handles, ("key", 0)):
         with pytest.raises(LookupError, match="no live object"):
             registry.resolve(name)

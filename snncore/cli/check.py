@@ -12,9 +12,10 @@ import torch
 
 from snncore import testing
 from snncore.backends.contract import CONVERSIONS, INPUTS, OPERATIONS
-from snncore.backends.discovery import describe
+from snncore.backends.discovery import Installed, describe
 from snncore.backends.selection import find, list_reasons
 from snncore.errors import BackendError
+from snncore.testing import Case
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    backend = find(options.backend).backend
-    optional = set(backend.operations if backend else ()).difference(OPERATIONS)
+    entry = find(options.backend)
+    optional = set(entry.backend.operations if entry.backend else ()).difference(OPERATIONS)
     cases = testing.cases(
         precision=bool(optional & CONVERSIONS.keys()),
         tasks=bool(optional.difference(CONVERSIONS, [INPUTS])),
@@ -36,9 +37,9 @@ def run(options: argparse.Namespace) -> int:
     if not cases:
         raise ValueError(f"no case has {options.match!r} in its name. Try LIF or odd_sizes.")
     status = 0
-    for device in _devices(options.backend, options.device):
+    for device in _devices(entry, options.device):
         counts = collections.Counter({"passed": 0, "failed": 0, "declined": 0})
-        outcomes = _outcomes([case.name for case in cases], options.backend, device, options.jobs)
+        outcomes = _outcomes(cases, options.backend, device, options.jobs)
         for case, (outcome, reason) in zip(cases, outcomes, strict=True):
             counts[outcome] += 1
             print(f"{outcome:8} {case.name}{reason}", flush=True)
@@ -48,8 +49,7 @@ def run(options: argparse.Namespace) -> int:
     return status
 
 
-def _devices(name: str, asked: str | None) -> list[str]:
-    entry = find(name)
+def _devices(entry: Installed, asked: str | None) -> list[str]:
     problems = entry.problems()
     if asked is not None:
         try:
@@ -60,29 +60,28 @@ def _devices(name: str, asked: str | None) -> list[str]:
             ) from error
     usable = [device for device, reasons in problems.items() if not reasons]
     if not usable:
-        raise BackendError(f"{name} cannot run on this machine:{list_reasons(problems)}")
+        raise BackendError(f"{entry.name} cannot run on this machine:{list_reasons(problems)}")
     return ["cpu", *["cuda"] * torch.cuda.is_available()] if usable == ["any"] else usable
 
 
-def _outcomes(names: list[str], backend: str, device: str, jobs: int) -> Iterator[tuple[str, str]]:
+def _outcomes(cases: list[Case], backend: str, device: str, jobs: int) -> Iterator[tuple[str, str]]:
     run_case = functools.partial(_run_case, backend, device)
     if jobs == 1:
-        yield from map(run_case, names)
+        yield from map(run_case, cases)
         return
     context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
     with ProcessPoolExecutor(jobs, context, torch.set_num_threads, (1,)) as pool:
         try:
-            yield from pool.map(run_case, names)
+            yield from pool.map(run_case, cases)
         except BrokenProcessPool as error:
             raise BackendError(
                 f"{backend} crashed its process. Find where with --jobs 1."
             ) from error
 
 
-def _run_case(backend: str, device: str, name: str) -> tuple[str, str]:
+def _run_case(backend: str, device: str, case: Case) -> tuple[str, str]:
     try:
-        cases = testing.cases(precision=True, tasks=True, inputs=True)
-        next(case for case in cases if case.name == name).run(backend, device)
+        case.run(backend, device)
     except testing.Declined as reason:
         return "declined", f": {str(reason).splitlines()[1].strip()}"
     except Exception as error:

@@ -13,8 +13,6 @@ from snncore.codegen.writer import KernelWriter
 from snncore.program.plan import CHUNK, Statement
 
 _AHEAD = "_ahead"
-
-
 _Read = TypeVar("_Read", bound=Series | Broadcast)
 
 

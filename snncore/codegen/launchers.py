@@ -37,10 +37,8 @@ def cuda_launcher(
 
     `options` and `compile` are as in `cached_kernel`.
     """
-    kernel, shape = (
-        load_cubin(job, source.text, options, compile),
-        (tiling.blocks(job), tiling.threads),
-    )
+    kernel = load_cubin(job, source.text, options, compile)
+    shape = (tiling.blocks(job), tiling.threads)
     numbers = [isinstance(argument, Number) for argument in job.arguments]
     return cuda_driver.KernelLaunch(job.device, kernel, *shape, numbers, source.sizes)
 

@@ -4,7 +4,6 @@ torch runs that code during backward, with the values that it finds then. A kern
 forward pass. If they change, an eager call derives its backward kernel again, and any other raises.
 """
 
-import copy
 import inspect
 import types
 import weakref
@@ -20,15 +19,13 @@ from snncore.frontend import readers
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import is_constant
 from snncore.frontend.libraries import Kind, kind_of
-from snncore.frontend.rederiving import moved_to, with_new_slopes
+from snncore.frontend.rederiving import attributes_of, mapped, moved_to, with_new_slopes
 from snncore.program.graph import Graph, Node, StepGraph
-from snncore.program.own_gradients import Context
 from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
 from snncore.runtime.spike import Surrogate
 
-_Map = Callable[[Any], Any]
 _ADVICE = "Pass it as an argument of the Function, or assign it to the Surrogate."
 # For each class whose derivative has met a change: the value, and the backward pass that saw it.
 _changes: weakref.WeakKeyDictionary[type, tuple[str, object]] = weakref.WeakKeyDictionary()
@@ -92,13 +89,13 @@ class LateReads:
         if not (changes := [*filter(None, (watch.change() for watch in self._watches))]):
             return None
         try:
-            return with_new_slopes(step, self._nodes, self._derivatives, _bare)
+            return with_new_slopes(step, self._nodes, self._derivatives)
         except UntraceableError as error:
             raise _cannot_follow(changes[0], f"it cannot be traced again: {error}") from None
 
 
 def watch_late_reads(
-    graph: StepRecorder, step: Dependencies, unwrap: _Map = lambda value: value
+    graph: StepRecorder, step: Dependencies, unwrap: Callable[[Any], Any] = lambda value: value
 ) -> LateReads | None:
     """What to check before each backward pass, if anything. It may tell `step` that it must loop.
 
@@ -110,6 +107,7 @@ def watch_late_reads(
     modules: list[nn.Module] = []
 
     def strip(value: Any) -> Any:
+        """Drops the trace's own values, which would keep the trace alive."""
         modules.extend(_modules_in(value := unwrap(value)))
         return None if isinstance(value, own) else value
 
@@ -120,8 +118,8 @@ def watch_late_reads(
     traced, apart = graph.derivatives[:], Graph(graph.nodes)
     graph.derivatives.clear()
     for cls, name, owner, *_ in reversed(traced):
-        derivative = Derivative(cls, name, owner := _bare_copy(owner, strip))
-        if kind_of(cls) is Kind.PURE and is_constant(tuple(_attributes(owner).values())):
+        derivative = Derivative(cls, name, owner := mapped(owner, strip))
+        if kind_of(cls) is Kind.PURE and is_constant(tuple(attributes_of(owner).values())):
             continue
         watches.append(watch := Watch(derivative))
         if label := step.watch_result(_changed_value, cls):
@@ -138,7 +136,7 @@ def watch_late_reads(
     if not watches:
         return None
     kept = [
-        d._replace(owner=_bare(d.owner, keep), operands=_bare(d.operands, keep)) for d in traced
+        d._replace(owner=mapped(d.owner, keep), operands=mapped(d.operands, keep)) for d in traced
     ]
     return LateReads(watches, apart.nodes, kept)
 
@@ -182,28 +180,3 @@ def _modules_in(value: Any) -> Iterable[nn.Module]:
     return [
         each for each in held if isinstance(each, nn.Module) and not isinstance(each, Surrogate)
     ]
-
-
-def _attributes(owner: Any) -> dict[str, Any]:
-    return owner._attributes() if isinstance(owner, Surrogate) else vars(owner)
-
-
-def _bare_copy(owner: Any, strip: _Map) -> Any:
-    """Of a `ctx` or a surrogate, with no symbols, which would keep their trace alive."""
-    bare = {name: _bare(value, strip) for name, value in _attributes(owner).items()}
-    if isinstance(owner, Surrogate):
-        return owner._from_attributes(bare)
-    vars(owner := copy.copy(owner)).update(bare)
-    return owner
-
-
-def _bare(value: Any, strip: _Map) -> Any:
-    if isinstance(value := strip(value), Surrogate | Context):
-        return _bare_copy(value, strip)
-    if type(value) not in (tuple, list, dict):
-        return value
-    items = [*value.values()] if type(value) is dict else [*value]
-    bare = [_bare(item, strip) for item in items]
-    if all(new is old for new, old in zip(bare, items, strict=True)):
-        return value  # It may be the user's own, and change later.
-    return dict(zip(value, bare, strict=True)) if type(value) is dict else type(value)(bare)

@@ -51,7 +51,8 @@ class Draws(TorchFunctionMode):
         """False if it is no generator."""
         state = _state_of(generator)
         if state and id(generator) not in self._before:
-            self._before[id(generator)] = state, _outside_modes(state[0])
+            with _torch.no_dispatch_modes():  # A generator's state must not become a fake tensor.
+                self._before[id(generator)] = state, state[0]()
         return state is not None
 
     def watch_shared_generators(self) -> None:
@@ -68,13 +69,9 @@ class Draws(TorchFunctionMode):
     def undo(self) -> bool:
         """Puts each generator back, and says whether one was drawn from."""
         drew = self._torch_drew
-        for (get_state, set_state), before in self._before.values():
-            if pickle.dumps(_outside_modes(get_state)) != pickle.dumps(before):
-                _outside_modes(functools.partial(set_state, before))
-                drew = True
+        with _torch.no_dispatch_modes():
+            for (get_state, set_state), before in self._before.values():
+                if pickle.dumps(get_state()) != pickle.dumps(before):
+                    set_state(before)
+                    drew = True
         return drew
-
-
-def _outside_modes(function: Callable[[], Any]) -> Any:
-    with _torch.no_dispatch_modes():  # A generator's state must not become a fake tensor.
-        return function()

@@ -3,18 +3,40 @@
 Each gets the `ctx` or the surrogate of the first trace, so the forward pass stays as it was.
 """
 
+import copy
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from snncore.program.graph import Graph, Node, StepGraph
+from snncore.program.own_gradients import Context
 from snncore.program.recorder import Derivative, StepRecorder
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
 from snncore.program.trace import symbolic_run
+from snncore.runtime.spike import Surrogate
 
-# Copies a derivative's owner or operands, with a function applied to each value in them.
-Copy = Callable[[Any, Callable[[Any], Any]], Any]
+
+def attributes_of(owner: Context | Surrogate) -> dict[str, Any]:
+    return owner._attributes() if isinstance(owner, Surrogate) else vars(owner)
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Applies `change` to a value, and to all inside a `ctx`, a surrogate or a plain container."""
+    if isinstance(value := change(value), Surrogate | Context):
+        changed = {name: mapped(each, change) for name, each in attributes_of(value).items()}
+        if isinstance(value, Surrogate):
+            return value._from_attributes(changed)
+        value = copy.copy(value)
+        value.__dict__.update(changed)
+    if type(value) not in (tuple, list, dict):
+        return value
+    items = [*value.values()] if type(value) is dict else [*value]
+    results = [mapped(item, change) for item in items]
+    if all(map(operator.is_, results, items)):
+        return value  # It may be the user's own, and change later.
+    return dict(zip(value, results, strict=True)) if type(value) is dict else type(value)(results)
 
 
 def moved_to(graph: Graph, value: Any) -> Any:
@@ -25,7 +47,7 @@ def moved_to(graph: Graph, value: Any) -> Any:
 
 
 def with_new_slopes(
-    step: StepGraph, nodes: Sequence[Node], derivatives: Sequence[Derivative], copy: Copy
+    step: StepGraph, nodes: Sequence[Node], derivatives: Sequence[Derivative]
 ) -> StepGraph:
     """`step` and the derivatives' symbols count their positions in `nodes`."""
     graph = StepRecorder(nodes)
@@ -33,7 +55,7 @@ def with_new_slopes(
     replaced: dict[int, int] = {}
     with symbolic_run(graph):
         for each in derivatives:
-            for old, new in each.derive(copy(each.owner, move), copy(each.operands, move)):
+            for old, new in each.derive(mapped(each.owner, move), mapped(each.operands, move)):
                 if replaced.setdefault(old, new) != new:
                     raise UntraceableError(f"{each} shares a result with another derivative.")
     rebuilt, moved = Graph(), dict[int, int]()

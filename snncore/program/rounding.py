@@ -1,7 +1,5 @@
 """Writes a program's `storage` and `forward` formats into its graph."""
 
-import dataclasses
-
 from snncore.program.graph import Graph, StepGraph
 
 # Operations whose result needs no rounding if their arguments are already rounded.
@@ -46,8 +44,4 @@ def with_rounding(step: StepGraph) -> StepGraph:
             in_format.add(new)
         moved.append(new if node.op == "const" else rounded(new))
 
-    output, *others = (rounded(moved[root]) for root in step.roots)
-    traces, next_states = others[: len(step.traces)], others[len(step.traces) :]
-    return dataclasses.replace(
-        step, graph=graph, output=output, next_states=tuple(next_states), traces=tuple(traces)
-    )
+    return step.renumbered(graph, {root: rounded(moved[root]) for root in step.roots})

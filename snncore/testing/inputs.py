@@ -1,6 +1,5 @@
 """Steps with several inputs: each way to broadcast one, and each dtype that it may have."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import snncore
 from snncore.testing.case import Case, case
-from snncore.testing.layouts import COPIED, DENSE
+from snncore.testing.layouts import COPIED, DENSE, WIDE
 from snncore.testing.lengths import assert_matches_each_sample
 from snncore.testing.oracle import DTYPES, around, assert_matches, real_dtype, require, uniform
 
@@ -56,7 +55,6 @@ def _three_inputs(dtype: torch.dtype, steps: int, device: torch.device) -> None:
 
 
 def _three_inputs_wide(dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
-    """Wide enough for vector loads on a GPU, and for several tiles elsewhere."""
     steps, batch, features = shape
     batch = batch if device.type == "cuda" else 2
     inputs = gated_inputs(steps, batch, features, device=device, dtype=dtype)
@@ -107,8 +105,7 @@ def _three_inputs_with_lengths(steps: int, device: torch.device) -> None:
 
 def cases() -> Iterator[Case]:
     yield from (case(_three_inputs, dtype, steps) for dtype in DTYPES for steps in (5, 35))
-    wide = [(3, 259, 1022), (4, 257, 1028), (2, 515, 1032), (17, 257, 1026)]
-    yield from map(functools.partial(case, _three_inputs_wide), DTYPES, wide)
+    yield from (case(_three_inputs_wide, *pair) for pair in WIDE.items())
     for axes in _VARYING:
         yield from (case(_later_input_varies_along, axes, layout) for layout in _LAYOUTS)
     yield from (case(_later_input_layout, name) for name in DENSE | COPIED)

@@ -34,6 +34,9 @@ COPIED: dict[str, Callable[[Tensor], Tensor]] = {
     "sliced": lambda x: torch.cat([x, x], -1)[..., ::2],
     "expanded over the batch": lambda x: x[:, :1].expand_as(x),
 }
+# A shape for each dtype, wide enough for vector loads on a GPU, and for several tiles elsewhere.
+_WIDE_SHAPES = [(3, 259, 1022), (4, 257, 1028), (2, 515, 1032), (17, 257, 1026)]
+WIDE = dict(zip(DTYPES, _WIDE_SHAPES, strict=True))
 LOSSES: dict[str, Callable[[Tensor], Tensor]] = {
     "all": torch.sum,
     "time": lambda spikes: spikes.sum(0).square().sum(),
@@ -48,7 +51,6 @@ def _odd_sizes(steps: int, device: torch.device) -> None:
 
 
 def _odd_sizes_wide(dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
-    """Wide enough for vector loads on a GPU, and for several tiles elsewhere."""
     steps, batch, features = shape
     x = uniform(steps, batch if device.type == "cuda" else 3, features, device=device, dtype=dtype)
     params = fatigue_params(features, device=device, dtype=real_dtype(dtype))
@@ -98,10 +100,7 @@ def _parameter_sum_is_whole_and_repeatable(device: torch.device) -> None:
 
 def cases() -> Iterator[Case]:
     yield from (case(_odd_sizes, steps) for steps in (1, 2, 3, 15, 16, 17, 32, 33, 1025))
-    for dtype, shape in zip(
-        DTYPES, [(3, 259, 1022), (4, 257, 1028), (2, 515, 1032), (17, 257, 1026)], strict=True
-    ):
-        yield case(_odd_sizes_wide, dtype, shape)
+    yield from (case(_odd_sizes_wide, *pair) for pair in WIDE.items())
     for name in DENSE | IN_PLACE | COPIED:
         yield from (case(_input_layout, name, steps) for steps in (4, 18))
     for name in LOSSES:

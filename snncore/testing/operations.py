@@ -10,14 +10,7 @@ from torch import Tensor
 
 import snncore
 from snncore.testing.case import Case, case
-from snncore.testing.oracle import (
-    around,
-    assert_matches,
-    loop,
-    require,
-    state_names,
-    uniform,
-)
+from snncore.testing.oracle import around, assert_matches, loop, require, state_names, uniform
 
 EXACT: dict[str, Callable[[Any, Any], Any]] = {
     "arithmetic": lambda a, b: (a + b) * (a - b) / (b * b + 1) - (-a) + (+b),

@@ -11,9 +11,6 @@ class RecurrentWriter(SourceWriter):
 
     job: RecurrentJob
 
-    def __init__(self, job: RecurrentJob) -> None:
-        super().__init__(job)
-
     @abc.abstractmethod
     def begin(self) -> None:
         """Find this code's samples, load the constants, and run `setup` and `start`."""

@@ -17,7 +17,7 @@ class BackendError(SnnError):
 
 
 class RefusedError(BackendError):
-    """It declined the call. Its kernels were never tried."""
+    """The backend declined the call, so its kernels were never tried."""
 
 
 class UnknownBackendError(BackendError, ValueError):

@@ -57,7 +57,7 @@ def driver_problems(tool: str, major: int, cure: str) -> list[str]:
 
 
 def advice_for(device_type: str) -> str:
-    """For a device on which only the reference backend runs."""
+    """Says how to get kernels for a device on which only the reference backend runs."""
     if device_type == "cpu":
         return _to_install("numba-cpu")
     if device_type != "cuda" or torch.version.hip:
@@ -73,7 +73,7 @@ def advice_for(device_type: str) -> str:
 
 
 def advice_for_backend(name: str) -> str:
-    """For one that is named, and not installed."""
+    """Says how to get a backend that the user has named but not installed."""
     if name not in _PLUGINS:
         return "A backend comes with its plugin, which pip installs."
     extras = {"cupy": f"cupy-cuda{cuda_major()}", "numba": "numba-cpu"}

@@ -208,7 +208,7 @@ def _driver() -> ctypes.CDLL:
 
 @functools.cache
 def major_version() -> int | None:
-    """Of the newest CUDA that the driver supports, if there is a driver. It starts no GPU."""
+    """The major version of the newest CUDA that the driver runs, if any. This starts no GPU."""
     version = ctypes.c_int()
     with contextlib.suppress(OSError):
         _driver().cuDriverGetVersion(ctypes.byref(version))

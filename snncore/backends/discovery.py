@@ -56,7 +56,7 @@ class Installed:
 
 
 def missing_capabilities(backend: Backend, operations: frozenset[str]) -> list[str]:
-    """Refusals for missing capabilities, which an old plugin's own `refusals` may not check."""
+    """Refuses the optional capabilities that a backend lacks, even if it overrides `refusals`."""
     missing, reasons = operations.difference(backend.operations), []
     if formats := sorted(op.removeprefix("to_") for op in missing.intersection(CONVERSIONS)):
         reasons.append(f"it lacks what the Precision asks for: {', '.join(formats)}")

@@ -20,6 +20,6 @@ def summarize(error: Exception) -> str:
 
 
 def warn_of_fallback(fallback: str, failures: dict[str, list[str]]) -> None:
-    """Once for each cause, though a compiler names another file and line for each kernel."""
+    """Warns once for each cause, though a compiler names another file and line for each kernel."""
     message = f"snncore fell back to {fallback}:{list_reasons(failures)}\n{_WHERE}"
     warn_once(_first_of_its_kind.setdefault(_PATHS_AND_NUMBERS.sub("", message), message))

@@ -15,7 +15,7 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
-    """False for torch's lazy negations and lazy zeros, whose memory does not hold their values."""
+    """Whether memory holds the tensor's values, unlike for torch's lazy negations and zeros."""
     return not (tensor.is_neg() or is_lazy_zero(tensor))
 
 

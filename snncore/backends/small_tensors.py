@@ -77,7 +77,7 @@ def _load(source: str, device: torch.device) -> cuda_driver.Function:
 
 @functools.cache
 def _copy_source(count: int) -> str:
-    """The kernel takes the sources, the targets and their sizes in bytes."""
+    """PTX that copies `count` tensors, given the sources, the targets and their sizes in bytes."""
     names = [f"{group}{at}" for group in ("source", "target", "size") for at in range(count)]
     copies = (
         f"""
@@ -108,7 +108,7 @@ def _copy_source(count: int) -> str:
 
 @functools.cache
 def _sum_source() -> str:
-    """Each lane adds every 32nd term, and the warp then adds those up, in a fixed order."""
+    """PTX that sums rows in a fixed order: a lane adds every 32nd term, and the warp adds those."""
     terms = (
         f"""
     setp.gt.s32 inside, left, {first};

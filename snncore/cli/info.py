@@ -16,7 +16,7 @@ from snncore.backends.selection import Preference, first_accepting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Adds nothing, since this command has no arguments."""
 
 
 def run(options: argparse.Namespace) -> int:

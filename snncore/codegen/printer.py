@@ -36,7 +36,7 @@ class Printer:
     assignment: str = "{0} = {1}"
 
     def lines(self, block: Block, spell: Callable[[str], str] = str) -> list[str]:
-        """`spell` gives the text for a variable's name, such as `name[lane]`."""
+        """Print a block. `spell` gives the text for a variable's name, such as `name[lane]`."""
         return [
             self.assignment.format(spell(line.target), self._expression(line, spell))
             for line in (_contract(block) if "fnma" in self.fast else block)

@@ -19,7 +19,7 @@ class Source(NamedTuple):
 
 
 class SourceWriter(abc.ABC):
-    """For another syntax, override `loop`, `branch`, `define`, `quotient` and `closer`."""
+    """Writes Python. Another syntax overrides `loop`, `branch`, `define`, `quotient`, `closer`."""
 
     quotient = "//"
     closer = ""

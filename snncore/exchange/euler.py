@@ -25,7 +25,7 @@ NEURONS = (*(cls for pair in _NODES.values() for cls in pair), nir.Threshold)
 
 
 class Dynamics(NamedTuple):
-    """All arrays are float64, so that a float32 constant comes back exactly."""
+    """A neuron's step and constants. Arrays are float64, so that a float32 comes back exactly."""
 
     step: Callable[..., Any]
     constants: Arrays  # Those of the charge.
@@ -34,7 +34,7 @@ class Dynamics(NamedTuple):
 
 
 def discretized(node: Any, read: Callable[[str, Any], Any], dt: float, where: str) -> Dynamics:
-    """`read` checks each array, and gives it the shape of the node's input."""
+    """A node's dynamics for one step. `read` checks each array, and shapes it as the input."""
     names = [field.name for field in dataclasses.fields(node) if not field.kw_only]
     own = {name: read(name, getattr(node, name)) for name in names}
     if isinstance(node, nir.Threshold):

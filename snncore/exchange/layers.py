@@ -70,7 +70,7 @@ class Delay(nn.Module):
 
 
 class BiasedRecurrent(Recurrent):
-    """Its feedback is `output[t - 1] @ weight.T + bias`."""
+    """A recurrent layer whose feedback is `output[t - 1] @ weight.T + bias`."""
 
     bias: Tensor
 

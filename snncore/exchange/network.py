@@ -31,7 +31,7 @@ _ONE_BATCH_AXIS = (nn.Conv1d, nn.Conv2d, nn.AvgPool2d)
 
 
 def without_leading_ones(shape: Iterable[int]) -> Shape:
-    """Some tools write a batch of 1 into each shape."""
+    """Drops a shape's leading ones, since some tools write a batch of 1 into each shape."""
     sizes = tuple(shape)
     return without_leading_ones(sizes[1:]) if sizes[:1] == (1,) else sizes
 
@@ -53,7 +53,7 @@ def is_cycle(stage: Stage) -> bool:
 
 
 class Network(nn.Module):
-    """It takes a `[T, batch, ...]` for each Input node, and returns one for each Output node."""
+    """Runs a NIR graph, from a `[T, batch, ...]` for each Input node to one for each Output."""
 
     _version = _VERSION  # torch writes it into a state dict.
 
@@ -134,7 +134,7 @@ class Network(nn.Module):
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The neurons' constants keep 32 bits. In 16, a decay of 0.999 would become 1."""
+        """Converts all but the neurons' constants, which keep 32 bits: in 16, 0.999 would be 1."""
         kept = {id(b): b for m in self.modules() if isinstance(m, Neuron) for b in m.buffers()}
 
         def convert(tensor: Tensor) -> Tensor:

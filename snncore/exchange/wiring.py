@@ -32,12 +32,12 @@ class Flat(NamedTuple):
 
 
 def _by_name(path: Path) -> tuple[list[str], Path]:
-    """`input_2` comes before `input_10`."""
+    """A key for sorting, by which `input_2` comes before `input_10`."""
     return [re.sub("[0-9]+", lambda number: number[0].zfill(20), name) for name in path], path
 
 
 def flatten(graph: Any) -> Flat:
-    """Only the outer graph's Input and Output nodes stay."""
+    """Joins nested graphs into one. Only the outer graph's Input and Output nodes stay."""
     flat = Flat(dict(_nodes(graph, ())), {})
     given: dict[Path, list[Path]] = {path: [] for path in flat.nodes}
     for source, target in _edges(graph, ()):
@@ -84,7 +84,7 @@ def _edges(graph: Any, within: Path) -> Iterator[Edge]:
 
 
 def _end(graph: Any, within: Path, name: Any, port: type) -> Path:
-    """An edge names a node, a nested graph with one such port, or `graph.node`."""
+    """Finds an edge's end, which names a node, a nested graph with one such port, or `a.node`."""
     if name not in graph.nodes:
         for outer, inner in graph.nodes.items():
             if isinstance(inner, nir.NIRGraph) and str(name).startswith(f"{outer}."):
@@ -113,7 +113,7 @@ def walk(flat: Flat) -> list[Path]:
 
 
 def delayed_edges(flat: Flat) -> set[Edge]:
-    """Each cycle's delay comes before its weights, so their bias counts from the first step."""
+    """The edge that delays each cycle. It lies before the weights, so their bias counts at once."""
     position = {path: at for at, path in enumerate(walk(flat))}
     graph = networkx.MultiDiGraph(flat.edges())
     delayed = set()

@@ -26,7 +26,7 @@ class Binding(NamedTuple):
 def bind(
     step: Step, input_count: int, params: Mapping[str, Any], record: tuple[str, ...]
 ) -> Binding:
-    """`params` is complete and in order."""
+    """Finds the step's program and its run-time values. `params` is complete and in order."""
     values: list[Value] = []
     structure = split(params, values, literals=traces.literals_of(step))
     states = state_names(step, input_count)

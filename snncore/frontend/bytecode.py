@@ -64,7 +64,7 @@ def _reads(code: types.CodeType, scopes: Mapping[str, Scope]) -> Iterator[Read]:
 
 
 def _variables(instruction: dis.Instruction) -> tuple[Any, ...]:
-    """From Python 3.13, one instruction may name two."""
+    """The variables that an instruction names. From Python 3.13, there may be two."""
     return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
 
 

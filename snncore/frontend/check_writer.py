@@ -29,7 +29,7 @@ class CheckWriter:
         return self._read(self._places[0], operator.getitem, index, label)
 
     def _fixed(self, value: object, label: str) -> Place:
-        """As a root, for what the guards may keep alive. Whoever tests them need not bring it."""
+        """Starts from a value that the guards may keep alive, and that is thus no root."""
         return self._read(self._places[0], readers.given, value, label)
 
     def labels(self) -> list[str]:

@@ -51,7 +51,7 @@ class _Owner(NamedTuple):
 
 
 class Dependencies(CheckWriter):
-    """Call `watch` on each root before its code runs, and run that code inside `observing`."""
+    """Writes a trace's guards. `watch` each root, and then run the code inside `observing`."""
 
     def __init__(self, *roots: object) -> None:
         super().__init__(*roots)
@@ -84,12 +84,12 @@ class Dependencies(CheckWriter):
             guards.watch_only_code()
 
     def watch(self, value: object, label: str) -> None:
-        """The step may do anything with `value`."""
+        """Watches all of `value`, since the step may do anything with it."""
         if not is_constant(value) and not _is_closed_library_code(value):
             self._finish(functools.partial(self._value, self._root(value, label)))
 
     def watch_step(self, step: Any) -> None:
-        """Its keyword-only arguments are always given, so their defaults do not matter."""
+        """Watches a step, but not its keyword-only defaults: those arguments are always given."""
         if _is_closed_library_code(step):
             return
         place = self._root(step, "the step")
@@ -99,7 +99,7 @@ class Dependencies(CheckWriter):
         self._finish(functools.partial(self._callable, place, is_step=True))
 
     def watch_signature(self, step: Any) -> None:
-        """Its code, and the identity of each default."""
+        """Watches a step's code, and the identity of each default."""
         place = self._root(step, "the step")
         while not _is_closed_library_code(value := place.value):
             if type(value) is functools.partial:
@@ -116,7 +116,7 @@ class Dependencies(CheckWriter):
                 return
 
     def watch_method(self, function: Any, cls: type) -> None:
-        """The function runs with a stand-in for an instance of `cls` as its first argument."""
+        """Watches a function whose first argument is a stand-in for an instance of `cls`."""
         if not isinstance(function, types.FunctionType):
             self.watch(function, cls.__name__)
         elif not _is_closed_library_code(function):
@@ -124,7 +124,7 @@ class Dependencies(CheckWriter):
             self._finish(functools.partial(self._function, self._root(function, ""), owner))
 
     def watch_property(self, cls: type, name: str) -> None:
-        """Its function runs with a stand-in, as in `watch_method`."""
+        """Watches a property that runs on a stand-in, as in `watch_method`."""
         index, base = next(pair for pair in enumerate(cls.__mro__) if name in vars(pair[1]))
         if kind_of(base) is not Kind.PURE:
             root = self._root(cls, cls.__name__)
@@ -132,12 +132,12 @@ class Dependencies(CheckWriter):
             self._finish(functools.partial(self._member, found, _Owner(root, is_stand_in=True)))
 
     def watch_instances(self, cls: type) -> None:
-        """The step gets an instance whose own attributes are accounted for."""
+        """Watches the class of an instance whose own attributes are already accounted for."""
         if kind_of(cls) is not Kind.PURE:
             self._finish(functools.partial(self._class, self._root(cls, cls.__name__), None, False))
 
     def watch_passes(self, functions: Iterable[type]) -> None:
-        """For each autograd.Function that a trace stands for. A library's own may be patched."""
+        """Watches the passes of a library's autograd.Functions, which a user may patch."""
         for function in functions:
             if kind_of(function) is Kind.PURE:
                 for name in ("forward", "backward"):
@@ -284,11 +284,11 @@ class Dependencies(CheckWriter):
         return []
 
     def _search_item(self, item: object, label: str) -> None:
-        """It may hold a generator."""
+        """Looks for generators in an item of a container that is not watched."""
         self._value(self._root(item, label))
 
     def _class(self, place: Place, owner: _Owner | None, constructs: bool) -> None:
-        """Any of its members may be used."""
+        """Watches each member of a class, since the step may use any."""
         for index, cls in enumerate(place.value.__mro__):
             if (kind := kind_of(cls)) is not Kind.USER:
                 if constructs:

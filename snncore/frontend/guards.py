@@ -32,13 +32,13 @@ def is_constant(value: object) -> bool:
 
 
 def changeable(values: Collection[object]) -> list[object]:
-    """Those that are not constant. It is quick for a long list of numbers."""
+    """Returns the values that are not constant, quickly for a long list of numbers."""
     others = {*map(type, values)}.difference(_CONSTANTS)
     return [value for value in values if not is_constant(value)] if others else []
 
 
 def inlined(expression: str) -> Callable[[Reader], Reader]:
-    """Gives a reader a quicker form, of its value and its key. It may raise for an absent one."""
+    """Gives a reader a quicker form: an expression of its value and its key, which may raise."""
 
     def mark(read: Reader) -> Reader:
         read.inline = expression  # type: ignore[attr-defined]
@@ -58,7 +58,7 @@ class Check(NamedTuple):
 
 
 class Guards:
-    """Each check starts from a root, such as the step. So guards keep no model alive."""
+    """The checks of one trace. Each starts from a root, such as the step, so no model is held."""
 
     def __init__(self) -> None:
         self.checks: list[Check] = []
@@ -79,7 +79,7 @@ class Guards:
             return not self.first_change(roots)
 
     def _written_out(self) -> Callable[[Sequence[object]], tuple[bool]]:
-        """`first_change` as straight-line Python."""
+        """Generates the checks of `first_change` as straight-line Python."""
         script, variables = Script(["roots"]), ["roots"]
         for source, read, key, identity, constant in self.checks:
             value, named = variables[source], script.name(key)
@@ -107,7 +107,7 @@ class Guards:
         return 0
 
     def watch_only_code(self) -> None:
-        """For a step that changes what it reads. Only an edit can make it traceable."""
+        """Drops the checks on values that the step changes. Only an edit can make it traceable."""
         self.checks = [
             check if isinstance(check.constant, types.CodeType) else check._replace(identity=None)
             for check in self.checks

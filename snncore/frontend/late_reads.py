@@ -32,7 +32,10 @@ _changes: weakref.WeakKeyDictionary[type, tuple[str, object]] = weakref.WeakKeyD
 
 
 def _changed_value(cls: type) -> str | None:
-    """It counts from the end of that backward pass, where a checkpoint must repeat its calls."""
+    """Names a value of the class's derivative that has changed between the passes, if any.
+
+    The backward pass that saw the change is not told, since a checkpoint must repeat its calls.
+    """
     if cls not in _changes:
         return None
     label, seen_in = _changes[cls]
@@ -40,7 +43,7 @@ def _changed_value(cls: type) -> str | None:
 
 
 class Watch:
-    """Has the values as they are now. Call it before a backward pass that relies on them."""
+    """Remembers what a derivative reads now. Call it before a backward pass that relies on that."""
 
     def __init__(self, derivative: Derivative) -> None:
         dependencies = Dependencies()
@@ -112,7 +115,7 @@ def watch_late_reads(
         return None if isinstance(value, own) else value
 
     def keep(value: Any) -> Any:
-        """Symbols move to a graph of their own, or they would keep the whole trace alive."""
+        """Moves a symbol to a graph of its own, or it would keep the whole trace alive."""
         return moved_to(apart, unwrap(value))
 
     traced, apart = graph.derivatives[:], Graph(graph.nodes)
@@ -142,7 +145,7 @@ def watch_late_reads(
 
 
 def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
-    """For the derivatives that Dynamo is tracing itself, given the code of all that it has met."""
+    """Watches the derivatives that Dynamo traces itself. `codes` has all the code that it met."""
     bases = ((Function, "backward"), (Surrogate, "derivative"))
     known = (Derivative(cls, name, None) for base, name in bases for cls in _subclasses(base))
     found = [each for each in known if getattr(_function(each), "__code__", None) in codes]
@@ -161,7 +164,7 @@ def _function(derivative: Derivative) -> Any:
 
 
 def _keep_from_dynamo(derivative: Derivative) -> None:
-    """It would take the values of the forward pass, as a kernel does."""
+    """Stops Dynamo from tracing a derivative, which would fix the values of the forward pass."""
     if isinstance(function := _function(derivative), types.FunctionType):
         _torch.never_traced(function)
 

@@ -56,7 +56,7 @@ def is_native(cls: type) -> bool:
 
 
 def kind_of(value: Any) -> Kind:
-    """For a function, a class or a module."""
+    """Says what a step may assume of a function, a class or a module."""
     module, name, is_python = _describe(value)
     dotted = f"{module}.{name}"
     while dotted and dotted not in _KINDS:
@@ -71,7 +71,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def _describe(value: Any) -> tuple[str, str, bool]:
-    """Its module, its name there, and whether it is written in Python."""
+    """Returns a value's module, its name there, and whether it is written in Python."""
     if isinstance(value, types.ModuleType):
         return value.__name__, "", True
     if isinstance(value, types.FunctionType):  # `functools.wraps` may have changed `__module__`.
@@ -86,6 +86,6 @@ def _describe(value: Any) -> tuple[str, str, bool]:
 
 
 def _is_tensor_operation(function: Any) -> bool:
-    """`randomness.Draws` sees those that draw. TorchScript has ops for torch's settings too."""
+    """Whether it is an aten op, and none for torch's settings. `Draws` sees those that draw."""
     name = getattr(function, "__name__", "_")
     return not name.startswith(("_", "is_", "get_", "set_")) and hasattr(torch.ops.aten, name)

@@ -16,7 +16,7 @@ _State = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def _state_of(generator: Any) -> _State | None:
-    """The functions that get and set its state, if it is a generator that has one."""
+    """The functions that get and set a generator's state, or None for any other value."""
     if isinstance(generator, random.Random) and not isinstance(generator, random.SystemRandom):
         return generator.getstate, generator.setstate
     if isinstance(generator, torch.Generator):
@@ -41,14 +41,14 @@ def _is_seeded(name: str) -> bool:
 
 
 class Draws(TorchFunctionMode):
-    """It watches only generators that the step can reach, since other threads draw too."""
+    """Notices draws, only from generators that the step can reach, since other threads draw too."""
 
     def __init__(self) -> None:
         self._before: dict[int, tuple[_State, Any]] = {}
         self._torch_drew = False
 
     def watch(self, generator: object) -> bool:
-        """False if it is no generator."""
+        """Remembers a generator's state. Returns False for any other value."""
         state = _state_of(generator)
         if state and id(generator) not in self._before:
             with _torch.no_dispatch_modes():  # A generator's state must not become a fake tensor.

@@ -49,7 +49,7 @@ def moved_to(graph: Graph, value: Any) -> Any:
 def with_new_slopes(
     step: StepGraph, nodes: Sequence[Node], derivatives: Sequence[Derivative]
 ) -> StepGraph:
-    """`step` and the derivatives' symbols count their positions in `nodes`."""
+    """Returns `step` with new derivatives. Both count their positions in `nodes`."""
     graph = StepRecorder(nodes)
     move = functools.partial(moved_to, graph)
     replaced: dict[int, int] = {}

@@ -54,7 +54,7 @@ class StepTrace(NamedTuple):
 
 
 def _weakly(step: Step) -> Callable[[], object]:
-    """Compiled code outlives a model, and must not keep it alive through its step."""
+    """Refers to a step weakly, since compiled code must not keep a model alive through it."""
     if inspect.ismethod(step):
         return weakref.WeakMethod(step)
     # torch.compile passes its own copy of a partial, which nothing else holds.

@@ -16,7 +16,7 @@ from snncore.memory.saved import changed_in_place, foreign_hook
 
 
 class ChangeCheck:
-    """For what one autograd node saves. An nn.Parameter is left to torch, as in its own layers."""
+    """Checks what one autograd node saves. An nn.Parameter is left to torch, as in its layers."""
 
     def __init__(self, tensors: Sequence[Tensor | None], is_recomputed: bool) -> None:
         """`is_recomputed` says that the hooks are those of torch's checkpointing."""
@@ -29,7 +29,7 @@ class ChangeCheck:
             ]
 
     def verify(self, unpacked: Sequence[Tensor]) -> None:
-        """A hook may give back a copy from before the change, and then all is well."""
+        """Raises if a tensor has changed, unless a hook has given back a copy from before that."""
         with _torch.no_torch_function():
             for place, watch, storage in self._watches:
                 tensor = unpacked[place]
@@ -41,7 +41,7 @@ class ChangeCheck:
 
 
 def change_check(tensors: Sequence[Tensor | None]) -> ChangeCheck | None:
-    """It is None where torch or `packed_spikes` makes the check."""
+    """Returns a check for those tensors, or None where torch or `packed_spikes` makes it."""
     if _torch.CHANGE_CHECK.is_off() or (hook := foreign_hook()) is None:
         return None
     return ChangeCheck(tensors, getattr(hook, "__module__", None) == checkpoint.__name__)

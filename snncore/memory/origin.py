@@ -69,7 +69,7 @@ class Spikes:
         self._copies: dict[str, weakref.ref[Tensor]] = {}
 
     def original(self) -> Any:
-        """Their storage if it is still there, with whatever `.data` has written to it since."""
+        """The spikes' storage if it is still there, with whatever `.data` has since written."""
         storage = self.storage()
         is_whole = storage is not None and storage.nbytes() == self.count * self.dtype.itemsize
         return storage if is_whole and self.watch.has_its_version() else None
@@ -128,7 +128,7 @@ def pass_on(spikes: Tensor, copy: Tensor) -> Tensor:
 
 
 def disown(tensor: Tensor) -> None:
-    """Its memory may now change with no new version, so its values are no longer known."""
+    """Stops treating a tensor as spikes, since its memory may now change with no new version."""
     if type(tensor) is Tensor and _torch.has_storage(tensor):
         storage = tensor.untyped_storage()
         if isinstance(found := getattr(storage, _KEY, None), Spikes):

@@ -1,7 +1,7 @@
 """torch's elementwise functions, each written in the few operations that a kernel has.
 
 Each takes symbols, and serves as a function of torch, as a method, and as an in-place method.
-Since none needs a new operation, every released plugin runs them all.
+None needs an operation beyond those that every backend has.
 """
 
 import math
@@ -76,7 +76,7 @@ def _softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
 
 
 def _expm1(x: Any) -> Any:
-    """Unlike `exp(x) - 1`, this form loses no digits near 0."""
+    """Computes `exp(x) - 1` in a form that loses no digits near 0."""
     grown = x.exp()
     return ((x * 0.5).tanh() * (grown + 1)).with_slope(x, grown)
 

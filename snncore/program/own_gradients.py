@@ -28,7 +28,7 @@ _COPYING = ("neg", "single", "detach")
 
 
 def tracing_functions() -> AbstractContextManager[None]:
-    """Inside it, `apply` on symbols is traced. torch would run only the forward."""
+    """Makes a Function's `apply` on symbols trace both passes. torch would run only the forward."""
     return _torch.intercepting_functions(Symbol, _apply)
 
 
@@ -51,10 +51,10 @@ class Context:
         self.non_differentiable = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
-        """A gradient that does not arrive counts as zero either way."""
+        """Does nothing, since a gradient that does not arrive counts as zero either way."""
 
     def save_for_forward(self, *tensors: Any) -> None:
-        """Kernels have no forward-mode derivative."""
+        """Does nothing, since kernels have no forward-mode derivative."""
 
 
 def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -238,7 +238,7 @@ class _Backward(NamedTuple):
 
 
 def _refusal(function: Any, method: str, reason: str) -> UntraceableError:
-    """For what shows only after the method has returned, so that no traceback has its line."""
+    """An error that points to a method which has returned, and so is in no traceback."""
     error = UntraceableError(reason.format(function.__name__))
     error.code = _undecorated(getattr(function, method)).__code__
     return error
@@ -253,7 +253,7 @@ def _memories(value: Any) -> Iterator[Memory]:
 
 
 def _undecorated(method: Any) -> Callable[..., Any]:
-    """torch's decorators set autocast or forbid a second derivative, and kernels have neither."""
+    """Strips torch's decorators for autocast and second derivatives, which kernels lack."""
     while getattr(method, "__globals__", {}).get("__name__", "").startswith("torch."):
         if not hasattr(method, "__wrapped__"):
             break

@@ -146,7 +146,7 @@ def plan_backward(
     wanted: Collection[str],
     replays: bool = True,
 ) -> Plan:
-    """`incoming` names the gradients that arrive (dy, dr0, df0), `wanted` those to return.
+    """Plans backward. `incoming` names the gradients that arrive, and `wanted` those to return.
 
     Without `replays`, each step reads its states as it reads its inputs.
     """

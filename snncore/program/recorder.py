@@ -27,7 +27,7 @@ class Derivative(NamedTuple):
 
 
 class StepRecorder(Graph):
-    """It records in the caller's grad mode, since a step may ask for that."""
+    """A graph that code is traced into, in the caller's grad mode, since a step may ask for it."""
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         super().__init__(nodes)
@@ -43,7 +43,7 @@ class StepRecorder(Graph):
 
     @contextlib.contextmanager
     def in_function(self, check: Check | None = None) -> Iterator[None]:
-        """For a pass of an autograd.Function. `check` sees each node, and may refuse it."""
+        """Records a pass of an autograd.Function. `check` sees each node, and may refuse it."""
         outer = self._check
         self._check = check or outer or (lambda node, position: None)
         try:

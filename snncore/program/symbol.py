@@ -54,7 +54,7 @@ def _in_place(operation: Callable[..., Any]) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class Memory:
-    """Symbols share one where their tensors may share memory."""
+    """Stands for a storage. Symbols share one where their tensors may share memory."""
 
     version: int = 0
     holder: str | None = None  # An autograd.Function that keeps it for its backward.

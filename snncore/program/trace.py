@@ -64,7 +64,7 @@ def read_returned(
 
 @contextlib.contextmanager
 def symbolic_run(graph: StepRecorder) -> Iterator[None]:
-    """For the user's code on symbols.
+    """Sets torch up to run the user's code on symbols.
 
     A constant that it makes must be no fake tensor, and torch.jit's tracer would keep its frames.
     """
@@ -82,7 +82,7 @@ def trace(
     make_keywords: Callable[[list[Symbol]], dict[str, Any]],
     record: Sequence[str],
 ) -> Traced:
-    """`make_keywords` builds the step's keyword arguments from a symbol for each parameter."""
+    """Traces a step. `make_keywords` builds its keywords from a symbol for each parameter."""
     graph = StepRecorder()
 
     def symbols(names: Sequence[str]) -> list[Symbol]:

@@ -27,8 +27,7 @@ class UnusedStates:
         series: Iterable[int],
         arriving: Collection[str],
     ) -> None:
-        """`series` has the results that get a gradient at each step. `arriving` has the states
-        whose final value gets one."""
+        """`series` get a gradient at each step, and the states in `arriving` after the last."""
         self.setup: dict[str, int] = {}
         self.retreat: dict[str, int] = {}
         self.masks: dict[int, int] = {}  # For each node, when it passes its gradient on.

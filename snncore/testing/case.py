@@ -34,7 +34,7 @@ class Case:
 
 
 def case(check: Callable[..., None], *arguments: Any, label: str | None = None) -> Case:
-    """`check` takes the arguments, and then the device."""
+    """Makes a case of `check`, which takes the arguments and then the device."""
     label = ", ".join(map(str, arguments)) if label is None else label
     name = f"{check.__name__.lstrip('_')}[{label.replace('torch.', '')}]".removesuffix("[]")
     return Case(name, functools.partial(check, *arguments))

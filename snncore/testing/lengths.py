@@ -68,7 +68,7 @@ def assert_matches_each_sample(
     exact: bool = True,
     run: Callable[..., snncore.Result] = snncore.scan,
 ) -> None:
-    """It first fills the first input's padding with NaN."""
+    """Fills the first input's padding with NaN, and compares with each sample run alone."""
     first = as_tuple(x)[0]
     given = torch.tensor(lengths, device=first.device)
     first.detach()[torch.arange(len(first), device=first.device)[:, None] >= given] = math.nan

@@ -47,7 +47,7 @@ def loop_with_feedback(
     record: Sequence[str] = (),
     into: Sequence[int] = (0,),
 ) -> snncore.Result:
-    """`params["recurrent"]` is the weight, and has the product's dtype."""
+    """The oracle of a recurrent layer. `params["recurrent"]` is the weight, and sets the dtype."""
     first, params, state = as_tuple(x)[0], dict(params), dict(state or {})
     weight, real, size = params.pop("recurrent"), real_dtype(first.dtype), first.shape[2]
     wide, steps = weight.to(real), []
@@ -65,7 +65,7 @@ def loop_with_feedback(
 
 
 def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """Its gradient is not rounded."""
+    """Rounds a value, but not its gradient."""
     return value + (value.to(dtype).to(value.dtype) - value).detach()
 
 

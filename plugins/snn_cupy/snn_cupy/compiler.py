@@ -32,7 +32,7 @@ _OPTIONS = ("--fmad=false", "--std=c++17")
 
 @functools.cache
 def compiler_version(name: str) -> str:
-    """Raises if that compiler is missing."""
+    """Returns the compiler's version. Raises if that compiler is missing."""
     if name == "nvrtc":
         return str(nvrtc.getVersion())
     if not (command := cupy.cuda.get_nvcc_path()):
@@ -41,7 +41,7 @@ def compiler_version(name: str) -> str:
 
 
 def compile_cubin(text: str, settings: Settings, target: int) -> bytes:
-    """Needs no GPU. CuPy's RawModule would, and it would flush subnormal numbers to zero."""
+    """Compiles with no GPU. CuPy's RawModule would need one, and flush subnormals to zero."""
     options = (*_OPTIONS, *settings.options)
     if settings.compiler == "nvcc":
         return bytes(compiler.compile_using_nvcc(text, options, arch=target))

@@ -57,7 +57,7 @@ def compile_ptx(job: Work, source: Source, target: int) -> str:
 
 
 def assemble(ptx: str, target: int) -> bytes:
-    """A cubin, since a driver refuses PTX from a toolkit newer than itself."""
+    """Assembles a cubin, since a driver refuses PTX from a toolkit newer than itself."""
     linker = nvjitlink.create(1, [f"-arch=sm_{target}"])
     try:
         encoded = ptx.encode()
@@ -71,7 +71,7 @@ def assemble(ptx: str, target: int) -> bytes:
 
 
 def with_bound(ptx: str, threads: int) -> str:
-    """A large block starts only if its threads' registers fit, which ptxas then sees to."""
+    """States the block's size, so that ptxas fits its threads' registers and it can start."""
     if threads <= _ALWAYS_FIT:
         return ptx
     return re.sub(r"(\.entry \w+\([^)]*\))", rf"\1\n.maxntid {threads}", ptx, count=1)

@@ -31,7 +31,7 @@ def arithmetic_dtype(job: Work) -> torch.dtype:
 
 
 def parameter_types(types: Any, job: Work, source: Source) -> list[Any]:
-    """Numbers are float64, and sizes int64."""
+    """The types of a kernel's parameters. Numbers are float64, and sizes int64."""
     if not isinstance(job, Job):
         words = types.CPointer(getattr(types, f"int{8 * job.word.itemsize}"))
         pointers = {

@@ -42,7 +42,7 @@ def _arrays(job: RecurrentJob) -> set[str]:
 
 
 class CpuRecurrentWriter(RecurrentWriter):
-    """The kernel runs the tiles `first` to `last`. Each loop over `j` becomes SIMD.
+    """Writes a kernel that runs the tiles `first` to `last`. Each loop over `j` becomes SIMD.
 
     It takes the matrix transposed, dense, and in the arithmetic's dtype.
     """

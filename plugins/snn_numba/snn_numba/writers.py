@@ -87,7 +87,7 @@ class _NumbaWriter(KernelWriter):
 
 
 class CudaWriter(_NumbaWriter, GpuWriter):
-    """A thread has one neuron. A whole chunk's loads in flight make up for their narrowness."""
+    """Writes a kernel with a neuron a thread. Its loads are narrow, so a chunk's start together."""
 
     barrier = "cuda.syncwarp()"
 
@@ -114,7 +114,7 @@ class CudaWriter(_NumbaWriter, GpuWriter):
 
 
 class CpuWriter(_NumbaWriter):
-    """The kernel runs the tiles `first` to `last`. Its innermost loop, over `j`, becomes SIMD.
+    """Writes a kernel that runs the tiles `first` to `last`. Its loop over `j` becomes SIMD.
 
     Values that outlive that loop are arrays on the stack, which LLVM knows alias nothing.
     """

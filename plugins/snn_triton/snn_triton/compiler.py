@@ -19,7 +19,7 @@ def compile_job(source: Source, signature: Signature, threads: int, architecture
 def compile_written(
     kernel: Any, signature: Signature, constants: dict[str, Any], threads: int, architecture: int
 ) -> Stages:
-    """For a kernel in Triton's own language, whose last parameters are `constants`."""
+    """Compiles a kernel in Triton's own language, whose last parameters are `constants`."""
     parsed = public.parse(kernel, signature, constants)
     return _either_way("compile_parsed", parsed, threads, architecture)
 
@@ -27,7 +27,7 @@ def compile_written(
 def compile_for_threads(
     source: Source, signature: Signature, threads: int, architecture: int
 ) -> Stages:
-    """For a persistent kernel. It has only scalars, and so no layouts to state."""
+    """Compiles a persistent kernel, which has only scalars, and so no layouts to state."""
     return _either_way("compile_for_threads", source, signature, threads, architecture)
 
 

@@ -225,7 +225,7 @@ def max_pool(
 
 @triton.jit
 def _tap(window, tap, size, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr):
-    """Its place and number. One in the padding repeats its neighbour, which changes no winner."""
+    """A tap's place and number. One in the padding repeats its neighbour, and so never matters."""
     start = window * STRIDE - PADDING
     first, last = (tl.maximum(-start, 0) + DILATION - 1) // DILATION, (size - 1 - start) // DILATION
     nearest = tl.minimum(tl.maximum(first, tap), last)

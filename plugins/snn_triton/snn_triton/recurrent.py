@@ -23,14 +23,14 @@ def as_persistent(ptx: str) -> str:
 
 
 class TritonRecurrentWriter(PtxWriter):
-    """Its source needs the names in `helpers`, and its PTX needs `as_persistent`."""
+    """Writes source that needs the names in `helpers`, and whose PTX needs `as_persistent`."""
 
     def frame(self, body: str) -> str:
         header = "REAL = tl.constexpr(tl.float32)"
         return f"{header}\n\ndef {self.name}({', '.join(self.parameters)}):\n{body}\n"
 
     def signature(self) -> Signature:
-        """Call it after `write`."""
+        """Each parameter's type, and a number that it is a multiple of. Call it after `write`."""
         numbers = [self.parameter(a) for a in self.job.arguments if isinstance(a, Number)]
         return tuple(("fp64" if name in numbers else "i64", 1) for name in self.parameters)
 

@@ -13,7 +13,7 @@ _SOURCES = ("helpers.py", "kernels.py", "public.py", "recurrent.py", "stages.py"
 
 
 def ptxas(architecture: int) -> Any:
-    """Its `path` and `version`. Triton ships two, and TRITON_PTXAS_PATH may name another."""
+    """The `path` and `version` of ptxas. Triton ships two, and TRITON_PTXAS_PATH names another."""
     try:
         from triton.backends.nvidia.compiler import get_ptxas
 

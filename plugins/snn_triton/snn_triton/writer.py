@@ -34,7 +34,7 @@ def without_layouts(source: Source) -> Source:
 
 
 class TritonWriter(GpuWriter):
-    """Its source needs the names in `helpers`."""
+    """Writes source that needs the names in `helpers`."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(with_inverted_divisors(job), tile_for_gpu(job, _MAX_LANES))

@@ -38,18 +38,18 @@ class InBlock:
         self.writer.run(ptx.send_in_block(offset, index), "target", bits, "left")
 
     def arrive(self) -> None:
-        """All threads call it, once this block's values are sent."""
+        """Announces that this block's values are sent. All threads must run it."""
         self.writer.run(ptx.BARRIER)
 
     def wait(self) -> None:
-        """After it, all of the group's values can be read."""
+        """Waits until all of the group's values can be read."""
 
     def end(self) -> None:
         pass
 
 
 class InCluster(InBlock):
-    """Each block writes its values into the shared memory of all."""
+    """A group that is a cluster. Each block writes its values into the shared memory of all."""
 
     def begin(self) -> None:
         writer, problem = self.writer, self.tiling.problem
@@ -92,12 +92,12 @@ class InCluster(InBlock):
         self.writer.run(ptx.AWAIT_BYTES, "shared + (i & 1) * 8", "(i >> 1) & 1")
 
     def end(self) -> None:
-        """A block's shared memory must outlive what is sent to it."""
+        """Waits for the other blocks, since shared memory must outlive what is sent to it."""
         self.writer.run(ptx.CLUSTER_BARRIER)
 
 
 class InGrid(InBlock):
-    """The values go through global memory, which starts as zeros, behind a counter of arrivals."""
+    """A group that meets in global memory, which starts as zeros, behind a counter of arrivals."""
 
     kind = "l"
 

@@ -69,7 +69,7 @@ class Product:
                 writer.run(ptx.store_words(offset + half * 16 * tiling.threads), "spill", *words)
 
     def multiply(self, kind: str) -> None:
-        """`kind` is that of the address `values`."""
+        """Writes one step's product. `kind` is the `Assembly` letter of the address `values`."""
         writer, tiling, planes = self.writer, self.tiling, range(self.problem.value_planes)
         # Lanes that have no sample read another's, which costs no more memory traffic.
         lanes = 4 << (min(tiling.samples, TILE) - 1).bit_length()

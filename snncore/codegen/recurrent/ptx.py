@@ -32,7 +32,7 @@ Use = tuple[Assembly, list[str]]
 
 
 def joined(uses: Iterable[Use]) -> Use:
-    """One piece that runs them in turn. A name that an earlier one has set means that result."""
+    """Joins pieces into one. A name that an earlier piece has set means that piece's result."""
     written: dict[str, str] = {}
     read: dict[str, str] = {}
     lines = []
@@ -114,7 +114,7 @@ def narrow(dtype: torch.dtype) -> Assembly:
 
 
 def load_weights(dtype: torch.dtype, planes: int, stride: int, is_vector: bool) -> Assembly:
-    """Up to `left` of 8 neighbours in a row of the matrix, as 4 words for each plane.
+    """Loads up to `left` of 8 neighbours in a row of the matrix, as 4 words for each plane.
 
     Each plane of a float32 is the bfloat16 nearest to what those before it have left over.
     """
@@ -142,7 +142,7 @@ def load_weights(dtype: torch.dtype, planes: int, stride: int, is_vector: bool) 
 
 
 def multiply(dtype: torch.dtype) -> Assembly:
-    """16 rows times 16 values of 8 samples, added to the first four operands."""
+    """Multiplies 16 rows by 16 values of 8 samples, and adds that to the first four operands."""
     kind, operands = _SHORT[dtype], (_vector(0), _vector(8), _vector(12, 2), _vector(4))
     text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {', '.join(operands)};"
     return Assembly(text, "ffff", "ffffrrrrrr")

@@ -14,7 +14,7 @@ from snncore.program.plan import Block
 
 
 class ThreadWriter(RecurrentWriter):
-    """The kernel takes doubles for numbers, and 64-bit integers for addresses and sizes."""
+    """Writes a kernel that takes numbers as doubles, and addresses and sizes as 64-bit integers."""
 
     def __init__(self, job: RecurrentJob, tiling: Tiling) -> None:
         super().__init__(job)
@@ -47,13 +47,13 @@ class ThreadWriter(RecurrentWriter):
         return name
 
     def run(self, piece: Assembly, *names: str) -> None:
-        """`names` has the piece's results, which it declares, and then its operands."""
+        """Run a piece of PTX. `names` has its results, which this declares, then its operands."""
         results, operands = names[: len(piece.results)], names[len(piece.results) :]
         self.variables.update(zip(results, piece.results, strict=True))
         self.assemble(piece, list(results), list(operands))
 
     def run_together(self, uses: Iterable[ptx.Use]) -> None:
-        """The same instructions as from `run`. Triton's time to compile grows with the pieces."""
+        """Run several pieces as one, since Triton's time to compile grows with their number."""
         piece, names = ptx.joined(uses)
         self.run(piece, *names)
 

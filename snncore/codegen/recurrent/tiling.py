@@ -41,7 +41,7 @@ class Limits(NamedTuple):
 
 @functools.cache
 def limits_of(device: torch.device) -> Limits:
-    """With no GPU, as for `snncore dump`, they are an H100's."""
+    """The limits of a GPU. With none, as for `snncore dump`, those of an H100."""
     if not torch.cuda.is_available():
         return Limits(90, 132, 227 << 10, True)
     found: Any = torch.cuda.get_device_properties(device)
@@ -129,7 +129,7 @@ class Tiling(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of the matrix, in a block."""
+        """Rows of the matrix in a block."""
         return self.problem.received * self.neurons
 
     @property
@@ -143,7 +143,7 @@ class Tiling(NamedTuple):
 
     @property
     def slabs(self) -> int:
-        """In a warp."""
+        """Slabs in a warp."""
         return -(-self.problem.sent * self.slabs_per_value // self.column_warps)
 
     @property
@@ -196,7 +196,7 @@ class Tiling(NamedTuple):
 
     @property
     def sums_start(self) -> int:
-        """Shared memory has a header, the values, the partial sums, and the spilled fragments."""
+        """The partial sums' offset in shared memory: after the values, before the spills."""
         return 0 if self.exchange == "grid" else HEADER_BYTES + 2 * self.values_bytes
 
     @property
@@ -215,7 +215,7 @@ class Tiling(NamedTuple):
 
 
 def resident_groups(ranks: int, exchange: Exchange, limits: Limits) -> int:
-    """With one block on each multiprocessor. A cluster must lie within one part of the chip."""
+    """The groups that fit at once, at a block a multiprocessor. No cluster spans two chip parts."""
     if exchange != "cluster" or ranks <= 2:
         return limits.processors // ranks
     parts, rest = divmod(limits.processors * 10 // 11, _PART)

@@ -59,7 +59,7 @@ def network_of(graph_or_path: Any, dt: float) -> Network:
 
 
 def _add_missing_ends(flat: Flat) -> None:
-    """As `nir` does, for a node that no edge leads to, or from."""
+    """Gives a node with no edge to it an Input, and one with none from it an Output, as in nir."""
     read = {source for source, _ in flat.edges()}
     for path, node in list(flat.nodes.items()):
         is_input, is_output = isinstance(node, nir.Input), isinstance(node, nir.Output)
@@ -78,7 +78,7 @@ def _add_missing_ends(flat: Flat) -> None:
 
 
 def _built(flat: Flat, dt: float) -> dict[Path, Built]:
-    """Each shape follows from the inputs', and every edge is checked."""
+    """Builds each node's layer, with shapes that follow from the inputs'. Checks every edge."""
     built: dict[Path, Built] = {}
 
     def site(path: Path, source: Path) -> Site:
@@ -112,7 +112,7 @@ def _input_shape(node: Any, where: str) -> Shape:
 
 
 def _keys(paths: list[Path]) -> dict[Path, str]:
-    """torch's compilers write a module's name into code, so a key has only a name's characters."""
+    """Names each layer with an identifier, since torch's compilers write that name into code."""
     taken = {*dir(Network({}, {}, (), (), ())), *keyword.kwlist}
     keys: dict[Path, str] = {}
     for path in sorted(paths, key=lambda path: (len(path), not path[0].isidentifier(), path)):
@@ -125,7 +125,7 @@ def _keys(paths: list[Path]) -> dict[Path, str]:
 
 
 def _is_recurrent_layer(flat: Flat, built: dict[Path, Built], stage: list[Path]) -> bool:
-    """The weights come first in a cycle only if they serve nothing else."""
+    """Whether a cycle is one neuron and a weight that serves nothing else, and so comes first."""
     if [type(built[path].layer) for path in stage] != [nn.Linear, Neuron]:
         return False
     feedback, neuron = stage

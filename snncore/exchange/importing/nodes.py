@@ -32,7 +32,7 @@ class Site(NamedTuple):
     dt: float
 
     def array(self, name: str, value: Any) -> Any:
-        """As float64. A threshold that is never reached may be infinite."""
+        """Checks an array, and returns it as float64. Only a threshold may be infinite."""
         array = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
         may_be_infinite = name.endswith("threshold")
         if array.dtype.kind not in "biuf" or np.isnan(array).any():
@@ -42,7 +42,7 @@ class Site(NamedTuple):
         return array.astype(np.float64)
 
     def per_element(self, name: str, value: Any) -> Any:
-        """One number may stand for all."""
+        """Returns the array in the input's shape, or as one number that stands for all."""
         array = self.array(name, value)
         if array.size == 1:
             return array.reshape(())
@@ -69,14 +69,14 @@ class Site(NamedTuple):
         )
 
     def whole(self, name: str, count: int) -> tuple[int, ...]:
-        """A setting, with one number for each of `count` axes."""
+        """Reads a setting that has a whole number for each of `count` axes."""
         array = self.array(name, getattr(self.node, name)).ravel()
         if array.size not in (1, count) or (array % 1).any():
             raise NirError(f"{self.where} has the {name} {array}, and needs {count} whole numbers.")
         return tuple(map(int, np.broadcast_to(array, count)))
 
     def output_of(self, layer: nn.Module, takes: Shape) -> Shape:
-        """For a layer with no values yet."""
+        """The shape that a layer on the meta device gives."""
         try:
             return tuple(apply(layer, torch.empty(1, 1, *takes, device="meta")).shape[2:])
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
@@ -99,7 +99,7 @@ def _tensor(array: Any) -> Tensor:
 
 
 def _constant(array: Any) -> Any:
-    """A number costs the kernel no memory traffic."""
+    """An array as one number if all its elements agree, which saves the kernel memory traffic."""
     if array is None:
         return None
     return float(array.flat[0]) if (array == array.flat[0]).all() else _tensor(array)
@@ -130,7 +130,7 @@ def _bias(site: Site, shape: Shape) -> Tensor | None:
 
 
 def _filled(layer: Any, weight: Any, bias: Tensor | None) -> Any:
-    """It was made on the meta device, so that no random number is drawn."""
+    """Gives values to a layer that was made on the meta device, to draw no random number."""
     layer.weight = nn.Parameter(_tensor(weight))
     layer.bias = None if bias is None else nn.Parameter(bias)
     return layer

@@ -5,15 +5,34 @@ from typing import Any
 
 
 class SnnError(Exception):
-    """Base class of snncore's own errors."""
+    """The base class of snncore's own errors. Bad arguments raise ValueError or TypeError.
+
+    Example:
+        >>> issubclass(snncore.TraceError, snncore.SnnError)
+        True
+    """
 
 
 class TraceError(SnnError):
-    """A step function or a surrogate does something that a kernel cannot."""
+    """A step function or a surrogate does something that a kernel cannot.
+
+    The message names the line, and says what to write instead.
+
+    Example:
+        >>> snncore.scan(lambda x: x if x > 0 else -x, torch.rand(4, 8))
+        Traceback (most recent call last):
+        snncore.errors.TraceError: cannot trace the step <lambda>: Python's `if`, ...
+    """
 
 
 class BackendError(SnnError):
-    """The backend that was asked for cannot run this call."""
+    """The backend that was asked for cannot run this call. The message lists every reason.
+
+    Example:
+        >>> snncore.LIF(backend="tritn")(torch.rand(4, 8))
+        Traceback (most recent call last):
+        snncore.errors.UnknownBackendError: backend names 'tritn', but the installed ...
+    """
 
 
 class RefusedError(BackendError):

@@ -1,4 +1,7 @@
-"""All that a backend plugin may import. docs/writing-a-plugin.md describes the contract."""
+"""All that a backend plugin may import. The manual's page on writing a plugin has the contract.
+
+The examples of these names assume `import torch, snncore.plugin`.
+"""
 
 from snncore.backends.advice import (
     cuda_major,

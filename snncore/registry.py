@@ -35,10 +35,19 @@ _dead: deque[_Entry] = deque()
 
 
 def register(obj: object, key: Hashable | None = None) -> Hashable:
-    """Return an opaque handle for `obj`: always the same one, and never one of another object.
+    """Make an object findable by `resolve`, without keeping it alive.
 
-    A `key` names the first live object registered under it. An object that cannot be weakly
-    referenced is kept alive instead, among the 256 such objects used last.
+    Args:
+        obj: One that cannot be weakly referenced is kept alive, among the 256 such used last.
+        key: Another name, which stands for the first live object registered under it.
+
+    Returns:
+        An opaque handle: always the same for `obj`, and never that of another object.
+
+    Example:
+        >>> layer = snncore.LIF()
+        >>> snncore.registry.register(layer) == snncore.registry.register(layer, "first")
+        True
     """
     hash(key)  # Refuse an unhashable key before anything changes.
     with _lock:
@@ -55,7 +64,13 @@ def register(obj: object, key: Hashable | None = None) -> Hashable:
 
 
 def resolve(handle: Hashable) -> Any:
-    """Return the object behind a handle or a key. Raises LookupError once it is gone."""
+    """Return the object behind a `handle` or a key. Raises LookupError once it is gone.
+
+    Example:
+        >>> layer = snncore.LIF()
+        >>> snncore.registry.resolve(snncore.registry.register(layer)) is layer
+        True
+    """
     with _lock:
         _forget_dead()
         for entry in _by_name.get(handle, ()):

@@ -13,13 +13,24 @@ _PLUGINS = ("triton", "cupy", "numba")
 
 
 def cuda_major() -> int:
-    """The CUDA major version for install advice: this torch's, unless the driver's is older."""
+    """Return the CUDA major version to advise: this torch's, unless the driver's is older.
+
+    Example:
+        >>> extra = f"cupy-cuda{snncore.plugin.cuda_major()}"
+    """
     of_torch = int((torch.version.cuda or str(_NEWEST_CUDA)).partition(".")[0])
     return min(of_torch, cuda_driver.major_version() or of_torch)
 
 
 def install_command(extra: str) -> str:
-    """It names this torch, so that pip would refuse before it replaced that."""
+    """Return the pip command for an `extra` of snncore.
+
+    The command pins the installed torch, so that pip cannot replace it.
+
+    Example:
+        >>> snncore.plugin.install_command("numba-cpu")
+        'pip install ...[numba-cpu]... torch==...'
+    """
     plugin, pin = extra.partition("-")[0], f"torch=={torch.__version__.partition('+')[0]}"
     if plugin in _PLUGINS and not _is_installed(f"snn-{plugin}"):  # PyPI does not have it.
         return f'pip install ".[{extra}]" ./plugins/snn_{plugin} {pin} (in a clone of snncore)'
@@ -27,7 +38,12 @@ def install_command(extra: str) -> str:
 
 
 def gpu_problems() -> list[str]:
-    """For `Backend.problems`: why torch cannot use a GPU here, if it cannot."""
+    """Return why torch cannot use a GPU here, with the cure, for `Backend.problems`.
+
+    Example:
+        >>> (snncore.plugin.gpu_problems() == []) == torch.cuda.is_available()
+        True
+    """
     if torch.cuda.is_available():
         return []
     cure = "it needs a CUDA build of torch and a driver"
@@ -43,14 +59,25 @@ def gpu_problems() -> list[str]:
 
 
 def platform_problems() -> list[str]:
-    """Why no package could give this machine NVIDIA's kernels. Then there is nothing to advise."""
+    """Return why no package could give this machine NVIDIA's kernels, as on ROCm or macOS.
+
+    Example:
+        >>> problems = snncore.plugin.platform_problems() or snncore.plugin.gpu_problems()
+    """
     if torch.version.hip:
         return ["its kernels are for NVIDIA GPUs, and this torch is for ROCm"]
     return ["its kernels are for NVIDIA GPUs, which macOS lacks"] * (sys.platform == "darwin")
 
 
 def driver_problems(tool: str, major: int, cure: str) -> list[str]:
-    """A driver loads no binary from a compiler of a later major version."""
+    """Return a reason, with that `cure`, if the driver cannot load what a compiler makes.
+
+    That is so if the compiler, named `tool`, is of a later `major` version of CUDA.
+
+    Example:
+        >>> snncore.plugin.driver_problems("nvcc", 11, "install an older one")
+        []
+    """
     driver = cuda_driver.major_version()
     is_older = driver is not None and driver < major
     return [f"{tool} is of CUDA {major}, and the driver of CUDA {driver}: {cure}"] * is_older

@@ -39,10 +39,20 @@ def cached_kernel(
     compile: Callable[[], bytes],
     load: Callable[[bytes], _T],
 ) -> _T:
-    """`load(compile())`, with each done only if needed.
+    """Return `load(compile())`, from memory or from the disk cache where it can.
 
-    `options` must hold all else that the binary depends on, such as the compiler's version and
-    flags and the target, and must have a repr that is the same in every process.
+    Args:
+        job: A job or a task. A loaded kernel lives as long as its job's plan.
+        source: The text that is compiled.
+        options: All else that the binary depends on, such as the compiler's version and flags and
+            the target. Its repr must be the same in every process.
+        compile: Makes the binary.
+        load: Makes a kernel from the binary.
+
+    Example:
+        >>> task = snncore.plugin.Task(torch.device("cpu"))
+        >>> snncore.plugin.cached_kernel(task, "text", ("demo", 1), lambda: b"binary", bytes.decode)
+        'binary'
     """
     key = (source, options, job.device)
     with compiling:  # Two threads that want the same kernel then compile it once.

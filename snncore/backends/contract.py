@@ -25,12 +25,21 @@ hookimpl = pluggy.HookimplMarker("snncore")
 
 
 def arithmetic_dtype(input_dtype: torch.dtype) -> torch.dtype:
-    """The dtype of states and sums, for an input of that dtype."""
+    """Return the dtype of states and sums, for an input of `input_dtype`.
+
+    Example:
+        >>> snncore.plugin.arithmetic_dtype(torch.bfloat16)
+        torch.float32
+    """
     return torch.float64 if input_dtype == torch.float64 else torch.float32
 
 
 class Request(NamedTuple):
-    """The device, dtype and operations of a call, which a backend accepts or refuses."""
+    """The `device`, `dtype` and `operations` of a call, which a backend accepts or refuses.
+
+    Example:
+        >>> request = snncore.plugin.Request(torch.device("cpu"), torch.half, frozenset({"add"}))
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -38,25 +47,49 @@ class Request(NamedTuple):
 
 
 class Number(NamedTuple):
-    """A kernel argument that is a Python float."""
+    """A kernel argument that is a Python float. `name` is its variable in the plan.
+
+    Example:
+        >>> tau = snncore.plugin.Number("p0")
+    """
 
     name: str
 
 
 class Spread(NamedTuple):
-    """A tensor with no time axis. Neuron `n` has the element at `n // repeat % length`."""
+    """A tensor with no time axis. Neuron `n` has the element at `n // repeat % length`.
+
+    Attributes:
+        name: Its variable in the plan.
+        dtype: That of its elements in memory.
+        aligned: Whether its address is a multiple of 16 bytes.
+        repeat: How many neighbouring neurons share an element.
+        length: The number of its elements.
+
+    Example:
+        >>> per_channel = snncore.plugin.Spread("p0", torch.float32, True, repeat=7 * 7, length=64)
+    """
 
     name: str
     dtype: torch.dtype
-    aligned: bool  # Its address is a multiple of 16 bytes.
+    aligned: bool
     repeat: int
     length: int
 
 
 class Series(NamedTuple):
-    """A tensor with a time axis. At step `t`, neuron `n` has the element at
+    """A tensor with a time axis. `name`, `dtype` and `aligned` are as in a `Spread`.
 
-    `t * step_stride + n // row * row_stride + n % row * neuron_stride`.
+    At step `t`, neuron `n` has the element at
+    `t * step_stride + n // job.row * row_stride + n % job.row * neuron_stride`.
+
+    Attributes:
+        step_stride: Elements from one time step to the next.
+        row_stride: Elements from one row to the next.
+        neuron_stride: 1, or 0 where a whole row shares an element.
+
+    Example:
+        >>> x = snncore.plugin.Series("x", torch.half, True, 128, 0, 1)  # a dense [T, 128]
     """
 
     name: str
@@ -64,20 +97,28 @@ class Series(NamedTuple):
     aligned: bool
     step_stride: int
     row_stride: int
-    neuron_stride: int  # 1, or 0 where a whole row shares an element.
+    neuron_stride: int
 
 
 class Bits(Series):
     """The plan's output `y` as bits, each set where `y` is not 0. Offsets and strides count bits.
 
     A byte's lowest bit comes first. A row's length is a multiple of 8.
+
+    Example:
+        >>> bits = snncore.plugin.Bits("b", torch.uint8, True, 128, 0, 1)  # 16 bytes a step
     """
 
 
 class Broadcast(NamedTuple):
-    """A later input that is spread over the neurons. At step `t`, neuron `n` has the element at
+    """A later input that is spread over the neurons. Only a backend that lists `INPUTS` gets one.
 
-    `t * step_stride + n // repeat % length`. Only a backend that lists `INPUTS` is given one.
+    At step `t`, neuron `n` has the element at `t * step_stride + n // repeat % length`.
+    `step_stride` is as in a `Series`. `name`, `dtype`, `aligned`, `repeat` and `length` are as in a
+    `Spread`.
+
+    Example:
+        >>> gate = snncore.plugin.Broadcast("x1", torch.bool, True, 8, 1, 8)  # [T, 1, 8]
     """
 
     name: str
@@ -98,22 +139,43 @@ Argument = Number | Spread | Series | Broadcast
 
 @dataclass(frozen=True)
 class Job:
-    """One pass over tensors of known shapes. Each argument is named after a variable of `plan`."""
+    """One pass over tensors of known shapes. Each argument is named after a variable of `plan`.
+
+    Attributes:
+        plan: The statements to run.
+        device: Where the tensors are.
+        dtype: That of the arithmetic.
+        steps: The number of time steps.
+        neurons: The number of elements in one step.
+        row: Equals `neurons`, unless time is not the outermost axis in memory.
+        constants: Read before `setup`.
+        reads: Read before each step.
+        checkpoints: Entry `c` is a state before step `(c + 1) * CHUNK`. Forward writes them, and
+            backward reads them.
+        writes: Written after each step.
+        results: Written after `finish`, for each neuron. Where `length` is 1, see `Kernel`.
+        period: If set, entry `n` of a result of this length is the sum over the neurons
+            `n + k * period`.
+
+    Example:
+        >>> from snncore.testing import training_jobs
+        >>> x = torch.empty(4, 8, device="meta")
+        >>> job, _ = training_jobs(snncore.LIF(), x, torch.device("cuda"))
+        >>> job.steps, job.neurons, [series.name for series in job.writes]
+        (4, 8, ['y'])
+    """
 
     plan: Plan
     device: torch.device
-    dtype: torch.dtype  # Of the arithmetic.
+    dtype: torch.dtype
     steps: int
     neurons: int
-    row: int  # Equals `neurons`, unless time is not the outermost axis in memory.
-    constants: tuple[Number | Spread, ...]  # Read before `setup`.
-    reads: tuple[Series | Broadcast, ...]  # Read before each step.
-    # Entry `c` is a state before step `(c + 1) * CHUNK`. Forward writes it, backward reads it.
+    row: int
+    constants: tuple[Number | Spread, ...]
+    reads: tuple[Series | Broadcast, ...]
     checkpoints: tuple[Series, ...]
-    writes: tuple[Series, ...]  # Written after each step.
-    # Written after `finish`, for each neuron. Where `length` is 1, see `Kernel.sum_width`.
+    writes: tuple[Series, ...]
     results: tuple[Spread, ...]
-    # If set, entry `n` of a result of this length is the sum over the neurons `n + k * period`.
     period: int | None = None
 
     @property
@@ -128,7 +190,14 @@ class Job:
 
 
 class Matrix(NamedTuple):
-    """A recurrent job's weight. Entry `[i, j]` is at `i * row_stride + j * column_stride`."""
+    """A recurrent job's weight. Entry `[i, j]` is at `i * row_stride + j * column_stride`.
+
+    `row_stride` and `column_stride` count elements. `name`, `dtype` and `aligned` are as in a
+    `Spread`.
+
+    Example:
+        >>> weight = snncore.plugin.Matrix("weight", torch.half, True, 128, 1)  # dense, 128 wide
+    """
 
     name: str
     dtype: torch.dtype
@@ -145,13 +214,27 @@ class RecurrentJob(Job):
     `finish`. There are no checkpoints. After a step, a sample's `received` variables, joined end
     to end, become `matrix` times its `sent` values, also joined. Those values are as they were
     stored. Both they and the product are rounded to the matrix's dtype.
+
+    Attributes:
+        matrix: The last argument.
+        sent: Those of the writes that are multiplied.
+        received: The variables that get the product.
+        is_binary: Whether all that is sent is 0 or 1.
+        allows_tf32: Whether a float32 product need only be as exact as one in TF32.
+
+    Example:
+        >>> from snncore.testing import training_jobs
+        >>> layer, x = snncore.Recurrent(snncore.LIF(), 8), torch.empty(4, 2, 8, device="meta")
+        >>> job, _ = training_jobs(layer, x, torch.device("cpu"))
+        >>> job.row, job.is_binary
+        (8, True)
     """
 
-    matrix: Matrix  # The last argument.
-    sent: tuple[Series, ...]  # Among the writes.
+    matrix: Matrix
+    sent: tuple[Series, ...]
     received: tuple[str, ...]
-    is_binary: bool  # All that is sent is 0 or 1.
-    allows_tf32: bool  # A float32 product need only be as exact as one in TF32.
+    is_binary: bool
+    allows_tf32: bool
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -159,28 +242,53 @@ class RecurrentJob(Job):
 
 
 class Kernel(NamedTuple):
-    """`run` takes a tensor or a float for each of the job's arguments, and does not wait.
+    """What `Backend.build` returns.
 
-    It is called with the job's device current. Into a result whose `length` is 1, it writes the
-    sum over each `sum_width` consecutive neurons, and the core adds those up.
+    Attributes:
+        run: Takes a tensor or a float for each of the job's arguments, and does not wait. It is
+            called with the job's device current.
+        sum_width: Into a result whose `length` is 1, `run` writes the sum over each `sum_width`
+            consecutive neurons, and the core adds those up.
+        empty: Called as `empty(shape, strides, dtype=dtype)` to make each output, aligned to 16
+            bytes. None leaves that to torch.
+
+    Example:
+        >>> kernel = snncore.plugin.Kernel(lambda *arguments: None, sum_width=128)
     """
 
     run: Callable[..., object]
     sum_width: int = 1
-    # Called as `empty(shape, strides, dtype=dtype)` to make each output, aligned to 16 bytes.
     empty: Callable[..., torch.Tensor] | None = None
 
 
 class Backend(abc.ABC):
-    """Turns jobs into kernels. Keep heavy imports inside its methods."""
+    """Turns jobs into kernels. Subclass it, and keep heavy imports inside its methods.
+
+    Attributes:
+        name: What users write to choose it.
+        api_version: The version of the contract that it was written for, as a literal: 1.
+        priority: `auto` takes the highest that accepts. The reference has 0.
+        devices: The device types that it accepts. None accepts every one.
+        dtypes: The dtypes of input that it accepts.
+        operations: What it can compute, and the optional capabilities that it has.
+        source_suffix: That of the files which `snncore dump` writes.
+
+    Example:
+        >>> class Mine(snncore.plugin.Backend):
+        ...     name, api_version, devices = "mine", 1, ("cpu",)
+        ...     def build(self, job):
+        ...         return snncore.plugin.Kernel(lambda *arguments: None)
+        >>> Mine().refusals(snncore.plugin.Request(torch.device("cuda"), torch.half, frozenset()))
+        ['the input is on cuda, and it runs on cpu']
+    """
 
     name: str
     api_version: int
-    priority: int = 0  # `auto` takes the highest that accepts. The reference has 0.
-    devices: tuple[str, ...] | None = None  # Device types. None accepts every one.
+    priority: int = 0
+    devices: tuple[str, ...] | None = None
     dtypes: tuple[torch.dtype, ...] = DTYPES
     operations: frozenset[str] = OPERATIONS
-    source_suffix: str = ".py"  # Of the files that `snncore dump` writes.
+    source_suffix: str = ".py"
 
     def problems(self, device_type: str) -> list[str]:
         """Why the backend cannot run on this machine's devices of that type, and each fix."""

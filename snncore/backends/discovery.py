@@ -69,7 +69,12 @@ def missing_capabilities(backend: Backend, operations: frozenset[str]) -> list[s
 
 
 def describe(error: BaseException) -> str:
-    """An error's type and message, for a list of reasons."""
+    """Return the type and message of an `error`, for a list of reasons.
+
+    Example:
+        >>> snncore.plugin.describe(ImportError("no cupy"))
+        'ImportError: no cupy'
+    """
     return f"{type(error).__name__}: {error}"
 
 

@@ -56,7 +56,12 @@ def carries_gradient(dtype: torch.dtype) -> bool:
 
 
 def narrow(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """Converts `value` to `dtype`, in the way that every backend must match."""
+    """Convert `value` to `dtype`, in the way that every backend must match.
+
+    Example:
+        >>> snncore.plugin.narrow(torch.tensor([-1.0, 2.9, 300.0]), torch.uint8).tolist()
+        [0, 2, 255]
+    """
     if dtype in (torch.bool, torch.float64):
         return value.to(dtype)
     value = value.float()

@@ -67,9 +67,17 @@ _scope = threading.local()
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's neurons on `name`, unless they have a `backend=` of their own.
+    """Run this thread's neurons on a backend, unless they have a `backend=` of their own.
 
-    `name` is a backend's name, or several in order of preference, separated by commas.
+    Args:
+        name: A backend's name, or several in order of preference, separated by commas.
+
+    Raises:
+        BackendError: No installed plugin has that name.
+
+    Example:
+        >>> with snncore.use_backend("reference"):
+        ...     spikes = snncore.LIF()(torch.rand(4, 2, 8))
     """
     check_preference(name, "use_backend")
     outer = preference_in_code(None)
@@ -81,7 +89,15 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def available_backends() -> list[str]:
-    """The names of the backends that can run on this machine, in the order that `auto` tries."""
+    """List the backends that can run on this machine. `snncore info` says why others cannot.
+
+    Returns:
+        Their names, in the order that `auto` tries them.
+
+    Example:
+        >>> "reference" in snncore.available_backends()
+        True
+    """
     return [name for name, entry in installed().items() if entry.is_usable()]
 
 

@@ -1,8 +1,4 @@
-"""Tasks: work other than neurons, such as pooling. torch does any that a backend has no kernel for.
-
-A task's kernel is called with the arguments that its docstring lists, and does not wait. Tensors
-are dense and start at a multiple of 16 bytes, unless the docstring says otherwise.
-"""
+"""Tasks: work other than neurons, such as pooling. torch does any that a backend leaves."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -12,9 +8,19 @@ import torch
 
 @dataclass(frozen=True)
 class Task:
-    """A piece of work other than a neuron's, with its sizes."""
+    """Work other than a neuron's, on `device`. `Backend.build_task` returns a function for it.
 
-    operation: ClassVar[str]  # A backend lists it in `operations` to be given such tasks.
+    Each subclass says what that function is called with. It does not wait. Tensors are dense and
+    start at a multiple of 16 bytes, unless the subclass says otherwise.
+
+    Attributes:
+        operation: What a backend lists in its `operations` to be given such tasks.
+
+    Example:
+        >>> operations = snncore.plugin.OPERATIONS | {snncore.plugin.Pack.operation}
+    """
+
+    operation: ClassVar[str]
     device: torch.device
 
 
@@ -31,11 +37,21 @@ class Packing(Task):
 
 @dataclass(frozen=True)
 class Pack(Packing):
-    """`(spikes, bits, invalid)`: sets bit `i % 8` of byte `i // 8` where `word[i] & magnitude`.
+    """Packs spikes into bits. Its function takes `(spikes, bits, invalid)`.
 
-    The words are the memory of `spikes`, read as integers. The last byte is padded with zeros. If
-    `checked`, it stores 1 in the byte `invalid` when such a word is not `one`, and may then write
-    any bits.
+    It sets bit `i % 8` of byte `i // 8` where `word[i] & magnitude`, and pads with zeros.
+
+    Attributes:
+        count: The number of spikes.
+        word: The integer dtype as which their memory is read.
+        one: The word of a spike.
+        magnitude: The bits of a word that are set only if it is no zero.
+        checked: If so, it stores 1 in the byte `invalid` when such a word is not `one`, and may
+            then write any bits.
+
+    Example:
+        >>> snncore.plugin.Pack.operation
+        'pack'
     """
 
     operation = "pack"
@@ -45,17 +61,30 @@ class Pack(Packing):
 
 @dataclass(frozen=True)
 class Unpack(Packing):
-    """`(bits, spikes)`: writes the word `one` for each bit that is set, and 0 for the others."""
+    """Undoes `Pack`. Its function takes `(bits, spikes)`.
+
+    It writes `count` integers of the dtype `word`: `one` for each bit that is set, and else 0.
+
+    Example:
+        >>> snncore.plugin.Unpack.operation
+        'unpack'
+    """
 
     operation = "unpack"
 
 
 @dataclass(frozen=True)
 class Moments(Task):
-    """`(x, mean, invstd, running_mean, running_var, eps, momentum)`: BatchNorm's statistics.
+    """Finds BatchNorm's statistics.
 
-    `x` has its channels on axis 1, and lies in memory as `[outer, channels, inner]`. The running
-    statistics may start at any address. If `running` is None, they are dummies to leave alone.
+    Its function takes `(x, mean, invstd, running_mean, running_var, eps, momentum)`. `x` has this
+    `dtype` and its channels on axis 1, and lies in memory with the sizes `outer`, `channels` and
+    `inner`. The running statistics have the dtype `running`, and may start at any address. If that
+    is None, they are dummies to leave alone.
+
+    Example:
+        >>> snncore.plugin.Moments.operation
+        'moments'
     """
 
     operation = "moments"
@@ -77,9 +106,9 @@ class PooledAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooling(Task):
-    """A max-pooling of `[batch, channels, ...]` over two or three `axes`. Tensors share a layout.
+    """The fields of a max-pooling's tasks, which `MaxPool` describes.
 
-    A tap is a uint8 that gives a place in the window, counted in row-major order.
+    They are `dtype`, `batch`, `channels`, `channels_last`, `axes` and `normalized`.
     """
 
     dtype: torch.dtype
@@ -87,14 +116,30 @@ class Pooling(Task):
     channels: int
     channels_last: bool
     axes: tuple[PooledAxis, ...]
-    normalized: bool  # Only then does the kernel get the arguments after the third.
+    normalized: bool
 
 
 @dataclass(frozen=True)
 class MaxPool(Pooling):
-    """`(x, pooled, taps, mean, invstd, weight, bias)`: picks an element of `x` in each window.
+    """Max-pools `[batch, channels, ...]`.
 
-    It picks as torch would, after BatchNorm if `normalized`, and stores the element unnormalised.
+    Its function takes `(x, pooled, taps, mean, invstd, weight, bias)`. It picks an element in each
+    window as torch would, and stores it unnormalised. A tap is a uint8 that gives its place in the
+    window, counted in row-major order.
+
+    Attributes:
+        dtype: That of `x` and `pooled`.
+        batch: The size of axis 0.
+        channels: The size of axis 1.
+        channels_last: The layout of all three tensors.
+        axes: Two or three, each with its `size`, `pooled` size, `kernel`, `stride`, `padding` and
+            `dilation`.
+        normalized: Whether it compares the elements after BatchNorm. Only then does the function
+            get the arguments after the third.
+
+    Example:
+        >>> snncore.plugin.MaxPool.operation
+        'max_pool'
     """
 
     operation = "max_pool"
@@ -102,9 +147,14 @@ class MaxPool(Pooling):
 
 @dataclass(frozen=True)
 class MaxPoolBits(Pooling):
-    """`(bits, pooled, taps, pooled_bits)`: MaxPool on spikes that are packed as `Pack` does it.
+    """Max-pools spikes that are packed as `Pack` does it. The fields are those of `MaxPool`.
 
-    It writes the result both ways. It is channels-last, with whole bytes of channels.
+    Its function takes `(bits, pooled, taps, pooled_bits)`, and writes the result both ways. It is
+    channels-last, with whole bytes of channels.
+
+    Example:
+        >>> snncore.plugin.MaxPoolBits.operation
+        'max_pool_bits'
     """
 
     operation = "max_pool_bits"
@@ -112,10 +162,15 @@ class MaxPoolBits(Pooling):
 
 @dataclass(frozen=True)
 class MaxUnpool(Pooling):
-    """`(dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share)`: MaxPool's gradient.
+    """Finds the gradient of `MaxPool`, whose fields it has.
 
-    If `normalized`, it adds the gradient that reaches `x` through the batch's statistics. `share`
-    is 1 over the number of elements in a channel.
+    Its function takes `(dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share)`. If
+    `normalized`, it adds the gradient that reaches `x` through the batch's statistics. `share` is 1
+    over the number of elements in a channel.
+
+    Example:
+        >>> snncore.plugin.MaxUnpool.operation
+        'max_unpool'
     """
 
     operation = "max_unpool"
@@ -128,9 +183,15 @@ class Strided(NamedTuple):
 
 @dataclass(frozen=True)
 class MatMul(Task):
-    """`(a, b, product)`: writes `a @ b`, of this `shape`, summed over `depth` in float32 or wider.
+    """Multiplies batches of matrices of this `dtype`. Its function takes `(a, b, product)`.
 
-    The three have the same batch axes. Each may have any strides, and start at any address.
+    It writes `a @ b`, of this `shape`, summed over `depth` in float32 or wider. The three have the
+    same batch axes, and may have any strides and address: the fields `a`, `b` and `product` each
+    hold `strides` and `is_aligned`.
+
+    Example:
+        >>> snncore.plugin.MatMul.operation
+        'matmul'
     """
 
     operation = "matmul"

@@ -14,12 +14,18 @@ _FAST_IN_FLOAT64 = re.compile(r"\b(A30|A100|A800|H100|G?H200|G?B200)\b")
 
 
 def with_inverted_divisors(job: Job) -> Job:
-    """The job with constant divisors inverted once. The backend must print two more operations.
+    """Return the `job` with its constant divisors inverted once, as two more operations to print.
 
     `invert(b)` is `1 / b` as a float64, and `times_inverse(a, r)` is `a * r` computed in float64.
     That product rounds to exactly the float32 `a / b`: it is off by 2^-52 at most, and a quotient
     of two float32 numbers is never within 2^-49 of a tie. A GPU's own exact division takes four
     times the instructions, and far more when `a` is 0.
+
+    Example:
+        >>> from snncore.testing import training_jobs
+        >>> x = torch.empty(4, 8, device="meta")
+        >>> job, _ = training_jobs(snncore.LIF(), x, torch.device("cuda"))
+        >>> plan = snncore.plugin.with_inverted_divisors(job).plan
     """
     plan = job.plan
     is_known = job.device.type == "cuda" and torch.cuda.is_available()

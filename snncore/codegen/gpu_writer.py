@@ -22,7 +22,12 @@ def _ahead(series: _Read) -> _Read:
 
 
 class GpuWriter(KernelWriter):
-    """Writes a GPU kernel. Subclasses define `open_buffer` and `copy_buffer`, not `open_chunk`."""
+    """A `KernelWriter` that starts loads early, and loads the next chunk during this one.
+
+    Example:
+        >>> sorted(snncore.plugin.GpuWriter.__abstractmethods__)  # what a subclass defines
+        ['begin', 'code', 'copy_buffer', 'fetch', 'frame', 'keep', 'load', 'load_number', ...]
+    """
 
     barrier = ""  # A statement that the compiler moves no load past, if the language has one.
 

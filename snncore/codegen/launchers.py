@@ -13,7 +13,13 @@ from snncore.codegen.tiling import Tiling
 
 
 class Cubin(NamedTuple):
-    """Machine code for one GPU architecture, and the kernel in it."""
+    """Machine `code` for one GPU architecture, and the `name` of the kernel in it.
+
+    A block of that kernel needs `shared_bytes` of dynamic shared memory.
+
+    Example:
+        >>> cubin = snncore.plugin.Cubin(b"...", "forward")
+    """
 
     code: bytes
     name: str
@@ -21,7 +27,13 @@ class Cubin(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """How a task's kernel is launched. It takes pointers, then doubles, and then `sizes`."""
+    """How a task's kernel is launched: as `blocks` blocks of `threads` threads.
+
+    It takes `tensors` pointers, then `numbers` doubles, and then the integers in `sizes`.
+
+    Example:
+        >>> grid = snncore.plugin.Grid(blocks=8, threads=128, tensors=3, numbers=0, sizes=(8192,))
+    """
 
     blocks: int
     threads: int
@@ -33,9 +45,12 @@ class Grid(NamedTuple):
 def cuda_launcher(
     job: Job, source: Source, tiling: Tiling, options: Hashable, compile: Callable[[], Cubin]
 ) -> Callable[..., object]:
-    """A `Kernel.run` for a kernel that takes numbers as doubles and sizes as integers.
+    """Return a `Kernel.run` for the `job`, whose kernel takes doubles for numbers.
 
-    `options` and `compile` are as in `cached_kernel`.
+    `source` and `tiling` are its writer's. `options` and `compile` are as in `cached_kernel`.
+
+    Example:
+        >>> run = snncore.plugin.cuda_launcher(job, source, tiling, key, build)  # doctest: +SKIP
     """
     kernel = load_cubin(job, source.text, options, compile)
     shape = (tiling.blocks(job), tiling.threads)
@@ -46,7 +61,13 @@ def cuda_launcher(
 def cuda_task_launcher(
     task: Task, source: str, grid: Grid, options: Hashable, compile: Callable[[], Cubin]
 ) -> Callable[..., object]:
-    """A launcher for a task's kernel. It takes the tensors and numbers that `grid` counts."""
+    """Return the function of a `task`, which launches the kernel of `source` as `grid` says.
+
+    `options` and `compile` are as in `cached_kernel`.
+
+    Example:
+        >>> run = snncore.plugin.cuda_task_launcher(task, text, grid, key, build)  # doctest: +SKIP
+    """
     kernel = load_cubin(task, source, options, compile)
     numbers = [False] * grid.tensors + [True] * grid.numbers
     shape = (grid.blocks, grid.threads)

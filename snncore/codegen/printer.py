@@ -24,10 +24,20 @@ _COMMON = {
 
 @dataclass(frozen=True)
 class Printer:
-    """`templates` maps operations to format strings, whose arguments are always plain names.
+    """Prints a plan's statements in a target language.
 
-    `fast` holds approximate forms, used only for statements that need not be exact. If it has
-    "fma" and "fnma", for `{2} + {0} * {1}` and `{2} - {0} * {1}`, such sums are contracted.
+    Attributes:
+        templates: A format string for each operation that C and Python spell differently. Its
+            arguments are always plain names.
+        constant: Spells a number.
+        fast: Approximate forms, used only for statements that need not be exact. If it has "fma"
+            and "fnma", for `{2} + {0} * {1}` and `{2} - {0} * {1}`, such sums are contracted.
+        assignment: The format of a line, from its target and its expression.
+
+    Example:
+        >>> printer = snncore.plugin.Printer({"exp": "expf({0})"}, repr, assignment="{0} = {1};")
+        >>> printer.lines((snncore.plugin.Statement("y", "exp", ("x",)),))
+        ['y = expf(x);']
     """
 
     templates: Mapping[str, str]

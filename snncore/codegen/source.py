@@ -9,13 +9,24 @@ from snncore.backends.contract import Argument, Job, Number
 
 
 class Source(NamedTuple):
-    """A kernel that takes the job's arguments, and then the integers in `sizes`."""
+    """What a writer's `write` returns.
+
+    Attributes:
+        text: The whole source.
+        name: That of the kernel in it.
+        parameters: The kernel's names for the job's arguments, and then for the sizes.
+        sizes: The integers that the kernel takes after the job's arguments.
+        wide: Whether some offset needs 64 bits.
+
+    Example:
+        >>> source = snncore.plugin.Source("def f(x, n): ...", "f", ("x", "n"), (8,), False)
+    """
 
     text: str
     name: str
     parameters: tuple[str, ...]
     sizes: tuple[int, ...]
-    wide: bool  # Some offset needs 64 bits.
+    wide: bool
 
 
 class SourceWriter(abc.ABC):

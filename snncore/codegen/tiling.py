@@ -30,13 +30,25 @@ _LONG = {
 
 
 class Tiling(NamedTuple):
-    """The shape of a GPU kernel's loops and of its launch."""
+    """The shape of a GPU kernel's loops and of its launch.
 
-    unroll: int  # Time steps in a chunk.
-    looped: bool  # There may be several chunks.
-    ragged: bool  # Steps of the last chunk may lie past the end.
-    lanes: int  # Neighbouring neurons in one thread.
-    threads: int  # Threads in one block.
+    Attributes:
+        unroll: Time steps in a chunk.
+        looped: Whether there may be several chunks.
+        ragged: Whether steps of the last chunk may lie past the end.
+        lanes: Neighbouring neurons in one thread.
+        threads: Threads in one block.
+
+    Example:
+        >>> snncore.plugin.Tiling(4, False, False, lanes=2, threads=128).block
+        256
+    """
+
+    unroll: int
+    looped: bool
+    ragged: bool
+    lanes: int
+    threads: int
 
     @property
     def block(self) -> int:
@@ -49,10 +61,17 @@ class Tiling(NamedTuple):
 
 
 def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = False) -> Tiling:
-    """The tiling for a job, with at most `max_lanes` neurons in a thread.
+    """Choose the `Tiling` of a `job`, with at most `max_lanes` neurons in a thread.
 
     With `fit_steps`, which is for a `GpuWriter`, a large 16-bit job is never ragged. Its last chunk
     has code of just its length.
+
+    Example:
+        >>> from snncore.testing import training_jobs
+        >>> x = torch.empty(4, 8, device="meta")
+        >>> job, _ = training_jobs(snncore.LIF(), x, torch.device("cuda"))
+        >>> snncore.plugin.tile_for_gpu(job).unroll
+        4
     """
     # A mask is a small part of the traffic, and would make the other loads too wide.
     moved = [*(series for series in job.reads if series.dtype != torch.bool), *job.writes]

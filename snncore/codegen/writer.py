@@ -10,9 +10,14 @@ from snncore.program.plan import Block
 
 
 class KernelWriter(SourceWriter):
-    """Writes the code for a group of neighbouring neurons that starts at neuron `n`.
+    """Writes the loops and addressing of a `job`, in the shape of a `tiling`. Call `write`.
 
-    Each of the plan's variables stands for that whole group.
+    The code is for a group of neighbouring neurons that starts at neuron `n`. Each of the plan's
+    variables stands for that whole group.
+
+    Example:
+        >>> sorted(snncore.plugin.KernelWriter.__abstractmethods__)  # what a subclass defines
+        ['begin', 'code', 'fetch', 'frame', 'keep', 'load', 'load_number', 'open_chunk', ...]
     """
 
     def __init__(self, job: Job, tiling: Tiling) -> None:

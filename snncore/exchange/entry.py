@@ -11,12 +11,21 @@ from snncore.runtime.checks import check_module
 
 
 def to_nir(model: nn.Module, example: Tensor | tuple[Tensor, ...], *, dt: float) -> Any:
-    """Return a `nir.NIRGraph` of the model in eval mode. `nir.write(path, graph)` saves it.
+    """Describe a model, in eval mode, as a graph of NIR. It needs the extra `nir`.
 
     Args:
         model: It stays as it is. What NIR cannot express raises an error that names the layer.
-        example: An input, or a tuple of several. Only the shapes and dtypes count.
+        example: An input `[T, batch, ...]`, or a tuple of several. Only shapes and dtypes count.
         dt: The seconds that one time step stands for.
+
+    Returns:
+        A `nir.NIRGraph`, which `nir.write(path, graph)` saves.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 3), snncore.LeakyIntegrator())
+        >>> graph = snncore.to_nir(model, torch.rand(4, 2, 8), dt=1e-4)
+        >>> sorted(type(node).__name__ for node in graph.nodes.values())
+        ['Affine', 'Input', 'LI', 'Output']
     """
     check_module("model", model)
     examples = example if isinstance(example, tuple) else (example,)
@@ -28,11 +37,21 @@ def to_nir(model: nn.Module, example: Tensor | tuple[Tensor, ...], *, dt: float)
 
 
 def from_nir(graph_or_path: Any, *, dt: float) -> nn.Module:
-    """Return a trainable module that runs the graph on `[T, batch, ...]`, by forward Euler.
+    """Build a trainable module that runs a NIR graph by forward Euler. It needs the extra `nir`.
 
     Args:
         graph_or_path: A `nir.NIRGraph`, or a file that `nir.write` saved.
-        dt: The seconds that one time step stands for.
+        dt: The seconds that one time step stands for. A file does not hold it.
+
+    Returns:
+        A module that takes a `[T, batch, ...]` for each Input node, and returns one for each Output
+        node, in the order of their names.
+
+    Example:
+        >>> x = torch.rand(4, 2, 8)
+        >>> model = nn.Sequential(nn.Linear(8, 3), snncore.LeakyIntegrator())
+        >>> snncore.from_nir(snncore.to_nir(model, x, dt=1e-4), dt=1e-4)(x).shape
+        torch.Size([4, 2, 3])
     """
     building = optional("snncore.exchange.importing.building", "nir")
     network: nn.Module = building.network_of(graph_or_path, _step(dt))

@@ -14,6 +14,9 @@ _NAMES = dict(zip(CONVERSIONS.values(), FORMATS, strict=True))
 class Precision:
     """Number formats, each independent of the others. None leaves a format at its default.
 
+    Rounding in the forward pass lets gradients through unchanged. Bool, uint8 and float8 results
+    carry no gradient.
+
     Args:
         storage: What the input is rounded to before use and kept in for backward, and the dtype
             of traces.
@@ -21,8 +24,10 @@ class Precision:
         backward: Each gradient of the backward pass is rounded to it.
         spikes: The dtype of the output. It may also be `torch.bool` or `torch.uint8`.
 
-    Rounding in the forward pass lets gradients through unchanged. Bool, uint8 and float8 results
-    carry no gradient.
+    Example:
+        >>> layer = snncore.LIF(precision=snncore.Precision(spikes=torch.bfloat16))
+        >>> layer(torch.rand(4, 2, 8)).dtype
+        torch.bfloat16
     """
 
     storage: torch.dtype | None = None

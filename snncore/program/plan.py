@@ -25,13 +25,25 @@ _JUMPING = ("floor", "round", *ROUNDING_OPS)
 
 
 class Statement(NamedTuple):
-    """`target = op(*args)`. The op "copy" renames its argument, and "const" loads `value`."""
+    """One line of a plan: `target = op(*args)`.
+
+    Attributes:
+        target: The variable that it sets.
+        op: One of `OPERATIONS`, "copy", which renames its argument, or "const".
+        args: The variables that it reads.
+        value: The number that "const" loads.
+        exact: False where no spike or branch depends on it, so fast maths will do.
+
+    Example:
+        >>> snncore.plugin.Statement("t2", "lt", ("x", "p0")).is_boolean
+        True
+    """
 
     target: str
     op: str
     args: tuple[str, ...] = ()
     value: float = 0.0
-    exact: bool = True  # False where no spike or branch depends on it, so fast maths will do.
+    exact: bool = True
 
     @property
     def is_boolean(self) -> bool:
@@ -51,10 +63,21 @@ class Plan:
     Backward runs `setup`, then takes the chunks from last to first. In each it gets the `states`
     (from `start` in the first chunk, else from a checkpoint), runs `replay` forward in time to
     find them before each step, and runs `step` backward in time. It ends with `finish`.
+
+    Attributes:
+        backward: Which of the two passes it is.
+        inputs: The variables that it reads and does not compute.
+
+    Example:
+        >>> from snncore.testing import training_jobs
+        >>> x = torch.empty(4, 8, device="meta")
+        >>> job, _ = training_jobs(snncore.LIF(), x, torch.device("cuda"))
+        >>> job.plan.backward, job.plan.states
+        (False, ('s0',))
     """
 
     backward: bool
-    inputs: frozenset[str]  # The variables that it reads and does not compute.
+    inputs: frozenset[str]
     states: tuple[str, ...]
     setup: Block
     start: Block

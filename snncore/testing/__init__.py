@@ -1,7 +1,8 @@
 """The conformance suite, which `snncore check BACKEND` runs.
 
 Each case compares the backend with the step function under torch autograd. To run them in a test
-framework, parametrise a test over `cases()` and call `case.run(backend, device)`.
+framework, parametrise a test over `cases()` and call `case.run(backend, device)`. The examples
+assume `import snncore.testing`.
 """
 
 from snncore.testing import (
@@ -23,8 +24,17 @@ __all__ = ["Case", "Declined", "cases", "training_jobs"]
 
 
 def cases(*, precision: bool = False, tasks: bool = False, inputs: bool = False) -> list[Case]:
-    """The cases for every backend. `precision` adds those for one that lists `CONVERSIONS`,
-    `tasks` those for one that lists a task, `BITS` or `FOLD`, and `inputs` those for `INPUTS`."""
+    """List the cases that every backend must pass, and those of the capabilities that you name.
+
+    Args:
+        precision: Adds those for a backend that lists `CONVERSIONS`.
+        tasks: Adds those for one that lists a task, `BITS` or `FOLD`.
+        inputs: Adds those for one that lists `INPUTS`.
+
+    Example:
+        >>> len(snncore.testing.cases(inputs=True)) > len(snncore.testing.cases())
+        True
+    """
     optional = [*[formats] * precision, *[networks] * tasks, *[several_inputs] * inputs]
     areas = [neurons, surrogates, operations, layouts, lengths, recurrence, compiled, *optional]
     found = [case for area in areas for case in area.cases()]

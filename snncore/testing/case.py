@@ -12,18 +12,33 @@ from snncore.errors import RefusedError, SnnError
 
 
 class Declined(SnnError):
-    """The backend says that it cannot run this case, for example because of its dtype."""
+    """The backend says that it cannot run this case, for example because of its dtype.
+
+    Example:
+        >>> import contextlib
+        >>> with contextlib.suppress(snncore.testing.Declined):
+        ...     snncore.testing.cases()[0].run("reference")
+    """
 
 
 @dataclass(frozen=True)
 class Case:
-    """One comparison of a backend with autograd on the step."""
+    """One comparison of a backend with autograd on the step. `cases` makes them.
+
+    Attributes:
+        name: The check and its settings, such as `odd_sizes[17]`.
+        _check: The function that `run` calls with the device.
+
+    Example:
+        >>> case = next(case for case in snncore.testing.cases() if case.name == "odd_sizes[3]")
+        >>> case.run("reference", "cpu")
+    """
 
     name: str
     _check: Callable[[torch.device], None] = field(repr=False)
 
     def run(self, backend: str, device: torch.device | str = "cpu") -> None:
-        """Raises AssertionError if a result is wrong, and Declined if the backend refuses."""
+        """Run the case. Raises AssertionError for a wrong result, and Declined for a refusal."""
         with torch.random.fork_rng(devices=[]), use_backend(backend):
             # Inputs are drawn on the CPU, so a case has the same ones on every device.
             torch.default_generator.manual_seed(0)

@@ -19,10 +19,14 @@ def persistent_launcher(
     options: Hashable,
     compile: Callable[[], Cubin],
 ) -> Callable[..., object]:
-    """A `Kernel.run` for what the writer wrote. `options` and `compile` are as in `cached_kernel`.
+    """Return a `Kernel.run` for the `source` that `writer` wrote for a recurrent `job`.
 
-    The driver starts the blocks of a cluster, or of a cooperative launch, only all together,
-    whatever else the GPU is running. This raises if it never could.
+    `options` and `compile` are as in `cached_kernel`. The driver starts the blocks of a cluster, or
+    of a cooperative launch, only all together, whatever else the GPU is running. This raises if it
+    never could.
+
+    Example:
+        >>> snncore.plugin.persistent_launcher(job, writer, source, key, build)  # doctest: +SKIP
     """
     tiling = writer.tiling
     is_grid = tiling.exchange == "grid"

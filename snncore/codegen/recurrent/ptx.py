@@ -15,10 +15,17 @@ _MAX_POLLS = 1 << 25
 
 
 class Assembly(NamedTuple):
-    """Inline PTX, whose operands are `$0`, `$1` and so on, with the results first.
+    """A piece of inline PTX.
 
-    `results` and `operands` have a letter for each: r, l, f or d for an integer of 32 or 64 bits,
-    a float or a double.
+    Attributes:
+        text: Its operands are `$0`, `$1` and so on, with the results first.
+        results: A letter for each: r, l, f or d for an integer of 32 or 64 bits, a float or a
+            double.
+        operands: Likewise.
+        is_pure: Whether the compiler may move it, or leave it out.
+
+    Example:
+        >>> smaller = snncore.plugin.Assembly("min.s32 $0, $1, $2;", "r", "rr", is_pure=True)
     """
 
     text: str

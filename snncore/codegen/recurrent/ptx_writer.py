@@ -28,7 +28,14 @@ def _of_element(element: int, name: str) -> str:
 
 
 class PtxWriter(ThreadWriter):
-    """Writes the kernel of a job for which `persistent_refusals` is empty."""
+    """Writes the persistent kernel of a `job` for NVIDIA GPUs, if `persistent_refusals` is empty.
+
+    It chooses the `tiling` itself, unless it is given one.
+
+    Example:
+        >>> sorted(snncore.plugin.PtxWriter.__abstractmethods__)  # what a subclass defines
+        ['assemble', 'assign', 'code', 'find_shared_memory', 'frame']
+    """
 
     def __init__(self, job: RecurrentJob, tiling: Tiling | None = None) -> None:
         tiling = tiling or choose_tiling(job)

@@ -277,7 +277,15 @@ def choose_tiling(job: RecurrentJob) -> Tiling | None:
 
 
 def persistent_refusals(job: RecurrentJob) -> list[str]:
-    """Why a `PtxWriter` cannot write this job's kernel for its GPU."""
+    """Return why a `PtxWriter` cannot write the kernel of this `job` for its GPU.
+
+    Example:
+        >>> from snncore.testing import training_jobs
+        >>> layer, x = snncore.Recurrent(snncore.LIF(), 8), torch.empty(4, 2, 8, device="meta")
+        >>> job, _ = training_jobs(layer, x, torch.device("cpu"))
+        >>> snncore.plugin.persistent_refusals(job)
+        ['its persistent kernel needs a GPU']
+    """
     if job.device.type != "cuda":
         return ["its persistent kernel needs a GPU"]
     if (found := limits_of(job.device).architecture) < _FIRST_ARCHITECTURE:

@@ -7,7 +7,14 @@ from snncore.codegen.source import SourceWriter
 
 
 class RecurrentWriter(SourceWriter):
-    """Writes the code for a few samples, through all steps. Samples never depend on each other."""
+    """Writes the persistent kernel of a recurrent `job`, on any device. Call `write`.
+
+    The code takes a few samples through all steps. Samples never depend on each other.
+
+    Example:
+        >>> sorted(snncore.plugin.RecurrentWriter.__abstractmethods__)  # what a subclass defines
+        ['advance', 'begin', 'end', 'frame', 'multiply']
+    """
 
     job: RecurrentJob
 

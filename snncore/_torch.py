@@ -50,7 +50,7 @@ class Feature:
         return bool(self.missing)
 
 
-FUSION = Feature("optimize and NormNeuron run the plain layers")
+FUSION = Feature("compile and NormNeuron run the plain layers")
 PACKING = Feature("spikes that are saved for backward keep their full size")
 LAZY_STATES = Feature("a compatible neuron stores its v_seq on every call")
 CHANGE_CHECK = Feature("each neuron keeps a copy of its input for backward")
@@ -281,9 +281,6 @@ pop_saved_tensor_hooks: Callable[[], object] = _or_public(
     "torch._C:_autograd._pop_saved_tensors_default_hooks",
     lambda: torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach).__exit__(),
 )
-saved_tensor_hooks_enabled: Callable[[], bool] = _needed(
-    "torch._C:_autograd._saved_tensors_hooks_is_enabled", FUSION
-)
 
 
 # A test for the eager launch, which adds no Python frame. It is true where torch cannot say.
@@ -329,7 +326,6 @@ push_function_mode: Callable[[Any], None] = _needed(
 no_torch_function: _Context = _needed(
     "torch._C:DisableTorchFunction", FUSION, PACKING, LAZY_STATES, CHANGE_CHECK
 )
-no_torch_dispatch: _Context = _needed("torch._C:_DisableTorchDispatch", FUSION)
 no_dispatch_modes: _Context = (
     _needed("torch.utils._python_dispatch:_disable_current_modes", LAZY_STATES)
     or contextlib.nullcontext
@@ -368,11 +364,7 @@ def outside_jit_trace(function: _F) -> _F:
 version: Callable[[Tensor], int] = _attribute(
     "torch:Tensor._version", FUSION, PACKING, LAZY_STATES, CHANGE_CHECK
 )
-_view_base = _attribute("torch:Tensor._base", FUSION)
 has_storage: Callable[[Tensor], bool] = _needed("torch._C:_has_storage", PACKING, FUSION)
-make_subclass: Callable[..., Any] = _needed("torch:Tensor._make_subclass", FUSION)
-make_wrapper_subclass: Callable[..., Any] = _needed("torch:Tensor._make_wrapper_subclass", FUSION)
-disabled_torch_function: Any = _needed("torch._C:_disabled_torch_function_impl", FUSION)
 _can_decompose = _attribute("torch._ops:OpOverload._can_decompose", FUSION)
 _schema = operator.attrgetter("_schema")
 # The kernel of `native_dropout`. It takes the share to keep, and a generator.
@@ -676,6 +668,11 @@ def compiles_for_us() -> bool:
         return False
 
 
+def dynamo(path: str) -> Any:
+    """One of Dynamo's modules, or a name in one, as in "exc:SkipFrame"."""
+    return pkgutil.resolve_name(f"torch._dynamo.{path}")
+
+
 def _capture() -> Any:
     """The graph that Dynamo is building on this thread. With none, it raises AttributeError."""
     return _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().output
@@ -695,13 +692,13 @@ def captured_code() -> set[Any]:
     return set(pkgutil.resolve_name("torch._guards:TracingContext").get_traced_code() or ())
 
 
-def compiler_settings() -> AbstractContextManager[Any]:
+def compiler_settings(**others: bool) -> AbstractContextManager[Any]:
     """Dynamo then guards on hooks, keeps a graph whole under DDP, and takes more kinds of call."""
     _watch_contexts()
     config = pkgutil.resolve_name("torch._dynamo:config")
     limit = max(config.recompile_limit, 32)
     patch: AbstractContextManager[Any] = config.patch(
-        skip_nnmodule_hook_guards=False, optimize_ddp=False, recompile_limit=limit
+        skip_nnmodule_hook_guards=False, optimize_ddp=False, recompile_limit=limit, **others
     )
     return patch
 

@@ -45,6 +45,23 @@ def kept(net, k, a, b):
     return a
 
 
+def printing(net, k, a, b):
+    print(end="")
+    return a
+
+
+def branching(net, k, a, b):
+    return a if a.detach().sum() > -1e9 else b
+
+
+def warming_up(net, k, a, b):
+    if not net.is_warm:
+        print(end="")
+        net.is_warm = True
+    return a
+
+
+BREAKS = {"print": printing, "branch": branching, "first call": warming_up}
 # Each takes the model, the index of a layer, and two earlier tensors.
 OPERATIONS = {
     "norm": normalized,
@@ -72,6 +89,7 @@ OPERATIONS = {
     "data": dimmed,
     "tensor hook": with_a_hook,
     "keep": kept,
+    **BREAKS,
 }
 
 
@@ -101,6 +119,7 @@ class Model(nn.Module):
             nn.init.uniform_(norm.bias, 0.05, 0.25)
         nodes = [snncore.LIF(v_threshold=0.3), neuron.MultiStepIFNode(0.4), snncore.PLIF()]
         self.neurons = nn.ModuleList(nodes)
+        self.is_warm = False
         self.lines, self.returned, self.container = [], returned, container
         for k in (0, 1):
             self.lines += [Line("norm", 1, 1, k, False), *pieces[2 * k][:2]]

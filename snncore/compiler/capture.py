@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import itertools
 import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,11 @@ import torch
 from torch import nn
 
 from snncore import _torch
-from snncore.compiler.backend import backend
+from snncore.compiler import graph_breaks
+from snncore.compiler.backend import Backend
+from snncore.compiler.findings import Report, current_report, reporting_to
 from snncore.compiler.synchronized import made_traceable
+from snncore.memory.thread_state import ThreadState
 from snncore.monitoring.stance import our_compiler_on
 from snncore.nn.layer import SpikingLayer
 from snncore.ops.conditions import must_run_plain
@@ -26,7 +30,7 @@ def check_unwrapped(model: nn.Module, function: str) -> None:
     if isinstance(model, _WRAPPERS) or hasattr(model, "get_compiler_config"):
         raise TypeError(
             f"this {type(model).__name__} wraps the model or has compiled it. Call "
-            f"snncore.{function} on the model first, and wrap it afterwards."
+            f"snncore.{function} on the model itself, and wrap it afterwards."
         )
 
 
@@ -60,11 +64,12 @@ def _call(
 class Capture:
     """The graphs of one model. It does not keep the model alive."""
 
-    def __init__(self, **options: bool) -> None:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self._has_run = backend, False
         # Dynamo keeps its graphs with a function's code, and the sizes that it saw by that name.
         code = _call.__code__.replace(co_name=f"compiled_{next(_serial_numbers)}")
         self._compiled: Callable[..., Any] = torch.compile(
-            types.FunctionType(code, globals()), backend=backend, options=dict(options)
+            types.FunctionType(code, globals()), backend=backend
         )
 
     def run(
@@ -80,6 +85,26 @@ class Capture:
 
         A caller that has listed the model's `modules` passes them, since that takes a while.
         """
-        modules = modules or [*model.modules()]
-        with made_traceable(modules), _torch.compiler_settings(), our_compiler_on():
-            return self._compiled(forward, model, discarding, args, kwargs)
+        outer = current_report()  # That of `explain`, or of a compiled model around this one.
+        report, before = outer or Report(model), ThreadState()
+        try:
+            with (
+                reporting_to(report),
+                made_traceable(modules or model.modules()),
+                _torch.compiler_settings(**graph_breaks.settings()),
+                our_compiler_on(),
+            ):
+                outputs = self._compiled(forward, model, discarding, args, kwargs)
+        except BaseException as error:
+            before.restore(error)
+            raise
+        is_first, self._has_run = not self._has_run, True
+        if is_first and not (outer or report.has_run_a_kernel):
+            warnings.warn(
+                f"no neuron of this {type(model).__name__} has reached a kernel, so compiling it "
+                "gains little. SpikingJelly's and snnTorch's neurons need snncore.convert first. "
+                "print(snncore.explain(model, x)) gives the reason for each neuron.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return outputs

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from snncore import _torch
+from snncore.compiler.backend import Backend
 from snncore.compiler.capture import Capture, check_unwrapped, is_capture_off
 from snncore.compiler.optimize import allows_channels_last
 from snncore.compiler.stateless import StatelessForward, make_stateless, undo_stateless
@@ -18,15 +19,24 @@ _M = TypeVar("_M", bound=nn.Module)
 
 
 def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> _M:
-    """Fuse the model's layers and replay them from CUDA graphs, in place, and return it.
+    """Fuse the model's layers around its neurons, and replay them from CUDA graphs.
 
-    It captures each new kind of call when that first comes, and logs what it fused, and why not the
-    rest, to the logger "snncore" at level INFO. A copy or a pickle is not compiled.
+    Each new kind of call is captured when it first comes. `explain` shows what is fused, and why
+    not the rest. A copy or a pickle is not compiled: `optimize` does that.
 
     Args:
+        model: Any module. It changes in place, and keeps its class and its `state_dict`.
         stateless: Each call starts from rest, and nothing reads a final state after it. That
             holds for `model.forward`, copies and pickles too.
         cuda_graphs: On a GPU, replay both passes, which takes the host almost no time.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = snncore.compile(nn.Sequential(nn.Linear(8, 3), snncore.LIF()))
+        >>> model(torch.randn(4, 2, 8)).shape  # [T, batch, features]
+        torch.Size([4, 2, 3])
     """
     check_module("model", model)
     check_flag("stateless", stateless)
@@ -46,6 +56,13 @@ def undo_compile(model: nn.Module) -> None:
         _torch.set_compiled_call(model, None)
 
 
+def backend_of(model: nn.Module) -> Backend:
+    """The settings that the model is compiled with, or would be."""
+    if isinstance(call := _torch.compiled_call(model), _CompiledCall):
+        return call.capture.backend
+    return Backend(channels_last=allows_channels_last(model))
+
+
 def _set_copying(model: nn.Module, *, is_on: bool) -> None:
     for layer in map(spiking_layer, model.modules()):
         if layer is not None and not isinstance(layer, Recurrent):
@@ -57,7 +74,7 @@ class _CompiledCall:
         self, model: nn.Module, stateless: StatelessForward | None, cuda_graphs: bool
     ) -> None:
         self._model, self._stateless = model, stateless
-        self._capture = Capture(cuda_graphs=cuda_graphs, channels_last=allows_channels_last(model))
+        self.capture = Capture(Backend(cuda_graphs, allows_channels_last(model)))
 
     @_torch.outside_graphs
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +84,7 @@ class _CompiledCall:
             return _torch.call_uncompiled(model, *args, **kwargs)
 
         def compiled(modules: Sequence[nn.Module], discarding: Sequence[SpikingLayer]) -> Any:
-            return self._capture.run(
+            return self.capture.run(
                 _torch.call_uncompiled, model, args, kwargs, modules, discarding
             )
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from snncore import _torch
-from snncore.compiler import calls, nodes
+from snncore.compiler import functions, nodes
 from snncore.compiler.nodes import function_of, is_tensor, value_of
 
 MEMORY = "snncore_memory"  # A key of a node's meta. Its values are equal for shared memory.
-_ON_NUMBERS = calls.spellings(
+_ON_NUMBERS = functions.named(
     "getitem", "ones", "pos", "neg", "add", "sub", "mul", "floordiv", "truediv"
 )
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
@@ -27,7 +27,7 @@ def label_memory(graph: Graph) -> None:
 
 
 def memory_of(node: Node) -> object:
-    """What it shares in the plain model. It is None for a tensor that a pass has added."""
+    """The memory that it shares in the plain model, or None for a tensor that a pass has added."""
     return node.meta.get(MEMORY)
 
 
@@ -36,7 +36,7 @@ def written_by(node: Node) -> list[Node]:
     if (function := function_of(node)) is None or nodes.is_rearranging(node):
         return []
     found: list[Node] = []
-    torch.fx.map_arg(calls.written_in_place(function, node.args, node.kwargs), found.append)
+    torch.fx.map_arg(functions.written_in_place(function, node.args, node.kwargs), found.append)
     # Other code shows only by the version that its fake run has left, or by returning its argument.
     is_known = nodes.is_known(node)
     return found + [
@@ -58,7 +58,7 @@ def is_barrier(node: Node) -> bool:
 
 
 class Effects:
-    """They are found once, before the passes that add nodes with no fake values."""
+    """What changes and what leaves a graph, as it is now. Each pass that asks makes its own."""
 
     def __init__(self, graph: Graph) -> None:
         self._barriers = [*filter(is_barrier, graph.nodes)]

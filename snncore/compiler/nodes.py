@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from snncore.compiler import calls
+from snncore.compiler import findings, functions
 
 VALUE = "example_value"  # Dynamo's key for the fake tensor, with the plain model's strides.
-_RESHAPING = calls.spellings(
+_RESHAPING = functions.named(
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     "contiguous",
 )
@@ -24,11 +24,12 @@ CHANGING_METADATA = frozenset(
     )
 )
 _METADATA = {"shape", "dtype", "device", "ndim", "size", "dim", "numel"}
+_OUR_PLACES = ("snncore.compiler.", "snncore.monitoring.", "snncore.ops.")
 _LIBRARIES = ("torch", "snncore", "_operator", "builtins", "math")
 
 
 def function_of(node: Node) -> Any:
-    """What it calls, or None."""
+    """The function that the node calls, or None."""
     if node.op == "call_method":
         return getattr(Tensor, str(node.target), None)
     return node.target if node.op == "call_function" else None
@@ -43,7 +44,7 @@ def is_tensor(node: Any) -> bool:
 
 
 def first(node: Node) -> Any:
-    """Its first argument, or None if that is not given by position."""
+    """The node's first argument, or None if that is not given by position."""
     return node.args[0] if node.args else None
 
 
@@ -58,9 +59,7 @@ def is_known(node: Node) -> bool:
 
 def is_ours(node: Node) -> bool:
     """Whether a pass has put it there. Each such function takes any layout, and draws nothing."""
-    return str(getattr(function_of(node), "__module__", "")).startswith(
-        ("snncore.compiler.", "snncore.ops.")
-    )
+    return str(getattr(function_of(node), "__module__", "")).startswith(_OUR_PLACES)
 
 
 def reads_metadata(node: Node) -> bool:
@@ -75,7 +74,7 @@ def readers(node: Node) -> list[Node]:
 
 def is_permuting(node: Node) -> bool:
     is_literal = node.all_input_nodes == [first(node)]
-    return function_of(node) in calls.PERMUTING and is_literal
+    return function_of(node) in functions.PERMUTING and is_literal
 
 
 def is_rearranging(node: Any) -> bool:
@@ -116,15 +115,28 @@ def are_alike(a: Tensor, b: Tensor) -> bool:
 
 def added(node: Any) -> tuple[Node, Node] | None:
     """The two terms, if it is a sum of two tensors of one shape and dtype."""
-    if not isinstance(node, Node) or function_of(node) not in calls.ADDING or node.kwargs:
+    if not isinstance(node, Node) or function_of(node) not in functions.ADDING or node.kwargs:
         return None
     terms: Any = node.args
     is_plain = len(terms) == 2 and all(map(is_tensor, terms)) and terms[0] is not terms[1]
     return terms if is_plain and are_alike(*map(value_of, terms)) else None
 
 
+def add(graph: Graph, function: Callable[..., Any], *args: Any, value: Any) -> Node:
+    """Inserts a call. `value` is a fake of its result, which is how later passes see shapes."""
+    node = graph.call_function(function, args)
+    node.meta[VALUE] = value
+    return node
+
+
 def item(node: Node, index: int) -> Node:
-    return node.graph.call_function(operator.getitem, (node, index))
+    """Inserts `node[index]`. A monitor's measurements have no fakes, since no pass reads them."""
+    values = value_of(node)
+    return add(node.graph, operator.getitem, node, index, value=values[index] if values else None)
+
+
+def fake_like(value: Tensor, shape: Sequence[Any]) -> Tensor:
+    return value.new_empty(shape).requires_grad_(value.requires_grad)
 
 
 def retarget(node: Node, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -141,9 +153,13 @@ def itself(x: Tensor) -> Tensor:
 
 
 def layer_of(node: Node) -> str:
-    """The path of the layer that it comes from, in quotes."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    path = paths[-1].partition("]")[2] if paths else ""
-    for noise in (".forward._model", "._modules", "']", "]"):
+    """The path of the innermost module whose call the node comes from."""
+    stack, report = node.meta.get("nn_module_stack", {}), findings.current_report()
+    for identity in reversed(stack) if report else ():
+        if path := report and report.paths.get(identity.partition("@")[0]):
+            return path
+    # Under torch.compile the model is unknown, and Dynamo's expression for the module must do.
+    path = [*stack.values()][-1][0].partition("]")[2] if stack else ""
+    for noise in ("._modules", "']", "]"):
         path = path.replace(noise, "")
-    return repr(path.replace("['", ".").replace("[", ".").lstrip(".") or node.name)
+    return path.replace("['", ".").replace("[", ".").lstrip(".") or node.name

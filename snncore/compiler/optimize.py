@@ -5,19 +5,20 @@ import weakref
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from snncore import _torch
+from snncore.compiler.backend import Backend
 from snncore.compiler.capture import Capture, check_unwrapped, is_capture_off
 from snncore.compiler.stateless import StatelessForward
 from snncore.errors import check_format
-from snncore.nn.example_run import leaving_no_trace
+from snncore.nn.example_run import copied, leaving_no_trace
 from snncore.nn.subclassing import asks_for_its_own_class, class_of, set_class, subclass, unwrapped
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
 _PLAN = "_snncore_plan"  # The model's attribute for its settings. Pickles hold it.
-_PLAN_VERSION = 1
+_PLAN_VERSION = 2  # Version 1 also lists the norms to fuse, which a capture finds by itself.
 _captures = weakref.WeakKeyDictionary[nn.Module, Capture]()
 
 
@@ -47,14 +48,11 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     plain = _plain_class(model)
     if vars(model):  # An empty model is being unpickled, and gets its plan later.
         _check(model, example_inputs, channels_last)
-        capture = Capture(channels_last=channels_last is not False)
-        inputs = _torch.tree_map_only(Tensor, Tensor.clone, example_inputs)
+        capture = Capture(Backend(channels_last=channels_last is not False))
         with leaving_no_trace(model):
-            capture.run(plain.forward, model, inputs, {})
+            capture.run(plain.forward, model, copied(example_inputs), {})
         _captures[model] = capture
-        # Earlier releases also read the names of the fused norms from a plan.
-        plan = {"version": _PLAN_VERSION, "channels_last": channels_last is not False, "norms": {}}
-        vars(model)[_PLAN] = plan
+        vars(model)[_PLAN] = {"version": _PLAN_VERSION, "channels_last": channels_last is not False}
     set_class(model, _optimized(plain, asks_for_its_own_class(plain)))
     return model
 
@@ -89,8 +87,6 @@ def _check(model: nn.Module, example_inputs: tuple[Any, ...], channels_last: obj
             f"this {type(model).__name__} has had its forward replaced. Call optimize on the "
             "model first, or pass nn.Sequential(model)."
         )
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        raise ValueError("the model has lazy layers with no parameters yet. Call it once first.")
 
 
 def _plain_class(model: nn.Module) -> Any:
@@ -116,5 +112,5 @@ def _capture_of(model: nn.Module) -> Capture:
     if model not in _captures:
         version, cure = vars(model)[_PLAN]["version"], ", or call optimize on it again"
         check_format("this model was optimized", version, _PLAN_VERSION, cure)
-        _captures[model] = Capture(channels_last=allows_channels_last(model))
+        _captures[model] = Capture(Backend(channels_last=allows_channels_last(model)))
     return _captures[model]

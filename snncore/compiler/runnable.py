@@ -25,9 +25,8 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
         if isinstance(inner, GraphModule):
             if inner is not module and _CHANGED_ARGUMENTS not in inner.meta:
                 label_memory(inner.graph)
-                effects = Effects(inner.graph)
-                inner.meta[_CHANGED_ARGUMENTS] = _changed_arguments(inner.graph, effects)
-                kept_tensors.rewrite(inner.graph, effects)
+                inner.meta[_CHANGED_ARGUMENTS] = _changed_arguments(inner.graph)
+                kept_tensors.rewrite(inner.graph)
             for node in inner.graph.nodes:
                 if function := _EAGER.get(getattr(node.target, "__name__", "")):
                     nodes.retarget(node, function, *node.args, **node.kwargs)
@@ -63,8 +62,8 @@ def _checkpoint(body: GraphModule, /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(run, *(arg for at, arg in enumerate(args) if at not in changed), **kwargs)
 
 
-def _changed_arguments(graph: Graph, effects: Effects) -> set[int]:
-    given = graph.find_nodes(op="placeholder")
+def _changed_arguments(graph: Graph) -> set[int]:
+    given, effects = graph.find_nodes(op="placeholder"), Effects(graph)
     return {place for place, node in enumerate(given) if memory_of(node) in effects.written}
 
 

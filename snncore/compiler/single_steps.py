@@ -59,13 +59,13 @@ class _Steps:
             return
         axis = int(getattr(module, "batch_first", False))
         steps = 1 if takes_one_step(module) or x.dim() <= axis else x.shape[axis]
-        self.counts[tuple(_call_site())] += steps
+        self.counts[tuple(call_site())] += steps
         is_given_state = hasattr(module, "reset_mem") and any(each is not None for each in others)
         if _may_take_one_step(module) and not is_given_state:
             self.remembering.append(module)
 
 
-def _call_site() -> Iterator[Hashable]:
+def call_site() -> Iterator[Hashable]:
     """The call that each frame is at, and the module that it calls, if any."""
     frame: Any = sys._getframe()
     while frame:
@@ -76,7 +76,7 @@ def _call_site() -> Iterator[Hashable]:
 
 @functools.lru_cache(maxsize=1024)
 def _position(code: CodeType, offset: int) -> Hashable:
-    """Its place in the source. The offset of one call can move as Python optimizes the code."""
+    """An instruction's place in the source. Its offset can move as Python optimizes the code."""
     return code, [*code.co_positions()][offset // 2]
 
 

@@ -9,13 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from snncore import _torch
-from snncore.backends.selection import Preference
-from snncore.backends.torch_tasks import along
 from snncore.errors import SnnError
 from snncore.ops import statistics
 from snncore.ops.batch_norm import BatchNormCall
-from snncore.program.normalized import normalize
 
 
 @contextlib.contextmanager
@@ -39,18 +35,8 @@ def made_traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 def _forward(norm: Any, input: Tensor) -> Any:
-    run = OP if torch.compiler.is_dynamo_compiling() else synchronized_batch_norm
+    run = OP if torch.compiler.is_dynamo_compiling() else statistics.synchronized_batch_norm
     return run(*BatchNormCall.of(norm, input).counted(norm), norm.snncore_group)
-
-
-def synchronized_batch_norm(*arguments: Any) -> Tensor:
-    """It takes a `BatchNormCall`'s fields, and then the name of a process group."""
-    *call, group = arguments
-    x, norm = statistics.shared(
-        BatchNormCall(*call), Preference.current(), _torch.process_group(group)
-    )
-    output: Tensor = normalize(x, *along(1, x, *norm.vectors)).to(x.dtype)
-    return output
 
 
 @torch.library.custom_op(

@@ -11,14 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snncore import _torch
 from snncore.nn.probe import ATTRIBUTE, probe_of
 
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 
 
+def copied(inputs: Any) -> Any:
+    """An example's inputs with a copy of each tensor, which the run may change."""
+    return _torch.tree_map_only(Tensor, Tensor.clone, inputs)
+
+
 @contextlib.contextmanager
 def leaving_no_trace(model: nn.Module) -> Iterator[None]:
     """Restores tensors, attributes such as a carried state, and the random generators."""
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("the model has lazy layers with no parameters yet. Call it once first.")
     with contextlib.ExitStack() as undo:
         _fork_generators(undo)
         seen: dict[int, Any] = {}

@@ -6,16 +6,18 @@ input, add a second term, return that sum, fire, count the spikes, and add a sho
 
 import functools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snncore.backends.contract import Request
+from snncore.backends.layout import memory_order
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.selection import Preference, first_accepting
 from snncore.backends.torch_tasks import along
 from snncore.ops.batch_norm import Normalization
+from snncore.ops.layouts import in_order
 from snncore.ops.norm_kernel import ROUNDING, NormKernel
 from snncore.program.counting import with_count
 from snncore.program.fields import Results
@@ -24,6 +26,10 @@ from snncore.program.shortcuts import after_sum, recording_input, with_shortcut
 from snncore.runtime.call import TracedStep
 from snncore.runtime.call_cache import CallCache, CallTemplate, as_template, call_key
 from snncore.runtime.dispatch import bind, run_program
+
+NO_KERNELS = (
+    'the reference backend has no kernels. Use another, as in pip install "snncore[triton]"'
+)
 
 
 class Block(NamedTuple):
@@ -61,9 +67,7 @@ class Block(NamedTuple):
         if backend is None:
             return "no backend accepts the neuron. snncore.explain(neuron, x) says why"
         if type(backend) is ReferenceBackend:
-            return (
-                'the reference backend has no kernels. Install one: pip install "snncore[triton]"'
-            )
+            return NO_KERNELS
         if self.dtype in ROUNDING and f"to_{ROUNDING[self.dtype]}" not in backend.operations:
             return f"the {backend.name} backend fuses only float32 and float64. Use triton"
         if any(self.neuron.step.formats):
@@ -109,3 +113,25 @@ class Block(NamedTuple):
 def traced_step(program: Program) -> TracedStep:
     """A step for a program that no user has named the parts of."""
     return TracedStep(program.text, program, program.step.operands, program.step.trace_names)
+
+
+def with_shortcut_gradient(total: Tensor, identity: Tensor) -> Any:
+    """Joins a shortcut that the block got detached to autograd. `total` is the block's output."""
+    return _Shortcut.apply(total, identity)
+
+
+class _Shortcut(torch.autograd.Function):
+    """Gives the identity the sum's gradient itself, of which a kernel would write a copy.
+
+    That gradient runs on through every earlier shortcut, so it takes the kernels' layout here.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, identity: Tensor) -> Tensor:
+        ctx.order = memory_order(total.stride())
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
+        gradient = in_order(incoming, ctx.order)
+        return gradient, gradient

@@ -1,8 +1,6 @@
-"""Runs convolutions channels-last, and leaves their weights as they are."""
+"""Runs convolutions channels-last, and moves tensors and their gradients between layouts."""
 
 import functools
-import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snncore import _torch
+from snncore.backends.layout import memory_order
 from snncore.memory import origin, saved
 
 _FIRST_WITH_TENSOR_CORES = 7
@@ -30,30 +30,6 @@ def channels_last_pays(x: Tensor) -> bool:
 @functools.cache
 def _has_tensor_cores(index: int) -> bool:
     return torch.cuda.get_device_capability(index)[0] >= _FIRST_WITH_TENSOR_CORES
-
-
-def is_channels_last(x: Tensor) -> bool:
-    """Whether `x` holds channels-last sequences or images, after any axes for time and batch."""
-    is_strided = x.layout == torch.strided and not x.is_nested and x.dim() >= 3
-    return is_strided and 1 in x.stride()[-3:-1] and not x.is_contiguous()
-
-
-@functools.lru_cache(maxsize=256)
-def is_dense_channels_last(shape: torch.Size, strides: tuple[int, ...]) -> bool:
-    """Whether such a tensor is contiguous but for the place of its channels."""
-    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
-    if (channels := next((axis for axis in axes[-3:-1] if axis[1] == 1), None)) is None:
-        return False
-    sizes, found = zip(
-        channels, *[axis for axis in reversed(axes) if axis != channels], strict=True
-    )
-    return found == tuple(itertools.accumulate(sizes[:-1], operator.mul, initial=1))
-
-
-def laid_out_as(model: Tensor, x: Tensor) -> Tensor:
-    if x.shape != model.shape or x.stride() == model.stride():
-        return x
-    return origin.pass_on(x, x.new_empty_strided(x.shape, model.stride()).copy_(x))
 
 
 def convolve(func: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -88,3 +64,49 @@ def _conv1d(
 
     settings = (in_2d(stride, 1), in_2d(padding, 0), in_2d(dilation, 1), groups)
     return functional.conv2d(images, weight.unsqueeze(2), bias, *settings).squeeze(2)
+
+
+def reshape(function: Any, x: Tensor, *args: Any) -> Tensor:
+    """Calls a function that may copy. A copy of spikes is then saved as bits too."""
+    result: Tensor = function(x, *args)
+    return result if _torch.share_memory(x, result) else origin.pass_on(x, result)
+
+
+def reduce(function: Any, x: Tensor, dim: Any, keepdim: bool = False) -> Any:
+    """A sum or mean whose gradient is laid out as `x`. torch's would be contiguous."""
+    order, axes = memory_order(x.stride()), [dim] if isinstance(dim, int) else dim
+    total = function(x.permute(order), [order.index(axis % x.dim()) for axis in axes], True)
+    places = tuple(range(x.dim()))
+    total = with_gradient_in_order(total, places).movedim(places, order)
+    return total if keepdim else total.squeeze(axes)
+
+
+def in_order(x: Tensor, order: tuple[int, ...], must_copy: bool = False) -> Tensor:
+    """`x`, dense, with its axes in that order in memory."""
+    if not must_copy and x.permute(order).is_contiguous():
+        return x
+    empty = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
+    return origin.pass_on(x, empty.copy_(x))
+
+
+def with_gradient_in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    if x.grad_fn is not None:
+        x.register_hook(lambda gradient: None if gradient is None else in_order(gradient, order))
+    return x
+
+
+def hooked_view(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """For a caller's tensor, on which a hook would stay."""
+    return with_gradient_in_order(x.view_as(x), order) if torch.is_grad_enabled() else x
+
+
+def as_batch(image: Tensor, axes: int) -> Tensor:
+    return image.reshape(-1, *image.shape[1 - axes :])
+
+
+def repeat(features: Tensor, steps: int) -> Tensor:
+    """Repeats them as `[steps * batch, ...]`, with the channels where they are in memory."""
+    if features.stride(1) != 1:
+        return features.expand(steps, *features.shape).flatten(0, 1)
+    last = features.movedim(1, -1)
+    return last.expand(steps, *last.shape).flatten(0, 1).movedim(-1, 1)

@@ -101,16 +101,37 @@ def max_pool_of_spikes(pool: Pool, x: Tensor) -> Tensor:
     return pooled
 
 
-def max_pool_normalized(pool: Pool, x: Tensor, norm: Normalization) -> tuple[Tensor, Normalization]:
+def max_pool_any(x: Tensor, window: Sequence[Any]) -> Tensor:
+    """Pools one to three axes, in any layout. `window` has the fields of a `Window`."""
+    images, pool = _prepared(x, window)
+    pooled = max_pool_of_spikes(pool, images)
+    return pooled.squeeze(2) if x.dim() == 3 else pooled
+
+
+def max_pool_normalized(
+    x: Tensor, norm: Normalization, window: Sequence[Any]
+) -> tuple[Tensor, Normalization]:
     """The elements of `x` that are largest after `norm`, and the normalisation still to apply.
 
     That normalisation has fixed statistics. Its weight's and bias's gradients come back through
     the pooling, which needs just those two sums for the gradient through the batch's statistics.
     """
-    if not (norm.follows_batch and x.requires_grad):
-        return _MaxPool.apply(pool, norm, x), norm._replace(follows_batch=False)
-    pooled, weight, bias = _MaxPool.apply(pool, norm, x, norm.weight, norm.bias)
-    return pooled, norm._replace(weight=weight, bias=bias, follows_batch=False)
+    images, pool = _prepared(x, window)
+    if norm.follows_batch and x.requires_grad:
+        pooled, weight, bias = _MaxPool.apply(pool, norm, images, norm.weight, norm.bias)
+        norm = norm._replace(weight=weight, bias=bias)
+    else:
+        pooled = _MaxPool.apply(pool, norm, images)
+    return pooled.squeeze(2) if x.dim() == 3 else pooled, norm._replace(follows_batch=False)
+
+
+def _prepared(x: Tensor, window: Sequence[Any]) -> tuple[Tensor, Pool]:
+    """`x` with two or three pooled axes, in a layout that the kernels take."""
+    x = x.unsqueeze(2) if x.dim() == 3 else x
+    x = x.contiguous() if memory_format(x) is None else x
+    pool = find_pool(x, Window(*window))
+    assert pool is not None
+    return x, pool
 
 
 class _Packed(NamedTuple):

@@ -47,3 +47,28 @@ class _MatMul(torch.autograd.Function):
 
 def _strided(tensor: Tensor) -> Strided:
     return Strided(tensor.stride(), is_aligned(tensor))
+
+
+def split(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `chunk`, `split` or `unbind`, with a gradient that is laid out as `x`."""
+    return _Split.apply(x, lambda whole: function(whole, *args, **kwargs))
+
+
+class _Split(torch.autograd.Function):
+    """torch would join the parts' gradients in a contiguous tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, split: Any) -> Any:
+        ctx.split, ctx.shape, ctx.order = split, x.shape, memory_order(x.stride())
+        return split(x)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
+        like = incoming[0]
+        whole = torch.empty_permuted(ctx.shape, ctx.order, dtype=like.dtype, device=like.device)
+        if torch.is_grad_enabled():  # It will be differentiated again.
+            parts = ctx.split(whole.requires_grad_())
+            return torch.autograd.grad(parts, whole, incoming, create_graph=True)[0], None
+        for place, gradient in enumerate(incoming):
+            ctx.split(whole)[place].copy_(gradient)
+        return whole, None

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
+from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.selection import Preference
 from snncore.backends.torch_tasks import along, other_axes
 from snncore.ops.batch_norm import BatchNormCall, Normalization
 from snncore.program import text
 from snncore.program.fields import Operands
-from snncore.program.normalized import adding_through_statistics
+from snncore.program.normalized import adding_through_statistics, normalize
 from snncore.program.program import Program
 from snncore.runtime.autograd import last_derivative
 from snncore.runtime.call import Options, TracedStep
@@ -85,8 +86,8 @@ def _own_statistics(call: BatchNormCall, preference: Preference) -> Tensor:
     x, dtype = call.input, arithmetic_dtype(call.input.dtype)
     count = x.new_full((1,), x.numel() // x.shape[1], dtype=dtype)
     local = BatchNormCall(x, None, None, training=True, eps=call.eps)
-    if measure := local.measurer(preference):
-        return torch.cat([*measure(local)[:2], count])
+    if measurer := local.measurer(preference):
+        return torch.cat([*measurer(local)[:2], count])
     if not x.numel():
         return count.new_zeros(2 * x.shape[1] + 1)
     variance, mean = torch.var_mean(x.to(dtype), other_axes(x), correction=0)
@@ -122,3 +123,31 @@ class _Statistics(torch.autograd.Function):
 def _correction() -> TracedStep:
     program = Program.load(text.dump(adding_through_statistics()))
     return TracedStep(program.text, program, program.step.operands, ())
+
+
+def measure(
+    arguments: Sequence[Any], backend: str | None, group: str | None, is_first_input: bool
+) -> tuple[Tensor, Normalization]:
+    """Takes a `BatchNormCall`'s fields. Returns its input, and the normalisation still to apply.
+
+    A block's kernel adds the gradient through the statistics for its first input alone.
+    """
+    call, preference = BatchNormCall(*arguments).with_dense_input(), Preference.resolve(backend)
+    if group is not None:
+        return shared(call, preference, _torch.process_group(group))
+    measurer = call.measurer(preference)
+    assert measurer is not None
+    x, norm = call.input, measurer(call)
+    return (x, norm) if is_first_input else with_own_node(x, norm, preference)
+
+
+def on_axis(norm: Normalization, axis: int) -> Normalization:
+    return norm._replace(axis=axis)
+
+
+def synchronized_batch_norm(*arguments: Any) -> Tensor:
+    """SyncBatchNorm's output. Takes a `BatchNormCall`'s fields, and a process group's name."""
+    *call, group = arguments
+    x, norm = shared(BatchNormCall(*call), Preference.current(), _torch.process_group(group))
+    output: Tensor = normalize(x, *along(1, x, *norm.vectors)).to(x.dtype)
+    return output

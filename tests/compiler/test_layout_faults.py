@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import logging
 import random
 import signal
 import sys
@@ -14,14 +13,12 @@ from torch import nn
 from torch.nn import functional
 
 import snncore
+from compiled_models import logged
 from snncore.compat.spikingjelly import neuron
 from snncore.memory import origin
 from snncore.ops import layouts
 
-pytestmark = [
-    pytest.mark.usefixtures("quick_kernels"),
-    pytest.mark.filterwarnings("error::RuntimeWarning"),
-]
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 @pytest.fixture(autouse=True)
@@ -73,18 +70,21 @@ def into_a_copy(net, z):
     return z.sum()
 
 
-WRONG = {
+BRANCHES = {
     "view": through(lambda z: z.view(len(z), -1)),
     "reshape": through(lambda z: z.reshape(len(z), -1)),
     "contiguous": through(torch.Tensor.contiguous),
     "into the original": into_the_original,
     "as_strided": lambda net, z: z.as_strided((5,), (1,)).sum(),
-}
-DOUBTFUL = {
     "into a copy": into_a_copy,
     "dataclass": lambda net, z: Features(z),
     "two outputs": lambda net, z: (z, z.sin()),
     "dropout in place": lambda net, z: functional.dropout(z, inplace=True).sum(),
+    "kept": kept,
+    "dropout": lambda net, z: functional.dropout(z, 0.3),
+    "noise": lambda net, z: z * torch.rand_like(z),
+    "flattened in place": lambda net, z: z.flatten(1).relu_().sum(),
+    "added in place": lambda net, z: z.unflatten(0, (2, 2)).add_(1).flatten(0, 1) + z,
 }
 
 
@@ -104,50 +104,15 @@ def assert_same(optimized, plain, x, branch):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("name", [*WRONG, *DOUBTFUL, "kept"])
-def test_an_example_that_relies_on_the_layout_keeps_it(device, name, caplog, monkeypatch):
-    caplog.set_level(logging.INFO, "snncore")
-    branch = (WRONG | DOUBTFUL).get(name, kept)
-    with monkeypatch.context() as patch:  # The example may come before autocast, or the GPU.
-        patch.setattr(layouts, "channels_last_pays", lambda x: False)
-        optimized, plain, x = models(device, branch)
-    assert "channels-last is off: " in caplog.text
-    assert_same(optimized, plain, x, branch)
-
-
-@pytest.mark.parametrize("name", [*WRONG, *DOUBTFUL])
-def test_a_missed_branch_says_so_and_is_right_from_then_on(device, name):
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_that_the_example_missed_gives_the_plain_result(device, name):
     optimized, plain, x = models(device)
-    said = pytest.raises(snncore.SnnError) if name in WRONG else pytest.warns(RuntimeWarning)
-    with said:
-        optimized(x, (WRONG | DOUBTFUL)[name])
-    assert_same(optimized, plain, x, (WRONG | DOUBTFUL)[name])
+    with logged() as log:
+        assert_same(optimized, plain, x, BRANCHES[name])
+    assert log.graphs
 
 
-def test_a_layout_that_the_user_insists_on_says_so_each_time(device):
-    optimized, _, x = models(device, WRONG["view"], channels_last=True)
-    for _ in range(2):
-        with pytest.raises(snncore.SnnError, match="without channels_last=True"):
-            optimized(x, WRONG["view"])
-
-
-@pytest.mark.parametrize(
-    "branch",
-    [
-        lambda net, z: functional.dropout(z, 0.3),
-        lambda net, z: z * torch.rand_like(z),
-        lambda net, z: z.flatten(1).relu_().sum(),
-        lambda net, z: z.unflatten(0, (2, 2)).add_(1).flatten(0, 1) + z,
-    ],
-)
-def test_common_code_keeps_channels_last_and_its_results(device, branch, caplog):
-    caplog.set_level(logging.INFO, "snncore")
-    optimized, plain, x = models(device, branch)
-    assert "channels-last is on" in caplog.text
-    assert_same(optimized, plain, x, branch)
-
-
-def test_a_returned_norm_output_says_so_and_then_has_its_whole_gradient(device):
+def test_a_returned_norm_output_has_its_whole_gradient(device):
     def branch(net, z):
         y = net.normalized(z)
         return net.lif(y).sum() + y.mean(), y
@@ -157,8 +122,6 @@ def test_a_returned_norm_output_says_so_and_then_has_its_whole_gradient(device):
         return torch.autograd.grad(total + y.sum(), y)[0]
 
     optimized, plain, x = models(device, channels_last=False)
-    with pytest.warns(RuntimeWarning, match="'bn'.*gradient is incomplete"):
-        gradient(optimized)
     torch.testing.assert_close(gradient(optimized), gradient(plain))
 
 
@@ -166,15 +129,13 @@ def test_a_returned_norm_output_says_so_and_then_has_its_whole_gradient(device):
     "change",
     [lambda y, w: y.transpose_(3, 4).mul_(w), lambda y, w: torch._foreach_mul_([y], 2.0)],
 )
-def test_a_change_in_place_that_autograd_cannot_follow_is_refused_once(device, change):
+def test_a_change_in_place_through_a_view_of_a_norms_output(device, change):
     def branch(net, z):
         y = net.bn(z)
         change(y.unflatten(0, (2, 2)), net.conv.bias[0])
         return y.square()
 
     optimized, plain, x = models(device, channels_last=False)
-    with pytest.raises(snncore.SnnError, match=r"wrong gradient.*'bn'"):
-        optimized(x, branch)
     results = [torch.autograd.grad(m(x, branch).sum(), m.bn.weight) for m in (optimized, plain)]
     torch.testing.assert_close(*results)
 
@@ -223,6 +184,7 @@ def test_reading_a_lazy_state_inside_the_model_keeps_channels_last(device):
 
     plain, x = Net(), torch.randn(4, 3, 4, 4, device=device, dtype=torch.float64)
     plain.lif = neuron.MultiStepLIFNode()
-    optimized = snncore.optimize(copy.deepcopy(plain.to(x)), x, branch)
-    assert vars(optimized)["_snncore_plan"]["channels_last"]
+    with logged() as log:
+        optimized = snncore.optimize(copy.deepcopy(plain.to(x)), x, branch)
+    assert (log.figure("patches"), log.fused) == (1, ["bn"])
     assert_same(optimized, plain, x, branch)

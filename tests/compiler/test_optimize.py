@@ -1,4 +1,5 @@
 import copy
+import gc
 import logging
 import pickle
 import random
@@ -16,10 +17,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import snncore
+from compiled_models import logged, slow
 from saved_tensors import large, saved_by
-from snncore.ops import layouts
-
-pytestmark = pytest.mark.usefixtures("quick_kernels")
+from snncore.ops import layouts, pooling
 
 
 class Net(nn.Module):
@@ -152,6 +152,7 @@ def log(caplog):
     return caplog
 
 
+@slow
 @pytest.mark.parametrize(
     "make", [lambda: models.sew_resnet18(10), lambda: models.Spikformer(16, 2, 2, 10)]
 )
@@ -164,7 +165,7 @@ def test_benchmark_models_train_as_the_plain_ones(device, layout, log, make):
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
         for _ in range(3):
             assert_same_step(optimized, plain, torch.randn_like(x))
-    assert "channels-last is on" in log.text
+    assert ("convolutions channels-last" in log.text) == layouts.channels_last_pays(x)
 
 
 def test_benchmark_models_have_spikingjellys_sizes():
@@ -206,17 +207,17 @@ def test_batch_norms_input_changes_before_the_neuron(device, monkeypatch, mode):
     [
         ("plain", "is fused with the neuron 'lif'"),
         ("transposed", "is fused with the neuron 'lif'"),
-        ("pooled before", "is fused with a max-pooling and the neuron 'lif'"),
-        ("second reader after", "is left alone: its output has a second reader: sin"),
-        ("two neurons", "is left alone: its output has a second reader: another neuron"),
-        ("no neuron", "is left alone: its output has a reader that is not a neuron: relu_"),
-        ("merged channels", "is left alone: its neuron does not get the channels as one axis"),
+        ("pooled before", "is fused with the neuron 'lif'"),
+        ("second reader after", "is fused with the neuron 'lif'"),
+        ("two neurons", "is fused with the neuron 'lif'"),
+        ("no neuron", "is not fused: no neuron takes its output"),
+        ("merged channels", "is not fused: the neuron does not get its channels as one axis"),
     ],
 )
 def test_the_log_says_what_is_fused(device, log, branch, verdict):
     optimized, _ = pair(device, images(device), branch)
     assert f"BatchNorm 'bn' {verdict}" in log.text
-    assert is_fused(optimized, images(device)) == verdict.startswith("is fused")
+    assert is_fused(optimized, images(device))  # The plain branch is captured for itself.
 
 
 class Audio(nn.Module):
@@ -242,28 +243,37 @@ def test_transposed_and_frozen_batch_norm(device, log, is_frozen):
 def test_a_gradient_hook_after_the_neuron(device, log, monkeypatch):
     monkeypatch.setitem(BRANCHES, "late", lambda net, y: [net.lif(y), hooked(net, y)][0])
     (optimized, plain), x = pair(device), images(device)
-    with pytest.raises(snncore.SnnError, match=r"register_hook comes too late.*optimize again"):
-        optimized(x, "late")
-    optimized.load_state_dict(plain.state_dict())
-    assert_same_step(snncore.optimize(optimized, x, "late"), plain, x, "late")
-    assert "second reader: register_hook" in log.text
+    assert_same_step(optimized, plain, x, "late")
 
 
-def test_channels_last_can_be_overruled(device, log, monkeypatch):
+@pytest.mark.parametrize("choice", [None, True, False])
+def test_channels_last_is_obeyed(device, monkeypatch, choice):
     monkeypatch.setattr(layouts, "channels_last_pays", lambda x: True)
-    model, x, strides = Net().to(device, torch.float64), images(device), []
-    monkeypatch.setattr(layouts, "to_channels_last", lambda x: strides.append(x.stride()) or x)
-    for branch, choice in (
-        ("plain", None),
-        ("plain", False),
-        ("own function", None),
-        ("own function", True),
-    ):
-        snncore.optimize(model, x, branch, channels_last=choice)
-        strides.clear()
-        model(x)
-        assert bool(strides) == (choice or (branch, choice) == ("plain", None))
-    assert "off: checkpointed code, an autograd.Function or raw access may rely on it" in log.text
+    model, x = Net().to(device, torch.float64), images(device)
+    with logged() as log:
+        snncore.optimize(model, x, channels_last=choice)
+        pickle.loads(pickle.dumps(model))(x)
+        snncore.compile(nn.Sequential(model))(x)
+    assert (log.graphs, log.fused) == (3, ["bn", "bn", "0.bn"])
+    changed = log.figure("channels-last"), log.figure("patches")
+    assert changed == ((0, 0) if choice is False else (3, 3))
+
+
+def test_the_example_is_captured_ahead_of_time_for_both_ways_to_call(device):
+    (optimized, plain), x = pair(device), images(device)
+    with logged() as log:
+        assert_equal(optimized(x), plain(x))
+        assert is_fused(optimized.forward, x)
+    assert not log.graphs
+
+
+def test_a_model_that_is_dropped_is_freed(device):
+    optimized, _ = pair(device)
+    optimized(images(device))
+    alive = weakref.ref(optimized.conv.weight)
+    del optimized
+    gc.collect()
+    assert alive() is None
 
 
 def test_compiled_code_inside_the_model(device, log, monkeypatch):
@@ -283,10 +293,10 @@ def test_compiled_code_inside_the_model(device, log, monkeypatch):
     assert_same_step(*pair(device, images(device), "whole"), images(device), "whole")
 
 
-def test_sync_batch_norm_is_left_alone(device, log):
+def test_sync_batch_norm_in_one_process(device, log):
     model = nn.SyncBatchNorm.convert_sync_batchnorm(Net())
     assert_same_step(*pair(device, model=model), images(device))
-    assert "is left alone: it is a SyncBatchNorm" in log.text
+    assert "'bn' is fused" in log.text
 
 
 @pytest.mark.parametrize("name", ["bn", "lif"])
@@ -300,11 +310,11 @@ def test_a_hook_sees_the_real_tensor(device, log, name, is_later):
     )
     if not is_later:
         snncore.optimize(model, x)
-        assert "is left alone: a hook on" in log.text
-    assert not is_fused(model, x)
-    assert set(seen) == {torch.Tensor}
+    seen.clear()
+    model(x)
+    assert seen == [torch.Tensor] * 2
     handle.remove()
-    assert is_fused(model, x) == is_later
+    assert is_fused(model, x)
 
 
 @pytest.mark.parametrize("branch", ["pooled before", "pooled after"])
@@ -329,9 +339,9 @@ def test_any_window_routes_as_torch_does(device, name, data):
     pool = nn.MaxPool2d(kernel, draw(1, 3), padding, draw(1, 2), ceil_mode=ceil_mode)
     values = torch.tensor([0, 1, -0.0, -np.inf, np.nan], device=device)
     x = values[torch.randint(5, (2, 3, *draw(5, 8)))].requires_grad_()
+    window = pooling.Window(kernel, pool.stride, padding, pool.dilation, ceil_mode)
     with snncore.use_backend(name):
-        found, expected = snncore.optimize(copy.deepcopy(pool), x)(x), pool(x)
-    assert "MaxPoolBackward" in type(found.grad_fn).__name__
+        found, expected = pooling.max_pool(pooling.find_pool(x, window), x), pool(x)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     incoming = torch.randint(1, 99, found.shape).to(found)
     assert torch.equal(*(torch.autograd.grad(y, x, incoming)[0] for y in (found, expected)))
@@ -369,7 +379,7 @@ def test_the_example_run_leaves_no_trace(device):
 )
 def test_copies_are_optimized_too(device, duplicate):
     optimized, plain = pair(device)
-    assert b"snncore.fusion" not in pickle.dumps(optimized)
+    assert b"snncore.compiler" not in pickle.dumps(optimized)
     twin = duplicate(optimized)
     assert_same_step(twin, plain, images(device))
     assert is_fused(twin, images(device))
@@ -399,7 +409,7 @@ def test_export(device):
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointed_blocks(device, layout, log, use_reentrant):
+def test_checkpointed_blocks(device, layout, use_reentrant):
     class Outer(nn.Module):
         def __init__(self):
             super().__init__()
@@ -409,7 +419,6 @@ def test_checkpointed_blocks(device, layout, log, use_reentrant):
             return checkpoint(self.net, x.detach().requires_grad_(), use_reentrant=use_reentrant)
 
     assert_same_step(*pair(device, model=Outer()), images(device))
-    assert "is left alone: it runs under checkpointing" in log.text
 
 
 def test_returned_and_kept_tensors_are_ordinary(device, layout, monkeypatch):
@@ -420,14 +429,13 @@ def test_returned_and_kept_tensors_are_ordinary(device, layout, monkeypatch):
             return {"spikes": self.lif(y.unflatten(0, x.shape[:2])), "y": [self.kept]}
 
     (optimized, plain), x = pair(device, model=Leaky()), images(device)
-    with pytest.warns(RuntimeWarning, match="keeps or returns.*its own gradient is incomplete"):
-        found, expected = optimized(x, True), plain(x, True)
+    found, expected = optimized(x, True), plain(x, True)
     assert type(found["y"][0]) is torch.Tensor
     assert found["spikes"].is_contiguous()
     assert_equal((found, optimized.kept.tolist()), (expected, plain.kept.tolist()))
 
 
-def test_an_interrupt_ends_the_session_and_frees_its_tensors(device, monkeypatch):
+def test_an_interrupt_frees_the_calls_tensors(device, monkeypatch):
     def interrupt(net, y):
         held.append(weakref.ref(vars(net).pop("current").untyped_storage()))
         raise KeyboardInterrupt
@@ -447,7 +455,7 @@ def test_bad_input():
         snncore.optimize(torch.relu, torch.ones(1))
     with pytest.raises(TypeError, match="needs the inputs of one call"):
         snncore.optimize(Net())
-    with pytest.raises(TypeError, match="Call optimize on the model first"):
+    with pytest.raises(TypeError, match="optimize on the model itself"):
         snncore.optimize(torch.compile(Net()), torch.ones(1))
     with pytest.raises(ValueError, match="Call it once first"):
         snncore.optimize(nn.LazyLinear(2), torch.ones(1))

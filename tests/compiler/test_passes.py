@@ -25,6 +25,7 @@ from compiled_models import (
 from snncore.backends.layout import Layout
 from snncore.backends.tasks import MaxPoolBits
 from snncore.compat.spikingjelly import neuron
+from snncore.compiler import pipeline
 from snncore.ops import layouts, pooling
 
 pytestmark = pytest.mark.usefixtures("channels_last")
@@ -365,3 +366,42 @@ def test_checkpointing_outside(device):
 def test_a_change_of_shape_in_place_leaves_the_graph_alone(device):
     log = assert_trains_as_plain(net(lambda n, x: n.lif(each(n.conv, x).transpose_(0, 1))), device)
     assert log.count("runs as it is, since it calls transpose_") == 1
+
+
+def test_each_pass_leaves_every_shape_current(device, channels_last, monkeypatch):
+    def body(net, x):
+        x = x.repeat(T, 1, 1, 1, 1)
+        x = net.lif(each(lambda x: net.pool(net.bn(net.conv(x))), x))
+        summed = each(net.bn2, x) + each(net.bn3, x.sin())
+        spikes = net.lif(summed) + x
+        spikes += summed
+        return net.lif(spikes).mean((0, 3, 4))
+
+    class Checking(torch.fx.Interpreter):
+        def run_node(self, node):
+            found, fake = super().run_node(node), node.meta.get("example_value")
+            if torch.is_tensor(found) and node.op != "output":
+                assert (found.shape, found.dtype) == (fake.shape, fake.dtype), node
+            return found
+
+    def checked(name, rewrite):
+        def run(graph):
+            counts[name] = rewrite(graph)
+            copied = torch.fx.Graph()
+            copied.output(copied.graph_copy(graph, {}))
+            graphs.append(copied)
+            return counts[name]
+
+        return run
+
+    counts, graphs, passes = {}, [], pipeline.passes
+    wrapped = lambda *given: {name: checked(name, run) for name, run in passes(*given).items()}  # noqa: E731
+    monkeypatch.setattr(pipeline, "passes", wrapped)
+    norms = {name: norm() for name in ("bn", "bn2", "bn3")}
+    model = Net(body, conv=conv(), pool=nn.MaxPool2d(2), lif=lif(), **norms)
+    snncore.compile(model.to(device, torch.float64))(images()[0].to(device))
+    assert (counts["BatchNorms fused"], sum(map(bool, counts.values())) >= 7) == (3, True)
+    for graph in graphs:
+        fakes = [node.meta["example_value"] for node in graph.find_nodes(op="placeholder")]
+        given = [torch.ones(each.shape, dtype=each.dtype, device=device) for each in fakes]
+        Checking(nn.Module(), graph=graph).run(*given)

@@ -1,4 +1,4 @@
-"""Small random models, compiled, against the same models as they are, in float64."""
+"""Small random models, compiled or optimized, against the same models as they are, in float64."""
 
 import copy
 
@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import snncore
 from compiled_models import assert_equal, logged
-from random_models import LINES, SHAPE, Model, Output, is_valid, observe
+from random_models import BREAKS, LINES, SHAPE, Line, Model, Output, is_valid, observe
 from snncore.ops import layouts
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(400, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [8, pytest.param(400, marks=pytest.mark.long)])
 def test_compile_equals_the_plain_model(count, device, replays, monkeypatch):
     @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take minutes.
     @given(
@@ -23,18 +23,22 @@ def test_compile_equals_the_plain_model(count, device, replays, monkeypatch):
         hooked=st.sampled_from([None, None, "norms.0", "neurons.0", "convs.1"]),
         channels_last=st.booleans(),
         is_training=st.booleans(),
+        ahead=st.booleans(),
+        breaks=st.lists(st.tuples(st.integers(0, 12), st.sampled_from([*BREAKS])), max_size=3),
     )
-    def check(pieces, returned, container, hooked, channels_last, is_training):
+    def check(pieces, returned, container, hooked, channels_last, is_training, ahead, breaks):
         monkeypatch.setattr(layouts, "channels_last_pays", lambda x: channels_last)
         torch.compiler.reset()
         torch.manual_seed(0)
         plain = Model(pieces, returned, container).to(device, torch.float64).train(is_training)
+        for place, kind in breaks:
+            plain.lines.insert(place, Line(kind, 1, 1, 0, False))
         if hooked:
             plain.get_submodule(hooked).register_forward_hook(lambda _, args, y: y * 1.25)
         x = torch.randn(SHAPE, device=device, dtype=torch.float64, requires_grad=True)
-        compiled = snncore.compile(copy.deepcopy(plain))
-        replays.models[:] = [compiled]
         assume(is_valid(copy.deepcopy(plain), x))
+        replays.models[:] = [compiled := copy.deepcopy(plain)]
+        snncore.optimize(compiled, x, False) if ahead else snncore.compile(compiled)
         for _ in range(4):
             assert_equal(observe(compiled, x, True), observe(plain, x, True))
             for model in (compiled, plain):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from snncore.compiler.passes.stems import convolve_patches
+from snncore.ops.patches import convolve_patches
 
 
 def pairs(least, most):

@@ -145,7 +145,7 @@ def test_compiles_and_pickles(device):
     layer = make(x)
     expected = layer(x)
     assert torch.equal(pickle.loads(pickle.dumps(layer))(x), expected)
-    assert b"snncore.fusion" not in pickle.dumps(layer)
+    assert b"snncore.nn" not in pickle.dumps(layer)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
     assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (compiled, expected)))
 

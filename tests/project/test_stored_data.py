@@ -4,6 +4,7 @@ Run this file to add a release's folder, and then test_stored_networks.py and
 test_released_plugins.py, which add theirs to it.
 """
 
+import copy
 import io
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 import snncore
+from compiled_models import logged
 from snncore.compat.spikingjelly import layer, neuron, surrogate
 from snncore.nn.neuron import program_of
 from snncore.testing.inputs import gated
@@ -100,7 +102,10 @@ def test_models(folder, file):
     for name, part in loaded.items():
         assert 0 < expected[name][0].mean() < 1
         torch.testing.assert_close(results(part), expected[name])
-    assert vars(loaded["compatible"])["_snncore_plan"]["norms"]
+    snncore.reset(loaded)
+    with logged() as log:
+        results(copy.deepcopy(loaded["compatible"]))
+    assert log.fused
 
 
 def test_torch_load_takes_the_classes_that_a_user_allows(folder):

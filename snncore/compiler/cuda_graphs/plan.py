@@ -9,25 +9,25 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import functional
 
 from snncore import _torch
-from snncore.compiler import calls, nodes, synchronized
+from snncore.compiler import functions, nodes, synchronized
 from snncore.compiler.cuda_graphs import cuda
 from snncore.compiler.effects import label_memory, memory_of, written_by
+from snncore.compiler.neuron_calls import neuron_calls
 from snncore.compiler.nodes import function_of, value_of
 from snncore.compiler.passes import numbers
 from snncore.monitoring import probe
-from snncore.program.program import Program
+from snncore.ops.statistics import synchronized_batch_norm
 
 _KEEPING_STATISTICS = (functional.batch_norm, functional.instance_norm, synchronized.OP)
 # They change an argument and leave no version behind.
-_HIDDEN_WRITES = calls.spellings("batch_norm", "instance_norm", "native_batch_norm").difference(
+_HIDDEN_WRITES = functions.named("batch_norm", "instance_norm", "native_batch_norm").difference(
     _KEEPING_STATISTICS
 )
-_OPS = torch.ops.snncore
 _MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 
 
 class NotReplayable(Exception):
-    """The reason."""
+    """The reason and the cure."""
 
 
 class ReplayPlan(NamedTuple):
@@ -47,7 +47,7 @@ class ReplayPlan(NamedTuple):
 def plan_replay(
     captured: GraphModule, rewritten: Graph, inputs: Sequence[Any]
 ) -> ReplayPlan | None:
-    """It is None for a graph that is not on a GPU."""
+    """Decides how a CUDA graph treats each input. Returns None off the GPU."""
     graph = captured.graph
     label_memory(graph)
     given = graph.find_nodes(op="placeholder")
@@ -61,7 +61,9 @@ def plan_replay(
     if not any(map(cuda.can_record, devices)):
         return None
     if len(devices) > 1:
-        raise NotReplayable(f"it has tensors on {' and '.join(sorted(map(str, devices)))}")
+        raise NotReplayable(
+            f"it has tensors on {' and '.join(sorted(map(str, devices)))}. Use one device"
+        )
     for module in captured.modules():
         _check_calls(module, is_inner=module is not captured)
     _check_outputs(graph, places)
@@ -72,9 +74,9 @@ def plan_replay(
     if len(places) < len(tensors) + len(floats) and (written or statistics):
         shared = [memory_of(given[place]) for place in tensors]
         if any(shared.count(memory_of(given[place])) > 1 for place in written | statistics):  # type: ignore[index]
-            raise NotReplayable("it changes an input that shares memory with another")
+            raise NotReplayable("it changes an input that shares memory with another. Clone one")
     if any(inputs[place].grad_fn for place in written):  # type: ignore[index]
-        raise NotReplayable("it changes an input that has a history")
+        raise NotReplayable("it changes an input that has a history. Write that out of place")
     # Users may update these between the passes, since plain torch would not read them again.
     adaptive = {places.get(memory_of(each)) for each in _neuron_constants(graph)}
     adaptive |= {place for place in tensors if inputs[place].dim() < 2}
@@ -98,10 +100,8 @@ def plan_replay(
 
 def _neuron_constants(graph: Graph) -> Iterator[Node]:
     """The parameters and starting states of each neuron."""
-    for op, text, tensors in ((_OPS.scan_forward, 0, 1), (_OPS.recurrent_forward, 3, 0)):
-        for node in graph.find_nodes(op="call_function", target=op.default):
-            arguments: Any = node.args
-            yield from arguments[tensors][Program.load(arguments[text]).step.input_count :]
+    for call in neuron_calls(graph):
+        yield from call.tensors[call.program.step.input_count :]
 
 
 def _running_statistics(graph: Graph) -> Iterator[Node]:
@@ -114,13 +114,15 @@ def _running_statistics(graph: Graph) -> Iterator[Node]:
 def _check_calls(module: nn.Module, *, is_inner: bool) -> None:
     """A replay runs no Python, and never waits for the GPU."""
     if not isinstance(module, GraphModule):
-        raise NotReplayable(f"it calls a {type(module).__name__} that Dynamo has not followed")
+        raise NotReplayable(
+            f"it calls a {type(module).__name__} that Dynamo has not followed. Call its function"
+        )
     grad_modes = []
     for node in module.graph.nodes:
         function = function_of(node)
         name = getattr(function, "__name__", "")
-        if function is synchronized.synchronized_batch_norm:
-            raise NotReplayable("SyncBatchNorm waits for other processes")
+        if function is synchronized_batch_norm:
+            raise NotReplayable("SyncBatchNorm waits for other processes. BatchNorm does not")
         if function is probe.OP and not is_inner:  # A pass has made results of it.
             continue
         is_hidden = (
@@ -131,13 +133,15 @@ def _check_calls(module: nn.Module, *, is_inner: bool) -> None:
         is_effect = function and value_of(node) is None and not (is_inner or written_by(node))
         is_known = nodes.is_known(node) or name == "autograd_function_apply"
         if is_hidden or not is_known or (is_effect and name not in _MODES):
-            raise NotReplayable(f"it calls {name}, which may do more than a replay would")
+            raise NotReplayable(
+                f"it calls {name}, which may do more than a replay would. Move it out of forward"
+            )
         if function is torch.Tensor.item and not numbers.is_number(nodes.first(node)):
-            raise NotReplayable("it reads a value from the GPU")
+            raise NotReplayable("it reads a value from the GPU. Keep it as a tensor")
         if name == _MODES[0]:
             grad_modes.append(node.args[0])
     if not is_inner and grad_modes and grad_modes[-1] != torch.is_grad_enabled():
-        raise NotReplayable("it ends in another grad mode")
+        raise NotReplayable("it ends in another grad mode. Keep graph breaks out of no_grad")
 
 
 def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
@@ -145,7 +149,7 @@ def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
     outputs: Any = nodes.first(graph.output_node())
     memories = [memory_of(output) for output in outputs if nodes.is_tensor(output)]
     if len(memories) < len(outputs):
-        raise NotReplayable("it returns a size or a number")
+        raise NotReplayable("it returns a size or a number. Read that after the call")
     for output in outputs:
         if memory_of(output) in inputs:
             raise NotReplayable(
@@ -154,7 +158,8 @@ def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
             )
         if memories.count(memory_of(output)) > 1:
             raise NotReplayable(
-                f"it returns {output.name}, which shares memory with another result"
+                f"it returns {output.name}, which shares memory with another result. Return "
+                "only one of them"
             )
     tracked = {memory_of(output) for output in outputs if value_of(output).requires_grad}
     # What each node's gradient flows into.
@@ -167,4 +172,6 @@ def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
         )
     for output in outputs:
         if sources[output] - {memory_of(output)}:
-            raise NotReplayable(f"it returns {output.name}, and a tensor that it is computed from")
+            raise NotReplayable(
+                f"it returns {output.name}, and a tensor that it is computed from. Detach that one"
+            )

@@ -18,7 +18,7 @@ from snncore import _torch
 from snncore.compiler.cuda_graphs import cuda
 from snncore.compiler.cuda_graphs.autograd import replay
 from snncore.compiler.cuda_graphs.plan import ReplayPlan
-from snncore.compiler.cuda_graphs.recording import Recording, Run, free_pool, make_room
+from snncore.compiler.cuda_graphs.recording import Pool, Recording, Run, free_pool, make_room
 from snncore.memory.saved import foreign_hook
 
 _log = logging.getLogger("snncore")
@@ -75,6 +75,19 @@ class Replayer:
             finally:
                 recording.pool.lock.release()
         return self._warm_up(kind, inputs)
+
+    def try_recording(self, inputs: Sequence[Any]) -> str | None:
+        """Records the forward pass, which must have run once, and drops it. Says why that fails."""
+        pool = Pool(cuda.stream(self.plan.device))
+        try:
+            with cuda.isolated(self.plan.device):
+                Recording(self.run, self.plan, inputs, (), pool)
+        except Exception as error:
+            return (
+                f"recording it fails: {str(error).strip().splitlines()[0]}. Keep what waits for "
+                "the GPU, such as torch.tensor(..., device=...), out of forward"
+            )
+        return None
 
     def _replay(self, kind: _Kind, recording: Recording, inputs: Sequence[Any]) -> list[Tensor]:
         if kind.is_tracked:

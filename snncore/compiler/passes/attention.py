@@ -5,35 +5,32 @@ axis. The results and the gradients take their operands' layout, so later layers
 """
 
 import operator
-from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from snncore.backends.layout import memory_order
-from snncore.compiler import calls, nodes
+from snncore.compiler import functions, nodes
 from snncore.compiler.effects import Effects
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import scans
-from snncore.compiler.passes.layout import CHANGED
+from snncore.compiler.passes.layout import CHANGED, CHANGED_GRADIENT
 from snncore.ops import layouts
-from snncore.ops.products import matmul
+from snncore.ops.products import matmul, split
 
-_PRODUCTS = calls.spellings("matmul")
-_SPLITTING = calls.spellings("chunk", "split", "unbind")
+_PRODUCTS = functions.named("matmul")
+_SPLITTING = functions.named("chunk", "split", "unbind")
 
 
-def rewrite(graph: Graph, effects: Effects) -> int:
+def rewrite(graph: Graph) -> int:
+    effects = Effects(graph)
     products = [node for node in graph.nodes if _is_product_of_heads(node)]
     steps = {step for node in products for given in node.all_input_nodes for step in _source(given)}
     for step in steps:
         # Autograd forbids a write to a part that comes from our node.
         if function_of(step) in _SPLITTING and effects.is_private(first(step)):
-            nodes.retarget(step, nodes.bound(_split, function_of(step)), *step.args, **step.kwargs)
+            nodes.retarget(step, nodes.bound(split, function_of(step)), *step.args, **step.kwargs)
     for node in products:
         nodes.retarget(node, matmul, *node.args)
-        node.meta[CHANGED] = True
+        node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
     return len(products)
 
 
@@ -52,7 +49,7 @@ def _holds_spikes(node: Node) -> bool:
 
 
 def _source(node: Node) -> list[Node]:
-    """The way to it, through views and splits, from the tensor that it is part of."""
+    """The views and splits that lead to the node, from the tensor that it is part of."""
     start, *_ = path = nodes.views_before(node)
     whole = first(start) if function_of(start) is operator.getitem else None
     if whole is None or first(whole) is None or scans.scan_of(whole):
@@ -60,27 +57,3 @@ def _source(node: Node) -> list[Node]:
     if function_of(whole) in _SPLITTING:
         return [*_source(first(whole)), whole, *path]
     return [*_source(whole), *path] if nodes.is_tensor(whole) else path
-
-
-def _split(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    return _Split.apply(x, lambda whole: function(whole, *args, **kwargs))
-
-
-class _Split(torch.autograd.Function):
-    """Its gradient is laid out as its input. torch would join the parts' in a contiguous one."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, split: Any) -> Any:
-        ctx.split, ctx.shape, ctx.order = split, x.shape, memory_order(x.stride())
-        return split(x)
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
-        like = incoming[0]
-        whole = torch.empty_permuted(ctx.shape, ctx.order, dtype=like.dtype, device=like.device)
-        if torch.is_grad_enabled():  # It will be differentiated again.
-            parts = ctx.split(whole.requires_grad_())
-            return torch.autograd.grad(parts, whole, incoming, create_graph=True)[0], None
-        for place, gradient in enumerate(incoming):
-            ctx.split(whole)[place].copy_(gradient)
-        return whole, None

@@ -5,18 +5,20 @@ Channels-last would otherwise reach hooks, an autograd.Function, and `torch.auto
 
 import operator
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from snncore.compiler import nodes
 from snncore.compiler.effects import written_by
 from snncore.compiler.nodes import first, function_of, value_of
-from snncore.compiler.passes.layout import plain_order, with_gradient_in_order
+from snncore.compiler.passes.layout import CHANGED_GRADIENT, plain_order
+from snncore.ops.layouts import hooked_view, with_gradient_in_order
 
 
-def rewrite(graph: Graph) -> None:
-    returned = graph.output_node().all_input_nodes
+def rewrite(graph: Graph) -> int:
+    if not any(node.meta.get(CHANGED_GRADIENT) for node in graph.nodes):
+        return 0
+    returned, size = graph.output_node().all_input_nodes, len(graph.nodes)
     for node in list(graph.nodes):
         value = value_of(node)
         if not (isinstance(value, Tensor) and value.requires_grad and value.dim() > 2):
@@ -29,14 +31,11 @@ def rewrite(graph: Graph) -> None:
                     _put_before(user, node)
         elif node in returned or not all(map(nodes.is_known, (source, *node.users))):
             with graph.inserting_after(node):
-                graph.call_function(with_gradient_in_order, (node, plain_order(node)))
+                nodes.add(graph, with_gradient_in_order, node, plain_order(node), value=value)
+    return len(graph.nodes) - size
 
 
 def _put_before(user: Node, given: Node) -> None:
     with user.graph.inserting_before(user):
-        view = user.graph.call_function(_hooked_view, (given, plain_order(given)))
+        view = nodes.add(user.graph, hooked_view, given, plain_order(given), value=value_of(given))
     user.replace_input_with(given, view)
-
-
-def _hooked_view(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    return with_gradient_in_order(x.view_as(x), order) if torch.is_grad_enabled() else x

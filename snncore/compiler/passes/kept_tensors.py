@@ -7,7 +7,6 @@ the graph may change what the graph is given or returns.
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from snncore.compiler import nodes
@@ -20,9 +19,9 @@ from snncore.runtime.copies import can_change
 _OPS = torch.ops.snncore
 
 
-def rewrite(graph: Graph, effects: Effects) -> int:
+def rewrite(graph: Graph) -> int:
     """Returns the number of copies."""
-    count = 0
+    count, effects = 0, Effects(graph)
     for node in list(graph.nodes):
         if scan := scans.scan_of(node):
             count += _copy_inputs(node, 0, scan.block.neuron, effects)
@@ -42,7 +41,7 @@ def _copy_inputs(node: Node, place: int, program: Program, effects: Effects) -> 
     for index, series in enumerate(tensors[: program.step.input_count]):
         if effects.may_change(series, after=node) and can_change(value_of(series)):
             with node.graph.inserting_before(node):
-                tensors[index], count = node.graph.call_function(_copy, (series,)), count + 1
+                tensors[index], count = _add_copy(series), count + 1
     node.update_arg(place, tensors)
     return count
 
@@ -53,10 +52,10 @@ def _copy_output(node: Node, effects: Effects) -> int:
     changing = [each for each in changing if value_of(each).requires_grad]
     for output in changing:
         with node.graph.inserting_after(output):
-            copy = node.graph.call_function(_copy, (output,))
+            copy = _add_copy(output)
         output.replace_all_uses_with(copy, lambda user, copy=copy: user is not copy)  # type: ignore[misc]
     return len(changing)
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone()
+def _add_copy(tensor: Node) -> Node:
+    return nodes.add(tensor.graph, torch.clone, tensor, value=value_of(tensor))

@@ -4,13 +4,11 @@ A neuron's kernel sums its own spikes, so its fusions stay, and a rate's gradien
 """
 
 import dataclasses
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from snncore.compiler import nodes
@@ -18,7 +16,7 @@ from snncore.compiler.effects import Effects, memory_of
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import scans
 from snncore.monitoring import measures, probe
-from snncore.monitoring.columns import count_from_spikes
+from snncore.monitoring.in_graphs import inputs_from_spikes
 from snncore.monitoring.measures import Firing, Form, Inputs, Settings, Weight
 
 _RESULTS: dict[str, Any] = {
@@ -40,7 +38,7 @@ class _Observation:
 
 
 class Monitors:
-    """The passes in their order. The first is the constructor."""
+    """Three passes, and the observations that they share. The constructor finds those."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._count = graph, len(first(graph.output_node()))
@@ -54,15 +52,15 @@ class Monitors:
             node.meta[nodes.VALUE] = []
 
     def _retarget(self, observation: _Observation, *tensors: Any) -> None:
-        target = nodes.bound(_measure, observation.kind, observation.settings)
+        target = nodes.bound(measures.MEASURES[observation.kind], observation.settings)
         nodes.retarget(observation.node, target, *tensors)
 
     def _of_kind(self, kind: str) -> list[_Observation]:
         return [each for each in self._observations if each.kind == kind and each.output is None]
 
-    def leave_returned_spikes(self, effects: Effects) -> None:
+    def leave_returned_spikes(self, graph: Graph) -> int:
         """A replay returns copies, and a rate's gradient would go around those."""
-        outputs = [*nodes.first(self._graph.output_node())]
+        outputs, effects = [*first(graph.output_node())], Effects(graph)
         for observation in self._of_kind("firing"):
             spikes, lengths = observation.node.args
             assert isinstance(spikes, Node)
@@ -73,10 +71,11 @@ class Monitors:
                 self._graph.erase_node(observation.node)
             else:
                 self.replay_refusal = "a monitor measures spikes that it returns in another form"
+        return sum(each.output is not None for each in self._observations)
 
-    def count_in_kernels(self, effects: Effects) -> int:
+    def count_in_kernels(self, graph: Graph) -> int:
         """Returns the number of neurons that sum their own spikes."""
-        counted: dict[Node, Node] = {}
+        counted, effects = dict[Node, Node](), Effects(graph)
         for observation in self._of_kind("firing"):
             if spikes := _spikes_of(observation):
                 observation.settings = observation.settings._replace(is_binary=True)
@@ -99,13 +98,13 @@ class Monitors:
                 self._graph.erase_node(node)
                 observation.node = seen[key]
             elif root in counted:
-                target = nodes.bound(_inputs_from_spikes, settings)
+                target = nodes.bound(inputs_from_spikes, settings)
                 nodes.retarget(node, target, *node.args, root, counted[root])
             seen[key] = observation.node
         return len(counted)
 
-    def add_outputs(self, effects: Effects) -> None:
-        output = self._graph.output_node()
+    def add_outputs(self, graph: Graph) -> int:
+        output, effects = graph.output_node(), Effects(graph)
         with self._graph.inserting_before(output):
             self._measure_weights_together(effects)
             fields = {
@@ -114,7 +113,7 @@ class Monitors:
                 if each.output is None
             }
             if counted := [
-                own for o, own in fields.items() if o.node.target is _firing_from_counts
+                own for o, own in fields.items() if o.node.target is measures.firing_from_counts
             ]:
                 totals = self._graph.call_function(
                     measures.totals, tuple(own[0] for own in counted)
@@ -122,6 +121,7 @@ class Monitors:
                 for place, own in enumerate(counted):
                     own[0] = nodes.item(totals, place)
         output.args = ((*first(output), *itertools.chain(*fields.values())),)
+        return len(fields)
 
     def _measure_weights_together(self, effects: Effects) -> None:
         """Those that the graph is given, and leaves as they are."""
@@ -194,26 +194,8 @@ def _count_in_kernel(observation: _Observation, spikes: Node, effects: Effects) 
         return False
     scans.extend(neuron, block)
     with neuron.graph.inserting_before(observation.node):
-        counts = nodes.item(
-            neuron, 1 + len(step.traces) + len(step.states) * scan.options.final_state
-        )
-    nodes.retarget(observation.node, _firing_from_counts, counts, scans.tensors_of(neuron)[0])
+        counts = nodes.item(neuron, len(value_of(neuron)) - 1)
+    nodes.retarget(
+        observation.node, measures.firing_from_counts, counts, scans.tensors_of(neuron)[0]
+    )
     return True
-
-
-# What the rewritten graph calls.
-
-
-def _measure(kind: str, settings: Settings, *tensors: Tensor | None) -> Any:
-    return measures.MEASURES[kind](settings, *tensors)
-
-
-def _firing_from_counts(counts: Tensor, x: Tensor) -> Firing:
-    return measures.firing_from_counts(counts, x)
-
-
-def _inputs_from_spikes(
-    settings: Settings, x: Tensor, result: Tensor, spikes: Tensor, firing: Firing
-) -> Inputs:
-    count = functools.partial(count_from_spikes, spikes=spikes, per_neuron=firing.activity)
-    return measures.measure_inputs(settings, x, result, count)

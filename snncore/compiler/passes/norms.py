@@ -3,32 +3,35 @@
 The views stay in the graph, and rearrange BatchNorm's input in the place of its output.
 """
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from snncore import _torch
-from snncore.backends.selection import Preference
-from snncore.compiler import nodes
+from snncore.compiler import findings, nodes
 from snncore.compiler.effects import MEMORY, Effects, hoist
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import pools, scans
 from snncore.compiler.passes.layout import CHANGED
-from snncore.compiler.synchronized import synchronized_batch_norm
 from snncore.ops import pooling, statistics
-from snncore.ops.batch_norm import BatchNormCall, Normalization
+from snncore.ops.batch_norm import BatchNormCall
 from snncore.ops.norm_kernel import ROUNDING
+from snncore.ops.statistics import synchronized_batch_norm
 
+_log = logging.getLogger("snncore")
 _NORMS = (functional.batch_norm, synchronized_batch_norm)
+_NO_NEURON = (
+    "no neuron takes its output in this graph. Keep graph breaks, and all but views, max-pooling "
+    "and one sum, out from between the two"
+)
 
 
 class _Unfused(Exception):
-    """The reason. The graph still computes what it did."""
+    """The reason and the cure. The graph still computes what it did."""
 
 
 class _Term(NamedTuple):
@@ -38,28 +41,30 @@ class _Term(NamedTuple):
     axis: int  # Of the channels, in the neuron's input.
 
 
-def rewrite(graph: Graph, effects: Effects) -> Iterator[str]:
-    """Yields a verdict on each BatchNorm."""
-    norms = [node for node in graph.nodes if function_of(node) in _NORMS]
-    verdicts = dict.fromkeys(norms, "is not fused: no neuron takes its output in this graph")
-    names = {norm: nodes.layer_of(norm) for norm in norms}
+def rewrite(graph: Graph) -> int:
+    """Reports each BatchNorm, and returns the number that it has fused."""
+    effects, norms = Effects(graph), [node for node in graph.nodes if function_of(node) in _NORMS]
+    names, neurons = {norm: nodes.layer_of(norm) for norm in norms}, dict[Node, str]()
+    refusals = dict.fromkeys(norms, _NO_NEURON)
     for node in [*filter(scans.scan_of, graph.nodes)]:
         tail = nodes.views_before(scans.tensors_of(node)[0])
-        paths = [*filter(None, map(_path_to, nodes.added(tail[0]) or tail[:1]))]
         terms = []
-        for path in paths:
+        for path in [*filter(None, map(_path_to, nodes.added(tail[0]) or tail[:1]))]:
             try:
                 terms.append(_term(path, tail, node, effects))
             except _Unfused as reason:
-                verdicts[path[0]] = f"is not fused: {reason}"
-        verdict = f"is fused with the neuron {nodes.layer_of(node)}"
+                refusals[path[0]] = str(reason)
         try:
             if terms:
                 _fuse(node, tail, terms, effects)
+                neurons |= {term.path[0]: nodes.layer_of(node) for term in terms}
         except _Unfused as reason:
-            verdict = f"is not fused: {reason}"
-        verdicts |= {term.path[0]: verdict for term in terms}
-    return (f"BatchNorm {names[norm]} {verdict}" for norm, verdict in verdicts.items())
+            refusals |= {term.path[0]: str(reason) for term in terms}
+    for norm, name in names.items():
+        text = f"fused with the neuron {neurons[norm]!r}" if norm in neurons else refusals[norm]
+        _log.info("BatchNorm %r is %s%s", name, "" if norm in neurons else "not fused: ", text)
+        findings.note(findings.Finding("norm", name, norm in neurons, text))
+    return len(neurons)
 
 
 def _path_to(node: Node) -> list[Node] | None:
@@ -77,28 +82,39 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
     assert scan is not None
     addend = summed and next(each for each in summed if each is not terms[0].path[-1])
     if addend and len(terms) == 1 and not effects.is_private(addend):
-        raise _Unfused("what is added to it is changed in place, or comes from or leaves the graph")
+        raise _Unfused(
+            "what is added to it is changed in place, or comes from or leaves the graph. Add "
+            "a clone() of it"
+        )
     others = sorted({user for each in tail for user in nodes.readers(each)} - {*tail, node})
     if any(each in tail for each in scans.tensors_of(node)[1:]):
-        raise _Unfused("the neuron takes its output twice")
+        raise _Unfused("the neuron takes its output twice. Give it a clone() as its later input")
     if (addend or others) and node.args[2] is not None:
-        raise _Unfused("the neuron has lengths, and a sum or a second reader comes before it")
+        raise _Unfused(
+            "the neuron has lengths, and a sum or a second reader comes before it. Mask its "
+            "output instead"
+        )
 
     x, block = value_of(tail[-1]), scan.block._replace(returns_input=bool(others))
     if others:
         is_learned = any(value_of(each).requires_grad for each in scans.tensors_of(node)[1:])
         if is_learned and not _outputs_after(others) <= _outputs_after([node]):
             raise _Unfused(
-                "a second reader alone would give the neuron's constants a gradient of 0"
+                "a second reader alone would give the neuron's constants a gradient of 0. Let "
+                "the spikes reach every output that it does"
             )
         if block.neuron.step.traces and x.dtype in ROUNDING:
-            raise _Unfused("it has a second reader, and the neuron records traces in float32")
+            raise _Unfused(
+                "it has a second reader, and the neuron records traces in float32. Record none"
+            )
     if addend:
         block = block._replace(addend="normalized" if len(terms) > 1 else "plain")
     if reason_text := scan.refusal(block, x):
         raise _Unfused(reason_text)
     if others and others[0] < node and not hoist(node, others, effects):
-        raise _Unfused("a second reader needs its output before the neuron can run")
+        raise _Unfused(
+            "a second reader needs its output before the neuron can run. Call the neuron first"
+        )
 
     plain = {each: dict(each.meta) for each in tail}
     norms = [_defer(term, scan.options.backend, is_first=term is terms[0]) for term in terms]
@@ -129,25 +145,35 @@ def _term(path: list[Node], tail: list[Node], neuron: Node, effects: Effects) ->
     call = BatchNormCall(*_batch_norm_arguments(norm)[0])
     fakes = BatchNormCall(*map(value_of, call))
     if any(isinstance(setting, Node) for setting in call[5:]):
-        raise _Unfused("its momentum or eps changes between calls")
+        raise _Unfused("its momentum or eps changes between calls. Give it a fixed one")
     if not fakes.has_usual_arguments():
-        raise _Unfused("its input is empty, or its vectors have unusual dtypes or strides")
+        raise _Unfused(
+            "its input is empty, or its vectors have unusual dtypes or strides. Give them one dtype"
+        )
     if any(len(nodes.readers(each)) > 1 for each in path if each not in tail):
-        raise _Unfused("its output has a second reader ahead of a pool or a sum")
+        raise _Unfused(
+            "its output has a second reader ahead of a pool or a sum. Let that read "
+            "the neuron's input"
+        )
     if not all(map(effects.is_private, (*path, *tail))):
-        raise _Unfused("its output is changed in place, kept, returned or read after a graph break")
+        raise _Unfused(
+            "its output is changed in place, kept, returned or read after a graph break. Let "
+            "only the neuron have it"
+        )
     if not effects.is_quiet(norm, neuron):
-        raise _Unfused("a tensor or a mode changes between it and the neuron")
+        raise _Unfused("a tensor or a mode changes between it and the neuron. Move that change")
     if effects.changes_arguments_of(norm):
-        raise _Unfused("its input or one of its vectors is changed in place later")
+        raise _Unfused(
+            "its input or one of its vectors is changed in place later. Write that out of place"
+        )
     axis = _channel_axis([*path, *tail[1:]])
     if not axis:
-        raise _Unfused("the neuron does not get its channels as one axis")
+        raise _Unfused("the neuron does not get its channels as one axis. Flatten after the neuron")
     return _Term(path, axis)
 
 
 def _batch_norm_arguments(norm: Node) -> tuple[BatchNormCall, str | None]:
-    """With the name of the process group that shares its statistics, if one does."""
+    """Also returns the name of the process group that shares its statistics, if one does."""
     arguments: Any = norm.args
     if function_of(norm) is synchronized_batch_norm:
         return BatchNormCall(*arguments[:-1]), arguments[-1]
@@ -179,20 +205,24 @@ def _channel_axis(path: Sequence[Node]) -> int | None:
 
 
 def _defer(term: _Term, backend: str | None, *, is_first: bool) -> Node:
-    """Leaves the path unnormalised. It returns the normalisation that is still to apply."""
+    """Leaves the path unnormalised. Returns the normalisation that is still to apply."""
     start, graph = term.path[0], term.path[0].graph
     call, group = _batch_norm_arguments(start)
+    # The fake normalisation is empty. No pass reads it, and its vectors are not the model's.
     with graph.inserting_before(start):
-        pair = graph.call_function(_measure, (tuple(call), backend, group, is_first))
+        arguments = (tuple(call), backend, group, is_first)
+        pair = nodes.add(graph, statistics.measure, *arguments, value=(value_of(start), ()))
     for node in term.path:
         if node is not start and (window := pools.window_of(node)):
             with graph.inserting_before(node):
-                pair = graph.call_function(_pool, (first(node), nodes.item(pair, 1), tuple(window)))
+                given = (first(node), nodes.item(pair, 1), tuple(window))
+                value = (value_of(node), ())
+                pair = nodes.add(graph, pooling.max_pool_normalized, *given, value=value)
         if not nodes.is_rearranging(node):
-            nodes.retarget(node, _first_of, pair)
+            nodes.retarget(node, operator.getitem, pair, 0)
         _stand_in(node)
-    with graph.inserting_after(pair):
-        return graph.call_function(_on_axis, (pair, term.axis))
+    with graph.inserting_before(pair.next):
+        return nodes.add(graph, statistics.on_axis, nodes.item(pair, 1), term.axis, value=())
 
 
 def _stand_in(node: Node) -> None:
@@ -212,8 +242,6 @@ def _rearranged_like(node: Node, views: Sequence[Node]) -> Node:
 def _serve(others: list[Node], neuron: Node, place: int, plain: dict[Node, dict[str, Any]]) -> None:
     """Gives the second readers what the kernel records at `place`, in the shapes that they took."""
     graph, tail = neuron.graph, list(plain)
-    for at, result in scans.results_of(neuron):
-        result.update_arg(1, at + (at >= place))
     with graph.inserting_before(neuron.next):
         recorded = nodes.item(neuron, place)
         for node in reversed(tail):
@@ -228,33 +256,3 @@ def _serve(others: list[Node], neuron: Node, place: int, plain: dict[Node, dict[
                 recorded = graph.call_method("permute", (recorded, inverse))
             else:
                 recorded = graph.call_method("reshape_as", (recorded, first(node)))
-
-
-# What the rewritten graph calls.
-
-
-def _measure(
-    arguments: Sequence[Any], backend: str | None, group: str | None, is_first: bool
-) -> tuple[Tensor, Normalization]:
-    """The neuron's kernel adds the gradient through the statistics to its first input alone."""
-    call, preference = BatchNormCall(*arguments).with_dense_input(), Preference.resolve(backend)
-    if group is not None:
-        return statistics.shared(call, preference, _torch.process_group(group))
-    measure = call.measurer(preference)
-    assert measure is not None
-    x, norm = call.input, measure(call)
-    return (x, norm) if is_first else statistics.with_own_node(x, norm, preference)
-
-
-def _pool(x: Tensor, norm: Normalization, window: Sequence[Any]) -> tuple[Tensor, Normalization]:
-    images, pool = pools.prepare(x, pooling.Window(*window))
-    pooled, norm = pooling.max_pool_normalized(pool, images, norm)
-    return pooled if images.dim() == x.dim() else torch.squeeze(pooled, 2), norm
-
-
-def _first_of(pair: tuple[Tensor, Normalization]) -> Tensor:
-    return pair[0]
-
-
-def _on_axis(pair: tuple[Tensor, Normalization], axis: int) -> Normalization:
-    return pair[1]._replace(axis=axis)

@@ -5,15 +5,14 @@ Dynamo passes such a number as a float64 tensor on the CPU, and reads it with `i
 
 import operator
 from collections.abc import Callable, Container
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from snncore.backends.contract import arithmetic_dtype
 from snncore.compiler import nodes
 from snncore.compiler.nodes import first, function_of, value_of
+from snncore.ops.numbers import to_device, with_number
 
 _ARITHMETIC = {operator.add, operator.sub, operator.mul, operator.truediv, operator.neg}
 
@@ -27,11 +26,11 @@ def is_number(node: Node) -> bool:
 
 def is_on_device(number: Node) -> bool:
     """Whether the graph takes that input on any device."""
-    return all(user.target is _to_device for user in number.users)
+    return all(user.target is to_device for user in number.users)
 
 
 def _is_reading(node: Node) -> bool:
-    return node.target is _to_device or function_of(node) is Tensor.item
+    return node.target is to_device or function_of(node) is Tensor.item
 
 
 def divisor_check(graph: Graph) -> Callable[..., object] | None:
@@ -79,18 +78,9 @@ def rewrite(graph: Graph) -> int:
         return 0
     for node in floats:
         if node in reads:
-            nodes.retarget(node, _to_device, first(node), *devices)
+            nodes.retarget(node, to_device, first(node), *devices)
         elif node.target is torch.sym_float:
             nodes.retarget(node, operator.pos, *node.args)
     for use in uses:
-        nodes.retarget(use, nodes.bound(_with_number, use.target, value_of(use).dtype), *use.args)
+        nodes.retarget(use, nodes.bound(with_number, use.target, value_of(use).dtype), *use.args)
     return len(reads)
-
-
-def _to_device(number: Tensor, device: torch.device) -> Tensor:
-    return number.to(device, non_blocking=device.type == "cuda")
-
-
-def _with_number(operation: Callable[..., Tensor], dtype: torch.dtype, *operands: Any) -> Tensor:
-    """Computes in the precision that torch uses for a tensor and a Python number."""
-    return operation(*(each.to(arithmetic_dtype(dtype)) for each in operands)).to(dtype)

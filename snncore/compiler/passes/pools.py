@@ -1,15 +1,11 @@
 """Max-pools with one byte for each output, and keeps neither the input nor int64 indices."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from snncore.backends.contract import DTYPES
-from snncore.backends.layout import memory_format
-from snncore.compiler import calls, nodes
+from snncore.compiler import functions, nodes
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes.layout import CHANGED
 from snncore.ops import pooling
@@ -17,10 +13,10 @@ from snncore.ops import pooling
 
 def window_of(node: Node) -> pooling.Window | None:
     """The window, if it is a max-pooling that our kernels take in every call."""
-    axes = calls.POOLED_AXES.get(function_of(node))
+    axes = functions.POOLED_AXES.get(function_of(node))
     if axes is None or not nodes.is_tensor(node) or node.all_input_nodes != [first(node)]:
         return None
-    x, window = value_of(first(node)), calls.read_window(axes, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
+    x, window = value_of(first(node)), functions.read_window(axes, *node.args[1:], **node.kwargs)  # type: ignore[arg-type]
     is_plain = x.dim() == axes + 2 and x.dtype == value_of(node).dtype and x.dtype in DTYPES
     if not (window and is_plain) or any(nodes.are_equal(size, 0) for size in x.shape):
         return None
@@ -31,21 +27,6 @@ def window_of(node: Node) -> pooling.Window | None:
 def rewrite(graph: Graph) -> int:
     found = [(node, window) for node in graph.nodes if (window := window_of(node))]
     for node, window in found:
-        nodes.retarget(node, _max_pool, first(node), tuple(window))
+        nodes.retarget(node, pooling.max_pool_any, first(node), tuple(window))
         node.meta[CHANGED] = True
     return len(found)
-
-
-def prepare(x: Tensor, window: pooling.Window) -> tuple[Tensor, pooling.Pool]:
-    """`x` with two or three pooled axes, in a layout that the kernels take."""
-    x = x.unsqueeze(2) if x.dim() == 3 else x
-    x = x.contiguous() if memory_format(x) is None else x
-    pool = pooling.find_pool(x, window)
-    assert pool is not None
-    return x, pool
-
-
-def _max_pool(x: Tensor, window: Sequence[Any]) -> Tensor:
-    images, pool = prepare(x, pooling.Window(*window))
-    pooled = pooling.max_pool_of_spikes(pool, images)
-    return pooled if images.dim() == x.dim() else pooled.squeeze(2)

@@ -1,34 +1,36 @@
 """Convolves an image once, where the model repeats it over time and convolves each copy."""
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
-from snncore.compiler import calls, nodes
+from snncore.compiler import functions, nodes
 from snncore.compiler.effects import Effects, memory_of
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes.layout import CHANGED
+from snncore.ops import layouts
 
 _CONVOLUTIONS = (functional.conv1d, functional.conv2d, functional.conv3d)
-_REPEATING = calls.spellings("repeat", "expand", "tile", "broadcast_to")
+_REPEATING = functions.named("repeat", "expand", "tile", "broadcast_to")
 
 
-def rewrite(graph: Graph, effects: Effects) -> int:
-    count = 0
+def rewrite(graph: Graph) -> int:
+    count, effects = 0, Effects(graph)
     for node in [node for node in graph.nodes if function_of(node) in _CONVOLUTIONS and node.args]:
         path = nodes.views_before(first(node))
         if (image := _repeated_image(path, node, effects)) is None:
             continue
+        (steps, batch, *_), x, result = value_of(path[0]).shape, value_of(path[-1]), value_of(node)
         with graph.inserting_before(node):
+            value = nodes.fake_like(x, (batch, *x.shape[1:]))
+            images = nodes.add(graph, layouts.as_batch, image, x.dim(), value=value)
             once = graph.node_copy(node)
-            once.meta = {nodes.VALUE: value_of(node)}
-            steps = graph.call_method("size", (path[0], 0))
-            with graph.inserting_before(once):
-                once.update_arg(0, graph.call_function(_one_step, (image, value_of(node).dim())))
-        first(once).meta[nodes.VALUE] = value_of(path[-1])
-        nodes.retarget(node, _repeat, once, steps)
-        node.meta[CHANGED] = first(once).meta[CHANGED] = True
+            once.update_arg(0, images)
+            once.meta = {nodes.VALUE: nodes.fake_like(result, (batch, *result.shape[1:]))}
+            size = graph.call_method("size", (path[0], 0))
+            size.meta[nodes.VALUE] = steps
+        nodes.retarget(node, layouts.repeat, once, size)
+        node.meta[CHANGED] = images.meta[CHANGED] = True
         _remove_unread_views(path)
         count += 1
     return count
@@ -59,15 +61,3 @@ def _remove_unread_views(path: list[Node]) -> None:
     for node in reversed(path[1:]):
         if not node.users:
             node.graph.erase_node(node)
-
-
-def _one_step(image: Tensor, axes: int) -> Tensor:
-    return image.reshape(-1, *image.shape[1 - axes :])
-
-
-def _repeat(features: Tensor, steps: int) -> Tensor:
-    """As `[steps * batch, ...]`, with the channels where they are in memory."""
-    if features.stride(1) != 1:
-        return features.expand(steps, *features.shape).flatten(0, 1)
-    last = features.movedim(1, -1)
-    return last.expand(steps, *last.shape).flatten(0, 1).movedim(-1, 1)

@@ -52,6 +52,14 @@ class Scan:
 def extend(node: Node, block: Block, **parts: Node) -> None:
     """Makes the node run `block`, which takes those further tensors."""
     scan: Any = node.target
+    results, x = [*nodes.value_of(node)], nodes.value_of(tensors_of(node)[0])
+    if block.returns_input > scan.block.returns_input:
+        results.insert(place := len(block.program.step.traces), x)
+        for at, result in results_of(node):
+            result.update_arg(1, at + (at >= place))
+    if block.counts_spikes > scan.block.counts_spikes:
+        results.append(nodes.fake_like(x, x.shape[1:]))
+    node.meta[nodes.VALUE] = results
     nodes.retarget(node, dataclasses.replace(scan, block=block), *node.args, **node.kwargs, **parts)
 
 
@@ -64,7 +72,7 @@ def tensors_of(node: Node) -> list[Node]:
 
 
 def results_of(node: Node) -> list[tuple[Any, Node]]:
-    """The nodes that take its results, each after the result's place."""
+    """The nodes that take the node's results, each after the result's place."""
     return [(user.args[1], user) for user in node.users]
 
 
@@ -87,6 +95,9 @@ def rewrite(graph: Graph) -> int:
                 user.update_arg(1, place and place - count)
         final_state = any(place > count for place in places)
         dropped += has_state and not final_state
+        output, *others = nodes.value_of(node)  # The op's has what backward needs after these.
+        states = others[count : count + len(program.step.states) * final_state]
+        node.meta[nodes.VALUE] = [output, *others[: len(program.step.traces)], *states]
         block = Block(program, nodes.value_of(tensors[0]).dtype)
         scan = Scan(block, kinds, Options(final_state, backend))
         nodes.retarget(node, scan, tensors, numbers, lengths)

@@ -1,89 +1,37 @@
-"""Convolves an image of a few channels as patches, which have enough to fill a tensor core.
-
-cuDNN pads each pixel to 8 channels and then multiplies 32 at a time, so most of its work on a
-first layer is on zeros. Here only zeros meet zeros, so a NaN reaches the outputs that it would.
-"""
+"""Convolves a first layer's image, which has few channels, as patches."""
 
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from snncore.compiler import nodes
 from snncore.compiler.nodes import function_of, value_of
-from snncore.compiler.passes.layout import CHANGED
+from snncore.compiler.passes.layout import CHANGED, CHANGED_GRADIENT
 from snncore.ops import layouts
-
-_Pair = tuple[int, int]
-_MOST_CHANNELS = 4  # Of 16 bits each, they make a pixel that is copied as one word.
-_WORDS = {2: torch.int16, 4: torch.int32}
-_ALIGNMENT = 8  # The channels that cuDNN takes without a copy.
-_LARGEST_PATCH = 40  # In channels. Past that, a patch is one row of the window.
+from snncore.ops.patches import MOST_CHANNELS, convolve_patches
 
 
 def rewrite(graph: Graph) -> int:
     stems = [node for node in graph.nodes if _is_stem(node)]
     for node in stems:
         nodes.retarget(node, convolve_patches, *node.args[:5])
-        node.meta[CHANGED] = True
+        node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
     return len(stems)
 
 
 def _is_stem(node: Node) -> bool:
-    """It takes the arguments as `nn.Conv2d` gives them."""
+    """Expects the arguments as `nn.Conv2d` gives them."""
     if function_of(node) is not functional.conv2d or len(node.args) != 7:
         return False
     x, weight, _, stride, padding, dilation, groups = map(value_of, node.args)
     is_usual = _is_pair(stride) and _is_pair(padding) and (dilation, groups) == ((1, 1), 1)
     if not is_usual or x.dim() != 4 or not all(isinstance(size, int) for size in weight.shape):
         return False
-    is_thin = weight.shape[1] <= _MOST_CHANNELS and weight.shape[3] > 1
+    is_thin = weight.shape[1] <= MOST_CHANNELS and weight.shape[3] > 1
     is_data = x.is_floating_point() and not x.requires_grad
     return is_thin and is_data and layouts.channels_last_pays(value_of(node))
 
 
 def _is_pair(setting: Any) -> bool:
     return isinstance(setting, tuple) and [*map(type, setting)] == [int, int]
-
-
-def convolve_patches(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: _Pair, padding: _Pair
-) -> Any:
-    """`conv2d`, channels-last. `x` gets no gradient."""
-    dtype, (batch, channels, height, width) = layouts.convolution_dtype(x), x.shape
-    depth = 1 << (channels - 1).bit_length()
-    pixels = x.new_zeros((batch, height * width + 1, depth), dtype=dtype)  # The last is padding.
-    pixels[:, :-1].unflatten(1, (height, width))[..., :channels] = x.detach().movedim(1, -1)
-
-    is_whole = weight.shape[2] * weight.shape[3] * depth <= _LARGEST_PATCH
-    rows, step, margin = (weight.shape[2], stride[0], padding[0]) if is_whole else (1, 1, 0)
-    places = torch.arange(height * width, device=x.device).view(height, width)
-    places = functional.pad(places, (*[padding[1]] * 2, margin, margin), value=height * width)
-    places = places.unfold(0, rows, step).unfold(1, weight.shape[3], stride[1]).flatten(2)
-    spare = -places.shape[2] % (_ALIGNMENT // depth)
-    places = functional.pad(places, (0, spare), value=height * width)
-
-    taps = _cast(weight).movedim(1, -1).unflatten(1, (-1, rows)).flatten(2, 3)
-    taps = functional.pad(taps, (0, depth - channels, 0, spare))
-    kernel = taps.flatten(2).unsqueeze(2).movedim(-1, 1)
-    settings: Any = {"stride": (stride[0] // step, 1), "padding": (padding[0] - margin, 0)}
-
-    def convolve(pixels: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.conv2d(_gather(pixels, places), kernel, bias, **settings)
-
-    # The patches are several times the image, so backward gathers them again.
-    given = (pixels, kernel, None if bias is None else _cast(bias))
-    return checkpoint(convolve, *given, use_reentrant=False, preserve_rng_state=False)
-
-
-def _cast(parameter: Tensor) -> Tensor:
-    return parameter.to(layouts.convolution_dtype(parameter))
-
-
-def _gather(pixels: Tensor, places: Tensor) -> Any:
-    words = pixels.view(_WORDS.get(pixels.shape[2] * pixels.itemsize, torch.int64))
-    patches = words.index_select(1, places.flatten()).view(pixels.dtype)
-    return patches.unflatten(1, places.shape).flatten(3).movedim(-1, 1)

@@ -1,0 +1,73 @@
+"""What the compiler finds out during one call of a model, for `explain` and for its warning."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from traceback import FrameSummary
+from typing import Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from snncore import _torch
+
+_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (torch, _torch))
+
+
+class Finding(NamedTuple):
+    """One row of `explain`'s table. Unless `is_fast`, its `text` has the reason and the cure."""
+
+    kind: Literal["neuron", "loop", "norm", "break", "replay"]
+    name: str  # A module's path, a place in the source, or a graph's number.
+    is_fast: bool
+    text: str
+
+
+@dataclasses.dataclass(eq=False)
+class Report:
+    model: nn.Module
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    has_run_a_kernel: bool = False
+
+    @functools.cached_property
+    def paths(self) -> dict[str, str]:
+        """Each module's path, by its identity as Dynamo writes that."""
+        return {str(id(module)): path for path, module in self.model.named_modules()}
+
+
+_current = contextvars.ContextVar[Report | None]("report", default=None)
+current_report = _current.get
+
+
+@contextlib.contextmanager
+def reporting_to(report: Report) -> Iterator[None]:
+    token = _current.set(report)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def users_place(stack: Sequence[FrameSummary]) -> tuple[str, str | None]:
+    """The file and line of the innermost call outside torch and snncore, and its source."""
+    place = ([each for each in stack if not each.filename.startswith(_LIBRARIES)] or stack)[-1]
+    return f"{os.path.basename(place.filename)}:{place.lineno}", place.line
+
+
+def note(finding: Finding) -> bool:
+    """Adds the finding to the running call's report. Returns false if it is there already."""
+    if (report := current_report()) and finding not in report.findings:
+        report.findings.append(finding)
+        return True
+    return report is None
+
+
+def note_replay(refusal: str | None) -> None:
+    """Notes whether the next of the call's graphs is replayed."""
+    if report := current_report():
+        number = 1 + sum(finding.kind == "replay" for finding in report.findings)
+        text = refusal or "replayed from a CUDA graph, from the third call on"
+        note(Finding("replay", f"graph {number}", refusal is None, text))

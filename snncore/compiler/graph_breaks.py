@@ -1,0 +1,242 @@
+"""Makes a graph break cost only the fusions that span it.
+
+By default Dynamo ends its graph at the outermost call that leads to a break, and gives up a whole
+function if that call is in a loop, as every layer of an `nn.Sequential` is. Here it stops at the
+break itself, and goes on in the middle of each loop. A break that only the first call meets is then
+also guarded by the flag that leads to it, so the second call gets a whole graph.
+"""
+
+import functools
+import logging
+import os
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+from snncore import _torch
+from snncore.compiler import findings
+
+# The graphs that start at one place and break inside a loop. Dynamo's own limit is 32.
+_MAX_CAPTURES = 24
+# Dynamo's names for the iterators that run no code of the user's.
+_PLAIN_ITERATOR = re.compile(r"(List|Tuple|Range|Dict\w*)Iterator(Variable)?|ZipVariable")
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_CONTAINERS = ("ListVariable", "ConstDictVariable", "SetVariable", "DequeVariable")
+_BRANCH = "Python branches on a tensor's value"
+_log = logging.getLogger("snncore")
+_captures = weakref.WeakKeyDictionary[CodeType, int]()
+
+
+@functools.cache
+def settings() -> dict[str, bool]:
+    """Returns Dynamo's settings for this. A torch before 2.11 keeps its own way."""
+    _install()
+    return {"nested_graph_breaks": True} if _torch.is_at_least("2.11") else {}
+
+
+def _install() -> None:
+    """Wraps two of Dynamo's methods. For any other backend they do what they did."""
+    frames = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
+    graphs = _torch.dynamo("output_graph:OutputGraph")
+    is_in_a_loop, end_graph = frames.maybe_has_backedge, graphs.compile_subgraph
+
+    def must_give_up(frame: Any) -> bool:
+        if not is_in_a_loop(frame):
+            return False
+        if not _torch.compiles_for_us():
+            return True
+        if _can_resume(frame):
+            return False
+        _report(frame, sys.exception(), is_resumed=False)
+        return True
+
+    def end_our_graph(graph: Any, frame: Any, *args: Any, reason: Any, **kwargs: Any) -> Any:
+        if reason.graph_break and _torch.compiles_for_us():
+            _report(frame, reason, is_resumed=True)
+            if _is_on():
+                _prepare_methods(frame)
+            if is_in_a_loop(frame) and _can_resume(frame):
+                _prepare_loops(frame)
+        return end_graph(graph, frame, *args, reason=reason, **kwargs)
+
+    frames.maybe_has_backedge, graphs.compile_subgraph = must_give_up, end_our_graph
+
+
+def _is_on() -> bool:
+    return _torch.is_at_least("2.11") and _torch.dynamo("config").nested_graph_breaks
+
+
+def _callers(frame: Any) -> Iterator[Any]:
+    """Yields one of Dynamo's frames, and each frame that it is inlined in."""
+    while frame is not None:
+        yield frame
+        frame = frame.parent
+
+
+def _is_iterator(variable: Any) -> bool:
+    kind = _torch.dynamo("variables.iter:IteratorVariable")
+    return issubclass(type(variable), kind) or "inline_tracer" in vars(variable)
+
+
+def _inside(values: Any) -> list[Any]:
+    """Dynamo's variables in `values` at any depth, with those that a generator is working on."""
+    found: list[Any] = []
+    _torch.dynamo("variables.base:VariableTracker").visit(found.append, values)
+    tracers = [vars(each)["inline_tracer"] for each in found if "inline_tracer" in vars(each)]
+    held = [[*tracer.stack, *tracer.symbolic_locals.values()] for tracer in tracers if tracer]
+    return found + (_inside(held) if held else [])
+
+
+def _iterators(frame: Any) -> Iterator[tuple[list[Any], int]]:
+    """Yields the stack and the place of each running loop's iterator."""
+    for caller in _callers(frame):
+        places = enumerate(caller.stack)
+        yield from ((caller.stack, at) for at, each in places if _is_iterator(each.unwrap()))
+
+
+def _lists(frame: Any) -> dict[int, Any]:
+    """The Python lists that the traced code has met, by the identity of their items."""
+    values = [[*caller.symbolic_locals.values()] for caller in _callers(frame)]
+    changes = frame.output.side_effects
+    found = _inside([values, changes.id_to_variable, [*changes.store_attr_mutations.values()]])
+    return {id(each.items): each for each in found if type(each).__name__ == "ListVariable"}
+
+
+def _can_resume(frame: Any) -> bool:
+    """Whether the next graph can take over every running loop, with nothing told apart."""
+    earlier = _captures.get(frame.output.root_tx.f_code, 0)
+    if not _is_on() or earlier >= _MAX_CAPTURES:
+        return False
+    lists = _lists(frame)
+    named = [
+        variable.unwrap()
+        for caller in _callers(frame)
+        for name, variable in caller.symbolic_locals.items()
+        if not name.startswith((".", "___stack", "__nested"))  # Python's and Dynamo's own.
+    ]
+    for stack, at in _iterators(frame):
+        iterator = stack[at].unwrap()
+        parts = [*filter(_is_iterator, _inside(iterator))]
+        if any(part is variable for part in parts for variable in named):
+            return False
+        if not all(part is iterator or _is_fixed(part, lists) for part in parts):
+            return False
+        # A loop over time that breaks at each step would take a capture for each.
+        if not _runs_no_user_code(iterator) or (earlier and _steps_left(iterator) > _MAX_CAPTURES):
+            return False
+    return True
+
+
+def _runs_no_user_code(iterator: Any) -> bool:
+    if "inline_tracer" in vars(iterator):
+        return bool(iterator.get_code().co_filename.startswith(_TORCH))
+    return bool(_PLAIN_ITERATOR.fullmatch(type(iterator).__name__))
+
+
+def _is_fixed(iterator: Any, lists: dict[int, Any]) -> bool:
+    """Whether its items can be read ahead. The loop's body may add to a list of data."""
+    items = vars(iterator).get("items")
+    return _runs_no_user_code(iterator) and (id(items) not in lists or all(map(_has_layer, items)))
+
+
+def _has_layer(item: Any) -> bool:
+    kinds = ("NNModuleVariable", "TupleVariable")
+    is_module = type(item := item.realize()).__name__.endswith(kinds[0])
+    return is_module or (
+        type(item).__name__.endswith(kinds[1]) and any(map(_has_layer, item.items))
+    )
+
+
+def _steps_left(iterator: Any) -> int:
+    fields = vars(iterator)
+    items = fields.get("items", [])[fields.get("index", 0) :]
+    return int(fields.get("len", 0 if items and _has_layer(items[0]) else len(items)))
+
+
+def _prepare_loops(frame: Any) -> None:
+    """Replaces each loop's iterator with one that Dynamo can hand from one graph to the next."""
+    code, lists = frame.output.root_tx.f_code, _lists(frame)
+    _captures[code] = _captures.get(code, 0) + 1
+    for stack, at in [*_iterators(frame)]:
+        iterator = stack[at].unwrap()
+        if (whole := lists.get(id(vars(iterator).get("items")))) is not None:
+            stack[at] = _traced_call(frame, _continued, whole, iterator.index)
+        elif type(iterator).__name__ not in ("RangeIteratorVariable", "TupleIteratorVariable"):
+            stack[at] = _traced_call(frame, _read_ahead, iterator)
+        for caller in _callers(frame):  # A comprehension also has its iterator as an argument.
+            if caller.stack is stack and ".0" in caller.symbolic_locals:
+                caller.symbolic_locals[".0"] = _traced_call(frame, tuple)
+
+
+def _prepare_methods(frame: Any) -> None:
+    """Replaces each waiting method of a container, as in `outputs.append(block(x))`.
+
+    Dynamo would guard on that object's identity, and so capture the next graph at every call.
+    """
+    for caller in _callers(frame):
+        for at, method in enumerate(each.unwrap() for each in caller.stack):
+            is_method = type(method).__name__ == "GetAttrVariable"
+            if is_method and type(method.obj).__name__ in _CONTAINERS:
+                caller.stack[at] = _traced_call(frame, _method, method.obj, method.name)
+
+
+def _traced_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Has Dynamo trace the call, and returns its variable for the result."""
+    variable = _torch.dynamo("variables.base:VariableTracker")
+    given = [each if isinstance(each, variable) else variable.build(frame, each) for each in args]
+    return variable.build(frame, function).call_function(frame, given, {})
+
+
+# What Dynamo traces in those calls.
+
+
+def _method(container: Any, name: str) -> Callable[..., Any]:
+    return functools.partial(_call_method, container, name)
+
+
+def _call_method(container: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(container, name)(*args, **kwargs)
+
+
+def _read_ahead(iterator: Iterator[Any]) -> Iterator[Any]:
+    return iter(tuple(iterator))
+
+
+def _continued(items: list[Any], index: int) -> Iterator[Any]:
+    return _ListIterator(items, index)
+
+
+class _ListIterator:
+    """Goes on through a list as Python does. Dynamo's own would miss what the loop adds to it."""
+
+    def __init__(self, items: list[Any], index: int) -> None:
+        self.items, self.index = items, index
+
+    def __iter__(self) -> "_ListIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if self.index >= len(self.items):
+            raise StopIteration
+        self.index += 1
+        return self.items[self.index - 1]
+
+
+def _report(frame: Any, cause: Any, *, is_resumed: bool) -> None:
+    """`cause` is Dynamo's exception or reason."""
+    stack = getattr(cause, "real_stack", None) or getattr(cause, "user_stack", None) or []
+    stack = [*(caller.frame_summary() for caller in [*_callers(frame)][::-1]), *stack]
+    name, source = findings.users_place(stack)
+    why = str(getattr(cause, "reason", None) or cause or _BRANCH).strip().splitlines()[0]
+    why = _BRANCH if why.startswith("generic_jump") else why.rstrip(".")
+    lost = "Nothing fuses across it"
+    if not is_resumed:
+        lost = "The loop around it runs as Python, so nothing fuses between the calls in that loop"
+    text = f"`{source}`: {why}. {lost}. Move it out of forward, or write it with tensors"
+    if findings.note(findings.Finding("break", name, False, text)):
+        _log.info("Graph break at %s, %s", name, text)

@@ -39,7 +39,8 @@ def note_neurons(captured: GraphModule) -> bool:
         request = Request(x.device, x.dtype, call.program.operations)
         backend = first_accepting(Preference.resolve(call.backend), request)
         is_kernel = backend is not None and type(backend) is not ReferenceBackend
-        text = f"one kernel on {backend.name}" if backend and is_kernel else NO_KERNELS
+        place = nodes.place_of(call.node)
+        text = f"one kernel on {backend.name}, at {place}" if backend and is_kernel else NO_KERNELS
         findings.note(findings.Finding("neuron", nodes.layer_of(call.node), is_kernel, text))
         has_kernel |= is_kernel
     return has_kernel

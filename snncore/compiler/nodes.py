@@ -2,7 +2,9 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Sequence
+from traceback import FrameSummary
 from typing import Any
 
 import torch
@@ -162,4 +164,11 @@ def layer_of(node: Node) -> str:
     path = [*stack.values()][-1][0].partition("]")[2] if stack else ""
     for noise in ("._modules", "']", "]"):
         path = path.replace(noise, "")
-    return path.replace("['", ".").replace("[", ".").lstrip(".") or node.name
+    return path.replace("['", ".").replace("[", ".").lstrip(".") or place_of(node)
+
+
+def place_of(node: Node) -> str:
+    """The file and line of the user's code that the node comes from."""
+    found = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    stack = [FrameSummary(file, int(line), "") for file, line in found]
+    return findings.users_place(stack)[0] if stack else node.name

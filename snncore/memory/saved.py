@@ -27,8 +27,17 @@ _Restore = Callable[[], Tensor]
 class packed_spikes:
     """While this is active, the spikes that layers save for backward take one bit each.
 
-    It applies to the spikes that this thread's neurons fire inside it, and for their views. No
-    result changes. With `as_bool`, they take a byte each.
+    It applies to the spikes that this thread's neurons fire inside it, and to their views. No
+    result changes.
+
+    Args:
+        as_bool: Keep a byte for each spike, and not a bit.
+
+    Example:
+        >>> net = nn.Sequential(snncore.PLIF(), nn.Linear(8, 3))
+        >>> with snncore.packed_spikes():
+        ...     loss = net(torch.randn(4, 2, 8)).sum()
+        >>> loss.backward()
     """
 
     def __init__(self, *, as_bool: bool = False) -> None:

@@ -26,10 +26,18 @@ _PLAIN_FORWARDS = (_torch.BatchNorm.forward, nn.SyncBatchNorm.forward)
 
 
 class NormNeuron(nn.Module):
-    """`norm` over time and batch, and then `neuron`, on `[T, batch, channels, ...]`.
+    """BatchNorm over time and batch, and then a neuron, as one layer.
 
-    Where the backend can, the two run as one, which keeps only the input for backward. If `neuron`
-    is `batch_first`, so is the input.
+    Where the backend can, the two run in one kernel, which keeps only the input for backward.
+
+    Args:
+        norm: A `BatchNorm1d`, `BatchNorm2d`, `BatchNorm3d` or `SyncBatchNorm`, with any options.
+        neuron: Any `Neuron`. If it is `batch_first`, so is this layer.
+
+    Example:
+        >>> layer = snncore.NormNeuron(nn.BatchNorm2d(3), snncore.LIF())
+        >>> layer(torch.randn(4, 2, 3, 5, 5)).shape  # [T, batch, channels, H, W]
+        torch.Size([4, 2, 3, 5, 5])
     """
 
     def __init__(self, norm: _torch.BatchNorm, neuron: Neuron) -> None:
@@ -46,7 +54,15 @@ class NormNeuron(nn.Module):
         self.norm, self.neuron = norm, neuron
 
     def forward(self, x: Tensor, *inputs: Tensor) -> Tensor:
-        """Return the spikes, with the shape and dtype of `x`. Later `inputs` skip the norm."""
+        """Normalise `x`, and run the neuron on it.
+
+        Args:
+            x: `[T, batch, channels, ...]`, in any dense layout.
+            inputs: The neuron's later inputs, which skip the norm.
+
+        Returns:
+            The spikes, with the shape and dtype of `x`.
+        """
         if isinstance(x, Proxy):
             return as_leaf(NormNeuron.forward, self, x)(*inputs)
         self._check(x)

@@ -1,5 +1,6 @@
 """`explain`: how a model runs under `compile`, or which backend a layer's call gets, and why."""
 
+import collections
 import dataclasses
 import inspect
 from typing import Any
@@ -84,8 +85,11 @@ def _neuron_row(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> Findin
         return Finding("neuron", name, False, text)
     choice = _explain_layer(module, inputs)
     if choice.backend in (None, "reference"):
-        reasons = {reason for reasons in choice.refused.values() for reason in reasons}
-        return Finding("neuron", name, False, "; ".join(sorted(reasons)) or NO_KERNELS)
+        names = collections.defaultdict(list)
+        for backend, reasons in choice.refused.items():
+            names[" and ".join(reasons).rstrip(".")].append(backend)
+        refusals = [f"Not {', '.join(each)}: {reason}" for reason, each in names.items()]
+        return Finding("neuron", name, False, ". ".join([NO_KERNELS, *refusals]))
     if isinstance(choice, RecurrentChoice):
         text = f"the {choice.path} path on {choice.backend}: {choice.reason}"
         return Finding("neuron", name, choice.path != "loop", text)

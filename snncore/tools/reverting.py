@@ -13,10 +13,18 @@ _M = TypeVar("_M", bound=nn.Module)
 
 
 def revert(model: _M) -> _M:
-    """Undo `convert`, `optimize` and `compile` in place, at any depth, and return the model.
+    """Undo `convert`, `optimize` and `compile`, at any depth.
 
-    Each module gets its own class back, for tools that look layers up by exact class. Parameters,
-    hooks and running states stay.
+    Args:
+        model: Any module. It changes in place. Its parameters, hooks and running states stay.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> model = snncore.compile(nn.Sequential(nn.Linear(8, 3), snncore.LIF()))
+        >>> snncore.revert(model) is model
+        True
     """
     check_module("model", model)
     for module in model.modules():

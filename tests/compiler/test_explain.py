@@ -4,6 +4,7 @@ import copy
 import warnings
 
 import pytest
+import snntorch
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -34,22 +35,18 @@ def mixed_model(device):
 
 
 def test_each_neuron_norm_and_break_has_a_row(device):
-    found = snncore.explain(nn.Sequential(mixed_model(device)), sequences(device))
-    verdicts = [(row.kind, row.name, row.is_fast) for row in found.rows]
+    found = snncore.explain(mixed_model(device), sequences(device))
     line = mixed.__code__.co_firstlineno + 2
-    assert (
-        verdicts[:7]
-        == [
-            *(("neuron", "0.lif", True), ("neuron", "0.other", False), ("neuron", "0", True)),
-            *(("norm", "0.bn", True), ("norm", "0.bent", False), ("norm", "0.layer_norm", False)),
-            ("break", f"test_explain.py:{line}", False),
-        ][:7]
-        or torch.__version__ < "2.11"
-    )
+    assert [row[:3] for row in found.rows if row.kind != "replay"] == [
+        *(("neuron", "lif", True), ("neuron", "other", False)),
+        ("neuron", f"test_explain.py:{line + 2}", True),
+        *(("norm", "bn", True), ("norm", "bent", False), ("norm", "layer_norm", False)),
+        ("break", f"test_explain.py:{line}", False),
+    ]
     assert 'print(end="")' in rows(found, "break")[f"test_explain.py:{line}"].text
-    assert "no neuron takes its output" in rows(found, "norm")["0.bent"].text
+    assert "no neuron takes its output" in rows(found, "norm")["bent"].text
     assert all(". " in row.text for row in found.rows if not row.is_fast), "a cure is missing"
-    assert str(found).splitlines()[1].split()[:3] == ["neuron", "0.lif", "yes"]
+    assert str(found).splitlines()[1].split()[:3] == ["neuron", "lif", "yes"]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +73,9 @@ def test_a_compiled_model_keeps_its_graphs_and_is_explained_with_its_settings(de
     assert not log.graphs
 
 
-def test_loops_over_time_and_other_libraries_neurons(device, new_sj):
+def test_loops_over_time_and_other_libraries_neurons(device, monkeypatch):
+    monkeypatch.setattr(snntorch.SpikingNeuron, "instances", [])
+
     def body(net, x):
         v, spikes = 0, []
         for x_t in x:
@@ -84,7 +83,9 @@ def test_loops_over_time_and_other_libraries_neurons(device, new_sj):
             spikes.append((v > 1).float())
         return torch.stack(spikes)
 
-    found = snncore.explain(Net(body, node=new_sj.neuron.IFNode()), sequences(device))
+    found = snncore.explain(
+        Net(body, node=snntorch.Leaky(0.9, init_hidden=True).to(device)), sequences(device)
+    )
     assert "snncore.convert" in rows(found, "neuron")["node"].text
     sources = [row.text.split("`")[1] for row in rows(found, "loop").values()]
     assert sources == ["v = v + net.node(x_t)", "spikes.append((v > 1).float())"]

@@ -75,8 +75,8 @@ def over_indices(net, x):
 
 def over_enumerate(net, x):
     outputs = [x]
-    for index, layer in enumerate(net.layers):
-        outputs.append(layer(outputs[index]))
+    for _, layer in enumerate(net.layers):
+        outputs.append(layer(outputs.pop()))
     return outputs[-1]
 
 

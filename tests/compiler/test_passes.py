@@ -400,7 +400,11 @@ def test_each_pass_leaves_every_shape_current(device, channels_last, monkeypatch
     norms = {name: norm() for name in ("bn", "bn2", "bn3")}
     model = Net(body, conv=conv(), pool=nn.MaxPool2d(2), lif=lif(), **norms)
     snncore.compile(model.to(device, torch.float64))(images()[0].to(device))
-    assert (counts["BatchNorms fused"], sum(map(bool, counts.values())) >= 7) == (3, True)
+    matched = " ".join(name for name, count in counts.items() if count)
+    assert counts["BatchNorms fused"] == 3
+    assert all(word in matched for word in ("in-place", "repeated", "shortcuts", "patches")), (
+        matched
+    )
     for graph in graphs:
         fakes = [node.meta["example_value"] for node in graph.find_nodes(op="placeholder")]
         given = [torch.ones(each.shape, dtype=each.dtype, device=device) for each in fakes]

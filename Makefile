@@ -41,7 +41,6 @@ test-on-%:
 
 bench-cpu: .venv/demo.installed .venv/peers.installed
 	$(BIN)/python benchmarks/lif_cpu.py
-	$(BIN)/python benchmarks/recurrent_cpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -98,7 +97,7 @@ bench-optimize: gpu-site
 	$(ON_GPU) benchmarks/networks.py $(BENCH_OPTIONS)
 
 bench-recurrent: gpu-site
-	$(ON_GPU) benchmarks/recurrent.py $(BENCH_OPTIONS)
+	$(ON_GPU) benchmarks/run.py recurrent $(BENCH_OPTIONS)
 
 bench-compat: gpu-site
 	$(ON_GPU) benchmarks/compat.py

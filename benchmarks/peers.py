@@ -1,5 +1,6 @@
 """The same neurons as other libraries run them, each on its fastest path."""
 
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -168,15 +169,17 @@ def reset_spikingjelly(model: nn.Module) -> None:
 def spikingjelly_network(name: str) -> nn.Module:
     """Version 2.0.0's own model, as it ships, or one with membrane shortcuts on its neurons."""
     from spikingjelly.activation_based import functional, neuron, surrogate
-    from spikingjelly.activation_based.model import parametric_lif_net, sew_resnet, spikformer
+
+    def shipped(module: str) -> Any:  # These need torchvision.
+        return importlib.import_module(f"spikingjelly.activation_based.model.{module}")
 
     settings = {"surrogate_function": surrogate.ATan(), "detach_reset": True}
     lif = {"spiking_neuron": neuron.LIFNode, **settings}
     makers: dict[str, Callable[[], nn.Module]] = {
-        "SEW-ResNet-18": lambda: sew_resnet.sew_resnet18(cnf="ADD", **lif),
-        "CIFAR Spikformer": spikformer.spikformer_cifar10,
-        "Spikformer": spikformer.spikformer_s,
-        "DVSGestureNet": lambda: parametric_lif_net.DVSGestureNet(128, **lif),
+        "SEW-ResNet-18": lambda: shipped("sew_resnet").sew_resnet18(cnf="ADD", **lif),
+        "CIFAR Spikformer": lambda: shipped("spikformer").spikformer_cifar10(),
+        "Spikformer": lambda: shipped("spikformer").spikformer_s(),
+        "DVSGestureNet": lambda: shipped("parametric_lif_net").DVSGestureNet(128, **lif),
         "MS-ResNet-18": lambda: membrane_models.resnet18(lambda: neuron.LIFNode(**settings)),
         "MS transformer": lambda: membrane_models.Transformer(lambda: neuron.LIFNode(**settings)),
     }

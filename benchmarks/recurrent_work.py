@@ -4,7 +4,7 @@ The cell is `h = 0.9 v + x + s @ W.T`, with a hard, detached reset and the ATan 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,12 @@ Work = Callable[[], Sequence[Tensor]]
 
 
 class Case(NamedTuple):
-    shape: tuple[int, int, int]  # T, batch and H.
+    shape: tuple[int, ...]  # T, batch and H.
     dtype: str
     neuron: str = "LIF"
 
     def __str__(self) -> str:
-        return f"{self.shape} {self.dtype}" + f" {self.neuron}" * (self.neuron != "LIF")
+        return f"{list(self.shape)} {self.dtype}" + f" {self.neuron}" * (self.neuron != "LIF")
 
 
 class Data(NamedTuple):
@@ -45,14 +45,14 @@ def lif(x: Tensor, v: Tensor, *, fire: Any) -> tuple[Tensor, Tensor]:
     return s, h * (1 - s.detach())
 
 
-def our_layer(case: Case, data: Data, backend: str | None = None) -> snncore.Recurrent:
-    size = case.shape[2]
-    neuron = snncore.Neuron(lif, {"fire": snncore.surrogate.ATan()}, backend=backend)
+def our_layer(case: Case, data: Data, backend: str | None = None, library: Any = snncore) -> Any:
+    size = data.x.shape[2]
+    neuron = library.Neuron(lif, {"fire": library.surrogate.ATan()}, backend=backend)
     if case.neuron != "LIF":
         starts = {"alpha": 0.9, "beta": 0.98, "a": 0.5, "b": 1.0}
         learned: Any = {name: nn.Parameter(torch.full((size,), v)) for name, v in starts.items()}
-        neuron = snncore.AdaptiveLIF(**learned, surrogate=snncore.surrogate.ATan(), backend=backend)
-    layer = snncore.Recurrent(neuron.to(data.x.device), size)
+        neuron = library.AdaptiveLIF(**learned, surrogate=library.surrogate.ATan(), backend=backend)
+    layer = library.Recurrent(neuron.to(data.x.device), size)
     layer.weight = nn.Parameter(data.weight)
     return layer
 
@@ -102,7 +102,7 @@ def loop(data: Data, *, compiled: bool) -> Work:
 
 
 def cudnn(data: Data) -> Callable[[], object]:
-    """A ReLU RNN on 16 inputs. It has no bfloat16, so it runs float16 there, and else TF32."""
+    """A ReLU RNN on 16 inputs. cuDNN has no bfloat16, so it runs float16 there, and else TF32."""
     steps, batch, size = data.x.shape
     dtype = torch.float32 if data.x.dtype == torch.float32 else torch.float16
     net = nn.RNN(16, size, nonlinearity="relu", bias=False).to(data.x.device, dtype)
@@ -132,11 +132,13 @@ def lax_scan(data: Data) -> Callable[[], object]:
     return lambda: jax.block_until_ready(train(*given))
 
 
-def faults(found: Sequence[Tensor], expected: Sequence[Tensor]) -> Iterator[str]:
+def check(found: Sequence[Tensor], data: Data) -> None:
+    """Compares with the eager loop. The compiled one rounds otherwise, so it can flip a spike."""
+    expected = loop(data, compiled=False)()
     if count := (found[0] != expected[0]).sum().item():
-        yield f"{count} outputs differ from the loop's"
+        raise AssertionError(f"{count} outputs differ from the loop's")
     # In bfloat16 the loop itself sums the weight's gradient in 8 bits.
     limit = 1e-4 if expected[0].dtype == torch.float32 else 0.1
     for ours, theirs in zip(found[1:], expected[1:], strict=True):
         if not (error := (ours - theirs).float().norm() / theirs.float().norm()) <= limit:
-            yield f"a gradient is off by {error:.2g} of its norm"
+            raise AssertionError(f"a gradient is off by {error:.2g} of its norm")

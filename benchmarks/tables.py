@@ -1,6 +1,6 @@
-"""How the benchmarks print."""
+"""Markdown tables, for the terminal and for the manual."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import metadata
 
 
@@ -8,12 +8,20 @@ def versions(*distributions: str) -> str:
     return ", ".join(f"{name} {metadata.version(name)}" for name in distributions)
 
 
-def print_row(cells: Iterable[str], *, header: bool = False) -> None:
+def _line(cells: Iterable[str], header: bool = False) -> str:
     cells = list(cells)
-    print(f"| {' | '.join(cells)} |" + ("\n|" + "---|" * len(cells)) * header, flush=True)
+    return f"| {' | '.join(cells)} |" + ("\n|" + "---|" * len(cells)) * header
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join([_line(headings, header=True), *map(_line, rows)])
+
+
+def print_row(cells: Iterable[str], *, header: bool = False) -> None:
+    print(_line(cells, header), flush=True)
 
 
 def finish(missed: list[str]) -> None:
     if missed:
         raise SystemExit("\n".join(["\nMissed:", *missed]))
-    print("\nEvery target is met.")
+    print("\nEvery target that was measured is met.")

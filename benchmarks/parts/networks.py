@@ -1,0 +1,241 @@
+"""One step of SGD on whole networks: compiled, with a monitor, and eager."""
+
+import functools
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from logging.handlers import BufferingHandler
+from typing import Any, NamedTuple
+
+import clocks
+import models
+import peers
+import torch
+from part import OURS, SCRATCH, Figures, Job, Part, Ratio, Row, Setting, Step, Subject
+from torch import Tensor, nn
+
+
+class Network(NamedTuple):
+    shape: tuple[int, ...]  # Of the input.
+    classes: int
+    gib: float  # About what it reserves under `compile`.
+    speed_up: float  # The target, over the faster peer.
+
+
+NETWORKS = {
+    "SEW-ResNet-18": Network((4, 128, 3, 224, 224), 1000, 6.1, 1.5),
+    "CIFAR Spikformer": Network((4, 128, 3, 32, 32), 10, 2.5, 1.4),
+    "Spikformer": Network((4, 32, 3, 224, 224), 1000, 4.6, 1.6),
+    "DVSGestureNet": Network((16, 16, 2, 128, 128), 11, 3.7, 1.4),
+    "MS-ResNet-18": Network((4, 64, 3, 224, 224), 1000, 4.2, 1.3),
+    "MS transformer": Network((4, 32, 3, 224, 224), 1000, 4.6, 1.3),
+}
+_NATIVE: dict[str, Callable[[], nn.Module]] = {
+    "SEW-ResNet-18": models.sew_resnet18,
+    "Spikformer": models.Spikformer,
+}
+_WARM_UPS = 5
+
+
+class Setup(NamedTuple):
+    neurons: str  # "converted", "native", "loop", or SpikingJelly's "triton" or "cuda".
+    compiler: str = ""  # "compile", "optimize" or "torch".
+    memory: float = 1  # About what it needs, in times of `Network.gib`.
+    monitor: str = ""  # Its rates are "read", or go into the "loss".
+
+
+OPTIMIZED = "snncore, optimize"
+_COMPILED = Setup("converted", "compile")
+_COMPILED_PEERS = {
+    "SpikingJelly Triton": Setup("triton", "torch", 2.2),
+    "loop": Setup("loop", "torch", 2.2),
+}
+_EAGER_PEERS = {
+    "SpikingJelly Triton": Setup("triton", "", 3),
+    "SpikingJelly CUDA": Setup("cuda", "", 3),
+}
+_MONITORED = {
+    "rates read": _COMPILED._replace(monitor="read"),
+    "rates in the loss": _COMPILED._replace(monitor="loss"),
+}
+
+
+def _model(network: str, setup: Setup, library: Any) -> nn.Module:
+    if setup.neurons == "native":
+        return _NATIVE[network]()
+    model = peers.spikingjelly_network(network)
+    change = {"converted": library.convert, "loop": peers.as_plain_loops}
+    changed: nn.Module = change.get(setup.neurons, peers.on_its_fast_path)(model)
+    return changed
+
+
+class _Training:
+    """Holds a model, its batch and its optimizer, under bfloat16 autocast."""
+
+    def __init__(self, network: str, setup: Setup, setting: Setting) -> None:
+        self.setup, self.library, self.device = setup, setting.library, setting.device
+        torch.manual_seed(0)
+        self.model = _model(network, setup, self.library).to(self.device)
+        self.images = torch.randn(setting.shape(NETWORKS[network].shape), device=self.device)
+        classes, batch = NETWORKS[network].classes, self.images.shape[1]
+        self.labels = torch.randint(classes, (batch,), device=self.device)
+        if setup.neurons != "converted":  # Our compiler chooses the layout itself.
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.images = self.images.movedim(2, -1).contiguous().movedim(-1, 2)
+        self.forward: Callable[..., Any] = self.model
+        if setup.compiler == "torch":
+            self.forward = torch.compile(self.model, mode="reduce-overhead")
+        elif setup.compiler == "compile":
+            self.library.compile(self.model, stateless=True)
+        elif setup.compiler == "optimize":
+            with torch.autocast(self.device.type, torch.bfloat16):
+                self.library.optimize(self.model, self.images)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+
+    def train(self, forward: Callable[..., Any], penalty: Step | None = None) -> Tensor:
+        self.optimizer.zero_grad()
+        with torch.autocast(self.device.type, torch.bfloat16):
+            loss = nn.functional.cross_entropy(forward(self.images).mean(0), self.labels)
+        (loss + penalty() if penalty else loss).backward()
+        self.optimizer.step()
+        if self.setup.compiler:  # A peer's Dropout keeps its mask too.
+            peers.reset_spikingjelly(self.model)
+        return loss.detach()
+
+    def step(self) -> Tensor:
+        """A monitored step has a new monitor, and takes every rate as a tensor."""
+        if not self.setup.monitor:
+            return self.train(self.forward)
+        with self.library.monitor(self.model) as monitor:
+
+            def penalty() -> Tensor:
+                return torch.stack([*monitor.rates.values()]).square().mean()
+
+            loss = self.train(self.forward, penalty if self.setup.monitor == "loss" else None)
+        if self.setup.monitor == "read":
+            penalty()
+        return loss
+
+    def inspect(self, step: Step) -> Row:
+        row = {"host_us": clocks.host_us(step, self.device)}
+        if self.device.type == "cuda":
+            row["reserved_gib"] = torch.cuda.memory_reserved() / 2**30
+            self.model.zero_grad()
+            held = torch.cuda.memory_allocated() / 2**30
+            row["peak_gib"] = held + clocks.peak_mib(step, self.device) / 2**10
+        assert step().isfinite(), "the loss is not finite"
+        return row | clocks.profiled(step, self.device)
+
+
+def _build(network: str, setup: Setup, setting: Setting) -> Subject:
+    """Compiles beside the others, but lets cuDNN time its kernels only when it is alone.
+
+    cuDNN keeps its choices apart for `deterministic`, so our first step leaves none behind.
+    """
+    cudnn, log, spent = torch.backends.cudnn, BufferingHandler(10_000), []
+    logger = logging.getLogger(setting.library.__name__)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(log)
+    os.environ["SNN_CACHE_DIR"] = os.environ[SCRATCH]  # So the start is with a cold cache.
+
+    def timed(step: Step, calls: int = 1) -> None:
+        spent.append(clocks.wall_us(step, setting.device, calls) * calls / 1e6)
+
+    cudnn.benchmark, cudnn.deterministic, started = False, True, time.perf_counter()
+    training = _Training(network, setup, setting)
+    spent.append(time.perf_counter() - started)
+    if setup.compiler != "torch":
+        timed(training.step)
+    cudnn.benchmark, cudnn.deterministic = bool(setup.compiler), False
+
+    def tune(step: Step) -> Row:
+        if setup.compiler == "torch":
+            timed(lambda: training.train(training.model))
+        else:  # This also records its CUDA graphs, which takes more memory for a moment.
+            timed(step, _WARM_UPS)
+        return {}
+
+    def warm_up(step: Step) -> Row:
+        timed(step, _WARM_UPS if setup.compiler == "torch" else 1)
+        lines = [record.getMessage() for record in log.buffer]
+        row: Row = {"start_s": sum(spent), "log": lines}
+        if setup.neurons == "converted":
+            row["unfused_norms"] = sum("is not fused" in line for line in lines)
+        return row
+
+    return Subject(lambda: training.step, tune, warm_up, training.inspect)
+
+
+def _part(
+    networks: Iterable[str],
+    setups: dict[str, Setup],
+    ratios: Callable[[Figures], Iterable[Ratio]],
+    smoke_case: str,
+) -> Part:
+    jobs = [
+        Job(
+            network,
+            name,
+            functools.partial(_build, network, setup),
+            process=f"{network}, {name}",
+            environment={"SJ_LIF_CUDA_IMPLEMENTATION": setup.neurons} if is_jelly else {},
+            gib=1 + NETWORKS[network].gib * setup.memory,
+            is_peer=is_jelly or setup.neurons == "loop",
+            needs_gpu=setup.compiler == "torch",  # Its compiler would take minutes on a CPU.
+            has_baseline=setup.neurons == "converted",
+        )
+        for network in networks
+        for name, setup in setups.items()
+        for is_jelly in [setup.neurons in ("triton", "cuda")]
+    ]
+    packages = ["triton", "spikingjelly"]
+    return Part(
+        jobs, ratios, [smoke_case], packages, batch_seconds=0.16, baseline_shares_process=False
+    )
+
+
+def _compiled_ratios(figures: Figures) -> Iterator[Ratio]:
+    for name, network in NETWORKS.items():
+        get = functools.partial(figures.get, name)
+        speed_up = figures.least(name, _COMPILED_PEERS) / get()
+        yield Ratio(name, "speed-up", speed_up, at_least=network.speed_up)
+        yield Ratio(name, "over its GPU time", get() / get(OURS, "gpu_us"), at_most=1.1)
+        smaller = figures.least(name, _COMPILED_PEERS, "reserved_gib")
+        yield Ratio(name, "the smaller peer's reserved GiB", smaller)
+        memory = get(OURS, "reserved_gib") / get(OPTIMIZED, "reserved_gib")
+        yield Ratio(name, "memory over optimize's", memory, at_most=1.15)
+        yield Ratio(name, "seconds to start", get(OURS, "start_s"), at_most=40)
+        yield Ratio(name, "BatchNorms left unfused", get(OURS, "unfused_norms"), at_most=0)
+
+
+def _monitored_ratios(figures: Figures) -> Iterator[Ratio]:
+    for network in figures.rows:
+        limit = 1.1 if network == "CIFAR Spikformer" else math.inf
+        for name in _MONITORED:
+            cost = figures.get(network, name) / figures.get(network)
+            yield Ratio(network, f"{name}, over none", cost, at_most=limit)
+
+
+def _eager_ratios(figures: Figures) -> Iterator[Ratio]:
+    for network in _NATIVE:
+        speed_up = figures.least(network, _EAGER_PEERS) / figures.get(network)
+        yield Ratio(network, "speed-up", speed_up)
+
+
+COMPILED = _part(
+    NETWORKS,
+    {OURS: _COMPILED, OPTIMIZED: Setup("converted", "optimize", 1.3), **_COMPILED_PEERS},
+    _compiled_ratios,
+    "MS-ResNet-18",
+)
+MONITORED = _part(
+    ["CIFAR Spikformer", "MS-ResNet-18"],
+    {OURS: _COMPILED, **_MONITORED},
+    _monitored_ratios,
+    "MS-ResNet-18",
+)
+EAGER = _part(
+    _NATIVE, {OURS: Setup("native", "", 2), **_EAGER_PEERS}, _eager_ratios, "SEW-ResNet-18"
+)

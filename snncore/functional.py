@@ -14,9 +14,15 @@ from snncore.program.trace import Step
 from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.checks import check_input
 from snncore.runtime.dispatch import run_once
+from snncore.runtime.feedback import (
+    FEEDBACK,
+    Feedback,
+    check_state_names,
+    fed_inputs,
+    product_weight,
+    with_feedback,
+)
 from snncore.runtime.fx import function_as_node, has_proxy
-from snncore.runtime.recurrent.checks import FEEDBACK, check_state_names, fed_inputs
-from snncore.runtime.recurrent.dispatch import checked, run_recurrent
 from snncore.runtime.values import Value
 from snncore.surrogate import _METHODS, _as_surrogate
 
@@ -74,10 +80,10 @@ def scan(
     if recurrent is not None:
         check_state_names(names)
         fed = fed_inputs(into, tuple(traced.names.inputs))
-        feedback = given.get(FEEDBACK, 0.0)
-        call, weight = checked(Call(traced, operands, options), recurrent, fed, feedback)
-        return name_results(call.step, run_recurrent(call, weight, fed))
-    if into is not None:
+        feedback = Feedback(product_weight(recurrent, inputs[0], len(fed), False), fed)
+        last = given.get(FEEDBACK, 0.0)
+        traced, operands, options = with_feedback(Call(traced, operands, options), feedback, last)
+    elif into is not None:
         raise ValueError(f"into is {into!r:.80}, but nothing is fed back. Pass recurrent=weight.")
     return name_results(traced, run_once(traced, operands, options))
 

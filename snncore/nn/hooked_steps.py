@@ -13,6 +13,7 @@ from snncore.memory.watching import is_users_hook
 from snncore.nn.derived import DERIVING_HOOKS
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call
+from snncore.runtime.checks import check_inputs
 from snncore.runtime.lengths import kernel_lengths
 
 HOOKED = "a hook on its neuron must see each step"
@@ -21,7 +22,7 @@ _stepped = contextvars.ContextVar[tuple[Any, Callable[..., Tensor]] | None]("ste
 
 
 def has_hooks(neuron: Any) -> bool:
-    """Whether it has a hook that must run. Pruning's and the weight norms' need no call."""
+    """Whether the neuron has a hook that must run. Pruning's and the weight norms' need no call."""
     hooks = _torch.own_hooks(neuron)
     return any(is_users_hook(hook) and not isinstance(hook, DERIVING_HOOKS) for hook in hooks)
 
@@ -35,8 +36,10 @@ def through_hooks(neuron: Any, call: Call) -> Call:
     """The call as a Python loop, whose step calls the neuron on a sequence of one step."""
     step, (inputs, lengths, states, params), options = call
     if lengths is not None:  # A NaN in the padding would reach the parameters' gradients.
-        times = torch.arange(len(inputs[0]), device=inputs[0].device).view(-1, 1, 1)
-        is_valid = times < kernel_lengths(lengths, inputs[0])
+        check_inputs(call)
+        first = inputs[0].transpose(0, time_axis := int(options.batch_first))
+        times = torch.arange(len(first), device=first.device).view(-1, 1, 1)
+        is_valid = (times < kernel_lengths(lengths, first)).transpose(0, time_axis)
         inputs = [torch.where(is_valid, x, x.new_zeros(())) for x in inputs]
     in_python = functools.partial(_step, neuron, step.record)
     step = step._replace(in_python=in_python, loop_reason=HOOKED)

@@ -26,11 +26,12 @@ from snncore.nn.state import INITIAL_PREFIX, StateOwner
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
 from snncore.program.trace import Step, name_of
-from snncore.runtime.call import Options, Values
+from snncore.runtime.call import Call, Options, Values
 from snncore.runtime.call_cache import CallTemplate, as_template
 from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
+from snncore.runtime.feedback import FEEDBACK, Feedback, with_feedback
 from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.onnx import (
     is_exporting_onnx,
@@ -162,15 +163,23 @@ class Neuron(StateOwner):
         given: Mapping[str, Value],
         record: tuple[str, ...],
         final_state: bool,
+        feedback: Feedback | None = None,
     ) -> tuple[CallTemplate, list[Tensor]]:
-        """The arguments of `run_program`, which checks the tensors."""
+        """Returns the arguments of `run_program`, which checks the tensors."""
         starts = self._with_carried(given) if self.stateful else given
-        key = (record, final_state, lengths is None, (len(starts), *given) if starts else None)
+        key: Hashable = (
+            record,
+            final_state,
+            lengths is None,
+            (len(starts), *given) if starts else None,
+        )
+        if feedback is not None:
+            key = key, feedback.into
         known = None if is_dynamo_compiling() else self._templates.get(key)
         tensors = [*inputs] if lengths is None else [*inputs, lengths]
         if known and known.gather(self, starts, tensors):
-            return known.call, tensors
-        return self._bind_call(inputs, lengths, given, starts, record, final_state, key)
+            return known.call, tensors if feedback is None else [*tensors, feedback.weight]
+        return self._bind_call(inputs, lengths, given, starts, record, final_state, feedback, key)
 
     def _bind_call(
         self,
@@ -180,6 +189,7 @@ class Neuron(StateOwner):
         starts: Mapping[str, Value],
         record: tuple[str, ...],
         final_state: bool,
+        feedback: Feedback | None,
         key: Hashable,
     ) -> tuple[CallTemplate, list[Tensor]]:
         """`starts` has the `given` states and the carried ones."""
@@ -187,12 +197,14 @@ class Neuron(StateOwner):
         params = {name: self._read_value(name) for name in self._param_names}
         step, values, holds = binding.bind(self._step, self._input_count, params, record)
         states = {name: starts.get(name, rest) for name, rest in self._initial_state().items()}
-        carried = tuple(
-            [at for at, name in enumerate(states) if name in starts and name not in given]
-        )
+        names = enumerate(states if feedback is None else (*states, FEEDBACK))
+        carried = tuple([at for at, name in names if name in starts and name not in given])
         formats = formats_of(self._precision)
         options = Options(final_state, self.backend, self.batch_first, formats, carried)
         operands = Operands(inputs, lengths, list(states.values()), values)
+        if feedback is not None:
+            last = starts.get(FEEDBACK, 0.0)
+            step, operands, options = with_feedback(Call(step, operands, options), feedback, last)
         template, tensors = as_template(step, operands, options)
         if not is_compiling():
             template.owner = weakref.ref(self)
@@ -208,7 +220,7 @@ class Neuron(StateOwner):
         params: Mapping[str, Any],
         starts: Mapping[str, Value],
     ) -> None:
-        """Keeps it, unless a value that is no tensor could change without an assignment."""
+        """Keeps the template, unless a number in it could change without an assignment."""
         changeable = [value for name, value in params.items() if name not in self._constants]
         if not all(isinstance(value, Tensor) for value in (*changeable, *starts.values())):
             return
@@ -223,6 +235,8 @@ class Neuron(StateOwner):
             for name, value in zip(names.params, operands.params, strict=True)
             if isinstance(value, Tensor)
         ]
+        if template.options.into:  # Each call brings its weight.
+            sources.pop()
         self._templates[key] = LayerTemplate(template, holds, params.values(), states, sources)
 
     def _run_call(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:

@@ -13,19 +13,27 @@ from snncore.backends.selection import Preference, warn_once
 from snncore.errors import SnnError, check_format
 from snncore.frontend import binding
 from snncore.functional import Result, as_inputs, name_results
+from snncore.memory.watching import current_mode
 from snncore.nn.derived import refresh_derived
 from snncore.nn.hooked_steps import HOOKED, has_hooks, through_hooks
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.neuron import Neuron, take_one_step
 from snncore.program.fields import Results
-from snncore.runtime.call import Call
+from snncore.runtime.call import Call, TracedStep
+from snncore.runtime.call_cache import CallTemplate, as_template
 from snncore.runtime.checks import check_input
 from snncore.runtime.copies import own_copy
+from snncore.runtime.dispatch import run_program
+from snncore.runtime.feedback import (
+    FEEDBACK,
+    Feedback,
+    check_state_names,
+    fed_inputs,
+    product_weight,
+    shape_of_x,
+)
 from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.onnx import without_default
-from snncore.runtime.recurrent import checks
-from snncore.runtime.recurrent.checks import FEEDBACK
-from snncore.runtime.recurrent.dispatch import checked, run_recurrent
 from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
 from snncore.runtime.values import Value
 
@@ -100,7 +108,7 @@ class Recurrent(SpikingLayer):
     def forward_step(self, *inputs: Tensor) -> Tensor:
         """Take one time step of a stateful layer, on inputs that have no time axis."""
         if inputs and isinstance(inputs[0], Tensor):
-            checks.check_one_step(inputs[0], self.size)
+            _check_one_step(inputs[0], self.size)
         return take_one_step(self, self.neuron, inputs)
 
     def scan(
@@ -116,8 +124,8 @@ class Recurrent(SpikingLayer):
             return as_leaf(Recurrent.scan, self, x)(state, record, lengths=lengths)
         refresh_derived(self)
         given = binding.given_states((*self.neuron._initial, FEEDBACK), state)
-        call, results = self._run(as_inputs(x), lengths, given, binding.record_names(record), True)
-        return name_results(call.step, results)
+        record = binding.record_names(record)
+        return name_results(*self._run(as_inputs(x), lengths, given, record, True))
 
     @property
     def carried_state(self) -> Mapping[str, Tensor]:
@@ -134,7 +142,7 @@ class Recurrent(SpikingLayer):
 
     def _fed_inputs(self) -> tuple[int, ...]:
         neuron = self.neuron
-        return checks.fed_inputs(self.into, binding.input_names(neuron._step, neuron._input_count))
+        return fed_inputs(self.into, binding.input_names(neuron._step, neuron._input_count))
 
     def _connected(self, weight: Tensor) -> Tensor:
         if self.self_connections or weight.dim() != 2 or weight.shape[0] % self.size:
@@ -143,6 +151,12 @@ class Recurrent(SpikingLayer):
         blocks: Tensor = weight.unflatten(0, (-1, self.size))
         return blocks.masked_fill(diagonal, 0).flatten(0, 1)
 
+    def _feedback(self, x: Tensor, weight: Tensor) -> Feedback:
+        """Checks that the weight fits `x`, and returns it as the product takes it."""
+        into, batch_first = self._fed_inputs(), self.neuron.batch_first
+        _check_size(x, self.size, weight, batch_first)
+        return Feedback(product_weight(self._connected(weight), x, len(into), batch_first), into)
+
     def _bind(
         self,
         inputs: Sequence[Tensor],
@@ -150,37 +164,35 @@ class Recurrent(SpikingLayer):
         given: Mapping[str, Value],
         record: tuple[str, ...],
         final_state: bool,
-    ) -> tuple[Call, Tensor, tuple[int, ...]]:
-        """The arguments of `run_recurrent`."""
-        neuron, weight, into = self.neuron, self.weight, self._fed_inputs()
-        _check_neuron(neuron)
+    ) -> tuple[CallTemplate, list[Tensor]]:
+        """Returns the arguments of `run_program`."""
+        _check_neuron(neuron := self.neuron)
         check_input(inputs[0] if inputs else inputs, int(neuron.batch_first))
-        checks.check_size(inputs[0], self.size, weight, neuron.batch_first)
-        own = {name: value for name, value in given.items() if name != FEEDBACK}
-        template, tensors = neuron._prepare_call(inputs, lengths, own, record, final_state)
-        # The neuron carries the feedback too, so that any way to reset it resets both.
-        starts = {**(neuron._carried_after_reset() if neuron.stateful else {}), **given}
-        feedback = (starts.get(FEEDBACK, 0.0), FEEDBACK not in given)
-        return *checked(template.fill(tensors), self._connected(weight), into, *feedback), into
+        feedback = self._feedback(inputs[0], self.weight)
+        return neuron._prepare_call(inputs, lengths, given, record, final_state, feedback)
 
-    def _run(self, *arguments: Any) -> tuple[Call, Results[Tensor]]:
+    def _run(self, *arguments: Any) -> tuple[TracedStep, Results[Tensor]]:
         neuron = self.neuron
         refresh_derived(neuron)
-        call, weight, into = self._bind(*arguments)
+        template, tensors = self._bind(*arguments)
         if has_hooks(neuron):
-            call, results = _run_through_hooks(neuron, call, weight, into)
+            template, results = _run_through_hooks(neuron, template.fill(tensors))
+        elif template.cache is not None and _torch.has_function_mode() and (mode := current_mode()):
+            results = mode.run_unseen(run_program, template, tensors)
         else:
-            results = run_recurrent(call, weight, into)
+            results = run_program(template, tensors)
         if neuron._keeps_a_copy and not is_compiling():
             results = results._replace(output=own_copy(results.output))
         if neuron.stateful:
+            # The neuron carries the feedback too, so that any way to reset it resets both.
             neuron._carry(results.states)
             neuron._carried[FEEDBACK] = results.states[-1]
         if (probe := self._snncore_probe) is not None:
-            self._observe(call, results.output)
+            self._observe(call := template.fill(tensors), results.output)
             output = results.output.transpose(0, 1) if neuron.batch_first else results.output
-            probe.observe_feedback(weight, output, call.operands.states[-1], call.operands.lengths)
-        return call, results
+            last, lengths = call.operands.states[-1], call.operands.lengths
+            probe.observe_feedback(tensors[-1], output, last, lengths)
+        return template.step, results
 
     def _preference(self) -> Preference:
         return self.neuron._preference()
@@ -195,7 +207,8 @@ class Recurrent(SpikingLayer):
         choice, inputs = self.neuron._explain(x), (x,) * self.neuron._input_count
         if has_hooks(self.neuron):
             return RecurrentChoice(choice.backend, choice.refused, "loop", HOOKED)
-        return explain_call(choice, *self._bind(inputs, None, {}, (), self.neuron.stateful))
+        template, tensors = self._bind(inputs, None, {}, (), self.neuron.stateful)
+        return explain_call(choice, template.fill(tensors))
 
     def extra_repr(self) -> str:
         shown = [f"size={self.size}", *["self_connections=False"] * (not self.self_connections)]
@@ -210,15 +223,32 @@ class Recurrent(SpikingLayer):
 
 
 @_torch.outside_graphs
-def _run_through_hooks(
-    neuron: Neuron, call: Call, weight: Tensor, into: Sequence[int]
-) -> tuple[Call, Results[Tensor]]:
+def _run_through_hooks(neuron: Neuron, call: Call) -> tuple[CallTemplate, Results[Tensor]]:
     warn_once(
         f"a Recurrent takes one step at a time, which is slow, since {HOOKED}. For speed, put "
         "the hook on the Recurrent, or constrain a parameter with torch.nn.utils.parametrize."
     )
-    call = through_hooks(neuron, call)
-    return call, run_recurrent(call, weight, into)
+    template, tensors = as_template(*through_hooks(neuron, call))
+    return template, run_program(template, tensors)
+
+
+@_torch.outside_jit_trace
+def _check_size(x: Tensor, size: int, weight: Tensor, batch_first: bool) -> None:
+    if x.dim() == 3 and x.shape[2] != size:
+        raise ValueError(
+            f"x has the shape {list(x.shape)}, but must be {shape_of_x(batch_first)} with a size "
+            f"of {size}, since the layer's weight has the shape {list(weight.shape)}. Put "
+            f"nn.Linear({x.shape[2]}, {size}) before the layer."
+        )
+
+
+@_torch.outside_jit_trace
+def _check_one_step(x: Tensor, size: int) -> None:
+    if x.dim() != 2 or x.shape[1] != size:
+        raise ValueError(
+            f"one step of x has the shape {list(x.shape)}, but must be [batch, {size}]. Give one "
+            "sample a batch axis with unsqueeze, and call the layer itself on a sequence."
+        )
 
 
 def _check_neuron(neuron: object) -> None:
@@ -233,4 +263,4 @@ def _check_neuron(neuron: object) -> None:
             f"this {type(neuron).__name__} has a forward of its own, which Recurrent would skip. "
             "Move what it does into the step, or around the Recurrent."
         )
-    checks.check_state_names(neuron._initial)
+    check_state_names(neuron._initial)

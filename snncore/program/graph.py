@@ -26,8 +26,8 @@ KERNEL_OPS = {
 GRADIENT_OPS = {"detach": "r>r", "with_slope": "rrr>r"}
 OPS = KERNEL_OPS | GRADIENT_OPS
 
-# Number formats, named as torch's dtypes. The operation `to_<format>` rounds to one. It is never in
-# a program's text, which names the formats instead.
+# Number formats, named as torch's dtypes. The operation `to_<format>` rounds to one. A step that
+# the user wrote has none of these: its text names the formats instead.
 FLOAT_FORMATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 FORMATS = (*FLOAT_FORMATS, "uint8", "bool")
 ROUNDING_OPS = tuple(f"to_{name}" for name in FORMATS)
@@ -126,10 +126,14 @@ class StepGraph:
     traces: tuple[int, ...]
     formats: Formats = Formats()  # noqa: RUF009 - It is a tuple.
     input_count: int = 1
-    # The remaining fields are not in the text. Only programs derived for a call set them.
+    # Only derived programs set the remaining fields.
+    is_rounded: bool = False  # The graph already has all the rounding that `formats` asks for.
     has_lengths: bool = False
     has_count: bool = False  # Its last state sums the output. A call always returns that one.
     added_gradient: int | None = None  # A node that is added to the first input's gradient.
+    # The inputs that get feedback. The last state is then the last output, and the last parameter
+    # is the weight that it comes back through.
+    into: tuple[int, ...] = ()
 
     @property
     def roots(self) -> tuple[int, ...]:
@@ -188,4 +192,5 @@ class StepGraph:
             output=moved[self.output],
             next_states=tuple(moved[state] for state in self.next_states),
             traces=tuple(moved[trace] for trace in self.traces),
+            added_gradient=None if self.added_gradient is None else moved[self.added_gradient],
         )

@@ -26,7 +26,8 @@ def recording_input(step: StepGraph, rounding: str | None) -> StepGraph:
     """The step, with its first input as a trace. The traces are stored in the format `rounding`."""
     graph = Graph(step.graph.nodes)
     traces = (*step.traces, graph.input(FIRST_INPUT))
-    return dataclasses.replace(step, graph=graph, traces=traces, formats=Formats(storage=rounding))
+    step = dataclasses.replace(step, graph=graph, traces=traces, formats=Formats(storage=rounding))
+    return dataclasses.replace(step, is_rounded=rounding is not None)
 
 
 def with_factor(step: StepGraph, *, as_trace: bool) -> StepGraph:

@@ -3,6 +3,7 @@
 The text travels inside exported programs, so `parse` trusts none of it.
 """
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterable
@@ -20,8 +21,9 @@ from snncore.program.variables import input_names, param_names, state_names
 
 # Raise it when an operation's meaning or the layout of saved tensors changes: torch's own disk
 # caches are keyed by this text. Version 2 adds a last line of formats, and version 3 also counts
-# the inputs. A step is written in the lowest version that can hold it.
-VERSION = 3
+# the inputs. Version 4 is for derived programs: it has rounding operations, and a line of extras
+# after the formats. A step is written in the lowest version that can hold it.
+VERSION = 4
 MAX_CHARACTERS = 1_000_000
 MAX_OPERANDS = 10_000
 
@@ -29,15 +31,27 @@ MAX_OPERANDS = 10_000
 _SEPARATOR = "; "
 _HEADER = re.compile(r"snncore-program ([0-9]{1,6})")
 _COUNTS = re.compile(r"(?:inputs ([1-9][0-9]{0,5}) )?states ([0-9]{1,6}) params ([0-9]{1,6})")
+_EXTRAS = re.compile(
+    r"extras(?P<rounded> rounded)?(?P<lengths> lengths)?(?P<count> count)?"
+    r"(?: gradient (?P<gradient>n[0-9]{1,6}))?(?: into(?P<into>(?: [0-9]{1,6})+))?"
+)
+_ROUNDING = {f"to_{name}": "r>r" for name in FLOAT_FORMATS}
 
 
 def dump(step: StepGraph) -> str:
-    names = {node: f"n{index}" for index, node in enumerate(step.graph.cone(step.roots))}
+    added = [] if step.added_gradient is None else [step.added_gradient]
+    names = {node: f"n{index}" for index, node in enumerate(step.graph.cone([*step.roots, *added]))}
 
     def line(head: str, nodes: Iterable[int]) -> str:
         return " ".join((head, *(names[node] for node in nodes)))
 
+    flags = {"rounded": step.is_rounded, "lengths": step.has_lengths, "count": step.has_count}
+    extras = [word for word, is_set in flags.items() if is_set]
+    extras += [line("gradient", added)] if added else []
+    extras += ["into", *map(str, step.into)] if step.into else []
     version = 3 if step.input_count > 1 else 2 if any(step.formats) else 1
+    if extras or any(step.graph.nodes[node].op in _ROUNDING for node in names):
+        version = 4
     counts = f"states {len(step.states)} params {step.param_count}"
     counts = f"inputs {step.input_count} {counts}" if version >= 3 else counts
     lines = [f"snncore-program {version}", counts]
@@ -48,6 +62,8 @@ def dump(step: StepGraph) -> str:
     lines.append(line("traces", step.traces))
     if version >= 2:
         lines.append(" ".join(["formats", *(name or "-" for name in step.formats)]))
+    if version >= 4:
+        lines.append(" ".join(["extras", *extras]))
     return _SEPARATOR.join(lines)
 
 
@@ -62,6 +78,7 @@ def parse(text: str) -> StepGraph:
             f"the program text has version {version}, and this snncore reads versions 1 to "
             f"{VERSION}. Upgrade snncore, or export the model again."
         )
+    extras = lines.pop() if version >= 4 and lines else "extras"
     formats = _read_formats(lines.pop()) if version >= 2 and lines else Formats()
     if len(lines) < 4 or not (counts := _COUNTS.fullmatch(lines[0])):
         raise _malformed("it is cut short, or its second line does not count states and params")
@@ -72,15 +89,45 @@ def parse(text: str) -> StepGraph:
         raise _malformed(f"it has more than {MAX_OPERANDS} states, parameters and later inputs")
 
     names = (*input_names(input_count), *state_names(state_count), *param_names(param_count))
-    reader = _Reader(set(names))
+    reader = _Reader(set(names), OPS | _ROUNDING if version >= 4 else OPS)
     for line in lines[1:-3]:
         reader.define(line)
     output, next_states, traces = map(reader.roots, ("output", "next", "traces"), lines[-3:])
     if len(output) != 1 or len(next_states) != state_count:
         raise _malformed(f"it must have one output and {state_count} next states")
-    return StepGraph(
+    step = StepGraph(
         reader.graph, param_count, output[0], next_states, traces, formats, input_count
     )
+    return _with_extras(step, extras, reader)
+
+
+def _with_extras(step: StepGraph, line: str, reader: "_Reader") -> StepGraph:
+    if not (found := _EXTRAS.fullmatch(line)):
+        raise _malformed(f"{line!r:.80} stands where the 'extras' line belongs")
+    added = reader.roots("gradient", f"gradient {found['gradient']}") if found["gradient"] else ()
+    step = dataclasses.replace(
+        step,
+        is_rounded=bool(found["rounded"]),
+        has_lengths=bool(found["lengths"]),
+        has_count=bool(found["count"]),
+        added_gradient=added[0] if added else None,
+        into=tuple(map(int, (found["into"] or "").split())),
+    )
+    rounds = bool(step.formats.storage or step.formats.forward)
+    if step.is_rounded != rounds and (step.is_rounded or added):
+        raise _malformed("its extras do not fit its formats")
+    if step.has_count and not step.states:
+        raise _malformed("it has no state for its count")
+    if step.into and not _can_feed_back(step):
+        raise _malformed("its feedback does not fit its inputs, states or parameters")
+    return step
+
+
+def _can_feed_back(step: StepGraph) -> bool:
+    are_inputs = len(set(step.into).intersection(range(step.input_count))) == len(step.into)
+    has_operands = step.next_states[-1:] == (step.output,) and step.param_count > 0
+    is_plain = not (any(step.formats) or step.has_count) and step.added_gradient is None
+    return are_inputs and has_operands and is_plain
 
 
 def _read_formats(line: str) -> Formats:
@@ -97,9 +144,9 @@ def _malformed(reason: str) -> ValueError:
 
 
 class _Reader:
-    def __init__(self, inputs: set[str]) -> None:
+    def __init__(self, inputs: set[str], ops: dict[str, str]) -> None:
         self.graph = Graph()
-        self._inputs = inputs
+        self._inputs, self._ops = inputs, ops
         self._nodes: dict[str, int] = {}
 
     def define(self, line: str) -> None:
@@ -109,8 +156,8 @@ class _Reader:
                 node = self.graph.input(label)
             case [target, "=", "const", literal] if target == name and _is_number(literal):
                 node = self.graph.constant(float(literal))
-            case [target, "=", op, *args] if target == name and op in OPS:
-                node = self.graph.intern(Node(op, self._typed(args, OPS[op][:-2], line)))
+            case [target, "=", op, *args] if target == name and op in self._ops:
+                node = self.graph.intern(Node(op, self._typed(args, self._ops[op][:-2], line)))
             case _:
                 raise _malformed(f"{line!r:.80} does not define {name}")
         self._nodes[name] = node

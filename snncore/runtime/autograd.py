@@ -41,7 +41,7 @@ def call_before_backward(function: Callable[[], None] | None, results: Iterable[
 
 
 def follow_late_reads(step: TracedStep, results: Iterable[Any]) -> None:
-    """For the results of a kernel's own node, whose backward then asks `rederived_text`."""
+    """Makes a kernel's own node look, before backward, for a slope that has changed."""
     if step.rederive is None:
         return call_before_backward(step.before_backward, results)
     for node in _nodes_of(results):
@@ -110,7 +110,7 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> Any:
 
 @_torch.with_direct_backward
 class _Scan(torch.autograd.Function):
-    """Its inputs are the call's tensors, and then its `BoundKernel`, numbers and layer."""
+    """The node of every eager call. After the tensors comes a tuple: kernel, numbers and layer."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
@@ -120,13 +120,15 @@ class _Scan(torch.autograd.Function):
         # Nobody else can reach the parameters' copies, so they skip autograd's checks for changes.
         if kernel.take_snapshots:
             tensors, ctx.params, ctx.originals = kernel.take_snapshots(tensors)
-        if (copy := kernel.copy_place) is not None:
-            tensors = (flat[copy], *tensors[1:])
+        if kernel.saves_results:
+            ctx.to_save = tensors = kernel.saved(tensors, flat)
+        else:
+            ctx.to_save = tensors + flat[count:]
         if kernel.inert:
             ctx.mark_non_differentiable(*map(flat.__getitem__, kernel.inert))
+        # The rest of what save_tensors and set_materialize_grads do, without their calls.
         ctx.rederive = ctx.change_check = None
-        # All that save_tensors and set_materialize_grads do, without their calls.
-        ctx.to_save, ctx.materialize_grads = tensors + flat[count:], False
+        ctx.materialize_grads = False
         if _torch.may_have_saved_tensor_hooks():
             _check_for_changes(ctx, tensors)
         return flat[:count]
@@ -146,7 +148,7 @@ class _Scan(torch.autograd.Function):
 
 
 def _unusual_backward(ctx: Any, kernel: Any, tensors: tuple[Any, ...], numbers: Any) -> Any:
-    """Under create_graph=True, or for a batch of gradients."""
+    """Runs backward under create_graph=True, or for a batch of gradients."""
 
     def launch(given: Sequence[Any], numbers: Sequence[float]) -> Any:
         given = tuple(given[: len(tensors)])
@@ -192,7 +194,7 @@ def last_derivative(launch: Launch, tensors: Sequence[Any], numbers: Sequence[fl
 
 
 class _LastDerivative(torch.autograd.Function):
-    """The backward pass under create_graph=True. Its results raise if they are differentiated.
+    """The backward pass under create_graph=True, whose results raise if they are differentiated.
 
     torch's once_differentiable would let them pass as constants when only `x` requires grad.
     """

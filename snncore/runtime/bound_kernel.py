@@ -28,43 +28,30 @@ from snncore.runtime.snapshots import Constants, constants_of
 _UNRETURNED_FIELDS = Results(None)[3:]  # The defaults of those after the states.
 
 
-class UntrackedKernel:
-    """A forward pass that autograd does not see. The op saves its results by itself."""
-
-    def __init__(self, variant: Variant, call: Call) -> None:
-        x, options = call.operands.inputs[0], call.options
-        self._names = result_names(
-            variant.program, x, final_state=options.final_state, training=options.training
-        )
-        self._launch = forward_pass(variant, call.operands, self._names.flat())
-
-    def run(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
-        return self._names.refill(self._launch(tensors, template.numbers))
-
-
 class BoundKernel:
     """A forward pass under autograd, and a backward pass for each layout of its gradients.
 
-    It keeps no tensor of the call that it was made for.
+    No tensor of the call that it was made for is kept.
     """
 
     def __init__(self, variant: Variant, call: Call) -> None:
         program, operands = variant.program, self._job_operands(call.operands)
-        x, (tensors, _) = operands.inputs[0], split(operands)
+        x, (tensors, _), options = operands.inputs[0], split(operands), call.options
         self._variant, self._tensor_names = variant, tensor_names(variant, operands)
-        self._marks = program.is_binary and origin.tracking() is not None
-        names_for = functools.partial(
-            result_names, program, x, final_state=call.options.final_state
-        )
+        self._marks = program.is_binary and origin.tracking() is not None and not options.inside_op
+        names_for = functools.partial(result_names, program, x, final_state=options.final_state)
         differentiable = _differentiable(variant, names_for(training=False))
-        training = bool(differentiable) and needs_gradient(tensors)
-        names = names_for(training=training, bits=self._marks and _can_write_bits(variant, x))
+        is_tracked = bool(differentiable) and needs_gradient(tensors) and not options.inside_op
+        bits = self._marks and _can_write_bits(variant, x)
+        names = names_for(training=is_tracked or options.training, bits=bits)
         self.launch = forward_pass(variant, operands, names.flat())
-        self._apply = apply_scan if training else None
+        self._apply = apply_scan if is_tracked else None
         self.first_param = len(tensors) - len(constants_of(operands).params)
         self.take_snapshots = None
-        if training and any(constants := self._constants(operands)):
-            self.take_snapshots = constants.splitter(self.first_param, split(call.operands)[0])
+        if is_tracked and any(constants := self._constants(operands)):
+            # Autograd saves a recurrent weight, as it does that of any layer.
+            params = slice(self.first_param, len(tensors) - bool(options.into))
+            self.take_snapshots = constants.splitter(params, split(call.operands)[0])
         self.backward_launches: dict[Hashable, Launch] = {}
 
         # Where each field lies in what `launch` returns. Checkpoints come last.
@@ -73,7 +60,8 @@ class BoundKernel:
         # The input's copy stands in for the input, so it must lead back to it.
         tracked = {*differentiable, names.input_copy}
         self.inert = [place for place, name in enumerate(self._returned) if name not in tracked]
-        self.returned_count, self.copy_place = len(self._returned), places.input_copy
+        self.returned_count = len(self._returned)
+        self.saves_results = places.input_copy is not None or bool(options.into)
         self._fields = operator.itemgetter(
             places.output, _as_slice(places.traces), _as_slice(places.states)
         )
@@ -88,6 +76,15 @@ class BoundKernel:
             origin.mark(flat[places.output], None if places.bits is None else flat[places.bits])
         # This is `Results(...)` without the Python frame of its constructor.
         return tuple.__new__(Results, self._fields(flat) + _UNRETURNED_FIELDS)
+
+    def run_untracked(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
+        """Runs forward for the op, which also gets what backward needs and saves that itself."""
+        return self._places.refill(self.launch(tensors, template.numbers))
+
+    def saved(self, tensors: Sequence[Tensor], flat: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """What the node saves if `saves_results`, given the call's tensors and the launch's."""
+        assert self._places.input_copy is not None
+        return flat[self._places.input_copy], *tensors[1:], *flat[self.returned_count :]
 
     def bind_backward(
         self,
@@ -109,7 +106,8 @@ class BoundKernel:
         """A copy for the backward pass of a neuron that has this forward pass and other slopes."""
         step, other = self._variant.program.step, copy.copy(self)
         other.backward_launches = {}
-        other._adopt(neuron.with_formats(step.formats).with_lengths(step.has_lengths))
+        neuron = neuron.with_formats(step.formats).with_feedback(step.into)
+        other._adopt(neuron.with_lengths(step.has_lengths))
         return other
 
     def _adopt(self, neuron: Program) -> None:
@@ -152,7 +150,8 @@ def _differentiable(variant: Variant, names: Results[str]) -> list[str]:
 
 
 def _can_write_bits(variant: Variant, x: Tensor) -> bool:
-    is_wanted = origin.tracking() == "bits" and not variant.program.step.formats.spikes
+    step = variant.program.step
+    is_wanted = origin.tracking() == "bits" and not (step.formats.spikes or step.into)
     is_whole_bytes = Layout(x).row % 8 == 0
     return is_wanted and is_whole_bytes and BITS in chosen_backend(variant, x.device).operations
 

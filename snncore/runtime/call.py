@@ -12,7 +12,7 @@ from snncore.runtime.values import Value
 
 Values = Operands[Tensor, Value]
 Names = Operands[str, str]
-# One time step on tensors. It takes the inputs, the states and the parameters.
+# One time step on tensors, which takes the inputs, the states and the parameters.
 PythonStep = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Results[Tensor]]
 
 
@@ -34,7 +34,7 @@ class TracedStep(NamedTuple):
     def changed(
         self, text: str, program: Program | None, names: Names, record: tuple[str, ...]
     ) -> "TracedStep":
-        """Older versions of Dynamo follow neither `_replace` nor a slice of a named tuple."""
+        """A copy with those fields. Older versions of Dynamo cannot follow `_replace`."""
         others = self.in_python, self.loop_reason, self.before_backward
         rederive = self.rederive if text == self.text else None
         return TracedStep(text, program, names, record, *others, rederive)
@@ -52,6 +52,9 @@ class Options(NamedTuple):
     # checkpoints and the input's copy among the results.
     inside_op: bool = False
     training: bool = False
+    # The inputs that get feedback. The last state is then the last output, and the last parameter
+    # is the weight that it comes back through.
+    into: tuple[int, ...] = ()
 
 
 class Call(NamedTuple):

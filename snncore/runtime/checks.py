@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from snncore import _torch
 from snncore.backends.contract import DTYPES
 from snncore.runtime.call import Call
+from snncore.runtime.feedback import check_formats
 from snncore.runtime.lengths import check_lengths
 
 
@@ -18,7 +19,7 @@ def check_module(name: str, module: object) -> None:
 
 @_torch.outside_jit_trace
 def check_input(x: object, time_axis: int = 0) -> None:
-    """For the first input."""
+    """Checks the first input."""
     x = _dense_tensor("x", x, DTYPES)
     if x.dim() <= time_axis or x.shape[time_axis] == 0:
         raise ValueError(
@@ -28,9 +29,9 @@ def check_input(x: object, time_axis: int = 0) -> None:
 
 
 def check_inputs(call: Call) -> None:
-    """The inputs, lengths and carried states, in the shapes that the user gave them."""
-    names, (inputs, lengths, states, _), options = call.step.names, call.operands, call.options
-    time_axis = int(options.batch_first)
+    """Checks the inputs, lengths and carried states, in the shapes that the user gave them."""
+    names, (inputs, lengths, states, params), options = call.step.names, call.operands, call.options
+    time_axis = int(options.batch_first and not options.inside_op)
     check_later_inputs(names.inputs, inputs)
     check_input(inputs[0], time_axis)
     if lengths is not None:
@@ -38,11 +39,13 @@ def check_inputs(call: Call) -> None:
     for place, state in enumerate(states):
         if place in options.carried and isinstance(state, Tensor):
             check_carried(state, inputs[0], time_axis)
+    if options.into and isinstance(weight := params[-1], Tensor):
+        check_formats(options.formats, inputs[0], weight)
 
 
 @_torch.outside_jit_trace
 def check_later_inputs(names: Sequence[str], inputs: Sequence[object]) -> None:
-    """Their number, and how each fits the first. They need not have a time axis."""
+    """Checks the number of inputs, and how each fits the first. A time axis is optional."""
     if len(inputs) != len(names):
         shapes = [list(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in inputs]
         raise TypeError(
@@ -95,19 +98,20 @@ def check_carried(state: Tensor, x: Tensor, time_axis: int) -> None:
 
 
 def check_states_and_params(call: Call) -> None:
-    """For a call whose inputs have time first."""
+    """Checks a call whose inputs have time first. `product_weight` checks a recurrent weight."""
     names, (inputs, _, states, params) = call.step.names, call.operands
     for name, state in zip(names.states, states, strict=True):
         if isinstance(state, Tensor):
             check_operand(f"state {name!r}", state, inputs[0])
-    for name, param in zip(names.params, params, strict=True):
+    own = len(params) - bool(call.options.into)
+    for name, param in zip(names.params[:own], params[:own], strict=True):
         if isinstance(param, Tensor):
             check_operand(name, param, inputs[0])
 
 
 @_torch.outside_jit_trace
 def fits(tensor: Tensor, x: Tensor) -> bool:
-    """Whether it is on the input's device, and broadcasts to one time step."""
+    """Whether the tensor is on the input's device, and broadcasts to one time step."""
     return tensor.device == x.device and tensor.dim() < x.dim() and _broadcasts(tensor, x)
 
 

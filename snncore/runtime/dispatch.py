@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -16,12 +17,14 @@ from snncore.memory import origin
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
+from snncore.runtime import feedback
 from snncore.runtime.autograd import call_before_backward, follow_late_reads
-from snncore.runtime.bound_kernel import BoundKernel, UntrackedKernel
-from snncore.runtime.call import Call, Options, TracedStep, Values, split
+from snncore.runtime.bound_kernel import BoundKernel
+from snncore.runtime.call import Call, Options, PythonStep, TracedStep, Values, split
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate, as_template, call_key
 from snncore.runtime.checks import check_inputs, check_states_and_params
 from snncore.runtime.emulation import emulated_step
+from snncore.runtime.feedback_kernel import FeedbackKernel
 from snncore.runtime.launch_spec import Variant
 from snncore.runtime.lengths import kernel_lengths, with_kernel_lengths
 from snncore.runtime.loop import scan_in_python
@@ -33,7 +36,7 @@ from snncore.runtime.onnx import (
 )
 from snncore.runtime.op_call import run_op
 
-# Runs any call with the same key in the call cache. It takes the arguments of `run_program`.
+# Runs any call with the same key in the call cache, given the arguments of `run_program`.
 Runner = Callable[[CallTemplate, Sequence[Tensor]], Results[Tensor]]
 _MakeKernel = Callable[[Variant, Call], BoundKernel]
 
@@ -60,13 +63,19 @@ def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
     """
     check_inputs(call)
     operands, options = call.operands, call.options
-    is_lone_neuron = operands.inputs[0].dim() == 1 and not options.inside_op
-    if not (options.batch_first or is_lone_neuron):
+    x, kernel = operands.inputs[0], FeedbackKernel if options.into else kernel
+    if options.inside_op:
         return _bind_time_first(call, kernel)
-    inputs = _time_first(operands.inputs, options.batch_first)
-    operands = Operands(inputs, operands.lengths, operands.states, operands.params)
-    runner = _bind_time_first(Call(call.step, operands, options), kernel)
-    return functools.partial(_run_rearranged, runner)
+    if options.batch_first or x.dim() == 1:
+        inputs = _time_first(operands.inputs, options.batch_first)
+        operands = Operands(inputs, operands.lengths, operands.states, operands.params)
+        runner = _bind_time_first(Call(call.step, operands, options), kernel)
+        runner = functools.partial(_run_rearranged, runner)
+    else:
+        runner = _bind_time_first(call, kernel)
+    if options.into and options.final_state and x.dtype in (torch.float16, torch.bfloat16):
+        return functools.partial(_run_rounding_feedback, runner)
+    return runner
 
 
 def _bind_time_first(call: Call, kernel: _MakeKernel) -> Runner:
@@ -80,30 +89,29 @@ def _bind_time_first(call: Call, kernel: _MakeKernel) -> Runner:
         return functools.partial(_run_graph, formats)
     if step.program is None or (is_compiling() and not options.inside_op):
         return functools.partial(_run_compiled, _text_with_formats(step.text, tuple(formats)))
-    program = step.program.with_formats(formats).with_lengths(operands.lengths is not None)
+    neuron = step.program.with_formats(formats)
+    program = neuron.with_feedback(options.into).with_lengths(operands.lengths is not None)
     # The op's `backend` has what `use_backend` chose when the op was traced.
     find = selection.Preference.resolve if options.inside_op else selection.Preference.current
-    variant = Variant(program, find(options.backend), x.dtype)
+    variant = Variant(program, find(options.backend), x.dtype, batch_first=options.batch_first)
     backend = selection.choose(variant.preference, Request(x.device, x.dtype, program.operations))
     if type(backend) is ReferenceBackend and not options.inside_op:
-        return functools.partial(_run_loop, program)
+        return functools.partial(_run_loop, neuron)
     if not options.inside_op and _is_watched(call):
-        runner: Runner = functools.partial(_run_watched, program)
+        runner: Runner = functools.partial(_run_watched, neuron)
     else:
         runner = _bind_kernel(variant, call, kernel)
     return functools.partial(_run_checking_backward, runner) if step.before_backward else runner
 
 
 def _bind_kernel(variant: Variant, call: Call, make: _MakeKernel) -> Runner:
-    kind = UntrackedKernel if call.options.inside_op else make
-    if call.operands.lengths is None:
-        return kind(variant, call).run
-    kernel = kind(variant, call._replace(operands=with_kernel_lengths(call.operands)))
-    return functools.partial(_run_with_lengths, kernel.run)
+    kernel = make(variant, call._replace(operands=with_kernel_lengths(call.operands)))
+    run = kernel.run_untracked if call.options.inside_op else kernel.run
+    return run if call.operands.lengths is None else functools.partial(_run_with_lengths, run)
 
 
 def _bind_loop(call: Call, formats: Formats) -> Runner:
-    """For a step that no program can stand for."""
+    """Binds a step that no program can stand for."""
     if formats.forward or formats.backward:
         raise TraceError(
             "a Precision with forward or backward needs a step that can be traced, but "
@@ -119,20 +127,34 @@ def _run_own_loop(
     assert step is not None
     if is_exporting_onnx():
         warn_of_fixed_length(f"the step runs as a Python loop: {template.step.loop_reason}")
-    return scan_in_python(step, operands, template.options.final_state, formats)
+    return _scan(scan_in_python, step, operands, template.options, formats)
+
+
+def _scan(
+    scan: Callable[..., Results[Tensor]],
+    step: PythonStep,
+    operands: Values,
+    options: Options,
+    formats: Formats,
+) -> Results[Tensor]:
+    """Calls `scan_in_python` or `scan_in_onnx`, with any feedback."""
+    mix = None
+    if options.into and isinstance(weight := operands.params[-1], Tensor):
+        step, mix = feedback.for_loop(step, operands.inputs[0], weight.dtype, options.into)
+    return scan(step, operands, options.final_state, formats, mix)
 
 
 @_torch.outside_graphs
 def _run_graph(
     formats: Formats, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
-    """For a tool that must see each operation. A user's autograd.Function would not let it."""
+    """Follows the graph, for a tool that must see each operation, as in an autograd.Function."""
     step = Program.load(template.step.text).with_formats(formats).step
     operands = with_kernel_lengths(template.fill(tensors).operands)
-    settings = (template.options.final_state, formats)
+    settings = (template.options, formats)
     if is_exporting_onnx():
-        return scan_in_onnx(*without_gradients(step, operands), *settings)
-    results = scan_in_python(emulated_step(step), operands, *settings)
+        return _scan(scan_in_onnx, *without_gradients(step, operands), *settings)
+    results = _scan(scan_in_python, emulated_step(step), operands, *settings)
     call_before_backward(template.step.before_backward, results.flat())
     return results
 
@@ -169,7 +191,7 @@ def _run_loop(
     if step is None or formats.forward or formats.backward:
         step, check = emulated_step(program.step), template.step.before_backward
     operands = with_kernel_lengths(template.fill(tensors).operands)
-    results = scan_in_python(step, operands, template.options.final_state, formats)
+    results = _scan(scan_in_python, step, operands, template.options, formats)
     call_before_backward(check, results.flat())
     return _marked(program, results)
 
@@ -194,6 +216,14 @@ def _run_with_lengths(
     place = len(template.step.names.inputs)
     lengths = kernel_lengths(tensors[place], tensors[0])
     return runner(template, [*tensors[:place], lengths, *tensors[place + 1 :]])
+
+
+def _run_rounding_feedback(
+    runner: Runner, template: CallTemplate, tensors: Sequence[Tensor]
+) -> Results[Tensor]:
+    results, lengths = runner(template, tensors), template.fill(tensors).operands.lengths
+    last = feedback.as_stored(results.states[-1], tensors[0], lengths)
+    return Results(results.output, results.traces, [*results.states[:-1], last])
 
 
 def _time_first(inputs: Sequence[Tensor], batch_first: bool) -> list[Tensor]:

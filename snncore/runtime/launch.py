@@ -17,9 +17,9 @@ from snncore.backends.lock import one_at_a_time
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.errors import BackendError
-from snncore.runtime.launch_spec import LaunchSpec, Output
+from snncore.runtime.launch_spec import LaunchSpec, Output, Source
 
-# It takes a pass's tensors and its numbers.
+# Runs a pass, given its tensors and its numbers.
 Launch = Callable[[Sequence[Tensor | None], Sequence[float]], Any]
 _ALIGNMENT = 16
 
@@ -32,31 +32,31 @@ class Written(NamedTuple):
     pitch: int  # From one of those to the next.
 
 
-def write_launch(
-    spec: LaunchSpec, preference: Preference, request: Request
-) -> tuple[Script, list[Written]]:
+def write_launch(spec: LaunchSpec, kernel: Kernel) -> tuple[Script, list[Written]]:
     """The start of a `Launch`, and where it has each of the spec's outputs."""
     job, script = spec.job, Script(["tensors", "numbers"])
-    kernel = build_kernel(job, preference, request)
     if job.device.type == "cuda":
         guarded = script.call(on_device, script.name(job.device), "script")
         script.add(
             f"if {script.call(_torch.current_cuda_device)} != {script.name(job.device.index)}:",
             f"    return {guarded}(tensors, numbers)",
         )
-    arguments = []
-    for group, place, convert in spec.sources:
-        value = f"{group}[{place}]"
-        arguments.append(script.assign(script.call(convert, value)) if convert else value)
+    arguments = [_read(script, source) for source in spec.sources]
     outputs = [_allocate(script, job, kernel, output) for output in spec.outputs]
     for (variable, _, _), output in zip(outputs, spec.outputs, strict=True):
         count = len(output.names)
         arguments += script.unpack(f"{variable}.unbind()", count) if count > 1 else [variable]
+    arguments += [_read(script, spec.matrix)] if spec.matrix else []
     if isinstance(kernel.run, KernelLaunch):
         kernel.run.write(script, arguments)
     else:
         script.add(script.call(kernel.run, *arguments))
     return script, outputs
+
+
+def _read(script: Script, source: Source) -> str:
+    value = f"{source.group}[{source.place}]"
+    return script.assign(script.call(source.convert, value)) if source.convert else value
 
 
 def _allocate(script: Script, job: Job, kernel: Kernel, output: Output) -> Written:

@@ -9,11 +9,23 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from snncore.backends.contract import Bits, Job, Number, Series, Spread, arithmetic_dtype
+from snncore import _torch
+from snncore.backends.contract import (
+    Bits,
+    Job,
+    Matrix,
+    Number,
+    RecurrentJob,
+    Series,
+    Spread,
+    arithmetic_dtype,
+)
 from snncore.backends.formats import Dtypes, kept_dtype
-from snncore.backends.layout import Layout
+from snncore.backends.layout import Layout, is_aligned, is_in_memory
 from snncore.backends.selection import Preference
+from snncore.program import recurrent
 from snncore.program.fields import Results
+from snncore.program.graph import StepGraph
 from snncore.program.lower import Target
 from snncore.program.plan import CHUNK, Plan
 from snncore.program.program import Program
@@ -26,6 +38,7 @@ from snncore.program.variables import (
     gradient_of,
 )
 from snncore.runtime.call import Values
+from snncore.runtime.sample_layout import SampleLayout
 from snncore.runtime.values import Value
 
 # "each" has a value for each neuron, and "sum" has partial sums over all of them.
@@ -45,6 +58,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype  # Of the first input. Backward may get a narrower copy in its place.
     folded: tuple[int, ...] | None = None  # The kernel sums most of a gradient of this shape.
     vectors: tuple[str, ...] = ()  # The parameters whose gradients must have one axis.
+    batch_first: bool = False  # With feedback, this decides the layout of new tensors.
 
 
 class Source(NamedTuple):
@@ -68,6 +82,7 @@ class LaunchSpec(NamedTuple):
     job: Job
     sources: list[Source]
     outputs: list[Output]
+    matrix: Source | None = None  # A recurrent job's last argument.
 
 
 class Group(NamedTuple):
@@ -95,19 +110,28 @@ def checkpoint_count(steps: int) -> int:
     return (steps - 1) // CHUNK
 
 
+def layout_of(step: StepGraph, x: Tensor, batch_first: bool) -> Layout:
+    return SampleLayout(x, batch_first) if step.into else Layout(x)
+
+
+def allows_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and _torch.precisions()[0] == "tf32"
+
+
 def result_names(
     program: Program, x: Tensor, *, final_state: bool, training: bool, bits: bool = False
 ) -> Results[str]:
     """The variables that a forward pass writes. In training, those include what backward needs."""
     step = program.step
     own = len(step.states) - step.has_count  # Backward never needs the count's value.
+    checkpoints = step.states[:own] if checkpoint_count(len(x)) else ()
     return Results(
         OUTPUT,
         step.trace_names,
         step.final_states if final_state else step.final_states[own:],
         INPUT_COPY if training and kept_dtype(step.formats, x) else None,
         BITS_OUTPUT if bits else None,
-        step.states[:own] if training and checkpoint_count(len(x)) else (),
+        (program.kept_series if step.into else checkpoints) if training else (),
     )
 
 
@@ -115,24 +139,41 @@ def forward_spec(
     variant: Variant, operands: Values, device: torch.device, written: Collection[str]
 ) -> LaunchSpec:
     """`written` has some or all of the names that `result_names` gives."""
-    step = variant.program.step
+    step, kept = variant.program.step, variant.program.kept_series
     dtypes = Dtypes.of(step.formats, variant.dtype)
     possible = [
         *(_Wanted([name], "checkpoint", dtypes.arithmetic) for name in step.states),
         _Wanted([BITS_OUTPUT], "bits", torch.uint8),
         _Wanted([INPUT_COPY], "series", dtypes.traces),
         _Wanted([OUTPUT], "series", dtypes.spikes),
-        *(_Wanted([name], "series", dtypes.traces) for name in step.trace_names),
+        *(_Wanted([name], "series", dtypes.traces) for name in (*step.trace_names, *kept)),
         *(_Wanted([name], "each", dtypes.arithmetic) for name in step.final_states),
     ]
     if step.has_count and variant.dtype == torch.bfloat16 and len(operands.inputs[0]) <= 256:
         possible[-1] = possible[-1]._replace(dtype=variant.dtype)  # It holds those counts exactly.
     final_state = any(name in written for name in step.final_states)
-    plan = variant.program.forward_plan(
-        _target(device, variant), final_state, INPUT_COPY in written
-    )
+    keeping = any(name in written for name in (INPUT_COPY, *kept))
+    plan = variant.program.forward_plan(_target(device, variant), final_state, keeping)
     wanted = [output for output in possible if output.names[0] in written]
-    return _spec(variant, plan, device, by_name(variant.program, operands), wanted)
+    given = by_name(variant.program, operands)
+    if step.into:
+        given |= zip(recurrent.first_currents(step), _first_currents(step, operands), strict=True)
+    return _spec(variant, plan, device, given, wanted)
+
+
+def currents_from(last: Tensor, weight: Tensor, x: Tensor) -> Sequence[Tensor]:
+    """The currents of the first step. `last` need not be binary, so no kernel computes these."""
+    sent, size = last.to(weight.dtype).expand(x.shape[1:]), x.shape[2]
+    # With `out`, autocast leaves the product alone.
+    product = torch.mm(sent, weight.t(), out=sent.new_empty((len(sent), len(weight))))
+    return product.tensor_split(len(weight) // size, 1) if len(weight) > size else (product,)
+
+
+def _first_currents(step: StepGraph, operands: Values) -> Sequence[Value]:
+    last, weight = operands.states[-1], operands.params[-1]
+    if isinstance(last, Tensor) and isinstance(weight, Tensor):
+        return currents_from(last.detach(), weight.detach(), operands.inputs[0])
+    return [0.0] * len(step.into)
 
 
 def backward_spec(
@@ -144,12 +185,29 @@ def backward_spec(
     device: torch.device,
 ) -> LaunchSpec:
     """`incoming` has a gradient for each of forward's results, and `wanted` names operands."""
-    step, x = variant.program.step, operands.inputs[0]
-    dtype = arithmetic_dtype(variant.dtype)
-    given: dict[str, Any] = by_name(variant.program, operands)
+    program, step = variant.program, variant.program.step
+    given: dict[str, Any] = by_name(program, operands)
+    if step.into:
+        outputs, fold = _unsummed_gradients(variant, given[step.params[-1]], wanted), None
+        given |= zip((*program.kept[len(step.into) :], OUTPUT), checkpoints, strict=True)
+    else:
+        outputs, fold = _grouped_gradients(variant, operands, wanted)
+        given |= zip(step.states, checkpoints, strict=False)
+    given |= {gradient_of(name): gradient for name, gradient in incoming.items()}
+    arriving = tuple(gradient_of(name) for name in incoming if incoming[name] is not None)
+    leaving = tuple(sorted(name for output in outputs for name in output.names))
+    plan = program.backward_plan(_target(device, variant), arriving, leaving)
+    return _spec(variant, plan, device, given, outputs, fold)
+
+
+def _grouped_gradients(
+    variant: Variant, operands: Values, wanted: Collection[str]
+) -> tuple[list[_Wanted], tuple[int, int, int] | None]:
+    """An output for each of `gradient_groups`, and the shape of any folded sums."""
+    dtype, given = arithmetic_dtype(variant.dtype), by_name(variant.program, operands)
     groups = gradient_groups(variant, operands, wanted)
-    foldable = [g.names[0] for g in groups if g.is_summed and g.shape == variant.folded]
-    fold = _fold(Layout(x), given[foldable[0]]) if foldable else None
+    foldable: Any = [given[g.names[0]] for g in groups if g.is_summed and g.shape == variant.folded]
+    fold = _fold(Layout(operands.inputs[0]), foldable[0]) if foldable else None
     outputs = []
     for group in groups:
         names = [*map(gradient_of, group.names)]
@@ -161,12 +219,34 @@ def backward_spec(
         else:
             is_folded = fold and group.shape == variant.folded
             outputs.append(_Wanted(names, "folded" if is_folded else "each", dtype))
-    given |= zip(step.states, checkpoints, strict=False)
-    given |= {gradient_of(name): gradient for name, gradient in incoming.items()}
-    arriving = tuple(gradient_of(name) for name in incoming if incoming[name] is not None)
-    leaving = tuple(sorted(name for output in outputs for name in output.names))
-    plan = variant.program.backward_plan(_target(device, variant), arriving, leaving)
-    return _spec(variant, plan, device, given, outputs, fold)
+    return outputs, fold
+
+
+def _unsummed_gradients(variant: Variant, weight: Tensor, wanted: Collection[str]) -> list[_Wanted]:
+    step = variant.program.step
+    inputs, others = unsummed_gradients(step, variant.dtype, weight, wanted)
+    outputs = [_Wanted([gradient_of(name)], "series", dtype) for name, dtype in inputs.items()]
+    stack = _Wanted([*map(gradient_of, others)], "each", arithmetic_dtype(variant.dtype))
+    return [*outputs, stack] if others else outputs
+
+
+def unsummed_gradients(
+    step: StepGraph, dtype: torch.dtype, weight: Tensor, wanted: Collection[str]
+) -> tuple[dict[str, torch.dtype], list[str]]:
+    """The operands whose gradients a recurrent kernel writes, for every neuron.
+
+    First come the inputs that are wanted or get a current, each with its gradient's dtype. Then
+    come the wanted states and parameters, whose gradients share one tensor.
+    """
+    real = arithmetic_dtype(dtype)
+    # A 16-bit gradient must not be rounded before a wider product.
+    first = dtype if weight.dtype == dtype or 0 not in step.into else real
+    inputs = {
+        name: real if place else first
+        for place, name in enumerate(step.inputs)
+        if name in wanted or place in step.into
+    }
+    return inputs, [name for name in (*step.initial_states, *step.params[:-1]) if name in wanted]
 
 
 def by_name(program: Program, operands: Values) -> dict[str, Value]:
@@ -212,8 +292,8 @@ def _spec(
     fold: tuple[int, int, int] | None = None,
 ) -> LaunchSpec:
     step, x = variant.program.step, given[FIRST_INPUT]
-    layout, period = Layout(x), math.prod(fold) if fold else None
-    timed = (*step.inputs, *map(gradient_of, step.series))
+    layout, period = layout_of(step, x, variant.batch_first), math.prod(fold) if fold else None
+    timed = (*step.inputs, *step.states, *map(gradient_of, step.series))
     read = [name for name in given if name in plan.inputs]
     arguments = _Arguments(variant, layout, given)
     constants = [arguments.constant(name) for name in read if name not in timed]
@@ -246,7 +326,20 @@ def _spec(
 
     sizes = (arithmetic_dtype(variant.dtype), len(x), layout.neurons, layout.row)
     groups: Any = map(tuple, (constants, reads, checkpoints, writes, results))
-    return LaunchSpec(Job(plan, device, *sizes, *groups, period=period), arguments.sources, outputs)  # type: ignore[misc]
+    fields: Any = (plan, device, *sizes, *groups, period)
+    if not step.into:
+        return LaunchSpec(Job(*fields), arguments.sources, outputs)
+    sent, received = recurrent.product_of(step, backward=plan.backward)
+    matrix, source = arguments.matrix(step.params[-1], transposed=plan.backward)
+    job = RecurrentJob(
+        *fields,
+        matrix=matrix,
+        sent=tuple(series for name in sent for series in writes if series.name == name),
+        received=received,
+        is_binary=variant.program.is_binary and not plan.backward,
+        allows_tf32=allows_tf32(device),
+    )
+    return LaunchSpec(job, arguments.sources, outputs, source)
 
 
 class _Arguments:
@@ -280,6 +373,19 @@ class _Arguments:
         dtype = tensor.dtype if is_readable else self._arithmetic
         copy = functools.partial(layout.copy_broadcast, dtype=dtype)
         return self._tensor(name, layout.as_later_input, copy, must_copy=not is_readable)
+
+    def matrix(self, name: str, *, transposed: bool) -> tuple[Matrix, Source]:
+        is_readable = is_in_memory(self._given[name])
+
+        def convert(weight: Tensor) -> Tensor:
+            weight = weight if is_readable else weight.clone()
+            return weight.t() if transposed else weight
+
+        like, source = (
+            convert(self._given[name]),
+            Source("tensors", self._tensors.index(name), convert),
+        )
+        return Matrix("weight", like.dtype, is_aligned(like), *like.stride()), source
 
     def _tensor(
         self,

@@ -138,7 +138,7 @@ def without_gradients(step: StepGraph, operands: Values) -> tuple[PythonStep, Va
                 known[position] = function_for(op)(*(known[arg] for arg in args))
 
     ahead: dict[int, Tensor] = {}
-    params = {name: _operand(p, x) for name, p in zip(step.params, operands.params, strict=True)}
+    params = {name: _operand(p, x) for name, p in zip(step.params, operands.params, strict=False)}
     evaluate([position for position in needed if position in fixed], params, ahead)
 
     def advance(
@@ -152,7 +152,8 @@ def without_gradients(step: StepGraph, operands: Values) -> tuple[PythonStep, Va
         evaluate([position for position in needed if position not in fixed], named, known)
         return roots.refill(known[moved[root]].expand_as(inputs[0]) for root in roots.flat())
 
-    real = [each.to(arithmetic_dtype(x.dtype)) for each in ahead.values()]
+    real: list[Value] = [each.to(arithmetic_dtype(x.dtype)) for each in ahead.values()]
+    real += operands.params[step.param_count :]  # A recurrent weight stays last.
     return advance, Operands(operands.inputs, operands.lengths, operands.states, real)
 
 

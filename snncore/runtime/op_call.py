@@ -1,8 +1,9 @@
-"""A call as the arguments of the op `snncore::scan_forward`, and back.
+"""A call as the arguments of the ops `snncore::scan_forward` and `recurrent_forward`, and back.
 
 Exported programs store these arguments, so their meaning never changes. `tensors` has the inputs,
 and then the states and parameters that are tensors. `numbers` has the others. `kinds` has a letter
-for each state and parameter: "t" if it is a tensor, and "n" if it is a number.
+for each state and parameter: "t" if it is a tensor, and "n" if it is a number. A recurrent
+weight is not among them, but is an argument of its own.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from snncore.backends.selection import preference_in_code
 from snncore.errors import SnnError
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import StepGraph
+from snncore.program.program import Program
 from snncore.runtime.autograd import needs_gradient
 from snncore.runtime.call import Call, Values, split
 from snncore.runtime.changing_numbers import with_tensors
@@ -34,7 +36,7 @@ def is_stored() -> bool:
 
 
 def refuse_tangents() -> None:
-    """torch would pass an op's inputs without them, and take the result's for zero."""
+    """Raises in forward mode, where torch would take the tangent of an op's result for zero."""
     if _torch.forward_mode_level() >= 0 and not _torch.DIRECT_LAUNCH.missing:
         raise SnnError(
             "an exported, traced or compiled neuron has no forward-mode derivative. Differentiate "
@@ -42,25 +44,43 @@ def refuse_tangents() -> None:
         )
 
 
-def kinds_of(states: Sequence[Any], params: Sequence[Any]) -> str:
-    return "".join(["t" if isinstance(value, Tensor) else "n" for value in (*states, *params)])
-
-
 def run_op(text: str, call: Call) -> Results[Tensor]:
     (inputs, lengths, states, params), options = call.operands, call.options
+    weights: Any = []
+    if options.into:
+        params, weights = params[:-1], [params[-1]]
     states, params = with_tensors(states, inputs[0]), with_tensors(params, inputs[0])
     tensors, numbers = split(operands := Operands(inputs, None, states, params))
-    kinds = kinds_of(states, params)
+    kinds = "".join(["t" if isinstance(value, Tensor) else "n" for value in (*states, *params)])
     # Export would tie T to the count of checkpoints. Backward then makes them itself.
-    training = needs_gradient(tensors) and not is_stored()
-    if training:
-        tensors = copies(tensors) if needs_copies() else tensors
-        tensors = for_compiler(tensors, operands)
-    settings = (preference_in_code(options.backend), options.final_state, training, lengths)
-    returned = torch.ops.snncore.scan_forward.default(text, tensors, kinds, numbers, *settings)
-    # What the op saves for backward comes after these.
+    training = needs_gradient([*tensors, *weights]) and not is_stored()
+    if is_copied := training and needs_copies():
+        tensors, weights = copies(tensors), copies(weights)
+    tensors = for_compiler(tensors, operands) if training else tensors
+    backend, flags = preference_in_code(options.backend), (options.final_state, training)
     wanted = Results("", call.step.record, call.step.names.states if options.final_state else ())
-    return wanted.refill(returned)
+    if not options.into:
+        op = torch.ops.snncore.scan_forward.default
+        # What this op saves for backward comes last.
+        return wanted.refill(op(text, tensors, kinds, numbers, backend, *flags, lengths))
+    settings = (text, kinds, numbers, list(options.into), backend, options.batch_first, *flags)
+    op = torch.ops.snncore.recurrent_forward.default
+    output, *others = op(tensors, weights[0], lengths, *settings)
+    # What this op saves lies between the traces and the states. It saves its output too.
+    traces, finals = others[: len(wanted.traces)], others[len(others) - len(wanted.states) :]
+    return Results(copies([output])[0] if is_copied else output, traces, finals)
+
+
+def misfit() -> ValueError:
+    return ValueError("the op's call does not fit its program text. Export the model again.")
+
+
+def op_program(text: str) -> Program:
+    """The program of an op's call, whose other arguments alone may add lengths or feedback."""
+    program = Program.load(text)
+    if program.step.has_lengths or program.step.has_count or program.step.into:
+        raise misfit()
+    return program
 
 
 def op_operands(
@@ -70,11 +90,11 @@ def op_operands(
     numbers: Sequence[float],
     lengths: Tensor | None,
 ) -> Values:
-    """A loaded program reaches the kernels through here alone, so nothing is taken on trust."""
+    """The operands of an op's call. That may come from a file, so nothing is taken on trust."""
     inputs, others = tensors[: step.input_count], tensors[step.input_count :]
     fits = len(inputs) == step.input_count and len(kinds) == len(step.states) + step.param_count
     if not fits or "".join(sorted(kinds)) != "n" * len(numbers) + "t" * len(others):
-        raise ValueError("the op's call does not fit its program text. Export the model again.")
+        raise misfit()
     sources: dict[str, Any] = {"t": iter(others), "n": map(float, numbers)}
     operands = step.operands.refill([*inputs, *(next(sources[kind]) for kind in kinds)])
     return operands._replace(lengths=lengths)

@@ -27,39 +27,40 @@ from snncore.runtime.autograd import (
 from snncore.runtime.call import Options, TracedStep, Values, split
 from snncore.runtime.call_cache import CallCache
 from snncore.runtime.dispatch import run_once
-from snncore.runtime.launch_spec import Variant, checkpoint_count
+from snncore.runtime.launch_spec import Variant, checkpoint_count, layout_of
 from snncore.runtime.lengths import with_kernel_lengths
-from snncore.runtime.op_call import op_operands, refuse_tangents
+from snncore.runtime.op_call import op_operands, op_program, refuse_tangents
 from snncore.runtime.passes import backward_pass, tensor_names
 from snncore.runtime.snapshots import constants_of
 
 
-def empty_results(
-    program: Program, x: Tensor, final_state: bool, training: bool
-) -> Results[Tensor]:
-    """Tensors like those of a forward pass. It works on symbolic sizes."""
-    step, layout = program.step, Layout(x)
-    dtypes = Dtypes.of(step.formats, x.dtype)
-    kept = kept_dtype(step.formats, x) if training else None
-    return Results(
-        _new_series(x, x.shape[0], dtypes.spikes),
-        [_new_series(x, x.shape[0], dtypes.traces) for _ in step.traces],
+def empty_results(program: Program, x: Tensor, options: Options) -> Results[Tensor]:
+    """Tensors like those of an op's forward pass. The sizes may be symbolic."""
+    step, steps = program.step, x.shape[0]
+    layout, dtypes = layout_of(step, x, options.batch_first), Dtypes.of(step.formats, x.dtype)
+
+    def new_series(length: int, dtype: torch.dtype) -> Tensor:
+        return x.new_empty_strided(*layout.series_geometry(length), dtype=dtype)
+
+    results = Results(
+        new_series(steps, dtypes.spikes),
+        [new_series(steps, dtypes.traces) for _ in step.traces],
         [
             x.new_empty_strided(*layout.step_geometry(), dtype=dtypes.arithmetic)
-            for _ in (step.states if final_state else ())
+            for _ in (step.states if options.final_state else ())
         ],
-        input_copy=_new_series(x, x.shape[0], kept) if kept else None,
-        checkpoints=_empty_checkpoints(program, x) if training else (),
+    )
+    if not options.training:
+        return results
+    saved, length = (program.kept, steps) if step.into else (step.states, checkpoint_count(steps))
+    return results._replace(
+        input_copy=new_series(steps, kept) if (kept := kept_dtype(step.formats, x)) else None,
+        checkpoints=[new_series(length, dtypes.arithmetic) for _ in saved],
     )
 
 
 def _new_series(x: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     return x.new_empty_strided(*Layout(x).series_geometry(steps), dtype=dtype)
-
-
-def _empty_checkpoints(program: Program, x: Tensor) -> list[Tensor]:
-    count = checkpoint_count(x.shape[0])
-    return [_new_series(x, count, arithmetic_dtype(x.dtype)) for _ in program.step.states]
 
 
 def _as_returned(results: Results[Tensor]) -> list[Tensor]:
@@ -98,11 +99,13 @@ def _forward(
 ) -> list[Tensor]:
     """The output, traces and final states. If `training`, the checkpoints and any copy follow."""
     refuse_tangents()
-    program = Program.load(text)
+    program = op_program(text)
     operands = op_operands(program.step, tensors, kinds, numbers, lengths)
     results = _run(program, operands, backend, final_state, training)
     if training and not results.checkpoints:  # The number of outputs must not depend on T.
-        results = results._replace(checkpoints=_empty_checkpoints(program, tensors[0]))
+        real = arithmetic_dtype(tensors[0].dtype)
+        empty = [_new_series(tensors[0], 0, real) for _ in program.step.states]
+        results = results._replace(checkpoints=empty)
     return _as_returned(results)
 
 
@@ -117,7 +120,8 @@ def _fake_forward(
     training: bool,
     lengths: Tensor | None = None,
 ) -> list[Tensor]:
-    return _as_returned(empty_results(Program.load(text), tensors[0], final_state, training))
+    options = Options(final_state, training=training)
+    return _as_returned(empty_results(op_program(text), tensors[0], options))
 
 
 @torch.library.custom_op("snncore::scan_backward", mutates_args=())
@@ -136,7 +140,7 @@ def _backward(
 
     `input_dtype` is given if the first of them is a narrower copy of the input.
     """
-    program, x = Program.load(text), saved[0]
+    program, x = op_program(text), saved[0]
     operands = op_operands(program.step, saved[: len(wanted)], kinds, numbers, lengths)
     checkpoints = saved[len(wanted) :] if checkpoint_count(len(x)) else []
     if checkpoint_count(len(x)) and not checkpoints and program.step.states:
@@ -145,32 +149,36 @@ def _backward(
     variant = Variant(program, Preference.resolve(backend), input_dtype or x.dtype)
     names = tensor_names(variant, operands._replace(lengths=None))
     wanted_names = tuple(itertools.compress(names, wanted))
-    gradients = _gradients(variant, operands, checkpoints, incoming, wanted_names)
+    gradients = [*run_backward(variant, operands, checkpoints, incoming, wanted_names)]
+    if lengths is not None:
+        del gradients[program.step.input_count]
     return [
         gradient if _is_series(program, name, gradient, x) else _apart(gradient)
-        for name, gradient in gradients.items()
+        for name, gradient in zip(names, gradients, strict=True)
         if name in wanted_names
     ]
 
 
-def _gradients(
+def run_backward(
     variant: Variant,
     operands: Values,
     checkpoints: Sequence[Tensor],
     incoming: Sequence[Tensor | None],
     wanted: tuple[str, ...],
-) -> dict[str, Tensor]:
+) -> Sequence[Tensor]:
+    """Runs the launch of `backward_pass`, which is built once for each kind of call."""
     program = variant.program.with_lengths(operands.lengths is not None)
     variant, operands = variant._replace(program=program), with_kernel_lengths(operands)
     names, (tensors, numbers) = tensor_names(variant, operands), split(operands)
     given = (*tensors, *checkpoints, *incoming)
-    cache = CallCache.of(program, ("backward", variant.preference, variant.dtype, wanted, *names))
+    cache = CallCache.of(program, ("backward", *variant[1:], wanted, *names))
     key = (tensors[0].device, len(checkpoints), *map(geometry, given))
     if (launch := cache.get(key)) is None:
         results = (*program.step.series, *program.step.final_states)
         arriving = dict(zip(results, incoming, strict=False))
         launch = cache.add(key, backward_pass(variant, operands, checkpoints, arriving, wanted))
-    return dict(zip(names, launch(given, numbers), strict=True))
+    gradients: Sequence[Tensor] = launch(given, numbers)
+    return gradients
 
 
 def _is_series(program: Program, name: str, tensor: Tensor, x: Tensor) -> bool:
@@ -179,7 +187,7 @@ def _is_series(program: Program, name: str, tensor: Tensor, x: Tensor) -> bool:
 
 
 def _apart(gradient: Tensor) -> Tensor:
-    """An op's results may not share memory."""
+    """Gives the gradient memory of its own, since an op's results may not share any."""
     if gradient.untyped_storage().nbytes() == gradient.nbytes:
         return gradient.contiguous()
     return gradient.clone(memory_format=torch.contiguous_format)

@@ -1,31 +1,49 @@
 """The forward and backward pass of a program, outside autograd."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from snncore.backends.contract import Request
+from snncore.backends.contract import RecurrentJob, Request
 from snncore.backends.script import Script
 from snncore.runtime.call import Values
+from snncore.runtime.feedback_paths import build_recurrent
 from snncore.runtime.gradients import write_gradients
-from snncore.runtime.launch import Launch, Written, write_launch
+from snncore.runtime.launch import Launch, Written, build_kernel, write_launch
 from snncore.runtime.launch_spec import (
     LaunchSpec,
     Variant,
     backward_spec,
     by_name,
+    currents_from,
     forward_spec,
     gradient_groups,
 )
 
 
 def forward_pass(variant: Variant, operands: Values, written: Sequence[str]) -> Launch:
-    """Its launch takes the operands, and returns a tensor for each variable in `written`."""
+    """Builds a launch that takes the operands, and returns each variable in `written`."""
     spec = forward_spec(variant, operands, operands.inputs[0].device, written)
     script, tensors = _write(variant, spec)
     pairs = zip(spec.outputs, tensors, strict=True)
     found = {output.names[0]: tensor.variable for output, tensor in pairs}
-    return script.returning(found[name] for name in written)
+    launch = script.returning(found[name] for name in written)
+    return _with_first_currents(launch, variant, operands) if spec.matrix else launch
+
+
+def _with_first_currents(launch: Launch, variant: Variant, operands: Values) -> Launch:
+    """Makes a recurrent launch pass the currents of the first step, after its other values."""
+    step = variant.program.step
+    if not isinstance(operands.states[-1], Tensor):
+        zeros = (0.0,) * len(step.into)
+        return lambda tensors, numbers: launch(tensors, (*numbers, *zeros))
+    last = tensor_names(variant, operands).index(step.initial_states[-1])
+
+    def with_currents(tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
+        return launch((*tensors, *currents_from(tensors[last], tensors[-1], tensors[0])), numbers)
+
+    return with_currents
 
 
 def backward_pass(
@@ -35,13 +53,17 @@ def backward_pass(
     incoming: Mapping[str, Tensor | None],
     wanted: Collection[str],
 ) -> Launch:
-    """Its launch takes the operands, with the checkpoints and `incoming` as more tensors.
+    """Builds a launch that takes the operands, with `checkpoints` and `incoming` as more tensors.
 
-    It returns a gradient for each operand that is a tensor, or None if that is not `wanted`.
+    The launch returns a gradient for each operand that is a tensor, or None if that is not
+    `wanted`. With feedback, it returns `unsummed_gradients`, and the checkpoints are the kept
+    states and the output.
     """
     device = operands.inputs[0].device
     spec = backward_spec(variant, operands, checkpoints, incoming, wanted, device)
     script, tensors = _write(variant, spec)
+    if spec.matrix:
+        return script.returning(tensor.variable for tensor in tensors)
     groups = gradient_groups(variant, operands, wanted)
     gradients = write_gradients(script, groups, tensors, spec, variant.vectors)
     return script.returning(gradients.get(name, "None") for name in tensor_names(variant, operands))
@@ -55,4 +77,6 @@ def tensor_names(variant: Variant, operands: Values) -> list[str]:
 
 def _write(variant: Variant, spec: LaunchSpec) -> tuple[Script, list[Written]]:
     request = Request(spec.job.device, variant.dtype, variant.program.operations)
-    return write_launch(spec, variant.preference, request)
+    if isinstance(spec.job, RecurrentJob):
+        return write_launch(spec, build_recurrent(spec.job, variant.preference, request))
+    return write_launch(spec, build_kernel(spec.job, variant.preference, request))

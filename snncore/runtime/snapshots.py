@@ -21,7 +21,7 @@ _FROZEN = "snncore_is_frozen"
 
 
 def mark_frozen(tensor: Tensor) -> None:
-    """Promises that it never changes between a forward pass and its backward pass."""
+    """Promises that the tensor never changes between a forward pass and its backward pass."""
     if tensor.is_contiguous():  # Backward expects the layout that a copy would have.
         setattr(tensor, _FROZEN, True)
 
@@ -47,15 +47,15 @@ class Constants(NamedTuple):
         kept = [copy(each) if place in places else each for place, each in enumerate(tensors)]
         return tuple(kept), [tensors[place] for place in places]
 
-    def splitter(self, first: int, like: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
-        """`replaced` for tensors like those, with the ones from `first` on in a tuple apart.
+    def splitter(self, apart: slice, like: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+        """`replaced` for tensors like those, with the parameters in `apart` as a second tuple.
 
-        It is written out as straight-line code, since the host bounds a small layer.
+        The function is straight-line code, since the host bounds a small layer.
         """
 
         def split(tensors: Sequence[Tensor]) -> Any:
             kept, originals = self.replaced(tensors)
-            return kept[:first], kept[first:], originals
+            return kept[: apart.start] + kept[apart.stop :], kept[apart], originals
 
         if not self.params:
             return split
@@ -69,12 +69,13 @@ class Constants(NamedTuple):
         copies = [f"{name}.clone()" for name in params]
         copies = small_tensors.write_copies(script, params, examples) if is_small else copies
         replaced = dict(zip(params, copies, strict=True))
-        saved, originals = script.as_tuple(given[:first]), script.as_tuple(params)
+        saved = script.as_tuple(given[: apart.start] + given[apart.stop :])
+        originals = script.as_tuple(params)
         if self.states:
             saved, states = script.unpack(script.call(self._replace(params=()).replaced, saved), 2)
             originals = f"(*{originals}, *{states})"
-        apart = script.as_tuple(replaced.get(name, name) for name in given[first:])
-        return script.returning([saved, apart, originals])
+        copied = script.as_tuple(replaced.get(name, name) for name in given[apart])
+        return script.returning([saved, copied, originals])
 
 
 def _is_constant(state: Tensor, x: Tensor) -> bool:

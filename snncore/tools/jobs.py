@@ -1,27 +1,17 @@
 """The jobs that a layer would give a backend, worked out with no device and no data."""
 
-import copy
-
 import torch
 from torch import Tensor
 
 from snncore.backends.contract import Job
-from snncore.backends.formats import carries_gradient
-from snncore.backends.selection import Preference
 from snncore.frontend import binding
+from snncore.frontend.precision import formats_of
 from snncore.nn.neuron import Neuron, program_of
 from snncore.nn.recurrent import Recurrent
 from snncore.program.fields import Operands
 from snncore.runtime.call import Call, Options
-from snncore.runtime.checks import check_inputs, check_states_and_params
-from snncore.runtime.launch_spec import (
-    Variant,
-    backward_spec,
-    by_name,
-    forward_spec,
-    result_names,
-)
-from snncore.runtime.ops import empty_results
+from snncore.runtime.checks import check_input
+from snncore.runtime.feedback import with_feedback
 from snncore.runtime.recurrent import explanation
 
 
@@ -34,36 +24,14 @@ def training_jobs(
     """
     neuron = layer.neuron if isinstance(layer, Recurrent) else layer
     inputs = x if isinstance(x, tuple) else (x,) * neuron._input_count
-    if isinstance(layer, Recurrent):
-        bound = copy.deepcopy(layer).to("meta")._bind(inputs, None, {}, (), layer.stateful)
-        return explanation.training_jobs(*bound, device)
-    step, values, _ = binding.bind(layer._step, layer._input_count, layer.params, ())
+    check_input(inputs[0], time_axis=int(neuron.batch_first))
+    step, values, _ = binding.bind(neuron._step, neuron._input_count, neuron.params, ())
     states, params = (
         [value.to("meta") if isinstance(value, Tensor) else value for value in group]
-        for group in (layer._initial_state().values(), values)
+        for group in (neuron._initial_state().values(), values)
     )
-    operands = Operands(inputs, None, states, params)
-    call = Call(step, operands, Options(layer.stateful, batch_first=layer.batch_first))
-    check_inputs(call)
-    if layer.batch_first:
-        operands = operands._replace(inputs=[series.transpose(0, 1) for series in inputs])
-    check_states_and_params(call._replace(operands=operands))
-
-    first, *later = operands.inputs
-    program = program_of(layer, first.dtype)
-    variant = Variant(program, Preference("", "backend"), first.dtype)
-    names = result_names(program, first, final_state=layer.stateful, training=True)
-    forward = forward_spec(variant, operands, device, names.flat())
-
-    results = empty_results(program, first, final_state=False, training=True)
-    wanted = [
-        name
-        for name, value in by_name(program, operands).items()
-        if isinstance(value, Tensor)
-        and (value.is_floating_point() if name in program.step.inputs else value.requires_grad)
-    ]
-    if results.input_copy is not None:
-        operands = operands._replace(inputs=[results.input_copy, *later])
-    incoming = {names.output: results.output if carries_gradient(results.output.dtype) else None}
-    checkpoints = results.checkpoints if names.checkpoints else ()
-    return forward.job, backward_spec(variant, operands, checkpoints, incoming, wanted, device).job
+    options = Options(neuron.stateful, None, neuron.batch_first, formats_of(neuron._precision))
+    call = Call(step, Operands(inputs, None, states, params), options)
+    if isinstance(layer, Recurrent):
+        call = with_feedback(call, layer._feedback(inputs[0], layer.weight.to("meta")), 0.0)
+    return explanation.training_jobs(program_of(neuron, inputs[0].dtype), call, device)

@@ -41,7 +41,7 @@ def warm(kernel_backend, device):
 
 def forbid_binding(monkeypatch):
     monkeypatch.delattr(binding, "bind")
-    monkeypatch.delattr(dispatch, "_bind")
+    monkeypatch.delattr(dispatch, "bind")
 
 
 def test_second_call_binds_nothing(warm, monkeypatch):
@@ -54,7 +54,7 @@ def test_second_call_binds_nothing(warm, monkeypatch):
 def test_another_surrogate_or_a_new_number_binds_no_kernel_again(warm, monkeypatch):
     layer, x = warm
     expected = layer(x)
-    monkeypatch.delattr(dispatch, "_bind")
+    monkeypatch.delattr(dispatch, "bind")
     with monkeypatch.context() as patch:
         patch.delattr(binding, "bind")
         snncore.surrogate.ATan().alpha = 3.0
@@ -66,7 +66,7 @@ def test_another_surrogate_or_a_new_number_binds_no_kernel_again(warm, monkeypat
 def test_a_layer_and_scan_share_one_cache(warm, monkeypatch):
     layer, x = warm
     expected = layer.scan(x).spikes
-    monkeypatch.delattr(dispatch, "_bind")
+    monkeypatch.delattr(dispatch, "bind")
     assert torch.equal(
         snncore.scan(layer._step, x, layer.params, {"v": layer.v_reset})[0], expected
     )

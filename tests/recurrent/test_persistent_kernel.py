@@ -13,7 +13,7 @@ import snncore
 from ptx_simulator import SimulatedGpu
 from snncore import testing
 from snncore.codegen.recurrent import ptx_writer, tiling
-from snncore.runtime.recurrent import paths
+from snncore.runtime.call_cache import CallCache
 from snncore.testing.oracle import fatigue, fatigue_params, uniform
 from snncore.testing.recurrence import assert_matches_loop, on_grid
 
@@ -33,7 +33,7 @@ CARDS = {
 @pytest.fixture
 def tile_with(add_backend, monkeypatch):
     """Makes each job take the tiling that a function picks from its candidates."""
-    monkeypatch.setattr(paths.CallCache, "of", lambda *_: paths.CallCache())
+    monkeypatch.setattr(CallCache, "of", lambda *_: CallCache())
     add_backend(SimulatedGpu())
 
     def install(pick, processors):

@@ -158,4 +158,5 @@ def test_there_is_one_autograd_node(device):
     layer, x = snncore.Recurrent(snncore.LIF(), SIZE).to(device), uniform(5, 3, SIZE, device=device)
     spikes = layer(x)
     nodes = [node for node, _ in spikes.grad_fn.next_functions if node]
-    assert [node.variable.shape for node in nodes] == [layer.weight.shape, x.shape]
+    assert [node.variable.shape for node in nodes] == [x.shape, layer.weight.shape]
+    assert type(spikes.grad_fn) is type(layer.neuron(x).grad_fn)

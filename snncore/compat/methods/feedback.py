@@ -15,14 +15,14 @@ from snncore.nn.layer import explain_loop
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
 from snncore.program.shortcuts import with_factor
-from snncore.program.text import dump
 from snncore.runtime.call import Call, Options, TracedStep, Values
+from snncore.runtime.checks import check_input
 from snncore.runtime.copies import own_copy
-from snncore.runtime.recurrent.dispatch import checked, product_dtype, run_recurrent
+from snncore.runtime.dispatch import run_once
+from snncore.runtime.feedback import Feedback, product_dtype, product_weight, with_feedback
 from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
 from snncore.runtime.values import Value
 
-_INTO = (0,)
 _NOT_A_BATCH = "the recurrent kernels take an input of the shape [T, batch, size]."
 
 
@@ -65,16 +65,21 @@ def _run_module(
 def _run(
     weight: Tensor, last: Value, step: TracedStep, operands: Values, options: Options
 ) -> Results[Tensor]:
-    return run_recurrent(*checked(Call(step, operands, options), weight, _INTO, last), _INTO)
+    return run_once(*_with_weight(Call(step, operands, options), weight, last))
+
+
+def _with_weight(call: Call, weight: Tensor, last: Value) -> Call:
+    check_input(x := call.operands.inputs[0])
+    return with_feedback(call, Feedback(product_weight(weight, x, 1, False), (0,)), last)
 
 
 def _run_scaled(
     factor: Tensor, weight: Tensor, step: TracedStep, operands: Values, options: Options
 ) -> Results[Tensor]:
-    """A 16-bit product takes the scaled spikes.
+    """Runs a step whose spikes are scaled by `factor`.
 
-    A wider one takes bits much faster. So its weight gets the factor, and the scaled spikes are
-    one more trace.
+    A 16-bit product takes the scaled spikes. A wider one takes bits much faster, so its weight gets
+    the factor, and the scaled spikes are one more trace.
     """
     (x,), lengths, starts, params = operands
     factor, is_wide = on_device_of(x, factor), product_dtype(x, weight).itemsize > 2
@@ -91,19 +96,13 @@ def _run_scaled(
 
 @constant_under_compile
 def _text_with_factor(text: str, as_trace: bool) -> str:
-    """Apart from the cache, since Dynamo would trace the function inside that."""
-    return _dump_with_factor(text, as_trace)
-
-
-@functools.lru_cache(maxsize=64)
-def _dump_with_factor(text: str, as_trace: bool) -> str:
-    return dump(with_factor(Program.load(text).step, as_trace=as_trace))
+    return Program.load(text).derived(with_factor, as_trace=as_trace).text
 
 
 def explain(module: TracedModule, x: Tensor, weight: Tensor, choice: Choice) -> RecurrentChoice:
-    """For a module that can be traced. `choice` is what it gets with no feedback."""
+    """Explains a module that can be traced. `choice` is what it gets with no feedback."""
     if x.dim() != 3:
         return RecurrentChoice(*explain_loop(_NOT_A_BATCH), "loop", _NOT_A_BATCH)
     call = call_of(module, module._current_trace(), x, ())
     call = call._replace(operands=call.operands._replace(states=[0.0] * len(call.operands.states)))
-    return explain_call(choice, *checked(call, weight, _INTO, 0.0), _INTO)
+    return explain_call(choice, _with_weight(call, weight, 0.0))

@@ -1,17 +1,20 @@
-"""The jobs of a recurrent call, worked out with no data, and which path they take."""
+"""The jobs of a call, worked out with no data, and which path a recurrent one takes."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from snncore.backends.contract import RecurrentJob
+from snncore.backends.contract import Job, RecurrentJob, Request
+from snncore.backends.formats import carries_gradient
 from snncore.backends.selection import Choice, Preference
-from snncore.program.recurrent import RecurrentProgram
+from snncore.program.program import Program
 from snncore.runtime.call import Call
-from snncore.runtime.recurrent import passes
-from snncore.runtime.recurrent.paths import find_persistent, request_for
+from snncore.runtime.checks import check_inputs, check_states_and_params
+from snncore.runtime.feedback_kernel import with_summed_inputs
+from snncore.runtime.feedback_paths import find_persistent
+from snncore.runtime.launch_spec import Variant, backward_spec, by_name, forward_spec, result_names
+from snncore.runtime.ops import empty_results
 
 
 class RecurrentChoice(NamedTuple):
@@ -23,51 +26,62 @@ class RecurrentChoice(NamedTuple):
     reason: str
 
 
-def training_jobs(
-    call: Call, weight: Tensor, into: Sequence[int], device: torch.device
-) -> tuple[RecurrentJob, RecurrentJob]:
-    """The forward and backward job on `device`, for a call that `checked` has returned."""
-    assert call.step.program is not None
-    program, options = RecurrentProgram.of(call.step.program, tuple(into)), call.options
-
-    def on_meta(value: Any) -> Any:
-        return value.detach().to("meta") if isinstance(value, Tensor) else value
-
-    named = zip(program.step.operands.flat(), call.operands.flat(), strict=True)
+def training_jobs(neuron: Program, call: Call, device: torch.device) -> tuple[Job, Job]:
+    """The forward and backward job on `device`, for a call of that program with no lengths."""
+    operands, options = _checked(call).operands, call.options
+    program, x = neuron.with_feedback(options.into), operands.inputs[0]
     wanted = [
         name
-        for name, value in named
+        for name, value in by_name(program, operands).items()
         if isinstance(value, Tensor)
         and (value.is_floating_point() if name in program.step.inputs else value.requires_grad)
     ]
-    operands, weight = call.operands.refill(map(on_meta, call.operands.flat())), on_meta(weight)
-    flags = (options.batch_first, options.final_state, True)
-    results = passes.empty_results(program, operands.inputs[0], *flags)
-    forward = passes.forward_pass(program, operands, weight, results, device)
+    operands = operands.refill(map(_on_meta, operands.flat()))
+    variant = Variant(program, Preference("", "backend"), x.dtype, batch_first=options.batch_first)
+    names = result_names(program, x, final_state=options.final_state, training=True)
+    forward = forward_spec(variant, operands, device, names.flat())
 
-    output, summed = results.output, dict(zip(into, results.traces, strict=False))
-    inputs = [summed.get(place, series) for place, series in enumerate(operands.inputs)]
-    gradients = passes.empty_gradients(program, output, weight, options.batch_first, wanted)
-    given = (results.traces[len(into) :], weight, output, [output], wanted, gradients, device)
-    return forward.job, passes.backward_pass(program, operands._replace(inputs=inputs), *given).job
+    results = empty_results(program, operands.inputs[0], options._replace(training=True))
+    inputs, count = operands.inputs, len(operands.inputs)
+    saved = results.checkpoints if names.checkpoints else ()
+    if options.into:
+        tensors = with_summed_inputs(inputs, options.into, saved)
+        inputs, saved = tensors[:count], [*tensors[count:], results.output]
+    elif results.input_copy is not None:
+        inputs = [results.input_copy, *inputs[1:]]
+    incoming = {names.output: results.output if carries_gradient(results.output.dtype) else None}
+    operands = operands._replace(inputs=inputs)
+    return forward.job, backward_spec(variant, operands, saved, incoming, wanted, device).job
 
 
-def explain_call(
-    choice: Choice, call: Call, weight: Tensor, into: Sequence[int]
-) -> RecurrentChoice:
-    """`choice` is what the neuron would get alone."""
-    step, x = call.step, call.operands.inputs[0]
+def _checked(call: Call) -> Call:
+    """Checks the call, and returns it with time first."""
+    check_inputs(call)
+    if call.options.batch_first:
+        inputs = [series.transpose(0, 1) for series in call.operands.inputs]
+        call = call._replace(operands=call.operands._replace(inputs=inputs))
+    check_states_and_params(call)
+    return call
+
+
+def _on_meta(value: Any) -> Any:
+    return value.detach().to("meta") if isinstance(value, Tensor) else value
+
+
+def explain_call(choice: Choice, call: Call) -> RecurrentChoice:
+    """Explains a call with feedback. `choice` is what the neuron would get alone."""
+    step, x = call.step, _checked(call).operands.inputs[0]
     if choice.backend is None:
         return RecurrentChoice(*choice, None, "no backend that was asked for accepts the call")
     if choice.backend == "reference":
         reason = step.loop_reason or "the reference backend calls the step itself"
         return RecurrentChoice(*choice, "loop", reason)
     assert step.program is not None
-    request = request_for(RecurrentProgram.of(step.program, tuple(into)), x.device, x.dtype)
+    request = Request(x.device, x.dtype, step.program.with_feedback(call.options.into).operations)
     preference = Preference.current(call.options.backend)
     (forward, why_not), (backward, why_not_back) = (
-        find_persistent(job, preference, request)
-        for job in training_jobs(call, weight, into, x.device)
+        find_persistent(cast("RecurrentJob", job), preference, request)
+        for job in training_jobs(step.program, call, x.device)
     )
     reason = f"one kernel of {forward.name} runs all steps" if forward else _listed(why_not)
     if forward and not backward:

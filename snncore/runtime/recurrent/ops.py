@@ -3,22 +3,34 @@
 Exported programs store calls to these ops, so their schemas may only gain arguments with defaults.
 """
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
+from snncore.backends.selection import Preference
+from snncore.program.fields import Results
 from snncore.program.program import Program
-from snncore.runtime.autograd import refuse_second_derivative, saved_tensors
+from snncore.runtime.autograd import (
+    rederived_text,
+    refuse_second_derivative,
+    save_tensors,
+    saved_tensors,
+)
 from snncore.runtime.batched import for_each_member, is_batched
-from snncore.runtime.call import Call, Options, TracedStep
-from snncore.runtime.checks import check_inputs, check_states_and_params
-from snncore.runtime.op_call import refuse_tangents
-from snncore.runtime.recurrent import autograd, passes
-from snncore.runtime.recurrent.autograd import Settings
-from snncore.runtime.recurrent.checks import check_formats, check_weight
+from snncore.runtime.call import Options, TracedStep, Values
+from snncore.runtime.checks import check_input
+from snncore.runtime.dispatch import run_once
+from snncore.runtime.feedback import check_formats, check_weight
+from snncore.runtime.feedback_kernel import Gradients, with_summed_inputs
+from snncore.runtime.launch_spec import Variant, unsummed_gradients
+from snncore.runtime.op_call import misfit, op_operands, op_program, refuse_tangents
+from snncore.runtime.ops import empty_results, run_backward
+from snncore.runtime.sample_layout import SampleLayout
+from snncore.runtime.snapshots import constants_of
 
 _SETTINGS = (
     "str text, str kinds, float[] numbers, int[] into, str? backend, bool batch_first, "
@@ -26,22 +38,50 @@ _SETTINGS = (
 )
 
 
-def _check(
-    tensors: Sequence[Tensor], weight: Tensor, lengths: Tensor | None, settings: Settings
-) -> None:
-    """A loaded program reaches the kernels through the op, so nothing is taken on trust."""
-    into, count = settings.into, Program.load(settings.text).step.input_count
-    if not into or len(set(into).intersection(range(count))) != len(into):
-        raise ValueError("the op's call does not fit its program text. Export the model again.")
-    step, x = settings.program(None).step, tensors[0]
-    traced = TracedStep(settings.text, None, step.operands, step.trace_names)
-    call = Call(traced, settings.operands(tensors, lengths), Options(settings.final_state))
-    check_inputs(call)
-    check_weight(weight, x, len(into), batch_first=False)
-    check_formats(step.formats, x, weight)
-    check_states_and_params(call)
-    if arithmetic_dtype(weight.dtype) != arithmetic_dtype(x.dtype):
-        raise TypeError(f"x is {x.dtype}, and the model was exported for {weight.dtype}")
+class _Settings(NamedTuple):
+    """The arguments of both ops that are no tensors. `op_call.py` explains the first three.
+
+    The last state is the last output. If that is a number, it is 0.
+    """
+
+    text: str
+    kinds: str
+    numbers: Sequence[float]
+    into: Sequence[int]
+    backend: str | None
+    batch_first: bool  # Tensors still have time first, but new ones lie batch first in memory.
+    final_state: bool
+    training: bool
+
+    @property
+    def program(self) -> Program:
+        return op_program(self.text).with_feedback(tuple(self.into))
+
+    @property
+    def options(self) -> Options:
+        options = Options(self.final_state, self.backend, self.batch_first, inside_op=True)
+        return options._replace(training=self.training, into=tuple(self.into))
+
+    @property
+    def kept(self) -> slice:
+        """Where forward's results have what only backward needs."""
+        first = 1 + len(self.program.step.traces)
+        return slice(first, first + len(self.program.kept) * self.training)
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """The variables of the call's tensors, with the weight last."""
+        step = self.program.step
+        others = zip((*step.initial_states, *step.params[:-1]), self.kinds, strict=True)
+        return [*step.inputs, *(name for name, kind in others if kind == "t"), step.params[-1]]
+
+    def operands(self, tensors: Sequence[Tensor], weight: Tensor, lengths: Tensor | None) -> Values:
+        given = ([*tensors, weight], f"{self.kinds}t", self.numbers, lengths)
+        return op_operands(self.program.step, *given)
+
+
+def _as_returned(results: Results[Tensor]) -> list[Tensor]:
+    return [results.output, *results.traces, *results.checkpoints, *results.states]
 
 
 @torch.library.custom_op(
@@ -52,18 +92,29 @@ def _check(
 def _forward(
     tensors: Sequence[Tensor], weight: Tensor, lengths: Tensor | None, *given: Any
 ) -> list[Tensor]:
+    """The output, the traces, `Program.kept` if `training`, and any final states."""
     refuse_tangents()
-    _check(tensors, weight, lengths, settings := Settings(*given))
-    return autograd.run_forward(tensors, weight, lengths, settings)
+    settings = _Settings(*given)
+    # The call may come from a file, so nothing is taken on trust.
+    neuron, into, x = op_program(settings.text), settings.into, tensors[0]
+    if not into or len(set(into).intersection(range(neuron.step.input_count))) != len(into):
+        raise misfit()
+    check_input(x)
+    check_weight(weight, x, len(into), batch_first=False)
+    check_formats(neuron.step.formats, x, weight)
+    if arithmetic_dtype(weight.dtype) != arithmetic_dtype(x.dtype):
+        raise TypeError(f"x is {x.dtype}, and the model was exported for {weight.dtype}")
+    step = TracedStep(neuron.text, neuron, settings.program.step.operands, neuron.step.trace_names)
+    operands = settings.operands(tensors, weight, lengths)
+    return _as_returned(run_once(step, operands, settings.options))
 
 
 @_forward.register_fake
 def _fake_forward(
     tensors: Sequence[Tensor], weight: Tensor, lengths: Tensor | None, *given: Any
 ) -> list[Tensor]:
-    settings = Settings(*given)
-    flags = (settings.batch_first, settings.final_state, settings.training)
-    return passes.empty_results(settings.program(None), tensors[0], *flags).flat()
+    settings = _Settings(*given)
+    return _as_returned(empty_results(settings.program, tensors[0], settings.options))
 
 
 @torch.library.custom_op(
@@ -73,47 +124,70 @@ def _fake_forward(
     f"bool[] wanted, {_SETTINGS}) -> Tensor[]",
 )
 def _backward(*given: Any) -> list[Tensor]:
-    return autograd.run_backward(*given[:6], Settings(*given[6:]))  # type: ignore[call-arg]
+    """`unsummed_gradients`. Those of the states and parameters are one `[count, batch, size]`.
+
+    `saved` is from `with_summed_inputs`, and `wanted` has a flag for each of the call's tensors.
+    """
+    (saved, weight, output, lengths, incoming, wanted), settings = given[:6], _Settings(*given[6:])
+    program, preference = settings.program, Preference.resolve(settings.backend)
+    variant = Variant(program, preference, output.dtype, batch_first=settings.batch_first)
+    operands = settings.operands(saved[: len(wanted)], weight, lengths)
+    names = tuple(itertools.compress(settings.tensor_names, wanted))
+    written = run_backward(variant, operands, [*saved[len(wanted) :], output], incoming, names)
+    _, others = unsummed_gradients(program.step, output.dtype, weight, names)
+    if not others:
+        return [*written, _new_stack(output, 0)]
+    return [*written[:-1], written[-1].view(len(others), *output.shape[1:]).contiguous()]
 
 
 @_backward.register_fake
 def _fake_backward(*given: Any) -> list[Tensor]:
-    (_, weight, output, _, _, wanted), settings = given[:6], Settings(*given[6:])
-    program, names = settings.program(None), settings.wanted_names(wanted)
-    gradients = passes.empty_gradients(program, output, weight, settings.batch_first, names)
-    return [*gradients.inputs, gradients.others]
+    (_, weight, output, _, _, wanted), settings = given[:6], _Settings(*given[6:])
+    names = tuple(itertools.compress(settings.tensor_names, wanted))
+    inputs, others = unsummed_gradients(settings.program.step, output.dtype, weight, names)
+    geometry = SampleLayout(output, settings.batch_first).series_geometry(output.shape[0])
+    series = [output.new_empty_strided(*geometry, dtype=dtype) for dtype in inputs.values()]
+    return [*series, _new_stack(output, len(others))]
+
+
+def _new_stack(output: Tensor, count: int) -> Tensor:
+    return output.new_empty((count, *output.shape[1:]), dtype=arithmetic_dtype(output.dtype))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    (tensors, weight, lengths), settings = inputs[:3], Settings(*inputs[3:])
-    autograd.save(ctx, tensors, weight, lengths, output, settings)
-    ctx.mark_non_differentiable(*output[autograd.kept_range(settings)])
-
-
-def _call_backward(saved: Sequence[Tensor], weight: Tensor, *given: Any) -> Sequence[Tensor]:
-    output, lengths, incoming, wanted, settings = given
-    if not settings.training:  # It was exported for inference, and is now being trained.
-        settings = settings._replace(training=True)
-        with torch.no_grad():
-            results = _forward(saved, weight, lengths, *settings)
-        saved = autograd.for_backward(saved, results, settings)
-    gradients: Sequence[Tensor] = _backward(
-        saved, weight, output, lengths, incoming, wanted, *settings
-    )
-    return gradients
+    (tensors, weight, lengths), settings = inputs[:3], _Settings(*inputs[3:])
+    ctx.settings, ctx.forms = settings, [(each.shape, each.dtype) for each in (*tensors, weight)]
+    constants, kept = constants_of(settings.operands(tensors, weight, None)), output[settings.kept]
+    tensors, _ = constants._replace(params=constants.params[:-1]).replaced(tensors)
+    saved = with_summed_inputs(tensors, settings.into, kept)
+    save_tensors(ctx, weight, output[0], lengths, *saved, is_exported=not settings.training)
+    ctx.mark_non_differentiable(*kept)
+    ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    settings, (wanted, wants_weight, *_) = ctx.settings, ctx.needs_input_grad
-    arriving = autograd.without_kept(incoming, settings)
-    unpacked = saved_tensors(ctx)
+    (wanted, wants_weight, *_), (weight, output, lengths, *saved) = (
+        ctx.needs_input_grad,
+        saved_tensors(ctx),
+    )
+    settings = ctx.settings._replace(text=rederived_text(ctx, ctx.settings.text), training=True)
+    arriving = [*incoming[: ctx.settings.kept.start], *incoming[ctx.settings.kept.stop :]]
+    last = settings.operands(saved[: len(wanted)], weight, None).states[-1]
+    if not ctx.settings.training:  # It was exported for inference, and is now being trained.
+        with torch.no_grad():
+            kept = _forward(saved, weight, lengths, *settings)[settings.kept]
+        saved = with_summed_inputs(saved, settings.into, kept)
+    names = settings.tensor_names
+    forms = itertools.compress(zip(names, ctx.forms, strict=True), [*wanted, wants_weight])
+    finish = Gradients(settings.program.step, dict(forms), output.dtype, weight)
 
     def run(given: Sequence[Tensor | None]) -> Any:
-        return autograd.differentiate(ctx, unpacked, _call_backward, given, wanted, wants_weight)
+        written = _backward(saved, weight, output, lengths, given, wanted, *settings)
+        return tuple(map(finish(written, weight, output, last).get, names))
 
-    gradients = for_each_member(run, arriving) if is_batched(arriving) else run(arriving)
+    *gradients, dweight = for_each_member(run, arriving) if is_batched(arriving) else run(arriving)
     # torch takes an empty list for a list of tensors, and then wants one back.
-    return *gradients, None, *([] if value == [] else None for value in settings)
+    return gradients, dweight, None, *([] if value == [] else None for value in settings)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,26 +1,20 @@
 """Chooses between a backend's persistent kernel and the general path, and builds that kernel."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
 import torch
 
 from snncore.backends import selection
-from snncore.backends.contract import Backend, RecurrentJob, Request
+from snncore.backends.contract import Backend, Kernel, RecurrentJob, Request
 from snncore.backends.cuda_driver import LaunchRefused
-from snncore.backends.devices import on_device
 from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.general_path import GeneralPath
 from snncore.backends.lock import one_at_a_time
 from snncore.backends.selection import Preference
-from snncore.program.recurrent import RecurrentProgram
-from snncore.runtime.call_cache import CallCache
 from snncore.runtime.launch import build_kernel
-from snncore.runtime.recurrent.passes import Pass
-
-
-def request_for(program: RecurrentProgram, device: torch.device, dtype: torch.dtype) -> Request:
-    return Request(device, dtype, program.program.operations | {"add"})
+from snncore.runtime.launch_spec import allows_tf32
 
 
 def _candidates(preference: Preference, request: Request) -> Iterator[Backend]:
@@ -42,15 +36,16 @@ def find_persistent(
     return None, refused
 
 
-def launch(
-    program: RecurrentProgram, preference: Preference, dtype: torch.dtype, work: Pass
-) -> None:
-    """`dtype` is that of the first input."""
-    job, kernels = work.job, CallCache.of(program.program, (RecurrentJob, preference))
-    if job.neurons:
-        request = functools.partial(request_for, program, job.device, dtype)
-        run = kernels.get(job) or kernels.add(job, _build(job, preference, request()))
-        run(*work.arguments)
+def build_recurrent(job: RecurrentJob, preference: Preference, request: Request) -> Kernel:
+    """As `build_kernel`. Each run obeys torch's setting for TF32 at that time, as a matmul does."""
+    if job.neurons == 0:
+        return Kernel(lambda *_: None)
+
+    @functools.cache
+    def built(is_allowed: bool) -> Callable[..., object]:
+        return _build(dataclasses.replace(job, allows_tf32=is_allowed), preference, request)
+
+    return Kernel(lambda *arguments: built(allows_tf32(job.device))(*arguments))
 
 
 def _build(job: RecurrentJob, preference: Preference, request: Request) -> Callable[..., object]:
@@ -59,13 +54,13 @@ def _build(job: RecurrentJob, preference: Preference, request: Request) -> Calla
 
     @functools.cache
     def general_path() -> Callable[..., object]:
-        return on_device(job.device, GeneralPath(job, build))
+        return GeneralPath(job, build)
 
     if backend is None:
         return general_path()
     try:
         with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
-            persistent = on_device(job.device, backend.build(job).run)
+            persistent = backend.build(job).run
     except Exception as error:
         _warn_of_general_path(backend, error)
         return general_path()

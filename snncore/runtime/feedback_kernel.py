@@ -1,0 +1,128 @@
+"""What a recurrent call saves for backward, and the products and sums that follow that kernel."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore.memory import origin
+from snncore.program.graph import StepGraph
+from snncore.runtime.bound_kernel import BoundKernel
+from snncore.runtime.call import Call, Values, split
+from snncore.runtime.launch import Launch
+from snncore.runtime.launch_spec import Variant, unsummed_gradients
+from snncore.runtime.snapshots import Constants, constants_of
+
+Form = tuple[torch.Size, torch.dtype]  # Of an operand, and so of its gradient.
+
+
+class FeedbackKernel(BoundKernel):
+    """Saves each summed input in its input's place, and then the kept states and the output."""
+
+    def __init__(self, variant: Variant, call: Call) -> None:
+        super().__init__(variant, call)
+        self._forms = [(tensor.shape, tensor.dtype) for tensor in split(call.operands)[0]]
+
+    def saved(self, tensors: Sequence[Tensor], flat: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if self._marks:  # Before the output is saved, so that `packed_spikes` can pack it.
+            origin.mark(flat[0])
+        into = self._variant.program.step.into
+        return *with_summed_inputs(tensors, into, flat[self.returned_count :]), flat[0]
+
+    def _constants(self, operands: Values) -> Constants:
+        params, states = constants_of(operands)
+        return Constants(params[:-1], states)
+
+    def _backward_pass(
+        self,
+        operands: Values,
+        checkpoints: Sequence[Tensor],
+        incoming: Mapping[str, Tensor | None],
+        wanted: Collection[str],
+    ) -> Launch:
+        write = super()._backward_pass(operands, checkpoints, incoming, wanted)
+        step, names, weight = self._variant.program.step, self._tensor_names, len(self._forms) - 1
+        forms = {
+            name: form for name, form in zip(names, self._forms, strict=True) if name in wanted
+        }
+        finish = Gradients(step, forms, self._variant.dtype, split(operands)[0][weight])
+        output = weight + len(checkpoints)
+        last = names.index(name) if (name := step.initial_states[-1]) in names else None
+
+        def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
+            given = tensors[weight], tensors[output], 0.0 if last is None else tensors[last]
+            return tuple(map(finish(write(tensors, numbers), *given).get, names))
+
+        return launch
+
+
+def with_summed_inputs(
+    tensors: Sequence[Tensor], into: Sequence[int], kept: Sequence[Tensor]
+) -> list[Tensor]:
+    """A call's tensors as backward takes them, and then the kept states. See `Program.kept`."""
+    saved = [*tensors, *kept[len(into) :]]
+    for place, summed in zip(into, kept, strict=False):
+        saved[place] = summed
+    return saved
+
+
+class Gradients:
+    """Turns `unsummed_gradients` into those of the operands. torch's compiler can trace it."""
+
+    def __init__(
+        self, step: StepGraph, wanted: Mapping[str, Form], dtype: torch.dtype, weight: Tensor
+    ) -> None:
+        """`dtype` is that of the first input."""
+        self._inputs, self._others = unsummed_gradients(step, dtype, weight, wanted)
+        self._fed, self._wanted = [step.inputs[place] for place in step.into], wanted
+        self._last, self._weight = step.initial_states[-1], step.params[-1]
+
+    def __call__(
+        self, written: Sequence[Tensor], weight: Tensor, output: Tensor, last: Tensor | float
+    ) -> dict[str, Tensor]:
+        """`last` is the output before the first step."""
+        found, wanted = dict(zip(self._inputs, written, strict=False)), self._wanted
+        currents = [_as(found[name], weight.dtype) for name in self._fed]
+        if others := self._others:
+            stack = written[-1] if written[-1].dim() == 3 else written[-1][None]
+            if self._last in others:
+                first = _joined([current[0] for current in currents], 1) @ weight
+                stack[others.index(self._last)].add_(first)
+            found |= zip(others, _summed(stack, [wanted[name][0] for name in others]), strict=True)
+        if self._weight in wanted:
+            sent = _as(output, weight.dtype)
+            found[self._weight] = _joined([_through_weight(c, sent, last) for c in currents], 0)
+        return {
+            name: _as(found[name].sum_to_size(shape), dtype)
+            for name, (shape, dtype) in wanted.items()
+        }
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to`, which is slow even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
+
+
+def _summed(stack: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """Sums each entry to its shape, with one sum for neighbours that have the same."""
+    sums: list[Tensor] = []
+    for shape, same in itertools.groupby(shapes):
+        count = len(list(same))
+        total = stack[len(sums) : len(sums) + count].sum_to_size(count, *(1, 1, *shape)[-2:])
+        # Unlike unbind, this gives each part a version of its own.
+        sums += [part.view(shape) for part in total.unsafe_split(1)]
+    return sums
+
+
+def _through_weight(current: Tensor, sent: Tensor, last: Tensor | float) -> Tensor:
+    """The weight's gradient for that of one current, as one product over all steps and samples."""
+    total = torch.mm(current[1:].flatten(0, 1).t(), sent[:-1].flatten(0, 1))
+    if isinstance(last, Tensor):
+        return total.addmm(current[0].t(), last.to(sent.dtype).expand(sent.shape[1:]))
+    return total

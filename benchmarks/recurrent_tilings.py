@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import recurrent_work
@@ -19,9 +19,9 @@ from snn_cupy.compiler import compile_cubin
 from snn_cupy.recurrent import CudaRecurrentWriter
 from snn_cupy.settings import Settings
 from snncore.codegen.recurrent import tiling
-from snncore.plugin import Cubin, architecture, persistent_launcher
-from snncore.runtime.recurrent import autograd
-from snncore.runtime.recurrent.passes import Pass
+from snncore.plugin import Cubin, RecurrentJob, architecture, persistent_launcher
+from snncore.runtime import feedback_paths
+from snncore.runtime.call_cache import CallCache
 
 _SHAPES = [(128, 128), (32, 256), (128, 512), (128, 1024), (256, 1024), (400, 200), (64, 360)]
 CASES = [Case((100, *shape), dtype) for shape in _SHAPES for dtype in ("float32", "bfloat16")]
@@ -30,11 +30,28 @@ _DEVICE = torch.device("cuda", 0)
 _LAUNCHES = 8
 
 
+class Pass(NamedTuple):
+    job: RecurrentJob
+    arguments: tuple[Any, ...]
+
+
 def _passes(case: Case) -> list[Pass]:
-    data = recurrent_work.draw(case, _DEVICE)
-    with mock.patch.object(autograd, "launch", wraps=vars(autograd)["launch"]) as launch:
+    """Runs a training step, and returns what each of its two kernels was given."""
+    data, build, passes = recurrent_work.draw(case, _DEVICE), feedback_paths._build, []
+
+    def build_and_record(job: RecurrentJob, *choice: Any) -> Callable[..., None]:
+        def run(*arguments: Any) -> None:
+            passes.append(Pass(job, arguments))
+            build(job, *choice)(*arguments)
+
+        return run
+
+    with (
+        mock.patch.object(feedback_paths, "_build", build_and_record),
+        mock.patch.object(CallCache, "of", lambda *_: CallCache()),
+    ):
         recurrent_work.ours(recurrent_work.our_layer(case, data, "cupy"), data)()
-    return [call.args[-1] for call in launch.call_args_list]
+    return passes
 
 
 def _tilings(work: Pass, count: int) -> Iterator[tiling.Tiling]:

@@ -117,8 +117,9 @@ def trained(model, x, lengths):
 
 
 def optimized(model, x, lengths):
-    assert snncore.optimize(model, x, lengths)._snncore_plan["norms"]
-    return model
+    rows = snncore.explain(model, x, lengths).rows
+    assert [row.is_fast for row in rows if row.kind == "norm"] == [True]
+    return snncore.optimize(model, x, lengths)
 
 
 def exported(model, x, lengths):

@@ -171,7 +171,8 @@ def test_batch_norm_before_two_of_the_inputs(quick_kernels, device):
     plain = TwoBranches(device).to(device, torch.float64)
     x, _, gate = gated_inputs(4, 3, 5, device=device, dtype=torch.float64)
     fused = snncore.optimize(copy.deepcopy(plain), x, gate)
-    assert list(fused._snncore_plan["norms"]) == ["norms.0"]
+    rows = snncore.explain(fused, x, gate).rows
+    assert [row.name for row in rows if row.kind == "norm" and row.is_fast] == ["norms.0"]
     results = (trained(model, (x, gate), *model.parameters()) for model in (fused, plain))
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
 

@@ -15,8 +15,10 @@ from snncore.cli.layers import BUILT_INS
 from snncore.nn.neuron import program_of
 from snncore.plugin import CONVERSIONS, INPUTS, OPERATIONS
 from snncore.program import text
+from snncore.program.counting import with_count
 from snncore.program.graph import OPS
 from snncore.program.lower import Target
+from snncore.program.normalized import after_batch_norm
 from snncore.program.program import Program
 from snncore.testing import training_jobs
 from snncore.testing.oracle import assert_matches, uniform
@@ -28,18 +30,22 @@ TEXTS.append(program_of(snncore.LIF(precision=HALF), torch.float32).text)
 TEXTS.append(
     program_of(snncore.Neuron(lambda a, b, v: (a * b, v + b), inputs=2), torch.float32).text
 )
+_PLAIN = program_of(snncore.AdaptiveLIF(), torch.float32)
+TEXTS.append(_PLAIN.with_feedback((0,)).with_lengths().text)
+TEXTS.append(_PLAIN.derived(with_count).derived(after_batch_norm, "float16", corrected=True).text)
 WORDS = st.one_of(
     st.sampled_from([*OPS, "input", "const", "output", "next", "traces", "formats", "=", ";", "-"]),
     st.sampled_from(
         ["x", "x1", "inputs", "s0", "s9", "p0", "n0", "n3", "n999", "float16", "bool", "9" * 5000]
     ),
+    st.sampled_from(["extras", "rounded", "lengths", "count", "gradient", "into", "0", "to_bool"]),
     st.sampled_from(["1e999", "-0.0", "nan", "0x10", "1_0", "\n1", "\u0661", "exit()", "*/", "\0"]),
     st.text(max_size=4),
 )
 EDITS = st.lists(
-    st.tuples(st.integers(0, 400), st.integers(0, 2), st.lists(WORDS, max_size=2)), max_size=3
+    st.tuples(st.integers(-12, 400), st.integers(0, 2), st.lists(WORDS, max_size=2)), max_size=3
 )
-GENERATED = re.compile(r"(old_)?d?([xyk]|[xsifprta][0-9]+)")
+GENERATED = re.compile(r"(old_)?d?([xyk]|[xsifprtalcu][0-9]+)")
 
 
 def load_or_refuse(candidate):
@@ -80,7 +86,7 @@ def test_any_other_text_is_refused(candidate):
     assert load_or_refuse(candidate) is None
 
 
-@pytest.mark.parametrize("whole", TEXTS[-2:], ids=["version 2", "version 3"])
+@pytest.mark.parametrize("whole", TEXTS[-4:-2], ids=["version 2", "version 3"])
 def test_text_is_cut_short_anywhere(whole):
     assert not any(load_or_refuse(whole[:length]) for length in range(len(whole)))
 
@@ -116,6 +122,18 @@ def test_an_ops_arguments_must_fit_its_text(backend, device, kinds, tensors, num
     assert scan_forward(fires, [x], "nnnn", [0, 1, 0, 4], None, False, False)[0].all()
     with pytest.raises(ValueError, match="does not fit its program text"):
         scan_forward(fires, [x, *[x[0]] * tensors], kinds, [1.0] * numbers, None, False, False)
+
+
+@pytest.mark.parametrize("derived", TEXTS[-2:], ids=["feedback and lengths", "count"])
+def test_an_op_refuses_a_text_that_would_change_its_arguments_or_results(derived):
+    x, count = torch.ones(2, 3, 4), len(Program(derived).step.operands.flat()) - 1
+    given = ("n" * count, [0.0] * count)
+    with pytest.raises(ValueError, match="does not fit its program text"):
+        scan_forward(derived, [x], *given, None, False, False)
+    with pytest.raises(ValueError, match="does not fit its program text"):
+        torch.ops.snncore.recurrent_forward(
+            [x], torch.eye(4), None, derived, *given, [0], None, False, False, False
+        )
 
 
 NAMES = ["n", "i", "tl", "float", "int", "chunk", "t0", "s0", "dx", "__syncthreads", "script", "é"]

@@ -107,8 +107,8 @@ def test_a_thousand_layers_leave_nothing(backend, device):
         program._recent.clear()
         gc.collect()
         on_the_gpu = torch.cuda.memory_allocated() if x.is_cuda else 0
-        len(registry._registry)  # It forgets the dead.
-        return {*registry._registry._by_name}, on_the_gpu, len(gc.get_objects())
+        registry._forget_dead()
+        return {*registry._by_name}, on_the_gpu, len(gc.get_objects())
 
     churn(2)
     programs, on_the_gpu, objects = holdings()

@@ -13,6 +13,8 @@ from unittest import mock
 import pytest
 import torch
 
+from snncore.nn.layer import companion_of
+
 OLDEST, OLD, NEW = "0.0.0.0.12", "0.0.0.0.14", "2.0.0"
 ACTIVATION_BASED = [(OLD, "activation_based"), (NEW, "activation_based")]
 EVERY_API = [(OLDEST, "clock_driven"), (OLD, "clock_driven"), *ACTIVATION_BASED]
@@ -48,7 +50,11 @@ def fixture(name, apis):
 
 
 def import_model(module):
-    """2.0.0's models import libraries that they use only for data and logs."""
+    return import_part(f"model.{module}")
+
+
+def import_part(module):
+    """SpikingJelly's models and monitors import libraries that they use only for data and logs."""
     unused = {
         "h5py": [],
         "tensorboard": [],
@@ -61,10 +67,14 @@ def import_model(module):
     importlib.import_module("torch._dynamo")  # It would look into them.
     sys.modules.update(stand_ins)
     try:
-        return importlib.import_module(f"spikingjelly.activation_based.model.{module}")
+        return importlib.import_module(f"spikingjelly.activation_based.{module}")
     finally:
         for stand_in in stand_ins:
             del sys.modules[stand_in]
+
+
+def is_converted(module):
+    return companion_of(module) is not module
 
 
 def currents(*shape, device="cpu", dtype=torch.float64):

@@ -1,7 +1,5 @@
 """`convert`: gives another library's neurons snncore's kernels."""
 
-import functools
-import logging
 import warnings
 from typing import TypeVar
 
@@ -10,9 +8,8 @@ from torch import nn
 from snncore.compat.from_containers import FromContainers
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
-from snncore.compat.patches import Converted
 from snncore.errors import check_flag
-from snncore.nn.layer import SpikingLayer
+from snncore.nn.layer import SpikingLayer, companion_of
 from snncore.nn.subclassing import class_of, unwrapped
 from snncore.runtime.checks import check_module
 
@@ -21,14 +18,25 @@ _LIBRARIES = (FromSpikingJelly, FromSnnTorch, FromContainers)
 
 
 def convert(model: _M, *, any_version: bool = False) -> _M:
-    """Make the model's SpikingJelly and snnTorch neurons run on snncore, in place.
+    """Make the model's SpikingJelly and snnTorch neurons run on snncore's kernels, in place.
 
-    Each becomes an instance of a subclass of its own class, so its parameters, hooks and calling
-    convention stay. One that snncore cannot reproduce stays as it is, with a warning.
+    Each neuron keeps its class, parameters, hooks and state, and is called as before. A snnTorch
+    cell also gets `scan`, which takes a whole sequence `[T, ...]`. A neuron that snncore cannot
+    reproduce stays as it is, with a warning. `revert` undoes the conversion.
 
     Args:
+        model: Any module.
         any_version: Also convert a SpikingJelly whose code is that of no known release, where its
             neurons equal snncore's on samples. An edit that the samples miss is then lost.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> import snntorch
+        >>> lif = snncore.convert(snntorch.Leaky(beta=0.9))
+        >>> lif.scan(torch.rand(4, 2, 8)).spikes.shape  # [T, batch, features]
+        torch.Size([4, 2, 8])
     """
     model = unwrapped(model)
     check_module("model", model)
@@ -36,7 +44,7 @@ def convert(model: _M, *, any_version: bool = False) -> _M:
     is_blank = not vars(model)  # An empty model is being unpickled, and gets its state later.
     has_neuron = is_blank
     for name, module in [("", model)] if is_blank else model.named_modules():
-        if isinstance(module, SpikingLayer | Converted):
+        if isinstance(module, SpikingLayer) or companion_of(module) is not module:
             has_neuron = True
             continue
         for library in (each for each in _LIBRARIES if each.has_neuron(type(module))):
@@ -50,7 +58,6 @@ def convert(model: _M, *, any_version: bool = False) -> _M:
                 )
             else:
                 converter.apply(module)
-                _say_that_classes_change()
     if not has_neuron:
         warnings.warn(
             f"snncore.convert found no neuron of SpikingJelly or snnTorch in this "
@@ -60,13 +67,3 @@ def convert(model: _M, *, any_version: bool = False) -> _M:
             stacklevel=2,
         )
     return model
-
-
-@functools.cache
-def _say_that_classes_change() -> None:
-    """It is no fault of the call, so it is logged, and fails no program that forbids warnings."""
-    logging.getLogger("snncore").warning(
-        "snncore: a converted neuron's class is a subclass of its own. Tools that look layers up "
-        "by exact class, such as syops, energy counters and NIR exporters, miss it. Use "
-        "snncore.monitor and snncore.to_nir, or call snncore.revert(model) before those."
-    )

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 from torch import nn
 
 from snncore.compat import patches
+from snncore.compat.companion import methods_for
 from snncore.compat.libraries import RELEASES, edited_copy
 from snncore.compat.methods.validation import shallow_copy
-from snncore.nn.subclassing import asks_for_its_own_class, set_class, subclass
+from snncore.nn.subclassing import asks_for_its_own_class, subclass
 
 # Members that a subclass may override, since they work the same after conversion.
 _HARMLESS = {*dir(nn.Module), "reset", "detach", "supported_backends"} - {"forward", "__call__"}
@@ -29,14 +30,14 @@ class Converter(abc.ABC):
     @staticmethod
     @abc.abstractmethod
     def _defines(cls: type) -> bool:
-        """Whether it is one of the library's own classes of neuron."""
+        """Whether `cls` is one of the library's own classes of neuron."""
 
     @classmethod
     def has_neuron(cls, other: type) -> bool:
         return any(map(cls._defines, other.__mro__))
 
     def _bases(self) -> tuple[type, ...]:
-        """Our classes, which come between a subclass of the user's and `theirs`."""
+        """Our bases of the companion's class. They come between a user's subclass and `theirs`."""
         return (self._ours[self.theirs.__name__],)
 
     def _overrides(self, module: nn.Module) -> list[str]:
@@ -44,8 +45,9 @@ class Converter(abc.ABC):
         classes = (cls for cls in self.cls.__mro__ if cls not in self.theirs.__mro__)
         own = {name for cls in classes for name in vars(cls)}
         own |= {name for name, value in vars(module).items() if callable(value)}
-        owners = (self.theirs, *self._bases())
-        return sorted(name for name in own - _HARMLESS if any(hasattr(c, name) for c in owners))
+        # Its own `__copy__` would give the copy methods that are bound to the original.
+        known = {"__copy__"}.union(*map(dir, (self.theirs, *self._bases())))
+        return sorted(own & known - _HARMLESS)
 
     @abc.abstractmethod
     def _known_objection(self, module: Any) -> str | None:
@@ -68,24 +70,28 @@ class Converter(abc.ABC):
             return f"the library's {name} has been replaced."
         if reason := self._known_objection(module):
             return reason
-        self.apply(candidate := shallow_copy(module))
+        candidate = shallow_copy(module)
+        object.__setattr__(candidate, "__class__", self._companion_class())
         return self._validate(candidate, module)
 
     def apply(self, module: Any) -> None:
-        methods = patches.method_reader(self.theirs)(self.cls)
-        key = (methods, asks_for_its_own_class(self.cls))
-        set_class(module, _converted(self.cls, self.theirs, self._bases(), self._remake, key))
+        self._companion_class()._attach(module)
+
+    def _companion_class(self) -> Any:
+        key = (patches.method_reader(self.theirs)(self.cls), asks_for_its_own_class(self.cls))
+        return _companion_class(self.cls, self.theirs, self._bases(), self._remake, key)
 
 
 @functools.cache
-def _converted(
+def _companion_class(
     cls: Any, theirs: Any, ours: tuple[type, ...], remake: Callable[[Any], Any], key: object
 ) -> Any:
-    """The converted class. `isinstance` still passes, and a subclass's `super()` runs our code."""
+    """Puts our classes ahead of the library's, so that a subclass's `super()` runs our code."""
     read = patches.method_reader(theirs)
-    named = {"__module__": "snncore.compat", "_theirs": theirs, "_plain_converted": cls}
+    named = {"__module__": "snncore.compat", "_theirs": theirs}
     named |= {"_read_methods": read, "_methods_when_converted": read(cls)}
-    entries = patches.checked_entries(ours)
-    bases = (patches.Converted, *ours, theirs)
-    bridge = subclass(theirs, bases, remake, __init__=theirs.__init__, **entries, **named)
-    return bridge if cls is theirs else subclass(cls, (cls, bridge), remake, **named)
+    made = subclass(theirs, (*ours, theirs), remake, **named)
+    if cls is not theirs:
+        made = subclass(cls, (cls, made), remake, **named)
+    made._methods = methods_for(made)
+    return made

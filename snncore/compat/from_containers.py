@@ -5,16 +5,28 @@ from typing import Any, ClassVar
 
 import torch
 
+from snncore.compat.companion import Companion
 from snncore.compat.converter import Converter
 from snncore.compat.libraries import is_spikingjelly
 from snncore.compat.methods.validation import shallow_copy
 from snncore.compat.spikingjelly._feedback import FusedFeedback
+from snncore.nn.layer import SpikingLayer
 
 _NAME = "LinearRecurrentContainer"
 
 
+class _Container(Companion, FusedFeedback, SpikingLayer):
+    """The companion of a container."""
+
+    _calls: ClassVar = {"forward": "_fused_forward", "multi_step_forward": "_fused_sequence"}
+    _has_products = True
+
+    def _fused_forward(self, *args: Any, **kwargs: Any) -> None:
+        """Leaves the call to the library, which hands a sequence on to `multi_step_forward`."""
+
+
 class FromContainers(Converter):
-    _ours: ClassVar[Mapping[str, type]] = {_NAME: FusedFeedback}
+    _ours: ClassVar[Mapping[str, type]] = {_NAME: _Container}
 
     @staticmethod
     def _defines(cls: type) -> bool:

@@ -33,7 +33,3 @@ class FromSnnTorch(Converter):
         if not stored.is_meta and int(stored) != module.reset_dict[module.reset_mechanism]:
             return "its reset_mechanism_val does not match its reset_mechanism."
         return None
-
-    def apply(self, module: Any) -> None:
-        super().apply(module)
-        vars(module).pop("reset", None)  # snnTorch's last step set this, and it would go stale.

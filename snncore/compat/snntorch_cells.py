@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
-from torch.fx import Proxy
+from torch import Tensor, nn
 
 from snncore import _torch, surrogate
 from snncore.backends.contract import arithmetic_dtype
+from snncore.compat.companion import Companion
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.padded import no_lengths, run_padded
 from snncore.compat.methods.running import run_fused
@@ -20,13 +20,12 @@ from snncore.nn.derived import refresh_derived
 from snncore.program.fields import Results
 from snncore.program.refusals import UntraceableError
 from snncore.runtime.checks import check_input, check_operand
-from snncore.runtime.fx import as_leaf
 from snncore.runtime.spike import as_tensor
 from snncore.runtime.values import Value
 
 
 def _sigmoid_slope(spike_grad: Any) -> Any:
-    """Its argument, if it is snnTorch's sigmoid, whose gradient is NaN far below the threshold."""
+    """Returns the slope of snnTorch's sigmoid, whose gradient is NaN far below the threshold."""
     is_theirs = inspect.isfunction(spike_grad) and spike_grad.__module__ == "snntorch.surrogate"
     is_sigmoid = is_theirs and spike_grad.__qualname__.startswith("sigmoid.")
     return inspect.getclosurevars(spike_grad).nonlocals["slope"] if is_sigmoid else None
@@ -38,10 +37,24 @@ def _fire(spike_grad: Any, u: Any) -> Any:
     return surrogate.Sigmoid._from_attributes({"alpha": slope, "strict": True})(u)
 
 
-class Cell(TracedModule):
-    """A converted neuron. It precedes snnTorch's class, whose attributes it uses."""
+class _RegisterBuffer:
+    """Stands as a cell's `register_buffer`, which torch calls whenever code assigns a state."""
 
-    _theirs: ClassVar[Any]
+    def __init__(self, cell: "Cell") -> None:
+        self._cell = cell
+        self.__func__ = nn.Module.register_buffer  # torch would inspect our signature each time.
+
+    def __call__(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        self._cell._note_state(name, tensor)
+        nn.Module.register_buffer(self._cell._owner, name, tensor, persistent)
+
+
+class Cell(Companion, TracedModule):
+    """The companion of a snnTorch cell. Its other base is snnTorch's class."""
+
+    _calls: ClassVar = {"forward": "_fused_forward", "scan": "scan"}
+    _services: ClassVar = {**Companion._services, "_load_from_state_dict": "_load_from_state_dict"}
+    _switches = ("init_hidden", "output")
     _usual_states: ClassVar[tuple[str, ...]] = ("mem",)  # In the order of `forward`'s arguments.
     mem: Any
     threshold: Any
@@ -85,7 +98,7 @@ class Cell(TracedModule):
 
     def _step_as_snntorch(self, x: Tensor) -> Any:
         states = () if self.init_hidden else [getattr(self, name) for name in self._usual_states]
-        outputs = self._theirs.forward(self, x, *states)
+        outputs = self._theirs.forward(self._owner, x, *states)
         return outputs[0] if isinstance(outputs, tuple) else outputs
 
     def _start(self, name: str, x: Tensor) -> Any:
@@ -102,26 +115,30 @@ class Cell(TracedModule):
         if not (stored := self.reset_mechanism_val).is_meta:  # Read now, so no call waits.
             self._reset_mechanism = list(self._theirs.reset_dict)[int(stored)]
 
-    def __getattr__(self, name: str) -> Any:
-        value = super().__getattr__(name)
+    def _watch_states(self) -> None:
+        self._install(register_buffer=vars(self).get("register_buffer") or _RegisterBuffer(self))
+        vars(self).pop("reset", None)  # snnTorch's last step set this, and it would go stale.
+
+    def _note_state(self, name: str, value: object) -> None:
         if name in self._usual_states:
-            self._note_read(name, value)
-        return value
+            self._note_assignment((name,), value, _torch.own_buffers(self).get(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._usual_states:  # First, since torch reads a buffer as it assigns it.
-            self._note_assignment((name,), value)
-        super().__setattr__(name, value)
+        buffers = _torch.own_buffers(self)
+        if name in self._usual_states and name in buffers and type(value) is Tensor:
+            self._note_state(name, value)
+            buffers[name] = value  # As torch's checks would, in a fraction of the time.
+        else:
+            self._set_attribute(name, value)
 
     def _forget(self) -> None:
-        self.reset_mem()
+        self._owner.reset_mem()
 
     def _rest_states(self) -> dict[str, Any]:
         return dict.fromkeys(self._usual_states, 0.0)
 
-    def forward(self, input_: Tensor, *states: Tensor | None, **named: Tensor | None) -> Any:
-        if isinstance(input_, Proxy):
-            return as_leaf(Cell.forward, self, input_)(*states, **named)
+    def _fused_forward(self, input_: Tensor, *states: Tensor | None, **named: Tensor | None) -> Any:
+        """Take one time step, with the arguments and results of snnTorch's `forward`."""
         names = self._usual_states
         if len(states) > len(names) or [name for name in named if name not in names[len(states) :]]:
             raise TypeError(f"{type(self).__name__} takes input_, and then {', '.join(names)}")
@@ -132,13 +149,14 @@ class Cell(TracedModule):
         for name, state in given.items():
             setattr(self, name, state)
         spikes = self._fused_step(input_.unsqueeze(0))
-        spikes = self._step_as_snntorch(input_) if spikes is None else spikes
+        if spikes is None:
+            return None
         if self.init_hidden and not self.output:
             return spikes
         return spikes, *(getattr(self, name) for name in names if name != "spk")
 
     def _fused_step(self, x: Tensor) -> Tensor | None:
-        """For a sequence of one step. It returns that step's spikes."""
+        """Runs a sequence of one step in a kernel. Returns that step's spikes, or None."""
         fused = run_fused(self, x)
         return fused.output.squeeze(0) if fused else None
 
@@ -154,10 +172,8 @@ class Cell(TracedModule):
 
         What `state` leaves out starts at 0, or with `init_hidden` where the last call ended.
         """
-        if isinstance(x, Proxy):
-            return as_leaf(Cell.scan, self, x)(state, record, lengths=lengths)
         check_input(x)
-        refresh_derived(self)
+        refresh_derived(self._owner)
         names, record = self._usual_states, record_names(record)
         check_names("record", record, "states", names)
         starts = dict.fromkeys(() if self.init_hidden else names, 0.0) | given_states(names, state)

@@ -22,14 +22,15 @@ def _bias_alone(linear: Any, spikes: Any) -> Any:
 
 
 class RLeaky(Cell):
-    """One to one, its feedback is part of the step. All to all, the product joins its input.
+    """A cell with feedback. One to one, that is part of the step. All to all, it joins the input.
 
-    That step leaves `graded_spikes_factor` out, for `feedback.run_graded` to apply.
+    The all-to-all step leaves `graded_spikes_factor` out, for `feedback.run_graded` to apply.
     """
 
     _usual_states: ClassVar[tuple[str, ...]] = ("spk", "mem")
     spk: Any
     recurrent: Any
+    _switches = (*Cell._switches, "all_to_all")
 
     @staticmethod
     def _substitute(cls: type) -> Callable[..., Any] | None:
@@ -57,11 +58,12 @@ class RLeaky(Cell):
         self.spk = x
         return super()._step_on_tensors(x / 2)
 
-    def _has_matrix(self) -> bool:
+    @property
+    def _has_products(self) -> bool:  # type: ignore[override]
         return bool(self.all_to_all) and type(self.recurrent) is nn.Linear
 
     def _with_last_spikes(self, x: Tensor) -> Tensor:
-        """Adds their current to the first step, since the kernel's weight is scaled."""
+        """Adds the last spikes' current to the first step, since the kernel's weight is scaled."""
         if not isinstance(last := self._start("spk", x), Tensor):
             return x
         weight = self.recurrent.weight
@@ -69,13 +71,13 @@ class RLeaky(Cell):
         return first if x.shape[0] == 1 else torch.cat([first, x[1:]])
 
     def _last_spikes(self, spikes: Tensor, lengths: Tensor) -> Tensor:
-        """Each sample's at its last step. One with no steps keeps what it had."""
+        """Returns each sample's spikes at its last step. One with no steps keeps what it had."""
         steps = lengths.to(spikes.device, torch.long)
         last = spikes[(steps - 1).clamp(min=0), torch.arange(len(steps), device=spikes.device)]
         return torch.where(steps[:, None] > 0, last, self._start("spk", spikes)).to(spikes.dtype)
 
     def _observe_feedback(self, spikes: Tensor, lengths: Tensor | None = None) -> None:
-        """Its `recurrent` layer is not called. `spk` must still be what the call started from."""
+        """Shows a monitor the input of `recurrent`. `spk` must still be the call's start."""
         if probe := probe_of(self.recurrent):
             size, last = spikes.shape[-1], self._start("spk", spikes)
             last = last.reshape(-1, size) if isinstance(last, Tensor) else last
@@ -84,11 +86,11 @@ class RLeaky(Cell):
             )
 
     def _fused_step(self, x: Tensor) -> Tensor | None:
-        if not self._has_matrix():
+        if not self._has_products:
             return super()._fused_step(x)
         x = self._with_last_spikes(x)
         if (spikes := super()._fused_step(x)) is not None:
-            spikes = spikes * self.graded_spikes_factor
+            spikes = spikes * self._owner.graded_spikes_factor
             self._observe_feedback(spikes[None])
             self.spk = spikes
         return spikes
@@ -96,9 +98,9 @@ class RLeaky(Cell):
     def _fused_scan(
         self, x: Tensor, record: tuple[str, ...], lengths: Tensor | None
     ) -> Results[Tensor] | None:
-        if not self._has_matrix():
+        if not self._has_products:
             return super()._fused_scan(x, record, lengths)
-        factor, others = self.graded_spikes_factor, tuple([n for n in record if n != "spk"])
+        factor, others = self._owner.graded_spikes_factor, tuple([n for n in record if n != "spk"])
         if factor.dim() > 1:
             self._warn_of_loop("its graded_spikes_factor has more than one axis.")
             return None

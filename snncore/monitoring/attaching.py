@@ -17,7 +17,7 @@ from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.monitoring.measures import Settings, shape_of
 from snncore.monitoring.probe import Probe, Sink, Wishes
 from snncore.monitoring.weights import TRANSPOSED, WEIGHTED
-from snncore.nn.layer import SpikingLayer, takes_one_step
+from snncore.nn.layer import SpikingLayer, companion_of, takes_one_step
 from snncore.nn.neuron import Neuron
 from snncore.nn.probe import ATTRIBUTE, probe_of
 from snncore.nn.recurrent import Recurrent
@@ -45,7 +45,7 @@ def settings_for(layer: Any) -> Settings:
 
 @contextlib.contextmanager
 def attached(layer: nn.Module, sink: Sink, records: bool) -> Iterator[None]:
-    """Monitors that overlap share the probe."""
+    """Gives the layer a probe that reports to `sink`. Monitors that overlap share the probe."""
     carriers: list[Any] = [layer]
     needs_hook = not isinstance(layer, Neuron | Recurrent)  # Those call the probe themselves.
     if isinstance(layer, WEIGHTED) and parametrize.is_parametrized(layer, "weight"):
@@ -71,7 +71,7 @@ def attached(layer: nn.Module, sink: Sink, records: bool) -> Iterator[None]:
 
 
 def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    """A copy that is made inside a monitor keeps it, with no probe. So pickles may name it."""
+    """Shows a call to the module's probe. A copy made inside a monitor keeps it, as pickles do."""
     if (probe := probe_of(module)) is None:
         return
     output = output[0] if isinstance(output, tuple) else output
@@ -93,8 +93,8 @@ def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 
 
 def _is_binary(neuron: Any) -> bool:
-    """Whether its trace proves that. In a compiled model, the graph's program does."""
-    if is_dynamo_compiling() or not isinstance(neuron, BaseNode):
+    """Whether its trace proves its output 0 or 1. In a compiled model, the graph's program does."""
+    if is_dynamo_compiling() or not isinstance(neuron := companion_of(neuron), BaseNode):
         return False
     names, trace = ("forward", "multi_step_forward"), neuron._trace
     is_ours = all(getattr(neuron, name).__module__.startswith("snncore.") for name in names)

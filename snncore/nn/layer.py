@@ -1,6 +1,7 @@
 """What our neurons share with other libraries' neurons."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, Self, cast
 
@@ -20,16 +21,25 @@ from snncore.program.program import Program
 from snncore.runtime.call import Call
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
+COMPANION = "_snncore_companion"  # A converted module's attribute. See `compat/companion.py`.
+
 
 class Resettable(nn.Module):
     """A module that `reset` puts to rest."""
+
+    _snncore_owner: weakref.ref[nn.Module] | None = None
+
+    @property
+    def _owner(self) -> Any:
+        """The module that the model holds: this one, or the one whose companion it is."""
+        return self if self._snncore_owner is None else self._snncore_owner()
 
     def _forget(self) -> None:
         """Drop the state that it carries."""
         raise NotImplementedError
 
     def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
-        """Raises if it cannot reset just those samples. The function that it returns does it."""
+        """Returns a function that resets just those samples, or raises if it cannot."""
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,7 +52,7 @@ class SpikingLayer(Resettable):
 
     batch_first: bool
     _precision: Precision | None = None
-    # Its model is compiled, so what it keeps may change in place, even in code that no graph has.
+    # Set in a compiled model, which may change the layer's input in place, even outside a graph.
     _keeps_a_copy = False
     _snncore_probe: LayerProbe | None = None  # While a monitor is on.
 
@@ -54,7 +64,7 @@ class SpikingLayer(Resettable):
         """Let go of the final state. Until the next reset, reading it raises `dropped_state`."""
 
     def _observe(self, call: Call, output: Tensor) -> None:
-        """For a layer that has a probe."""
+        """Shows the call's output to the layer's probe."""
         assert self._snncore_probe is not None
         program = None if call.step.loop_reason else call.step.program
         self._snncore_probe.observe(
@@ -82,9 +92,14 @@ class SpikingLayer(Resettable):
         return explain_request(self._preference(), Request(x.device, x.dtype, program.operations))
 
 
+def companion_of(module: nn.Module) -> Any:
+    """Returns the object that has snncore's methods for a converted module, or else the module."""
+    return module._snncore_companion if COMPANION in module.__dict__ else module
+
+
 def spiking_layer(module: nn.Module) -> SpikingLayer | None:
     """The layer that runs this module's neurons on snncore, or None if it has none of its own."""
-    return module if isinstance(module, SpikingLayer) else None
+    return layer if isinstance(layer := companion_of(module), SpikingLayer) else None
 
 
 def explain_loop(reason: str) -> Choice:
@@ -120,7 +135,7 @@ def _class_takes_one_step(cls: type) -> bool:
 
 
 def detached(values: dict[str, Any]) -> dict[str, Any]:
-    """The same, with each computed tensor cut from its history, as a copy or a pickle needs it."""
+    """Cuts each computed tensor from its history, as a copy or a pickle needs."""
     return {
         name: value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
         for name, value in values.items()
@@ -128,7 +143,7 @@ def detached(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_mask(mask: object, state: Tensor | None = None) -> None:
-    """For a reset of some samples. `state` is one that a layer carries."""
+    """Raises unless `mask` has one flag for each sample of `state`, which a layer carries."""
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         found = mask.dtype if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
         raise TypeError(

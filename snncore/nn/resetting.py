@@ -5,21 +5,33 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from snncore.nn.layer import Resettable, cannot_mask, check_mask
+from snncore.nn.layer import Resettable, cannot_mask, check_mask, companion_of
 from snncore.runtime.checks import check_module
 from snncore.runtime.onnx import note_reset
 
 
 def reset(model: nn.Module, mask: Tensor | None = None) -> None:
-    """Reset every layer in `model` that carries a state: ours, SpikingJelly's and snnTorch's.
+    """Return every layer in `model` that carries a state to rest.
 
-    With a bool `mask` of the shape `[batch]`, only the samples where it is true return to rest.
+    That includes the layers of SpikingJelly and snnTorch, converted or not.
+
+    Args:
+        model: Any module.
+        mask: A bool tensor `[batch]`. Only the samples where it is true return to rest. If a layer
+            cannot do that, as an unconverted one cannot, the call raises and resets nothing.
+
+    Example:
+        >>> lif = snncore.LIF(stateful=True)
+        >>> spikes = lif(torch.ones(1, 2, 1))  # [T, batch, features]
+        >>> snncore.reset(lif, torch.tensor([True, False]))
+        >>> lif.carried_state["v"].flatten().tolist()
+        [0.0, 0.5]
     """
     check_module("model", model)
     if mask is None:
         return reset_all(model.modules())
     check_mask(mask)
-    layers = [module for module in model.modules() if reset_of(module)]
+    layers = [companion_of(module) for module in model.modules() if reset_of(module)]
     # Every layer checks the mask first, so that a refusal changes nothing.
     for layer in layers:
         if not isinstance(layer, Resettable) and _has_run(layer):
@@ -37,8 +49,8 @@ def reset_all(modules: Iterable[nn.Module]) -> None:
 
 def reset_of(module: Any) -> Callable[[], object] | None:
     """The method that returns it to rest, if it is a layer that we know."""
-    if isinstance(module, Resettable):
-        return module._forget
+    if isinstance(layer := companion_of(module), Resettable):
+        return layer._forget
     if hasattr(type(module), "register_memory"):  # SpikingJelly's, such as its Dropout.
         return module.reset  # type: ignore[no-any-return]
     return module.reset_mem if hasattr(type(module), "reset_mem") else None

@@ -9,7 +9,7 @@ from snntorch import surrogate, utils
 from torch import nn
 
 import snncore
-from real_peers import assert_same, currents, with_gradients
+from real_peers import assert_same, currents, is_converted, with_gradients
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels"),
@@ -254,7 +254,7 @@ def test_checkpoints_load_both_ways(kind):
     real.load_state_dict(ours.state_dict(), strict=True)
     ours.reset_mem()
     restored = pickle.loads(pickle.dumps(ours))
-    assert type(restored) is type(ours)
+    assert (type(restored), is_converted(restored)) == (type(real), True)
     assert_same(stepped(restored, x), stepped(real, x), TOLERANCE)
 
 
@@ -278,10 +278,9 @@ class OwnFire(snntorch.Leaky):
 )
 def test_what_it_cannot_reproduce_stays(make, reason):
     net = nn.ModuleDict({"odd": make(), "plain": snntorch.Leaky(0.9)})
-    before = type(net["odd"])
     with pytest.warns(RuntimeWarning, match=f"'odd'.*{reason}") as caught:
         snncore.convert(net)
-    assert (type(net["odd"]), len(caught)) == (before, 1)
+    assert (is_converted(net["odd"]), len(caught)) == (False, 1)
     assert hasattr(net["plain"], "scan")
 
 

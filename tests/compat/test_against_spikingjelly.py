@@ -68,7 +68,8 @@ def observe(node, x):
 
 def converted(node):
     ours = snncore.convert(copy.deepcopy(node))
-    assert type(ours) is not type(node)
+    assert real_peers.is_converted(ours)
+    assert type(ours) is type(node)
     return ours
 
 

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import snncore
 from real_peers import currents
 from snncore.compat.spikingjelly import neuron
+from snncore.nn.layer import spiking_layer
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
 
@@ -85,7 +86,7 @@ def carried_through(change):
 
 
 def halve(node):
-    for name in node._usual_states:
+    for name in spiking_layer(node)._usual_states:
         setattr(node, name, getattr(node, name).detach() / 2)
 
 
@@ -195,6 +196,36 @@ def test_snntorch_that_is_reset_inside(call, reset):
     )
     found = gradient(program, snncore.convert(ours), call)
     torch.testing.assert_close(found, gradient(program, real, plainly), rtol=1e-5, atol=1e-6)
+
+
+@forms
+@pytest.mark.parametrize("prepare", [lambda mem: mem, lambda mem: mem / 2])
+def test_snntorch_with_its_state_assigned_inside(call, prepare):
+    def program(lif, call, x):
+        def block(x, mem):
+            lif.mem = prepare(mem)
+            return lif(x), lif.mem
+
+        first, mem = call(block, x[0], torch.zeros_like(x[0]))
+        return first + call(block, x[1], mem)[0]
+
+    ours, real = (snntorch.Leaky(0.9, init_hidden=True) for _ in range(2))
+    found = gradient(program, snncore.convert(ours), call)
+    torch.testing.assert_close(found, gradient(program, real, plainly), rtol=1e-5, atol=1e-6)
+
+
+@forms
+def test_snntorch_that_is_carried_and_then_reset_is_refused(call):
+    def block(x):
+        halve(lif)
+        return lif(x).sin()
+
+    lif, x = snncore.convert(snntorch.Leaky(0.9, init_hidden=True)), currents(2, 6)
+    call(block, x[0])
+    spikes = call(block, x[1])
+    lif.reset_mem()
+    with pytest.raises(snncore.SnnError, match="checkpoint"):
+        spikes.sum().backward()
 
 
 @forms

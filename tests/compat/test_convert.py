@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 
 import real_peers
 import snncore
-from real_peers import assert_same, currents, with_gradients
+from real_peers import assert_same, currents, is_converted, with_gradients
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels"),
@@ -76,7 +76,7 @@ def test_a_subclass_converts_only_where_the_library_follows_it(sj, base):
     ours = copy.deepcopy(real)
     if sj.version == real_peers.NEW or (sj.api, base) == ("activation_based", "LIFNode"):
         with pytest.warns(RuntimeWarning, match="neuronal_charge.*Derive it from snncore.compat"):
-            assert type(snncore.convert(ours)) is type(real)
+            assert not is_converted(snncore.convert(ours))
         return
     snncore.convert(ours)
     results = [
@@ -115,7 +115,7 @@ def test_what_it_cannot_reproduce_stays(sj):
         assert f"'0.{name}'" in str(warning.message)
         assert reason in str(warning.message)
         assert (type(nodes[name]), set(vars(nodes[name]))) == before[name]
-    assert type(nodes["plain"]) is not before["plain"][0]
+    assert is_converted(nodes["plain"])
 
 
 def test_a_version_that_computes_otherwise_is_noticed(sj, monkeypatch):
@@ -138,7 +138,7 @@ def test_hooks_parameters_state_and_copies_stay(sj):
     assert len(seen) == 1
     expected = [real(x[0]), real.v]
     for clone in (copy.deepcopy(node), copy.copy(node), pickle.loads(pickle.dumps(node))):
-        assert type(clone) is type(node)
+        assert (type(clone), is_converted(clone)) == (type(real), True)
         assert_same([clone(x[0]), clone.v], expected, 1e-6)
 
 
@@ -150,7 +150,7 @@ def test_a_later_patch_to_the_library_is_followed(sj, monkeypatch):
     with pytest.warns(RuntimeWarning, match="replaced after snncore.convert"):
         assert_same([node(x[1]), node(x[2]), node.v], [real(x[1]), real(x[2]), real.v])
     with pytest.warns(RuntimeWarning, match="forward has been replaced"):
-        assert type(snncore.convert(node)) is type(real)
+        assert not is_converted(snncore.convert(node))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: torch.compile(f, backend="eager")])

@@ -73,6 +73,13 @@ def test_a_mask_that_cannot_be_honoured_is_refused_and_resets_nothing(name, sj):
     assert model[0].carried_state["v"].any()
 
 
+def test_a_mask_is_refused_for_an_unconverted_state_with_no_axes(sj):
+    node = sj.neuron.IFNode()
+    node(torch.tensor(0.5))
+    with pytest.raises(snncore.SnnError, match="only some samples"):
+        snncore.reset(node, torch.ones(1, dtype=torch.bool))
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_copy_goes_on_detached(name, duplicate, sj):

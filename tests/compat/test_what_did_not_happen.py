@@ -1,8 +1,7 @@
-"""`convert` and `explain` say when no kernel is reached, and `revert` gives the classes back."""
+"""`convert` and `explain` say when no kernel is reached, and `revert` undoes `convert`."""
 
 import copy
 import importlib
-import logging
 import pickle
 import shutil
 import sys
@@ -16,8 +15,8 @@ from torch import nn
 
 import real_peers
 import snncore
-from real_peers import assert_same, currents, with_gradients
-from snncore.compat import conversion, libraries
+from real_peers import assert_same, currents, is_converted, with_gradients
+from snncore.compat import libraries
 from snncore.compat.spikingjelly import functional, neuron
 from torch_versions import has_jit
 
@@ -33,15 +32,6 @@ def test_convert_warns_if_it_finds_no_neuron():
     with pytest.warns(RuntimeWarning, match="found no neuron.*Sequential.*snncore.Neuron"):
         snncore.convert(nn.Sequential(nn.ReLU()))
     snncore.convert(nn.Sequential(snncore.LIF()))
-
-
-def test_convert_says_once_that_the_classes_change(caplog):
-    conversion._say_that_classes_change.cache_clear()
-    with caplog.at_level(logging.WARNING, "snncore"):
-        snncore.convert(nn.Sequential(snntorch.Leaky(0.9), snntorch.Leaky(0.9)))
-    assert ["exact class" in line and "snncore.revert" in line for line in caplog.messages] == [
-        True
-    ]
 
 
 @pytest.fixture
@@ -90,10 +80,10 @@ def test_a_vendored_copy_that_was_edited_stays(vendored):
 def test_an_unknown_version_converts_only_on_request(any_sj, monkeypatch):
     monkeypatch.setattr(libraries, "_RELEASED", ())
     with pytest.warns(RuntimeWarning, match="any_version=True"):
-        assert type(snncore.convert(any_sj.neuron.IFNode())) is any_sj.neuron.IFNode
+        assert not is_converted(snncore.convert(any_sj.neuron.IFNode()))
     node = snncore.convert(any_sj.neuron.IFNode(), any_version=True)
-    assert type(node) is not any_sj.neuron.IFNode
-    assert type(pickle.loads(pickle.dumps(node))) is type(node)
+    assert is_converted(node)
+    assert is_converted(pickle.loads(pickle.dumps(node)))
 
 
 def test_each_release_is_known(any_sj):
@@ -190,7 +180,9 @@ def test_revert(sj, way):
     assert snncore.revert(ours) is ours
     if way == "stateless":
         functional.reset_net(real)
-    assert [*map(type, ours.modules())] == [*map(type, real.modules())]
+    assert [(type(m), {*vars(m)} - {"_compiled_call_impl"}) for m in ours.modules()] == [
+        (type(m), {*vars(m)}) for m in real.modules()
+    ]
     assert all(a is b for a, b in zip(parameters, ours.parameters(), strict=True))
     assert_same(*(with_gradients([m(x), m[1].v], list(m.parameters())) for m in (ours, real)))
     functional.reset_net(ours)
@@ -204,6 +196,7 @@ def test_revert_undoes_both_on_one_module_and_leaves_others():
     ours = snncore.optimize(snncore.convert(copy.deepcopy(real)), x)
     ours(x), real(x)
     assert type(snncore.revert(ours)) is snntorch.Leaky
+    assert not is_converted(ours)
     assert_same([ours(x), ours.mem], [real(x), real.mem], 1e-6)
     own.compile(backend="eager")
     assert snncore.revert(own)._compiled_call_impl is not None

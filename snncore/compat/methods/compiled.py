@@ -5,7 +5,6 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.operands import (
     as_real,
@@ -28,21 +27,21 @@ def run_compiled(
     run: Callable[..., Results[Tensor]] = run_once,
 ) -> Results[Tensor] | None:
     """Runs the module as one op, or returns None to let the compiler follow its own methods."""
-    refuse_carried_states(module, module._usual_states)
+    refuse_carried_states(module._owner, module._usual_states)
     x = as_real(x)
     asked = (x.device.type, record, is_dynamo_compiling())
     if (found := module._describe_to_compiler(*asked)) is None:
         return None
-    if changing := tuple([path for path, _ in found[-1] if is_changing(lookup(module, path))]):
+    if changing := tuple([path for path, _ in found[-1] if is_changing(module._lookup(path))]):
         found = module._describe_to_compiler(*asked, changing) or found
     text, states, read_states, paths, param_names, detached, literals, is_own, settings = found
     if is_own:
         id(module)  # It makes Dynamo guard on the instance.
     # Comparing makes the compiler guard each setting. The compiled code may also have changed one.
     for path, value in settings:
-        if isinstance(current := lookup(module, path), Tensor) or current != value:
+        if isinstance(current := module._lookup(path), Tensor) or current != value:
             return None
-    tensors = with_tensors([lookup(module, path) for path in paths], x)
+    tensors = with_tensors([module._lookup(path) for path in paths], x)
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         return None
     params = [*[on_device_of(x, tensor) for tensor in tensors], *literals]

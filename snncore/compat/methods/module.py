@@ -19,7 +19,7 @@ from snncore._torch import (
 )
 from snncore.backends.selection import Choice, Preference
 from snncore.compat.methods import tracing, validation
-from snncore.compat.methods.assumptions import is_plain
+from snncore.compat.methods.assumptions import is_plain, lookup
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.recomputation import Regions, current_region
 from snncore.compat.methods.trace import Trace
@@ -75,7 +75,16 @@ class TracedModule(SpikingLayer):
 
     def _start(self, name: str, x: Tensor) -> Any:
         """The value of the state `name` before the sequence `x`."""
-        return getattr(self, name, None)
+        return None if (start := self._lookup(name)) is ABSENT else start
+
+    def _lookup(self, path: str) -> Any:
+        """Returns the attribute at a dotted path, or `ABSENT`."""
+        # Dynamo shows what the traced code has assigned on a module, but not on its companion.
+        found = lookup(self._owner, path) if is_dynamo_compiling() else ABSENT
+        return lookup(self, path) if found is ABSENT else found
+
+    def _set_attribute(self, name: str, value: Any) -> None:
+        nn.Module.__setattr__(self._owner if is_dynamo_compiling() else self, name, value)
 
     def _check_states(self, states: tuple[str, ...]) -> None:
         """Called after tracing, with the attributes that the step assigns. It may refuse them."""
@@ -99,11 +108,16 @@ class TracedModule(SpikingLayer):
         if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
             self._own_regions().note_read(name, _kind(state), region)
 
-    def _note_assignment(self, names: Collection[str], value: object = None) -> None:
-        """Called when its states are reset, or when one is assigned that value."""
-        note_states(self, names)
+    def _note_assignment(
+        self, names: Collection[str], value: object = None, unwatched: Tensor | None = None
+    ) -> None:
+        """Called when its states are reset, or when one is assigned that value.
+
+        `unwatched` is the state's old value, if reads of it are not noted.
+        """
+        note_states(self._owner, names)
         if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
-            self._own_regions().note_assignment(names, value, region)
+            self._own_regions().note_assignment(names, value, unwatched, region)
 
     def _check_recomputation(self, trace: Trace, region: object) -> None:
         read = trace.states if trace.failure else trace.read_states
@@ -113,10 +127,6 @@ class TracedModule(SpikingLayer):
     def _own_regions(self) -> Regions:
         regions: Regions = self._regions or vars(self).setdefault("_regions", Regions())
         return regions
-
-    def _drop_trace(self) -> None:
-        for name in _NOT_PICKLED:
-            vars(self).pop(name, None)
 
     def _current_trace(self) -> Trace:
         """The trace for the module's current attributes and states, made anew if need be."""
@@ -144,7 +154,7 @@ class TracedModule(SpikingLayer):
 
     @never_compiled
     def _prepare(self, validated_starts: Set[Hashable] = frozenset()) -> Trace:
-        trace = Trace(owner=weakref.ref(self), validated_starts=set(validated_starts))
+        trace = Trace(owner=weakref.ref(self._owner), validated_starts=set(validated_starts))
         assumed, dependencies = trace.assumptions, Dependencies()
         try:
             tracing.fill(trace, self, dependencies)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.module import TracedModule
 from snncore.runtime.call import Call
 from snncore.runtime.checks import check_input, fits
@@ -43,7 +42,7 @@ def assign_states(
 ) -> None:
     """Assigns the final states, and detaches those that the step did, which a kernel does not."""
     for name, sources in () if _torch.is_transformed() else detached:  # A transform gets the loop.
-        if not any(getattr(lookup(module, path), "requires_grad", False) for path in sources):
+        if not any(getattr(module._lookup(path), "requires_grad", False) for path in sources):
             finals[name] = finals[name].detach()
     for name, final in finals.items():
         setattr(module, name, final)

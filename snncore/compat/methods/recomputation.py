@@ -4,6 +4,7 @@ Checkpointing repeats a region of code during backward, and does not restore a m
 repeat is right if the region itself sets the state, or if it starts from rest both times.
 """
 
+import collections
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +15,9 @@ from torch import Tensor
 from snncore import _torch
 from snncore.errors import SnnError
 from snncore.memory import saved
+from snncore.runtime.call_cache import PLAIN_TYPES
+
+_MAX_SUMS = 1024
 
 
 def current_region() -> object:
@@ -41,6 +45,9 @@ class Regions:
         self._own: set[str] = set()  # The states that the current region has set.
         self._read: dict[str, Any] = {}  # What its own code found in a state before setting it.
         self._entered_with: dict[str, Any] = {}  # Each state's number, or Tensor if that varied.
+        # The memory and the sum of each tensor that a first pass gave an unwatched state.
+        self._storages = weakref.WeakSet[torch.UntypedStorage]()
+        self._sums = collections.defaultdict[str, Any](lambda: collections.deque(maxlen=_MAX_SUMS))
 
     def _enter(self, region: object) -> None:
         if region != self._region:
@@ -51,14 +58,36 @@ class Regions:
         if name not in self._own:
             self._read.setdefault(name, start)
 
-    def note_assignment(self, names: Iterable[str], value: object, region: object) -> None:
+    def note_assignment(
+        self, names: Iterable[str], value: object, unwatched: Tensor | None, region: object
+    ) -> None:
         """After a read, a tensor may be made from the old state, as in `v = v.detach()`."""
         self._enter(region)
-        for name in names:
-            if name not in self._read or not isinstance(value, Tensor):
+        for name in {*names} - self._own:
+            if isinstance(value, Tensor) and unwatched is not None:
+                if self._is_as_in_first_pass(name, value, unwatched):
+                    self._own.add(name)
+            elif name not in self._read or not isinstance(value, Tensor):
                 self._own.add(name)
-            elif self._read[name] != 0 and _is_zero(value):  # snnTorch resets with `zeros_like`.
+            elif self._read[name] != 0 and _is_zero(value):  # Such as `zeros_like(v)`.
                 self._read[name] = 0.0
+
+    def _is_as_in_first_pass(self, name: str, value: Tensor, old: Tensor) -> bool:
+        """Judges by the value, for a state whose reads we cannot see. A first pass records it."""
+        if type(value) not in PLAIN_TYPES or _torch.is_transformed() or _cannot_wait(value):
+            return True
+        if _torch.in_backward() and value.untyped_storage() in self._storages:
+            return True
+        with _torch.no_dispatch_modes():
+            total = value.detach().sum(dtype=torch.float32).nan_to_num()
+            if not _torch.in_backward():
+                self._storages.add(value.untyped_storage())
+                self._sums[name].append(total)
+                return True
+            sums = [each for each in self._sums[name] if each.device == total.device]
+            same = torch.stack(sums or [total + torch.nan]) == total
+            # After a reset between the passes, zeros may just be the old state handed on.
+            return bool(same.all() if total == 0 and _is_zero(old) else same.any())
 
     def check_call(self, module: Any, starts: dict[str, Any], region: object) -> None:
         """`starts` has each state that the call reads: its number, or else its class."""
@@ -79,6 +108,9 @@ class Regions:
 
 
 def _is_zero(state: Tensor) -> bool:
-    if state.is_meta or (state.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return True  # A graph cannot wait for the answer. The run before its capture did.
-    return not (state.requires_grad or state.any())
+    return _cannot_wait(state) or not (state.requires_grad or state.any())
+
+
+def _cannot_wait(state: Tensor) -> bool:
+    """A CUDA graph cannot wait for a value. The run before its capture did."""
+    return state.is_meta or (state.is_cuda and torch.cuda.is_current_stream_capturing())

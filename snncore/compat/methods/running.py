@@ -91,7 +91,7 @@ def call_of(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ..
 def usable_trace(module: TracedModule) -> Trace | None:
     """The trace for an eager call, or None if the caller must loop in Python."""
     if _torch.is_tracing():
-        refuse_carried_states(module, module._usual_states)
+        refuse_carried_states(module._owner, module._usual_states)
     trace = module._current_trace()
     if not _torch.is_plain_forward() and (region := current_region()) is not None:
         module._check_recomputation(trace, region)

@@ -1,6 +1,6 @@
 """Takes the place of `self` while a module's methods are traced, so that the module stays as it is.
 
-Its tensors become symbols. Its numbers stay numbers, so Python may branch on them and call `math`.
+The module's tensors become symbols. Numbers stay numbers, so Python may branch on them and call `math`.
 """
 
 import enum
@@ -20,6 +20,7 @@ from snncore.compat.methods.assumptions import Assumptions, is_plain
 from snncore.frontend.dependencies import Dependencies
 from snncore.frontend.guards import ABSENT
 from snncore.memory.watching import is_users_hook
+from snncore.nn.layer import Resettable
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
@@ -72,13 +73,15 @@ class StandIn:
             run.dependencies.watch_property(type(target), name)
             return member.__get__(self)
         value, path = getattr(target, name, ABSENT), f"{owner}.{name}".lstrip(".")
+        if value is ABSENT and name in getattr(target, "parametrizations", ()):
+            raise UntraceableError(f"self.{path} has a parametrization, which runs at each step.")
         if isinstance(value, Tensor):
             return _symbol_for(value, path, run)
         if isinstance(value, (types.MethodType, *_IMMUTABLE)) and not is_plain(value):
             run.assumptions.has_own_object |= name in vars(target)
         if isinstance(value, types.MethodType):
             run.assumptions.values[f"{path}.__func__"] = value.__func__
-            if value.__self__ is not target:
+            if not is_bound_to(value, target):
                 run.assumptions.values[f"{path}.__self__"] = value.__self__
                 run.dependencies.watch(value, f"self.{path}")
                 return value
@@ -139,6 +142,12 @@ class StandIn:
 def _parts(stand_in: StandIn) -> tuple[Any, SymbolicRun, str]:
     parts: tuple[Any, SymbolicRun, str] = object.__getattribute__(stand_in, "parts")
     return parts
+
+
+def is_bound_to(method: types.MethodType, target: object) -> bool:
+    """A method of a converted module also counts as its companion's."""
+    owner = target._owner if isinstance(target, Resettable) else target
+    return method.__self__ is target or method.__self__ is owner
 
 
 def real_object(value: Any) -> Any:

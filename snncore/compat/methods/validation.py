@@ -10,8 +10,10 @@ from torch import Tensor
 from snncore.compat.libraries import is_spikingjelly
 from snncore.compat.methods.assumptions import STORES, lookup
 from snncore.compat.methods.lazy_state import LazyState
+from snncore.compat.methods.stand_in import is_bound_to
 from snncore.compat.methods.trace import Trace
 from snncore.frontend.validation import NEURONS, Samples, refuse_untraced_functions
+from snncore.nn.layer import COMPANION, companion_of
 from snncore.program.fields import Operands
 from snncore.program.program import Program
 from snncore.program.refusals import UntraceableError
@@ -25,8 +27,10 @@ def shallow_copy(module: Any) -> Any:
     """A copy of the module whose attributes can be assigned without changing the original."""
     cls: Any = type(module)
     copy = cls.__new__(cls)
-    for name, value in vars(module).items():
-        if isinstance(value, types.MethodType) and value.__self__ is module:
+    is_converted = COMPANION in vars(module)
+    attributes = companion_of(module)._plain_attributes() if is_converted else vars(module)
+    for name, value in attributes.items():
+        if isinstance(value, types.MethodType) and is_bound_to(value, module):
             value = types.MethodType(value.__func__, copy)
         vars(copy)[name] = dict(value) if name in (*STORES, "_memories_rv") else value
     return copy
@@ -78,7 +82,7 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
     draw = samples.draw
     x, real, operands = draw([_STEPS, NEURONS], -1, 3).requires_grad_(), shallow_copy(module), []
     for name in trace.states:
-        start = vars(module).get("_memories", {}).get(name, ...)
+        start = getattr(module, "_memories", {}).get(name, ...)
         start = getattr(module, name, None) if start is ... else start
         if isinstance(start, Tensor | LazyState):
             _put(real, name, (start := draw([NEURONS], -1, 2)).clone())

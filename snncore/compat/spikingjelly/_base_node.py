@@ -108,18 +108,8 @@ class BaseNode(MemoryModule):
         """Return the spikes for `[T, ...]`. `lengths` is as for `snncore.Neuron`."""
         if isinstance(x_seq, Proxy):
             return as_leaf(BaseNode.multi_step_forward, self, x_seq)(lengths=lengths)
-        is_lazy = self._always_has_v_seq and not self._store_v_seq
-        record = ("v",) if is_lazy or self._store_v_seq else ()
-        results: Results[Tensor]
-        if lengths is None:
-            results = run_fused(self, x_seq, record, is_lazy) or self._loop(x_seq)
-        else:
-            results = run_padded(self, x_seq, record, lengths)
-        if record:
-            (self._memories if "v_seq" in self._memories else vars(self))["v_seq"] = results.traces[
-                0
-            ]
-        return results.output
+        spikes = self._fused_sequence(x_seq, lengths=lengths)
+        return self._loop(x_seq) if spikes is None else spikes
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Return the spikes for one time step, or for `[T, ...]` if `step_mode` is "m"."""
@@ -127,24 +117,47 @@ class BaseNode(MemoryModule):
             return as_leaf(BaseNode.forward, self, args[0])(*args[1:], **kwargs)
         if self.step_mode == "m" and not self._always_has_v_seq:
             return self.multi_step_forward(*args, **kwargs)
+        spikes = self._fused_step(*args, **kwargs)
+        return self.single_step_forward(*args, **kwargs) if spikes is None else spikes
+
+    def _fused_sequence(self, x_seq: Tensor, *, lengths: Tensor | None = None) -> Tensor | None:
+        """Runs `[T, ...]` in a kernel. Returns the spikes, or None if it needs a Python loop."""
+        is_stored = self._store_v_seq
+        record = ("v",) if is_stored or self._always_has_v_seq else ()
+        if lengths is not None:
+            results = run_padded(self, x_seq, record, lengths)
+        elif (results := run_fused(self, x_seq, record, bool(record) and not is_stored)) is None:
+            return None
+        if record:
+            self._keep_v_seq(results.traces[0])
+        return results.output
+
+    def _fused_step(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        """Runs one time step in a kernel. Returns the spikes, or None if Python must run it."""
         if len(args) != 1 or kwargs:  # A subclass's step may take more.
             if "lengths" in kwargs and type(self).single_step_forward.__module__.startswith("snn"):
                 raise TypeError(
                     f"this {type(self).__name__} takes one time step a call, and lengths are for "
                     "a whole sequence. Set its step_mode to 'm', or use a MultiStep node."
                 )
-            return self.single_step_forward(*args, **kwargs)
+            return None
         if not isinstance(x := args[0], Tensor):
             check_input(x)
         fused: Results[Tensor] | None = run_fused(self, x.unsqueeze(0))
-        return fused.output.squeeze(0) if fused else self.single_step_forward(x)
+        return fused.output.squeeze(0) if fused else None
+
+    def _keep_v_seq(self, v_seq: Any) -> None:
+        memories = self._memories
+        (memories if "v_seq" in memories else vars(self._owner))["v_seq"] = v_seq
 
     def _is_one_plain_step(self, needs_guard: bool) -> bool:
         """Whether a call takes the traced step once, and does no more."""
+        does_more = self._has_own_forward(needs_guard) or self._store_v_seq
+        return not does_more and self.step_mode == "s"
+
+    def _has_own_forward(self, needs_guard: bool) -> bool:
         is_ours = type(self).forward.__module__.startswith("snncore.")
-        is_patched = hasattr(self, "_is_patched") and self._is_patched(needs_guard)
-        does_more = is_patched or "forward" in self.__dict__ or self._store_v_seq
-        return is_ours and not does_more and self.step_mode == "s"
+        return not is_ours or "forward" in self.__dict__
 
     def _with_feedback(self, *arguments: Any) -> Results[Tensor] | None:
         """What a recurrent container calls, in the place of one call for each step."""
@@ -154,7 +167,7 @@ class BaseNode(MemoryModule):
         return self.single_step_forward(x)
 
     def _check_states(self, states: tuple[str, ...]) -> None:
-        has_own_reset = type(self).reset is not MemoryModule.reset or hasattr(self, "_theirs")
+        has_own_reset = type(self).reset is not MemoryModule.reset
         for name in () if has_own_reset else set(SETTINGS) & set(states) - self._memories.keys():
             raise SnnError(
                 f"{type(self).__name__} assigns {name} in its step, and SpikingJelly's versions "
@@ -163,7 +176,7 @@ class BaseNode(MemoryModule):
                 "reset() that calls super().reset()."
             )
 
-    def _loop(self, x_seq: Tensor) -> Results[Tensor]:
+    def _loop(self, x_seq: Tensor) -> Tensor:
         if not isinstance(x_seq, Tensor) or not x_seq.dim() or not len(x_seq):
             check_input(x_seq)
         spikes, voltages = [], []
@@ -171,7 +184,9 @@ class BaseNode(MemoryModule):
             spikes.append(self._step(x))
             if self._always_has_v_seq or self._store_v_seq:
                 voltages.append(self.v.clone())  # The next step may change it in place.
-        return Results(torch.stack(spikes), [torch.stack(voltages)] if voltages else [])
+        if voltages:
+            self._keep_v_seq(torch.stack(voltages))
+        return torch.stack(spikes)
 
     def supported_step_mode(self) -> tuple[str, ...]:
         """The values that `step_mode` takes."""

@@ -1,6 +1,6 @@
 """Puts a `LinearRecurrentContainer` on the recurrent kernels, be it ours or a converted one.
 
-Its `rc` takes the input and the last output side by side. The input's share of that product is
+The container's `rc` takes the input and the last output side by side. The input's share of that product is
 made for all steps at once, and the kernel makes the rest.
 """
 
@@ -17,7 +17,14 @@ from snncore.backends.selection import warn_once
 from snncore.compat.methods import feedback
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.memory.watching import is_users_hook
-from snncore.nn.layer import Resettable, check_mask, detached, explain_loop, reset_samples
+from snncore.nn.layer import (
+    Resettable,
+    check_mask,
+    companion_of,
+    detached,
+    explain_loop,
+    reset_samples,
+)
 from snncore.nn.probe import probe_of, sent_back
 from snncore.runtime.recurrent.explanation import RecurrentChoice
 
@@ -25,7 +32,7 @@ _STEPS = ("single_step_forward", "single_step_functional_forward")
 
 
 class FusedFeedback(Resettable):
-    """It precedes the class that has the container's plain `multi_step_forward`."""
+    """A base that comes before the class with the container's plain `multi_step_forward`."""
 
     rc: Any
     sub_module: Any
@@ -33,6 +40,11 @@ class FusedFeedback(Resettable):
 
     def multi_step_forward(self, x_seq: Tensor) -> Any:
         """Return the output for `[T, batch, features]`."""
+        output = self._fused_sequence(x_seq)
+        return super().multi_step_forward(x_seq) if output is None else output  # type: ignore[misc]
+
+    def _fused_sequence(self, x_seq: Tensor) -> Any:
+        """Return the output for `[T, batch, features]`, or None if it needs a step at a time."""
         *layers, node = self._inner_layers()
         last = 0.0 if self.y is None else self.y
         if reason := self._why_stepwise(x_seq, layers, node):
@@ -41,7 +53,7 @@ class FusedFeedback(Resettable):
             self.y = results.states[-1].to(results.output.dtype)
             self._observe(x_seq, results.output, last)
             return results.output
-        return super().multi_step_forward(x_seq)  # type: ignore[misc]
+        return None
 
     def _observe(self, x_seq: Tensor, output: Tensor, last: object) -> None:
         """Shows a monitor what each inner layer would have got or given, had it been called."""
@@ -72,7 +84,8 @@ class FusedFeedback(Resettable):
 
     def _inner_layers(self) -> list[Any]:
         inner = self.sub_module
-        return [*inner] if type(inner) is nn.Sequential and len(inner) else [inner]
+        *layers, node = inner if type(inner) is nn.Sequential and len(inner) else [inner]
+        return [*layers, companion_of(node) if isinstance(node, nn.Module) else node]
 
     def _currents_and_weight(self, x_seq: Tensor, layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
         size = self.rc.out_features
@@ -113,7 +126,7 @@ class FusedFeedback(Resettable):
         return None
 
     def _forget(self) -> None:
-        self.reset()  # type: ignore[operator]
+        self._owner.reset()
 
     def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
         check_mask(mask, self.y)
@@ -124,9 +137,6 @@ class FusedFeedback(Resettable):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         return state | {name: detached(state[name]) for name in ("_memories",) if name in state}
-
-    def _drop_trace(self) -> None:
-        """Only its neuron has one."""
 
 
 def _is_linear(layer: nn.Module) -> bool:

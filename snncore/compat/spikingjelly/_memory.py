@@ -21,9 +21,9 @@ SETTINGS = ("v_threshold", "v_reset")  # Memories in 0.0.0.0.12, though they are
 
 
 class MemoryModule(TracedModule):
-    """Holds memories in two dictionaries named as SpikingJelly's, so conversion keeps them.
+    """Holds memories in two dictionaries named as SpikingJelly's, so a companion shares them.
 
-    In a converted module `super()` is SpikingJelly's class, whose own versions must not run.
+    In a companion, `super()` is SpikingJelly's class, whose own versions must not run.
     """
 
     _memories_rv: dict[str, Any]
@@ -47,9 +47,9 @@ class MemoryModule(TracedModule):
 
     def reset(self) -> None:
         """Put every memory back to its reset value."""
-        memories = self._memories
+        memories, rests = self._memories, self._memories_rv
         for name in memories:
-            rest = self._memories_rv[name]
+            rest = rests[name]
             memories[name] = rest if rest is None or type(rest) is float else copy.deepcopy(rest)
         self._note_assignment(memories)
 
@@ -86,11 +86,12 @@ class MemoryModule(TracedModule):
         return {name: self._memories_rv[name] for name in trace.states if name in self._memories}
 
     def __getattr__(self, name: str) -> Any:
-        memories = self.__dict__.get("_memories", ())
-        if name not in memories:
-            return nn.Module.__getattr__(self, name)
+        memories = self._memories
+        return self._read(memories, name) if name in memories else nn.Module.__getattr__(self, name)
+
+    def _read(self, memories: dict[str, Any], name: str) -> Any:
         if name in self._usual_states:  # A subclass's own forward may never reach our kernels.
-            refuse_carried_states(self, (name,))
+            refuse_carried_states(self._owner, (name,))
         if type(memories[name]) is LazyState:
             memories[name] = memories[name].read()
         self._note_read(name, memories[name])
@@ -99,12 +100,12 @@ class MemoryModule(TracedModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Symbol):
             raise UntraceableError("it reaches its module by another way than `self`.")
-        if name in self.__dict__.get("_memories", ()):
-            self._memories[name] = value
+        if name in (memories := self._memories):
+            memories[name] = value
         else:
             if isinstance(value, Surrogate):  # It is not a module, but may replace one.
                 _torch.own_children(self).pop(name, None)
-            nn.Module.__setattr__(self, name, value)
+            self._set_attribute(name, value)
         self._note_assignment((name,), value)
 
     def __delattr__(self, name: str) -> None:

@@ -33,19 +33,20 @@ def check(place: Place, cell: Any) -> None:
     # A Leaky resets before it takes the next input, so its delay changes no spike.
     if cell.reset_delay and kind != "Leaky":
         raise place.refusal("resets a step later than NIR's neurons", _RETRAIN)
-    if (cell.threshold < 0).any():
+    if (cell._owner.threshold < 0).any():
         raise place.refusal(
             "has a threshold below 0, where snnTorch resets with no spike", "Keep it at 0 or above."
         )
-    if (cell.graded_spikes_factor != 1).any():
+    if (cell._owner.graded_spikes_factor != 1).any():
         raise place.refusal("has a graded_spikes_factor", "Multiply its output by that instead.")
 
 
 def dynamics(cell: Any) -> tuple[Callable[..., Any], dict[str, Any], dict[str, Any]]:
     """Returns one of NIR's steps, its parameters and its starts, for a cell that passed `check`."""
+    is_synaptic, cell = "syn" in cell._usual_states, cell._owner  # That has the parametrizations.
     firing = {"v_threshold": cell.threshold, "v_reset": 0, "surrogate": cell.spike_grad}
     beta = cell.beta.clamp(0, 1)
-    if "syn" in cell._usual_states:
+    if is_synaptic:
         own = {"alpha": cell.alpha.clamp(0, 1), "beta": beta, "gain": 1, "drift": 0}
         return steps.current_based, own | firing, {"v": 0, "i": 0}
     if (beta == 1).all():

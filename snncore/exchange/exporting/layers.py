@@ -163,7 +163,7 @@ def _cell(place: Place, cell: Any, method: str, x: Signal, others: Sequence[Any]
             "takes more than its input, and NIR has no states or traces",
             "Call it with its input alone: build it with init_hidden=True, or use scan(x).spikes.",
         )
-    refresh_derived(cell)
+    refresh_derived(cell._owner)
     value = _neuron(place, cell, x.value, 0 if method == "scan" else None)
     if feedback := cells.feedback(place, cell, value.shape[-1]):
         value = _with_feedback(place, value, *feedback)

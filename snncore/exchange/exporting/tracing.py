@@ -16,7 +16,6 @@ from snncore.compat.from_containers import FromContainers
 from snncore.compat.from_snntorch import FromSnnTorch
 from snncore.compat.from_spikingjelly import FromSpikingJelly
 from snncore.compat.libraries import is_spikingjelly
-from snncore.compat.patches import Converted
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.compat.spikingjelly.layer import MultiStepContainer
@@ -27,6 +26,7 @@ from snncore.exchange.exporting.signal import Signal, passing_for_tensors
 from snncore.exchange.exporting.values import Place, Value, in_order, refusal
 from snncore.memory.watching import is_users_hook
 from snncore.nn.example_run import leaving_no_trace
+from snncore.nn.layer import companion_of
 from snncore.nn.subclassing import class_of
 
 # torch's layers that call only what `operations` can judge.
@@ -131,9 +131,9 @@ def _check_same(graph: Any, again: Any) -> None:
 
 
 def _takes_one_step(model: nn.Module) -> bool:
-    """As SpikingJelly's do by default."""
-    if isinstance(model, BaseNode | FusedFeedback):
-        return bool(model.step_mode == "s")
+    """Whether its neurons take one step a call, as SpikingJelly's do by default."""
+    if isinstance(layer := companion_of(model), BaseNode | FusedFeedback):
+        return bool(layer.step_mode == "s")
     return not _is_stepping(model) and any(map(_takes_one_step, model.children()))
 
 
@@ -230,9 +230,7 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
     def _check(self, module: nn.Module) -> None:
         cls = type(module)
         libraries = (FromSpikingJelly, FromSnnTorch, FromContainers)
-        if any(library.has_neuron(cls) for library in libraries) and not isinstance(
-            module, Converted
-        ):
+        if any(library.has_neuron(cls) for library in libraries) and companion_of(module) is module:
             raise NirError(
                 f"to_nir takes {self.place.where} only once snncore.convert has converted it. "
                 "If that leaves it as it was, use the library's plain IFNode, LIFNode or Leaky."
@@ -268,7 +266,9 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
         name = target if isinstance(target, str) else target.__name__
         if args and isinstance(args[0], nn.Module):
             with self._inside(args[0]):
-                return layers.translate(self.place, args[0], name, *args[1:], **kwargs)
+                return layers.translate(
+                    self.place, companion_of(args[0]), name, *args[1:], **kwargs
+                )
         function = getattr(Tensor, name) if isinstance(target, str) else target
         if not (getattr(function, "__module__", None) or "torch").startswith(
             ("torch", "_operator")

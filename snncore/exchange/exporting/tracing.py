@@ -204,12 +204,12 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
 
     def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if not any(isinstance(each, Signal) for each in _torch.tree_leaves((args, kwargs))):
-            return _torch.call_uncompiled(module, args, kwargs)
+            return _torch.call_uncompiled(module, *args, **kwargs)
         with self._inside(module):
             self._check(module)
             if _is_stepping(module):
                 return self._each_step(module, *args, **kwargs)
-            return _torch.call_uncompiled(module, args, kwargs)
+            return _torch.call_uncompiled(module, *args, **kwargs)
 
     @contextlib.contextmanager
     def _inside(self, module: nn.Module) -> Iterator[None]:

@@ -20,7 +20,7 @@ def importable(checkout: Path) -> Iterator[None]:
     plugins = [folder / folder.name for folder in checkout.glob("plugins/snn_*")]
     with tempfile.TemporaryDirectory() as folder:
         for package in (checkout / "snncore", *plugins):
-            for path in package.rglob("*.py"):
+            for path in (*package.rglob("*.py"), *package.rglob("*.cuh")):
                 copy = Path(folder, _renamed(str(path.relative_to(package.parent))))
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.write_text(_renamed(path.read_text()))

@@ -48,7 +48,7 @@ def _passes(case: Case) -> list[Pass]:
 
     with (
         mock.patch.object(feedback_paths, "_build", build_and_record),
-        mock.patch.object(CallCache, "of", lambda *_: CallCache()),
+        mock.patch.object(CallCache, "of", side_effect=lambda *_: CallCache()),
     ):
         recurrent_work.ours(recurrent_work.our_layer(case, data, "cupy"), data)()
     return passes

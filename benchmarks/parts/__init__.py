@@ -10,5 +10,6 @@ PARTS = {
     "recurrent": recurrent.RECURRENT,
     "networks": networks.COMPILED,
     "monitor": networks.MONITORED,
+    "optimize": networks.OPTIMIZED,
     "eager": networks.EAGER,
 }

@@ -1,6 +1,7 @@
-"""One step of SGD on whole networks: compiled, with a monitor, and eager."""
+"""One step of SGD on whole networks: compiled, optimized, with a monitor, and eager."""
 
 import functools
+import itertools
 import logging
 import math
 import os
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
+from unittest import mock
 
 import clocks
 import models
@@ -36,17 +38,23 @@ _NATIVE: dict[str, Callable[[], nn.Module]] = {
     "SEW-ResNet-18": models.sew_resnet18,
     "Spikformer": models.Spikformer,
 }
+# For `optimize`: the speed-up over the eager peers and the compiled one, and its share of memory.
+_OPTIMIZE_TARGETS = {"SEW-ResNet-18": (1.4, 1.2, 1 / 3), "Spikformer": (1.7, 1.0, 0.4)}
 _WARM_UPS = 5
 
 
 class Setup(NamedTuple):
     neurons: str  # "converted", "native", "loop", or SpikingJelly's "triton" or "cuda".
-    compiler: str = ""  # "compile", "optimize" or "torch".
+    compiler: str = ""  # Our "compile" or "optimize", or "torch".
     memory: float = 1  # About what it needs, in times of `Network.gib`.
     monitor: str = ""  # Its rates are "read", or go into the "loss".
+    tunes_cudnn: bool = True
+
+    @property
+    def is_peer(self) -> bool:
+        return self.neurons not in ("converted", "native")
 
 
-OPTIMIZED = "snncore, optimize"
 _COMPILED = Setup("converted", "compile")
 _COMPILED_PEERS = {
     "SpikingJelly Triton": Setup("triton", "torch", 2.2),
@@ -56,6 +64,7 @@ _EAGER_PEERS = {
     "SpikingJelly Triton": Setup("triton", "", 3),
     "SpikingJelly CUDA": Setup("cuda", "", 3),
 }
+_OPTIMIZE, _CONVERTED, _TRITON = "optimize", "convert and optimize", "SpikingJelly Triton, compiled"
 _MONITORED = {
     "rates read": _COMPILED._replace(monitor="read"),
     "rates in the loss": _COMPILED._replace(monitor="loss"),
@@ -64,7 +73,8 @@ _MONITORED = {
 
 def _model(network: str, setup: Setup, library: Any) -> nn.Module:
     if setup.neurons == "native":
-        return _NATIVE[network]()
+        with mock.patch.object(models, "snncore", library):
+            return _NATIVE[network]()
     model = peers.spikingjelly_network(network)
     change = {"converted": library.convert, "loop": peers.as_plain_loops}
     changed: nn.Module = change.get(setup.neurons, peers.on_its_fast_path)(model)
@@ -81,7 +91,7 @@ class _Training:
         self.images = torch.randn(setting.shape(NETWORKS[network].shape), device=self.device)
         classes, batch = NETWORKS[network].classes, self.images.shape[1]
         self.labels = torch.randint(classes, (batch,), device=self.device)
-        if setup.neurons != "converted":  # Our compiler chooses the layout itself.
+        if setup.is_peer or not setup.compiler:  # Our compiler chooses the layout itself.
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             self.images = self.images.movedim(2, -1).contiguous().movedim(-1, 2)
         self.forward: Callable[..., Any] = self.model
@@ -100,8 +110,8 @@ class _Training:
             loss = nn.functional.cross_entropy(forward(self.images).mean(0), self.labels)
         (loss + penalty() if penalty else loss).backward()
         self.optimizer.step()
-        if self.setup.compiler:  # A peer's Dropout keeps its mask too.
-            peers.reset_spikingjelly(self.model)
+        if self.setup.compiler and self.setup.neurons != "native":
+            peers.reset_spikingjelly(self.model)  # A peer's Dropout keeps its mask too.
         return loss.detach()
 
     def step(self) -> Tensor:
@@ -119,7 +129,9 @@ class _Training:
         return loss
 
     def inspect(self, step: Step) -> Row:
+        """`peak_gib` misses what a CUDA graph holds for itself, and `reserved_gib` counts that."""
         row = {"host_us": clocks.host_us(step, self.device)}
+        row["parameters"] = sum(parameter.numel() for parameter in self.model.parameters())
         if self.device.type == "cuda":
             row["reserved_gib"] = torch.cuda.memory_reserved() / 2**30
             self.model.zero_grad()
@@ -148,7 +160,7 @@ def _build(network: str, setup: Setup, setting: Setting) -> Subject:
     spent.append(time.perf_counter() - started)
     if setup.compiler != "torch":
         timed(training.step)
-    cudnn.benchmark, cudnn.deterministic = bool(setup.compiler), False
+    cudnn.benchmark, cudnn.deterministic = setup.tunes_cudnn, False
 
     def tune(step: Step) -> Row:
         if setup.compiler == "torch":
@@ -161,38 +173,39 @@ def _build(network: str, setup: Setup, setting: Setting) -> Subject:
         timed(step, _WARM_UPS if setup.compiler == "torch" else 1)
         lines = [record.getMessage() for record in log.buffer]
         row: Row = {"start_s": sum(spent), "log": lines}
-        if setup.neurons == "converted":
+        if setup.compiler and not setup.is_peer:
             row["unfused_norms"] = sum("is not fused" in line for line in lines)
         return row
 
     return Subject(lambda: training.step, tune, warm_up, training.inspect)
 
 
-def _part(
-    networks: Iterable[str],
-    setups: dict[str, Setup],
-    ratios: Callable[[Figures], Iterable[Ratio]],
-    smoke_case: str,
-) -> Part:
-    jobs = [
-        Job(
+def _jobs(networks: Iterable[str], setups: dict[str, Setup]) -> Iterator[Job]:
+    for network, (name, setup) in itertools.product(networks, setups.items()):
+        is_jelly = setup.neurons in ("triton", "cuda")
+        # SpikingJelly's own models need torchvision, and torch's compiler takes minutes on a CPU.
+        is_shipped = setup.neurons != "native" and not network.startswith("MS")
+        yield Job(
             network,
             name,
             functools.partial(_build, network, setup),
             process=f"{network}, {name}",
             environment={"SJ_LIF_CUDA_IMPLEMENTATION": setup.neurons} if is_jelly else {},
             gib=1 + NETWORKS[network].gib * setup.memory,
-            is_peer=is_jelly or setup.neurons == "loop",
-            needs_gpu=setup.compiler == "torch",  # Its compiler would take minutes on a CPU.
-            has_baseline=setup.neurons == "converted",
+            is_peer=setup.is_peer,
+            needs_gpu=is_shipped or setup.compiler == "torch",
+            has_baseline=not setup.is_peer,
         )
-        for network in networks
-        for name, setup in setups.items()
-        for is_jelly in [setup.neurons in ("triton", "cuda")]
-    ]
-    packages = ["triton", "spikingjelly"]
+
+
+def _part(jobs: Iterable[Job], ratios: Callable[[Figures], Iterable[Ratio]]) -> Part:
     return Part(
-        jobs, ratios, [smoke_case], packages, batch_seconds=0.16, baseline_shares_process=False
+        [*jobs],
+        ratios,
+        smoke_cases=["SEW-ResNet-18", "MS-ResNet-18"],
+        packages=["triton", "spikingjelly"],
+        batch_seconds=0.16,
+        baseline_shares_process=False,
     )
 
 
@@ -204,10 +217,29 @@ def _compiled_ratios(figures: Figures) -> Iterator[Ratio]:
         yield Ratio(name, "over its GPU time", get() / get(OURS, "gpu_us"), at_most=1.1)
         smaller = figures.least(name, _COMPILED_PEERS, "reserved_gib")
         yield Ratio(name, "the smaller peer's reserved GiB", smaller)
-        memory = get(OURS, "reserved_gib") / get(OPTIMIZED, "reserved_gib")
-        yield Ratio(name, "memory over optimize's", memory, at_most=1.15)
         yield Ratio(name, "seconds to start", get(OURS, "start_s"), at_most=40)
         yield Ratio(name, "BatchNorms left unfused", get(OURS, "unfused_norms"), at_most=0)
+
+
+def _optimized_ratios(figures: Figures) -> Iterator[Ratio]:
+    def over(network: str, first: str, second: str, field: str = "us") -> float:
+        return figures.get(network, first, field) / figures.get(network, second, field)
+
+    for name in NETWORKS:
+        memory = over(name, "convert and compile", _CONVERTED, "reserved_gib")
+        yield Ratio(name, "compile's memory over optimize's", memory, at_most=1.15)
+    for name, (over_eager, over_compiled, share) in _OPTIMIZE_TARGETS.items():
+        speed_up = figures.least(name, _EAGER_PEERS) / figures.get(name, _OPTIMIZE)
+        yield Ratio(name, "speed-up over eager", speed_up, at_least=over_eager)
+        yield Ratio(name, "speed-up over compiled", over(name, _TRITON, _OPTIMIZE), over_compiled)
+        memory = figures.get(name, _OPTIMIZE, "reserved_gib")
+        memory /= figures.least(name, _EAGER_PEERS, "reserved_gib")
+        yield Ratio(name, "share of eager's memory", memory, at_most=share)
+        size = over(name, _OPTIMIZE, _CONVERTED, "parameters")
+        yield Ratio(name, "parameters over SpikingJelly's", size, 1, 1)
+    for what, field in {"time": "us", "memory": "reserved_gib"}.items():
+        cost = over("SEW-ResNet-18", _CONVERTED, _OPTIMIZE, field)
+        yield Ratio("SEW-ResNet-18", f"converted, {what} over native", cost, at_most=1.1)
 
 
 def _monitored_ratios(figures: Figures) -> Iterator[Ratio]:
@@ -224,18 +256,22 @@ def _eager_ratios(figures: Figures) -> Iterator[Ratio]:
         yield Ratio(network, "speed-up", speed_up)
 
 
-COMPILED = _part(
-    NETWORKS,
-    {OURS: _COMPILED, OPTIMIZED: Setup("converted", "optimize", 1.3), **_COMPILED_PEERS},
-    _compiled_ratios,
-    "MS-ResNet-18",
+COMPILED = _part(_jobs(NETWORKS, {OURS: _COMPILED, **_COMPILED_PEERS}), _compiled_ratios)
+OPTIMIZED = _part(
+    [
+        *_jobs(_NATIVE, {_OPTIMIZE: Setup("native", "optimize", 1.3)}),
+        *_jobs(NETWORKS, {_CONVERTED: Setup("converted", "optimize", 1.5)}),
+        *_jobs(NETWORKS, {"convert and compile": _COMPILED}),
+        *_jobs(_NATIVE, {**_EAGER_PEERS, _TRITON: _COMPILED_PEERS["SpikingJelly Triton"]}),
+    ],
+    _optimized_ratios,
 )
 MONITORED = _part(
-    ["CIFAR Spikformer", "MS-ResNet-18"],
-    {OURS: _COMPILED, **_MONITORED},
+    _jobs(["CIFAR Spikformer", "SEW-ResNet-18", "MS-ResNet-18"], {OURS: _COMPILED, **_MONITORED}),
     _monitored_ratios,
-    "MS-ResNet-18",
 )
+_EAGER = {OURS: Setup("native", "", 2), **_EAGER_PEERS}
 EAGER = _part(
-    _NATIVE, {OURS: Setup("native", "", 2), **_EAGER_PEERS}, _eager_ratios, "SEW-ResNet-18"
+    _jobs(_NATIVE, {name: setup._replace(tunes_cudnn=False) for name, setup in _EAGER.items()}),
+    _eager_ratios,
 )

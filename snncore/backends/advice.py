@@ -90,7 +90,7 @@ def advice_for(device_type: str) -> str:
     if device_type != "cuda" or torch.version.hip:
         name = "ROCm" if device_type == "cuda" else _OTHER_GPUS.get(device_type, device_type)
         return f"snncore has no kernels for {name}, so only the loop runs there."
-    # Where Triton is missing, or its plugin has refused already, CuPy is the way.
+    # Advises CuPy where Triton is missing, or where its plugin has refused already.
     brings_triton = sys.platform == "linux" and _is_installed("triton")
     if brings_triton and not _is_installed("snn-triton"):
         return _to_install("triton")

@@ -309,9 +309,9 @@ class Backend(abc.ABC):
         return reasons
 
     def recurrent_refusals(self, job: RecurrentJob) -> list[str]:
-        """Why it has no persistent kernel for this job. If none, `build` and `source` get the job.
+        """Say why there is no persistent kernel for this job, or return `[]` to accept the job.
 
-        Otherwise the core runs each step as an ordinary job.
+        An accepted job goes to `build` and `source`. Any other runs as an ordinary job per step.
         """
         return ["it has no persistent kernel"]
 

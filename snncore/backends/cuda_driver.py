@@ -95,7 +95,7 @@ class KernelLaunch:
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
-        """This launch as a plain function, which is quicker to call."""
+        """Returns the launch as a plain function, which is quicker to call."""
         arguments = [f"a{index}" for index in range(len(self._numbers))]
         script = Script(arguments)
         self.write(script, arguments)
@@ -108,7 +108,7 @@ class KernelLaunch:
         values = (name if is_number else f"{name}.data_ptr()" for name, is_number in pairs)
         stream = script.call(_torch.current_cuda_stream, script.name(self._index))
         stream += ", {}, {}".format(*self._attributes)
-        script.name(self._attribute)  # The script may outlive this object, and has its address.
+        script.name(self._attribute)  # Keeps the buffer alive, since the script has its address.
         idle = script.name([])  # A call takes a buffer out, so that no two threads share one.
         launch = ("config", script.name(self._function), "addresses", "None")
         script.add(
@@ -180,11 +180,11 @@ def new_stream(index: int) -> torch.cuda.Stream:
 
 
 def restart_spoiled_capture(stream: torch.cuda.Stream) -> None:
-    """Puts an empty capture in the place of one that a forbidden call, such as a wait, spoiled."""
+    """Replaces a capture with an empty one, if a forbidden call such as a wait has spoiled it."""
     handle, status = ctypes.c_void_p(stream.cuda_stream), ctypes.c_int()
     _check(_driver().cuStreamIsCapturing(handle, ctypes.byref(status)))
     if status.value == _CAPTURE_INVALIDATED:
-        _driver().cuStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))  # It reports that.
+        _driver().cuStreamEndCapture(handle, ctypes.byref(ctypes.c_void_p()))  # Returns an error.
         _check(_driver().cuStreamBeginCapture_v2(handle, _THREAD_LOCAL))
 
 

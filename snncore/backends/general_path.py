@@ -11,7 +11,7 @@ from snncore.backends import reference
 from snncore.backends.contract import Job, Kernel, RecurrentJob, Series, Spread
 from snncore.program.plan import Plan, Statement, carried_variables, needed_statements
 
-# Compiled kernels are kept with their plan, so jobs of other sizes must get the same one.
+# Compiled kernels are kept with their plan, so jobs that differ only in size must share a plan.
 _step_plans: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
 
 
@@ -47,7 +47,7 @@ def step_job(job: RecurrentJob) -> Job:
 
 
 def _received_dtype(job: RecurrentJob) -> torch.dtype:
-    """A backend has agreed only to the input's dtype, which autocast may not give the product."""
+    """Returns a dtype for the product that the backend accepts. Autocast's may not be one."""
     return job.matrix.dtype if job.matrix.dtype == job.sent[0].dtype else job.dtype
 
 

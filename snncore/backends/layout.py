@@ -127,7 +127,7 @@ class Layout:
         return part.new_empty_strided(part.shape, strides, dtype=dtype).copy_(part)
 
     def _span(self, strides: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The axes from the first to the last along which values differ, and those inside them."""
+        """Returns the run of axes along which values differ, and the axes inside that run."""
         axes = self._neuron_axes
         varying = [i for i, axis in enumerate(axes) if strides[axis] and self.shape[axis] > 1]
         if not varying:

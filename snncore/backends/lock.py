@@ -4,7 +4,7 @@ import os
 import threading
 
 one_at_a_time = threading.RLock()  # Held while loading a library or building a kernel.
-compiling = threading.RLock()  # The cache's own lock, as a build may hand work to another thread.
+compiling = threading.RLock()  # The cache's own lock, since a build may use another thread.
 # A fork waits for both, or its child would inherit them held. The last registered is taken first.
 for _lock in (compiling, one_at_a_time) if hasattr(os, "register_at_fork") else ():
     os.register_at_fork(

@@ -34,7 +34,7 @@ from snncore.backends.torch_tasks import to_bits
 from snncore.program.plan import CHUNK, Block
 from snncore.program.variables import OUTPUT
 
-# Every other operation has torch's name.
+# An operation that is not listed here runs torch's function of the same name.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda value: value,
     "and": torch.logical_and,

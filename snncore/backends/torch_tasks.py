@@ -34,7 +34,7 @@ def to_bits(flags: Tensor) -> Tensor:
 
 
 def along(axis: int, x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    """Each vector, shaped to broadcast along that axis of `x`."""
+    """Reshapes each vector to broadcast along that axis of `x`."""
     return [vector.view(-1, *[1] * (x.dim() - axis - 1)) for vector in vectors]
 
 

@@ -18,8 +18,8 @@ _WIDEST_LOAD = 16
 _SECTOR_LANES = 16  # The 16-bit elements in a sector of memory.
 # Unrolled code beyond this many instructions takes seconds to compile, and waits on arithmetic.
 _MAX_LENGTH = 3000
-# With two bytes an element, a test for the end at each step outlasts the loads. From this many
-# elements on, that is worth a kernel for each length of the last chunk.
+# On 16-bit data, testing for the last step takes longer than the step's loads. From this many
+# elements on, it pays to compile a kernel for each length of the last chunk instead.
 _WORTH_FITTING = 1 << 23
 # Rough instruction counts of the expensive operations.
 _LONG = {

@@ -29,7 +29,7 @@ class CheckWriter:
         return self._read(self._places[0], operator.getitem, index, label)
 
     def _fixed(self, value: object, label: str) -> Place:
-        """Starts from a value that the guards may keep alive, and that is thus no root."""
+        """Starts from a value that the guards hold themselves, and so keep alive."""
         return self._read(self._places[0], readers.given, value, label)
 
     def labels(self) -> list[str]:

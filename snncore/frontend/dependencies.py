@@ -47,7 +47,7 @@ class _Owner(NamedTuple):
     """What fills a method's first argument."""
 
     place: Place
-    is_stand_in: bool = False  # Then `place` has its class, and the stand-in sees its reads.
+    is_stand_in: bool = False  # If so, `place` has the class. The stand-in notes its own reads.
 
 
 class Dependencies(CheckWriter):
@@ -218,7 +218,7 @@ class Dependencies(CheckWriter):
         elif readers.is_bound(value):
             name = self._attribute(place, "__name__").value
             target = self._attribute(place, "__self__")
-            if (type(target.value), name) != (list, "append"):  # That reads nothing.
+            if (type(target.value), name) != (list, "append"):  # Appending reads nothing.
                 self._later(target)
         elif callable(value) and is_native(type(value)) and not hasattr(value, "cache_clear"):
             self._trust(kind_of(value), place.label)
@@ -338,7 +338,7 @@ class Dependencies(CheckWriter):
         if not is_step:
             self._later(self._attribute(place, "__defaults__"))
             self._later(self._attribute(place, "__kwdefaults__"))
-        if not code.co_argcount:  # Its owner goes into `*args`.
+        if not code.co_argcount:  # The method gets `self` through `*args`.
             self._follow_self(owner, ())
         for read in reads_of(code):
             self._queue.append(functools.partial(self._follow_read, place, owner, read))

@@ -107,7 +107,7 @@ class Guards:
         return 0
 
     def watch_only_code(self) -> None:
-        """Drops the checks on values that the step changes. Only an edit can make it traceable."""
+        """Keeps only the checks on code, for a step that must loop until its code is edited."""
         self.checks = [
             check if isinstance(check.constant, types.CodeType) else check._replace(identity=None)
             for check in self.checks

@@ -34,7 +34,7 @@ _changes: weakref.WeakKeyDictionary[type, tuple[str, object]] = weakref.WeakKeyD
 def _changed_value(cls: type) -> str | None:
     """Names a value of the class's derivative that has changed between the passes, if any.
 
-    The backward pass that saw the change is not told, since a checkpoint must repeat its calls.
+    Returns None in the backward pass that saw it, since a checkpoint must repeat the same calls.
     """
     if cls not in _changes:
         return None
@@ -104,7 +104,7 @@ def watch_late_reads(
 
     `unwrap` gives the object that a stand-in is for.
     """
-    # With nothing unwatched, each tensor is one that the trace itself has made.
+    # If the step reads nothing unwatched, then every tensor was made by the trace itself.
     own = (Symbol,) if step.guards.unwatched else (Symbol, Tensor)
     watches: list[Watch] = []
     modules: list[nn.Module] = []
@@ -150,7 +150,7 @@ def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
     known = (Derivative(cls, name, None) for base, name in bases for cls in _subclasses(base))
     found = [each for each in known if getattr(_function(each), "__code__", None) in codes]
     found = [each for each in found if kind_of(each.cls) is Kind.USER]
-    if found and _torch.has_traced_a_context_with_objects():  # No watch could find those.
+    if found and _torch.has_traced_a_context_with_objects():  # We cannot watch such objects.
         for each in found:
             _keep_from_dynamo(each)
         _torch.skip_frame(f"{found[0]} may get an object on ctx, which can change before backward")

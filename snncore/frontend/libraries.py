@@ -86,6 +86,6 @@ def _describe(value: Any) -> tuple[str, str, bool]:
 
 
 def _is_tensor_operation(function: Any) -> bool:
-    """Whether it is an aten op, and none for torch's settings. `Draws` sees those that draw."""
+    """Whether the function is an aten op that touches no setting. `Draws` catches random ones."""
     name = getattr(function, "__name__", "_")
     return not name.startswith(("_", "is_", "get_", "set_")) and hasattr(torch.ops.aten, name)

@@ -35,12 +35,12 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     items = [*value.values()] if type(value) is dict else [*value]
     results = [mapped(item, change) for item in items]
     if all(map(operator.is_, results, items)):
-        return value  # It may be the user's own, and change later.
+        return value  # Not a copy, since the user may still change their own container.
     return dict(zip(value, results, strict=True)) if type(value) is dict else type(value)(results)
 
 
 def moved_to(graph: Graph, value: Any) -> Any:
-    """A symbol's namesake in a graph that has the same nodes. Any other value stays."""
+    """Moves a symbol to a graph that has the same nodes. Returns any other value as it is."""
     if not isinstance(value, Symbol):
         return value
     return Symbol(graph, value.node, narrow=value.narrow, selection=value.selection)
@@ -61,7 +61,7 @@ def with_new_slopes(
     rebuilt, moved = Graph(), dict[int, int]()
     for position in range(len(nodes)):
         result, needed = replaced.get(position, position), [position]
-        if result != position:  # It is computed from earlier nodes, and from new ones.
+        if result != position:  # The replacement may need new nodes, which must come first.
             needed = [at for at in graph.cone([result]) if at not in moved]
         for at in needed:
             node = graph.nodes[at]

@@ -68,7 +68,7 @@ def value_names(structure: Structure) -> list[str]:
 
 
 def fixed_parts(structure: Structure) -> Iterator[tuple[str, Any, bool]]:
-    """Each name with its fixed value, or with its surrogate's class and then True."""
+    """Yields `(name, value, False)` for a fixed value, and `(name, cls, True)` for a surrogate."""
     for name, kind, detail in structure:
         if isinstance(kind, str):
             yield name, detail, False

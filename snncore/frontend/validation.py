@@ -70,7 +70,7 @@ def validate_trace(step: Step, in_python: PythonStep, traced: Traced, guards: Gu
         samples = Samples(_FLOAT32 if "single" in traced.program.operations else _FLOAT64)
         inputs = samples.draw([graph.input_count, NEURONS], -1, 3).requires_grad_()
         states = samples.draw([len(graph.states), NEURONS], -1, 2).requires_grad_()
-        # These are within every built-in limit.
+        # This range is within the limits of every built-in neuron's parameters.
         params = samples.draw([graph.param_count, NEURONS], 1.1, 1.9)
         leaves = [inputs, states, params.requires_grad_()] if traced.graph.functions else []
         ours, real = (

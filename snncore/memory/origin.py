@@ -1,4 +1,8 @@
-"""Knows which tensors are spikes from where they came from, with no look at their values."""
+"""Knows which tensors are spikes from where they came from, with no look at their values.
+
+A neuron marks its output's storage, and the version counter shows a later change. A copy is known
+through autograd's graph. Both rely on parts of torch that it does not promise to keep.
+"""
 
 import threading
 import weakref
@@ -88,7 +92,7 @@ class Spikes:
 def mark(spikes: Tensor, bits: Tensor | None = None) -> None:
     """Marks a new, dense tensor of 0s and 1s as spikes. `bits` has them packed in memory order."""
     if _is_ordinary(spikes) and spikes.untyped_storage().nbytes() == spikes.nbytes:
-        # The kernel that wrote them may have used NumPy, which left them as exposed.
+        # If the kernel used NumPy, `disown` has already marked the storage. This replaces that.
         if not isinstance(found := getattr(spikes.untyped_storage(), _KEY, None), Spikes):
             found = Spikes(spikes, bits)
         setattr(spikes.untyped_storage(), _KEY, found)

@@ -75,7 +75,7 @@ _entered = _Entered()
 
 
 def start_packing(kept_as: str) -> None:
-    """The caller must run under a `WatchingMode`."""
+    """Starts packing on this thread. The caller must run under a `WatchingMode`."""
     if origin.scope.kept_as is None:
         origin.scope.visit = object()
     saver = _Saver(kept_as, origin.scope.kept_as, _torch.saved_tensor_hooks())

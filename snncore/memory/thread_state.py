@@ -23,7 +23,7 @@ class ThreadState:
         current = _torch.function_modes()
         for _ in current:
             _torch.pop_function_mode()
-        # Other modes are left as they are now.
+        # Only our own modes are put back. The user's stay as they are now.
         kept = [m for m in self._modes if isinstance(m, WatchingMode) or m in current]
         for mode in kept + [m for m in current if m not in kept and not _is_ours(m)]:
             _torch.push_function_mode(mode)

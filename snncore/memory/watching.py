@@ -48,5 +48,5 @@ def current_mode() -> WatchingMode | None:
 
 
 def is_users_hook(hook: object) -> bool:
-    """Ours only watch a model's run, and may be skipped."""
+    """Whether the hook comes from outside snncore. Our own only watch, so they may be skipped."""
     return not str(getattr(hook, "__module__", "")).startswith("snncore.")

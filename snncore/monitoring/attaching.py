@@ -71,7 +71,7 @@ def attached(layer: nn.Module, sink: Sink, records: bool) -> Iterator[None]:
 
 
 def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    """Shows a call to the module's probe. A copy made inside a monitor keeps it, as pickles do."""
+    """Hands a call to the module's probe. Copies and pickles keep this hook, but no probe."""
     if (probe := probe_of(module)) is None:
         return
     output = output[0] if isinstance(output, tuple) else output
@@ -93,7 +93,7 @@ def hook(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any
 
 
 def _is_binary(neuron: Any) -> bool:
-    """Whether its trace proves its output 0 or 1. In a compiled model, the graph's program does."""
+    """Whether the neuron's trace proves its output 0 or 1. A compiled graph finds out itself."""
     if is_dynamo_compiling() or not isinstance(neuron := companion_of(neuron), BaseNode):
         return False
     names, trace = ("forward", "multi_step_forward"), neuron._trace

@@ -42,7 +42,7 @@ class FiringTotals:
         self._activity: list[Tensor] = []
         self.calls = 0
         self._recorded: list[PackedSpikes | Tensor] = []
-        self._checked = 0  # How many of those `recorded` has already tried to pack.
+        self._checked = 0  # How many outputs `recorded` has already tried to pack.
         self.forms: list[Form] = []
 
     def add(self, firing: Firing, settings: Settings, backward: Backward) -> None:
@@ -132,7 +132,7 @@ def _merged(activities: list[Tensor]) -> list[Tensor]:
 
 
 def leading_to(tensors: Iterable[Tensor]) -> Tensor:
-    """Returns an empty tensor that requires grad, and whose graph has an edge to each of them."""
+    """Returns an empty tensor that requires grad, with an autograd edge to each of `tensors`."""
     empty = torch.empty(0, device="cpu", requires_grad=True)
     joined: Tensor = _WithoutGradient.apply(empty, "", *tensors)
     return joined

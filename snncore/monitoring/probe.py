@@ -60,7 +60,7 @@ class Probe:
         if self.sinks:
             records = any(wishes.records for wishes in self.sinks.values())
             self.settings = self.settings._replace(records=records)
-            self.key = f"{self._identity} {self.settings[:4]}"  # The rest comes with each call.
+            self.key = f"{self._identity} {self.settings[:4]}"  # Calls bring the other settings.
             _probes[self.key] = self
 
     def observe(

@@ -15,7 +15,7 @@ def with_count(step: StepGraph) -> StepGraph:
 
 
 def tally() -> StepGraph:
-    """Its states are the number of inputs that were not 0, and whether one was not -1, 0 or 1."""
+    """Makes a step that counts its inputs other than 0, and notes any other than -1, 0 and 1."""
     graph = Graph()
     x, active, graded = map(graph.input, (FIRST_INPUT, *state_names(2)))
     zero, one = graph.constant(0), graph.constant(1)

@@ -177,7 +177,7 @@ class StepGraph:
         )
 
     def rebuilt_in(self, graph: Graph, inputs: Mapping[str, int]) -> "StepGraph":
-        """This step, copied into `graph`, with those nodes in the place of the named inputs."""
+        """Copies the step into `graph`, with the given nodes in the place of the named inputs."""
         moved: list[int] = []
         for node in self.graph.nodes:
             copy = node._replace(args=tuple(moved[arg] for arg in node.args))
@@ -185,7 +185,7 @@ class StepGraph:
         return self.renumbered(graph, moved)
 
     def renumbered(self, graph: Graph, moved: Sequence[int] | Mapping[int, int]) -> "StepGraph":
-        """This step in `graph`, where `moved` has the new position of each of its nodes."""
+        """Returns the step in `graph`, where `moved` has the new position of each of its nodes."""
         return dataclasses.replace(
             self,
             graph=graph,

@@ -169,7 +169,7 @@ class _Call:
         if any(symbol.is_changed for symbol in symbols.values()):
             raise _refusal(function, "forward", "{} changes its input in place. Change a .clone().")
         outputs = self.returned if isinstance(self.returned, tuple) else (self.returned,)
-        self.symbols = (*args, *outputs)  # Its own, which are not the caller's.
+        self.symbols = (*args, *outputs)  # The Function's own copies, and not the caller's.
         differentiable = [
             index
             for index, each in enumerate(outputs)
@@ -198,7 +198,7 @@ class _Backward(NamedTuple):
         return "backward" if self.function.vjp is Function.vjp else "vjp"
 
     def slopes(self, ctx: Context, outputs: Sequence[Any]) -> dict[tuple[int, int], _Slope]:
-        """Each slope, by the places of its output and its argument."""
+        """Traces the backward. Returns each slope, by the places of its output and its argument."""
         if not self.differentiable or not self.wanted:
             return {}
         graph: StepRecorder = outputs[self.differentiable[0]].graph
@@ -229,7 +229,7 @@ class _Backward(NamedTuple):
     def derive_again(
         self, old: Sequence[int] | None, ctx: Context, operands: Any
     ) -> list[tuple[int, int]]:
-        """As `Derivative.derive`. `old` is None if the first trace has spent what is on `ctx`."""
+        """Implements `Derivative.derive`. `old` is None if the first trace changed `ctx`."""
         if old is None:
             raise _refusal(self.function, self.name, "{} changes in place what it has saved.")
         args, outputs = operands
@@ -282,7 +282,7 @@ class _Linearity:
         self._linear.add(position)
 
     def holds_for(self, node: int) -> bool:
-        """Whether it is linear in the seeds, or 0."""
+        """Whether the node is linear in the seeds, or is 0."""
         op, args, _ = self._graph.nodes[node]
         is_zero = self._graph.constant_value(node) == 0
         return node in self._linear or is_zero or (op in _COPYING and self.holds_for(args[0]))
@@ -298,7 +298,7 @@ def _substituted(graph: Graph, cone: Iterable[int], moved: dict[int, int]) -> di
 
 
 def _passing(graph: Graph, cone: Iterable[int], seed: int) -> dict[int, int | None]:
-    """For each node that the seed reaches, the condition on which it does. None is always."""
+    """Maps each node that the seed reaches to the condition for that, or to None for always."""
     found: dict[int, int | None] = {seed: None}
     for position in cone:
         op, args, _ = graph.nodes[position]

@@ -54,7 +54,7 @@ class Program:
         return self._derived[key]
 
     def with_formats(self, formats: Formats) -> "Program":
-        """This program with `formats` applied. It must have no formats yet."""
+        """Returns the program with `formats` applied. It must have no formats yet."""
         return self.derived(dataclasses.replace, formats=formats) if any(formats) else self
 
     def with_lengths(self, has_lengths: bool = True) -> "Program":
@@ -64,7 +64,7 @@ class Program:
         return self.derived(recurrent.with_feedback, into) if into else self
 
     def forward_plan(self, target: Target, final_state: bool, keeping: bool) -> Plan:
-        """With `keeping`, it also writes the first input's copy, or with feedback `kept_series`."""
+        """Plans forward. `keeping` adds the input's copy, or for feedback the `kept_series`."""
         key, step = (target, final_state, keeping), self.step
         if key not in self._plans:
             self._plans[key] = (

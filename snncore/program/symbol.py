@@ -89,7 +89,7 @@ class Symbol:
 
     @property
     def is_changed(self) -> bool:
-        """Whether it, or what may share its memory, has been changed in place."""
+        """Whether the symbol, or one that may share its memory, has been changed in place."""
         return self.memory.version > 0
 
     def real(self, value: Any, *, narrow: bool = False) -> int:
@@ -138,7 +138,7 @@ class Symbol:
         return Symbol(self.graph, node, narrow=narrow, selection=selection)
 
     def _selected(self, mask: int) -> "Symbol":
-        """The neurons outside the mask may compute NaN, so they must pass no gradient."""
+        """Selects the neurons in `mask`. The others may give NaN, so they pass no gradient."""
         graph, node = self.graph, self.node
         if self.selection is None and not self.is_boolean:
             node = graph.apply("where", mask, node, graph.apply("detach", node))
@@ -215,7 +215,7 @@ class Symbol:
         return self.compute("pow", self, exponent)
 
     def with_slope(self, u: "Symbol", slope: Any) -> "Symbol":
-        """This value, with `slope` as its derivative by `u` and no other gradient."""
+        """Returns the same value, with `slope` as its derivative by `u` and no other gradient."""
         return self.compute("with_slope", self, u, slope)
 
     # Memory. Whether `.to(x)` copies depends on the dtypes, so it counts as sharing.

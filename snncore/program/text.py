@@ -19,7 +19,7 @@ from snncore.program.graph import (
 )
 from snncore.program.variables import input_names, param_names, state_names
 
-# Raise it when an operation's meaning or the layout of saved tensors changes: torch's own disk
+# Raise VERSION when an operation's meaning or the layout of saved tensors changes: torch's disk
 # caches are keyed by this text. Version 2 adds a last line of formats, and version 3 also counts
 # the inputs. Version 4 is for derived programs: it has rounding operations, and a line of extras
 # after the formats. A step is written in the lowest version that can hold it.

@@ -33,8 +33,8 @@ _LIBRARIES = (*_FOLDERS, contextlib.__file__)
 class Traced(NamedTuple):
     program: Program
     graph: StepRecorder
-    changes_states: bool  # In place, so on tensors the step needs copies of them.
-    step: StepGraph  # The program's, with the positions that `graph` has.
+    changes_states: bool  # Whether it changes them in place, and so needs copies of real ones.
+    step: StepGraph  # The program's step, with the positions that its nodes have in `graph`.
 
 
 def name_of(step: Step) -> str:

@@ -14,7 +14,7 @@ _SINGULAR = {"div": (1,), "pow": (0, 1), **dict.fromkeys(("sqrt", "log", "log1p"
 
 
 class UnusedStates:
-    """For each state, a flag that says whether any gradient has reached it yet.
+    """Keeps a flag for each state, which says whether any gradient has reached it yet.
 
     A step with no such slope behind its states gets no flags, and so no more code.
     """

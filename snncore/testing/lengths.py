@@ -97,14 +97,14 @@ def _lengths_in_a_layout(name: str, device: torch.device) -> None:
 
 
 def _lengths_wide(dtype: torch.dtype, device: torch.device) -> None:
-    """Wide enough for vector loads on a GPU, and for several tiles elsewhere."""
+    """Checks a batch that is wide enough for a GPU's vector loads, or for several tiles."""
     lengths = [4, 1, 3] * (100 if device.type == "cuda" else 1)
     x = uniform(4, len(lengths), 1032, device=device, dtype=dtype)
     assert_matches_each_sample(fatigue, x, fatigue_params(1032, device=device), lengths)
 
 
 def _padding_where_the_slope_is_infinite(device: torch.device) -> None:
-    """No value that the padding could be replaced with would be safe for this step."""
+    """Checks a step for which no value would be safe to put in the padding."""
 
     def step(x: Tensor, v: Tensor, *, gain: Tensor) -> Any:
         h = v + gain / x

@@ -111,7 +111,7 @@ def _pooling(name: str, layout: str, dtype: torch.dtype, device: torch.device) -
 
 
 def _pooling_bits(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-    """The layer after the pool keeps the bits that the pool has written."""
+    """Checks that the layer after a pool keeps the bits that the pool has written."""
     x = laid_out(uniform(2, 24, *sizes, high=0.7, device=device, dtype=dtype), "channels last", 1)
     axes, weight = len(sizes), torch.ones((), device=device, dtype=dtype, requires_grad=True)
     window = pooling.Window((3,) * axes, (2,) * axes, (1,) * axes, (1,) * axes, ceil_mode=True)
@@ -128,7 +128,7 @@ def _pooling_bits(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.devi
 
 
 def _heads(width: int, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
-    """Attention's two products, on parts of one tensor. Sums of so few spikes are exact."""
+    """Checks attention's two products, on parts of one tensor. Sums of so few spikes are exact."""
     x = (torch.rand(2, 1, tokens, 6, width) < 0.2).to(device, dtype).requires_grad_()
     q, k, v = x.movedim(2, -1).chunk(3, 2)
     actual, expected = matmul(matmul(v, k.mT), q), v @ k.mT @ q
@@ -167,7 +167,7 @@ def _compare(model: nn.Module, layers: nn.Module, x: Tensor, neuron: snncore.Neu
             torch.autograd.grad(y, [x, *own.parameters(), *neuron.parameters()], incoming)
             for y, own in ((actual, layers), (expected, twins))
         )
-        # torch rounds the gradient between the two layers to the input's dtype, and a kernel not.
+        # torch rounds the gradient between the two layers to x's dtype, but a kernel does not.
         for name, a, b in zip(("x", "weight", "bias", "decay"), got, wanted, strict=True):
             assert_close(a.to(x.dtype), b.to(x.dtype), f"the gradient of {name}")
         for (name, a), b in zip(layers.named_buffers(), twins.buffers(), strict=True):

@@ -48,7 +48,7 @@ VARIANTS: list[_Variant] = [
     (snncore.IntegerLIF, {}, {"decay": 0.3}),
     (snncore.LeakyIntegrator, {}, {"tau": 2.3}),
 ]
-# Five of them, so that each dtype meets a different one from case to case.
+# There are five shapes, so that each dtype meets a different one from case to case.
 SHAPES = [(7, 3, 33), (4, 131, 7), (19, 5, 3), (3, 37), (8, 2, 3, 9)]
 
 

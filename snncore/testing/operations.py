@@ -57,7 +57,7 @@ def _operation(name: str, dtype: torch.dtype, device: torch.device) -> None:
 
 
 def _rounding_to(dtype: torch.dtype, device: torch.device) -> None:
-    """Ties, overflow, infinity and NaN, which a gradient scaler relies on."""
+    """Checks rounding at ties, overflow, infinity and NaN, which a gradient scaler relies on."""
 
     def step(x: Tensor, *, shift: Tensor) -> Any:
         return (torch.maximum(x + shift, x - math.inf),)
@@ -72,7 +72,7 @@ def _rounding_to(dtype: torch.dtype, device: torch.device) -> None:
 
 
 def _float32_spikes_in_float64(device: torch.device) -> None:
-    """Each step narrows a 0 or a 1, and ptxas may take one step's conversion for another's."""
+    """Checks that ptxas does not reuse one step's conversion of a 0 or a 1 for the next."""
 
     def step(
         x: Any, v: Any, *, threshold: Any, r: Any, c: Any, dt: Any, gain: Any, fire: Any

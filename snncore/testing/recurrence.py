@@ -102,7 +102,7 @@ def _recurrent(dtype: torch.dtype, shape: tuple[int, int, int], device: torch.de
 
 
 def _recurrent_states(dtype: torch.dtype, device: torch.device) -> None:
-    """A feedback that is not binary, and parameters that lie in each possible way."""
+    """Checks a feedback that is not binary, and parameters in each possible layout."""
     like: dict[str, Any] = {"device": device, "dtype": real_dtype(dtype)}
     x = uniform(7, 3, 20, high=0.8, device=device, dtype=dtype)
     params = _params(20, device, dtype) | {"cost": around(0.2, 3, 1, **like)}
@@ -123,7 +123,7 @@ def _recurrent_lengths(dtype: torch.dtype, device: torch.device) -> None:
 
 
 def _recurrent_rates(device: torch.device) -> None:
-    """An output that is not binary."""
+    """Checks an output that is not binary."""
 
     def step(x: Tensor, v: Tensor, *, decay: Tensor) -> Any:
         v = decay * v + x
@@ -142,7 +142,7 @@ def _recurrent_counts(dtype: torch.dtype, device: torch.device) -> None:
 
 
 def _recurrent_sums(size: int, device: torch.device) -> None:
-    """With any weights, the summed input is as exact as float32 allows."""
+    """Checks that the summed input is as exact as float32 allows, with any weights."""
 
     def step(x: Tensor, *, surrogate: Any) -> Any:
         return surrogate(x - 1), {"summed": x}

@@ -48,7 +48,7 @@ def compile_cubin(text: str, settings: Settings, target: int) -> bytes:
     program = nvrtc.createProgram(text, "snn_cupy.cu", (), ())
     try:
         nvrtc.compileProgram(program, (*options, f"--gpu-architecture=sm_{target}"))
-        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, as of a string.
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy drops the last byte, a zero.
     except nvrtc.NVRTCError as error:
         raise RuntimeError(f"{error}\n{nvrtc.getProgramLog(program)}") from None
     finally:

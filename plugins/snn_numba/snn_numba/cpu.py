@@ -95,7 +95,7 @@ def _runner(job: Work, source: Source, tiles: int, work: int) -> Callable[..., N
     }
     prototype = ctypes.CFUNCTYPE(None, *(scalars.get(kind, ctypes.c_void_p) for kind in types))
 
-    # Machine code of our own keeping, since Numba's cache does not notice a damaged file.
+    # We cache the machine code ourselves, since Numba's cache does not notice a damaged file.
     def compile_kernel() -> bytes:
         return bytes(_machine().emit_object(optimized_ir(job, source)))
 
@@ -114,7 +114,7 @@ def _runner(job: Work, source: Source, tiles: int, work: int) -> Callable[..., N
     def run(*arguments: Any) -> None:
         raw = raw_arguments(arguments)
 
-        # It holds the tensors, so that they outlive a thread that an interrupt leaves running.
+        # `held` keeps the tensors alive for a thread that an interrupt leaves running.
         def run_range(first: int, last: int, held: object = arguments) -> None:
             function(*raw, *source.sizes, first, last)
 

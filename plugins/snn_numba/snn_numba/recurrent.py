@@ -129,7 +129,7 @@ class CpuRecurrentWriter(RecurrentWriter):
 
     @contextlib.contextmanager
     def _each_neuron(self, loaded: Iterable[str], stored: Iterable[str]) -> Iterator[None]:
-        """In between, the plan's variables are those of neuron `j` in the tile's sample `k`."""
+        """Opens loops over the samples `k` and the neurons `j`, and loads and stores variables."""
         place = f"k * {self.job.row} + j"
         with self.under("for k in range(live):"):
             self.emit(f"sample = tile * {self._samples} + k")

@@ -17,7 +17,7 @@ _WORK_PER_THREAD = 1 << 17
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    # It starts a thread only when none is idle, so the limit costs nothing.
+    # The pool starts a thread only when none is idle, so a high limit costs nothing.
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="snn_numba")
 
 

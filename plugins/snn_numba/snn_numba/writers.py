@@ -87,7 +87,7 @@ class _NumbaWriter(KernelWriter):
 
 
 class CudaWriter(_NumbaWriter, GpuWriter):
-    """Writes a kernel with a neuron a thread. Its loads are narrow, so a chunk's start together."""
+    """Writes a kernel with one neuron in each thread, which starts a chunk's loads together."""
 
     barrier = "cuda.syncwarp()"
 
@@ -162,7 +162,7 @@ class CpuWriter(_NumbaWriter):
         return super().element(argument, f"{offset} + j" if moves else offset)
 
     def per_neuron(self, *lines: str) -> None:
-        """Consecutive lines share one loop."""
+        """Queues lines for the loop over neurons. Consecutive lines share one loop."""
         self._pending += lines
 
     def emit(self, *lines: str) -> None:

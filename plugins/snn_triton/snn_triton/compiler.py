@@ -32,7 +32,7 @@ def compile_for_threads(
 
 
 def _either_way(name: str, *arguments: Any) -> Stages:
-    """Triton prints the whole PTX when ptxas fails. That becomes a note on the error."""
+    """Runs the compiler. What Triton prints is added to any error."""
     try:
         with contextlib.redirect_stdout(printed := io.StringIO()):
             stages = _quick_or_public(name, *arguments)

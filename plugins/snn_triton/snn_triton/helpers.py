@@ -21,9 +21,9 @@ _TO_SINGLE = tl.constexpr(
 
 
 def to_single(value):
-    """ptxas 12.8 to 13.1 reuses a conversion whose operand has the same lower half, as 0 and 1 do.
+    """Rounds to float32. A float64 is first multiplied by 1, which writes both its halves anew.
 
-    A product with 1 writes both halves anew.
+    ptxas 12.8 to 13.1 reuses a conversion whose operand has the same lower half, as 0 and 1 do.
     """
     if value.dtype == tl.float64:
         result = tl.inline_asm_elementwise(_TO_SINGLE, "=r,d", [value], tl.float32, True, 1)
@@ -46,9 +46,9 @@ def rounded(value, dtype: tl.constexpr):
 
 
 def convert(value, dtype: tl.constexpr):
-    """Between float32 and a narrower type."""
+    """Converts between float32 and a narrower type."""
     if dtype == tl.float8e5:
-        # It is the upper half of a float16. Do not correct the instruction's own bytes instead:
+        # This format is the upper half of a float16. Do not patch the instruction's bytes instead:
         # ptxas 12.8 miscompiles arithmetic on them.
         half = rounded(value, dtype).to(tl.float16).to(tl.uint16, bitcast=True)
         result = (half >> 8).to(tl.uint8).to(dtype, bitcast=True)

@@ -45,7 +45,7 @@ _TORCH_DTYPES = {
 
 
 def _convert(block: Any, dtype: Any) -> Any:
-    """The interpreter truncates to bfloat16 and float8, where a GPU rounds to nearest."""
+    """Rounds to nearest, as a GPU does. The interpreter would truncate to bfloat16 and float8."""
     values = torch.tensor(block.handle.data).view(_TORCH_DTYPES[block.dtype])
     values = narrow(values, _TORCH_DTYPES[dtype])
     if values.dtype not in (torch.float32, torch.float16):  # NumPy holds the others as bits.
@@ -54,12 +54,12 @@ def _convert(block: Any, dtype: Any) -> Any:
 
 
 def _range(*bounds: Any) -> range:
-    """Before Triton 3.7, the interpreter turns a scalar into an int as NumPy 2.4 forbids."""
+    """Replaces `range`. Before Triton 3.7, the interpreter's own fails with NumPy 2.4."""
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else b for b in bounds))
 
 
 def _splat(kind: Any, scalar: Any) -> Any:
-    """A comparison keeps the type of its operands, and Triton 3.9 refuses a mask of that type."""
+    """Broadcasts a scalar. A comparison's result becomes a bool, as Triton 3.9 needs of a mask."""
     if scalar.data.dtype == np.bool_:
         scalar = TensorHandle(scalar.data, tl.int1)
     return type(interpreter_builder).create_splat(interpreter_builder, kind, scalar)
@@ -98,7 +98,7 @@ def interpreted(
 
 
 def on_words(task: Pack | Unpack, run: Callable[..., object]) -> Callable[..., object]:
-    """The interpreter takes a pointer's type from its tensor."""
+    """Passes the spikes as integers, since the interpreter types a pointer by its tensor."""
     if isinstance(task, Pack):
         return lambda spikes, *others: run(task.words(spikes), *others)
     return lambda bits, spikes: run(bits, task.words(spikes))

@@ -47,7 +47,7 @@ def pack(
     ONE: tl.constexpr, MAGNITUDE: tl.constexpr, CHECKED: tl.constexpr,
     BYTES: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    """A mask that may end within a byte rules out vector loads, so such a byte is done apart."""
+    """Packs spikes. A partial last byte is done apart, since its mask rules out vector loads."""
     byte = _block(WIDE) * BYTES + tl.arange(0, BYTES)
     is_whole = byte < count // 8
     _pack_bytes(words, bits, invalid, byte, is_whole, is_whole[:, None], ONE, MAGNITUDE, CHECKED)
@@ -79,10 +79,10 @@ def partial_moments(
     x, partials, rows, columns, inner, span,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    """For each `span` rows of a column: their mean, less the channel's first element, and their
-    squared distances from that mean.
+    """Finds the mean of each `span` rows of a column, and their squared distances from it.
 
-    Sums are of distances from a nearby element, so a large mean cancels no digits.
+    The mean is relative to the channel's first element. All sums are of distances from a nearby
+    element, so a large mean cancels no digits.
     """
     tiles = tl.cdiv(columns, COLUMNS)
     group = _block(WIDE) // tiles
@@ -225,7 +225,7 @@ def max_pool(
 
 @triton.jit
 def _tap(window, tap, size, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr):
-    """A tap's place and number. One in the padding repeats its neighbour, and so never matters."""
+    """Returns a tap's place and number. A tap in the padding repeats its neighbour instead."""
     start = window * STRIDE - PADDING
     first, last = (tl.maximum(-start, 0) + DILATION - 1) // DILATION, (size - 1 - start) // DILATION
     nearest = tl.minimum(tl.maximum(first, tap), last)
@@ -237,7 +237,7 @@ def _window(
     place, back, pooled,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
 ):  # fmt: skip
-    """The window `back` before the last that starts by `place`, the tap there, and if it exists."""
+    """Finds the window `back` before the last at `place`, its tap there, and whether it exists."""
     window = (place + PADDING) // STRIDE - back
     distance = place + PADDING - window * STRIDE
     tap = distance // DILATION
@@ -253,7 +253,7 @@ def max_unpool(
     OVERLAP: tl.constexpr, FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    """Each element looks into the windows that hold it, so no two threads write one place."""
+    """Finds a pooling's gradient. Each element reads its own windows, so no writes collide."""
     vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane, inside = tl.arange(0, LANES)[None, :], vector < vectors
     if NORMALIZED:

@@ -43,8 +43,8 @@ def options_for(threads: int) -> dict[str, Any]:
 def parse(
     kernel: Any, signature: Signature, constants: dict[str, Any], kind: Any = ASTSource
 ) -> Any:
-    """The kernel's last parameters are `constants`."""
-    constants = {  # Or an element of a tuple could not bound a static loop.
+    """Wraps a kernel for Triton's compiler. The kernel's last parameters are `constants`."""
+    constants = {  # A tuple's element can bound a static loop only as a constexpr.
         name: tuple(map(triton.language.constexpr, value)) if isinstance(value, tuple) else value
         for name, value in constants.items()
     }
@@ -73,7 +73,7 @@ def compile_job(source: Source, signature: Signature, threads: int, architecture
 def compile_for_threads(
     source: Source, signature: Signature, threads: int, architecture: int
 ) -> Stages:
-    """`triton.compile` lets nobody edit the PTX, so that is assembled once more."""
+    """Compiles a persistent kernel. Its PTX needs an edit, and so is assembled a second time."""
     text = source.text.replace(f", {DYNAMIC};", f", {_STAND_IN};")
     with generated(source._replace(text=text), signature) as parsed:
         first = compile_parsed(parsed, threads, architecture)

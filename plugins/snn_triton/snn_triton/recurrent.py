@@ -30,7 +30,7 @@ class TritonRecurrentWriter(PtxWriter):
         return f"{header}\n\ndef {self.name}({', '.join(self.parameters)}):\n{body}\n"
 
     def signature(self) -> Signature:
-        """Each parameter's type, and a number that it is a multiple of. Call it after `write`."""
+        """Lists each parameter's type, and a number that divides it. Call this after `write`."""
         numbers = [self.parameter(a) for a in self.job.arguments if isinstance(a, Number)]
         return tuple(("fp64" if name in numbers else "i64", 1) for name in self.parameters)
 

@@ -32,7 +32,7 @@ _WORDS = {torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64:
 _BYTES_PER_THREAD = 64
 # About what an H100 runs at once. Each block ends in a reduction, so more would only add those.
 _ENOUGH_BLOCKS = 1024
-# Of each partial moment, at the least, so that they are few beside the input.
+# Each partial moment covers at least this many, so that they take little memory.
 _ELEMENTS_PER_PARTIAL = 32
 _Run = Callable[..., object]
 _Pooling = MaxPool | MaxPoolBits | MaxUnpool
@@ -71,8 +71,8 @@ def _launch(
     multiples: Sequence[int] = (),
     threads: int = _THREADS,
 ) -> Launch:
-    """`multiples` has, for the first sizes, a number that each is a multiple of."""
-    wide = elements >= 1 << 30  # It leaves room for the offsets of masked elements.
+    """Compiles a task's kernel. `multiples` has a known divisor for each of the first sizes."""
+    wide = elements >= 1 << 30  # The margin below 2^31 is for masked elements' offsets.
     hints = [*multiples, *[1] * (len(sizes) - len(multiples))]
     integers = [("i64" if wide else "i32", hint) for hint in hints]
     signature = (*pointers, *[("fp64", 1)] * numbers, *integers)

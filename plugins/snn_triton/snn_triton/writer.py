@@ -54,7 +54,7 @@ class TritonWriter(GpuWriter):
         return "\n\n".join(["\n".join(header), *self._functions, kernel])
 
     def signature(self) -> Signature:
-        """Each parameter's type, and a number that it is a multiple of. Call it after `write`."""
+        """Lists each parameter's type, and a number that divides it. Call this after `write`."""
         signature = [
             ("fp64", 1)
             if isinstance(argument, Number)
@@ -78,7 +78,7 @@ class TritonWriter(GpuWriter):
             self.emit("unknown_one = tl.where(neurons > 0, 1.0, 2.0).to(REAL)")
 
     def write_body(self) -> None:
-        """With a `period`, a thread takes one neuron from each, and so needs no other's sums."""
+        """Emits the body. With a `period`, each thread sums one neuron of every period itself."""
         job, period = self.job, self.job.period
         if period is None:
             super().write_body()

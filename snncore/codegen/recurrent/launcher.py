@@ -46,5 +46,5 @@ def persistent_launcher(
     if not is_grid:
         return launch.function
     size = tiling.groups * tiling.group_bytes
-    # A new one for each launch, since two streams may run this kernel at once.
+    # Each launch gets a new workspace, since two streams may run this kernel at once.
     return lambda *given: launch(*given, torch.zeros(size, dtype=torch.uint8, device=job.device))

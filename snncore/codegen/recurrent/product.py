@@ -24,13 +24,13 @@ class Product:
         self.writer, self.tiling, self.problem = writer, writer.tiling, writer.tiling.problem
         tiling = self.tiling
         sizes = (self.problem.weight_planes, tiling.slabs, tiling.strips)
-        # The last planes are in the fewest terms, so they are the ones to spill.
+        # The last planes take part in the fewest products, so those go to shared memory first.
         fragments = list(itertools.product(*map(range, sizes)))
         spilled = fragments[len(fragments) - tiling.spilled :]
         self._spilled = {key: 32 * tiling.threads * index for index, key in enumerate(spilled)}
 
     def begin(self) -> None:
-        """Loads this thread's part of the matrix, for good."""
+        """Loads this thread's part of the matrix, which it keeps for all steps."""
         writer, tiling = self.writer, self.tiling
         writer.let("first_row", f"((thread >> 5) & {tiling.row_warps - 1}) * {16 * tiling.strips}")
         writer.let("column_warp", f"thread {writer.quotient} {32 * tiling.row_warps}")

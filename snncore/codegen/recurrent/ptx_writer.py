@@ -88,7 +88,7 @@ class PtxWriter(ThreadWriter):
         self.run(
             ptx.SMALLER, "live", f"batch - group * {tiling.samples}", f"zero + {tiling.samples}"
         )
-        # An element exists if this is above its distance from the thread's first, in samples.
+        # `left` counts the samples from this thread's first to the end of its group.
         self.let("left", f"(live - slot) * (neuron < {self.job.row})")
 
     def advance(self) -> None:
@@ -104,7 +104,7 @@ class PtxWriter(ThreadWriter):
             for part, series in enumerate(job.sent):
                 self._send(element, part, series)
         self._exchange.arrive()
-        # Nothing waits for these, so they fill the time until the others' values arrive.
+        # Nothing waits for these stores, so they fill the time until other blocks' values arrive.
         for series in job.writes:
             self._store(series, f"{series.name}_at")
             self._move_on(series)
@@ -165,7 +165,7 @@ class PtxWriter(ThreadWriter):
         return f"{place} + neuron * {series.neuron_stride * series.dtype.itemsize}"
 
     def _addresses(self, series: Series, first: str) -> Iterator[tuple[str, str, int, int]]:
-        """For each element: its variable, an address, a constant to add to that, and its index."""
+        """Yields each element's variable, base address, constant offset and index."""
         for element in self._elements:
             name, index = _of_element(element, series.name), self._index(element)
             if series.row_stride in (0, self.job.row) or not index:

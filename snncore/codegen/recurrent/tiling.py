@@ -23,9 +23,9 @@ SLAB_BYTES = TILE * SLAB * 2
 HEADER_BYTES = 128  # For the mbarriers, or for a group's counter.
 _FIRST_ARCHITECTURE, _FIRST_WITH_CLUSTERS = 80, 90
 _MAX_CLUSTER = 8  # Not every GPU that has clusters has larger ones.
-_PART = 16  # The multiprocessors that clusters can count on in one part of the chip.
+_PART = 16  # The multiprocessors in one part of the chip, at least. No cluster spans two parts.
 _REGISTERS = 255
-# More than these in one thread take seconds to compile, and are no faster than the general path.
+# A thread with more work takes seconds to compile, and is no faster than the general path.
 _MAX_ELEMENTS, _MAX_PRODUCTS = 16, 1024
 
 # Where a group's blocks meet: there is only one, or they form a cluster, or in global memory.
@@ -215,7 +215,7 @@ class Tiling(NamedTuple):
 
 
 def resident_groups(ranks: int, exchange: Exchange, limits: Limits) -> int:
-    """The groups that fit at once, at a block a multiprocessor. No cluster spans two chip parts."""
+    """Counts the groups that can run at once, if each block has a multiprocessor to itself."""
     if exchange != "cluster" or ranks <= 2:
         return limits.processors // ranks
     parts, rest = divmod(limits.processors * 10 // 11, _PART)

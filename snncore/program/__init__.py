@@ -1,1 +1,1 @@
-"""The compiler: from a step function to the plans that backends turn into kernels."""
+"""The step compiler: from a step function to the plans that backends turn into kernels."""

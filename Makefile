@@ -7,7 +7,7 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench bench-networks bench-optimize bench-recurrent bench-compat bench-monitor bench-cpu gpu-site
+.PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench bench-cpu bench-examples gpu-site
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/spoken_digits.py
@@ -39,8 +39,8 @@ test-on-%:
 	build/$*/bin/snncore info
 	build/$*/bin/pytest -n auto --maxprocesses 16 --dist worksteal @tests/versions.txt
 
-bench-cpu: .venv/demo.installed .venv/peers.installed
-	$(BIN)/python benchmarks/lif_cpu.py
+bench-cpu bench-examples: bench-%: .venv/demo.installed .venv/peers.installed
+	$(BIN)/python benchmarks/run.py $* $(BENCH_OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -88,22 +88,11 @@ test-races: gpu-site
 		env $(SANITIZER) --tool $(tool) $(PYTHON) -m pytest -q &&) true
 
 bench: gpu-site
-	$(ON_GPU) benchmarks/gpu.py $(BENCH_OPTIONS)
+	$(ON_GPU) benchmarks/run.py layers lengths precision first-call $(BENCH_OPTIONS)
 
-bench-networks: gpu-site
-	$(ON_GPU) benchmarks/compiled_networks.py $(BENCH_OPTIONS)
-
-bench-optimize: gpu-site
-	$(ON_GPU) benchmarks/networks.py $(BENCH_OPTIONS)
-
-bench-recurrent: gpu-site
-	$(ON_GPU) benchmarks/run.py recurrent $(BENCH_OPTIONS)
-
-bench-compat: gpu-site
-	$(ON_GPU) benchmarks/compat.py
-
-bench-monitor: gpu-site
-	$(ON_GPU) benchmarks/monitoring.py $(BENCH_OPTIONS)
+# Any part of benchmarks/run.py, as in `make bench-networks`.
+bench-%: gpu-site
+	$(ON_GPU) benchmarks/run.py $* $(BENCH_OPTIONS)
 
 gpu-site: | wheels
 	rm -rf build/site build/lib build/spikingjelly-* plugins/*/build

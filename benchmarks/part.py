@@ -60,6 +60,11 @@ class Figures(NamedTuple):
         """Returns NaN for a figure that was not measured."""
         return float(self.rows.get(str(case), {}).get(contender, {}).get(field, math.nan))
 
+    def over_floor(self, case: object, contender: str = OURS) -> float:
+        """Divides the time by that of a copy which moves the contender's `floor_bytes`."""
+        floor_us = self.get(case, contender, "floor_bytes") / self.copy_bytes_per_us
+        return self.get(case, contender) / floor_us
+
     def least(self, case: object, contenders: Iterable[str], field: str = "us") -> float:
         """Returns NaN if one is missing, so that a peer's failure cannot flatter us."""
         values = [self.get(case, contender, field) for contender in contenders]

@@ -1,6 +1,6 @@
 """Runs parts of the benchmark, saves their figures, and prints each target beside its figure.
 
-It exits with 1 if a job fails or a target is missed. page.py puts the figures in the manual.
+It exits with 1 if a job fails or a target is missed. page.py publishes the saved figures.
 """
 
 import argparse
@@ -18,8 +18,6 @@ import torch
 from part import RATIOS, Figures, Job, Part, Ratio, Row
 from parts import PARTS
 from tables import finish, table
-
-_TRIAL = Path("outputs/results.json")
 
 
 def _matches(name: str, patterns: Sequence[str] | None) -> bool:
@@ -46,6 +44,7 @@ def chosen_jobs(part: Part, options: argparse.Namespace) -> Iterator[Job]:
 def measure(name: str, part: Part, options: argparse.Namespace) -> Figures:
     device = torch.device("cuda", 0) if _uses_gpu(part, options) else torch.device("cpu")
     run = results.describe_machine(device, part.packages)
+    run |= {"is_smoke": True} if options.smoke else {}
     print(f"\n## {name}\n\n{run}", flush=True)
     figures = Figures({}, run.get("gpu", {}).get("copy_bytes_per_us", math.nan))
     for job, row in pool.measure(part, device, options.smoke, options.patience):
@@ -107,7 +106,7 @@ def report(part: Part, figures: Figures, has_targets: bool = True) -> list[str]:
         limits = {"at least": least, "at most": most}
         target = ", ".join(f"{w} {limit:g}" for w, limit in limits.items() if math.isfinite(limit))
         is_missed = has_targets and not least <= value <= most
-        lines.append([str(case), name, f"{value:.3g}", target + ": MISSED" * is_missed])
+        lines.append([str(case), name, f"{value:.3g}", target * has_targets + ": MISSED" * is_missed])
         missed += [f"{case}, {name}: {value:.3g}, for a target of {target}"] * is_missed
     print("\n" + table(["Case", "Figure", "Measured", "Target"], lines), flush=True)
     return missed
@@ -126,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--baseline", type=Path, metavar="FOLDER", help="also time that checkout, by turns")
     add("--rounds", type=int, help="how often each contender is timed")
     add("--smoke", action="store_true", help="try the code on tiny inputs, on the CPU")
-    add("--output", type=Path, help=f"default: benchmarks/results.json, or {_TRIAL} for a subset")
+    add("--output", type=Path, default="outputs/results.json", help="default: %(default)s")
     add("--details", type=Path, metavar="FILE", help="save each round, kernel and baseline figure")
     add("--patience", type=float, default=300, metavar="SECONDS", help="for a job to compile")
     return parser
@@ -134,8 +133,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = (parser := _parser()).parse_args(arguments)
-    is_subset = options.cases or options.contenders or options.no_peers or options.smoke
-    options.output = options.output or (_TRIAL if is_subset else results.PUBLISHED)
     if options.baseline and not (options.baseline / "snncore" / "__init__.py").exists():
         parser.error(f"{options.baseline} is no checkout of snncore. Try `git worktree add`.")
     if options.rounds is not None and options.rounds < 2:
@@ -157,7 +154,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(table([name, "Contenders"], ([c, "; ".join(cases[c])] for c in cases)) + "\n")
         return
     if any(_uses_gpu(part, options) for part in parts.values()) and not torch.cuda.is_available():
-        parser.error("torch sees no GPU. Only the part `cpu`, and --smoke, run without one.")
+        parser.error("torch sees no GPU. Only `cpu`, `examples` and --smoke run without one.")
     missed = []
     with baseline.importable(options.baseline) if options.baseline else contextlib.nullcontext():
         for name, part in parts.items():

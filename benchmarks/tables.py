@@ -1,11 +1,6 @@
 """Markdown tables, for the terminal and for the manual."""
 
 from collections.abc import Iterable, Sequence
-from importlib import metadata
-
-
-def versions(*distributions: str) -> str:
-    return ", ".join(f"{name} {metadata.version(name)}" for name in distributions)
 
 
 def _line(cells: Iterable[str], header: bool = False) -> str:
@@ -24,4 +19,4 @@ def print_row(cells: Iterable[str], *, header: bool = False) -> None:
 def finish(missed: list[str]) -> None:
     if missed:
         raise SystemExit("\n".join(["\nMissed:", *missed]))
-    print("\nEvery target that was measured is met.")
+    print("\nNothing failed, and no target was missed.")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import workloads
+from tables import print_row
 
 from snn_triton.compiler import compile_job
 from snn_triton.writer import TritonWriter
@@ -62,13 +63,15 @@ def _arguments(job: Job) -> list[Any]:
     return [1.5 if isinstance(argument, Number) else draw(argument) for argument in job.arguments]
 
 
-def measure() -> list[dict[str, Any]]:
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this tool needs a GPU, and torch sees none")
     jobs = {(case, backward): _job(case, backward) for case in CASES for backward in (False, True)}
     tasks = [(*key, choice) for key, job in jobs.items() for choice in _choices(job)]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         compiled = pool.map(functools.partial(_compile, architecture(_DEVICE)), tasks)
         cubins = dict(zip(tasks, compiled, strict=True))
-    rows = []
+    print_row(["Kernel", "Rule, us", "Best, us", "Its lanes, threads, prefetching"], header=True)
     for key, job in jobs.items():
         arguments, times = _arguments(job), {}
         for choice in _choices(job):
@@ -78,8 +81,7 @@ def measure() -> list[dict[str, Any]]:
             times[choice] = _microseconds(functools.partial(run, *arguments))
         name = f"{key[0]}, {'backward' if key[1] else 'forward'}"
         best = min(times, key=times.__getitem__)
-        rows.append({"name": name, "us": times[None], "best_us": times[best], "best": best})
-    return rows
+        print_row([name, f"{times[None]:.0f}", f"{times[best]:.0f}", str(best)])
 
 
 def _microseconds(launch: Any) -> float:
@@ -92,3 +94,7 @@ def _microseconds(launch: Any) -> float:
     end.record()
     end.synchronize()
     return float(1000 * start.elapsed_time(end) / _LAUNCHES)
+
+
+if __name__ == "__main__":
+    main()

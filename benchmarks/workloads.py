@@ -1,4 +1,4 @@
-"""The layers and inputs that the GPU benchmark times."""
+"""The layers and inputs that the benchmark of single layers times."""
 
 import functools
 import itertools
@@ -20,8 +20,9 @@ class Case(NamedTuple):
     variant: str = ""  # One of the constants below, or a precision as "role=format ...".
 
     def __str__(self) -> str:
-        work = "training" if self.is_training else "inference"
-        return f"{self.neuron} {shape_name(self.shape)} {self.dtype} {work} {self.variant}".strip()
+        neuron = "" if self.neuron == "LIF" else f"{self.neuron} "
+        notes = filter(None, (self.variant, "" if self.is_training else "inference"))
+        return ", ".join([f"{neuron}{shape_name(self.shape)} {self.dtype}", *notes])
 
 
 PER_FEATURE, CHANNELS_LAST, STEPPED = "per feature", "channels last", "one step a call"
@@ -100,12 +101,17 @@ PRECISIONS = [
 COMPARED = list(dict.fromkeys([*TRAINING, *INFERENCE, LONG, SMALL, *SHARED, *SWEEP]))
 ON_EACH_BACKEND = [*TRAINING, *INFERENCE, LONG, SMALL, *LEARNED, *INPUTS, *ANY_LENGTH]
 REPLAYED = [*ON_EACH_BACKEND, *SHARED, *FEW_NEURONS, STEPS]
-ALL = list(dict.fromkeys([*COMPARED, *REPLAYED, *TENFOLD, *LAYOUTS, *PRECISIONS]))
+LAYERS = [*COMPARED, *LEARNED, *INPUTS, *FEW_NEURONS, STEPS, *TENFOLD, *LAYOUTS]
+ALL = [*LAYERS, *ANY_LENGTH, *PRECISIONS]
 
 
 def shape_name(shape: tuple[int, ...]) -> str:
-    sizes = (f"2^{n.bit_length() - 1}" if n > 1024 and n.bit_count() == 1 else n for n in shape)
-    return f"[{', '.join(map(str, sizes))}]"
+    def name(size: int) -> str:
+        power = size.bit_length() - 1
+        rest = size - (1 << power)
+        return f"2^{power}" + " + 1" * rest if size > 1024 and rest <= 1 else str(size)
+
+    return f"[{', '.join(map(name, shape))}]"
 
 
 def formats(case: Case) -> dict[str, torch.dtype]:
@@ -133,18 +139,20 @@ def balanced(
     return s, h * (1 - s)
 
 
-def our_layer(case: Case, backend: str | None, device: torch.device) -> measuring.Layer:
+def our_layer(
+    case: Case, backend: str | None, device: torch.device, library: Any = snncore
+) -> measuring.Layer:
     options: dict[str, Any] = {"backend": backend, "stateful": case.variant == STEPPED}
-    options["precision"] = snncore.Precision(**formats(case)) if formats(case) else None
-    surrogate = snncore.surrogate.ATan()
+    options["precision"] = library.Precision(**formats(case)) if formats(case) else None
+    surrogate = library.surrogate.ATan()
     if case.neuron == "fatigue":
         params = {"decay": 0.5, "cost": 0.2, "surrogate": surrogate}
-        layer = snncore.Neuron(fatigue, params, **options)
+        layer = library.Neuron(fatigue, params, **options)
     elif case.variant in (TWO_INPUTS, SHARED_INPUT):
         params = {"tau": 2.0, "v_threshold": 1.0, "surrogate": surrogate}
-        layer = snncore.Neuron(balanced, params, inputs=2, **options)
+        layer = library.Neuron(balanced, params, inputs=2, **options)
     else:
-        layer = getattr(snncore, case.neuron)(surrogate=surrogate, **options)
+        layer = getattr(library, case.neuron)(surrogate=surrogate, **options)
     for name in _CONSTANTS[case.neuron] if case.variant == PER_FEATURE else ():
         value = torch.as_tensor(layer.params[name]).detach()
         layer.params[name] = nn.Parameter(value.expand(case.shape[-1]).clone())
@@ -156,7 +164,7 @@ def our_layer(case: Case, backend: str | None, device: torch.device) -> measurin
 
 def as_called(case: Case, layer: measuring.Layer) -> measuring.Layer:
     def stepped(x: Tensor) -> Tensor:
-        if isinstance(layer, snncore.Neuron):
+        if hasattr(layer, "reset"):
             layer.reset()
         return torch.cat([layer(current) for current in x.split(1)])
 

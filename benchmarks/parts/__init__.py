@@ -3,13 +3,21 @@
 To add a workload, give a part one more `Job`, or add a module with a `Part` and name it here.
 """
 
-from parts import host, networks, recurrent
+from parts import compat, cpu, examples, first_call, host, layers, networks, ops, recurrent
 
 PARTS = {
+    "layers": layers.LAYERS,
+    "lengths": layers.LENGTHS,
+    "precision": layers.PRECISION,
     "host": host.HOST,
+    "first-call": first_call.FIRST_CALL,
     "recurrent": recurrent.RECURRENT,
     "networks": networks.COMPILED,
     "monitor": networks.MONITORED,
     "optimize": networks.OPTIMIZED,
     "eager": networks.EAGER,
+    "ops": ops.OPS,
+    "compat": compat.COMPAT,
+    "cpu": cpu.CPU,
+    "examples": examples.EXAMPLES,
 }

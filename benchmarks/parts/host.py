@@ -61,27 +61,27 @@ def _build(name: str, shape: tuple[int, ...], setting: Setting) -> Subject:
     return Subject(lambda: step)
 
 
-def _case(name: str, shape: tuple[int, ...]) -> str:
+def case_name(name: str, shape: tuple[int, ...]) -> str:
     return f"{name}, {list(shape)}"
 
 
 def _jobs() -> Iterator[Job]:
     for shape in SHAPES:
-        yield Job(_case("LIF", shape), RELU, functools.partial(_build, RELU, shape))
+        yield Job(case_name("LIF", shape), RELU, functools.partial(_build, RELU, shape))
         for name in LAYERS:
             build = functools.partial(_build, name, shape)
-            yield Job(_case(name, shape), OURS, build, has_baseline=True)
+            yield Job(case_name(name, shape), OURS, build, has_baseline=True)
 
 
 def _ratios(figures: Figures) -> Iterator[Ratio]:
-    for case in (_case("LIF", shape) for shape in SHAPES):
+    for case in (case_name("LIF", shape) for shape in SHAPES):
         yield Ratio(case, "over a ReLU", figures.get(case) / figures.get(case, RELU), at_most=2)
 
 
 HOST = Part(
     [*_jobs()],
     _ratios,
-    smoke_cases=[*itertools.starmap(_case, itertools.product(LAYERS, SHAPES[1:]))],
+    smoke_cases=[*itertools.starmap(case_name, itertools.product(LAYERS, SHAPES[1:]))],
     packages=["triton"],
     rounds=101,
     batch_seconds=0.004,

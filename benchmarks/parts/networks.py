@@ -86,6 +86,9 @@ class _Training:
 
     def __init__(self, network: str, setup: Setup, setting: Setting) -> None:
         self.setup, self.library, self.device = setup, setting.library, setting.device
+        # A CPU may take seconds for one convolution in bfloat16.
+        is_narrow = not setting.is_smoke
+        self.autocast = lambda: torch.autocast(self.device.type, torch.bfloat16, is_narrow)
         torch.manual_seed(0)
         self.model = _model(network, setup, self.library).to(self.device)
         self.images = torch.randn(setting.shape(NETWORKS[network].shape), device=self.device)
@@ -100,13 +103,13 @@ class _Training:
         elif setup.compiler == "compile":
             self.library.compile(self.model, stateless=True)
         elif setup.compiler == "optimize":
-            with torch.autocast(self.device.type, torch.bfloat16):
+            with self.autocast():
                 self.library.optimize(self.model, self.images)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
 
     def train(self, forward: Callable[..., Any], penalty: Step | None = None) -> Tensor:
         self.optimizer.zero_grad()
-        with torch.autocast(self.device.type, torch.bfloat16):
+        with self.autocast():
             loss = nn.functional.cross_entropy(forward(self.images).mean(0), self.labels)
         (loss + penalty() if penalty else loss).backward()
         self.optimizer.step()

@@ -1,72 +1,180 @@
-"""The benchmark's checks and report, on a small input. Its figures need a GPU."""
+"""The benchmark's runner, checks, targets and page, on small inputs. Its figures need a GPU."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
 
-import compiled_networks
 import contenders
-import network_worker
+import page
+import page_tables
+import pool
 import pytest
-import report
+import results
+import run
 import torch
-import worker
 import workloads
+from part import OURS, RATIOS, RELU, Figures, Job, Part, Subject
+from parts import PARTS
 
-from snncore.tools import timing
+import snncore
 
-CASE = workloads.Case("LIF", (3, 500))
+CASE, CPU = workloads.Case("LIF", (3, 500)), torch.device("cpu")
 
 
-@pytest.mark.parametrize("name", [contenders.AUTO, "loop", "loop, TorchScript"])
-def test_results_are_checked_before_timing(monkeypatch, name):
-    monkeypatch.setattr(timing, "_BATCHES", 1)
-    x, _ = workloads.draw(CASE, worker.DEVICE)
-    layer = contenders.CONTENDERS[name].make(CASE, x)
-    assert worker.measure(CASE, {name: layer})[name]["flipped"] == 0
+def smoke_run(tmp_path, *arguments):
+    output = tmp_path / "results.json"
+    command = [sys.executable, run.__file__, *arguments, "--smoke", "--output", output]
+    environment = os.environ | {"SNN_BACKEND": "reference", "OMP_NUM_THREADS": "1"}
+    subprocess.run(command, env=environment, check=True)
+    return results.load(output)
+
+
+def test_a_run_saves_the_machine_the_versions_and_the_figures(tmp_path):
+    case = str(workloads.USUAL)
+    saved = smoke_run(tmp_path, "layers", "--cases", case, "--contenders", "snncore", "*.relu")
+    assert saved["layers"]["versions"]["snncore"] == snncore.__version__
+    assert saved["layers"]["host"]["cores"] >= 1
+    assert [*saved["layers"]["figures"]] == [case]
+    rows = saved["layers"]["figures"][case]
+    assert rows.keys() == {OURS, RELU, RATIOS}
+    assert min(rows[OURS]["us"], rows[RELU]["us"]) > 0
+    with pytest.raises(SystemExit):  # Such figures must not reach the manual.
+        page.main([str(tmp_path / "results.json")])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", PARTS)
+def test_each_part_runs(tmp_path, name):
+    figures = smoke_run(tmp_path, name)[name]["figures"]
+    assert figures
+    assert all(figures.values())
+
+
+@pytest.mark.long
+def test_another_checkout_is_timed_by_turns(tmp_path):
+    details = tmp_path / "details.json"
+    options = ["--baseline", page.ROOT, "--details", details]
+    (saved,) = smoke_run(tmp_path, "host", "--cases", "PLIF, [4*", *options)["host"][
+        "figures"
+    ].values()
+    (detailed,) = results.load(details)["host"]["figures"].values()
+    assert [*saved] == [OURS]
+    assert [len(row["rounds"]) for row in detailed.values()] == [2, 2]
+
+
+def crash(setting):
+    os._exit(1)
+
+
+def idle(setting):
+    return Subject(lambda: dict)
+
+
+@pytest.mark.long
+def test_a_job_that_ends_its_process_costs_no_other():
+    part = Part([Job("a", "crash", crash), Job("a", "idle", idle)], lambda _: (), [], rounds=2)
+    rows = {job.contender: row for job, row in pool.measure(part, CPU, True, patience=300)}
+    assert "its process ended" in rows["crash"]["failed"]
+    assert rows["idle"]["us"] > 0
+
+
+@pytest.mark.parametrize("name", [OURS, "loop", "loop, TorchScript"])
+def test_results_are_checked_before_timing(quick_on_the_cpu, name):
+    layer = contenders.CONTENDERS[name].make(CASE, workloads.draw(CASE, CPU)[0], snncore)
+    assert contenders.check(name, CASE, layer, CPU)["flipped_share"] == 0
     for wrong in (lambda x: layer(1.01 * x), lambda x: layer(x) + 0.1 * (x - x.detach())):
         with pytest.raises(AssertionError, match="results differ"):
-            worker.measure(CASE, {name: wrong})
+            contenders.check(name, CASE, wrong, CPU)
 
 
 @pytest.mark.parametrize("case", workloads.LEARNED, ids=str)
 def test_learned_cases_have_constants_for_each_feature(case):
-    shapes = {p.shape for p in workloads.our_layer(case, None, torch.device("cpu")).parameters()}
+    shapes = {p.shape for p in workloads.our_layer(case, None, CPU).parameters()}
     assert shapes == {case.shape[-1:]}
 
 
 @pytest.mark.parametrize("case", workloads.INPUTS, ids=str)
-def test_cases_with_more_arguments_are_checked_too(monkeypatch, quick_kernels, case):
-    monkeypatch.setattr(timing, "_BATCHES", 1)
+def test_cases_with_more_arguments_are_checked_too(quick_kernels, device, case):
     case = case._replace(shape=(3, 4, 50))
-    layer = workloads.our_layer(case, None, worker.DEVICE)
-    assert worker.measure(case, {contenders.AUTO: layer})[contenders.AUTO]["flipped"] == 0
+    layer = workloads.our_layer(case, None, device)
+    assert contenders.check(OURS, case, layer, device)["flipped_share"] == 0
 
 
-def test_report_names_what_is_slow_or_unmeasured(tmp_path, capsys):
-    fast, slow, absent = workloads.TRAINING[:3]
-    rows = [{"name": "snncore", "case": c, "us": us} for c, us in [(fast, 460), (slow, 900)]]
-    run = {"gpu": "a GPU", "versions": "", "auto": "triton", "copy_bytes_per_us": 3e6}
-    path = tmp_path / "gpu.json"
-    path.write_text(json.dumps(run | {"rows": rows, "first_calls": [], "tilings": []}))
-    with pytest.raises(SystemExit) as missed:
-        report.publish(path)
-    assert f"{slow}, snncore over the floor: 2.01" in str(missed.value)
-    assert f"{absent}, snncore over the floor: nan" in str(missed.value)
-    assert f"{fast}, snncore over the floor" not in str(missed.value)
-    assert "| 447 | 460 | 1.03 |" in capsys.readouterr().out
-    assert (tmp_path / "sweep-time.png").exists()
+def test_the_report_names_what_is_slow_or_has_failed():
+    fast, slow, broken = map(str, workloads.TRAINING[:3])
+    rows = {
+        case: {OURS: {"us": us, "floor_bytes": 400}} for case, us in {fast: 410, slow: 800}.items()
+    }
+    rows[broken] = {OURS: {"failed": "in build"}}
+    assert run.report(PARTS["layers"], Figures(rows, copy_bytes_per_us=1)) == [
+        f"{broken}, snncore: failed in build",
+        f"{slow}, over the floor: 2, for a target of at most 1.15",
+    ]
 
 
 def test_a_network_misses_its_target_if_it_is_slow_or_a_peer_fails():
-    def missed(*times):
-        setups = (compiled_networks.OURS, network_worker.CONVERTED, *compiled_networks.PEERS)
-        common = {"network": "Spikformer", "reserved_bytes": 1, "start_s": 9, "log": []}
-        rows = [
-            common | {"name": setup.name, "ms": ms, "kernel_ms": {"all": ms}}
-            for setup, ms in zip(setups, times, strict=False)
-        ]
-        found = compiled_networks.targets({"asked": ["Spikformer"], "networks": rows})
-        return [target.what for target in found if not target.is_met]
+    def missed(*rows):
+        named = dict(zip((OURS, "SpikingJelly Triton", "loop"), rows, strict=True))
+        return run.report(PARTS["networks"], Figures({"Spikformer": named}))
 
-    assert missed(10, 20, 16, 30) == []
-    assert missed(10, 20, 30, 15) == missed(10, 20, 30) == ["Spikformer, speed-up"]
-    assert len(missed()) == 5
+    assert missed({"us": 10}, {"us": 16}, {"us": 30}) == []
+    (slow,) = missed({"us": 10}, {"us": 30}, {"us": 15})
+    assert slow.startswith("Spikformer, speed-up: 1.5,")
+    assert missed({"us": 10}, {"us": 30}, {"failed": "so"}) == ["Spikformer, loop: failed so"]
+
+
+def made_up_run(name):
+    """Gives every job of the part each kind of figure, and adds the ratios that follow."""
+    fields = {"us", "floor_bytes", "graph_us", "peak_mib", "reserved_gib"}
+    for table in page_tables.TABLES.values():
+        lines = [*table.rows.values(), *table.columns.values()]
+        fields |= {line.get("field", "us") for line in lines if line.get("contender") != RATIOS}
+    figures = Figures({}, copy_bytes_per_us=1)
+    for job in PARTS[name].jobs:
+        rows = figures.rows.setdefault(job.case, {})
+        assert job.contender not in rows, f"{job} is there twice"
+        rows[job.contender] = dict.fromkeys(fields, 7000.0)
+    for ratio in PARTS[name].ratios(figures):
+        figures.rows[str(ratio.case)].setdefault(RATIOS, {})[ratio.name] = ratio.value
+    machine = {"date": "2030-01-02", "gpu": {"name": "A card"}, "versions": {"torch": "9"}}
+    return machine | {"figures": results.published(figures.rows)}
+
+
+@pytest.mark.parametrize("name", page_tables.TABLES)
+def test_a_whole_run_fills_each_row_and_column(name):
+    table = page_tables.TABLES[name]
+    text = page.filled(f"<!-- {name} -->\n<!-- end -->", {table.part: made_up_run(table.part)})
+    assert f"| {' | '.join([table.corner, *table.columns])} |" in text
+    assert all(f"\n| {label} |" in text for label in table.rows)
+    assert f"`make bench-{table.part}`, A card, torch 9, 2030-01-02" in text
+
+
+@pytest.mark.parametrize("path", page.PAGES, ids=lambda path: path.name)
+def test_the_pages_match_the_results(path):
+    text = path.read_text(encoding="utf-8")
+    assert text == page.filled(text, results.load(results.PUBLISHED)), "run benchmarks/page.py"
+    names = page_tables.TABLES if path.name == "performance.md" else ["headlines"]
+    assert all(f"<!-- {name} -->" in text for name in names)
+
+
+def test_publishing_replaces_one_part_and_needs_the_headlines(tmp_path, monkeypatch):
+    before = results.load(results.PUBLISHED)
+    (tmp_path / "docs").mkdir()
+    monkeypatch.setattr(page, "ROOT", tmp_path)
+    monkeypatch.setattr(page, "PAGES", [tmp_path / shutil.copy(p, tmp_path) for p in page.PAGES])
+    monkeypatch.setattr(results, "PUBLISHED", tmp_path / shutil.copy(results.PUBLISHED, tmp_path))
+    new, measured = tmp_path / "new.json", {"layers": made_up_run("layers")}
+
+    new.write_text(json.dumps({"layers": measured["layers"] | {"figures": {}}}))
+    with pytest.raises(SystemExit, match="needs more figures of layers"):
+        page.main([str(new)])
+    assert results.load(results.PUBLISHED) == before
+
+    new.write_text(json.dumps(measured))
+    page.main([str(new)])
+    assert results.load(results.PUBLISHED) == before | measured
+    assert "| [4, 2^24] float32 | 7000 | 7000 |" in page.PAGES[0].read_text(encoding="utf-8")
+    assert "takes **7000 µs**" in page.PAGES[1].read_text(encoding="utf-8")
+    assert len([*tmp_path.glob("docs/sweep-*.png")]) == 2

@@ -1,0 +1,194 @@
+"""Says which figures the tables of docs/performance.md show. page.py fills them in."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import workloads
+from contenders import BACKENDS, COMPILED
+from part import OURS, RATIOS, RELU
+from parts import compat, cpu, examples, first_call, host, networks, recurrent
+
+# A row and a column each give some of the arguments of `page.cell`. A row's come last.
+Lines = dict[str, dict[str, Any]]
+
+
+class Table(NamedTuple):
+    part: str
+    corner: str  # The heading of the first column.
+    rows: Lines
+    columns: Lines
+
+
+def _cases(cases: Iterable[object]) -> Lines:
+    return {str(case): {"case": case} for case in cases}
+
+
+def _labeled(cases: dict[str, object]) -> Lines:
+    return {label: {"case": case} for label, case in cases.items()}
+
+
+def _each(names: Iterable[str], **settings: Any) -> Lines:
+    """Makes a line for each contender, under its short name if it has one."""
+    return {_SHORT.get(name, name): {"contender": name, **settings} for name in names}
+
+
+def _ratio(name: str, digits: int = 2) -> dict[str, Any]:
+    return {"contender": RATIOS, "field": name, "digits": digits}
+
+
+_SHORT = {
+    RELU: "ReLU",
+    COMPILED: "Compiled loop",
+    "SpikingJelly 2 CUDA": "SJ CUDA",
+    "SpikingJelly 2 Triton": "SJ Triton",
+    "SpikingJelly CUDA": "SJ CUDA",
+    "SpikingJelly Triton": "SJ Triton",
+    "SpikingJelly Triton, compiled": "SJ Triton, compiled",
+    recurrent.GRAPH: OURS,
+    recurrent.LOOP: "Compiled loop",
+}
+_MS = {"per": 1000, "digits": 1}
+_RESERVED = {"field": "reserved_gib", "digits": 1}
+_SPEED_UP = {"Speed-up": _ratio("speed-up")}
+_SHOWN = (RELU, OURS, "SpikingJelly 2 Triton", "SpikingJelly 2 CUDA", COMPILED, "snnTorch")
+_TRAINING, _LARGE = workloads.TRAINING, compat.LARGE
+_BOTH = ("SEW-ResNet-18", "Spikformer")
+
+TABLES = {
+    "layers": Table(
+        "layers",
+        "µs",
+        _cases([*_TRAINING[:3], _TRAINING[4], workloads.LONG, workloads.SMALL])
+        | _labeled({case.neuron: case for case in workloads.SHARED})
+        | _cases(workloads.INFERENCE[:2]),
+        _each(_SHOWN) | _SPEED_UP,
+    ),
+    "memory": Table("layers", "MiB", _cases(_TRAINING[1:3]), _each(_SHOWN, field="peak_mib")),
+    "backends": Table(
+        "layers",
+        "µs",
+        _labeled(
+            {
+                "LIF": workloads.USUAL,
+                "Two inputs": workloads.SECOND_INPUT,
+                "A broadcast input": workloads.INPUTS[2],
+                "`lengths`": workloads.INPUTS[3],
+                **{f"{case.neuron}, learned": case for case in workloads.LEARNED[3:5]},
+            }
+        ),
+        _each(BACKENDS),
+    ),
+    "few neurons": Table(
+        "layers",
+        "Replayed, µs",
+        _cases(workloads.FEW_NEURONS[::2]),
+        _each((RELU, OURS), field="graph_us"),
+    ),
+    "lengths": Table(
+        "lengths",
+        "Replayed, in times a ReLU",
+        _cases(workloads.ANY_LENGTH[index] for index in (3, 8)),
+        {name: _ratio(f"{name} over a ReLU") for name in BACKENDS},
+    ),
+    "host": Table(
+        "host",
+        f"{list(host.SHAPES[0])}, µs",
+        _labeled(
+            {
+                name: host.case_name(name, host.SHAPES[0])
+                for name in ("LIF", "LIF, inference", "MultiStepLIFNode")
+            }
+        ),
+        _each((RELU, OURS)),
+    ),
+    "first call": Table(
+        "first-call",
+        "Seconds",
+        {
+            f"T = {case.shape[0]}, {cache}": {"case": case, "field": f"{cache}_s"}
+            for case, cache in zip(
+                first_call.NEURONS[::2] * 2, ["cold"] * 2 + ["warm"] * 2, strict=True
+            )
+        },
+        _each((OURS, "cupy", "numba"), digits=2),
+    ),
+    "recurrent": Table(
+        "recurrent",
+        "[T, batch, size], µs",
+        _cases(recurrent.CASES[index] for index in (0, 1, 4, 6, 9)),
+        _each([recurrent.GRAPH])
+        | {"No graph": {}, "General path": {"contender": "triton, general path, graph"}}
+        | _each((recurrent.LOOP, "JAX", "cuDNN")),
+    ),
+    "networks": Table(
+        "networks",
+        "Network, batch",
+        _labeled({f"{name}, {each.shape[1]}": name for name, each in networks.NETWORKS.items()}),
+        _each((OURS, "SpikingJelly Triton", "loop"), **_MS)
+        | _SPEED_UP
+        | {
+            "GiB": _RESERVED,
+            "Smaller peer's GiB": _ratio("the smaller peer's reserved GiB", 1),
+            "Start, s": {"field": "start_s"},
+        },
+    ),
+    "monitor": Table(
+        "monitor",
+        "ms",
+        _cases(["CIFAR Spikformer"]),
+        {"No monitor": _MS} | _each(("rates read", "rates in the loss"), **_MS),
+    ),
+    "optimize": Table(
+        "optimize",
+        "Network",
+        {f"{name}, ms": {"case": name, **_MS} for name in _BOTH}
+        | {f"{name}, GiB": {"case": name, **_RESERVED} for name in _BOTH},
+        _each(("optimize", "convert and optimize", "SpikingJelly Triton, compiled")),
+    ),
+    "eager": Table(
+        "eager",
+        "Network",
+        _cases(_BOTH),
+        _each((OURS, "SpikingJelly Triton", "SpikingJelly CUDA"), **_MS)
+        | {
+            f"{_SHORT.get(name, name)}, GiB": {"contender": name, "field": "peak_gib", "digits": 1}
+            for name in (OURS, "SpikingJelly Triton")
+        },
+    ),
+    "ops": Table(
+        "ops",
+        "In times a copy",
+        _cases(["NormNeuron, bfloat16, channels-last", "pack, float32", "unpack, bool"]),
+        {name: _ratio(f"{name} over the floor") for name in (OURS, "cupy", "numba")},
+    ),
+    "compat": Table(
+        "compat",
+        "µs",
+        _labeled(
+            {
+                "`MultiStepLIFNode`": compat.Case("MultiStepLIFNode", _LARGE),
+                "Its subclass, with two states": compat.Case("Subclass", _LARGE),
+                "`Leaky`, stepped": compat.Case("Leaky", _LARGE),
+                "`Leaky.scan`": compat.Case("Leaky.scan", _LARGE),
+            }
+        )
+        | _cases(compat.Case(kind, (250, 32, 256)) for kind in (compat.REPLAYED, compat.CALLED)),
+        _each((OURS, compat.NATIVE, compat.LOOP)),
+    ),
+    "cpu": Table(
+        "cpu",
+        "ms",
+        _cases([*cpu.LAYERS[::2], *(f"Recurrent {case}" for case in cpu.RECURRENT[::3])]),
+        _each((OURS, "SpikingJelly", "snnTorch", "loop"), **_MS),
+    ),
+    "examples": Table(
+        "examples",
+        "Example",
+        _labeled({f"`{command}`": command for command in examples.COMMANDS}),
+        {
+            "Accuracy, %": {"field": "accuracy_percent", "digits": 1},
+            "Seconds": {"field": "total_s"},
+            "On `reference`": {"contender": "reference", "field": "total_s"},
+        },
+    ),
+}

@@ -54,8 +54,9 @@ def _build(case: _Case, name: str, setting: Setting) -> Subject:
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool,
     ):
-        run = functools.partial(pool.submit, _seconds, case, name, setting.device, folder)
-        return Subject(None, figures={cache: run().result() for cache in ("cold_s", "warm_s")})
+        run = functools.partial(_seconds, case, name, setting.device, folder)
+        figures = {cache: pool.submit(run).result() for cache in ("cold_s", "warm_s")}
+    return Subject(None, figures=figures)
 
 
 def case_name(case: _Case) -> str:

@@ -24,7 +24,7 @@ import torch
 from part import SCRATCH, Job, Part, Row, Setting, Step, Subject
 
 _WARM_UPS = 3  # TorchScript compiles on its third call.
-_TURN_SECONDS = 60  # The longest that a job may keep the others waiting.
+_TURN_SECONDS = 60  # The longest that a job may take for one turn, once it has compiled.
 _USABLE_MEMORY = 0.85
 
 
@@ -151,7 +151,7 @@ class _Wave:
         self._side_by_side("build", keys, patience)
         _log("preparing each alone")
         for key in keys:
-            self.rows[key] |= self._call(key, "prepare") or {}
+            self.rows[key] |= self._call(key, "prepare", seconds=patience) or {}
         _log("warming up")
         self._side_by_side("warm_up", keys, patience)
         _log("timing")

@@ -161,7 +161,7 @@ def _build(network: str, setup: Setup, setting: Setting) -> Subject:
     cudnn.benchmark, cudnn.deterministic, started = False, True, time.perf_counter()
     training = _Training(network, setup, setting)
     spent.append(time.perf_counter() - started)
-    if setup.compiler != "torch":
+    if not setup.is_peer:  # A peer may tune its kernels in its first step, and must then be alone.
         timed(training.step)
     cudnn.benchmark, cudnn.deterministic = setup.tunes_cudnn, False
 

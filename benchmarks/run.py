@@ -106,7 +106,8 @@ def report(part: Part, figures: Figures, has_targets: bool = True) -> list[str]:
         limits = {"at least": least, "at most": most}
         target = ", ".join(f"{w} {limit:g}" for w, limit in limits.items() if math.isfinite(limit))
         is_missed = has_targets and not least <= value <= most
-        lines.append([str(case), name, f"{value:.3g}", target * has_targets + ": MISSED" * is_missed])
+        verdict = target * has_targets + ": MISSED" * is_missed
+        lines.append([str(case), name, f"{value:.3g}", verdict])
         missed += [f"{case}, {name}: {value:.3g}, for a target of {target}"] * is_missed
     print("\n" + table(["Case", "Figure", "Measured", "Target"], lines), flush=True)
     return missed

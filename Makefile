@@ -20,7 +20,7 @@ test: docs .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikin
 	$(BIN)/pytest -n auto --maxprocesses 16 --dist worksteal
 
 docs: .venv/test.installed
-	$(BIN)/mkdocs build --quiet --strict
+	$(BIN)/mkdocs build --strict
 
 dist: .venv/dist.installed
 	rm -rf dist

@@ -170,7 +170,7 @@ def in_backward() -> bool:
 
 
 def unchecked_apply(function: type[Function]) -> Callable[..., Any]:
-    """Its `apply` without the checks for torch.func, which take longer than a launch."""
+    """A Function's `apply` without the checks for torch.func, which take longer than a launch."""
     return getattr(super(Function, function), "apply", function.apply)
 
 
@@ -372,7 +372,7 @@ fused_dropout: Callable[..., tuple[Tensor, Tensor]] = _needed("torch:_fused_drop
 
 
 def known_version(tensor: Tensor) -> int:
-    """Its version, or 0 where it has none."""
+    """The tensor's version, or 0 where it has none."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
@@ -694,7 +694,7 @@ def captured_code() -> set[Any]:
 
 def compiler_settings(**others: bool) -> AbstractContextManager[Any]:
     """Dynamo then guards on hooks, keeps a graph whole under DDP, and takes more kinds of call."""
-    _watch_contexts()
+    _prepare_dynamo()
     config = pkgutil.resolve_name("torch._dynamo:config")
     limit = max(config.recompile_limit, 32)
     patch: AbstractContextManager[Any] = config.patch(
@@ -709,15 +709,39 @@ def skip_frame(reason: str) -> NoReturn:
     raise pkgutil.resolve_name("torch._dynamo.exc:SkipFrame")(reason)
 
 
-def has_traced_a_context_with_objects() -> bool:
-    """Whether an autograd.Function in Dynamo's graph may keep more than numbers and tensors."""
-    if not _watch_contexts.cache_info().currsize:  # Nothing has looked, so Dynamo must start again.
-        _watch_contexts()
-        raise pkgutil.resolve_name("torch._dynamo.exc:TensorifyScalarRestartAnalysis")
-    return bool(getattr(_capture(), "snncore_saw_objects", True))
+def restart_unless_prepared() -> None:
+    """For a backend: makes Dynamo trace again if it has traced without our changes to it."""
+    if not _prepare_dynamo.cache_info().currsize:
+        _prepare_dynamo()
+        raise dynamo("exc:TensorifyScalarRestartAnalysis")
 
 
 @functools.cache
+def _prepare_dynamo() -> None:
+    """Wraps two of Dynamo's functions. For any other backend they do what they did."""
+    _watch_contexts()
+    _correct_fake_strides()
+
+
+def _correct_fake_strides() -> None:
+    """On a CPU, a fake BatchNorm keeps any strides, but the real one keeps only channels-last."""
+    utils = dynamo("utils")
+    run_node, usual_format = utils.run_node, _find("torch._prims_common:suggest_memory_format")
+
+    def run_and_correct(tracer: Any, node: Any, *args: Any) -> Any:
+        fake = run_node(tracer, node, *args)
+        if node.target is nn.functional.batch_norm and fake.is_cpu and compiles_for_us():
+            return fake.contiguous(memory_format=usual_format(fake))
+        return fake
+
+    utils.run_node = run_and_correct
+
+
+def has_traced_a_context_with_objects() -> bool:
+    """Whether an autograd.Function in Dynamo's graph may keep more than numbers and tensors."""
+    return bool(getattr(_capture(), "snncore_saw_objects", True))
+
+
 def _watch_contexts() -> None:
     """Dynamo forgets each `ctx` just before it calls a backend, so this looks at them then."""
     effects = pkgutil.resolve_name("torch._dynamo.side_effects:SideEffects")

@@ -1,1 +1,1 @@
-"""Rewrites the graphs that Dynamo captures, and replays them. `backend.py` lists the passes."""
+"""Rewrites the graphs that Dynamo captures, and replays them. `pipeline.py` lists the passes."""

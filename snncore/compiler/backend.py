@@ -51,17 +51,16 @@ class Backend:
     __name__ = _torch.OUR_BACKEND
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> _Run:
+        _torch.restart_unless_prepared()
         if has_reentrant_checkpoint(captured):
             _torch.skip_frame("it has a reentrant checkpoint. Pass use_reentrant=False")
         watches = watch_captured(_torch.captured_code())
         _torch.guard_hooks()
-        has_kernel = note_neurons(captured)
+        note_neurons(captured)
         run = self._compiled(captured, inputs)
         checks = {*_torch.capture_notes()} - {None}  # Each neuron's `before_backward`.
 
         def run_and_check(*given: Any) -> Any:
-            if has_kernel and (report := findings.current_report()):
-                report.has_run_a_kernel = True
             # Dynamo may take a float that changes as an input, and keep the graph.
             watches[:] = now = [watch.renewed() for watch in watches]
             outputs = run(*given)

@@ -18,8 +18,10 @@ from snncore.compiler.findings import Report, current_report, reporting_to
 from snncore.compiler.synchronized import made_traceable
 from snncore.memory.thread_state import ThreadState
 from snncore.monitoring.stance import our_compiler_on
-from snncore.nn.layer import SpikingLayer
+from snncore.nn.layer import SpikingLayer, spiking_layer
+from snncore.nn.recurrent import Recurrent
 from snncore.ops.conditions import must_run_plain
+from snncore.runtime.bound_kernel import kernel_calls
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel, torch.jit.ScriptModule)
 _serial_numbers = itertools.count()
@@ -32,6 +34,13 @@ def check_unwrapped(model: nn.Module, function: str) -> None:
             f"this {type(model).__name__} wraps the model or has compiled it. Call "
             f"snncore.{function} on the model itself, and wrap it afterwards."
         )
+
+
+def set_copying(model: nn.Module, *, is_on: bool) -> None:
+    """Makes neurons outside any graph copy their input, so that the model may change it later."""
+    for layer in map(spiking_layer, model.modules()):
+        if layer is not None and not isinstance(layer, Recurrent):
+            vars(layer)["_keeps_a_copy"] = is_on
 
 
 @contextlib.contextmanager
@@ -87,6 +96,7 @@ class Capture:
         """
         outer = current_report()  # That of `explain`, or of a compiled model around this one.
         report, before = outer or Report(model), ThreadState()
+        launches = kernel_calls.count
         try:
             with (
                 reporting_to(report),
@@ -99,7 +109,7 @@ class Capture:
             before.restore(error)
             raise
         is_first, self._has_run = not self._has_run, True
-        if is_first and not (outer or report.has_run_a_kernel):
+        if is_first and not outer and kernel_calls.count == launches:
             warnings.warn(
                 f"no neuron of this {type(model).__name__} has reached a kernel, so compiling it "
                 "gains little. SpikingJelly's and snnTorch's neurons need snncore.convert first. "

@@ -7,12 +7,11 @@ from torch import nn
 
 from snncore import _torch
 from snncore.compiler.backend import Backend
-from snncore.compiler.capture import Capture, check_unwrapped, is_capture_off
+from snncore.compiler.capture import Capture, check_unwrapped, is_capture_off, set_copying
 from snncore.compiler.optimize import allows_channels_last
 from snncore.compiler.stateless import StatelessForward, make_stateless, undo_stateless
 from snncore.errors import check_flag
-from snncore.nn.layer import SpikingLayer, spiking_layer
-from snncore.nn.recurrent import Recurrent
+from snncore.nn.layer import SpikingLayer
 from snncore.runtime.checks import check_module
 
 _M = TypeVar("_M", bound=nn.Module)
@@ -21,7 +20,7 @@ _M = TypeVar("_M", bound=nn.Module)
 def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> _M:
     """Fuse the model's layers around its neurons, and replay them from CUDA graphs.
 
-    Each new kind of call is captured when it first comes. `explain` shows what is fused, and why
+    The first call captures the model, and takes seconds. `explain` shows what is fused, and why
     not the rest. A copy or a pickle is not compiled: `optimize` does that.
 
     Args:
@@ -44,7 +43,7 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
     check_unwrapped(model, "compile")
     undo_stateless(model)
     forward = make_stateless(model) if stateless else None
-    _set_copying(model, is_on=True)
+    set_copying(model, is_on=True)
     _torch.set_compiled_call(model, _CompiledCall(model, forward, cuda_graphs))
     return model
 
@@ -52,7 +51,7 @@ def compile(model: _M, *, stateless: bool = False, cuda_graphs: bool = True) -> 
 def undo_compile(model: nn.Module) -> None:
     undo_stateless(model)
     if isinstance(_torch.compiled_call(model), _CompiledCall):
-        _set_copying(model, is_on=False)
+        set_copying(model, is_on=False)
         _torch.set_compiled_call(model, None)
 
 
@@ -61,12 +60,6 @@ def backend_of(model: nn.Module) -> Backend:
     if isinstance(call := _torch.compiled_call(model), _CompiledCall):
         return call.capture.backend
     return Backend(channels_last=allows_channels_last(model))
-
-
-def _set_copying(model: nn.Module, *, is_on: bool) -> None:
-    for layer in map(spiking_layer, model.modules()):
-        if layer is not None and not isinstance(layer, Recurrent):
-            vars(layer)["_keeps_a_copy"] = is_on
 
 
 class _CompiledCall:

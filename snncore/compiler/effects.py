@@ -17,6 +17,8 @@ MEMORY = "snncore_memory"  # A key of a node's meta. Its values are equal for sh
 _ON_NUMBERS = functions.named(
     "getitem", "ones", "pos", "neg", "add", "sub", "mul", "floordiv", "truediv"
 )
+# These see a tensor's own gradient, so it must stay one tensor with all its readers.
+_WATCHING_GRADIENTS = ("register_hook", "retain_grad", "grad")
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
 
 
@@ -67,7 +69,8 @@ class Effects:
         }
         self.written = {*self._last_writes} - {None}
         self.given = _memories(graph.find_nodes(op="placeholder"))
-        self.returned = _memories(graph.output_node().all_input_nodes)
+        exits = [graph.output_node(), *filter(_watches_a_gradient, graph.nodes)]
+        self.returned = _memories(given for node in exits for given in node.all_input_nodes)
 
     def is_private(self, node: Node) -> bool:
         """Whether the graph's own readers are all that ever see it, and it never changes."""
@@ -88,6 +91,10 @@ class Effects:
     def is_quiet(self, start: Node, end: Node) -> bool:
         """Whether a computation gives the same result anywhere between the two."""
         return not any(start < barrier < end for barrier in self._barriers)
+
+
+def _watches_a_gradient(node: Node) -> bool:
+    return getattr(function_of(node), "__name__", None) in _WATCHING_GRADIENTS
 
 
 def _memories(group: Iterable[Node]) -> set[object]:

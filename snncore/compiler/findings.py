@@ -1,4 +1,4 @@
-"""What the compiler finds out during one call of a model, for `explain` and for its warning."""
+"""What the compiler finds out during one call of a model, for `explain` and the log."""
 
 import contextlib
 import contextvars
@@ -30,7 +30,6 @@ class Finding(NamedTuple):
 class Report:
     model: nn.Module
     findings: list[Finding] = dataclasses.field(default_factory=list)
-    has_run_a_kernel: bool = False
 
     @functools.cached_property
     def paths(self) -> dict[str, str]:

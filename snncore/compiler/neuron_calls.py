@@ -30,10 +30,9 @@ def neuron_calls(graph: Graph) -> Iterator[NeuronCall]:
             yield NeuronCall(node, Program.load(given["text"]), given["tensors"], given["backend"])
 
 
-def note_neurons(captured: GraphModule) -> bool:
-    """Reports each neuron, also under a checkpoint. Returns whether any of them gets a kernel."""
+def note_neurons(captured: GraphModule) -> None:
+    """Reports each neuron, also under a checkpoint."""
     graphs = [module.graph for module in captured.modules() if isinstance(module, GraphModule)]
-    has_kernel = False
     for call in (call for graph in graphs for call in neuron_calls(graph)):
         x = nodes.value_of(call.tensors[0])
         request = Request(x.device, x.dtype, call.program.operations)
@@ -42,5 +41,3 @@ def note_neurons(captured: GraphModule) -> bool:
         place = nodes.place_of(call.node)
         text = f"one kernel on {backend.name}, at {place}" if backend and is_kernel else NO_KERNELS
         findings.note(findings.Finding("neuron", nodes.layer_of(call.node), is_kernel, text))
-        has_kernel |= is_kernel
-    return has_kernel

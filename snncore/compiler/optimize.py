@@ -1,5 +1,6 @@
 """`optimize`: `compile` ahead of time, in a form that copies and pickles keep."""
 
+import contextlib
 import functools
 import weakref
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from torch import nn
 
 from snncore import _torch
 from snncore.compiler.backend import Backend
-from snncore.compiler.capture import Capture, check_unwrapped, is_capture_off
+from snncore.compiler.capture import Capture, check_unwrapped, is_capture_off, set_copying
 from snncore.compiler.stateless import StatelessForward
 from snncore.errors import check_format
 from snncore.nn.example_run import copied, leaving_no_trace
@@ -46,14 +47,20 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     model = unwrapped(model)
     check_module("model", model)
     plain = _plain_class(model)
+    optimized = _optimized(plain, asks_for_its_own_class(plain))
     if vars(model):  # An empty model is being unpickled, and gets its plan later.
         _check(model, example_inputs, channels_last)
         capture = Capture(Backend(channels_last=channels_last is not False))
-        with leaving_no_trace(model):
+        # The run sees the model as it will be, since Dynamo guards on that. An error undoes it.
+        with leaving_no_trace(model), contextlib.ExitStack() as undo:
+            undo.callback(set_class, model, class_of(model))
+            set_class(model, optimized)
+            set_copying(model, is_on=True)
             capture.run(plain.forward, model, copied(example_inputs), {})
+        set_copying(model, is_on=True)
         _captures[model] = capture
         vars(model)[_PLAN] = {"version": _PLAN_VERSION, "channels_last": channels_last is not False}
-    set_class(model, _optimized(plain, asks_for_its_own_class(plain)))
+    set_class(model, optimized)
     return model
 
 
@@ -64,6 +71,7 @@ def undo_optimize(model: nn.Module) -> bool:
         set_class(model, plain)
         vars(model).pop(_PLAN, None)
         _captures.pop(model, None)
+        set_copying(model, is_on=False)
     return is_optimized
 
 
@@ -113,4 +121,5 @@ def _capture_of(model: nn.Module) -> Capture:
         version, cure = vars(model)[_PLAN]["version"], ", or call optimize on it again"
         check_format("this model was optimized", version, _PLAN_VERSION, cure)
         _captures[model] = Capture(Backend(channels_last=allows_channels_last(model)))
+        set_copying(model, is_on=True)
     return _captures[model]

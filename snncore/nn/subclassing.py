@@ -26,7 +26,7 @@ def unwrapped(module: Any) -> Any:
 
 
 def class_of(module: nn.Module) -> Any:
-    """Its class, less the one that `register_parametrization` puts on top."""
+    """The module's class, less the one that `register_parametrization` puts on top."""
     return type_before_parametrizations(module)
 
 

@@ -1,1 +1,1 @@
-"""Fuses BatchNorm with the neuron after it, in one pair or in a whole model."""
+"""What a rewritten graph calls: the fused block, norms, pools and products."""

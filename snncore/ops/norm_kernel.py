@@ -29,7 +29,7 @@ ROUNDING = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 class NormKernel(BoundKernel):
-    """Its program has the normalisation's vectors as more parameters, after the neuron's own."""
+    """Normalises the input in the neuron's kernels. The vectors follow the neuron's parameters."""
 
     def __init__(self, norm: Normalization, variant: Variant, call: Call) -> None:
         operands = call.operands
@@ -88,7 +88,7 @@ class NormKernel(BoundKernel):
     def _corrected_pass(
         self, operands: Values, checkpoints: Sequence[Tensor], incoming: Mapping[str, Tensor | None]
     ) -> Launch:
-        """Its further parameters are the two sums, and 1 over the elements in a channel."""
+        """The input's gradient. This also takes the two sums, and 1 over a channel's elements."""
         program = self._neuron.derived(after_batch_norm, self._rounding, corrected=True)
         vector: Any = operands.params[-1]
         # The sums are rows of one tensor, and so no better aligned than its second.

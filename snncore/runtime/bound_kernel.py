@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import operator
+import types
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Self
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from snncore.backends.contract import BITS, Backend, Request
 from snncore.backends.formats import Dtypes, carries_gradient
 from snncore.backends.layout import Layout
+from snncore.backends.reference import ReferenceBackend
 from snncore.backends.selection import choose
 from snncore.memory import origin
 from snncore.program.fields import Results
@@ -26,6 +28,8 @@ from snncore.runtime.passes import backward_pass, forward_pass, tensor_names
 from snncore.runtime.snapshots import Constants, constants_of
 
 _UNRETURNED_FIELDS = Results(None)[3:]  # The defaults of those after the states.
+# Counts forward passes in kernels, so that `compile` can tell whether a model has reached any.
+kernel_calls = types.SimpleNamespace(count=0)
 
 
 class BoundKernel:
@@ -45,6 +49,7 @@ class BoundKernel:
         bits = self._marks and _can_write_bits(variant, x)
         names = names_for(training=is_tracked or options.training, bits=bits)
         self.launch = forward_pass(variant, operands, names.flat())
+        self._is_reference = type(chosen_backend(variant, x.device)) is ReferenceBackend
         self._apply = apply_scan if is_tracked else None
         self.first_param = len(tensors) - len(constants_of(operands).params)
         self.take_snapshots = None
@@ -67,6 +72,7 @@ class BoundKernel:
         )
 
     def run(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
+        kernel_calls.count += 1
         if apply := self._apply:
             flat = apply(*tensors, (self, template.numbers, template.owner))
         else:
@@ -79,6 +85,7 @@ class BoundKernel:
 
     def run_untracked(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
         """Runs forward for the op, which also gets what backward needs and saves that itself."""
+        kernel_calls.count += not self._is_reference
         return self._places.refill(self.launch(tensors, template.numbers))
 
     def saved(self, tensors: Sequence[Tensor], flat: Sequence[Tensor]) -> tuple[Tensor, ...]:

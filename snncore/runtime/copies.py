@@ -26,8 +26,11 @@ opaque_copy.register_autograd(lambda _, gradient: gradient)
 
 
 def needs_copies() -> bool:
-    """Whether the code that is being compiled will run under such hooks."""
-    return is_dynamo_compiling() and _runs_under_hooks()
+    """Whether the code that is being compiled will run under such hooks.
+
+    Our own backend needs none here, since its pass `kept_tensors` copies whatever may change.
+    """
+    return is_dynamo_compiling() and not _torch.compiles_for_us() and _runs_under_hooks()
 
 
 @_torch.constant_under_compile

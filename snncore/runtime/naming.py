@@ -8,7 +8,7 @@ from snncore import _torch
 
 
 def describe(layer: nn.Module) -> str:
-    """Its path in the model, and its class. No module knows its parent, so this looks at all."""
+    """Names a layer by its path and class. No module knows its parent, so this looks at all."""
     modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
     parents = {
         id(child): (name, module)

@@ -1,1 +1,1 @@
-"""Timing, measuring, and the jobs that a layer gives a backend."""
+"""Tools that look at a model: `explain`, `revert`, timing, and the jobs of a layer."""

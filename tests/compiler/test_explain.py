@@ -138,13 +138,28 @@ def test_keyword_arguments_and_bad_input(device):
         snncore.explain(nn.LazyLinear(2), torch.ones(1))
 
 
+def checkpointed(neuron, is_reentrant):
+    def body(net, x):
+        return checkpoint(net.neuron, net.scale(x), use_reentrant=is_reentrant)
+
+    return Net(body, neuron=neuron, scale=nn.PReLU())
+
+
 @pytest.mark.parametrize(
     ("make", "count"),
-    [(nn.Tanh, 1), (lambda: lif(backend="reference"), 1), (lif, 0)],
-    ids=["no neuron", "no kernel", "kernel"],
+    [
+        pytest.param(nn.Tanh, 1, id="no neuron"),
+        pytest.param(lambda: lif(backend="reference"), 1, id="no kernel"),
+        pytest.param(lif, 0, id="kernel"),
+        pytest.param(lambda: checkpointed(lif(), False), 0, id="checkpoint"),
+        pytest.param(lambda: checkpointed(lif(), True), 0, id="reentrant checkpoint"),
+        pytest.param(
+            lambda: checkpointed(lif(backend="reference"), False), 1, id="loop there"
+        ),
+    ],
 )
 def test_compile_warns_once_if_no_neuron_reaches_a_kernel(device, make, count):
-    model = snncore.compile(nn.Sequential(make()))
+    model = snncore.compile(nn.Sequential(make()).to(device, sequences(device).dtype))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for batch in (5, 5, 2):

@@ -16,10 +16,13 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+import pairwise
 import snncore
 from compiled_models import logged, slow
 from saved_tensors import large, saved_by
 from snncore.ops import layouts, pooling
+
+pytestmark = pytest.mark.usefixtures("quick_kernels")
 
 
 class Net(nn.Module):
@@ -182,7 +185,15 @@ def test_other_batches_and_modes(backend, device):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("branch", BRANCHES)
+@pytest.mark.parametrize(
+    ("layout", "branch"),
+    [
+        pytest.param(layout, branch, marks=pairwise.marks(layout != "as given" and place % 7 == 2))
+        for layout in ("as given", "channels last")
+        for place, branch in enumerate(BRANCHES)
+    ],
+    indirect=["layout"],
+)
 def test_a_branch_that_the_example_did_not_take(device, layout, branch):
     optimized, plain = pair(device)
     for is_training in (True, False):
@@ -240,8 +251,23 @@ def test_transposed_and_frozen_batch_norm(device, log, is_frozen):
     assert "'bn' is fused" in log.text
 
 
-def test_a_gradient_hook_after_the_neuron(device, log, monkeypatch):
-    monkeypatch.setitem(BRANCHES, "late", lambda net, y: [net.lif(y), hooked(net, y)][0])
+def test_spikes_after_a_transposed_batch_norm_have_the_plain_strides(device):
+    class Viewing(Audio):
+        def forward(self, x):
+            return self.lif(self.bn(self.linear(x[..., 0, 0, :]).transpose(1, 2)))
+
+    (optimized, plain), x = pair(device, model=Viewing()), images(device)
+    assert optimized(x).stride() == plain(x).stride()
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_gradient_hook_after_the_neuron(device, monkeypatch, is_read):
+    def late(net, y):
+        spikes = net.lif(y)
+        y.register_hook(lambda gradient: 2 * gradient)
+        return spikes + y.sin() if is_read else spikes
+
+    monkeypatch.setitem(BRANCHES, "late", late)
     (optimized, plain), x = pair(device), images(device)
     assert_same_step(optimized, plain, x, "late")
 

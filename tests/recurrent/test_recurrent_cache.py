@@ -23,7 +23,10 @@ pytestmark = [
 SIZE = 6
 
 
-def two_inputs(x, other, v, *, decay, threshold, fire=snncore.surrogate.ATan()):
+fire = snncore.surrogate.ATan()
+
+
+def two_inputs(x, other, v, *, decay, threshold):
     h = decay * v + x - 0.5 * other
     s = fire(h - threshold)
     return s, h * (1 - s)

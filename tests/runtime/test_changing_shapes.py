@@ -1,4 +1,4 @@
-"""The launches that copy parameters and sum gradients fix their sizes, so a new shape needs new ones."""
+"""A new shape needs new launches to copy parameters and sum gradients, since those fix sizes."""
 
 import copy
 import ctypes

@@ -20,7 +20,7 @@ from snncore.runtime.autograd import SPENT_STATE
 def replay(
     run: Run, recording: Recording, inputs: Sequence[Any], on_surprise: Callable[[], None]
 ) -> list[Tensor]:
-    """It calls `on_surprise` if the recording cannot serve a backward pass."""
+    """Replays forward under autograd. Calls `on_surprise` if backward cannot be replayed."""
     with torch.no_grad():
         outputs = recording.forward(inputs)
         rerun = Rerun(run, recording, inputs)

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class CudaGraph:
-    """It has a generator of its own. Each replay takes that one's numbers from torch's default."""
+    """A CUDA graph with a generator of its own, which each replay sets from torch's default."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._graph = device, torch.cuda.CUDAGraph()

@@ -148,7 +148,7 @@ def _no_autocast_cache() -> Iterator[None]:
 
 
 def _joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Their bytes in one tensor, which the host copies far faster than many."""
+    """Joins the tensors' bytes in one tensor, which the host copies far faster than many."""
     flat = [each.contiguous().as_strided((each.numel(),), (1,)) for each in tensors]
     none = torch.empty(0, dtype=torch.uint8, device=device)
     return torch.cat([each.view(torch.uint8) for each in flat]) if flat else none
@@ -160,7 +160,7 @@ def split_values(joined: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """They have the same strides."""
+    """Copies the tensors, and keeps their strides."""
     copies = [*map(_empty_like, tensors)]
     _copy_each([*map(_span, copies)], [*map(_span, tensors)])
     return copies
@@ -181,7 +181,7 @@ def _empty_like(tensor: Tensor) -> Tensor:
 
 
 def _span(tensor: Tensor) -> Tensor:
-    """Its memory from the first element to the last, which can be copied even if it is expanded."""
+    """A tensor's memory from first element to last. Unlike an expanded tensor, it takes a copy."""
     if tensor.is_contiguous() or not tensor.numel():
         return tensor
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))

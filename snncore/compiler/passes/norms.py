@@ -25,8 +25,8 @@ from snncore.ops.statistics import synchronized_batch_norm
 _log = logging.getLogger("snncore")
 _NORMS = (functional.batch_norm, synchronized_batch_norm)
 _NO_NEURON = (
-    "no neuron takes its output in this graph. Keep graph breaks, and all but views, max-pooling "
-    "and one sum, out from between the two"
+    "no neuron takes its output in this graph. Between the two, have only views, max-pooling and "
+    "one sum, and no graph break"
 )
 
 
@@ -157,8 +157,8 @@ def _term(path: list[Node], tail: list[Node], neuron: Node, effects: Effects) ->
         )
     if not all(map(effects.is_private, (*path, *tail))):
         raise _Unfused(
-            "its output is changed in place, kept, returned or read after a graph break. Let "
-            "only the neuron have it"
+            "its output is changed in place, kept, hooked, returned or read after a graph break. "
+            "Let only the neuron have it"
         )
     if not effects.is_quiet(norm, neuron):
         raise _Unfused("a tensor or a mode changes between it and the neuron. Move that change")

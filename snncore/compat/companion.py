@@ -8,6 +8,8 @@ code on the module.
 
 import copy
 import functools
+import operator
+import sys
 import types
 import warnings
 import weakref
@@ -59,12 +61,13 @@ class Companion:
     _was_counted = False
 
     @classmethod
-    def _attach(cls, module: nn.Module, bind: Any = types.MethodType) -> Any:
+    def _attach(cls, module: nn.Module) -> Any:
         """Converts the module, and returns its companion."""
         companion = object.__new__(cls)
         object.__setattr__(companion, "__dict__", vars(module))
         vars(module)["_snncore_installed"] = {}
-        companion._install(**{name: bind(method, module) for name, method in cls._methods.items()})
+        handle = _Handle(module, companion)
+        companion._install(**{n: types.MethodType(m, handle) for n, m in cls._methods.items()})
         companion._install(**{COMPANION: companion}, _snncore_owner=weakref.ref(module))
         companion._watch_states()
         return companion
@@ -90,8 +93,7 @@ class Companion:
         return self._without_ours(vars(self))
 
     def _detach(self) -> None:
-        for name in vars(self._owner).get("_memories", ()):
-            getattr(self, name)  # This computes a lazy state.
+        """Takes all of ours out of the module's `__dict__`."""
         plain = self._plain_attributes()
         vars(self).clear()
         vars(self).update({name: plain[name] for name in plain if name not in _CACHES})
@@ -116,12 +118,10 @@ class Companion:
         return twin
 
     def _replica(self) -> Any:
-        """Makes a replica for DataParallel. It lasts one call, so no cycle may keep it alive."""
         cls: Any = type(self)
         replica = object.__new__(type(self._owner))
         vars(replica).update(self._without_ours(vars(cls._replicate_for_data_parallel(self))))
-        self._attach(replica, _bind_weakly)
-        weakref.finalize(replica, vars(replica).clear)
+        self._attach(replica)
         return replica
 
     @_torch.constant_under_compile
@@ -150,9 +150,40 @@ class Companion:
         return any([getattr(module, name) != getattr(self, name) for name in names])  # noqa: C419
 
 
+class _Handle:
+    """What a converted module's methods are bound to, in the place of the module.
+
+    A module that held methods bound to itself would keep its tensors until the garbage collector
+    runs. The handle holds it weakly, and breaks the companion's cycles when it dies.
+    """
+
+    def __init__(self, module: nn.Module, companion: Companion) -> None:
+        self._class, self._companion = type(module), companion
+        self._module: Callable[[], Any] = weakref.ref(module, self._release)
+
+    def _release(self, _: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():
+            self._companion._detach()
+
+    def module(self) -> Any:
+        """Returns the module, or a new one with its attributes if only a method was kept."""
+        if (module := self._module()) is None:
+            module = object.__new__(self._class)
+            object.__setattr__(module, "__dict__", vars(self._companion))
+            self._companion._attach(module)
+            self._module = lambda: module
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of a method is bound to the module itself."""
+        return operator.getitem, ([self.module()], 0)
+
+
 def undo_convert(module: nn.Module) -> bool:
     """Takes the module's companion away. Returns whether it had one."""
     if isinstance(companion := companion_of(module), Companion):
+        for name in vars(module).get("_memories", ()):
+            getattr(companion, name)  # This computes a lazy state.
         companion._detach()
     return companion is not module
 
@@ -171,6 +202,7 @@ def methods_for(cls: Any) -> dict[str, _Method]:
 def _call(name: str, fuse: _Method) -> _Method:
     @functools.wraps(fuse)
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = module.module() if type(module) is _Handle else module
         if has_proxy(args):
             return as_leaf(method, module, args[0])(*args[1:], **kwargs)
         if kwargs and kwargs.get("lengths") is None:
@@ -193,6 +225,7 @@ def _call(name: str, fuse: _Method) -> _Method:
 
 def _service(name: str, answer: _Method) -> _Method:
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        module = module.module() if type(module) is _Handle else module
         companion = _current_companion(module, name) if name == "reset" else companion_of(module)
         if companion is None or companion is module:
             return getattr(type(module), name)(module, *args, **kwargs)
@@ -237,11 +270,6 @@ def _give_way_to_patch(module: Any, name: str) -> None:
 @_torch.outside_graphs
 def _call_outside_graphs(method: _Method, /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
-
-
-def _bind_weakly(method: _Method, module: nn.Module) -> _Method:
-    owner = weakref.ref(module)
-    return lambda *args, **kwargs: method(owner(), *args, **kwargs)
 
 
 def _has_counter(has_products: bool) -> bool:

@@ -1,6 +1,7 @@
 """What a converted snnTorch cell runs. A trace follows the library's own equations."""
 
 import inspect
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -119,13 +120,20 @@ class Cell(Companion, TracedModule):
         self._install(register_buffer=vars(self).get("register_buffer") or _RegisterBuffer(self))
         vars(self).pop("reset", None)  # snnTorch's last step set this, and it would go stale.
 
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Also binds `state_function` to this cell, since `copy.copy` passes the original's."""
+        charge, cell = state.get("state_function"), self._owner
+        if isinstance(charge, types.MethodType) and type(charge.__self__) is type(cell):
+            state = state | {"state_function": types.MethodType(charge.__func__, cell)}
+        super()._restore(state)
+
     def _note_state(self, name: str, value: object) -> None:
         if name in self._usual_states:
             self._note_assignment((name,), value, _torch.own_buffers(self).get(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        buffers = _torch.own_buffers(self)
-        if name in self._usual_states and name in buffers and type(value) is Tensor:
+        is_state = name in self._usual_states and type(value) is Tensor
+        if is_state and name in (buffers := _torch.own_buffers(self)):
             self._note_state(name, value)
             buffers[name] = value  # As torch's checks would, in a fraction of the time.
         else:

@@ -155,9 +155,12 @@ class Version2(Node):
 
     def _start(self, name: str, x: Tensor) -> Any:
         state = getattr(self, name)
-        if isinstance(state, Tensor) and state.shape != x.shape[1:]:
+        if not isinstance(state, Tensor):
+            return state
+        if state.shape != x.shape[1:]:
             return self._owner.w_rest if name == "w" else self._owner.v_reset or 0.0
-        return state.to(x.device) if isinstance(state, Tensor) else state
+        # Dynamo cannot read the strides of an op's result once the comparison has fixed its sizes.
+        return state if state.device == x.device else state.to(x.device)
 
     def _fused_step(self, *args: Any, **kwargs: Any) -> Tensor | None:
         spikes = super()._fused_step(*args, **kwargs)

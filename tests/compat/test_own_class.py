@@ -1,6 +1,7 @@
 """A converted module keeps its class, and other libraries' tools give what they gave before."""
 
 import copy
+import functools
 import gc
 import importlib
 import pickle
@@ -315,16 +316,55 @@ def test_a_copy_has_a_state_of_its_own(sj, duplicate):
         assert_same([node(x), node.v], expected)
 
 
-def test_a_replica_is_freed_at_once(new_sj):
-    replica = snncore.convert(multi_step(new_sj))._replicate_for_data_parallel()
-    replica(torch.rand(4, 9))
-    state = weakref.ref(replica.v)
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda cell: cell._replicate_for_data_parallel()])
+def test_a_shallow_copy_of_a_cell_has_a_state_of_its_own(duplicate):
+    (ours, real), x = both(lambda: snntorch.Leaky(0.9, init_hidden=True)), currents(2, 9)
+    ours(x[0]), real(x[0])
+    twin, expected = duplicate(ours), [real(x[1]), real.mem]
+    for cell in (twin, ours):
+        assert_same([cell(x[1]), cell.mem], expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [lambda node: node, copy.deepcopy, lambda node: node._replicate_for_data_parallel()],
+)
+def test_a_node_and_its_state_die_with_the_last_reference(sj, duplicate):
+    node = duplicate(snncore.convert(multi_step(sj)))
+    node(currents(4, 9))
     gc.disable()
     try:
-        del replica
-        assert state() is None
+        node(currents(4, 9))
+        references = weakref.ref(node), weakref.ref(node.v)
+        del node
+        assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_method_outlives_its_node(sj):
+    ours, real = (node.forward for node in both(lambda: multi_step(sj)))
+    x = currents(4, 9)
+    for _ in range(2):
+        assert_same([spikes := ours(x)], [expected := real(x)])
+        assert type(spikes.grad_fn) is not type(expected.grad_fn)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_wrapped_forward_runs_the_copy(new_sj, duplicate):
+    (ours, real), x = both(lambda: multi_step(new_sj)), currents(4, 9)
+    ours.forward = functools.partial(ours.forward)
+    twin = duplicate(ours)
+    assert_same([twin(x), twin.v], [real(x), real.v])
+    assert ours.v == 0
+
+
+def test_compiled_calls_carry_the_state(sj):
+    torch.compiler.reset()
+    (ours, real), x = both(lambda: multi_step(sj, "ParametricLIFNode").double()), currents(4, 3, 9)
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    found = with_gradients([compiled(x), compiled(x), ours.v], [x, ours.w])
+    assert_same(found, with_gradients([real(x), real(x), real.v], [x, real.w]))
 
 
 def test_a_later_parametrization_is_followed(new_sj):

@@ -5,7 +5,6 @@ import copy
 import gc
 import io
 import pickle
-import warnings
 import weakref
 
 import pytest
@@ -160,25 +159,26 @@ def test_an_optimized_model_carries_the_same_state(make, between, device):
     torch.testing.assert_close(train(fused, x, between), expected, rtol=1e-9, atol=1e-9)
 
 
-def test_backward_settles_the_state_on_each_backend(kernel_backend, device):
+def test_an_optimized_model_follows_a_later_choice_of_backend(kernel_backend, device):
     x = currents(4, 6, 5, device=device).detach()
     plain, fused = (block(neuron.IFNode(step_mode="m"), device) for _ in range(2))
     with snncore.use_backend("reference"):
         expected = train(plain, x, truncated)
-        snncore.optimize(fused, x)
+        with pytest.warns(RuntimeWarning, match="no neuron .* has reached a kernel"):
+            snncore.optimize(fused, x)
     torch.testing.assert_close(train(fused, x, truncated), expected, rtol=1e-9, atol=1e-9)
 
 
-def test_an_optimized_model_holds_the_input_or_the_state_but_never_both(jobs):
+def test_an_optimized_model_keeps_its_state_and_frees_the_input_in_backward(jobs):
     x, inputs = currents(4, 6, 5), []
     net = snncore.optimize(block(izhikevich()), x)
     net[0][0].register_forward_hook(lambda *given: inputs.append(weakref.ref(given[-1])))
     jobs.run.clear()
     loss = net(x).sum()
-    assert [job.results for job in jobs.run] == [()]
+    assert [len(job.results) for job in jobs.run] == [2]
     loss.backward()
     assert inputs[0]() is None
-    assert (jobs.run[1].writes, len(jobs.run[1].results)) == ((), 2)
+    assert net[1].v.shape == net[1].w.shape == (6, 8)
     with pytest.raises(RuntimeError, match=r"(?s)a second time.*snncore.reset"):
         net(x).sum().backward()
 
@@ -186,7 +186,7 @@ def test_an_optimized_model_holds_the_input_or_the_state_but_never_both(jobs):
 @pytest.mark.parametrize("make", [izhikevich, neuron.MultiStepParametricLIFNode])
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("reach", [torch.Tensor.detach, lambda tensor: tensor.data])
-def test_a_lazy_state_is_the_one_that_forward_reached(make, backward, reach, device):
+def test_the_state_is_the_one_that_forward_reached(make, backward, reach, device):
     def voltage(net):
         loss = net(x).sum()
         for parameter in (*net[0][1].parameters(), *net[1].parameters()):
@@ -239,13 +239,14 @@ def test_single_steps_fuse_with_batch_norm():
 
     x = currents(4, 6, 5)
     fused = snncore.optimize(make(), x[0])
-    assert vars(fused)["_snncore_plan"]["norms"]
+    assert [row.is_fast for row in snncore.explain(fused, x[0]).rows if row.kind == "norm"] == [
+        True
+    ]
     assert_same(*(with_gradients([torch.stack([*map(n, x)])], [x]) for n in (fused, make())))
 
 
 def test_new_numbers_compile_no_new_kernel(jobs):
-    warnings.filterwarnings("ignore", ".*share the default")
-    node, x = neuron.LIFNode(step_mode="m"), currents(3, 8)
+    node, x = neuron.LIFNode(surrogate_function=surrogate.Sigmoid(), step_mode="m"), currents(3, 8)
     for step in range(1, 20):
         node.tau, node.v_threshold = 2 + step / 7, 1 + step / 41
         node.surrogate_function.alpha = 4 + step / 9

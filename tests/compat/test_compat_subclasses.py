@@ -429,7 +429,7 @@ def test_it_fuses_with_batch_norm(device):
 
     x = currents(7, 3, 12, device=device)
     plain, fused = make(), snncore.optimize(make(), x)
-    assert vars(fused)["_snncore_plan"]["norms"]
+    assert [row.is_fast for row in snncore.explain(fused, x).rows if row.kind == "norm"] == [True]
     results = [
         with_gradients([net(x), net[1].a, net[1].v_seq], [x, *net.parameters()])
         for net in (fused, plain)

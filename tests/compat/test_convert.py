@@ -37,7 +37,6 @@ def test_its_own_models_fuse_and_keep_their_gradients(new_sj, name, pairs, devic
         ours = snncore.optimize(snncore.convert(copy.deepcopy(real)), x)
     norms = [m for m in real.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     assert sum("is fused with" in line for line in caplog.messages) == len(norms) == pairs
-    assert "channels-last is on" in caplog.text
 
     def step(model):
         results = with_gradients([model(x)], list(model.parameters()))

@@ -199,7 +199,7 @@ def test_neurobench():
     x = torch.rand(5, 3, 8)
 
     def metrics(net):
-        model = models.TorchModel(net)
+        model = models.SNNTorchModel(net)
         model.register_hooks()
         with torch.no_grad():
             for _ in range(2):

@@ -21,6 +21,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.utils import parametrize
 
 from snncore import _torch
+from snncore.compat.methods.module import CACHES
 from snncore.errors import SnnError
 from snncore.nn.layer import COMPANION, companion_of
 from snncore.runtime.fx import as_leaf, has_proxy
@@ -29,7 +30,6 @@ from snncore.runtime.onnx import is_exporting_onnx
 _Method = Callable[..., Any]
 # What a companion keeps in the shared `__dict__`, besides what it has installed.
 _PRIVATE = ("_snncore_installed", "_snncore_memories", "_was_counted")
-_CACHES = ("_trace", "_regions", "_has_warned", "_has_hinted", "_keeps_a_copy")
 
 
 class Companion:
@@ -96,7 +96,7 @@ class Companion:
         """Takes all of ours out of the module's `__dict__`."""
         plain = self._plain_attributes()
         vars(self).clear()
-        vars(self).update({name: plain[name] for name in plain if name not in _CACHES})
+        vars(self).update({name: plain[name] for name in plain if name not in CACHES})
 
     def _state(self) -> dict[str, Any]:
         cls: Any = type(self)

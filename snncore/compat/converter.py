@@ -49,9 +49,9 @@ class Converter(abc.ABC):
         known = {"__copy__"}.union(*map(dir, (self.theirs, *self._bases())))
         return sorted(own & known - _HARMLESS)
 
-    @abc.abstractmethod
     def _known_objection(self, module: Any) -> str | None:
-        """Why the module cannot be converted, as far as is known without tracing it."""
+        """Says why the module cannot be converted, as far as is known without tracing it."""
+        return next((f"it has its own {name}." for name in self._overrides(module)), None)
 
     def _validate(self, candidate: Any, module: Any) -> str | None:
         failure: str | None = candidate._current_trace().failure

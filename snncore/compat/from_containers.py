@@ -30,17 +30,12 @@ class FromContainers(Converter):
 
     @staticmethod
     def _defines(cls: type) -> bool:
-        """In `clock_driven` it takes one step a call, which leaves nothing to fuse."""
+        """Leaves out that of `clock_driven`, which takes one step a call."""
         takes_sequences = hasattr(cls, "multi_step_forward")
         return cls.__name__ == _NAME and takes_sequences and is_spikingjelly(cls, "layer")
 
-    def _known_objection(self, module: Any) -> str | None:
-        for name in self._overrides(module):
-            return f"it has its own {name}."
-        return None
-
     def _validate(self, candidate: Any, module: Any) -> str | None:
-        """The library's version may be unknown. With no layers, its output shows its wiring."""
+        """Checks the wiring of a version that may be unknown, by running it with no layers."""
         probe, size = shallow_copy(module), module.sub_module_out_features
         vars(probe).update(rc=lambda joined: 2 * joined, sub_module=lambda x: x[:, 1:] - x[:, :1])
         probe.y, x = None, torch.ones(3, 1, 1, device="cpu")

@@ -25,8 +25,8 @@ class FromSnnTorch(Converter):
         return is_neuron and cls.__module__.startswith("snntorch._neurons")
 
     def _known_objection(self, module: Any) -> str | None:
-        for name in self._overrides(module):
-            return f"it has its own {name}."
+        if reason := super()._known_objection(module):
+            return reason
         if id(getattr(module.state_function, "__self__", None)) != id(module):
             return "it has its own state_function."
         stored = module.reset_mechanism_val

@@ -28,7 +28,7 @@ _RELEASED = {
 
 
 def package_of(module: str) -> str | None:
-    """For a module of SpikingJelly's, its package, such as "spikingjelly.activation_based"."""
+    """Names the package of a module of SpikingJelly's, such as "spikingjelly.clock_driven"."""
     found = _MODULE.match(module)
     return found and found[1]
 

@@ -12,8 +12,7 @@ from snncore import _torch, surrogate
 from snncore.backends.contract import arithmetic_dtype
 from snncore.compat.companion import Companion
 from snncore.compat.methods.module import TracedModule
-from snncore.compat.methods.padded import no_lengths, run_padded
-from snncore.compat.methods.running import run_fused
+from snncore.compat.methods.running import no_lengths, run_fused, run_padded
 from snncore.frontend.binding import given_states, record_names
 from snncore.frontend.signature import check_names
 from snncore.functional import Result
@@ -69,7 +68,7 @@ class Cell(Companion, TracedModule):
         return self._unit_spikes(x) * self.graded_spikes_factor
 
     def _unit_spikes(self, x: Any) -> Any:
-        """snnTorch's `forward`, less its handling of shapes and its `graded_spikes_factor`."""
+        """Does what snnTorch's `forward` does, less its shapes and its `graded_spikes_factor`."""
         if self.inhibition or self.state_quant:
             raise UntraceableError("it uses inhibition or state_quant.")
         charge = self.state_function.__name__

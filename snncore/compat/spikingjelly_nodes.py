@@ -144,7 +144,7 @@ class WithoutGradientInEval(Node):
         return Results(results.output.detach(), results.traces, [*states, last.detach()])
 
     def _as_returned(self, spikes: Tensor | None) -> Tensor | None:
-        """A kernel's spikes would give the layers before it zeros, where the library gives None."""
+        """Detaches in eval mode, where the library gives earlier layers None and a kernel zeros."""
         return spikes if self.training or spikes is None else spikes.detach()
 
 

@@ -88,7 +88,7 @@ class Assumptions:
 
 
 def _write_lookup(script: Script, module: object, path: str, owners: dict[str, str]) -> str:
-    """An expression for the attribute at `path`. `owners` has a variable for each parent path."""
+    """Writes code that reads the attribute at `path`. `owners` has a variable for each parent."""
     above, _, name = path.rpartition(".")
     if above not in owners:
         owners[above] = script.assign(_write_lookup(script, module, above, owners))

@@ -1,4 +1,4 @@
-"""A traced module under `torch.compile` and `torch.export`, as one op."""
+"""Runs a traced module under `torch.compile` and `torch.export`, as one op."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,6 @@ from snncore.compat.methods.operands import (
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Options, TracedStep
 from snncore.runtime.changing_numbers import is_changing, with_tensors
-from snncore.runtime.dispatch import run_once
 from snncore.runtime.onnx import refuse_carried_states
 
 
@@ -24,7 +23,8 @@ def run_compiled(
     module: TracedModule,
     x: Tensor,
     record: tuple[str, ...],
-    run: Callable[..., Results[Tensor]] = run_once,
+    lengths: Tensor | None,
+    run: Callable[..., Results[Tensor]],
 ) -> Results[Tensor] | None:
     """Runs the module as one op, or returns None to let the compiler follow its own methods."""
     refuse_carried_states(module._owner, module._usual_states)
@@ -46,7 +46,7 @@ def run_compiled(
         return None
     params = [*[on_device_of(x, tensor) for tensor in tensors], *literals]
     step = TracedStep(text, None, Operands(("x",), None, states, param_names), record)
-    operands = Operands((x,), None, starts_of(module, states, read_states, x), params)
+    operands = Operands((x,), lengths, starts_of(module, states, read_states, x), params)
     call = Call(step, operands, Options(final_state=True))
     if widening_parameter(call):
         return None

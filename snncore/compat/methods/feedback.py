@@ -9,8 +9,7 @@ from snncore._torch import constant_under_compile
 from snncore.backends.selection import Choice
 from snncore.compat.methods.module import TracedModule
 from snncore.compat.methods.operands import on_device_of
-from snncore.compat.methods.padded import run_padded
-from snncore.compat.methods.running import Run, call_of, run_with
+from snncore.compat.methods.running import Run, call_of, run_padded, run_with
 from snncore.nn.layer import explain_loop
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
@@ -27,7 +26,10 @@ _NOT_A_BATCH = "the recurrent kernels take an input of the shape [T, batch, size
 
 
 def run(module: TracedModule, x: Tensor, weight: Tensor, last: Value) -> Results[Tensor] | None:
-    """As `run_fused`. `last` is the output before `x`, and the last of the states is the next."""
+    """Runs `x` with feedback, or returns None if the caller must loop in Python.
+
+    `last` is the output before `x`. The last of the final states is the output to go on from.
+    """
     return _run_module(module, x, (), functools.partial(_run, weight, last))
 
 
@@ -39,7 +41,7 @@ def run_graded(
     record: tuple[str, ...],
     lengths: Tensor | None,
 ) -> Results[Tensor] | None:
-    """As `run` with no last output, for spikes that are the step's times `factor`."""
+    """Runs `x` with feedback and no earlier output, with the step's spikes scaled by `factor`."""
     return _run_module(module, x, record, functools.partial(_run_scaled, factor, weight), lengths)
 
 
@@ -54,7 +56,7 @@ def _run_module(
         module._warn_of_loop(_NOT_A_BATCH)
         return None
     if lengths is None:
-        results = run_with(module, x, record, run)
+        results = run_with(module, x, record, None, run)
     else:
         results = run_padded(module, x, record, lengths, run)
     if results and module._keeps_a_copy and not is_compiling():
@@ -103,6 +105,6 @@ def explain(module: TracedModule, x: Tensor, weight: Tensor, choice: Choice) -> 
     """Explains a module that can be traced. `choice` is what it gets with no feedback."""
     if x.dim() != 3:
         return RecurrentChoice(*explain_loop(_NOT_A_BATCH), "loop", _NOT_A_BATCH)
-    call = call_of(module, module._current_trace(), x, ())
+    call = call_of(module, module._current_trace(), x, (), None)
     call = call._replace(operands=call.operands._replace(states=[0.0] * len(call.operands.states)))
     return explain_call(choice, _with_weight(call, weight, 0.0))

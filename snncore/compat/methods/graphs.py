@@ -8,12 +8,12 @@ from snncore.program.lower import multiplier_for
 
 
 def value_sources(step: StepGraph) -> list[set[str]]:
-    """For each state, the inputs that it comes from over any number of steps."""
+    """Finds the inputs that each state comes from, over any number of steps."""
     return _over_time(step, lambda node: step.graph.inputs_of([node]))
 
 
 def gradient_sources(step: StepGraph) -> list[set[str]]:
-    """For each state, the inputs that its gradient reaches over any number of steps."""
+    """Finds the inputs that each state's gradient reaches, over any number of steps."""
 
     def reached(node: int) -> set[str]:
         graph = Graph(step.graph.nodes)

@@ -36,7 +36,8 @@ from snncore.runtime.values import is_number
 # For each class, the traces that have passed validation. A new number alone needs no new one.
 _validated: weakref.WeakKeyDictionary[type, set[Hashable]] = weakref.WeakKeyDictionary()
 _MAX_KNOWN = 1024
-_NOT_PICKLED = ("_trace", "_has_warned", "_has_hinted", "_regions")
+# The attributes that copies and `revert` leave out.
+CACHES = ("_trace", "_regions", "_has_warned", "_has_hinted", "_keeps_a_copy")
 ONLY_FLOATS = frozenset((float,))
 
 
@@ -61,11 +62,11 @@ class TracedModule(SpikingLayer):
     _has_warned = _has_hinted = False
 
     def _step(self, x: Any) -> Any:
-        """One time step. It runs on a stand-in for `self`, and on symbols."""
+        """Takes one time step, on a stand-in for `self` and on symbols."""
         raise NotImplementedError
 
     def _step_on_tensors(self, x: Tensor) -> Any:
-        """One time step on real tensors, which the trace of `_step` must match."""
+        """Takes one time step on real tensors. The trace of `_step` must match it."""
         return self._step(x)
 
     @staticmethod
@@ -147,7 +148,7 @@ class TracedModule(SpikingLayer):
         return self._prepare(trace.validated_starts)
 
     def _kinds(self, trace: Trace) -> tuple[Any, ...]:
-        """Each state if it is a number or None, and else its type."""
+        """Returns each state if it is a number or None, and else its type."""
         memories = self._memories
         starts = (memories[n] if n in memories else getattr(self, n, ABSENT) for n in trace.states)
         return tuple(map(_kind, starts))
@@ -200,7 +201,7 @@ class TracedModule(SpikingLayer):
             known.add(new)
 
     def _replicate_for_data_parallel(self) -> Any:
-        """Replicas last for one call, so they share the original's trace."""
+        """Makes a replica that shares the original's trace, since it lasts only one call."""
         if failure := self._current_trace().failure:
             self._warn_of_loop(failure)
         replica = nn.Module._replicate_for_data_parallel(self)
@@ -260,4 +261,4 @@ class TracedModule(SpikingLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        return {name: state[name] for name in state if name not in (*_NOT_PICKLED, "_keeps_a_copy")}
+        return {name: state[name] for name in state if name not in CACHES}

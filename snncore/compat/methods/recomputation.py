@@ -21,7 +21,7 @@ _MAX_SUMS = 1024
 
 
 def current_region() -> object:
-    """What tells one checkpointed region from the next. None if this code will not be repeated."""
+    """Identifies the checkpointed region. Returns None if this code will not be repeated."""
     if _torch.in_backward():
         return _torch.backward_step()
     if _torch.FUSION.missing:  # torch cannot say, so each call counts as a region.
@@ -61,7 +61,10 @@ class Regions:
     def note_assignment(
         self, names: Iterable[str], value: object, unwatched: Tensor | None, region: object
     ) -> None:
-        """After a read, a tensor may be made from the old state, as in `v = v.detach()`."""
+        """Records that the region sets those states, unless from their old values.
+
+        After a read, a tensor may be made from the old state, as in `v = v.detach()`.
+        """
         self._enter(region)
         for name in {*names} - self._own:
             if isinstance(value, Tensor) and unwatched is not None:
@@ -74,7 +77,7 @@ class Regions:
 
     def _is_as_in_first_pass(self, name: str, value: Tensor, old: Tensor) -> bool:
         """Judges by the value, for a state whose reads we cannot see. A first pass records it."""
-        if type(value) not in PLAIN_TYPES or _torch.is_transformed() or _cannot_wait(value):
+        if type(value) not in PLAIN_TYPES or _torch.is_transformed() or cannot_wait(value):
             return True
         if _torch.in_backward() and value.untyped_storage() in self._storages:
             return True
@@ -90,7 +93,10 @@ class Regions:
             return bool(same.all() if total == 0 and _is_zero(old) else same.any())
 
     def check_call(self, module: Any, starts: dict[str, Any], region: object) -> None:
-        """`starts` has each state that the call reads: its number, or else its class."""
+        """Raises if a second pass may start elsewhere than the first.
+
+        `starts` has each state that the call reads: its number, or else its class.
+        """
         self._enter(region)
         for name in starts.keys() - self._own:
             start = self._read.get(name, starts[name])
@@ -108,9 +114,9 @@ class Regions:
 
 
 def _is_zero(state: Tensor) -> bool:
-    return _cannot_wait(state) or not (state.requires_grad or state.any())
+    return cannot_wait(state) or not (state.requires_grad or state.any())
 
 
-def _cannot_wait(state: Tensor) -> bool:
-    """A CUDA graph cannot wait for a value. The run before its capture did."""
+def cannot_wait(state: Tensor) -> bool:
+    """Whether its value is out of reach, as in a CUDA graph. The run before the capture read it."""
     return state.is_meta or (state.is_cuda and torch.cuda.is_current_stream_capturing())

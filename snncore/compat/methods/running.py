@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from snncore import _torch
 from snncore.compat.methods.assumptions import lookup
 from snncore.compat.methods.compiled import run_compiled
-from snncore.compat.methods.lazy_state import Replay, with_own_parameters
+from snncore.compat.methods.lazy_state import LazyState, Replay
 from snncore.compat.methods.module import ONLY_FLOATS, TracedModule
 from snncore.compat.methods.operands import (
     as_real,
@@ -23,12 +23,15 @@ from snncore.compat.methods.operands import (
 )
 from snncore.compat.methods.recomputation import current_region
 from snncore.compat.methods.trace import Trace
+from snncore.errors import SnnError
 from snncore.memory.watching import current_mode
 from snncore.program.fields import Operands, Results
 from snncore.runtime.call import Call, Options, TracedStep, Values
 from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate
+from snncore.runtime.checks import check_input
 from snncore.runtime.copies import own_copy
-from snncore.runtime.dispatch import run_program
+from snncore.runtime.dispatch import run_once, run_program
+from snncore.runtime.lengths import check_lengths
 from snncore.runtime.onnx import refuse_carried_states
 from snncore.runtime.values import Value
 
@@ -40,10 +43,10 @@ def run_fused(
 ) -> Results[Any] | None:
     """Runs `x` through the module's kernel, or returns None if the caller must loop in Python.
 
-    With `record_lazily`, each of the results' `traces` may be a `LazyState`.
+    With `record_lazily`, the one trace that it records may be a `LazyState`.
     """
     if is_compiling():
-        return run_compiled(module, x, record)
+        return run_compiled(module, x, record, None, run_once)
     if (trace := usable_trace(module)) is None:
         return None
     if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -62,15 +65,37 @@ def run_fused(
     return _run(*settings, tensors)
 
 
+def run_padded(
+    module: TracedModule, x: Tensor, record: tuple[str, ...], lengths: Tensor, run: Run = run_once
+) -> Results[Tensor]:
+    """Runs a padded batch. After its length, a sample's output is 0 and its states stay."""
+    check_input(x)
+    check_lengths(lengths, x, time_axis=0)
+    x = own_copy(x) if module._keeps_a_copy and not is_compiling() else x
+    results = run_with(module, x, record, lengths, run)
+    if results is None and is_compiling():  # The module's own methods know no lengths.
+        results = _run_uncompiled(module, x, record, lengths, run)
+    if results is None:
+        raise no_lengths(module)
+    return results
+
+
+def no_lengths(module: TracedModule) -> SnnError:
+    return SnnError(
+        f"this {type(module).__name__} runs as a Python loop, which takes no lengths. Call it on "
+        "each sample by itself, or remove the cause that snncore.explain gives."
+    )
+
+
 def run_with(
-    module: TracedModule, x: Tensor, record: tuple[str, ...], run: Run
+    module: TracedModule, x: Tensor, record: tuple[str, ...], lengths: Tensor | None, run: Run
 ) -> Results[Tensor] | None:
-    """As `run_fused`, with `run` in the place of `run_once`."""
+    """Hands the module's call to `run`, or returns None if the caller must loop in Python."""
     if is_compiling():
-        return run_compiled(module, x, record, run)
+        return run_compiled(module, x, record, lengths, run)
     if (trace := usable_trace(module)) is None:
         return None
-    call = call_of(module, trace, as_real(x), record)
+    call = call_of(module, trace, as_real(x), record, lengths)
     if reason := widening_parameter(call):
         module._warn_of_loop(reason)
         return None
@@ -80,16 +105,21 @@ def run_with(
     return results
 
 
-def call_of(module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...]) -> Call:
+_run_uncompiled: Callable[..., Results[Tensor] | None] = _torch.outside_graphs(run_with)
+
+
+def call_of(
+    module: TracedModule, trace: Trace, x: Tensor, record: tuple[str, ...], lengths: Tensor | None
+) -> Call:
     step, numbers = trace.program(x.device.type, record)
     tensors = [on_device_of(x, lookup(module, path)) for path in trace.params]
     params: list[Value] = [*tensors, *numbers]
     starts = starts_of(module, trace.states, trace.read_states, x)
-    return Call(step, Operands((x,), None, starts, params), Options(final_state=True))
+    return Call(step, Operands((x,), lengths, starts, params), Options(final_state=True))
 
 
 def usable_trace(module: TracedModule) -> Trace | None:
-    """The trace for an eager call, or None if the caller must loop in Python."""
+    """Returns the trace for an eager call, or None if the caller must loop in Python."""
     if _torch.is_tracing():
         refuse_carried_states(module._owner, module._usual_states)
     trace = module._current_trace()
@@ -118,9 +148,10 @@ def _run(
 
     finals = results.states
     if traces_wait:
-        tensors = with_own_parameters(tensors, len(trace.params))
+        first = len(tensors) - len(trace.params)  # The replay may come after the optimizer's step.
+        tensors = [*tensors[:first], *map(Tensor.clone, tensors[first:])]
         replay = Replay(trace.template(is_cuda, starts, record), tensors, finals[-1])
-        results = Results(results.output, replay.lazy_traces(len(record)))
+        results = Results(results.output, [LazyState(replay)])
     if are_memories and not trace.detached:
         memories.update(zip(trace.states, finals, strict=True))
     else:

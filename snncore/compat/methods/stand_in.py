@@ -1,6 +1,7 @@
 """Takes the place of `self` while a module's methods are traced, so that the module stays as it is.
 
-The module's tensors become symbols. Numbers stay numbers, so Python may branch on them and call `math`.
+The module's tensors become symbols. Numbers stay numbers, so Python may branch on them and call
+`math`.
 """
 
 import enum
@@ -145,7 +146,7 @@ def _parts(stand_in: StandIn) -> tuple[Any, SymbolicRun, str]:
 
 
 def is_bound_to(method: types.MethodType, target: object) -> bool:
-    """A method of a converted module also counts as its companion's."""
+    """Whether it is a method of the target, or of the module whose companion that is."""
     owner = target._owner if isinstance(target, Resettable) else target
     return method.__self__ is target or method.__self__ is owner
 

@@ -14,9 +14,8 @@ from snncore.compat.methods.stand_in import is_bound_to
 from snncore.compat.methods.trace import Trace
 from snncore.frontend.validation import NEURONS, Samples, refuse_untraced_functions
 from snncore.nn.layer import COMPANION, companion_of
-from snncore.program.fields import Operands
-from snncore.program.program import Program
 from snncore.program.refusals import UntraceableError
+from snncore.runtime.call import Values
 from snncore.runtime.emulation import emulated_step
 from snncore.runtime.loop import scan_in_python
 
@@ -24,7 +23,7 @@ _STEPS = 3
 
 
 def shallow_copy(module: Any) -> Any:
-    """A copy of the module whose attributes can be assigned without changing the original."""
+    """Copies the module, so that assigning an attribute leaves the original as it is."""
     cls: Any = type(module)
     copy = cls.__new__(cls)
     is_converted = COMPANION in vars(module)
@@ -47,28 +46,32 @@ def _put(module: Any, path: str, value: Any) -> None:
 
 
 def with_tensors_at(module: Any, paths: Sequence[str]) -> Any:
-    """A copy of the module, with a tensor in the place of each of those numbers."""
+    """Copies the module, with a tensor in the place of each of those numbers."""
     copy = shallow_copy(module)
     for path in paths:
         _put(copy, path, torch.tensor(lookup(module, path), dtype=torch.float64, device="cpu"))
     return copy
 
 
+def _results_of(trace: Trace, x: Tensor, states: Sequence[Any], params: Sequence[Any]) -> Any:
+    """Runs the trace in Python. Returns its output, and then its final states."""
+    step, numbers = trace.program("cpu", ())
+    assert step.program is not None
+    operands = Values([x], None, states, [*params, *numbers])
+    return scan_in_python(emulated_step(step.program.step), operands, final_state=True).flat()
+
+
 def compare_traces(trace: Trace, lifted: Trace, module: Any) -> None:
     """Raises unless `lifted`, a trace of `with_tensors_at(module)`, equals the module's own."""
-    generator = torch.Generator().manual_seed(0)
-    draws = torch.rand(1 + _STEPS, NEURONS, generator=generator, dtype=torch.float64, device="cpu")
-    x, found = (4 * draws[1:] - 1).requires_grad_(), []
+    draw = Samples().draw
+    x, start = draw([_STEPS, NEURONS], -1, 3).requires_grad_(), draw([NEURONS], 0, 1)
+    found = []
     for each in (trace, lifted):
         params = [lookup(module, path) for path in each.params]
-        params = [draws[0] + 0.3 if isinstance(param, Tensor) else param for param in params]
-        step, numbers = each.program("cpu", ())
-        values: Any = Operands([x], None, [draws[0]] * len(each.states), [*params, *numbers])
-        results = scan_in_python(emulated_step(Program.load(step.text).step), values, True).flat()
+        params = [start + 0.3 if isinstance(param, Tensor) else param for param in params]
+        results = _results_of(each, x, [start] * len(each.states), params)
         loss = sum((result.sin().sum() for result in results), 0 * x.sum())
-        found.append(
-            torch.cat([*(r.view(-1, NEURONS) for r in results), *torch.autograd.grad(loss, x)])
-        )
+        found.append(torch.vstack([*results, *torch.autograd.grad(loss, x)]))
     if trace.states != lifted.states or not torch.allclose(found[0], found[1], 1e-9, 1e-9, True):
         raise UntraceableError("it treats a number and a tensor differently.")
 
@@ -91,10 +94,7 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
     for path, param in zip(trace.params, params, strict=True):
         _put(real, path, param.requires_grad_())
 
-    step, numbers = trace.program("cpu", ())
-    graph = Program.load(step.text).step
-    values: Any = Operands([x], None, operands, [*params, *numbers])
-    traced = scan_in_python(emulated_step(graph), values, final_state=True).flat()
+    traced = _results_of(trace, x, operands, params)
     expected = [torch.stack([take_step(real, current) for current in x.unbind()])]
     for name in trace.states:
         if not isinstance(state := getattr(real, name), Tensor):

@@ -9,8 +9,7 @@ from torch.fx import Proxy
 
 from snncore import steps
 from snncore.compat.methods import feedback
-from snncore.compat.methods.padded import run_padded
-from snncore.compat.methods.running import run_fused
+from snncore.compat.methods.running import run_fused, run_padded
 from snncore.compat.spikingjelly import surrogate
 from snncore.compat.spikingjelly._memory import SETTINGS, MemoryModule
 from snncore.compat.spikingjelly._real_surrogates import equivalent_of
@@ -24,7 +23,27 @@ SurrogateFunction = Callable[[Tensor], Tensor]
 BACKENDS = ("torch", "cupy", "triton")
 
 
-class BaseNode(MemoryModule):
+class HasStepMode:
+    """Gives a node or a layer its `step_mode`."""
+
+    _modes: ClassVar[tuple[str, ...]] = ("s", "m")  # The first is the default.
+    _step_mode = "s"
+
+    def supported_step_mode(self) -> tuple[str, ...]:
+        """Return the values that `step_mode` takes."""
+        return self._modes
+
+    @property
+    def step_mode(self) -> str:
+        """Whether a call takes one time step, "s", or a sequence, "m"."""
+        return self._step_mode
+
+    @step_mode.setter
+    def step_mode(self, step_mode: str) -> None:
+        self._step_mode = one_of("step_mode", step_mode, self.supported_step_mode())
+
+
+class BaseNode(HasStepMode, MemoryModule):
     """A neuron with the membrane `v`. A subclass writes `neuronal_charge(self, x)`.
 
     Args:
@@ -44,7 +63,7 @@ class BaseNode(MemoryModule):
     _usual_states: ClassVar[tuple[str, ...]] = ("v",)
     _substitute = staticmethod(equivalent_of)
     # A converted node may come from a version that has none of these.
-    _step_mode, _backend, _store_v_seq = "s", "torch", False
+    _backend, _store_v_seq = "torch", False
     _always_has_v_seq = cupy_fp32_inference = False
     _starts_as_a_number = False  # As in 0.0.0.0.12, whose subclasses may look for a float `v`.
 
@@ -96,7 +115,7 @@ class BaseNode(MemoryModule):
         self.v = per_neuron(self.v, x)
 
     def single_step_forward(self, x: Tensor) -> Tensor:
-        """One time step in plain Python. This is what is traced."""
+        """Take one time step in plain Python. A call traces this method into a kernel."""
         if not self._starts_as_a_number:
             self.v_float_to_tensor(x)
         self.neuronal_charge(x)
@@ -160,7 +179,7 @@ class BaseNode(MemoryModule):
         return not is_ours or "forward" in self.__dict__
 
     def _with_feedback(self, *arguments: Any) -> Results[Tensor] | None:
-        """What a recurrent container calls, in the place of one call for each step."""
+        """Runs a whole sequence for a recurrent container."""
         return feedback.run(self, *arguments)
 
     def _step(self, x: Any) -> Any:
@@ -187,19 +206,6 @@ class BaseNode(MemoryModule):
         if voltages:
             self._keep_v_seq(torch.stack(voltages))
         return torch.stack(spikes)
-
-    def supported_step_mode(self) -> tuple[str, ...]:
-        """The values that `step_mode` takes."""
-        return ("s", "m")
-
-    @property
-    def step_mode(self) -> str:
-        """Whether a call takes one time step, "s", or a sequence, "m"."""
-        return self._step_mode
-
-    @step_mode.setter
-    def step_mode(self, step_mode: str) -> None:
-        self._step_mode = one_of("step_mode", step_mode, self.supported_step_mode())
 
     @property
     def supported_backends(self) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Puts a `LinearRecurrentContainer` on the recurrent kernels, be it ours or a converted one.
 
-The container's `rc` takes the input and the last output side by side. The input's share of that product is
-made for all steps at once, and the kernel makes the rest.
+The container's `rc` takes the input and the last output side by side. The input's share of that
+product is made for all steps at once, and the kernel makes the rest.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ _STEPS = ("single_step_forward", "single_step_functional_forward")
 
 
 class FusedFeedback(Resettable):
-    """A base that comes before the class with the container's plain `multi_step_forward`."""
+    """Fuses a container's sequences. A later base class has the plain `multi_step_forward`."""
 
     rc: Any
     sub_module: Any
@@ -140,7 +140,7 @@ class FusedFeedback(Resettable):
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    """A parametrization may give each step another weight."""
+    """Whether it is a plain Linear. A parametrization may give each step another weight."""
     is_plain = type(layer).forward is nn.Linear.forward and "forward" not in layer.__dict__
     return is_plain and not hasattr(layer, "parametrizations")
 

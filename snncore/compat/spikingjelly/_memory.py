@@ -60,11 +60,11 @@ class MemoryModule(TracedModule):
                 self._memories[name] = value.detach()
 
     def named_memories(self) -> Iterator[tuple[str, Any]]:
-        """Each memory's name and value."""
+        """Yield each memory's name and value."""
         return ((name, getattr(self, name)) for name in self._memories)
 
     def memories(self) -> Iterator[Any]:
-        """Each memory's value."""
+        """Yield each memory's value."""
         return (value for _, value in self.named_memories())
 
     def _forget(self) -> None:

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 
 def explaining_absence(module: str) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for that module."""
+    """Makes a `__getattr__` for the module of that name."""
 
     def refuse(name: str) -> NoReturn:
         raise AttributeError(

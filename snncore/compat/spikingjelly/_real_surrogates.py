@@ -29,7 +29,7 @@ _OURS_FOR_VERSION_2: dict[str, type[surrogate._BuiltIn]] = _OURS | {
 
 
 def equivalent_of(cls: type) -> Callable[[Any, Any], Any] | None:
-    """A traceable `call(surrogate, x)` for that class, if any. Validation compares the two."""
+    """Returns a traceable `call(surrogate, x)` for the class, if any. Validation compares them."""
     ours = (_OURS_FOR_VERSION_2 if hasattr(cls, "_sg_params") else _OURS).get(cls.__name__)
     if ours is None or not is_spikingjelly(cls, "surrogate"):
         return None

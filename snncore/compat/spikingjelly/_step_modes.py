@@ -7,16 +7,14 @@ from typing import Any, ClassVar, Self
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from snncore.compat.spikingjelly._base_node import one_of
+from snncore.compat.spikingjelly._base_node import HasStepMode
 from snncore.compat.spikingjelly.functional import multi_step_forward, seq_to_ann_forward
 from snncore.nn.layer import Resettable, check_mask, reset_samples
 from snncore.runtime.fx import as_leaf
 
 
-class StepModule(nn.Module):
-    """It takes `step_mode` after the arguments of its other base."""
-
-    _modes: ClassVar[tuple[str, ...]] = ("s", "m")  # The first is the default.
+class StepModule(HasStepMode, nn.Module):
+    """Takes `step_mode` after the arguments of the layer's other base."""
 
     def __init__(self, *args: Any, step_mode: str | None = None, **kwargs: Any) -> None:
         if step_mode is None and args and isinstance(args[-1], str) and len(args[-1]) == 1:
@@ -24,25 +22,12 @@ class StepModule(nn.Module):
         super().__init__(*args, **kwargs)
         self.step_mode = self._modes[0] if step_mode is None else step_mode
 
-    def supported_step_mode(self) -> tuple[str, ...]:
-        """The values that `step_mode` takes."""
-        return self._modes
-
-    @property
-    def step_mode(self) -> str:
-        """Whether a call takes one time step, "s", or a sequence, "m"."""
-        return self._step_mode
-
-    @step_mode.setter
-    def step_mode(self, step_mode: str) -> None:
-        self._step_mode = one_of("step_mode", step_mode, self._modes)
-
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, step_mode={self.step_mode}".removeprefix(", ")
 
 
 class Stateless(StepModule):
-    """It precedes a layer of torch's, and runs that with time as more of the batch."""
+    """Runs the next base class, a layer of torch's, with time as more of the batch."""
 
     _axes: ClassVar[tuple[int, ...]] = ()  # The numbers of axes that a sequence may have, if fixed.
 
@@ -61,14 +46,14 @@ class Stateless(StepModule):
 
 
 def stateless(layer: type[nn.Module], *axes: int) -> Any:
-    """That layer of torch's with a `step_mode`, as a class of the public module."""
+    """Makes a public class that adds a `step_mode` to a layer of torch's."""
     members = {"__module__": f"{__package__}.layer", "_axes": axes}
     members["__doc__"] = f"`nn.{layer.__name__}`, with `step_mode` as one more argument."
     return type(layer.__name__, (Stateless, layer), members)
 
 
 class Remembering(StepModule, Resettable):
-    """It carries one tensor from call to call, until `reset()`."""
+    """A layer that carries one tensor from call to call, until `reset()`."""
 
     _memory: ClassVar[str]  # That attribute's name. It is None at rest.
 
@@ -106,7 +91,7 @@ class Remembering(StepModule, Resettable):
         self.reset()
 
     def _rest_of(self, memory: Tensor) -> Tensor | float:
-        """What the samples that are reset get."""
+        """Returns the value for the samples that are reset."""
         return 0.0
 
     def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:

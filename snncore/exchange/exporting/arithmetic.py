@@ -12,7 +12,7 @@ from snncore.exchange.exporting.values import Place, Value
 
 
 def _constant(place: Place, output: Tensor, x: Value, given: Any) -> Any:
-    """As float64, in NIR's shape."""
+    """Returns the constant as float64, in NIR's shape."""
     if isinstance(given, Value):
         raise place.refusal("multiplies or compares two signals", "NIR's branches can only add.")
     given = torch.as_tensor(given, dtype=torch.float64).detach().cpu()
@@ -96,7 +96,7 @@ def batch_norm(
 
 
 def _affine(place: Place, output: Tensor, x: Value, scale: Any, shift: Any, role: str) -> Value:
-    """`scale * x + shift`, in the layer before it, or else in an identity layer."""
+    """Folds `scale * x + shift` into the layer before it, or else into an identity layer."""
     axes = len(x.shape)
     rows = [each.reshape(*x.shape[:1], -1) for each in (scale, shift)]
     if not 1 <= axes <= 3 or any((row != row[:, :1]).any() for row in rows):

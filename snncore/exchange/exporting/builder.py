@@ -28,7 +28,7 @@ class Node:
 
 
 def array_of(tensor: Tensor) -> Any:
-    """A copy, in float32 unless it is in float64."""
+    """Copies the tensor, in float32 unless it is in float64."""
     dtype = torch.promote_types(tensor.dtype, torch.float32)
     return tensor.detach().to("cpu", dtype).numpy().copy()
 
@@ -68,7 +68,7 @@ def _upstream(outputs: Iterable[Node]) -> Iterator[Node]:
 
 
 def _merge_repeats(node: Node) -> Iterator[Node]:
-    """Two nodes have one edge at most."""
+    """Turns a repeated source into a Scale, since two nodes have one edge at most."""
     counts = collections.Counter(node.sources)
     node.sources = []
     for source, count in counts.items():

@@ -80,7 +80,7 @@ def _time_axis(layer: Any, method: str) -> int | None:
 
 
 def check_time(place: Place, x: Value, time_axis: int | None) -> None:
-    """A layer that takes one step gets only the batch before its features."""
+    """Raises unless `x` starts with time and batch, or with no `time_axis` with the batch alone."""
     if not x.is_in_order or [*map(len, x.lead)] != [1] * (1 if time_axis is None else 2):
         wanted = {None: "batch", 0: "T, batch", 1: "batch, T"}[time_axis]
         raise place.refusal(
@@ -129,7 +129,7 @@ def _with_feedback(place: Place, spikes: Value, weight: Tensor, bias: Tensor | N
 
 
 def _recurrent(make_neuron: Callable[[], Any], feedback: Any) -> Any:
-    """A graph of its own, since snnTorch miswires a cycle that is not in one."""
+    """Puts the cycle into a graph of its own, since snnTorch miswires it otherwise."""
     size, neuron = np.array(feedback.weight.shape[:1]), make_neuron()
     nodes = {
         "input": nir.Input(size),
@@ -142,7 +142,7 @@ def _recurrent(make_neuron: Callable[[], Any], feedback: Any) -> Any:
 
 
 def _container(place: Place, layer: Any, method: str, x: Signal) -> Signal:
-    """As the recurrent kernels run it."""
+    """Translates a `LinearRecurrentContainer` in the form that the recurrent kernels run."""
     *linears, node = layer._inner_layers()
     if layer._why_not_fusable(linears, node):
         raise place.refusal(

@@ -72,7 +72,7 @@ def node_of(layer: Any, shape: Shape, like: Tensor, dt: float, where: str) -> An
 
 
 def _just_below(threshold: Any, dtype: torch.dtype) -> Tensor:
-    """NIR fires on `>`, and `v >= threshold` is `v >` the next lower number.
+    """Returns the next lower number, for which NIR's `>` means `v >= threshold`.
 
     Below 0 it skips the subnormal numbers, which some hardware takes for 0.
     """
@@ -131,7 +131,7 @@ def _charge(
 
 
 def _full(value: Any, shape: Shape, dtype: torch.dtype, where: str) -> Any:
-    """As the kernel holds it, for each neuron."""
+    """Returns the value for each neuron, rounded as the kernel holds it."""
     tensor = torch.as_tensor(value, dtype=dtype).detach().cpu().double()
     while tensor.dim() > len(shape) and len(tensor) == 1:
         tensor = tensor[0]
@@ -146,7 +146,7 @@ def _full(value: Any, shape: Shape, dtype: torch.dtype, where: str) -> Any:
 
 
 def _fires_at_zero(layer: Any, surrogate: Any, shape: Shape, like: Tensor, where: str) -> bool:
-    """Its program proves that it gives 0 or 1, and a probe shows where."""
+    """Whether the surrogate fires at exactly 0. Raises unless it provably steps from 0 to 1."""
     try:
         if isinstance(layer, Neuron):
             is_binary = program_of(layer, like.dtype).is_binary

@@ -74,7 +74,7 @@ def unknown(place: Place, name: str, fault: str) -> NirError:
 
 
 def translate(place: Place, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The arguments hold a `Value` for each signal."""
+    """Translates one call, whose arguments hold a `Value` for each signal."""
     if name not in _TRANSLATIONS and name not in _PERMUTATIONS:
         raise unknown(place, name, f"calls {name}")
     metas, named = _torch.tree_map_only((Value, Tensor), _on_meta, (args, kwargs))
@@ -90,6 +90,6 @@ def _on_meta(value: Value | Tensor) -> Tensor:
 
 
 def _cast(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """A meta tensor cannot move to a device."""
+    """Applies only the dtype of a call of `to`, since a meta tensor cannot move to a device."""
     given = [getattr(each, "dtype", each) for each in (*args, *kwargs.values())]
     return x.to(next((each for each in given if isinstance(each, torch.dtype)), x.dtype))

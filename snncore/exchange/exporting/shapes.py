@@ -55,13 +55,13 @@ def _merges(place: Place, shape: Shape, wanted: Shape) -> list[tuple[int, int]]:
 
 
 def permuted(operation: Callable[[Tensor], Tensor], output: Tensor, x: Value) -> Value:
-    """The sizes of a probe show where each axis goes."""
+    """Translates a permutation. The sizes of a probe show where each axis goes."""
     order = operation(torch.empty(tuple(range(x.meta.dim())), device="meta")).shape
     return Value(x.sources, output, tuple(x.axes[axis] for axis in order))
 
 
 def unchanged(place: Place, output: Tensor, x: Value, *_: Any, **__: Any) -> Value:
-    """A copy, or a cast that loses nothing."""
+    """Translates a copy, or a cast that loses nothing."""
     if torch.promote_types(output.dtype, x.meta.dtype) != output.dtype:
         raise place.refusal(f"rounds {x.meta.dtype} to {output.dtype}", "Leave that cast out.")
     return Value(x.sources, output, x.axes)

@@ -17,7 +17,7 @@ _SEE_A_PROXY = ("torch", "snncore", "nirtorch")
 
 
 class Signal(Proxy):
-    """It knows its shape, so code may branch on that."""
+    """A proxy that knows its shape, so that code may branch on that."""
 
     tracer: Any
 
@@ -76,7 +76,7 @@ class Signal(Proxy):
 
 @contextlib.contextmanager
 def passing_for_tensors() -> Iterator[None]:
-    """A model may ask whether its input is a tensor.
+    """Makes a signal pass a model's `isinstance` test for a tensor.
 
     A false `__class__` would answer that too, but torch's C++ would then crash on the proxy.
     """

@@ -1,4 +1,4 @@
-"""No neuron runs in a trace, so each state holds a stale signal, which raises when it is read."""
+"""Puts a signal that raises when it is read into each state, since no neuron runs in a trace."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from snncore.nn.neuron import Neuron
 
 
 def hide(place: Place, layer: Any, takes_sequences: bool) -> None:
-    """Call it where the layer would have run."""
+    """Makes the layer's states stale, at the point where it would have run."""
     if isinstance(layer, Neuron):
         layer._carried = dict.fromkeys(layer._initial if layer.stateful else (), place.stale)
         return
@@ -53,7 +53,7 @@ def _is_same(start: Any, rest: Any) -> bool:
 
 @contextlib.contextmanager
 def at_rest(place: Place) -> Iterator[None]:
-    """The proof that a neuron spikes runs its methods."""
+    """Puts the hidden states at rest, since the proof that a neuron spikes runs its methods."""
     with contextlib.ExitStack() as undo:
         for layer, rests in place.hidden.items():
             for name, rest in rests.items():

@@ -162,7 +162,7 @@ def _output(name: str, x: Value) -> Node:
 
 
 class _Root(nn.Module):
-    """A layer of ours cannot be the root of a trace."""
+    """Wraps the model, since a layer of ours cannot be the root of a trace."""
 
     def __init__(self, model: nn.Module, call: Callable[[], None]) -> None:
         super().__init__()
@@ -199,7 +199,7 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
         return results
 
     def getattr(self, name: str, value: Any, cache: Any) -> Any:
-        """Parameters stay tensors, so a pruned or parametrized weight is computed."""
+        """Keeps parameters as tensors, so that a pruned or parametrized weight is computed."""
         return value
 
     def call_module(self, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -241,7 +241,7 @@ class _Tracer(NIRTorchTracer):  # type: ignore[misc]
             raise operations.unknown(self.place, cls.__name__, "is none of NIR's nodes")
 
     def _each_step(self, container: Any, x: Signal) -> Signal:
-        """NIR's nodes take one step anyway."""
+        """Translates a `MultiStepContainer` as its layers, since NIR's nodes take one step."""
         if any(map(is_users_hook, _torch.own_hooks(container))):
             raise self.place.refusal("has a hook", "Remove it for the export.")
         layers.check_time(self.place, whole := x.value, 0)

@@ -62,13 +62,13 @@ class Place:
         return refusal(self.where, fault, cure)
 
     def node(self, content: Any, x: Value, gives: Shape, role: str) -> Node:
-        """A layer's node has its name. An operation's, in a larger module, has its role too."""
+        """Makes a node with the module's name, and in a module with children also the role."""
         is_layer = self.name and all(name == "parametrizations" for name in _children(self.module))
         name = self.name if is_layer else f"{self.name}.{role}".removeprefix(".")
         return Node(name, content, [*x.sources], x.shape, gives)
 
     def through(self, content: Any, x: Value, output: Tensor, role: str) -> Value:
-        """`x` after a new node. Its axes must be in order, if the node changes the shape."""
+        """Passes `x` through a new node. If that changes the shape, the axes must be in order."""
         is_same = output.shape == x.meta.shape
         axes = x.axes if is_same else in_order(x.lead, output.dim() - len(x.lead))
         gives = Value((), output, axes).shape

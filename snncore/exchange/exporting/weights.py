@@ -109,7 +109,7 @@ def mean(
     place: Place, output: Tensor, input: Value, dim: Any = (), keepdim: bool = False,
     divisor: int | None = None,
 ) -> Value:  # fmt: skip
-    """Over H and W, it is a pool. With a divisor of 1 it is a sum."""
+    """Translates a mean over H and W as a pool. With a divisor of 1 it is a sum."""
     dims = np.ravel(() if dim is None else dim).astype(int)
     if len(input.shape) != 3 or {input.axes[axis] for axis in dims} != {1, 2}:
         raise place.refusal("sums or averages over time, samples or features", OVER_AN_AXIS)

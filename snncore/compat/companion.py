@@ -103,8 +103,8 @@ class Companion:
         return self._without_ours(cls.__getstate__(self))
 
     def _pickled_state(self) -> Any:
-        if parametrize.is_parametrized(module := self._owner):
-            return type(module).__getstate__(module)  # torch refuses to pickle it.
+        if parametrize.is_parametrized(self._owner):
+            return self._owner.__class__.__getstate__(self._owner)  # torch refuses to pickle it.
         return self._state()
 
     def _restore(self, state: dict[str, Any]) -> None:

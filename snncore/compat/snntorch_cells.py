@@ -54,7 +54,7 @@ class Cell(Companion, TracedModule):
 
     _calls: ClassVar = {"forward": "_fused_forward", "scan": "scan"}
     _services: ClassVar = {**Companion._services, "_load_from_state_dict": "_load_from_state_dict"}
-    _switches = ("init_hidden", "output")
+    _switches: ClassVar[tuple[str, ...]] = ("init_hidden", "output")
     _usual_states: ClassVar[tuple[str, ...]] = ("mem",)  # In the order of `forward`'s arguments.
     mem: Any
     threshold: Any

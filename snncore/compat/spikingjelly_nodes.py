@@ -76,9 +76,9 @@ class Node(Companion, BaseNode):
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Tensor | None:
         """Return the spikes for one time step, or for `[T, ...]` if `step_mode` is "m"."""
-        if self._step_mode == "m":
-            return self._owner.multi_step_forward(*args, **kwargs)  # type: ignore[no-any-return]
-        return self._fused_step(*args, **kwargs)
+        if self._step_mode != "m":
+            return self._fused_step(*args, **kwargs)
+        return self._fused_sequence(*args, **kwargs) if self._has("multi_step_forward") else None
 
     def _step(self, x: Any) -> Any:
         if self.backend == "lava" or self._neuron_precision is not None:
@@ -88,8 +88,11 @@ class Node(Companion, BaseNode):
         return super()._step(x)
 
     def _has_own_forward(self, needs_guard: bool) -> bool:
-        is_ours = self.__dict__.get("forward") is self._snncore_installed["forward"]
-        return not is_ours or self._is_patched(needs_guard) or self._is_out_of_date()
+        return not self._has("forward") or self._is_patched(needs_guard) or self._is_out_of_date()
+
+    def _has(self, method: str) -> bool:
+        """Whether the node still has our method of that name, and not one that the user set."""
+        return self.__dict__.get(method) is self._snncore_installed[method]
 
     def _check_states(self, states: tuple[str, ...]) -> None:
         """Accepts any, since the node's version says what `reset()` undoes."""

@@ -359,6 +359,13 @@ def test_a_copy_of_a_wrapped_forward_runs_the_copy(new_sj, duplicate):
     assert ours.v == 0
 
 
+def test_a_call_goes_through_a_wrapped_multi_step_forward(stepping_sj):
+    models, x = both(lambda: multi_step(stepping_sj)), currents(4, 9)
+    for node in models:
+        node.multi_step_forward = lambda x, inner=node.multi_step_forward: 3 * inner(x)
+    assert_same(*([node(x)] for node in models))
+
+
 def test_compiled_calls_carry_the_state(sj):
     torch.compiler.reset()
     (ours, real), x = both(lambda: multi_step(sj, "ParametricLIFNode").double()), currents(4, 3, 9)

@@ -8,13 +8,14 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from snncore._torch import (
     capture_notes,
     compiles_for_us,
     constant_under_compile,
     is_plain_forward,
+    is_tracing,
     never_compiled,
 )
 from snncore.backends.selection import Choice, Preference
@@ -39,6 +40,11 @@ _MAX_KNOWN = 1024
 # The attributes that copies and `revert` leave out.
 CACHES = ("_trace", "_regions", "_has_warned", "_has_hinted", "_keeps_a_copy")
 ONLY_FLOATS = frozenset((float,))
+
+
+def may_export() -> bool:
+    """A quick test that spares each read and write of a state the checks for ONNX."""
+    return is_compiling() or is_tracing()
 
 
 def _kind(start: object) -> object:
@@ -116,7 +122,8 @@ class TracedModule(SpikingLayer):
 
         `unwatched` is the state's old value, if reads of it are not noted.
         """
-        note_states(self._owner, names)
+        if may_export():
+            note_states(self._owner, names)
         if not (is_dynamo_compiling() or is_plain_forward()) and (region := current_region()):
             self._own_regions().note_assignment(names, value, unwatched, region)
 

@@ -143,6 +143,7 @@ class BaseNode(HasStepMode, MemoryModule):
         """Runs `[T, ...]` in a kernel. Returns the spikes, or None if it needs a Python loop."""
         is_stored = self._store_v_seq
         record = ("v",) if is_stored or self._always_has_v_seq else ()
+        results: Results[Any] | None
         if lengths is not None:
             results = run_padded(self, x_seq, record, lengths)
         elif (results := run_fused(self, x_seq, record, bool(record) and not is_stored)) is None:

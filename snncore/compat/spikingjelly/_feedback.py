@@ -51,11 +51,11 @@ class FusedFeedback(Resettable):
             _warn(reason)
         elif results := node._with_feedback(*self._currents_and_weight(x_seq, layers), last):
             self.y = results.states[-1].to(results.output.dtype)
-            self._observe(x_seq, results.output, last)
+            self._observe_layers(x_seq, results.output, last)
             return results.output
         return None
 
-    def _observe(self, x_seq: Tensor, output: Tensor, last: object) -> None:
+    def _observe_layers(self, x_seq: Tensor, output: Tensor, last: object) -> None:
         """Shows a monitor what each inner layer would have got or given, had it been called."""
         *layers, node = self._inner_layers()
         if probe := probe_of(node):

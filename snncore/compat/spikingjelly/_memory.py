@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from snncore import _torch
 from snncore.compat.methods.lazy_state import DROPPED, LazyState
-from snncore.compat.methods.module import TracedModule
+from snncore.compat.methods.module import TracedModule, may_export
 from snncore.errors import SnnError, check_format
 from snncore.nn.layer import cannot_mask, detached
 from snncore.program.refusals import UntraceableError
@@ -90,7 +90,7 @@ class MemoryModule(TracedModule):
         return self._read(memories, name) if name in memories else nn.Module.__getattr__(self, name)
 
     def _read(self, memories: dict[str, Any], name: str) -> Any:
-        if name in self._usual_states:  # A subclass's own forward may never reach our kernels.
+        if name in self._usual_states and may_export():  # A subclass may never reach our kernels.
             refuse_carried_states(self._owner, (name,))
         if type(memories[name]) is LazyState:
             memories[name] = memories[name].read()

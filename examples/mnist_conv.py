@@ -117,9 +117,7 @@ def main(arguments: list[str] | None = None) -> float:
     held_out, training = torch.randperm(len(images)).tensor_split([len(images) // 5])
 
     started, model = time.perf_counter(), Network().to(device)
-    if device.type == "cuda" and not options.no_optimize:
-        snncore.compile(model, stateless=True)
-    elif not options.no_optimize:
+    if not options.no_optimize:
         snncore.optimize(model, images[:BATCH])
     is_shared = distributed.is_initialized()
     trained = nn.parallel.DistributedDataParallel(model) if is_shared else model  # It comes last.

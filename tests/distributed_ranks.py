@@ -164,7 +164,9 @@ def main(process_backend):
         for is_optimized in (False, True):
             model, images = make()
             if is_optimized:
-                assert len(vars(snncore.optimize(model, images))["_snncore_plan"]["norms"]) == 3
+                with logged() as log:
+                    snncore.optimize(model, images)
+                assert len(log.fused) == 3
             assert_same(wrapped(model, images[share]), expected)
             print("same:", wrapped.__name__)
     model, images = make()

@@ -57,6 +57,11 @@ class Recurrent(SpikingLayer):
         self_connections: If false, the weight's diagonal counts as 0 and gets no gradient.
         into: The names of the step's inputs that get feedback, by default the first. For K names
             the weight is `[K * size, size]`, in that order.
+
+    Example:
+        >>> layer = snncore.Recurrent(snncore.LIF(), 8)
+        >>> layer(torch.randn(5, 2, 8)).shape  # [T, batch, size]
+        torch.Size([5, 2, 8])
     """
 
     neuron: Neuron

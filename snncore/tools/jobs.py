@@ -18,9 +18,22 @@ from snncore.runtime.recurrent import explanation
 def training_jobs(
     layer: Neuron | Recurrent, x: Tensor | tuple[Tensor, ...], device: torch.device
 ) -> tuple[Job, Job]:
-    """The forward and backward job of `layer(x)` on `device`. `x` is on the meta device.
+    """Describe the two kernels that training a layer needs, with no need for the device.
 
-    For a layer with several inputs it is a tuple of them, or one tensor that each is like.
+    Args:
+        layer: A neuron or a recurrent layer.
+        x: Its input `[T, batch, ...]`, on the meta device. For several inputs, give a tuple, or
+            one tensor that each is like.
+        device: The device that the jobs are for.
+
+    Returns:
+        The forward job and the backward job.
+
+    Example:
+        >>> x, gpu = torch.empty(4, 2, 8, device="meta"), torch.device("cuda", 0)
+        >>> forward, backward = snncore.testing.training_jobs(snncore.LIF(), x, gpu)
+        >>> forward.steps, forward.neurons
+        (4, 16)
     """
     neuron = layer.neuron if isinstance(layer, Recurrent) else layer
     inputs = x if isinstance(x, tuple) else (x,) * neuron._input_count

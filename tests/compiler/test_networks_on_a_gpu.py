@@ -122,7 +122,8 @@ def test_channels_last_under_autocast_gives_the_plain_gradients(device):
 @pytest.mark.parametrize("name", NETWORKS)
 def test_memory_falls_and_returns(device, name):
     x, plain = torch.randn(4, 16, 3, 128, 128, device=device), NETWORKS[name]().to(device)
-    optimized = snncore.optimize(copy.deepcopy(plain), x)
+    # A replay would allocate nothing, and so hide its memory from this count.
+    optimized = snncore.compile(copy.deepcopy(plain), cuda_graphs=False)
     works = [lambda model=model: training_step(model, x) for model in (optimized, plain)] * 2
     # Autograd's own thread would let go of the last gradients at some later time.
     with torch.autograd.set_multithreading_enabled(False):

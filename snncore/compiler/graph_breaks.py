@@ -26,6 +26,7 @@ _MAX_CAPTURES = 24
 # Dynamo's names for the iterators that run no code of the user's.
 _PLAIN_ITERATOR = re.compile(r"(List|Tuple|Range|Dict\w*)Iterator(Variable)?|ZipVariable")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = os.path.join(_TORCH, "nn", "modules")
 _CONTAINERS = ("ListVariable", "ConstDictVariable", "SetVariable", "DequeVariable")
 _BRANCH = "Python branches on a tensor's value"
 _log = logging.getLogger("snncore")
@@ -40,10 +41,15 @@ def settings() -> dict[str, bool]:
 
 
 def _install() -> None:
-    """Wraps two of Dynamo's methods. For any other backend they do what they did."""
+    """Wraps three of Dynamo's methods. For any other backend they do what they did."""
     frames = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
     graphs = _torch.dynamo("output_graph:OutputGraph")
+    inlined = _torch.dynamo("symbolic_convert:InliningInstructionTranslator")
     is_in_a_loop, end_graph = frames.maybe_has_backedge, graphs.compile_subgraph
+    may_stop = inlined.should_compile_partial_graph
+
+    def may_stop_for_us(frame: Any) -> bool:
+        return not (_is_plumbing(frame.f_code) and _torch.compiles_for_us()) and may_stop(frame)
 
     def must_give_up(frame: Any) -> bool:
         if not is_in_a_loop(frame):
@@ -65,6 +71,12 @@ def _install() -> None:
         return end_graph(graph, frame, *args, reason=reason, **kwargs)
 
     frames.maybe_has_backedge, graphs.compile_subgraph = must_give_up, end_our_graph
+    inlined.should_compile_partial_graph = may_stop_for_us
+
+
+def _is_plumbing(code: CodeType) -> bool:
+    """Whether it is torch's code outside its layers, such as FSDP's. No graph may resume there."""
+    return code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_LAYERS)
 
 
 def _is_on() -> bool:
@@ -189,7 +201,12 @@ def _traced_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Has Dynamo trace the call, and returns its variable for the result."""
     variable = _torch.dynamo("variables.base:VariableTracker")
     given = [each if isinstance(each, variable) else variable.build(frame, each) for each in args]
-    return variable.build(frame, function).call_function(frame, given, {})
+    # Dynamo's log lists the calls of its earlier attempts, and must not see one that is new.
+    log, frame.speculation_log = frame.speculation_log, type(frame.speculation_log)()
+    try:
+        return variable.build(frame, function).call_function(frame, given, {})
+    finally:
+        frame.speculation_log = log
 
 
 # What Dynamo traces in those calls.

@@ -32,6 +32,27 @@ class Reading(nn.Module):
         return x
 
 
+class Trying(nn.Module):
+    """Dynamo cannot stop inside it, and so stops at its call."""
+
+    def forward(self, x):
+        try:
+            self.largest = x.detach().max().tolist()
+        finally:
+            print(end="")
+        return x
+
+
+class Decorated(nn.Module):
+    def forward(self, x):
+        self.report(x)
+        return x
+
+    @torch.no_grad()
+    def report(self, x):
+        print(str(x.sum())[:0], end="")
+
+
 class Initialised(nn.Module):
     """It takes its scale from the first batch."""
 
@@ -110,7 +131,7 @@ def with_while(net, x):
 
 LOOPS = [over_a_list, over_indices, over_enumerate, over_zip, over_children]
 LOOPS += [over_a_growing_queue, with_while]
-BREAKS = (Printing, Branching, Reading)
+BREAKS = (Printing, Branching, Reading, Trying, Decorated)
 
 
 def sequences():

@@ -138,7 +138,7 @@ def test_a_mask_reaches_other_libraries_neurons(quick_kernels, device, name):
     snncore.reset(node, MASK)
     for each in (node, fresh, went_on):
         each(second)
-    for state in node._usual_states:
+    for state in {"node": ("v", "w"), "snnTorch": ("syn", "mem")}[name]:
         got, *others = (getattr(each, state) for each in (node, fresh, went_on))
         assert torch.equal(got, torch.where(MASK.to(device)[:, None], *others))
 

@@ -71,7 +71,7 @@ CHANGES = {
     "a parameter's shape": assign("neuron.decay", lambda m: nn.Parameter(m.neuron.decay[:1] / 2)),
     "another weight": assign("weight", lambda m: nn.Parameter(-m.weight)),
     "the weight's layout": assign("weight", lambda m: nn.Parameter(m.weight.t())),
-    "the weight's dtype": assign("weight", lambda m: nn.Parameter(m.weight.double())),
+    "the weight's dtype": assign("weight", lambda m: nn.Parameter(m.weight.half())),
     "a frozen weight": assign("weight.requires_grad", False),
     "the weight in place": lambda layer, x: layer.weight.data.neg_() is None or {},
     "steps": lambda layer, x: {"x": x[:3]},

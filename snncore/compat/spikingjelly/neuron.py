@@ -55,7 +55,12 @@ def _mode(step_mode: str | bool) -> str:
 
 
 class IFNode(BaseNode):
-    """Integrate and fire: `v = v + x`. `cupy_fp32_inference` changes nothing."""
+    """Integrate and fire: `v = v + x`. `cupy_fp32_inference` changes nothing.
+
+    Example:
+        >>> snncore.compat.spikingjelly.neuron.IFNode()(torch.tensor([0.5, 3.0]))
+        tensor([0., 1.])
+    """
 
     def __init__(
         self,
@@ -77,7 +82,14 @@ class IFNode(BaseNode):
 
 
 class LIFNode(BaseNode):
-    """Leaky integrate and fire, as `snncore.LIF`. `cupy_fp32_inference` changes nothing."""
+    """Leaky integrate and fire, with `tau` and `decay_input` as in `snncore.LIF`.
+
+    `cupy_fp32_inference` changes nothing.
+
+    Example:
+        >>> snncore.compat.spikingjelly.neuron.LIFNode()(torch.tensor([0.5, 3.0]))
+        tensor([0., 1.])
+    """
 
     tau: Any
     _shown = ("tau",)
@@ -139,7 +151,14 @@ def _rest_unless_zero(v_reset: Any) -> Any:
 
 
 class ParametricLIFNode(BaseNode):
-    """LIF that learns its time constant, `1 / tau = sigmoid(w)`. `w` has no dimensions."""
+    """LIF that learns its time constant, `1 / tau = sigmoid(w)`. `w` has no dimensions.
+
+    `tau` starts at `init_tau`, and `decay_input` is as in `snncore.LIF`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.neuron.ParametricLIFNode().w.sigmoid().item()
+        0.5
+    """
 
     def __init__(
         self,
@@ -165,7 +184,12 @@ class ParametricLIFNode(BaseNode):
 
 
 class QIFNode(BaseNode):
-    """Quadratic integrate and fire, as `snncore.QIF`."""
+    """Quadratic integrate and fire, with `tau`, `v_c`, `a0` and `v_rest` as in `snncore.QIF`.
+
+    Example:
+        >>> snncore.compat.spikingjelly.neuron.QIFNode()(torch.tensor([0.5, 3.0]))
+        tensor([0., 1.])
+    """
 
     _shown = ("tau", "v_c", "a0", "v_rest")
 
@@ -193,7 +217,14 @@ class QIFNode(BaseNode):
 
 
 class EIFNode(BaseNode):
-    """Exponential integrate and fire, as `snncore.EIF`."""
+    """Exponential integrate and fire, as `snncore.EIF`.
+
+    `tau`, `delta_T`, `theta_rh` and `v_rest` mean what they do there.
+
+    Example:
+        >>> snncore.compat.spikingjelly.neuron.EIFNode()(torch.tensor([0.5, 3.0]))
+        tensor([0., 1.])
+    """
 
     _shown = ("tau", "delta_T", "theta_rh", "v_rest")
 
@@ -222,7 +253,14 @@ class EIFNode(BaseNode):
 
 
 class IzhikevichNode(BaseNode):
-    """QIF with the adaptation current `w`, as `snncore.Izhikevich`."""
+    """QIF with the adaptation current `w`, as `snncore.Izhikevich`.
+
+    `tau`, `v_c`, `a0`, `v_rest`, `w_rest`, `tau_w`, `a` and `b` mean what they do there.
+
+    Example:
+        >>> snncore.compat.spikingjelly.neuron.IzhikevichNode()(torch.tensor([0.5, 3.0]))
+        tensor([0., 1.])
+    """
 
     w: Any
     _usual_states = ("v", "w")
@@ -318,7 +356,13 @@ class _MultiStep(BaseNode):
 
 
 class MultiStepIFNode(_MultiStep, IFNode):
-    """`IFNode` on `[T, ...]`. `lava_s_cale` changes nothing."""
+    """`IFNode` on `[T, ...]`. `lava_s_cale` changes nothing.
+
+    Example:
+        >>> node = snncore.compat.spikingjelly.neuron.MultiStepIFNode()
+        >>> node(torch.rand(4, 2, 8)).shape
+        torch.Size([4, 2, 8])
+    """
 
     def __init__(
         self,
@@ -334,7 +378,13 @@ class MultiStepIFNode(_MultiStep, IFNode):
 
 
 class MultiStepLIFNode(_MultiStep, LIFNode):
-    """`LIFNode` on `[T, ...]`. `lava_s_cale` changes nothing."""
+    """`LIFNode` on `[T, ...]`. `lava_s_cale` changes nothing.
+
+    Example:
+        >>> node = snncore.compat.spikingjelly.neuron.MultiStepLIFNode()
+        >>> node(torch.rand(4, 2, 8)).shape
+        torch.Size([4, 2, 8])
+    """
 
     def __init__(
         self,
@@ -353,7 +403,13 @@ class MultiStepLIFNode(_MultiStep, LIFNode):
 
 
 class MultiStepParametricLIFNode(_MultiStep, ParametricLIFNode):
-    """`ParametricLIFNode` on `[T, ...]`."""
+    """`ParametricLIFNode` on `[T, ...]`.
+
+    Example:
+        >>> node = snncore.compat.spikingjelly.neuron.MultiStepParametricLIFNode()
+        >>> node(torch.rand(4, 2, 8)).shape
+        torch.Size([4, 2, 8])
+    """
 
     def __init__(
         self,
@@ -371,7 +427,13 @@ class MultiStepParametricLIFNode(_MultiStep, ParametricLIFNode):
 
 
 class MultiStepEIFNode(_MultiStep, EIFNode):
-    """`EIFNode` on `[T, ...]`."""
+    """`EIFNode` on `[T, ...]`.
+
+    Example:
+        >>> node = snncore.compat.spikingjelly.neuron.MultiStepEIFNode()
+        >>> node(torch.rand(4, 2, 8)).shape
+        torch.Size([4, 2, 8])
+    """
 
     def __init__(
         self,

@@ -1,10 +1,12 @@
 """The companions of SpikingJelly's nodes: what each version does differently from our own nodes."""
 
+import types
 from collections.abc import Iterator, MutableMapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from snncore.compat.companion import Companion
 from snncore.compat.spikingjelly.neuron import BaseNode
@@ -60,11 +62,15 @@ class Node(Companion, BaseNode):
     @property
     def _memories(self) -> Any:  # type: ignore[override]
         """The memories, unwatched. The library's online training replaces the dictionary."""
-        found = self.__dict__.get("_memories", ())
+        found = self._shared_memories()
         return self._snncore_memories if type(found) is _Memories else found
 
+    def _shared_memories(self) -> Any:
+        """Returns the library's `_memories`. torch 2.11 confuses ours with the property."""
+        return self._owner._memories if is_dynamo_compiling() else vars(self).get("_memories", ())
+
     def _is_watching(self) -> bool:
-        return type(self.__dict__["_memories"]) is _Memories
+        return type(self._shared_memories()) is _Memories
 
     def _watch_states(self) -> None:
         if "_memories" in vars(self) and not self._is_watching():
@@ -92,7 +98,11 @@ class Node(Companion, BaseNode):
 
     def _has(self, method: str) -> bool:
         """Whether the node still has our method of that name, and not one that the user set."""
-        return self.__dict__.get(method) is self._snncore_installed[method]
+        found, ours = getattr(self._owner, method), self._snncore_installed[method]
+        # torch 2.11 cannot trace a comparison of bound methods.
+        if is_dynamo_compiling() and type(found) is types.MethodType:
+            return found.__func__ is ours.__func__ and found.__self__ is ours.__self__
+        return found is ours
 
     def _check_states(self, states: tuple[str, ...]) -> None:
         """Accepts any, since the node's version says what `reset()` undoes."""
@@ -175,7 +185,7 @@ class Version2(Node):
 
     def reset(self) -> None:
         super().reset()
-        vars(self._owner)["v_seq"] = None
+        self._keep_v_seq(None)
 
     def detach(self) -> None:
         super().detach()

@@ -153,9 +153,7 @@ def checkpointed(neuron, is_reentrant):
         pytest.param(lif, 0, id="kernel"),
         pytest.param(lambda: checkpointed(lif(), False), 0, id="checkpoint"),
         pytest.param(lambda: checkpointed(lif(), True), 0, id="reentrant checkpoint"),
-        pytest.param(
-            lambda: checkpointed(lif(backend="reference"), False), 1, id="loop there"
-        ),
+        pytest.param(lambda: checkpointed(lif(backend="reference"), False), 1, id="loop there"),
     ],
 )
 def test_compile_warns_once_if_no_neuron_reaches_a_kernel(device, make, count):

@@ -88,7 +88,8 @@ class TracedModule(SpikingLayer):
         """Returns the attribute at a dotted path, or `ABSENT`."""
         # Dynamo shows what the traced code has assigned on a module, but not on its companion.
         found = lookup(self._owner, path) if is_dynamo_compiling() else ABSENT
-        return lookup(self, path) if found is ABSENT else found
+        is_absent = type(found) is object  # torch 2.11 cannot trace `is` on a symbolic number.
+        return lookup(self, path) if is_absent else found
 
     def _set_attribute(self, name: str, value: Any) -> None:
         nn.Module.__setattr__(self._owner if is_dynamo_compiling() else self, name, value)

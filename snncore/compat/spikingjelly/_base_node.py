@@ -54,6 +54,13 @@ class BaseNode(HasStepMode, MemoryModule):
         step_mode: "s" takes one time step a call, and "m" takes `[T, ...]`.
         backend: Stored, but changes nothing: the best installed backend runs.
         store_v_seq: Keep `v` after each step of a sequence, as `v_seq`.
+
+    Example:
+        >>> class Halving(snncore.compat.spikingjelly.neuron.BaseNode):
+        ...     def neuronal_charge(self, x):
+        ...         self.v = self.v / 2 + x
+        >>> Halving(step_mode="m")(torch.full((3,), 0.7))
+        tensor([0., 1., 0.])
     """
 
     v: Any
@@ -167,8 +174,10 @@ class BaseNode(HasStepMode, MemoryModule):
         return fused.output.squeeze(0) if fused else None
 
     def _keep_v_seq(self, v_seq: Any) -> None:
-        memories = self._memories
-        (memories if "v_seq" in memories else vars(self._owner))["v_seq"] = v_seq
+        if "v_seq" in (memories := self._memories):
+            memories["v_seq"] = v_seq
+        else:
+            object.__setattr__(self._owner, "v_seq", v_seq)
 
     def _is_one_plain_step(self, needs_guard: bool) -> bool:
         """Whether a call takes the traced step once, and does no more."""

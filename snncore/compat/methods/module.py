@@ -47,6 +47,11 @@ def may_export() -> bool:
     return is_compiling() or is_tracing()
 
 
+def _is_absent(value: object) -> bool:
+    """Whether it is `ABSENT`. torch 2.11 cannot trace `is` between that and a tensor."""
+    return type(value) is object
+
+
 def _kind(start: object) -> object:
     if isinstance(start, (Tensor, LazyState)):
         return Tensor
@@ -82,14 +87,13 @@ class TracedModule(SpikingLayer):
 
     def _start(self, name: str, x: Tensor) -> Any:
         """The value of the state `name` before the sequence `x`."""
-        return None if (start := self._lookup(name)) is ABSENT else start
+        return None if _is_absent(start := self._lookup(name)) else start
 
     def _lookup(self, path: str) -> Any:
         """Returns the attribute at a dotted path, or `ABSENT`."""
         # Dynamo shows what the traced code has assigned on a module, but not on its companion.
         found = lookup(self._owner, path) if is_dynamo_compiling() else ABSENT
-        is_absent = type(found) is object  # torch 2.11 cannot trace `is` on a symbolic number.
-        return lookup(self, path) if is_absent else found
+        return lookup(self, path) if _is_absent(found) else found
 
     def _set_attribute(self, name: str, value: Any) -> None:
         nn.Module.__setattr__(self._owner if is_dynamo_compiling() else self, name, value)

@@ -92,8 +92,9 @@ def _run_scaled(
     operands = Operands((x,), lengths, starts, [*params, factor])
     if not is_wide:
         return _run(weight, 0.0, step, operands, options)
-    _, (*traces, scaled), states = _run(weight * factor, 0.0, step, operands, options)[:3]
-    return Results(scaled.to(x.dtype), traces, states)
+    results = _run(weight * factor, 0.0, step, operands, options)
+    *traces, scaled = results.traces
+    return Results(scaled.to(x.dtype), traces, results.states)
 
 
 @constant_under_compile

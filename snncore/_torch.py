@@ -713,7 +713,13 @@ def restart_unless_prepared() -> None:
     """For a backend: makes Dynamo trace again if it has traced without our changes to it."""
     if not _prepare_dynamo.cache_info().currsize:
         _prepare_dynamo()
-        raise dynamo("exc:TensorifyScalarRestartAnalysis")
+        restart_capture()
+
+
+def restart_capture() -> NoReturn:
+    """Makes Dynamo trace its function again, with no memory of this attempt."""
+    _capture().root_tx.speculation_log.clear()
+    raise dynamo("exc:TensorifyScalarRestartAnalysis")
 
 
 @functools.cache

@@ -31,6 +31,7 @@ _CONTAINERS = ("ListVariable", "ConstDictVariable", "SetVariable", "DequeVariabl
 _BRANCH = "Python branches on a tensor's value"
 _log = logging.getLogger("snncore")
 _captures = weakref.WeakKeyDictionary[CodeType, int]()
+_whole_functions = weakref.WeakSet[CodeType]()
 
 
 @functools.cache
@@ -41,15 +42,22 @@ def settings() -> dict[str, bool]:
 
 
 def _install() -> None:
-    """Wraps three of Dynamo's methods. For any other backend they do what they did."""
+    """Wraps four of Dynamo's methods. For any other backend they do what they did."""
     frames = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
     graphs = _torch.dynamo("output_graph:OutputGraph")
     inlined = _torch.dynamo("symbolic_convert:InliningInstructionTranslator")
     is_in_a_loop, end_graph = frames.maybe_has_backedge, graphs.compile_subgraph
-    may_stop = inlined.should_compile_partial_graph
+    may_stop, skip_rest = inlined.should_compile_partial_graph, inlined.step_graph_break
 
     def may_stop_for_us(frame: Any) -> bool:
-        return not (_is_plumbing(frame.f_code) and _torch.compiles_for_us()) and may_stop(frame)
+        return not (_stays_whole(frame.f_code) and _torch.compiles_for_us()) and may_stop(frame)
+
+    def skip_rest_safely(frame: Any, *args: Any) -> Any:
+        # Before 2.13, running the rest of a callee as Python would mix up its caller's variables.
+        if not _torch.is_at_least("2.13") and _torch.compiles_for_us():
+            _whole_functions.add(frame.f_code)
+            _torch.restart_capture()
+        return skip_rest(frame, *args)
 
     def must_give_up(frame: Any) -> bool:
         if not is_in_a_loop(frame):
@@ -72,11 +80,16 @@ def _install() -> None:
 
     frames.maybe_has_backedge, graphs.compile_subgraph = must_give_up, end_our_graph
     inlined.should_compile_partial_graph = may_stop_for_us
+    inlined.step_graph_break = skip_rest_safely
 
 
-def _is_plumbing(code: CodeType) -> bool:
-    """Whether it is torch's code outside its layers, such as FSDP's. No graph may resume there."""
-    return code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_LAYERS)
+def _stays_whole(code: CodeType) -> bool:
+    """Whether a break in this function must end the graph at the function's call."""
+    if code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_LAYERS):
+        return True  # Such as FSDP's code, which Dynamo would otherwise never compile alone.
+    # Before 2.13, a function with a closure would resume with another module's globals.
+    has_closure = (code.co_freevars or code.co_cellvars) and code.co_qualname != "Module._call_impl"
+    return bool(has_closure and not _torch.is_at_least("2.13")) or code in _whole_functions
 
 
 def _is_on() -> bool:
@@ -92,14 +105,18 @@ def _callers(frame: Any) -> Iterator[Any]:
 
 def _is_iterator(variable: Any) -> bool:
     kind = _torch.dynamo("variables.iter:IteratorVariable")
-    return issubclass(type(variable), kind) or "inline_tracer" in vars(variable)
+    return issubclass(type(variable), kind) or _is_generator(variable)
+
+
+def _is_generator(variable: Any) -> bool:
+    return type(variable).__name__ == "LocalGeneratorObjectVariable"
 
 
 def _inside(values: Any) -> list[Any]:
     """Dynamo's variables in `values` at any depth, with those that a generator is working on."""
     found: list[Any] = []
     _torch.dynamo("variables.base:VariableTracker").visit(found.append, values)
-    tracers = [vars(each)["inline_tracer"] for each in found if "inline_tracer" in vars(each)]
+    tracers = [vars(each)["inline_tracer"] for each in filter(_is_generator, found)]
     held = [[*tracer.stack, *tracer.symbolic_locals.values()] for tracer in tracers if tracer]
     return found + (_inside(held) if held else [])
 
@@ -145,7 +162,7 @@ def _can_resume(frame: Any) -> bool:
 
 
 def _runs_no_user_code(iterator: Any) -> bool:
-    if "inline_tracer" in vars(iterator):
+    if _is_generator(iterator):
         return bool(iterator.get_code().co_filename.startswith(_TORCH))
     return bool(_PLAIN_ITERATOR.fullmatch(type(iterator).__name__))
 
@@ -201,12 +218,9 @@ def _traced_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Has Dynamo trace the call, and returns its variable for the result."""
     variable = _torch.dynamo("variables.base:VariableTracker")
     given = [each if isinstance(each, variable) else variable.build(frame, each) for each in args]
-    # Dynamo's log lists the calls of its earlier attempts, and must not see one that is new.
-    log, frame.speculation_log = frame.speculation_log, type(frame.speculation_log)()
-    try:
-        return variable.build(frame, function).call_function(frame, given, {})
-    finally:
-        frame.speculation_log = log
+    # Dynamo checks each call against its earlier attempt, which went on past the break.
+    del frame.speculation_log.entries[frame.speculation_log.index :]
+    return variable.build(frame, function).call_function(frame, given, {})
 
 
 # What Dynamo traces in those calls.

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import nn
 
-from snncore.compat.companion import undo_convert as undo_convert
 from snncore.compat.libraries import package_of
 from snncore.frontend.libraries import Kind, kind_of
 

@@ -17,47 +17,35 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch import nn
 
 from snncore import _torch
-from snncore.compiler import findings
+from snncore.compiler import findings, whole_functions
 
 # The graphs that start at one place and break inside a loop. Dynamo's own limit is 32.
 _MAX_CAPTURES = 24
 # Dynamo's names for the iterators that run no code of the user's.
 _PLAIN_ITERATOR = re.compile(r"(List|Tuple|Range|Dict\w*)Iterator(Variable)?|ZipVariable")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_LAYERS = os.path.join(_TORCH, "nn", "modules")
 _CONTAINERS = ("ListVariable", "ConstDictVariable", "SetVariable", "DequeVariable")
 _BRANCH = "Python branches on a tensor's value"
 _log = logging.getLogger("snncore")
 _captures = weakref.WeakKeyDictionary[CodeType, int]()
-_whole_functions = weakref.WeakSet[CodeType]()
 
 
 @functools.cache
 def settings() -> dict[str, bool]:
     """Returns Dynamo's settings for this. A torch before 2.11 keeps its own way."""
     _install()
+    whole_functions.install()
     return {"nested_graph_breaks": True} if _torch.is_at_least("2.11") else {}
 
 
 def _install() -> None:
-    """Wraps four of Dynamo's methods. For any other backend they do what they did."""
+    """Wraps two of Dynamo's methods. For any other backend they do what they did."""
     frames = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
     graphs = _torch.dynamo("output_graph:OutputGraph")
-    inlined = _torch.dynamo("symbolic_convert:InliningInstructionTranslator")
     is_in_a_loop, end_graph = frames.maybe_has_backedge, graphs.compile_subgraph
-    may_stop, skip_rest = inlined.should_compile_partial_graph, inlined.step_graph_break
-
-    def may_stop_for_us(frame: Any) -> bool:
-        return not (_stays_whole(frame.f_code) and _torch.compiles_for_us()) and may_stop(frame)
-
-    def skip_rest_safely(frame: Any, *args: Any) -> Any:
-        # Before 2.13, running the rest of a callee as Python would mix up its caller's variables.
-        if not _torch.is_at_least("2.13") and _torch.compiles_for_us():
-            _whole_functions.add(frame.f_code)
-            _torch.restart_capture()
-        return skip_rest(frame, *args)
 
     def must_give_up(frame: Any) -> bool:
         if not is_in_a_loop(frame):
@@ -79,17 +67,6 @@ def _install() -> None:
         return end_graph(graph, frame, *args, reason=reason, **kwargs)
 
     frames.maybe_has_backedge, graphs.compile_subgraph = must_give_up, end_our_graph
-    inlined.should_compile_partial_graph = may_stop_for_us
-    inlined.step_graph_break = skip_rest_safely
-
-
-def _stays_whole(code: CodeType) -> bool:
-    """Whether a break in this function must end the graph at the function's call."""
-    if code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_LAYERS):
-        return True  # Such as FSDP's code, which Dynamo would otherwise never compile alone.
-    # Before 2.13, a function with a closure would resume with another module's globals.
-    has_closure = (code.co_freevars or code.co_cellvars) and code.co_qualname != "Module._call_impl"
-    return bool(has_closure and not _torch.is_at_least("2.13")) or code in _whole_functions
 
 
 def _is_on() -> bool:
@@ -139,7 +116,9 @@ def _lists(frame: Any) -> dict[int, Any]:
 def _can_resume(frame: Any) -> bool:
     """Whether the next graph can take over every running loop, with nothing told apart."""
     earlier = _captures.get(frame.output.root_tx.f_code, 0)
-    if not _is_on() or earlier >= _MAX_CAPTURES:
+    # A loop over time that breaks at each step would take a capture for each.
+    is_long = earlier and any(_steps_left(each) > _MAX_CAPTURES for each in _on_stacks(frame))
+    if not _is_on() or earlier >= _MAX_CAPTURES or is_long:
         return False
     lists = _lists(frame)
     named = [
@@ -155,8 +134,7 @@ def _can_resume(frame: Any) -> bool:
             return False
         if not all(part is iterator or _is_fixed(part, lists) for part in parts):
             return False
-        # A loop over time that breaks at each step would take a capture for each.
-        if not _runs_no_user_code(iterator) or (earlier and _steps_left(iterator) > _MAX_CAPTURES):
+        if not _runs_no_user_code(iterator):
             return False
     return True
 
@@ -181,10 +159,20 @@ def _has_layer(item: Any) -> bool:
     )
 
 
-def _steps_left(iterator: Any) -> int:
-    fields = vars(iterator)
-    items = fields.get("items", [])[fields.get("index", 0) :]
-    return int(fields.get("len", 0 if items and _has_layer(items[0]) else len(items)))
+def _on_stacks(frame: Any) -> list[Any]:
+    return [each.realize() for caller in _callers(frame) for each in caller.stack]
+
+
+def _steps_left(variable: Any) -> int:
+    """How often a loop that an earlier graph has handed over has yet to run, unless over layers."""
+    if isinstance(iterator := vars(variable).get("value"), _ListIterator):
+        items = iterator.items[iterator.index :]
+        return 0 if any(map(_is_layer, items[:1])) else len(items)
+    return int(vars(variable).get("len", 0)) if _is_iterator(variable) else 0
+
+
+def _is_layer(item: Any) -> bool:
+    return isinstance(item, nn.Module) or (type(item) is tuple and any(map(_is_layer, item)))
 
 
 def _prepare_loops(frame: Any) -> None:
@@ -195,7 +183,7 @@ def _prepare_loops(frame: Any) -> None:
         iterator = stack[at].unwrap()
         if (whole := lists.get(id(vars(iterator).get("items")))) is not None:
             stack[at] = _traced_call(frame, _continued, whole, iterator.index)
-        elif type(iterator).__name__ not in ("RangeIteratorVariable", "TupleIteratorVariable"):
+        elif type(iterator).__name__ != "RangeIteratorVariable":
             stack[at] = _traced_call(frame, _read_ahead, iterator)
         for caller in _callers(frame):  # A comprehension also has its iterator as an argument.
             if caller.stack is stack and ".0" in caller.symbolic_locals:
@@ -235,7 +223,7 @@ def _call_method(container: Any, name: str, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _read_ahead(iterator: Iterator[Any]) -> Iterator[Any]:
-    return iter(tuple(iterator))
+    return _ListIterator(list(iterator), 0)
 
 
 def _continued(items: list[Any], index: int) -> Iterator[Any]:
@@ -243,7 +231,11 @@ def _continued(items: list[Any], index: int) -> Iterator[Any]:
 
 
 class _ListIterator:
-    """Goes on through a list as Python does. Dynamo's own would miss what the loop adds to it."""
+    """Goes on through a list as Python does.
+
+    Dynamo's own would miss what the loop adds to the list. It would also advance before a graph's
+    assignments are made, so that those would reach the wrong items.
+    """
 
     def __init__(self, items: list[Any], index: int) -> None:
         self.items, self.index = items, index

@@ -14,6 +14,7 @@ from snncore.compiler.capture import Capture, check_unwrapped, is_capture_off, s
 from snncore.compiler.stateless import StatelessForward
 from snncore.errors import check_format
 from snncore.nn.example_run import copied, leaving_no_trace
+from snncore.nn.layer import companion_of
 from snncore.nn.subclassing import asks_for_its_own_class, class_of, set_class, subclass, unwrapped
 from snncore.runtime.checks import check_module
 
@@ -46,6 +47,8 @@ def optimize(model: _M, *example_inputs: Any, channels_last: bool | None = None)
     """
     model = unwrapped(model)
     check_module("model", model)
+    if companion_of(model) is not model:  # A converted layer alone already runs on its kernel.
+        return model
     plain = _plain_class(model)
     optimized = _optimized(plain, asks_for_its_own_class(plain))
     if vars(model):  # An empty model is being unpickled, and gets its plan later.

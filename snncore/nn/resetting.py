@@ -43,7 +43,7 @@ def reset(model: nn.Module, mask: Tensor | None = None) -> None:
 def reset_all(modules: Iterable[nn.Module]) -> None:
     note_reset(modules := list(modules))
     for module in modules:
-        if forget := reset_of(module):
+        if (forget := reset_of(module)) is not None:  # torch 2.11 cannot trace a method's truth.
             forget()
 
 

@@ -85,7 +85,8 @@ def refuse_carried_states(module: nn.Module | None = None, names: Iterable[str] 
 
 def _unwatched_states(module: nn.Module) -> list[str]:
     """Names the states of a container or an unconverted layer, whose reads we cannot see."""
-    if hasattr(type(module), "_usual_states"):  # One of our neurons, which checks its own.
+    layer = vars(module).get("_snncore_companion", module)
+    if hasattr(type(layer), "_usual_states"):  # One of our neurons, which checks its own.
         return []
     if hasattr(type(module), "reset_mem"):  # snnTorch's.
         return ["mem"] if getattr(module, "init_hidden", False) else []

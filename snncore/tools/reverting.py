@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from snncore.compat.patches import undo_convert
+from snncore.compat.companion import undo_convert
 from snncore.compiler.compile import undo_compile
 from snncore.compiler.optimize import undo_optimize
 from snncore.runtime.checks import check_module

@@ -297,6 +297,16 @@ def test_other_python_around_a_break_gives_the_plain_result(device, body):
         assert_equal(step(model, x.roll(seed), seed), step(plain, x.roll(seed), seed))
 
 
+@pytest.mark.parametrize("body", [over_a_list, over_enumerate, over_children])
+def test_each_layer_after_a_break_keeps_its_own_state(device, body):
+    layers = [Printing(), lif(stateful=True), lif(tau=5.0, stateful=True), *map(nn.PReLU, (1, 1))]
+    model, plain = pair(looping(body, layers), device)
+    for x in (sequences().to(device) for _ in range(3)):
+        assert_equal(model(x), plain(x))
+        for ours, theirs in zip(model.layers[1:3], plain.layers[1:3], strict=True):
+            assert_equal(dict(ours.carried_state), dict(theirs.carried_state))
+
+
 def test_a_break_at_each_time_step_takes_few_captures(device):
     def body(net, x):
         return torch.stack([net.reading(net.lif(net.fc(x_t)[None])) for x_t in x])

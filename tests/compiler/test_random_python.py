@@ -47,6 +47,8 @@ BLOCKS = [
     "for item, i in zip(items[:2], (3, 4)):\n{body}\n    x = x - item / i",
     "for i in reversed([1, 2, 3]):\n{body}\n    if i == 2:\n        break",
     "for i in [5, 6]:\n    if i == n:\n        continue\n{body}\nelse:\n    n = n + 1",
+    "for part in net.parts:\n{body}\n    part.total = part.total * 0.5 + x.detach()",
+    "for part in tuple(net.parts):\n    part.total = part.total - y.detach()\n{body}",
     "if x.sum() > y.sum():\n{body}\nelse:\n    y = -y",
     "if n % 2:\n{body}",
     "with torch.no_grad():\n{body}",
@@ -84,9 +86,10 @@ def random_source(dice):
 
 
 class Program(nn.Module):
-    def __init__(self, function):
+    def __init__(self, function, parts=3):
         super().__init__()
         self.function, self.log, self.total = function, [], torch.zeros(3, dtype=torch.float64)
+        self.parts = nn.ModuleList(Program(None, 0) for _ in range(parts))
 
     def forward(self, x):
         return self.function(self, x, 1) + x
@@ -96,7 +99,8 @@ def run(model, x):
     x = x.clone().requires_grad_()
     model.log.clear()
     output = model(x)
-    return output, torch.autograd.grad(output.sum(), x), list(model.log), model.total
+    totals = [part.total for part in (model, *model.parts)]
+    return output, torch.autograd.grad(output.sum(), x), list(model.log), totals
 
 
 @pytest.mark.parametrize(

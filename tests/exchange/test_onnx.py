@@ -351,6 +351,19 @@ def test_a_stateless_model_needs_no_reset(export):
     assert torch.equal(run(x)[0], expected)
 
 
+def test_each_converted_node_may_get_its_state_just_before_its_call(export, library):
+    def step(first, second, x, v):
+        first.v = v
+        x = first(x) + x
+        second.v = v
+        return second(x), second.v
+
+    plain = Lambda(step, library.neuron.IFNode(), library.neuron.IFNode())
+    x, v = currents(2, 2, SIZE) / 4
+    run = export(snncore.convert(copy.deepcopy(plain)), x.clone(), v.clone())
+    assert_close(run(x, v), [*plain(x, v)])
+
+
 def test_other_libraries_neurons_stream_with_states_from_the_inputs(export, library):
     def step(node, cell, x, v, mem):
         node.v = v

@@ -35,8 +35,8 @@ from snncore.nn.neuron import Neuron
 from snncore.nn.norm_neuron import NormNeuron
 from snncore.nn.recurrent import Recurrent
 from snncore.nn.resetting import reset
-from snncore.runtime import ops as _ops  # noqa: F401 - Importing it registers the ops.
-from snncore.runtime.recurrent import ops as _recurrent_ops  # noqa: F401
+from snncore.runtime import feedback_ops as _feedback_ops  # noqa: F401 - These register the ops.
+from snncore.runtime import ops as _ops  # noqa: F401
 from snncore.runtime.spike import Surrogate
 from snncore.tools.explaining import explain
 from snncore.tools.reverting import revert

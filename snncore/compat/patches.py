@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from snncore.compat.libraries import package_of
-from snncore.frontend.libraries import Kind, kind_of
+from snncore.frontend.guards.libraries import Kind, kind_of
 
 _OF_ANY_MODULE = {*dir(nn.Module)} - {"forward"}
 

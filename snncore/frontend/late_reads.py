@@ -15,10 +15,10 @@ from torch.autograd import Function
 
 from snncore import _torch
 from snncore.errors import SnnError
-from snncore.frontend import readers
-from snncore.frontend.dependencies import Dependencies
-from snncore.frontend.guards import is_constant
-from snncore.frontend.libraries import Kind, kind_of
+from snncore.frontend.guards import readers
+from snncore.frontend.guards.checks import is_constant
+from snncore.frontend.guards.dependencies import Dependencies
+from snncore.frontend.guards.libraries import Kind, kind_of
 from snncore.frontend.rederiving import attributes_of, mapped, moved_to, with_new_slopes
 from snncore.program.graph import Graph, Node, StepGraph
 from snncore.program.recorder import Derivative, StepRecorder

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.errors import TraceError
-from snncore.frontend.dependencies import Dependencies
-from snncore.frontend.guards import Guards
+from snncore.frontend.guards.checks import Guards
+from snncore.frontend.guards.dependencies import Dependencies
 from snncore.frontend.late_reads import LateReads, watch_late_reads
 from snncore.frontend.signature import Signature, read_signature
 from snncore.frontend.structure import Structure, assemble, fixed_parts, value_names

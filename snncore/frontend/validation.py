@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.frontend.guards import Guards
+from snncore.frontend.guards.checks import Guards
 from snncore.program.refusals import UntraceableError
 from snncore.program.trace import Step, Traced, explain_failure
 from snncore.runtime.autograd import nodes_behind

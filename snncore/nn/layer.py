@@ -19,7 +19,7 @@ from snncore.nn.probe import LayerProbe
 from snncore.nn.subclassing import class_of
 from snncore.program.program import Program
 from snncore.runtime.call import Call
-from snncore.runtime.recurrent.explanation import RecurrentChoice
+from snncore.runtime.explanation import RecurrentChoice
 
 COMPANION = "_snncore_companion"  # A converted module's attribute. See `compat/companion.py`.
 

@@ -24,6 +24,7 @@ from snncore.runtime.call_cache import CallTemplate, as_template
 from snncore.runtime.checks import check_input
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
+from snncore.runtime.explanation import RecurrentChoice, explain_call
 from snncore.runtime.feedback import (
     FEEDBACK,
     Feedback,
@@ -34,7 +35,6 @@ from snncore.runtime.feedback import (
 )
 from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.onnx import without_default
-from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
 from snncore.runtime.values import Value
 
 _PICKLE_VERSION = 1

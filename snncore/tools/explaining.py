@@ -21,7 +21,7 @@ from snncore.nn.layer import explain_loop, spiking_layer
 from snncore.nn.resetting import reset_all
 from snncore.ops.block import NO_KERNELS
 from snncore.runtime.checks import check_module
-from snncore.runtime.recurrent.explanation import RecurrentChoice
+from snncore.runtime.explanation import RecurrentChoice
 from snncore.tools.explanation import Explanation, tabulate
 from snncore.tools.survey import surveying
 

@@ -9,10 +9,10 @@ from snncore.frontend.precision import formats_of
 from snncore.nn.neuron import Neuron, program_of
 from snncore.nn.recurrent import Recurrent
 from snncore.program.fields import Operands
+from snncore.runtime import explanation
 from snncore.runtime.call import Call, Options
 from snncore.runtime.checks import check_input
 from snncore.runtime.feedback import with_feedback
-from snncore.runtime.recurrent import explanation
 
 
 def training_jobs(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends.script import Script
-from snncore.frontend.guards import ABSENT, Guards
+from snncore.frontend.guards.checks import ABSENT, Guards
 from snncore.runtime.values import is_number
 
 # The dictionaries that a module's slow `__getattr__` looks in.

@@ -18,8 +18,8 @@ from snncore.runtime.call import Call, Options, TracedStep, Values
 from snncore.runtime.checks import check_input
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_once
+from snncore.runtime.explanation import RecurrentChoice, explain_call
 from snncore.runtime.feedback import Feedback, product_dtype, product_weight, with_feedback
-from snncore.runtime.recurrent.explanation import RecurrentChoice, explain_call
 from snncore.runtime.values import Value
 
 _NOT_A_BATCH = "the recurrent kernels take an input of the shape [T, batch, size]."

@@ -25,8 +25,8 @@ from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.recomputation import Regions, current_region
 from snncore.compat.methods.trace import Trace
 from snncore.errors import TraceError
-from snncore.frontend.dependencies import Dependencies
-from snncore.frontend.guards import ABSENT, Guards
+from snncore.frontend.guards.checks import ABSENT, Guards
+from snncore.frontend.guards.dependencies import Dependencies
 from snncore.frontend.validation import grad_mode_for, run_isolated
 from snncore.nn.layer import SpikingLayer, cannot_mask, check_mask, explain_loop, reset_samples
 from snncore.program.program import Program

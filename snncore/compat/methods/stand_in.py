@@ -18,8 +18,8 @@ from torch.autograd import Function
 
 from snncore import _torch
 from snncore.compat.methods.assumptions import Assumptions, is_plain
-from snncore.frontend.dependencies import Dependencies
-from snncore.frontend.guards import ABSENT
+from snncore.frontend.guards.checks import ABSENT
+from snncore.frontend.guards.dependencies import Dependencies
 from snncore.memory.watching import is_users_hook
 from snncore.nn.layer import Resettable
 from snncore.program.recorder import StepRecorder

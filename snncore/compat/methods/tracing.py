@@ -11,7 +11,7 @@ from typing import Any
 from snncore.compat.methods.graphs import gradient_sources, lift_literals, value_sources
 from snncore.compat.methods.stand_in import StandIn, SymbolicRun, real_object
 from snncore.compat.methods.trace import Trace
-from snncore.frontend.dependencies import Dependencies
+from snncore.frontend.guards.dependencies import Dependencies
 from snncore.frontend.late_reads import watch_late_reads
 from snncore.program import text
 from snncore.program.graph import Graph, StepGraph

@@ -26,7 +26,7 @@ from snncore.nn.layer import (
     reset_samples,
 )
 from snncore.nn.probe import probe_of, sent_back
-from snncore.runtime.recurrent.explanation import RecurrentChoice
+from snncore.runtime.explanation import RecurrentChoice
 
 _STEPS = ("single_step_forward", "single_step_functional_forward")
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 
 from snncore import _torch
-from snncore.frontend import readers
-from snncore.frontend.bytecode import CLASS, Access, Read, reads_of
-from snncore.frontend.check_writer import CheckWriter, Place
-from snncore.frontend.guards import ABSENT, changeable, is_constant
-from snncore.frontend.libraries import Kind, is_native, kind_of
-from snncore.frontend.randomness import Draws
+from snncore.frontend.guards import readers
+from snncore.frontend.guards.bytecode import CLASS, Access, Read, reads_of
+from snncore.frontend.guards.check_writer import CheckWriter, Place
+from snncore.frontend.guards.checks import ABSENT, changeable, is_constant
+from snncore.frontend.guards.libraries import Kind, is_native, kind_of
+from snncore.frontend.guards.randomness import Draws
 from snncore.program.recorder import Derivative
 from snncore.program.symbol import Symbol
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from snncore.frontend.guards import ABSENT, inlined
-from snncore.frontend.libraries import Kind, is_native, kind_of
+from snncore.frontend.guards.checks import ABSENT, inlined
+from snncore.frontend.guards.libraries import Kind, is_native, kind_of
 from snncore.runtime.spike import Surrogate
 
 MAX_ITEMS = 256  # Checking a larger container would cost as much as tracing.

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from snncore.frontend import readers
-from snncore.frontend.guards import ABSENT, Check, Guards, Reader, is_constant
+from snncore.frontend.guards import readers
+from snncore.frontend.guards.checks import ABSENT, Check, Guards, Reader, is_constant
 
 
 class Place(NamedTuple):

@@ -1,1 +1,0 @@
-"""Running a step whose output is fed back through a weight."""

@@ -85,18 +85,20 @@ def add_backend(monkeypatch):
 
 
 @pytest.fixture
-def quick_kernels(add_backend, monkeypatch):
-    """For tests of many programs. With no GPU, it follows each kernel's plan with torch."""
+def quick_on_the_cpu(add_backend, monkeypatch):
+    """Follows each kernel's plan with torch. Stored data runs on the CPU even beside a GPU."""
     from snncore.backends.reference import ReferenceBackend
 
     class Planned(ReferenceBackend):
         name = "planned"
 
-    monkeypatch.setenv("SNN_BACKEND", "auto" if HAS_GPU else add_backend(Planned()))
+    monkeypatch.setenv("SNN_BACKEND", add_backend(Planned()))
 
 
 @pytest.fixture
-def quick_on_the_cpu(quick_kernels, monkeypatch):
-    """For data that was stored from a CPU, and runs on one even beside a GPU."""
+def quick_kernels(request, monkeypatch):
+    """For tests of many programs, which would take long to compile or interpret with no GPU."""
     if HAS_GPU:
-        monkeypatch.setenv("SNN_BACKEND", "reference")
+        monkeypatch.setenv("SNN_BACKEND", "auto")
+    else:
+        request.getfixturevalue("quick_on_the_cpu")

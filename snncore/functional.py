@@ -28,7 +28,18 @@ from snncore.surrogate import _METHODS, _as_surrogate
 
 
 class Result(NamedTuple):
-    """The output at every step, each state after the last step, and what was recorded."""
+    """What `scan` returns.
+
+    Attributes:
+        spikes: The output at every step, with the shape of the input.
+        state: Each state after the last step, with the shape of one step.
+        traces: Each recorded value at every step, with the shape of the input.
+
+    Example:
+        >>> spikes, state, traces = snncore.LIF().scan(torch.randn(4, 2), record=["v"])
+        >>> state["v"].shape, traces["v"].shape
+        (torch.Size([2]), torch.Size([4, 2]))
+    """
 
     spikes: Tensor
     state: dict[str, Tensor]
@@ -48,16 +59,30 @@ def scan(
     recurrent: Tensor | None = None,
     into: str | Sequence[str] | None = None,
 ) -> Result:
-    """Run `step` over the first axis of `x`, which is time. A tuple gives it several inputs.
+    """Run `step` over the first axis of `x`, which is time.
 
-    `step(*inputs, *states, **params)` returns its output, then the new states, then optionally a
-    dict of named intermediates. `state` gives the states before the first step (missing ones are
-    0). `record` names the states and intermediates to keep after each step, as `traces`. After its
-    entry in `lengths`, a sample's output and traces are 0 and its state stays.
+    Args:
+        step: `step(*inputs, *states, **params)`. It returns its output, then the new states, and
+            then optionally a dict of named intermediates.
+        x: The input `[T, ...]`, or a tuple of several.
+        params: The step's keyword arguments.
+        state: The states before the first step. Missing ones are 0.
+        record: The states and intermediates to keep after each step.
+        backend: A backend's name, or several in order of preference, separated by commas.
+        precision: Number formats for a low-precision experiment.
+        lengths: Each sample's steps. After those, its output and traces are 0 and its state stays.
+        recurrent: A weight, for `x` of `[T, batch, size]`. Each step's input then also gets
+            `output[t - 1] @ recurrent.T`, and the state `feedback` is the last output.
+        into: The inputs that get that feedback, as in `Recurrent`.
 
-    With a weight as `recurrent`, `x` is `[T, batch, size]`, and each step's input also gets
-    `output[t - 1] @ recurrent.T`. The state `feedback` is the last output. `into` is as in
-    `Recurrent`. The result is differentiable in `x`, `params`, `state` and `recurrent`.
+    Returns:
+        A `Result`, which is differentiable in `x`, `params`, `state` and `recurrent`.
+
+    Example:
+        >>> def leaky(x, v, *, decay):
+        ...     return decay * v + x, decay * v + x
+        >>> snncore.scan(leaky, torch.ones(3, 1), {"decay": 0.5}).state["v"]
+        tensor([1.7500])
     """
     if has_proxy(x):
         named = {"backend": backend, "precision": precision, "lengths": lengths, "into": into}

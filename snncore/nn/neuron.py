@@ -66,6 +66,13 @@ class Neuron(StateOwner):
         backend: A backend's name, or several in order of preference, separated by commas.
         precision: Number formats for a low-precision experiment.
         inputs: How many of the step's positional arguments are inputs. The rest are states.
+
+    Example:
+        >>> def step(x, v, *, decay, fire=snncore.surrogate.ATan()):
+        ...     spikes = fire(decay * v + x - 1)
+        ...     return spikes, (decay * v + x) * (1 - spikes)
+        >>> snncore.Neuron(step, {"decay": 0.9})(torch.randn(4, 2, 8)).shape  # [T, ...]
+        torch.Size([4, 2, 8])
     """
 
     _own_step: ClassVar[Step | None] = None  # A built-in's step, which stays out of pickles.

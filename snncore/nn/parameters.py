@@ -148,7 +148,7 @@ class ParameterOwner(SpikingLayer):
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
         if name in self._param_names:
-            self._deleted |= {name}
+            self._deleted = self._deleted | {name}  # torch 2.11 cannot trace `|=` on it.
 
     def __getstate__(self) -> dict[str, Any]:
         """A shallow copy gets its own tables, since an assignment moves a name between them."""

@@ -27,7 +27,16 @@ class Surrogate:
 
     Subclass it and write `derivative` with the operations that a step may use. Numbers and tensors
     stored on `self` are run-time values with no gradient, and `derivative` sees them as tensors.
-    With `strict=True` it fires where `u > 0`.
+
+    Args:
+        strict: Fire only where `u > 0`.
+
+    Example:
+        >>> class Tent(snncore.Surrogate):
+        ...     def derivative(self, u):
+        ...         return (1 - u.abs()).clamp(min=0)
+        >>> Tent()(torch.tensor([-0.5, 0.5]))
+        tensor([0., 1.])
     """
 
     _limits: ClassVar[Mapping[str, Limit]] = {}

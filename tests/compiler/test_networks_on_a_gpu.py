@@ -129,6 +129,7 @@ def test_memory_falls_and_returns(device, name):
     with torch.autograd.set_multithreading_enabled(False):
         *_, small, full = (measuring.peak_bytes(work, device) for work in works)
     assert small < 0.7 * full
+    optimized(x)  # This captures it without autocast, and makes cuBLAS's workspaces for that.
     gc.collect()
     torch.cuda.synchronize()
     before = torch.cuda.memory_allocated()

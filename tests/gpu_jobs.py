@@ -12,7 +12,6 @@ import snncore
 from snncore.backends import discovery
 from snncore.cli.layers import BUILT_INS
 from snncore.codegen.recurrent import tiling
-from snncore.ops import pooling
 from snncore.ops.products import matmul
 from snncore.plugin import OPERATIONS, Backend, Kernel
 from snncore.testing import training_jobs
@@ -127,11 +126,6 @@ def network_work(backend):
             ).to(torch.promote_types(dtype, torch.float32))
             spikes = snncore.optimize(model, x.requires_grad_())(x)
             spikes.backward(spikes.detach())
-        pool = pooling.find_pool(
-            torch.empty(64, 16, 48, 48, dtype=torch.bfloat16, memory_format=torch.channels_last),
-            pooling.Window((2, 2), (2, 2), (0, 0), (1, 1), ceil_mode=False),
-        )
-        Recorder().build_task(pool.of_bits)
         qkv = torch.empty(4, 2, 196, 36, 32, dtype=torch.bfloat16, requires_grad=True)
         q, k, v = qkv.movedim(2, -1).chunk(3, 2)
         mixed = matmul(matmul(v, k.mT), q)

@@ -166,7 +166,7 @@ def _on_stacks(frame: Any) -> list[Any]:
 def _steps_left(variable: Any) -> int:
     """How often a loop that an earlier graph has handed over has yet to run, unless over layers."""
     if isinstance(iterator := vars(variable).get("value"), _ListIterator):
-        items = iterator.items[iterator.index :]
+        items = iterator.items[iterator.index :] if vars(iterator) else []  # Or Dynamo made it now.
         return 0 if any(map(_is_layer, items[:1])) else len(items)
     return int(vars(variable).get("len", 0)) if _is_iterator(variable) else 0
 

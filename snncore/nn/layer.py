@@ -27,6 +27,7 @@ COMPANION = "_snncore_companion"  # A converted module's attribute. See `compat/
 class Resettable(nn.Module):
     """A module that `reset` puts to rest."""
 
+    _snncore_companion: Any
     _snncore_owner: weakref.ref[nn.Module] | None = None
 
     @property

@@ -133,7 +133,7 @@ def state_from_a_reader(n, x):
 
 
 UNFUSED = {
-    "returned": (lambda n, x: (n.lif(y := first(n, x)), y), "kept, returned"),
+    "returned": (lambda n, x: (n.lif(y := first(n, x)), y), "kept, hooked, returned"),
     "changed": (changed_later, "changed in place"),
     "weight changed": (changed_weight, "changes between"),
     "input changed": (changed_input, "changed in place later"),

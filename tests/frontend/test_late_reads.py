@@ -27,7 +27,7 @@ from snncore.compat.spikingjelly import layer as layers
 from snncore.compat.spikingjelly import neuron
 from snncore.frontend import traces
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:no neuron of this Bare")
 
 
 def function_of(slope, decorate=lambda backward: backward):

@@ -82,7 +82,8 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     assert "fma." not in forward
     if architecture == 90:
         for task in ("moments", "max_pool", "max_unpool"):  # The first of each is channels-last.
-            assert "ld.global.v4" in next(kernels[k] for k in kernels if k.startswith(task)), task
+            first = next(name for name in kernels if name.startswith(f"{task} "))
+            assert "ld.global.v4" in kernels[first], task
         (of_bits,) = (kernels[name] for name in kernels if name.startswith("max_pool_bits"))
         assert "st.global.v4" in of_bits
         for ptx in (kernels[name] for name in kernels if name.startswith("matmul")):

@@ -117,8 +117,15 @@ TABLES = {
         "[T, batch, size], µs",
         _cases(recurrent.CASES[index] for index in (0, 1, 4, 6, 9)),
         _each([recurrent.GRAPH])
-        | {"No graph": {}, "General path": {"contender": "triton, general path, graph"}}
+        | {"General path": {"contender": "triton, general path, graph"}}
         | _each((recurrent.LOOP, "JAX", "cuDNN")),
+    ),
+    "recurrent eager": Table(
+        "recurrent-eager",
+        "No graph, µs",
+        _cases(recurrent.CASES[index] for index in (0, 1, 10, 11)),
+        _each((OURS, "cuDNN"))
+        | {f"{name}, GPU": {"contender": name, "field": "gpu_us"} for name in (OURS, "cuDNN")},
     ),
     "networks": Table(
         "networks",
@@ -143,7 +150,7 @@ TABLES = {
         "Network",
         {f"{name}, ms": {"case": name, **_MS} for name in _BOTH}
         | {f"{name}, GiB": {"case": name, **_RESERVED} for name in _BOTH},
-        _each(("optimize", "convert and optimize", "SpikingJelly Triton, compiled")),
+        _each(("optimize", "convert and optimize", "convert and compile", "SpikingJelly Triton")),
     ),
     "eager": Table(
         "eager",

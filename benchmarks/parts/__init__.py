@@ -12,6 +12,7 @@ PARTS = {
     "host": host.HOST,
     "first-call": first_call.FIRST_CALL,
     "recurrent": recurrent.RECURRENT,
+    "recurrent-eager": recurrent.NO_GRAPH,
     "networks": networks.COMPILED,
     "monitor": networks.MONITORED,
     "optimize": networks.OPTIMIZED,

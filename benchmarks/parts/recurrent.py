@@ -93,13 +93,21 @@ def _jobs() -> Iterator[Job]:
             yield job(name, build, str(host), is_peer=True, needs_gpu=name != "cuDNN")
 
 
-def _ratios(figures: Figures) -> Iterator[Ratio]:
-    def speed_up(case: Case, name: str, peer: str, target: float) -> Ratio:
-        value = figures.get(case, peer) / figures.get(case, name)
-        return Ratio(case, f"{name}: times as fast as {peer}", value, at_least=target)
+def _speed_up(figures: Figures, case: Case, name: str, peer: str, target: float) -> Ratio:
+    value = figures.get(case, peer) / figures.get(case, name)
+    return Ratio(case, f"{name}: times as fast as {peer}", value, at_least=target)
 
+
+def _ratios_with_no_graph(figures: Figures) -> Iterator[Ratio]:
     for case in CASES:
-        yield speed_up(case, OURS, "cuDNN", 1 if case.shape in _BEATS_CUDNN else -math.inf)
+        yield _speed_up(
+            figures, case, OURS, "cuDNN", 1 if case.shape in _BEATS_CUDNN else -math.inf
+        )
+
+
+def _ratios(figures: Figures) -> Iterator[Ratio]:
+    speed_up = functools.partial(_speed_up, figures)
+    for case in CASES:
         if case not in _TUNED:
             yield speed_up(case, GRAPH, LOOP, -math.inf)
             continue
@@ -117,3 +125,8 @@ def _ratios(figures: Figures) -> Iterator[Ratio]:
 
 
 RECURRENT = Part([*_jobs()], _ratios, CASES[:1], ["triton", "cupy", "jax"], rounds=11)
+NO_GRAPH = RECURRENT._replace(
+    jobs=[job for job in RECURRENT.jobs if job.contender in (OURS, "cuDNN")],
+    ratios=_ratios_with_no_graph,
+    packages=["triton"],
+)

@@ -100,9 +100,8 @@ def _speed_up(figures: Figures, case: Case, name: str, peer: str, target: float)
 
 def _ratios_with_no_graph(figures: Figures) -> Iterator[Ratio]:
     for case in CASES:
-        yield _speed_up(
-            figures, case, OURS, "cuDNN", 1 if case.shape in _BEATS_CUDNN else -math.inf
-        )
+        target = 1 if case.shape in _BEATS_CUDNN else -math.inf
+        yield _speed_up(figures, case, OURS, "cuDNN", target)
 
 
 def _ratios(figures: Figures) -> Iterator[Ratio]:
@@ -126,7 +125,11 @@ def _ratios(figures: Figures) -> Iterator[Ratio]:
 
 RECURRENT = Part([*_jobs()], _ratios, CASES[:1], ["triton", "cupy", "jax"], rounds=11)
 NO_GRAPH = RECURRENT._replace(
-    jobs=[job for job in RECURRENT.jobs if job.contender in (OURS, "cuDNN")],
+    jobs=[
+        job
+        for job in RECURRENT.jobs
+        if job.contender in (OURS, "cuDNN") and job.case in map(str, CASES)
+    ],
     ratios=_ratios_with_no_graph,
     packages=["triton"],
 )

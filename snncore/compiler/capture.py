@@ -14,7 +14,7 @@ from torch import nn
 from snncore import _torch
 from snncore.compiler import graph_breaks
 from snncore.compiler.backend import Backend
-from snncore.compiler.findings import Report, current_report, reporting_to
+from snncore.compiler.findings import Report, current_report, reporting_to, set_report
 from snncore.compiler.synchronized import made_traceable
 from snncore.memory.thread_state import ThreadState
 from snncore.monitoring.stance import our_compiler_on
@@ -107,6 +107,7 @@ class Capture:
                 outputs = self._compiled(forward, model, discarding, args, kwargs)
         except BaseException as error:
             before.restore(error)
+            set_report(outer)  # Ctrl-C may have skipped that.
             raise
         is_first, self._has_run = not self._has_run, True
         if is_first and not outer and kernel_calls.count == launches:

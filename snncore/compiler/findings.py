@@ -38,7 +38,7 @@ class Report:
 
 
 _current = contextvars.ContextVar[Report | None]("report", default=None)
-current_report = _current.get
+current_report, set_report = _current.get, _current.set
 
 
 @contextlib.contextmanager

@@ -49,7 +49,8 @@ class ParameterOwner(SpikingLayer):
 
     _param_names: tuple[str, ...] = ()
     _constants: dict[str, Any]  # The parameters that are not tensors.
-    _deleted: frozenset[str] = frozenset()  # Those that `del` removed, until they are assigned.
+    # Those that `del` removed, until they are assigned. torch 2.11 cannot trace `|=` or `-=` on it.
+    _deleted: frozenset[str] = frozenset()
     _is_loading = False
     _moved_to: torch.device | None = None  # Where `.to` put it, which shows on no number.
 
@@ -104,7 +105,7 @@ class ParameterOwner(SpikingLayer):
             del vars(self)[name]
         home[name] = value
         if name in self._deleted:
-            self._deleted -= {name}
+            self._deleted = self._deleted - {name}
 
     def _is_swap(self, name: str, tensor: Tensor) -> bool:
         """Whether the tensor is another form of the current value, put there by a tool of torch's.
@@ -148,7 +149,7 @@ class ParameterOwner(SpikingLayer):
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
         if name in self._param_names:
-            self._deleted = self._deleted | {name}  # torch 2.11 cannot trace `|=` on it.
+            self._deleted = self._deleted | {name}
 
     def __getstate__(self) -> dict[str, Any]:
         """A shallow copy gets its own tables, since an assignment moves a name between them."""

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+import pairwise
 import snncore
 from compiled_models import CHANNELS, Net, assert_equal, lif, logged, norm, pair, step
 
@@ -134,6 +135,11 @@ LOOPS += [over_a_growing_queue, with_while]
 BREAKS = (Printing, Branching, Reading, Trying, Decorated)
 
 
+def some(values, *quick):
+    """Each value as a parameter. With no GPU, all but the quick ones need `-m long`."""
+    return [pytest.param(value, marks=pairwise.marks(value in quick)) for value in values]
+
+
 def sequences():
     return torch.randn(3, 5, CHANNELS, dtype=torch.float64)
 
@@ -162,14 +168,14 @@ def compiled(model):
 
 
 @resumes
-@pytest.mark.parametrize("kind", BREAKS)
+@pytest.mark.parametrize("kind", some(BREAKS, Branching, Trying))
 def test_a_break_at_the_end_of_a_sequential_unfuses_nothing(device, kind):
     model = nn.Sequential(Norm(), lif(), nn.Sequential(Norm(), lif(), kind()))
     assert fused_in_a_later_call(model, device, compiled) == 2
 
 
 @resumes
-@pytest.mark.parametrize("body", LOOPS)
+@pytest.mark.parametrize("body", some(LOOPS, over_enumerate, over_a_growing_queue))
 def test_a_loop_goes_on_after_a_break(device, body):
     layers = [Norm(), lif(), Printing(), Norm(), lif(), Norm(), Branching(), lif(), Norm(), lif()]
     assert fused_in_a_later_call(looping(body, layers), device, compiled) == 3
@@ -286,8 +292,8 @@ def with_a_closure(net, x):
 @pytest.mark.parametrize(
     "body",
     [
-        *(with_a_generator, with_a_shared_iterator, with_a_numbered_queue, with_an_exception),
-        *(with_contexts, with_a_comprehension, with_a_closure),
+        *(with_a_generator, with_a_shared_iterator, with_a_numbered_queue),
+        *some([with_an_exception, with_contexts, with_a_comprehension, with_a_closure]),
     ],
 )
 def test_other_python_around_a_break_gives_the_plain_result(device, body):
@@ -297,7 +303,7 @@ def test_other_python_around_a_break_gives_the_plain_result(device, body):
         assert_equal(step(model, x.roll(seed), seed), step(plain, x.roll(seed), seed))
 
 
-@pytest.mark.parametrize("body", [over_a_list, over_enumerate, over_children])
+@pytest.mark.parametrize("body", [over_a_list, *some([over_enumerate, over_children])])
 def test_each_layer_after_a_break_keeps_its_own_state(device, body):
     layers = [Printing(), lif(stateful=True), lif(tau=5.0, stateful=True), *map(nn.PReLU, (1, 1))]
     model, plain = pair(looping(body, layers), device)

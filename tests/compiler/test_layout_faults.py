@@ -15,6 +15,7 @@ from torch.nn import functional
 import snncore
 from compiled_models import logged
 from snncore.compat.spikingjelly import neuron
+from snncore.compiler import findings
 from snncore.memory import origin
 from snncore.ops import layouts
 
@@ -169,6 +170,7 @@ def test_an_interrupt_at_any_moment_leaves_torch_as_it_was(device, count, monkey
             assert not torch.overrides._get_current_function_mode_stack()
             assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
             assert origin.scope.kept_as is None
+            assert findings.current_report() is None
             assert torch.is_grad_enabled()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

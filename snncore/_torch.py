@@ -13,7 +13,7 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -461,6 +461,17 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in a fifth of its time, and in another order."""
+    found, seen = [model], {None, model}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
     """What `nn.Module.compile` does."""
     vars(module)[COMPILED_CALL] = call
@@ -630,6 +641,17 @@ def guard_compiled_code(
         return False
 
 
+def is_new_in_capture(key: Hashable) -> bool:
+    """Whether this is the first time that the graph which Dynamo is building meets that key."""
+    try:
+        seen: set[Hashable] = vars(_capture()).setdefault("snncore_seen", set())
+    except AttributeError:
+        return True
+    is_new = key not in seen
+    seen.add(key)
+    return is_new
+
+
 def outside_graphs(function: _F) -> _F:
     """What `torch.compiler.disable` does."""
     disabled: _F = _disable(function)
@@ -789,6 +811,18 @@ def guard_hooks() -> None:
         if getattr(guard.create_fn, "__name__", None) == _HOOK_GUARD:
             source = guard.originating_source
             guards.install_guard(source.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+
+
+def drop_guards_on_own_code(marker: str) -> None:
+    """For objects of ours whose path has `marker`, assumes that nobody replaces their methods."""
+    context = pkgutil.resolve_name("torch._guards:TracingContext").get()
+    guards = context.guards_context.dynamo_guards.inner
+    for guard in [each for each in guards if marker in each.name]:
+        settings = getattr(guard.create_fn, "keywords", {})
+        kind = getattr(getattr(guard.create_fn, "func", None), "__name__", "")
+        is_override = kind == "NOT_PRESENT_IN_GENERIC_DICT" and settings["attr"].startswith("_")
+        if is_override or f"{marker}).__" in guard.name:  # The second is a member of the class.
+            guards.discard(guard)
 
 
 def is_plain_fake(tensor: Tensor) -> bool:

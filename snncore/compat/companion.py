@@ -128,7 +128,7 @@ class Companion:
     def _is_patched(self, needs_guard: bool) -> bool:
         """Whether a method of the module's class has been replaced since `convert`."""
         holds = functools.partial(_is_as_converted, type(self), type(self._owner))
-        if needs_guard and holds():
+        if needs_guard and holds() and _torch.is_new_in_capture(holds.args):
             _torch.guard_compiled_code(holds)
         return not holds()
 

@@ -185,7 +185,8 @@ class Version2(Node):
 
     def reset(self) -> None:
         super().reset()
-        self._keep_v_seq(None)
+        if self._owner.v_seq is not None:
+            self._keep_v_seq(None)
 
     def detach(self) -> None:
         super().detach()

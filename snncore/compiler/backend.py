@@ -20,6 +20,7 @@ from snncore.compiler.passes.monitors import Monitors
 from snncore.compiler.runnable import has_reentrant_checkpoint, runnable
 from snncore.frontend.late_reads import watch_captured
 from snncore.memory.saved import packed_spikes
+from snncore.nn.layer import COMPANION
 from snncore.ops.conditions import must_run_plain
 from snncore.ops.statistics import synchronized_batch_norm
 from snncore.runtime.autograd import call_before_backward
@@ -56,6 +57,7 @@ class Backend:
             _torch.skip_frame("it has a reentrant checkpoint. Pass use_reentrant=False")
         watches = watch_captured(_torch.captured_code())
         _torch.guard_hooks()
+        _torch.drop_guards_on_own_code(COMPANION)  # Each converted neuron would add a hundred.
         note_neurons(captured)
         run = self._compiled(captured, inputs)
         checks = {*_torch.capture_notes()} - {None}  # Each neuron's `before_backward`.

@@ -100,7 +100,7 @@ class Capture:
         try:
             with (
                 reporting_to(report),
-                made_traceable(modules or model.modules()),
+                made_traceable(modules or _torch.all_modules(model)),
                 _torch.compiler_settings(**graph_breaks.settings()),
                 our_compiler_on(),
             ):

@@ -24,8 +24,9 @@ class SingleSteps:
     def __init__(self) -> None:
         self._counted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def needs_count(self, modules: Sequence[nn.Module]) -> bool:
-        if all(each in self._counted for each in filter(_may_take_one_step, modules)):
+    def needs_count(self, modules: Sequence[nn.Module], stateful: Sequence[nn.Module]) -> bool:
+        """`stateful` has those of the modules that may carry a state."""
+        if all(each in self._counted for each in filter(_may_take_one_step, stateful)):
             return False
         return not any(getattr(each, "step_mode", None) == "m" for each in modules)
 

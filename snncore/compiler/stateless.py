@@ -13,7 +13,7 @@ from snncore.compiler.own_resets import Held, OwnResets
 from snncore.compiler.single_steps import SingleSteps
 from snncore.errors import check_format
 from snncore.nn.layer import SpikingLayer, spiking_layer
-from snncore.nn.resetting import reset_all
+from snncore.nn.resetting import reset_all, with_state
 
 _T = TypeVar("_T")
 _PICKLE_VERSION = 1
@@ -50,13 +50,13 @@ class StatelessForward:
         compiled: Callable[[Sequence[nn.Module], Sequence[SpikingLayer]], _T] | None = None,
     ) -> _T:
         """Runs one call. `compiled` takes the modules, and the layers whose states it must drop."""
-        modules = list(model.modules())
-        layers = tuple([layer for layer in map(spiking_layer, modules) if layer is not None])
-        reset_all(modules)
+        stateful = with_state(modules := _torch.all_modules(model))
+        layers = tuple([layer for layer in map(spiking_layer, stateful) if layer is not None])
+        reset_all(stateful)
         self._running.append(model)
         try:
             with self._own_resets.checking(modules) as is_watched:
-                if self._single_steps.needs_count(modules):
+                if self._single_steps.needs_count(modules, stateful):
                     with capture_paused():
                         outputs = self._single_steps.counted(modules, plain)
                 elif compiled and not is_watched:

@@ -20,7 +20,8 @@ def made_traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
     groups = {
         norm: group
         for norm in modules
-        if (group := statistics.group_of(norm))
+        if isinstance(norm, nn.SyncBatchNorm)
+        and (group := statistics.group_of(norm))
         and getattr(norm.forward, "__func__", None) is nn.SyncBatchNorm.forward
     }
     try:

@@ -1,6 +1,7 @@
 """The functions in whose middle no graph may end. A break in one ends the graph at its call."""
 
 import dis
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -14,9 +15,10 @@ from snncore import _torch
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = os.path.join(_TORCH, "nn", "modules")
 _ASKING = "should_allow_nested_graph_breaks"
-_found = weakref.WeakSet[CodeType]()
+_found = weakref.WeakSet[CodeType]()  # By `_avoid_skipping_the_rest`.
 
 
+@functools.lru_cache(maxsize=4096)
 def _stays_whole(code: CodeType) -> bool:
     if code.co_filename.startswith(_TORCH) and not code.co_filename.startswith(_LAYERS):
         return True  # Such as FSDP's code, which Dynamo would otherwise never compile alone.
@@ -24,7 +26,7 @@ def _stays_whole(code: CodeType) -> bool:
         return False
     # Before 2.13, a closure or a comprehension would resume with another module's globals.
     has_comprehension = dis.opmap.get("LOAD_FAST_AND_CLEAR") in {*code.co_code[::2]}
-    return bool(code.co_freevars or code.co_cellvars or has_comprehension or code in _found)
+    return bool(code.co_freevars or code.co_cellvars or has_comprehension)
 
 
 def install() -> None:
@@ -38,8 +40,9 @@ def install() -> None:
 
 def _also_asking_us(allows: Callable[[Any], bool]) -> Callable[[Any], bool]:
     def allows_for_us(function: Any) -> bool:
-        is_allowed = allows(function)
-        return is_allowed and not (_torch.compiles_for_us() and _stays_whole(function.get_code()))
+        code = function.get_code()  # Dynamo asks very often, so the cheap tests come first.
+        is_whole = (code in _found or _stays_whole(code)) and _torch.compiles_for_us()
+        return not is_whole and allows(function)
 
     return allows_for_us
 

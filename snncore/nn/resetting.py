@@ -1,6 +1,7 @@
 """Returns a model to rest: our layers, and those of SpikingJelly and snnTorch."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,6 +55,18 @@ def reset_of(module: Any) -> Callable[[], object] | None:
     if hasattr(type(module), "register_memory"):  # SpikingJelly's, such as its Dropout.
         return module.reset  # type: ignore[no-any-return]
     return module.reset_mem if hasattr(type(module), "reset_mem") else None
+
+
+def with_state(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The modules for which `reset_of` may find a method. It is quick, since it asks classes."""
+    classes: Any = tuple(map(type, modules))
+    return [modules[place] for place in _places_with_state(classes)]
+
+
+@functools.lru_cache(maxsize=16)
+def _places_with_state(classes: Sequence[type]) -> list[int]:
+    marks = ("_forget", "register_memory", "reset_mem")
+    return [at for at, cls in enumerate(classes) if any(hasattr(cls, mark) for mark in marks)]
 
 
 def _has_run(layer: Any) -> bool:

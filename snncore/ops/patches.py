@@ -15,6 +15,7 @@ from snncore.ops import layouts
 
 _Pair = tuple[int, int]
 MOST_CHANNELS = 4  # Of 16 bits each, they make a pixel that is copied as one word.
+FEWEST_OUTPUTS = 16  # With fewer, the patches would be several times the size of the result.
 _WORDS = {2: torch.int16, 4: torch.int32}
 _ALIGNMENT = 8  # The channels that cuDNN takes without a copy.
 _LARGEST_PATCH = 40  # In channels. Past that, a patch is one row of the window.

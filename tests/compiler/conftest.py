@@ -6,7 +6,7 @@ import torch
 from compiled_models import pair
 from snncore.compiler.cuda_graphs import cuda, recording
 from snncore.compiler.cuda_graphs.draws import drawing_from
-from snncore.ops import layouts
+from snncore.ops import layouts, patches
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,13 @@ def _fresh_compiler(quick_kernels):
 
 
 @pytest.fixture
-def channels_last(monkeypatch):
+def narrow_stems(monkeypatch):
+    """The tests' first layers have too few channels to be convolved as patches."""
+    monkeypatch.setattr(patches, "FEWEST_OUTPUTS", 1)
+
+
+@pytest.fixture
+def channels_last(monkeypatch, narrow_stems):
     monkeypatch.setattr(layouts, "channels_last_pays", lambda x: True)
 
 

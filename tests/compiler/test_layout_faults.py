@@ -19,7 +19,10 @@ from snncore.compiler import findings
 from snncore.memory import origin
 from snncore.ops import layouts
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+    pytest.mark.usefixtures("narrow_stems"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from compiled_models import logged, slow
 from saved_tensors import large, saved_by
 from snncore.ops import layouts, pooling
 
-pytestmark = pytest.mark.usefixtures("quick_kernels")
+pytestmark = pytest.mark.usefixtures("narrow_stems")
 
 
 class Net(nn.Module):

@@ -304,6 +304,12 @@ def test_a_pool_reads_the_bits_of_unchanged_spikes(
     assert isinstance(tasks[0], MaxPoolBits) == reads_bits
 
 
+def test_a_first_convolution_with_few_outputs_gets_no_patches(device, monkeypatch):
+    monkeypatch.setattr("snncore.ops.patches.FEWEST_OUTPUTS", CHANNELS + 1)
+    model = net(lambda n, x: n.lif(each(n.conv, x.detach())))
+    assert not assert_trains_as_plain(model, device).figure("patches")
+
+
 def test_a_first_convolution_keeps_its_image_and_no_patches(device):
     compiled, _ = pair(net(lambda n, x: each(n.conv, x).sum()), device, cuda_graphs=False)
     x = images(16, 16).to(device)

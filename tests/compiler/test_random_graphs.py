@@ -14,7 +14,7 @@ from snncore.ops import layouts
 
 
 @pytest.mark.parametrize("count", [8, pytest.param(400, marks=pytest.mark.long)])
-def test_compile_equals_the_plain_model(count, device, replays, monkeypatch):
+def test_compile_equals_the_plain_model(count, device, replays, monkeypatch, narrow_stems):
     @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take minutes.
     @given(
         pieces=st.tuples(*[LINES] * 4),

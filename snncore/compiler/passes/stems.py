@@ -8,14 +8,13 @@ from torch.nn import functional
 from snncore.compiler import nodes
 from snncore.compiler.nodes import function_of, value_of
 from snncore.compiler.passes.layout import CHANGED, CHANGED_GRADIENT
-from snncore.ops import layouts
-from snncore.ops.patches import MOST_CHANNELS, convolve_patches
+from snncore.ops import layouts, patches
 
 
 def rewrite(graph: Graph) -> int:
     stems = [node for node in graph.nodes if _is_stem(node)]
     for node in stems:
-        nodes.retarget(node, convolve_patches, *node.args[:5])
+        nodes.retarget(node, patches.convolve_patches, *node.args[:5])
         node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
     return len(stems)
 
@@ -28,7 +27,8 @@ def _is_stem(node: Node) -> bool:
     is_usual = _is_pair(stride) and _is_pair(padding) and (dilation, groups) == ((1, 1), 1)
     if not is_usual or x.dim() != 4 or not all(isinstance(size, int) for size in weight.shape):
         return False
-    is_thin = weight.shape[1] <= MOST_CHANNELS and weight.shape[3] > 1
+    is_thin = weight.shape[1] <= patches.MOST_CHANNELS and weight.shape[3] > 1
+    is_thin = is_thin and weight.shape[0] >= patches.FEWEST_OUTPUTS
     is_data = x.is_floating_point() and not x.requires_grad
     return is_thin and is_data and layouts.channels_last_pays(value_of(node))
 

@@ -28,6 +28,8 @@ _MAX_CAPTURES = 24
 _PLAIN_ITERATOR = re.compile(r"(List|Tuple|Range|Dict\w*)Iterator(Variable)?|ZipVariable")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _CONTAINERS = ("ListVariable", "ConstDictVariable", "SetVariable", "DequeVariable")
+# Dynamo's classes for a method, in older and newer versions, with the field for its name.
+_METHODS = {"GetAttrVariable": "name", "CallMethodVariable": "method_name"}
 _BRANCH = "Python branches on a tensor's value"
 _log = logging.getLogger("snncore")
 _captures = weakref.WeakKeyDictionary[CodeType, int]()
@@ -132,11 +134,19 @@ def _can_resume(frame: Any) -> bool:
         parts = [*filter(_is_iterator, _inside(iterator))]
         if any(part is variable for part in parts for variable in named):
             return False
+        if any(map(_comes_from_outside, parts)):
+            return False
         if not all(part is iterator or _is_fixed(part, lists) for part in parts):
             return False
         if not _runs_no_user_code(iterator):
             return False
     return True
+
+
+def _comes_from_outside(iterator: Any) -> bool:
+    """Dynamo would advance a tuple's iterator before it has read the items that we take."""
+    is_given = type(iterator.mutation_type).__name__.endswith("Existing")
+    return is_given and type(iterator).__name__ == "TupleIteratorVariable"
 
 
 def _runs_no_user_code(iterator: Any) -> bool:
@@ -197,9 +207,9 @@ def _prepare_methods(frame: Any) -> None:
     """
     for caller in _callers(frame):
         for at, method in enumerate(each.unwrap() for each in caller.stack):
-            is_method = type(method).__name__ == "GetAttrVariable"
-            if is_method and type(method.obj).__name__ in _CONTAINERS:
-                caller.stack[at] = _traced_call(frame, _method, method.obj, method.name)
+            field = _METHODS.get(type(method).__name__)
+            if field and type(method.obj).__name__ in _CONTAINERS:
+                caller.stack[at] = _traced_call(frame, _method, method.obj, getattr(method, field))
 
 
 def _traced_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:

@@ -292,7 +292,9 @@ def with_a_closure(net, x):
 @pytest.mark.parametrize(
     "body",
     [
-        *(with_a_generator, with_a_shared_iterator, with_a_numbered_queue),
+        *(with_a_generator, with_a_shared_iterator),
+        # torch 2.8's own compiler misses what is added to a list under `enumerate`.
+        pytest.param(with_a_numbered_queue, marks=resumes),
         *some([with_an_exception, with_contexts, with_a_comprehension, with_a_closure]),
     ],
 )

@@ -99,7 +99,7 @@ def over_enumerate(net, x):
     outputs = [x]
     for _, layer in enumerate(net.layers):
         outputs.append(layer(outputs.pop()))
-    return outputs[-1]
+    return outputs.pop()
 
 
 def over_zip(net, x):
@@ -186,6 +186,19 @@ def test_a_loop_goes_on_after_a_break(device, body):
 def test_a_branch_that_only_the_first_call_takes_splits_nothing_later(device, kind):
     model = nn.Sequential(Norm(), nn.Sequential(kind()), lif(), Norm(), lif())
     assert fused_in_a_later_call(model, device, compiled) == 2
+
+
+@resumes
+@pytest.mark.parametrize(("end", "fused"), [(lambda xs: xs.pop(), 1), (lambda xs: xs[-1], 0)])
+def test_a_list_that_spans_a_break_keeps_what_is_left_in_it(device, end, fused):
+    def body(net, x):
+        outputs = []
+        print(end="")
+        outputs.append(net.norm(x))
+        return end(outputs)
+
+    model = nn.Sequential(Net(body, norm=Norm()), lif())
+    assert fused_in_a_later_call(model, device, compiled) == fused
 
 
 def random_layers(dice):

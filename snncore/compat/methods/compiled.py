@@ -32,14 +32,16 @@ def run_compiled(
     asked = (x.device.type, record, is_dynamo_compiling())
     if (found := module._describe_to_compiler(*asked)) is None:
         return None
-    if changing := tuple([path for path, _ in found[-1] if is_changing(module._lookup(path))]):
+    held = {path: module._lookup(path) for path, _ in found[-1]}  # Each is slow to trace.
+    if changing := tuple([path for path in held if is_changing(held[path])]):
         found = module._describe_to_compiler(*asked, changing) or found
     text, states, read_states, paths, param_names, detached, literals, is_own, settings = found
     if is_own:
         id(module)  # It makes Dynamo guard on the instance.
     # Comparing makes the compiler guard each setting. The compiled code may also have changed one.
     for path, value in settings:
-        if isinstance(current := module._lookup(path), Tensor) or current != value:
+        current = held[path] if path in held else module._lookup(path)
+        if isinstance(current, Tensor) or current != value:
             return None
     tensors = with_tensors([module._lookup(path) for path in paths], x)
     if not all(isinstance(tensor, Tensor) for tensor in tensors):

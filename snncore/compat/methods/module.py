@@ -93,8 +93,9 @@ class TracedModule(SpikingLayer):
         """Returns the attribute at a dotted path, or `ABSENT`."""
         # Dynamo shows what the traced code has assigned on a module, but not on its companion.
         # It would also guard a missing name at great cost, and most private ones are only ours.
-        is_asked = is_dynamo_compiling() and (path[0] != "_" or path in self._owner.__dict__)
-        found = lookup(self._owner, path) if is_asked else ABSENT
+        owner = self._owner
+        is_asked = is_dynamo_compiling() and (path[0] != "_" or path in owner.__dict__)
+        found = lookup(owner, path) if is_asked else ABSENT
         return lookup(self, path) if _is_absent(found) else found
 
     def _set_attribute(self, name: str, value: Any) -> None:

@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from snncore import _torch
 from snncore.backends.selection import ambient_preference
-from snncore.compiler import findings, nodes, pipeline, synchronized
+from snncore.compiler import findings, graph_breaks, nodes, pipeline, synchronized
 from snncore.compiler.cuda_graphs.plan import NotReplayable, plan_replay
 from snncore.compiler.cuda_graphs.replayer import Replayer
 from snncore.compiler.effects import label_memory
@@ -52,6 +52,7 @@ class Backend:
     __name__ = _torch.OUR_BACKEND
 
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> _Run:
+        graph_breaks.install()  # `torch.compile(backend="snncore")` comes here first.
         _torch.restart_unless_prepared()
         if has_reentrant_checkpoint(captured):
             _torch.skip_frame("it has a reentrant checkpoint. Pass use_reentrant=False")

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from snncore import _torch
-from snncore.compiler import findings, whole_functions
+from snncore.compiler import copied_loops, findings, frames, whole_functions
 
 # The graphs that start at one place and break inside a loop. Dynamo's own limit is 32.
 _MAX_CAPTURES = 24
@@ -38,16 +38,18 @@ _captures = weakref.WeakKeyDictionary[CodeType, int]()
 @functools.cache
 def settings() -> dict[str, bool]:
     """Returns Dynamo's settings for this. A torch before 2.11 keeps its own way."""
-    _install()
-    whole_functions.install()
+    install()
     return {"nested_graph_breaks": True} if _torch.is_at_least("2.11") else {}
 
 
-def _install() -> None:
-    """Wraps two of Dynamo's methods. For any other backend they do what they did."""
-    frames = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
+@functools.cache
+def install() -> None:
+    """Wraps some of Dynamo's methods. For any other backend they do what they did."""
+    whole_functions.install()
+    copied_loops.install()
+    tracers = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
     graphs = _torch.dynamo("output_graph:OutputGraph")
-    is_in_a_loop, end_graph = frames.maybe_has_backedge, graphs.compile_subgraph
+    is_in_a_loop, end_graph = tracers.maybe_has_backedge, graphs.compile_subgraph
 
     def must_give_up(frame: Any) -> bool:
         if not is_in_a_loop(frame):
@@ -60,6 +62,7 @@ def _install() -> None:
         return True
 
     def end_our_graph(graph: Any, frame: Any, *args: Any, reason: Any, **kwargs: Any) -> Any:
+        copied_loops.check_last_change(graph)
         if reason.graph_break and _torch.compiles_for_us():
             _report(frame, reason, is_resumed=True)
             if _is_on():
@@ -68,51 +71,11 @@ def _install() -> None:
                 _prepare_loops(frame)
         return end_graph(graph, frame, *args, reason=reason, **kwargs)
 
-    frames.maybe_has_backedge, graphs.compile_subgraph = must_give_up, end_our_graph
+    tracers.maybe_has_backedge, graphs.compile_subgraph = must_give_up, end_our_graph
 
 
 def _is_on() -> bool:
     return _torch.is_at_least("2.11") and _torch.dynamo("config").nested_graph_breaks
-
-
-def _callers(frame: Any) -> Iterator[Any]:
-    """Yields one of Dynamo's frames, and each frame that it is inlined in."""
-    while frame is not None:
-        yield frame
-        frame = frame.parent
-
-
-def _is_iterator(variable: Any) -> bool:
-    kind = _torch.dynamo("variables.iter:IteratorVariable")
-    return issubclass(type(variable), kind) or _is_generator(variable)
-
-
-def _is_generator(variable: Any) -> bool:
-    return type(variable).__name__ == "LocalGeneratorObjectVariable"
-
-
-def _inside(values: Any) -> list[Any]:
-    """Dynamo's variables in `values` at any depth, with those that a generator is working on."""
-    found: list[Any] = []
-    _torch.dynamo("variables.base:VariableTracker").visit(found.append, values)
-    tracers = [vars(each)["inline_tracer"] for each in filter(_is_generator, found)]
-    held = [[*tracer.stack, *tracer.symbolic_locals.values()] for tracer in tracers if tracer]
-    return found + (_inside(held) if held else [])
-
-
-def _iterators(frame: Any) -> Iterator[tuple[list[Any], int]]:
-    """Yields the stack and the place of each running loop's iterator."""
-    for caller in _callers(frame):
-        places = enumerate(caller.stack)
-        yield from ((caller.stack, at) for at, each in places if _is_iterator(each.unwrap()))
-
-
-def _lists(frame: Any) -> dict[int, Any]:
-    """The Python lists that the traced code has met, by the identity of their items."""
-    values = [[*caller.symbolic_locals.values()] for caller in _callers(frame)]
-    changes = frame.output.side_effects
-    found = _inside([values, changes.id_to_variable, [*changes.store_attr_mutations.values()]])
-    return {id(each.items): each for each in found if type(each).__name__ == "ListVariable"}
 
 
 def _can_resume(frame: Any) -> bool:
@@ -122,23 +85,23 @@ def _can_resume(frame: Any) -> bool:
     is_long = earlier and any(_steps_left(each) > _MAX_CAPTURES for each in _on_stacks(frame))
     if not _is_on() or earlier >= _MAX_CAPTURES or is_long:
         return False
-    lists = _lists(frame)
+    mutables = frames.mutables(frame)
     named = [
         variable.unwrap()
-        for caller in _callers(frame)
+        for caller in frames.callers(frame)
         for name, variable in caller.symbolic_locals.items()
         if not name.startswith((".", "___stack", "__nested"))  # Python's and Dynamo's own.
     ]
-    for stack, at in _iterators(frame):
-        iterator = stack[at].unwrap()
-        parts = [*filter(_is_iterator, _inside(iterator))]
+    for owner, at in frames.loops(frame):
+        iterator = owner.stack[at].unwrap()
+        parts = [*filter(frames.is_iterator, frames.inside(iterator))]
         if any(part is variable for part in parts for variable in named):
             return False
         if any(map(_comes_from_outside, parts)):
             return False
-        if not all(part is iterator or _is_fixed(part, lists) for part in parts):
+        if not all(map(_runs_no_user_code, parts)):
             return False
-        if not _runs_no_user_code(iterator):
+        if _own_list(iterator, mutables) is None and _may_change(parts, mutables):
             return False
     return True
 
@@ -150,15 +113,20 @@ def _comes_from_outside(iterator: Any) -> bool:
 
 
 def _runs_no_user_code(iterator: Any) -> bool:
-    if _is_generator(iterator):
+    if frames.is_generator(iterator):
         return bool(iterator.get_code().co_filename.startswith(_TORCH))
     return bool(_PLAIN_ITERATOR.fullmatch(type(iterator).__name__))
 
 
-def _is_fixed(iterator: Any, lists: dict[int, Any]) -> bool:
-    """Whether its items can be read ahead. The loop's body may add to a list of data."""
-    items = vars(iterator).get("items")
-    return _runs_no_user_code(iterator) and (id(items) not in lists or all(map(_has_layer, items)))
+def _may_change(iterators: list[Any], mutables: list[Any]) -> bool:
+    """Whether their items cannot be read ahead, since the loop's body may change a list of data."""
+    return not all(map(_has_layer, copied_loops.changeable_entries(iterators, mutables)))
+
+
+def _own_list(iterator: Any, mutables: list[Any]) -> Any:
+    """The list that the iterator goes through directly, or None."""
+    lists = (each for each in mutables if type(each).__name__ == "ListVariable")
+    return next((each for each in lists if each.items is vars(iterator).get("items")), None)
 
 
 def _has_layer(item: Any) -> bool:
@@ -170,7 +138,7 @@ def _has_layer(item: Any) -> bool:
 
 
 def _on_stacks(frame: Any) -> list[Any]:
-    return [each.realize() for caller in _callers(frame) for each in caller.stack]
+    return [each.realize() for caller in frames.callers(frame) for each in caller.stack]
 
 
 def _steps_left(variable: Any) -> int:
@@ -178,7 +146,7 @@ def _steps_left(variable: Any) -> int:
     if isinstance(iterator := vars(variable).get("value"), _ListIterator):
         items = iterator.items[iterator.index :] if vars(iterator) else []  # Or Dynamo made it now.
         return 0 if any(map(_is_layer, items[:1])) else len(items)
-    return int(vars(variable).get("len", 0)) if _is_iterator(variable) else 0
+    return int(vars(variable).get("len", 0)) if frames.is_iterator(variable) else 0
 
 
 def _is_layer(item: Any) -> bool:
@@ -187,17 +155,16 @@ def _is_layer(item: Any) -> bool:
 
 def _prepare_loops(frame: Any) -> None:
     """Replaces each loop's iterator with one that Dynamo can hand from one graph to the next."""
-    code, lists = frame.output.root_tx.f_code, _lists(frame)
+    code, mutables = frame.output.root_tx.f_code, frames.mutables(frame)
     _captures[code] = _captures.get(code, 0) + 1
-    for stack, at in [*_iterators(frame)]:
-        iterator = stack[at].unwrap()
-        if (whole := lists.get(id(vars(iterator).get("items")))) is not None:
+    for owner, at in [*frames.loops(frame)]:
+        iterator = (stack := owner.stack)[at].unwrap()
+        if (whole := _own_list(iterator, mutables)) is not None:
             stack[at] = _traced_call(frame, _continued, whole, iterator.index)
         elif type(iterator).__name__ != "RangeIteratorVariable":
             stack[at] = _traced_call(frame, _read_ahead, iterator)
-        for caller in _callers(frame):  # A comprehension also has its iterator as an argument.
-            if caller.stack is stack and ".0" in caller.symbolic_locals:
-                caller.symbolic_locals[".0"] = _traced_call(frame, tuple)
+        if ".0" in owner.symbolic_locals:  # A comprehension also has its iterator as an argument.
+            owner.symbolic_locals[".0"] = _traced_call(frame, tuple)
 
 
 def _prepare_methods(frame: Any) -> None:
@@ -205,7 +172,7 @@ def _prepare_methods(frame: Any) -> None:
 
     Dynamo would guard on that object's identity, and so capture the next graph at every call.
     """
-    for caller in _callers(frame):
+    for caller in frames.callers(frame):
         for at, method in enumerate(each.unwrap() for each in caller.stack):
             field = _METHODS.get(type(method).__name__)
             if field and type(method.obj).__name__ in _CONTAINERS:
@@ -263,7 +230,7 @@ class _ListIterator:
 def _report(frame: Any, cause: Any, *, is_resumed: bool) -> None:
     """`cause` is Dynamo's exception or reason."""
     stack = getattr(cause, "real_stack", None) or getattr(cause, "user_stack", None) or []
-    stack = [*(caller.frame_summary() for caller in [*_callers(frame)][::-1]), *stack]
+    stack = [*(caller.frame_summary() for caller in [*frames.callers(frame)][::-1]), *stack]
     name, source = findings.users_place(stack)
     why = str(getattr(cause, "reason", None) or cause or _BRANCH).strip().splitlines()[0]
     why = _BRANCH if why.startswith("generic_jump") else why.rstrip(".")

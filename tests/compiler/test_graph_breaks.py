@@ -195,9 +195,10 @@ def test_a_list_that_spans_a_break_keeps_what_is_left_in_it(device, end, fused):
         outputs = []
         print(end="")
         outputs.append(net.norm(x))
-        return end(outputs)
+        return net.end(outputs)
 
     model = nn.Sequential(Net(body, norm=Norm()), lif())
+    model[0].end = end
     assert fused_in_a_later_call(model, device, compiled) == fused
 
 
@@ -305,9 +306,7 @@ def with_a_closure(net, x):
 @pytest.mark.parametrize(
     "body",
     [
-        *(with_a_generator, with_a_shared_iterator),
-        # torch 2.8's own compiler misses what is added to a list under `enumerate`.
-        pytest.param(with_a_numbered_queue, marks=resumes),
+        *(with_a_generator, with_a_shared_iterator, with_a_numbered_queue),
         *some([with_an_exception, with_contexts, with_a_comprehension, with_a_closure]),
     ],
 )

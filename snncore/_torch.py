@@ -5,6 +5,7 @@ Otherwise the features that need it turn off, each with one warning, and results
 """
 
 import contextlib
+import copy
 import functools
 import logging
 import operator
@@ -723,6 +724,13 @@ def compiler_settings(**others: bool) -> AbstractContextManager[Any]:
         skip_nnmodule_hook_guards=False, optimize_ddp=False, recompile_limit=limit, **others
     )
     return patch
+
+
+def dict_values_to_come(iterator: Any) -> list[Any]:
+    """For one of Dynamo's iterators. From torch 2.13 on, a dict has kinds of its own."""
+    view = getattr(type(iterator), "view_type", "keys")
+    rest = [] if view == "keys" else list(copy.copy(iterator._iter))
+    return [value for _, value in rest] if view == "items" else rest
 
 
 def skip_frame(reason: str) -> NoReturn:

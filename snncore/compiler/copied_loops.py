@@ -4,7 +4,6 @@ Dynamo often loops over a copy of a list, a deque or a dict: under `reversed` in
 always in 2.8. The loop would then get the old value of an entry that its body has replaced.
 """
 
-import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -83,10 +82,8 @@ def changeable_entries(iterators: list[Any], mutables: list[Any]) -> Iterator[An
     for entries in map(frames.entries, mutables):
         if any(_is_copy(items, entries) for items in sources):
             yield from entries
-    for each in iterators:  # From torch 2.13 on, a dict has iterators of its own.
-        if (view := getattr(type(each), "view_type", "keys")) != "keys":
-            rest = copy.copy(each._iter)
-            yield from (value for _, value in rest) if view == "items" else rest
+    for iterator in iterators:
+        yield from _torch.dict_values_to_come(iterator)
 
 
 def _parts(graph: Any, iterator: Any) -> list[Any]:

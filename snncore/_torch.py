@@ -754,9 +754,24 @@ def restart_capture() -> NoReturn:
 
 @functools.cache
 def _prepare_dynamo() -> None:
-    """Wraps two of Dynamo's functions. For any other backend they do what they did."""
+    """Wraps some of Dynamo's functions. For any other backend they give what they gave."""
     _watch_contexts()
     _correct_fake_strides()
+    _explain_aliases_safely()
+
+
+def _explain_aliases_safely() -> None:
+    """Before 2.16, Dynamo's log line for a new capture raises if a list has become shorter."""
+    guards = dynamo("guards")
+    explain = guards.recompilation_reason_for_no_tensor_aliasing_guard
+
+    def explain_or_say_less(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return explain(*args, **kwargs)
+        except (LookupError, AttributeError, TypeError):
+            return ["Duplicate tensors found"]
+
+    guards.recompilation_reason_for_no_tensor_aliasing_guard = explain_or_say_less
 
 
 def _correct_fake_strides() -> None:

@@ -103,8 +103,12 @@ def run(model, x):
     return output, torch.autograd.grad(output.sum(), x), list(model.log), totals
 
 
+QUICK = (0, 1, 2, 196)  # In the last, a list is shorter when a function is captured again.
+
+
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 200))]
+    "seed",
+    [pytest.param(seed, marks=() if seed in QUICK else pytest.mark.long) for seed in range(200)],
 )
 def test_a_random_program_gives_the_plain_result(seed, tmp_path, monkeypatch):
     (tmp_path / f"random_{seed}.py").write_text(source := random_source(random.Random(seed)))

@@ -726,6 +726,13 @@ def compiler_settings(**others: bool) -> AbstractContextManager[Any]:
     return patch
 
 
+def uncount_change(tensor: Tensor) -> Tensor:
+    """Ends `tensor.data = ...` in a graph. Dynamo's own way raises for an inference tensor."""
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (max(tensor._version - 1, 0),))
+    return tensor
+
+
 def dict_values_to_come(iterator: Any) -> list[Any]:
     """For one of Dynamo's iterators. From torch 2.13 on, a dict has kinds of its own."""
     view = getattr(type(iterator), "view_type", "keys")

@@ -137,7 +137,9 @@ class Companion:
         is_watched = _torch.dispatch_mode_count() or _torch.has_function_mode()
         # Checkpointing's second pass must run as the first did.
         if (is_watched or self._was_counted or self._has_products) and not _torch.in_backward():
-            vars(self)["_was_counted"] = not is_compiling() and _has_counter(self._has_products)
+            is_counted = not is_compiling() and _has_counter(self._has_products)
+            if is_counted != self._was_counted:  # torch 2.8's export refuses a new attribute.
+                vars(self)["_was_counted"] = is_counted
         return self._was_counted
 
     def _is_out_of_date(self) -> bool:

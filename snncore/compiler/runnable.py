@@ -75,5 +75,6 @@ def _data(tensor: Tensor) -> Tensor:
 _EAGER: dict[str, Callable[..., Any]] = {
     _CHECKPOINT: _checkpoint,
     "_get_data_attr": _data,
+    "_lower_version_count_by_1": _torch.uncount_change,
     "observe.default": observe_now,
 }

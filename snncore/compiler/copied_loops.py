@@ -34,9 +34,15 @@ def install() -> None:
     effects.mutation = look_and_announce
 
 
+def _iterators(iterator: Any) -> list[Any]:
+    """One over a plain sequence has no others, and searching a long one at each step is slow."""
+    return [iterator] if "items" in vars(iterator) else frames.iterators_in(iterator)
+
+
 def _remember(graph: Any, mutable: Any) -> None:
+    """Keeps the change for `check_last_change`, since Dynamo has usually not made it yet."""
     running = frames.loops(graph.current_tx)
-    if loops := [(frame, _parts(graph, frame.stack[at].unwrap())) for frame, at in running]:
+    if loops := [(frame, _iterators(frame.stack[at].unwrap())) for frame, at in running]:
         graph.snncore_change = _Change(mutable, frames.entries(mutable), loops)
 
 
@@ -69,8 +75,7 @@ def _is_outdated(items: list[Any], index: int, change: _Change) -> bool:
 
 
 def _give_up(frame: Any) -> None:
-    stack = [caller.frame_summary() for caller in frames.callers(frame)]
-    name, source = findings.users_place(stack[::-1])
+    name, source = findings.users_place(frames.stack_of(frame))
     text = f"`{source}`: {_CAUSE}, so its function runs as Python. Loop over indices"
     findings.note(findings.Finding("break", name, False, text))
     _torch.skip_frame(f"{_CAUSE}, at {name}")
@@ -84,14 +89,6 @@ def changeable_entries(iterators: list[Any], mutables: list[Any]) -> Iterator[An
             yield from entries
     for iterator in iterators:
         yield from _torch.dict_values_to_come(iterator)
-
-
-def _parts(graph: Any, iterator: Any) -> list[Any]:
-    """The iterator, and those that it takes values from."""
-    known: dict[Any, list[Any]] = vars(graph).setdefault("snncore_loops", {})
-    if iterator not in known or any(map(frames.is_generator, known[iterator])):
-        known[iterator] = [*filter(frames.is_iterator, frames.inside(iterator))]
-    return known[iterator]
 
 
 def _sources(iterators: list[Any]) -> Iterator[tuple[list[Any], int]]:

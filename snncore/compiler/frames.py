@@ -1,6 +1,7 @@
 """Reads the frames that Dynamo is tracing: their callers, their running loops and their data."""
 
 from collections.abc import Iterator
+from traceback import FrameSummary
 from typing import Any
 
 from snncore import _torch
@@ -14,6 +15,11 @@ def callers(frame: Any) -> Iterator[Any]:
     while frame is not None:
         yield frame
         frame = frame.parent
+
+
+def stack_of(frame: Any) -> list[FrameSummary]:
+    """The calls that lead to the frame's current line, with the outermost first."""
+    return [caller.frame_summary() for caller in callers(frame)][::-1]
 
 
 def is_iterator(variable: Any) -> bool:
@@ -41,6 +47,11 @@ def inside(values: Any) -> list[Any]:
     tracers = [vars(each)["inline_tracer"] for each in filter(is_generator, found)]
     held = [[*tracer.stack, *tracer.symbolic_locals.values()] for tracer in tracers if tracer]
     return found + (inside(held) if held else [])
+
+
+def iterators_in(iterator: Any) -> list[Any]:
+    """The iterator, and those that it now takes values from."""
+    return [*filter(is_iterator, inside(iterator))]
 
 
 def loops(frame: Any) -> Iterator[tuple[Any, int]]:

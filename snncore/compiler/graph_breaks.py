@@ -94,10 +94,10 @@ def _can_resume(frame: Any) -> bool:
     ]
     for owner, at in frames.loops(frame):
         iterator = owner.stack[at].unwrap()
-        parts = [*filter(frames.is_iterator, frames.inside(iterator))]
+        parts = frames.iterators_in(iterator)
         if any(part is variable for part in parts for variable in named):
             return False
-        if any(map(_comes_from_outside, parts)):
+        if any(map(_is_a_given_tuple_iterator, parts)):
             return False
         if not all(map(_runs_no_user_code, parts)):
             return False
@@ -106,8 +106,8 @@ def _can_resume(frame: Any) -> bool:
     return True
 
 
-def _comes_from_outside(iterator: Any) -> bool:
-    """Dynamo would advance a tuple's iterator before it has read the items that we take."""
+def _is_a_given_tuple_iterator(iterator: Any) -> bool:
+    """Dynamo would advance such an input of the graph before it has read the items we take."""
     is_given = type(iterator.mutation_type).__name__.endswith("Existing")
     return is_given and type(iterator).__name__ == "TupleIteratorVariable"
 
@@ -230,8 +230,7 @@ class _ListIterator:
 def _report(frame: Any, cause: Any, *, is_resumed: bool) -> None:
     """`cause` is Dynamo's exception or reason."""
     stack = getattr(cause, "real_stack", None) or getattr(cause, "user_stack", None) or []
-    stack = [*(caller.frame_summary() for caller in [*frames.callers(frame)][::-1]), *stack]
-    name, source = findings.users_place(stack)
+    name, source = findings.users_place([*frames.stack_of(frame), *stack])
     why = str(getattr(cause, "reason", None) or cause or _BRANCH).strip().splitlines()[0]
     why = _BRANCH if why.startswith("generic_jump") else why.rstrip(".")
     lost = "Nothing fuses across it"

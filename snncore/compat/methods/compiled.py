@@ -32,7 +32,8 @@ def run_compiled(
     asked = (x.device.type, record, is_dynamo_compiling())
     if (found := module._describe_to_compiler(*asked)) is None:
         return None
-    held = {path: module._lookup(path) for path, _ in found[-1]}  # Each is slow to trace.
+    # Dynamo traces a lookup slowly, so each setting is read once.
+    held = {path: module._lookup(path) for path, _ in found[-1]}
     if changing := tuple([path for path in held if is_changing(held[path])]):
         found = module._describe_to_compiler(*asked, changing) or found
     text, states, read_states, paths, param_names, detached, literals, is_own, settings = found

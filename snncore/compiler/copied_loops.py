@@ -87,6 +87,9 @@ def changeable_entries(iterators: list[Any], mutables: list[Any]) -> Iterator[An
     for entries in map(frames.entries, mutables):
         if any(_is_copy(items, entries) for items in sources):
             yield from entries
+    # A generator, such as `chain`, may hold one that it has yet to start on.
+    for held in filter(frames.is_mutable, frames.inside([*filter(frames.is_generator, iterators)])):
+        yield from frames.entries(held)
     for iterator in iterators:
         yield from _torch.dict_values_to_come(iterator)
 

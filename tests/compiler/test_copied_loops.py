@@ -20,6 +20,7 @@ WAYS = {
     "filter": lambda states: filter(torch.is_tensor, states),
     "islice": lambda states: itertools.islice(states, 1, None),
     "pairwise": itertools.pairwise,
+    "chain": lambda states: itertools.chain([states[0]], states),
 }
 
 

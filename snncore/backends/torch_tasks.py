@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.tasks import (
     MatMul,
     MaxPool,
@@ -34,12 +35,54 @@ def to_bits(flags: Tensor) -> Tensor:
 
 
 def along(axis: int, x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    """Reshapes each vector to broadcast along that axis of `x`."""
-    return [vector.view(-1, *[1] * (x.dim() - axis - 1)) for vector in vectors]
+    """Reshapes each vector to broadcast along that axis of `x`.
+
+    One that has a row for each step also varies along the first axis, which holds the steps.
+    """
+    after = [1] * (x.dim() - axis - 1)
+
+    def shaped(vector: Tensor) -> Tensor:
+        if vector.dim() < 2:
+            return vector.view(-1, *after)
+        repeated = vector[:, None].expand(-1, x.shape[0] // vector.shape[0], -1)
+        return repeated.reshape(x.shape[0], *[1] * (axis - 1), vector.shape[1], *after)
+
+    return [*map(shaped, vectors)]
 
 
 def other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
+
+
+def _by_step(x: Tensor, steps: int) -> tuple[Tensor, list[int]]:
+    """`x` as `[steps, batch, channels, ...]`, and the axes that its statistics reduce."""
+    return x.unflatten(0, (steps, x.shape[0] // steps)), [1, *range(3, x.dim() + 1)]
+
+
+def moments_of(x: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """Each step's mean and variance, as `[steps, channels]` in float32 or wider."""
+    apart, axes = _by_step(x, steps)
+    mean = apart.mean(axes, keepdim=True, dtype=arithmetic_dtype(x.dtype))
+    return mean.squeeze(axes), (apart - mean).square().mean(axes)
+
+
+def update_running(
+    running_mean: Tensor,
+    running_var: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    count: int,
+    momentum: float,
+) -> None:
+    """Takes in `moments_of` that many values. A vector that the steps share takes each in turn."""
+    for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
+        kept: Any = 1 - momentum
+        if running.dim() < new.dim():
+            ages = torch.arange(new.shape[0], -1, -1, dtype=new.dtype, device=new.device)
+            shares = kept**ages
+            kept, new = shares[0], (shares[1:, None] * new).sum(0)
+        # `.data` keeps the version, as torch does: an earlier call may have saved the tensor.
+        running.data.copy_(kept * running.to(new.dtype) + momentum * new)
 
 
 def _places(device: torch.device) -> Tensor:
@@ -64,15 +107,11 @@ def _unpack(task: Unpack, bits: Tensor, spikes: Tensor) -> None:
 
 def _moments(task: Moments, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any) -> None:
     running_mean, running_var, eps, momentum = rest
-    x = x.detach()
-    mean.copy_(x.mean(other_axes(x), dtype=mean.dtype))
-    variance = (x - along(1, x, mean)[0]).square_().mean(other_axes(x))
+    average, variance = (each.view_as(mean) for each in moments_of(x.detach(), 1))
+    mean.copy_(average)
     torch.rsqrt(variance + eps, out=invstd)
     if task.running:
-        count = task.outer * task.inner
-        for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-            # `.data` keeps the version, as torch does: an earlier call may have saved the tensor.
-            running.data.copy_((1 - momentum) * running.to(new.dtype) + momentum * new)
+        update_running(running_mean, running_var, mean, variance, task.outer * task.inner, momentum)
 
 
 def _window(task: Pooling) -> list[list[int]]:

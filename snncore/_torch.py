@@ -141,6 +141,10 @@ _graph_task_id: Callable[[], int] | None = _find("torch._C:_current_graph_task_i
 backward_keeps_graph: Callable[[], bool] = _needed(
     "torch._C:_autograd._get_current_graph_task_keep_graph", FUSION
 )
+# It is false under `autograd.grad` and `backward(inputs=...)`, which may ask for any tensor.
+backward_is_for_all_leaves: Callable[[], bool] = _or_public(
+    "torch.autograd:_is_checkpoint_valid", bool
+)
 # It is false inside an autograd.Function's forward.
 tangents_enabled: Callable[[], bool] = _needed("torch._C:_is_fwd_grad_enabled", FUSION)
 
@@ -531,6 +535,11 @@ def set_monitor_hook(module: nn.Module, hook: Callable[..., None] | None) -> Non
 
 copy_each: Callable[[Any, Any], object] = _or_public(
     "torch:_foreach_copy_", lambda copies, tensors: [*map(Tensor.copy_, copies, tensors)]
+)
+
+
+multiply_each: Callable[[Any, int], Sequence[Tensor]] = _or_public(
+    "torch:_foreach_mul", lambda tensors, factor: [each * factor for each in tensors]
 )
 
 

@@ -5,6 +5,7 @@ import torch
 
 from compiled_models import pair
 from snncore.compiler.cuda_graphs import cuda, recording
+from snncore.compiler.cuda_graphs.copies import span
 from snncore.compiler.cuda_graphs.draws import drawing_from
 from snncore.ops import layouts, patches
 
@@ -46,7 +47,7 @@ def record_on_a_cpu(work, device, pool, models):
         assert torch.equal(torch.get_rng_state(), state), "a draw has missed the graph's generator"
         torch.set_rng_state(generator.get_state())
         for kept, result in zip(flat(first), flat(results), strict=True):
-            recording._span(kept.data).copy_(recording._span(result.data))
+            span(kept.data).copy_(span(result.data))
         return state
 
     grad_mode = torch.is_grad_enabled()

@@ -108,12 +108,12 @@ def test_a_recurrent_layer_a_norm_neuron_and_a_checkpoint(device):
 
 def test_whether_the_step_is_replayed(replays):
     def with_both(net, x):
-        return (spikes := net.lif(x)), spikes.sin()
+        return (spikes := net.lif(x)), spikes.flatten()
 
     x = sequences(replays.device).requires_grad_()
     assert snncore.explain(nn.Sequential(lif()), x).rows[-1][:3] == ("replay", "graph 1", True)
     refusal = snncore.explain(Net(with_both, lif=lif()), x).rows[-1]
-    assert (refusal.is_fast, "Detach that one" in refusal.text) == (False, True)
+    assert (refusal.is_fast, "only one of them" in refusal.text) == (False, True)
 
 
 @pytest.mark.gpu

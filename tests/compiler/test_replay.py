@@ -385,7 +385,6 @@ counted.register_fake(torch.empty_like)
 REFUSED = {
     "calls counted": lambda n, x: body(n, x) * counted(x.detach()).mean(),
     "shares memory": lambda n, x: ((y := body(n, x)), y.flatten(1)),
-    "that it is computed from": lambda n, x: ((y := body(n, x)), y.sin()),
 }
 
 

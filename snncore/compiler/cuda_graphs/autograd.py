@@ -2,95 +2,159 @@
 
 The outputs whose gradient is recorded share one node, with edges to just the inputs they reach.
 The others, such as final states, have further ones, which run the forward pass again.
+
+An output that is computed from other outputs, its sources, also passes a tap with an edge to each.
+A recording sends nothing along those edges. If anybody may see a source's gradient, the tap runs
+the forward pass again to send its share, and the graph is cut at that source.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.compiler.cuda_graphs.reach import Group
+from snncore.compiler.cuda_graphs.reach import Group, Tap
 from snncore.compiler.cuda_graphs.recording import Recording, Run
 from snncore.compiler.cuda_graphs.rerun import Rerun
+from snncore.compiler.cuda_graphs.watchers import Watchers
 from snncore.runtime.autograd import SPENT_STATE
 
 
+class Listener(Protocol):
+    """Learns why a backward pass was not replayed."""
+
+    def start_again(self) -> None:
+        """The recording does not fit it."""
+
+    def note_watcher(self) -> None:
+        """The gradient of a source was watched."""
+
+
 def replay(
-    run: Run, recording: Recording, inputs: Sequence[Any], on_surprise: Callable[[], None]
+    run: Run, recording: Recording, inputs: Sequence[Any], listener: Listener
 ) -> list[Tensor]:
-    """Replays forward under autograd. Calls `on_surprise` if backward cannot be replayed."""
+    """Replays forward under autograd."""
     with torch.no_grad():
         outputs = recording.forward(inputs)
         rerun = Rerun(run, recording, inputs)
-    seeded = Group([*recording.seeded], [*recording.gradients])
-    for group in (seeded, *recording.groups):
-        link = _Link(rerun, recording if group is seeded else None, *group, on_surprise)
-        tracked = _Node.apply(link, outputs, *(inputs[place] for place in group.inputs))
-        for place, output in zip(group.outputs, tracked, strict=True):
-            outputs[place] = output
+    reach, seeded = recording.reach, Group([*recording.seeded], recording.reached)
+    cut: set[int] = set()
+    links: dict[int, _Link] = {}
+    for group in (seeded, *reach.groups):
+        link = _Link(
+            rerun, recording if group is seeded else None, group, reach.sources, cut, listener
+        )
+        _join(link, outputs, [inputs[place] for place in group.inputs])
+        links.update(dict.fromkeys(group.outputs, link))
         if group is seeded:
             recording.pool.hold(link)
+    watchers: dict[int, Watchers] = {}
+    for tap in reach.taps:
+        watchers.update({at: Watchers(outputs[at]) for at in tap.sources.difference(watchers)})
+        earlier = [outputs[place] for place in (*tap.outputs, *tap.sources)]
+        for place in tap.outputs:  # torch would make a view of an argument that is returned.
+            outputs[place] = outputs[place].detach()
+        _join(_TapLink(tap, links[tap.outputs[0]], watchers, cut), outputs, earlier)
     return outputs
 
 
+def _join(link: "_Link | _TapLink", outputs: list[Tensor], earlier: Sequence[Tensor]) -> None:
+    """Gives the link's outputs a node with an edge to each of `earlier`."""
+    for place, output in zip(link.places, _apply(link, outputs, *earlier), strict=True):
+        outputs[place] = output
+
+
 class _Link:
-    """The backward pass from the outputs at `places` to the inputs at `reached`."""
+    """The backward pass from a group's outputs to its inputs. `cut` is filled by the taps."""
 
     def __init__(
         self,
         rerun: Rerun,
         recording: Recording | None,
-        places: Sequence[int],
-        reached: Sequence[int],
-        on_surprise: Callable[[], None],
+        group: Group,
+        sources: dict[int, frozenset[int]],
+        cut: set[int],
+        listener: Listener,
     ) -> None:
-        self.places, self._reached, self._on_surprise = places, reached, on_surprise
-        self._rerun, self._recording = rerun, recording
-        self._unspent = {*places}
+        self.places, self._reached = group
+        self._rerun, self._recording, self._listener = rerun, recording, listener
+        self._sources, self._cut = sources, cut
+        self._unspent = {*self.places}
 
-    def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-        pairs = zip(self.places, incoming, strict=True)
-        arriving = {place: gradient for place, gradient in pairs if gradient is not None}
+    def rerun_for(self, arriving: dict[int, Tensor]) -> tuple[Rerun, bool]:
+        """Raises where plain torch would. The flag says whether the recording may still serve."""
         if not self._unspent.issuperset(arriving):
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Pass retain_graph=True.\n"
                 + SPENT_STATE
             )
-        gradients = self._replayed(arriving) if arriving else {}
+        return self._rerun, self._rerun.check_versions()
+
+    def backward(self, arriving: dict[int, Tensor]) -> list[Tensor | None]:
+        if not arriving:
+            return [None] * len(self._reached)
+        rerun, is_unchanged = self.rerun_for(arriving)
+        behind = {at for place in arriving for at in self._sources.get(place, ())}
+        passed, cut = behind.union(arriving), behind & self._cut
+        is_usual = is_unchanged and not cut and passed.issuperset(self.places)
+        gradients = self._replayed(arriving, is_usual)
         if gradients is None:
-            gradients = self._rerun.gradients(arriving)
-            self._on_surprise()
+            gradients = rerun.gradients(arriving, cut)
+            (self._listener.note_watcher if cut else self._listener.start_again)()
         if not _torch.backward_keeps_graph():
-            self._unspent.difference_update(arriving)
-            if arriving and not self._unspent:
+            self._unspent -= passed
+            if not self._unspent:
                 del self._rerun, self._recording
         return [*map(gradients.get, self._reached)]
 
-    def _replayed(self, arriving: dict[int, Tensor]) -> dict[int, Tensor] | None:
-        is_unchanged, recording = self._rerun.check_versions(), self._recording
-        if recording is None:
+    def _replayed(self, arriving: dict[int, Tensor], is_usual: bool) -> dict[int, Tensor] | None:
+        if (recording := self._recording) is None:
             return None
         # Under `is_grads_batched`, a gradient has no memory of its own.
-        is_usual = len(arriving) == len(self.places) and all(
-            map(_torch.has_storage, arriving.values())
-        )
+        is_usual = is_usual and all(map(_torch.has_storage, arriving.values()))
         with recording.pool.lock:
             if recording.pool.holder() is not self:
                 return None
             recording.pool.hold(None)
-            is_replayable = is_unchanged and is_usual and not torch.is_grad_enabled()
-            return recording.backward([*arriving.values()]) if is_replayable else None
+            is_replayable = is_usual and not torch.is_grad_enabled()
+            return recording.backward(arriving) if is_replayable else None
 
 
+class _TapLink:
+    """Passes its outputs' gradients on to `link`, and gives each watched source its share."""
+
+    def __init__(self, tap: Tap, link: _Link, watchers: dict[int, Watchers], cut: set[int]) -> None:
+        self.places, self._sources = tap
+        self._link, self._watchers, self._cut = link, watchers, cut
+
+    def backward(self, arriving: dict[int, Tensor]) -> list[Tensor | None]:
+        shares: dict[int, Tensor] = {}
+        if arriving:
+            watched = [place for place in self._sources if self._watchers[place].may_exist()]
+            self._cut -= self._sources
+            self._cut.update(watched)
+            if watched:
+                shares = self._link.rerun_for(arriving)[0].gradients_at(watched, arriving)
+        return [*map(arriving.get, self.places), *map(shares.get, self._sources)]
+
+
+@_torch.with_direct_backward
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: _Link, outputs: Sequence[Tensor], *inputs: Tensor) -> Any:
+    def forward(
+        ctx: Any, link: _Link | _TapLink, outputs: Sequence[Tensor], *earlier: Tensor
+    ) -> Any:
         ctx.link = link
         ctx.set_materialize_grads(False)
-        return tuple(outputs[place] for place in link.places)
+        return tuple(map(outputs.__getitem__, link.places))
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        return None, None, *ctx.link.backward(incoming)
+        pairs = zip(ctx.link.places, incoming, strict=True)
+        arriving = {place: gradient for place, gradient in pairs if gradient is not None}
+        return None, None, *ctx.link.backward(arriving)
+
+
+_apply = _torch.unchecked_apply(_Node)  # No replay runs under torch.func.

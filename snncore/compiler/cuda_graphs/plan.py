@@ -23,6 +23,12 @@ _KEEPING_STATISTICS = (functional.batch_norm, functional.instance_norm, synchron
 _HIDDEN_WRITES = functions.named("batch_norm", "instance_norm", "native_batch_norm").difference(
     _KEEPING_STATISTICS
 )
+# They read only the shape, strides, dtype and device of their first argument.
+_LIKE = functions.named(
+    *(f"{name}_like" for name in ("zeros", "ones", "empty", "full", "rand", "randn")),
+    *(f"new_{name}" for name in ("zeros", "ones", "empty", "full")),
+)
+_DETACHING = functions.named("detach")
 _MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 
 
@@ -35,8 +41,10 @@ class ReplayPlan(NamedTuple):
 
     device: torch.device
     own_outputs: int  # The number of the model's. A monitor's come after them.
+    detached: dict[int, int]  # For each output that is another's `detach()`, that one's place.
     fixed: list[int]  # Tensors that a replay uses where they are.
     copied: list[int]  # Tensors that it reads from a copy.
+    unread: list[int]  # Tensors whose values it never reads, as in `zeros_like(last_state)`.
     numbers: list[int]  # Numbers that it reads from the device.
     constants: list[int]  # Sizes and numbers that are built into it.
     written: list[int]  # The fixed tensors that it changes, running statistics aside.
@@ -66,7 +74,14 @@ def plan_replay(
         )
     for module in captured.modules():
         _check_calls(module, is_inner=module is not captured)
-    _check_outputs(graph, places)
+    outputs = nodes.first(graph.output_node())
+    detached = {
+        at: outputs.index(nodes.first(output))
+        for at, output in enumerate(outputs)
+        if nodes.is_tensor(output) and function_of(output) in _DETACHING
+        if nodes.first(output) in outputs and function_of(nodes.first(output)) not in _DETACHING
+    }
+    _check_outputs([each for at, each in enumerate(outputs) if at not in detached], places)
 
     statistics = {places.get(memory_of(each)) for each in _running_statistics(graph)} - {None}
     written = {places.get(memory_of(each)) for node in graph.nodes for each in written_by(node)}
@@ -83,18 +98,29 @@ def plan_replay(
     adaptive = {place for place in tensors if place in adaptive and inputs[place].is_leaf}
     weights = {place for place in tensors if isinstance(inputs[place], nn.Parameter)} - adaptive
     fixed = [place for place in tensors if place in written | statistics | weights]
+    unread = [place for place in tensors if place not in fixed and _is_unread(given[place])]
+    adaptive -= {*unread}
     now = rewritten.find_nodes(op="placeholder")
     moved = [place for place in floats if numbers.is_on_device(now[place])]
     return ReplayPlan(
         devices.pop(),
-        len(nodes.first(graph.output_node())),
+        len(outputs),
+        detached,
         fixed,
-        copied=[place for place in tensors if place not in fixed],
+        copied=[place for place in tensors if place not in (*fixed, *unread)],
+        unread=unread,
         numbers=moved,
         constants=[place for place in range(len(given)) if place not in (*tensors, *moved)],
         written=[place for place in fixed if place in written],
         versioned=[place for place in fixed if _torch.known_version(value_of(given[place]))],
         kept=[place for place in tensors if place in written | statistics | adaptive],
+    )
+
+
+def _is_unread(given: Node) -> bool:
+    return all(
+        function_of(user) in _LIKE and given not in (*user.args[1:], *user.kwargs.values())
+        for user in nodes.readers(given)
     )
 
 
@@ -144,9 +170,8 @@ def _check_calls(module: nn.Module, *, is_inner: bool) -> None:
         raise NotReplayable("it ends in another grad mode. Keep graph breaks out of no_grad")
 
 
-def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
-    """A replay returns copies, from a single autograd node."""
-    outputs: Any = nodes.first(graph.output_node())
+def _check_outputs(outputs: Sequence[Any], inputs: dict[object, int]) -> None:
+    """A replay returns copies."""
     memories = [memory_of(output) for output in outputs if nodes.is_tensor(output)]
     if len(memories) < len(outputs):
         raise NotReplayable("it returns a size or a number. Read that after the call")
@@ -160,18 +185,4 @@ def _check_outputs(graph: Graph, inputs: dict[object, int]) -> None:
             raise NotReplayable(
                 f"it returns {output.name}, which shares memory with another result. Return "
                 "only one of them"
-            )
-    tracked = {memory_of(output) for output in outputs if value_of(output).requires_grad}
-    # What each node's gradient flows into.
-    sources: dict[Node, set[object]] = {}
-    for node in graph.nodes:
-        is_tracked = not nodes.is_tensor(node) or value_of(node).requires_grad
-        given = node.all_input_nodes if is_tracked and not nodes.reads_metadata(node) else ()
-        sources[node] = set().union(
-            *(sources[each] | {memory_of(each)} & tracked for each in given)
-        )
-    for output in outputs:
-        if sources[output] - {memory_of(output)}:
-            raise NotReplayable(
-                f"it returns {output.name}, and a tensor that it is computed from. Detach that one"
             )

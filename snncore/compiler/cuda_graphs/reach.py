@@ -20,28 +20,52 @@ class Group(NamedTuple):
     inputs: list[int]
 
 
-def group_outputs(
+class Tap(NamedTuple):
+    """The places of some outputs of one group, and of all outputs that they are computed from."""
+
+    outputs: list[int]
+    sources: frozenset[int]
+
+
+class Reach(NamedTuple):
+    groups: list[Group]  # Of the differentiable outputs that are not seeded.
+    taps: list[Tap]  # Each comes after the taps of its sources.
+    sources: dict[int, frozenset[int]]  # For each output that is computed from others.
+    inputs: frozenset[int]  # Those that any gradient reaches.
+
+
+def find_reach(
     results: Sequence[Tensor],
     seeded: Sequence[int],
     leaves: Mapping[int, Tensor],
     computed: Set[int],
-) -> list[Group]:
-    """Groups the differentiable results that are not `seeded`. The seeded ones must fit one node.
+) -> Reach:
+    """Follows each result's gradient. The `seeded` results must fit one node.
 
     `leaves` stand for the inputs at their places. Those in `computed` have a history.
     """
-    reached = {at: _reached(each, leaves) for at, each in enumerate(results) if each.requires_grad}
+    tracked = {at: each for at, each in enumerate(results) if each.requires_grad}
+    own_edges = {(y.grad_fn, y.output_nr): at for at, y in tracked.items() if y.grad_fn}
+    reached, sources = {}, {}
+    for at, result in tracked.items():
+        edges = {edge for node in nodes_behind([result]) for edge in node.next_functions}
+        found = {id(getattr(node, "variable", None)) for node, _ in edges}
+        reached[at] = frozenset(place for place, leaf in leaves.items() if id(leaf) in found)
+        if behind := edges.intersection(own_edges):
+            sources[at] = frozenset(map(own_edges.__getitem__, behind))
     if len({reached[at] & computed for at in seeded}) > 1:
         raise NotReplayable("its outputs pass their gradients to different computed inputs")
-    groups: dict[frozenset[int], list[int]] = {}
+    members: dict[frozenset[int], list[int]] = {}
     for at in sorted(reached.keys() - {*seeded}):
-        groups.setdefault(reached[at] & computed, []).append(at)
-    return [
+        members.setdefault(reached[at] & computed, []).append(at)
+    groups = [
         Group(outputs, sorted({place for at in outputs for place in reached[at]}))
-        for outputs in groups.values()
+        for outputs in members.values()
     ]
-
-
-def _reached(result: Tensor, leaves: Mapping[int, Tensor]) -> frozenset[int]:
-    found = {id(getattr(node, "variable", None)) for node in nodes_behind([result])}
-    return frozenset(place for place, leaf in leaves.items() if id(leaf) in found)
+    taps = [
+        Tap([at for at in outputs if sources.get(at) == shared], shared)
+        for outputs in (seeded, *members.values())
+        for shared in dict.fromkeys(sources[at] for at in outputs if at in sources)
+    ]
+    taps.sort(key=lambda tap: len(tap.sources))
+    return Reach(groups, taps, sources, frozenset().union(*reached.values()))

@@ -1,21 +1,19 @@
 """One CUDA graph of each pass, with the tensors that they read and write."""
 
 import contextlib
-import itertools
 import logging
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snncore import _torch
 from snncore.compiler.cuda_graphs import cuda
+from snncore.compiler.cuda_graphs.copies import Inlet, Outlet, empty_like, span, spans
 from snncore.compiler.cuda_graphs.plan import ReplayPlan
-from snncore.compiler.cuda_graphs.reach import group_outputs
+from snncore.compiler.cuda_graphs.reach import find_reach
 from snncore.runtime.snapshots import mark_frozen
 
 _log = logging.getLogger("snncore")
@@ -73,13 +71,14 @@ class Recording:
         self.random_state: Tensor | None = None  # What the last replay drew from, if it drew.
         # New leaves, so that recording fires no hook and leaves no node on the user's tensors.
         self._inputs = given = list(inputs)
-        for place in (*plan.fixed, *plan.copied):
+        for place in (*plan.fixed, *plan.copied, *plan.unread):
             tensor = inputs[place]
-            own = tensor.data if place in plan.fixed else _empty_like(tensor)
+            own = tensor.data if place in plan.fixed else empty_like(tensor)
             given[place] = own.requires_grad_(tensor.requires_grad)
         for place in plan.numbers:
             given[place] = torch.empty_like(inputs[place], device=plan.device)
-        self._copies = [_span(given[place].detach()) for place in plan.copied]
+        self.unread = {place: given[place] for place in plan.unread}
+        self._copies = Inlet({place: span(given[place].detach()) for place in plan.copied})
         for place in plan.copied:
             mark_frozen(given[place])
         kept = [given[place].detach() for place in plan.kept] if seeded else []
@@ -93,48 +92,60 @@ class Recording:
             with _no_autocast_cache():
                 results[:] = run(*given)
             # On the recording's stream, since a view may get its node only when that is read.
-            self.groups = group_outputs(results, seeded, leaves, computed)
+            self.reach = find_reach(results, seeded, leaves, computed)
             return [before, *(result.detach() for result in results)]
 
         def backward() -> Sequence[Tensor | None]:
             roots = [results[place] for place in seeded]
             with torch.autocast(plan.device.type, enabled=False):
                 return torch.autograd.grad(
-                    roots, [*leaves.values()], self._incoming, allow_unused=True
+                    roots, [*leaves.values()], [*self._incoming.values()], allow_unused=True
                 )
 
         reserved = cuda.reserved_bytes(plan.device)
-        (self._kept, *self._outputs), self._forward = cuda.record(forward, plan.device, pool.handle)
+        (self._kept, *outputs), self._forward = cuda.record(forward, plan.device, pool.handle)
         # A monitor passes its shapes as empty tensors, which nobody can change or differentiate.
-        self._is_copied = [at < plan.own_outputs or x.numel() > 0 for at, x in enumerate(results)]
-        self._incoming = [torch.zeros_like(results[place]) for place in seeded]
-        self.gradients: dict[int, Tensor] = {}  # By the place of each input that gets one.
+        self._shapes = {
+            at: y for at, y in enumerate(outputs) if at >= plan.own_outputs and not y.numel()
+        }
+        skipped = {*self._shapes, *plan.detached}
+        self._outputs = Outlet({at: y for at, y in enumerate(outputs) if at not in skipped})
+        self._incoming = {place: torch.zeros_like(results[place]) for place in seeded}
+        self._filled: set[int] = set()  # The places where that is not 0.
+        gradients = {}
         if seeded:
             found, self._backward = cuda.record(backward, plan.device, pool.handle)
             pairs = zip(leaves, found, strict=True)
-            self.gradients = {place: each for place, each in pairs if each is not None}
+            gradients = {place: each for place, each in pairs if each is not None}
+        self.reached, self._gradients = [*gradients], Outlet(gradients)
+        self.unreached = computed.intersection(plan.copied) - self.reach.inputs
         results.clear()
         pool.bytes += cuda.reserved_bytes(plan.device) - reserved
 
     def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Call it with no grad. The results are the caller's to keep."""
-        _copy_each(self._copies, [_span(inputs[place]) for place in self.plan.copied])
+        self._copies.fill(spans(inputs, self.plan.copied))
         for place in self.plan.numbers:
             self._inputs[place].fill_(float(inputs[place]))
         self.random_state = self._forward()
         torch.autograd.graph.increment_version([inputs[place] for place in self.plan.versioned])
-        copies = iter(_copies_of([*itertools.compress(self._outputs, self._is_copied)]))
-        pairs = zip(self._outputs, self._is_copied, strict=True)
-        return [next(copies) if is_copied else output for output, is_copied in pairs]
+        outputs = self._outputs.copies() | self._shapes
+        for place, original in self.plan.detached.items():
+            outputs[place] = outputs[original].detach()
+        return [*map(outputs.__getitem__, range(len(outputs)))]
 
     def kept_values(self) -> Tensor:
         """What the inputs at `plan.kept` held before the last replay, for `split_values`."""
         return self._kept.clone()
 
-    def backward(self, incoming: Sequence[Tensor]) -> dict[int, Tensor]:
-        _copy_each(self._incoming, incoming)
+    def backward(self, arriving: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """Returns the gradient of each input in `reached`. A seeded output with none takes 0."""
+        for place in self._filled.difference(arriving):
+            self._incoming[place].zero_()
+        self._filled = {*arriving}
+        Inlet({place: self._incoming[place] for place in arriving}).fill(arriving)
         self._backward()
-        return dict(zip(self.gradients, _copies_of([*self.gradients.values()]), strict=True))
+        return self._gradients.copies()
 
 
 @contextlib.contextmanager
@@ -157,32 +168,3 @@ def _joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 def split_values(joined: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     pairs = zip(joined.split_with_sizes([each.nbytes for each in like]), like, strict=True)
     return [part.clone().view(each.dtype).view(each.shape) for part, each in pairs]
-
-
-def _copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies the tensors, and keeps their strides."""
-    copies = [*map(_empty_like, tensors)]
-    _copy_each([*map(_span, copies)], [*map(_span, tensors)])
-    return copies
-
-
-def _copy_each(copies: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    """torch takes one kernel for them all only if they have one dtype."""
-    groups = defaultdict(list)
-    for copy, tensor in zip(copies, tensors, strict=True):
-        if copy.numel():
-            groups[copy.dtype].append((copy, tensor))
-    for pairs in groups.values():
-        _torch.copy_each(*zip(*pairs, strict=True))
-
-
-def _empty_like(tensor: Tensor) -> Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-
-def _span(tensor: Tensor) -> Tensor:
-    """A tensor's memory from first element to last. Unlike an expanded tensor, it takes a copy."""
-    if tensor.is_contiguous() or not tensor.numel():
-        return tensor
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((reach + 1,), (1,))

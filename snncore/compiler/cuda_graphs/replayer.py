@@ -19,6 +19,7 @@ from snncore.compiler.cuda_graphs import cuda
 from snncore.compiler.cuda_graphs.autograd import replay
 from snncore.compiler.cuda_graphs.plan import ReplayPlan
 from snncore.compiler.cuda_graphs.recording import Pool, Recording, Run, free_pool, make_room
+from snncore.compiler.cuda_graphs.watchers import add_hook
 from snncore.memory.saved import foreign_hook
 
 _log = logging.getLogger("snncore")
@@ -36,6 +37,9 @@ class _Kind:
     written: list[weakref.ref[Tensor]]
     runs: int = 0
     is_tracked: bool = False
+    # While a gradient is watched at each step, replays pause for ever more calls.
+    pause: int = 0
+    pause_left: int = -2  # It is -1 after the first call that follows a pause.
     seeded: set[int] = dataclasses.field(default_factory=set)
     recordings: list[Recording] = dataclasses.field(default_factory=list)
 
@@ -46,6 +50,9 @@ class _Kind:
             passes.add(_torch.backward_pass())
             if len(passes) > 1 or torch.is_grad_enabled():
                 self.runs = 0  # Running again for each would be slower than no replay.
+
+    def note_watcher(self) -> None:
+        self.pause = self.pause_left = 2 * self.pause + 1 if self.pause_left >= -1 else 0
 
     def is_warm(self) -> bool:
         return self.runs >= _WARM_UPS and bool(self.seeded or not self.is_tracked)
@@ -66,6 +73,9 @@ class Replayer:
         if is_watched or cuda.is_recording():
             return self.run(*inputs)
         kind = self._kind_of(inputs)
+        kind.pause_left -= 1
+        if kind.pause_left >= 0:
+            return self._warm_up(kind, inputs)
         free = (each for each in kind.recordings if each.pool.holder() is None)
         recording = next(free, None) or self._record(kind, inputs)
         if recording is not None and recording.pool.lock.acquire(blocking=False):
@@ -91,7 +101,7 @@ class Replayer:
 
     def _replay(self, kind: _Kind, recording: Recording, inputs: Sequence[Any]) -> list[Tensor]:
         if kind.is_tracked:
-            return replay(self.run, recording, inputs, kind.start_again)
+            return replay(self.run, recording, inputs, kind)
         with torch.no_grad():
             return recording.forward(inputs)
 
@@ -99,9 +109,10 @@ class Replayer:
         plan = self.plan
         fixed = [(inputs[place].data_ptr(), inputs[place].shape) for place in plan.fixed]
         copied = [(x.shape, x.stride(), x.is_leaf) for x in map(inputs.__getitem__, plan.copied)]
+        unread = [(x.shape, x.stride()) for x in map(inputs.__getitem__, plan.unread)]
         constants = [float(inputs[place]) for place in plan.constants]
         modes = (torch.is_inference_mode_enabled(), cuda.settings())
-        key = (cuda.stream(plan.device), modes, *fixed, *copied, *constants)
+        key = (cuda.stream(plan.device), modes, *fixed, *copied, *unread, *constants)
         if key not in self._kinds and len(self._kinds) >= _MAX_KINDS:
             self._kinds = {key: kind for key, kind in self._kinds.items() if kind.recordings}
         kind = self._kinds.get(key)
@@ -120,8 +131,7 @@ class Replayer:
         for place, output in enumerate(outputs):
             if output.requires_grad and not kind.recordings:
                 kind.is_tracked = True
-                _ = output.grad_fn  # Or torch crashes on a view whose base has changed in place.
-                output.register_hook(functools.partial(kind.note_gradient, passes, place))
+                add_hook(output, functools.partial(kind.note_gradient, passes, place))
         return outputs
 
     def _record(self, kind: _Kind, inputs: Sequence[Any]) -> Recording | None:

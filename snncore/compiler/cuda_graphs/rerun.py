@@ -1,6 +1,8 @@
 """Runs a replayed forward pass again, for a backward pass that its recording cannot serve."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from snncore import _torch
 from snncore.backends.selection import Preference, use_backend
 from snncore.compiler.cuda_graphs.draws import drawing_from
 from snncore.compiler.cuda_graphs.recording import Recording, Run, split_values
+from snncore.compiler.cuda_graphs.watchers import add_hook
 from snncore.memory.saved import changed_in_place
 
 
@@ -18,7 +21,12 @@ class Rerun:
 
     def __init__(self, run: Run, recording: Recording, inputs: Sequence[Any]) -> None:
         plan = recording.plan
-        self._run, self._plan, self._inputs = run, plan, inputs
+        self._run, self._plan, self._inputs = run, plan, [*inputs]
+        # An earlier call's result would keep that call alive, and so on back to the first.
+        for place, stand_in in recording.unread.items():
+            self._inputs[place] = stand_in
+        for place in recording.unreached:
+            self._inputs[place] = inputs[place].detach().requires_grad_()
         self._kept, self._random_state = recording.kept_values(), recording.random_state
         kind = plan.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
@@ -45,8 +53,22 @@ class Rerun:
     def _has_its_version(self, place: int) -> bool:
         return _torch.known_version(self._inputs[place]) == self._versions[place]
 
-    def gradients(self, arriving: dict[int, Tensor]) -> dict[int, Tensor]:
-        plan, given, creates_graph = self._plan, list(self._inputs), torch.is_grad_enabled()
+    def gradients(self, arriving: Mapping[int, Tensor], cut: Collection[int]) -> dict[int, Tensor]:
+        """The inputs' gradients. What arrives at an output in `cut` is all of its gradient."""
+        outputs, edges = self._forward()
+        found, _ = _backward(outputs, arriving, cut, [*edges.values()])
+        return dict(zip(edges, found, strict=True))
+
+    def gradients_at(
+        self, cut: Collection[int], arriving: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """What flows from the `arriving` outputs to each in `cut`, through no other in it."""
+        outputs, _ = self._forward()
+        return _backward(outputs, arriving, cut, [outputs[place] for place in cut])[1]
+
+    def _forward(self) -> tuple[Sequence[Tensor], dict[int, Any]]:
+        """Returns the outputs, and autograd's edge to each input."""
+        plan, given = self._plan, list(self._inputs)
         for place in {*plan.copied} - {*plan.kept}:
             if not self._has_its_version(place):
                 raise changed_in_place(given[place], self._versions[place])
@@ -66,13 +88,30 @@ class Rerun:
             for place in {*places} - {*plan.kept}:  # So that no hook of theirs fires twice.
                 given[place] = given[place].view_as(given[place])
             # A change in place would move a tensor's place in autograd's graph.
-            edges = [torch.autograd.graph.get_gradient_edge(given[place]) for place in places]
-            outputs = self._run(*given)
+            edges = {at: torch.autograd.graph.get_gradient_edge(given[at]) for at in places}
+            return self._run(*given), edges
+
+
+def _backward(
+    outputs: Sequence[Tensor], arriving: Mapping[int, Tensor], cut: Collection[int], wanted: Any
+) -> tuple[Sequence[Tensor], dict[int, Tensor]]:
+    """Returns the gradients of `wanted`, and those that were stopped at the outputs in `cut`."""
+    stopped = {}
+
+    def stop(place: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        stopped[place] = gradient
+        return arriving[place] if place in arriving else torch.zeros_like(gradient)
+
+    with contextlib.ExitStack() as hooks:  # A second derivative must not meet them.
+        for place in cut:
+            hooks.enter_context(add_hook(outputs[place], functools.partial(stop, place)))
         found = torch.autograd.grad(
             [outputs[place] for place in arriving],
-            edges,
+            wanted,
             [*arriving.values()],
-            create_graph=creates_graph,
+            create_graph=torch.is_grad_enabled(),
             allow_unused=True,
         )
-        return dict(zip(places, found, strict=True))
+    return found, stopped

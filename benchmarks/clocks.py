@@ -47,14 +47,15 @@ def host_us(step: Step, device: torch.device) -> float:
 
 
 def profiled(step: Step, device: torch.device) -> Row:
-    """Gives the time that the GPU is busy in one step, in all and for each kernel."""
+    """Gives the GPU's busy time in one step, in all and for each kernel, longest first."""
     kinds = torch.profiler.ProfilerActivity
     activity = kinds.CUDA if device.type == "cuda" else kinds.CPU
     wait(device)
     with torch.profiler.profile(activities=[activity]) as profile:
         step()
         wait(device)
-    kernels = {event.key: event.self_device_time_total for event in profile.key_averages()}
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    kernels = {event.key: event.self_device_time_total for event in events}
     return {"gpu_us": sum(kernels.values()) or math.nan, "kernels": kernels}
 
 

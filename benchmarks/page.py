@@ -14,7 +14,7 @@ import sweeps
 import workloads
 from page_tables import TABLES, Table
 from part import OURS, RELU
-from parts import recurrent
+from parts import loops, recurrent
 from results import Run
 from tables import table
 
@@ -75,6 +75,11 @@ def _headlines(runs: dict[str, Run]) -> str:
         f"250 steps of 32 samples. A compiled loop takes {looped(recurrent.LOOP)} µs. Both run in "
         "float32, from a CUDA graph",
     }
+    if "loops" in runs:
+        lifted = functools.partial(cell, runs["loops"], loops.SNNTORCH[1], per=1000, digits=1)
+        line = "An snnTorch model that loops over 100 steps trains on a batch in "
+        line += f"**{lifted()} ms** with `snncore.compile`, and in {lifted(loops.PLAIN)} ms without"
+        lines = {"loops": line} | lines
     if lacking := [part for part, line in lines.items() if re.search(f"{_ABSENT} [µm]s", line)]:
         raise SystemExit(f"README.md needs more figures of {lacking[0]}. Run all of that part.")
     return "\n".join(f"- {line} ({_hardware(runs[part])})." for part, line in lines.items())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import workloads
 from contenders import BACKENDS, COMPILED
 from part import OURS, RATIOS, RELU
-from parts import compat, cpu, examples, first_call, host, networks, recurrent
+from parts import compat, cpu, examples, first_call, host, loops, networks, recurrent
 
 # A row and a column each give some of the arguments of `page.cell`. A row's come last.
 Lines = dict[str, dict[str, Any]]
@@ -160,6 +160,37 @@ TABLES = {
         | {
             f"{_SHORT.get(name, name)}, GiB": {"contender": name, "field": "peak_gib", "digits": 1}
             for name in (OURS, "SpikingJelly Triton")
+        },
+    ),
+    "loops": Table(
+        "loops",
+        "Model, ms",
+        _cases([*loops.SNNTORCH, *loops.MULTI_STEP, *loops.OTHERS]),
+        {
+            label: {"contender": name, "field": field, **_MS}
+            for label, name, field in [
+                ("As written", loops.PLAIN, "us"),
+                ("In a CUDA graph", loops.GRAPH, "us"),
+                ("Compiled", OURS, "us"),
+                ("By hand", loops.BY_HAND, "us"),
+                ("Compiled, GPU", OURS, "gpu_us"),
+                ("By hand, GPU", loops.BY_HAND, "gpu_us"),
+            ]
+        }
+        | {"Speed-up": _ratio("speed-up", 1)},
+    ),
+    "loop starts": Table(
+        "loops", "Compiled model", _cases(loops.STARTS), {"Start, s": {"field": "start_s"}}
+    ),
+    "loops on a cpu": Table(
+        "loops-cpu",
+        "Model, ms",
+        _cases(loops.SNNTORCH[:1]),
+        {
+            "As written": {"contender": loops.PLAIN, **_MS},
+            "Compiled": _MS,
+            "By hand": {"contender": loops.BY_HAND, **_MS},
+            "Speed-up": _ratio("speed-up", 1),
         },
     ),
     "ops": Table(

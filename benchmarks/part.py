@@ -92,3 +92,5 @@ class Part(NamedTuple):
     # The host's speed differs between processes by more than most changes do. So the baseline
     # shares our process, unless each needs its own for the figures of its memory.
     baseline_shares_process: bool = True
+    patience: float = 300  # The seconds that a job may take to compile.
+    limit: float = math.inf  # The seconds after which each job that is not done fails.

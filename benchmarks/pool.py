@@ -140,14 +140,16 @@ class _Worker:
 class _Wave:
     """Runs jobs that fit in the GPU's memory together."""
 
-    def __init__(self, jobs: Sequence[Job], device: torch.device, is_smoke: bool) -> None:
-        self.jobs, self.rows = jobs, [Row() for _ in jobs]
+    def __init__(
+        self, jobs: Sequence[Job], device: torch.device, is_smoke: bool, deadline: float
+    ) -> None:
+        self.jobs, self.rows, self.deadline = jobs, [Row() for _ in jobs], deadline
         firsts = {job.process: job for job in reversed(jobs)}
         self.workers = {name: _Worker(job, device, is_smoke) for name, job in firsts.items()}
 
-    def run(self, part: Part, patience: float) -> Iterator[tuple[Job, Row]]:
+    def run(self, part: Part) -> Iterator[tuple[Job, Row]]:
         """Yields a job's row each time that it gains figures."""
-        keys = range(len(self.jobs))
+        keys, patience = range(len(self.jobs)), part.patience
         self._side_by_side("build", keys, patience)
         _log("preparing each alone")
         for key in keys:
@@ -197,7 +199,9 @@ class _Wave:
         job, row = self.jobs[key], self.rows[key]
         if "failed" in row or not self.workers[job.process].is_alive:
             return None
-        result, failure = self.workers[job.process].call(seconds, method, key, *arguments)
+        result, failure = None, "the part's time ran out, which --limit extends"
+        if (seconds := min(seconds, self.deadline - time.monotonic())) > 0:
+            result, failure = self.workers[job.process].call(seconds, method, key, *arguments)
         if failure:
             row["failed"] = f"in {method}, {failure}"
             _log(f"{job.case}, {job.contender} failed {row['failed']}")
@@ -219,18 +223,16 @@ def _first_wave(jobs: Sequence[Job], gib: float) -> list[Job]:
     return wave
 
 
-def measure(
-    part: Part, device: torch.device, is_smoke: bool, patience: float
-) -> Iterator[tuple[Job, Row]]:
+def measure(part: Part, device: torch.device, is_smoke: bool) -> Iterator[tuple[Job, Row]]:
     """Yields each job's row as it grows. The row of one that fails has the reason in "failed"."""
     free = torch.cuda.mem_get_info(device)[0] / 2**30 if device.type == "cuda" else float("inf")
-    waiting = list(part.jobs)
+    waiting, deadline = list(part.jobs), time.monotonic() + part.limit
     while waiting:
         jobs = _first_wave(waiting, _USABLE_MEMORY * free)
-        wave = _Wave(jobs, device, is_smoke)
+        wave = _Wave(jobs, device, is_smoke, deadline)
         _log(f"building {len(jobs)} of {len(waiting)} jobs in {len(wave.workers)} processes")
         try:
-            yield from wave.run(part, patience)
+            yield from wave.run(part)
             waiting = [job for job in waiting if job not in jobs] + wave.lost_jobs()
         finally:
             for worker in wave.workers.values():

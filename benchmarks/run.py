@@ -47,7 +47,7 @@ def measure(name: str, part: Part, options: argparse.Namespace) -> Figures:
     run |= {"is_smoke": True} if options.smoke else {}
     print(f"\n## {name}\n\n{run}", flush=True)
     figures = Figures({}, run.get("gpu", {}).get("copy_bytes_per_us", math.nan))
-    for job, row in pool.measure(part, device, options.smoke, options.patience):
+    for job, row in pool.measure(part, device, options.smoke):
         figures.rows.setdefault(job.case, {})[job.contender] = row
         for ratio in _measured_ratios(part, figures):
             figures.rows[str(ratio.case)].setdefault(RATIOS, {})[ratio.name] = ratio.value
@@ -128,7 +128,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--smoke", action="store_true", help="try the code on tiny inputs, on the CPU")
     add("--output", type=Path, default="outputs/results.json", help="default: %(default)s")
     add("--details", type=Path, metavar="FILE", help="save each round, kernel and baseline figure")
-    add("--patience", type=float, default=300, metavar="SECONDS", help="for a job to compile")
+    add("--patience", type=float, metavar="SECONDS", help="for a job to compile")
+    add("--limit", type=float, metavar="SECONDS", help="for a part; jobs that are not done fail")
     return parser
 
 
@@ -142,8 +143,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name in PARTS if "all" in options.parts else options.parts:
         part = PARTS[name]
         rounds = options.rounds or (2 if options.smoke else part.rounds)
+        if options.smoke:  # A part's own limits are for the machine that it is meant for.
+            part = part._replace(patience=300, limit=math.inf)
+        patience, limit = options.patience or part.patience, options.limit or part.limit
         if jobs := list(chosen_jobs(part, options)):
-            parts[name] = part._replace(jobs=jobs, rounds=rounds)
+            parts[name] = part._replace(jobs=jobs, rounds=rounds, patience=patience, limit=limit)
     if not parts:
         parser.error("no case and contender match. --list, with neither option, shows them all.")
     if options.list:
@@ -155,7 +159,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(table([name, "Contenders"], ([c, "; ".join(cases[c])] for c in cases)) + "\n")
         return
     if any(_uses_gpu(part, options) for part in parts.values()) and not torch.cuda.is_available():
-        parser.error("torch sees no GPU. Only `cpu`, `examples` and --smoke run without one.")
+        parser.error(
+            "torch sees no GPU. Only `cpu`, `loops-cpu`, `examples` and --smoke need none."
+        )
     missed = []
     with baseline.importable(options.baseline) if options.baseline else contextlib.nullcontext():
         for name, part in parts.items():

@@ -3,7 +3,7 @@
 To add a workload, give a part one more `Job`, or add a module with a `Part` and name it here.
 """
 
-from parts import compat, cpu, examples, first_call, host, layers, networks, ops, recurrent
+from parts import compat, cpu, examples, first_call, host, layers, loops, networks, ops, recurrent
 
 PARTS = {
     "layers": layers.LAYERS,
@@ -17,6 +17,8 @@ PARTS = {
     "monitor": networks.MONITORED,
     "optimize": networks.OPTIMIZED,
     "eager": networks.EAGER,
+    "loops": loops.LOOPS,
+    "loops-cpu": loops.ON_A_CPU,
     "ops": ops.OPS,
     "compat": compat.COMPAT,
     "cpu": cpu.CPU,

@@ -16,16 +16,16 @@ _SHAPES = [(100, 128, 128), (250, 32, 256), (100, 64, 360), (100, 32, 720), (100
 RECURRENT = [recurrent_work.Case(shape, "float32") for shape in _SHAPES]
 # Each name here, and that of the same contender on a GPU. On a CPU, SpikingJelly picks its kernels.
 _PEERS = {"SpikingJelly": "SpikingJelly 2 CUDA", "snnTorch": "snnTorch"}
-_THREADS = 2
+THREADS = 2
 
 
 def _layer(case: workloads.Case, name: str, setting: Setting) -> Subject:
-    torch.set_num_threads(_THREADS)
+    torch.set_num_threads(THREADS)
     return layers.build(case, name, setting)._replace(inspect=None)
 
 
 def _recurrent(case: recurrent_work.Case, name: str, setting: Setting) -> Subject:
-    torch.set_num_threads(_THREADS)
+    torch.set_num_threads(THREADS)
     data = recurrent_work.draw(case._replace(shape=setting.shape(case.shape)), setting.device)
     if name != OURS:
         return Subject(lambda: recurrent_work.loop(data, compiled=False))

@@ -27,8 +27,12 @@ RECURRENT = [
 _CACHES = ("SNN_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def _seconds(case: _Case, name: str, device: torch.device, folder: str) -> float:
+def keep_caches_in(folder: str) -> None:
     os.environ.update(dict.fromkeys(_CACHES, folder))
+
+
+def _seconds(case: _Case, name: str, device: torch.device, folder: str) -> float:
+    keep_caches_in(folder)
     torch.set_num_threads(1)  # Other processes compile beside this one.
     backend = None if name == OURS else name
     if isinstance(case, workloads.Case):

@@ -2,12 +2,8 @@
 
 import functools
 import itertools
-import logging
 import math
-import os
-import time
 from collections.abc import Callable, Iterable, Iterator
-from logging.handlers import BufferingHandler
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -15,7 +11,8 @@ import clocks
 import models
 import peers
 import torch
-from part import OURS, SCRATCH, Figures, Job, Part, Ratio, Row, Setting, Step, Subject
+import training
+from part import OURS, Figures, Job, Part, Ratio, Row, Setting, Step, Subject
 from torch import Tensor, nn
 
 
@@ -40,7 +37,6 @@ _NATIVE: dict[str, Callable[[], nn.Module]] = {
 }
 # For `optimize`: the speed-up over the eager peers and the compiled one, and its share of memory.
 _OPTIMIZE_TARGETS = {"SEW-ResNet-18": (1.4, 1.2, 1 / 3), "Spikformer": (1.7, 1.0, 0.4)}
-_WARM_UPS = 5
 
 
 class Setup(NamedTuple):
@@ -81,41 +77,33 @@ def _model(network: str, setup: Setup, library: Any) -> nn.Module:
     return changed
 
 
-class _Training:
-    """Holds a model, its batch and its optimizer, under bfloat16 autocast."""
+class _Training(training.Training):
+    """Runs under bfloat16 autocast."""
 
     def __init__(self, network: str, setup: Setup, setting: Setting) -> None:
-        self.setup, self.library, self.device = setup, setting.library, setting.device
-        # A CPU may take seconds for one convolution in bfloat16.
-        is_narrow = not setting.is_smoke
-        self.autocast = lambda: torch.autocast(self.device.type, torch.bfloat16, is_narrow)
+        self.setup = setup
         torch.manual_seed(0)
-        self.model = _model(network, setup, self.library).to(self.device)
-        self.images = torch.randn(setting.shape(NETWORKS[network].shape), device=self.device)
-        classes, batch = NETWORKS[network].classes, self.images.shape[1]
-        self.labels = torch.randint(classes, (batch,), device=self.device)
+        model = _model(network, setup, setting.library).to(setting.device)
+        images = torch.randn(setting.shape(NETWORKS[network].shape), device=setting.device)
+        classes, batch = NETWORKS[network].classes, images.shape[1]
+        labels = torch.randint(classes, (batch,), device=setting.device)
         if setup.is_peer or not setup.compiler:  # Our compiler chooses the layout itself.
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            self.images = self.images.movedim(2, -1).contiguous().movedim(-1, 2)
-        self.forward: Callable[..., Any] = self.model
-        if setup.compiler == "torch":
-            self.forward = torch.compile(self.model, mode="reduce-overhead")
-        elif setup.compiler == "compile":
-            self.library.compile(self.model, stateless=True)
-        elif setup.compiler == "optimize":
-            with self.autocast():
-                self.library.optimize(self.model, self.images)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            images = images.movedim(2, -1).contiguous().movedim(-1, 2)
+        super().__init__(model, images, labels, setting, is_narrow=True, rate=0.01)
 
-    def train(self, forward: Callable[..., Any], penalty: Step | None = None) -> Tensor:
-        self.optimizer.zero_grad()
-        with self.autocast():
-            loss = nn.functional.cross_entropy(forward(self.images).mean(0), self.labels)
-        (loss + penalty() if penalty else loss).backward()
-        self.optimizer.step()
+    def compile(self) -> None:
+        if self.setup.compiler == "torch":
+            self.forward = torch.compile(self.model, mode="reduce-overhead")
+        elif self.setup.compiler == "compile":
+            self.library.compile(self.model, stateless=True)
+        elif self.setup.compiler == "optimize":
+            with self.autocast():
+                self.library.optimize(self.model, self.x)
+
+    def reset(self) -> None:
         if self.setup.compiler and self.setup.neurons != "native":
             peers.reset_spikingjelly(self.model)  # A peer's Dropout keeps its mask too.
-        return loss.detach()
 
     def step(self) -> Tensor:
         """A monitored step has a new monitor, and takes every rate as a tensor."""
@@ -140,47 +128,17 @@ class _Training:
             self.model.zero_grad()
             held = torch.cuda.memory_allocated() / 2**30
             row["peak_gib"] = held + clocks.peak_mib(step, self.device) / 2**10
-        assert step().isfinite(), "the loss is not finite"
-        return row | clocks.profiled(step, self.device)
+        return row | super().inspect(step)
 
 
 def _build(network: str, setup: Setup, setting: Setting) -> Subject:
-    """Compiles beside the others, but lets cuDNN time its kernels only when it is alone.
-
-    cuDNN keeps its choices apart for `deterministic`, so our first step leaves none behind.
-    """
-    cudnn, log, spent = torch.backends.cudnn, BufferingHandler(10_000), []
-    logger = logging.getLogger(setting.library.__name__)
-    logger.setLevel(logging.INFO)
-    logger.addHandler(log)
-    os.environ["SNN_CACHE_DIR"] = os.environ[SCRATCH]  # So the start is with a cold cache.
-
-    def timed(step: Step, calls: int = 1) -> None:
-        spent.append(clocks.wall_us(step, setting.device, calls) * calls / 1e6)
-
-    cudnn.benchmark, cudnn.deterministic, started = False, True, time.perf_counter()
-    training = _Training(network, setup, setting)
-    spent.append(time.perf_counter() - started)
-    if not setup.is_peer:  # A peer may tune its kernels in its first step, and must then be alone.
-        timed(training.step)
-    cudnn.benchmark, cudnn.deterministic = setup.tunes_cudnn, False
-
-    def tune(step: Step) -> Row:
-        if setup.compiler == "torch":
-            timed(lambda: training.train(training.model))
-        else:  # This also records its CUDA graphs, which takes more memory for a moment.
-            timed(step, _WARM_UPS)
-        return {}
-
-    def warm_up(step: Step) -> Row:
-        timed(step, _WARM_UPS if setup.compiler == "torch" else 1)
-        lines = [record.getMessage() for record in log.buffer]
-        row: Row = {"start_s": sum(spent), "log": lines}
-        if setup.compiler and not setup.is_peer:
-            row["unfused_norms"] = sum("is not fused" in line for line in lines)
-        return row
-
-    return Subject(lambda: training.step, tune, warm_up, training.inspect)
+    return training.subject(
+        functools.partial(_Training, network, setup, setting),
+        setting,
+        is_peer=setup.is_peer,
+        compiler=setup.compiler,
+        tunes_cudnn=setup.tunes_cudnn,
+    )
 
 
 def _jobs(networks: Iterable[str], setups: dict[str, Setup]) -> Iterator[Job]:

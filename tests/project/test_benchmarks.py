@@ -1,10 +1,12 @@
 """The benchmark's runner, checks, targets and page, on small inputs. Its figures need a GPU."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+import time
 
 import contenders
 import page
@@ -15,8 +17,8 @@ import results
 import run
 import torch
 import workloads
-from part import OURS, RATIOS, RELU, Figures, Job, Part, Subject
-from parts import PARTS
+from part import OURS, RATIOS, RELU, Figures, Job, Part, Setting, Subject
+from parts import PARTS, loops
 
 import snncore
 
@@ -75,9 +77,20 @@ def idle(setting):
 @pytest.mark.long
 def test_a_job_that_ends_its_process_costs_no_other():
     part = Part([Job("a", "crash", crash), Job("a", "idle", idle)], lambda _: (), [], rounds=2)
-    rows = {job.contender: row for job, row in pool.measure(part, CPU, True, patience=300)}
+    rows = {job.contender: row for job, row in pool.measure(part, CPU, True)}
     assert "its process ended" in rows["crash"]["failed"]
     assert rows["idle"]["us"] > 0
+
+
+def hang(setting):
+    time.sleep(300)
+
+
+def test_a_part_ends_at_its_limit():
+    part = Part([Job("a", "hang", hang), Job("b", "idle", idle)], lambda _: (), [], limit=0.5)
+    rows = {job.contender: row for job, row in pool.measure(part, CPU, True)}
+    assert "no answer" in rows["hang"]["failed"]
+    assert "--limit" in rows["idle"]["failed"]
 
 
 @pytest.mark.parametrize("name", [OURS, "loop", "loop, TorchScript"])
@@ -125,6 +138,55 @@ def test_a_network_misses_its_target_if_it_is_slow_or_a_peer_fails():
     assert missed({"us": 10}, {"us": 30}, {"failed": "so"}) == ["Spikformer, loop: failed so"]
 
 
+def test_a_lifted_loop_misses_its_targets_if_it_is_slow():
+    def missed(us, start_s, error=1):
+        others = {loops.BY_HAND: 10, loops.PLAIN: 360, loops.GRAPH: 60}
+        rows = {name: {"us": time} for name, time in others.items()}
+        rows[OURS] = {"us": us, "start_s": start_s, "error_over_allowed": error}
+        lines = run.report(PARTS["loops"], Figures({"Speech, T = 100": rows}))
+        return [line.split(", ")[2].partition(":")[0] for line in lines]
+
+    assert missed(12, 15) == []
+    assert missed(12, 15, error=math.inf) == ["error over the allowed"]
+    assert missed(12, 16) == ["seconds to start"]
+    assert missed(13, 15) == ["over by hand", "speed-up", "speed-up over the CUDA graph"]
+
+
+def test_all_loops_compile_at_once_on_a_card_of_80_gb():
+    assert len(pool._first_wave(loops.LOOPS.jobs, 66)) == len(loops.LOOPS.jobs)
+
+
+def loop_training(name, contender):
+    return loops.LoopTraining(loops.Case(name, 4), contender, Setting(snncore, CPU, True))
+
+
+@pytest.mark.parametrize(("name", "excess"), [("MLP", 0.05), ("Events", 1), ("over_time", 0.05)])
+def test_a_wrong_output_or_gradient_fails_the_check_of_a_loop(name, excess):
+    """On so tiny an input, one flipped spike moves the gradients of Events by a fifth."""
+
+    def error(change):
+        (training := loop_training(name, loops.PLAIN)).compile()
+        forward = training.forward
+        training.forward = lambda x: change(forward(x))
+        return training.check()["error_over_allowed"]
+
+    assert error(lambda y: y) == 0
+    assert error(lambda y: y.roll(1, 0)) > 1
+    assert error(lambda y: y + excess * (y - y.detach())) > 1
+    assert error(lambda y: y * math.nan) > 1
+
+
+@pytest.mark.parametrize("name", ["MLP", "Speech", "Events", "ResNet-18"])
+def test_a_model_rewritten_by_hand_has_the_gradients_of_its_loop(monkeypatch, name):
+    monkeypatch.setenv("SNN_BACKEND", "reference")
+    gradients = []
+    for contender in (loops.PLAIN, loops.BY_HAND):
+        (training := loop_training(name, contender)).step()
+        gradients.append([parameter.grad for parameter in training.model.parameters()])
+    assert gradients[0][0].any()
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
 def made_up_run(name):
     """Gives every job of the part each kind of figure, and adds the ratios that follow."""
     fields = {"us", "floor_bytes", "graph_us", "peak_mib", "reserved_gib"}
@@ -157,6 +219,12 @@ def test_the_pages_match_the_results(path):
     assert text == page.filled(text, results.load(results.PUBLISHED)), "run benchmarks/page.py"
     names = page_tables.TABLES if path.name == "performance.md" else ["headlines"]
     assert all(f"<!-- {name} -->" in text for name in names)
+
+
+def test_the_loops_lead_the_headlines():
+    runs = results.load(results.PUBLISHED) | {"loops": made_up_run("loops")}
+    first = page.filled("<!-- headlines -->\n<!-- end -->", runs).splitlines()[2]
+    assert first.endswith("**7.0 ms** with `snncore.compile`, and in 7.0 ms without (A card).")
 
 
 def test_publishing_replaces_one_part_and_needs_the_headlines(tmp_path, monkeypatch):

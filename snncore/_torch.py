@@ -13,7 +13,7 @@ import pkgutil
 import sys
 import threading
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, TypeVar, cast
@@ -147,6 +147,16 @@ backward_is_for_all_leaves: Callable[[], bool] = _or_public(
 )
 # It is false inside an autograd.Function's forward.
 tangents_enabled: Callable[[], bool] = _needed("torch._C:_is_fwd_grad_enabled", FUSION)
+_needed("torch:Tensor._backward_hooks", FUSION)
+
+
+def new_hook_table(tensor: Any) -> dict[int, Any]:
+    """Makes the table that a new tensor's hooks will join, as a first `register_hook` does."""
+    table: dict[int, Any] = OrderedDict()
+    if (node := tensor.grad_fn) is not None:
+        tensor._backward_hooks = table
+        node._register_hook_dict(tensor)
+    return table
 
 
 _running_node = _find("torch._C:_current_autograd_node")

@@ -139,6 +139,18 @@ def test_a_hook_after_a_change_in_place_sees_only_later_readers(replays):
     assert replays.count == 4
 
 
+@pytest.mark.parametrize(("place", "count"), [(0, 2), (1, 4)])
+def test_a_view_that_is_changed_in_place_loses_its_hook_as_in_torch(place, count, replays):
+    def changing(outputs):
+        outputs[place].register_hook(lambda gradient: 2 * gradient)
+        outputs[place].mul_(3)
+        using(0, 1)(outputs)
+
+    model = net(lambda n, x: ((y := n.first(x).sin().flatten(1)), (y + 1).flatten()))
+    assert_same_steps(replays.pair(model), [using(0, 1)] * 2 + [changing] * 2)
+    assert replays.count == count
+
+
 def test_replays_pause_while_each_step_is_watched(replays):
     def watching(outputs):
         return retaining(outputs, outputs[LOSS])

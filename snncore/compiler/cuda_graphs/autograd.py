@@ -3,7 +3,7 @@
 The outputs whose gradient is recorded share one node, with edges to just the inputs they reach.
 The others, such as final states, have further ones, which run the forward pass again.
 
-An output that is computed from other outputs, its sources, also passes a tap with an edge to each.
+An output that is computed from other outputs, its sources, has a tap with an edge to each.
 A recording sends nothing along those edges. If anybody may see a source's gradient, the tap runs
 the forward pass again to send its share, and the graph is cut at that source.
 """
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.compiler.cuda_graphs.reach import Group, Tap
+from snncore.compiler.cuda_graphs.reach import Group
 from snncore.compiler.cuda_graphs.recording import Recording, Run
 from snncore.compiler.cuda_graphs.rerun import Rerun
 from snncore.compiler.cuda_graphs.watchers import Watchers
@@ -39,49 +39,57 @@ def replay(
     with torch.no_grad():
         outputs = recording.forward(inputs)
         rerun = Rerun(run, recording, inputs)
-    reach, seeded = recording.reach, Group([*recording.seeded], recording.reached)
+    reach, seeded = recording.reach, recording.seeded
     cut: set[int] = set()
-    links: dict[int, _Link] = {}
-    for group in (seeded, *reach.groups):
-        link = _Link(
-            rerun, recording if group is seeded else None, group, reach.sources, cut, listener
-        )
-        _join(link, outputs, [inputs[place] for place in group.inputs])
-        links.update(dict.fromkeys(group.outputs, link))
-        if group is seeded:
-            recording.pool.hold(link)
     watchers: dict[int, Watchers] = {}
-    for tap in reach.taps:
-        watchers.update({at: Watchers(outputs[at]) for at in tap.sources.difference(watchers)})
-        earlier = [outputs[place] for place in (*tap.outputs, *tap.sources)]
-        for place in tap.outputs:  # torch would make a view of an argument that is returned.
-            outputs[place] = outputs[place].detach()
-        _join(_TapLink(tap, links[tap.outputs[0]], watchers, cut), outputs, earlier)
+    shared = rerun, reach.sources, cut, listener
+
+    def join(link: _Link | _Tap, earlier: Sequence[Tensor]) -> None:
+        """Gives the link's outputs a node with an edge to each of `earlier`."""
+        for place, output in zip(link.places, _apply(link, outputs, *earlier), strict=True):
+            # torch skips the hooks of a view that is changed in place, so a view must stay one.
+            is_view = place in reach.views and not (link is main and reach.sources[place])
+            outputs[place] = output[...] if is_view else output
+
+    main = _Link(seeded, recording.reached, recording, *shared)
+    join(main, [inputs[place] for place in recording.reached])
+    recording.pool.hold(main)
+    for group in reach.groups:
+        if group.inputs is None:
+            link, earlier = main, [outputs[place] for place in group.outputs]
+            for place in group.outputs:  # torch would make a view of an argument that is returned.
+                outputs[place] = outputs[place].detach()
+        else:
+            link = _Link(group.outputs, group.inputs, None, *shared)
+            earlier = [inputs[place] for place in group.inputs]
+        for place in group.sources:
+            earlier.append(outputs[place])
+            if place not in watchers:
+                watchers[place] = Watchers(outputs[place])
+        join(_Tap(group, link, watchers, cut) if group.sources else link, earlier)
     return outputs
 
 
-def _join(link: "_Link | _TapLink", outputs: list[Tensor], earlier: Sequence[Tensor]) -> None:
-    """Gives the link's outputs a node with an edge to each of `earlier`."""
-    for place, output in zip(link.places, _apply(link, outputs, *earlier), strict=True):
-        outputs[place] = output
-
-
 class _Link:
-    """The backward pass from a group's outputs to its inputs. `cut` is filled by the taps."""
+    """The backward pass from the outputs at `places` to the inputs at `reached`.
+
+    `cut` is filled by the taps.
+    """
 
     def __init__(
         self,
-        rerun: Rerun,
+        places: Sequence[int],
+        reached: Sequence[int],
         recording: Recording | None,
-        group: Group,
+        rerun: Rerun,
         sources: dict[int, frozenset[int]],
         cut: set[int],
         listener: Listener,
     ) -> None:
-        self.places, self._reached = group
+        self.places, self._reached = places, reached
         self._rerun, self._recording, self._listener = rerun, recording, listener
         self._sources, self._cut = sources, cut
-        self._unspent = {*self.places}
+        self._unspent = {*places}
 
     def rerun_for(self, arriving: dict[int, Tensor]) -> tuple[Rerun, bool]:
         """Raises where plain torch would. The flag says whether the recording may still serve."""
@@ -96,7 +104,7 @@ class _Link:
         if not arriving:
             return [None] * len(self._reached)
         rerun, is_unchanged = self.rerun_for(arriving)
-        behind = {at for place in arriving for at in self._sources.get(place, ())}
+        behind = {at for place in arriving for at in self._sources[place]}
         passed, cut = behind.union(arriving), behind & self._cut
         is_usual = is_unchanged and not cut and passed.issuperset(self.places)
         gradients = self._replayed(arriving, is_usual)
@@ -122,11 +130,16 @@ class _Link:
             return recording.backward(arriving) if is_replayable else None
 
 
-class _TapLink:
-    """Passes its outputs' gradients on to `link`, and gives each watched source its share."""
+class _Tap:
+    """Passes a group's gradients on to `link`, and gives each watched source its share.
 
-    def __init__(self, tap: Tap, link: _Link, watchers: dict[int, Watchers], cut: set[int]) -> None:
-        self.places, self._sources = tap
+    The link of seeded outputs has a node of its own, which first gathers all their gradients.
+    """
+
+    def __init__(
+        self, group: Group, link: _Link, watchers: dict[int, Watchers], cut: set[int]
+    ) -> None:
+        self.places, self._sources, self._is_seeded = *group[:2], group.inputs is None
         self._link, self._watchers, self._cut = link, watchers, cut
 
     def backward(self, arriving: dict[int, Tensor]) -> list[Tensor | None]:
@@ -137,15 +150,16 @@ class _TapLink:
             self._cut.update(watched)
             if watched:
                 shares = self._link.rerun_for(arriving)[0].gradients_at(watched, arriving)
-        return [*map(arriving.get, self.places), *map(shares.get, self._sources)]
+        passed = (
+            map(arriving.get, self.places) if self._is_seeded else self._link.backward(arriving)
+        )
+        return [*passed, *map(shares.get, self._sources)]
 
 
 @_torch.with_direct_backward
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, link: _Link | _TapLink, outputs: Sequence[Tensor], *earlier: Tensor
-    ) -> Any:
+    def forward(ctx: Any, link: _Link | _Tap, outputs: Sequence[Tensor], *earlier: Tensor) -> Any:
         ctx.link = link
         ctx.set_materialize_grads(False)
         return tuple(map(outputs.__getitem__, link.places))

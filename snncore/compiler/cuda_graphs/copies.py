@@ -15,7 +15,7 @@ class Inlet:
     """Fills the same tensors again and again."""
 
     def __init__(self, tensors: Mapping[int, Tensor]) -> None:
-        self._groups = _by_dtype(tensors)
+        self.places, self._groups = {*tensors}, _by_dtype(tensors)
 
     def fill(self, values: Mapping[int, Tensor]) -> None:
         for places, tensors in self._groups:

@@ -4,34 +4,30 @@ Autograd follows each edge of a node, also where it has no gradient to pass on. 
 what computed that input, and give its parameters zeros where the plain model gives None.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from torch import Tensor
 
+from snncore import _torch
 from snncore.compiler.cuda_graphs.plan import NotReplayable
 from snncore.runtime.autograd import nodes_behind
 
 
 class Group(NamedTuple):
-    """The places of some outputs, and of the inputs that they reach."""
+    """The places of the outputs that share a node, and of what it has edges to."""
 
     outputs: list[int]
-    inputs: list[int]
-
-
-class Tap(NamedTuple):
-    """The places of some outputs of one group, and of all outputs that they are computed from."""
-
-    outputs: list[int]
-    sources: frozenset[int]
+    sources: frozenset[int]  # All outputs that they are computed from.
+    inputs: list[int] | None  # None for seeded outputs, whose gradients go on to the recording.
 
 
 class Reach(NamedTuple):
-    groups: list[Group]  # Of the differentiable outputs that are not seeded.
-    taps: list[Tap]  # Each comes after the taps of its sources.
-    sources: dict[int, frozenset[int]]  # For each output that is computed from others.
+    # Of the outputs that have sources or are not seeded. Each comes after those of its sources.
+    groups: list[Group]
+    sources: dict[int, frozenset[int]]  # For each differentiable output.
     inputs: frozenset[int]  # Those that any gradient reaches.
+    views: frozenset[int]  # The differentiable outputs that are views.
 
 
 def find_reach(
@@ -51,21 +47,20 @@ def find_reach(
         edges = {edge for node in nodes_behind([result]) for edge in node.next_functions}
         found = {id(getattr(node, "variable", None)) for node, _ in edges}
         reached[at] = frozenset(place for place, leaf in leaves.items() if id(leaf) in found)
-        if behind := edges.intersection(own_edges):
-            sources[at] = frozenset(map(own_edges.__getitem__, behind))
+        sources[at] = frozenset(map(own_edges.__getitem__, edges.intersection(own_edges)))
     if len({reached[at] & computed for at in seeded}) > 1:
         raise NotReplayable("its outputs pass their gradients to different computed inputs")
-    members: dict[frozenset[int], list[int]] = {}
-    for at in sorted(reached.keys() - {*seeded}):
-        members.setdefault(reached[at] & computed, []).append(at)
+    members: dict[tuple[frozenset[int], bool, frozenset[int]], list[int]] = {}
+    for at in sorted(tracked, key=lambda at: len(sources[at])):
+        if sources[at] or at not in seeded:
+            members.setdefault((sources[at], at in seeded, reached[at] & computed), []).append(at)
+
+    def reached_by(outputs: Iterable[int]) -> frozenset[int]:
+        return frozenset().union(*map(reached.__getitem__, outputs))
+
     groups = [
-        Group(outputs, sorted({place for at in outputs for place in reached[at]}))
-        for outputs in members.values()
+        Group(outputs, shared, None if is_seeded else sorted(reached_by(outputs)))
+        for (shared, is_seeded, _), outputs in members.items()
     ]
-    taps = [
-        Tap([at for at in outputs if sources.get(at) == shared], shared)
-        for outputs in (seeded, *members.values())
-        for shared in dict.fromkeys(sources[at] for at in outputs if at in sources)
-    ]
-    taps.sort(key=lambda tap: len(tap.sources))
-    return Reach(groups, taps, sources, frozenset().union(*reached.values()))
+    views = frozenset(at for at, result in tracked.items() if _torch.view_base(result) is not None)
+    return Reach(groups, sources, reached_by(tracked), views)

@@ -111,7 +111,7 @@ class Recording:
         skipped = {*self._shapes, *plan.detached}
         self._outputs = Outlet({at: y for at, y in enumerate(outputs) if at not in skipped})
         self._incoming = {place: torch.zeros_like(results[place]) for place in seeded}
-        self._filled: set[int] = set()  # The places where that is not 0.
+        self._filled = Inlet({})  # Those of them that are not 0.
         gradients = {}
         if seeded:
             found, self._backward = cuda.record(backward, plan.device, pool.handle)
@@ -140,10 +140,11 @@ class Recording:
 
     def backward(self, arriving: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Returns the gradient of each input in `reached`. A seeded output with none takes 0."""
-        for place in self._filled.difference(arriving):
-            self._incoming[place].zero_()
-        self._filled = {*arriving}
-        Inlet({place: self._incoming[place] for place in arriving}).fill(arriving)
+        if self._filled.places != arriving.keys():
+            for place in self._filled.places.difference(arriving):
+                self._incoming[place].zero_()
+            self._filled = Inlet({place: self._incoming[place] for place in arriving})
+        self._filled.fill(arriving)
         self._backward()
         return self._gradients.copies()
 

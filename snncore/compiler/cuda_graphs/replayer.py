@@ -52,7 +52,8 @@ class _Kind:
                 self.runs = 0  # Running again for each would be slower than no replay.
 
     def note_watcher(self) -> None:
-        self.pause = self.pause_left = 2 * self.pause + 1 if self.pause_left >= -1 else 0
+        if self.pause_left < 0:  # Several nodes of one call may say so.
+            self.pause = self.pause_left = 2 * self.pause + 1 if self.pause_left == -1 else 0
 
     def is_warm(self) -> bool:
         return self.runs >= _WARM_UPS and bool(self.seeded or not self.is_tracked)

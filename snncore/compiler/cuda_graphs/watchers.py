@@ -17,13 +17,10 @@ def add_hook(tensor: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
 
 
 class Watchers:
-    """Those of one tensor, which it does not keep alive. Its hooks can outlive it."""
+    """Those of one new tensor, which it does not keep alive. Its hooks can outlive it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._hooks, self._tensor = None, weakref.ref(tensor)
-        if tensor.requires_grad:  # Adding one makes the table that later hooks will join.
-            with add_hook(tensor, Tensor.detach) as handle:
-                self._hooks = handle.hooks_dict_ref()
+        self._hooks, self._tensor = _torch.new_hook_table(tensor), weakref.ref(tensor)
 
     def may_exist(self) -> bool:
         """Ask during backward. torch does not say which tensors `autograd.grad` is to return."""

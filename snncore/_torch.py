@@ -661,6 +661,20 @@ def guard_compiled_code(
         return False
 
 
+def guard_input(source: Any, holds: Callable[[Any], bool]) -> None:
+    """Makes the code that Dynamo is tracing run only while the value at `source` passes a test.
+
+    The test runs after Dynamo's own. Among those, it would be skipped while no dict has changed.
+    """
+    guards = dynamo("guards")
+
+    def create(builder: Any, guard: Any) -> None:
+        code, names = [f"holds({builder.arg_ref(guard)})"], guards._get_closure_vars()
+        builder.add_python_lambda_leaf_guard_to_root(code, code, {**names, "holds": holds})
+
+    guards.install_guard(source.make_guard(create))
+
+
 def is_new_in_capture(key: Hashable) -> bool:
     """Whether this is the first time that the graph which Dynamo is building meets that key."""
     try:
@@ -814,25 +828,51 @@ def _correct_fake_strides() -> None:
     utils.run_node = run_and_correct
 
 
-def has_traced_a_context_with_objects() -> bool:
-    """Whether an autograd.Function in Dynamo's graph may keep more than numbers and tensors."""
-    return bool(getattr(_capture(), "snncore_saw_objects", True))
+def objects_on_contexts() -> list[tuple[type, dict[str, Any]]] | None:
+    """Each autograd.Function in Dynamo's graph whose `ctx` has more than numbers and tensors.
+
+    It comes with those objects, and the graph then serves only them. None if one has no source.
+    """
+    contexts: list[Any] | None = getattr(_capture(), "snncore_contexts", None)
+    kept = [each for _, context in contexts or () for each in context.values()]
+    kinds = ("UserDefinedObject", "FrozenDataClass", "UserFunction")
+    if contexts is None or not all(each.source and _kind_of(each) in kinds for each in kept):
+        return None
+    for each in kept:
+        dynamo("guards:install_guard")(each.make_guard(dynamo("guards:GuardBuilder").ID_MATCH))
+    return [
+        (cls, {name: vars(v).get("fn", vars(v).get("value")) for name, v in context.items()})
+        for cls, context in contexts
+    ]
 
 
 def _watch_contexts() -> None:
     """Dynamo forgets each `ctx` just before it calls a backend, so this looks at them then."""
     effects = pkgutil.resolve_name("torch._dynamo.side_effects:SideEffects")
-    forget = effects.prune_dead_object_new
+    functions = dynamo("variables.misc:AutogradFunctionVariable")
+    forget, apply = effects.prune_dead_object_new, functions.call_apply
+
+    def apply_and_sign(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        result = apply(self, frame, *args, **kwargs)
+        for each in _contexts(frame.output.side_effects) if compiles_for_us() else ():
+            vars(each).setdefault("snncore_function", self.fn_cls)
+        return result
 
     def look_and_forget(self: Any, *args: Any, **kwargs: Any) -> Any:
         if compiles_for_us():
-            stored, notes = self.store_attr_mutations, vars(_capture())
-            contexts = [each for each in stored if _kind_of(each) == "AutogradFunctionContext"]
-            has_objects = not all(_is_fixed(each, stored) for each in contexts)
-            notes["snncore_saw_objects"] = has_objects or notes.get("snncore_saw_objects", False)
+            stored = self.store_attr_mutations
+            found = vars(_capture()).setdefault("snncore_contexts", [])
+            for each in _contexts(self):
+                kept = {k: v.realize() for k, v in stored[each].items() if not _is_fixed(v, stored)}
+                found += [(vars(each).get("snncore_function", Function), kept)] * bool(kept)
         return forget(self, *args, **kwargs)
 
-    effects.prune_dead_object_new = look_and_forget
+    effects.prune_dead_object_new, functions.call_apply = look_and_forget, apply_and_sign
+
+
+def _contexts(effects: Any) -> list[Any]:
+    stored = effects.store_attr_mutations
+    return [each for each in stored if _kind_of(each) == "AutogradFunctionContext"]
 
 
 def _kind_of(variable: Any) -> str:

@@ -21,6 +21,7 @@ from torch import nn
 
 from snncore import _torch
 from snncore.compiler import copied_loops, findings, frames, whole_functions
+from snncore.compiler.idioms import table
 
 # The graphs that start at one place and break inside a loop. Dynamo's own limit is 32.
 _MAX_CAPTURES = 24
@@ -47,6 +48,7 @@ def install() -> None:
     """Wraps some of Dynamo's methods. For any other backend they do what they did."""
     whole_functions.install()
     copied_loops.install()
+    table.install()
     tracers = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
     graphs = _torch.dynamo("output_graph:OutputGraph")
     is_in_a_loop, end_graph = tracers.maybe_has_backedge, graphs.compile_subgraph

@@ -150,13 +150,29 @@ def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
     known = (Derivative(cls, name, None) for base, name in bases for cls in _subclasses(base))
     found = [each for each in known if getattr(_function(each), "__code__", None) in codes]
     found = [each for each in found if kind_of(each.cls) is Kind.USER]
-    if found and _torch.has_traced_a_context_with_objects():  # We cannot watch such objects.
+    watches = _watch_contexts() if found else []
+    if watches is None:
         for each in found:
             _keep_from_dynamo(each)
         _torch.skip_frame(f"{found[0]} may get an object on ctx, which can change before backward")
-    if unchanged := [each.cls for each in found if each.cls not in _changes]:
+    watches += map(Watch, found)
+    if unchanged := {each.derivative.cls for each in watches}.difference(_changes):
         _torch.guard_compiled_code(lambda: not any(map(_changed_value, unchanged)))
-    return [*map(Watch, found)]
+    return watches
+
+
+def _watch_contexts() -> list[Watch] | None:
+    """Watches each backward that gets objects on `ctx`. None if a change could go unseen."""
+    if (contexts := _torch.objects_on_contexts()) is None:
+        return None
+    if any(_modules_in(value) for _, kept in contexts for value in kept.values()):
+        return None  # A watch would keep the model alive.
+    distinct = {(cls, *kept, *map(id, kept.values())): (cls, kept) for cls, kept in contexts}
+    watches = [
+        Watch(Derivative(cls, "backward", types.SimpleNamespace(**kept)))
+        for cls, kept in distinct.values()
+    ]
+    return watches if all(each.guards.is_left_alone() for each in watches) else None
 
 
 def _function(derivative: Derivative) -> Any:

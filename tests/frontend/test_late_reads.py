@@ -207,7 +207,7 @@ class Bare(nn.Module):
         return self.fire(x - 1)
 
 
-@pytest.mark.parametrize("style", ["a Function", "a Surrogate"])
+@pytest.mark.parametrize("style", ["a Function", "a Surrogate", "an object on ctx"])
 def test_outside_a_neuron_of_a_compiled_model(style, device):
     config, x = settings(), currents(3, 20, device=device)
     model = snncore.compile(Bare(STYLES[style](config)))
@@ -218,13 +218,6 @@ def test_outside_a_neuron_of_a_compiled_model(style, device):
     with contextlib.suppress(snncore.SnnError):  # It is right if Dynamo has left the derivative.
         torch.testing.assert_close(gradient(called, model, x, config, width=0.1), expected)
     torch.testing.assert_close(gradient(called, model, x, config, width=0.1), expected)
-
-
-def test_an_object_on_ctx_outside_a_neuron_of_a_compiled_model():
-    config, x = settings(), currents(3, 20)
-    model = snncore.compile(Bare(through_ctx(config)))
-    runs = (called, Bare.forward)
-    torch.testing.assert_close(*(gradient(run, model, x, config, width=0.1) for run in runs))
 
 
 WITH_NUMBERS_ON_CTX = """

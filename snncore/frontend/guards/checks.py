@@ -120,11 +120,16 @@ class Guards:
         """
         if self.unwatched or not self.checks:
             return not self.unwatched
+        return self._guard(lambda: not self.first_change(find_roots()))
+
+    def is_left_alone(self) -> bool:
+        """Whether all is watched, and the code that torch.compile has traced changes none of it."""
+        return not self.unwatched and self._guard(lambda: True)
+
+    def _guard(self, holds: Callable[[], bool]) -> bool:
         names = {check.key for check in self.checks if isinstance(check.key, str)}
         identities = {check.identity for check in self.checks if check.constant is ABSENT}
-        return _torch.guard_compiled_code(
-            lambda: not self.first_change(find_roots()), names, identities
-        )
+        return _torch.guard_compiled_code(holds, names, identities)
 
 
 def _equals(value: object, constant: object) -> bool:

@@ -1,0 +1,1 @@
+"""Keeps common idioms of spiking code in Dynamo's graph, where Dynamo alone would break it."""

@@ -1,0 +1,32 @@
+"""The list of idioms, and the checks that they make once a graph is whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule
+
+from snncore import _torch
+from snncore.compiler.idioms import (
+    branches,
+    function_classes,
+    histories,
+    new_globals,
+    none_tests,
+    scalars,
+    wrapping,
+)
+
+
+def install() -> None:
+    """Wraps some of Dynamo's methods. For any other backend they do what they did."""
+    if _torch.is_at_least("2.11") and not _torch.is_at_least("2.14"):
+        for module in (branches, function_classes, histories, new_globals, none_tests, scalars):
+            module.install()
+        wrapping.around_method("output_graph:OutputGraph", "call_user_compiler", _compile)
+
+
+def _compile(dynamos: Callable[..., Any], output: Any, captured: GraphModule, *args: Any) -> Any:
+    """Captures again, with the break, where the rest of the graph has shown that one is needed."""
+    wrapping.decline(output.root_tx, histories.unsound(captured.graph))
+    detach_inputs = histories.detaching_inputs(captured.graph)
+    return detach_inputs(dynamos(output, captured, *args))

@@ -12,6 +12,8 @@ import snncore
 from snncore.backends import discovery
 from snncore.cli.layers import BUILT_INS
 from snncore.codegen.recurrent import tiling
+from snncore.ops import pooling, step_norm
+from snncore.ops.block import Block
 from snncore.ops.products import matmul
 from snncore.plugin import OPERATIONS, Backend, Kernel
 from snncore.testing import training_jobs
@@ -126,6 +128,7 @@ def network_work(backend):
             ).to(torch.promote_types(dtype, torch.float32))
             spikes = snncore.optimize(model, x.requires_grad_())(x)
             spikes.backward(spikes.detach())
+            _normalize_each_step(x.flatten(0, 1), len(x), model[0][0])
         qkv = torch.empty(4, 2, 196, 36, 32, dtype=torch.bfloat16, requires_grad=True)
         q, k, v = qkv.movedim(2, -1).chunk(3, 2)
         mixed = matmul(matmul(v, k.mT), q)
@@ -133,6 +136,20 @@ def network_work(backend):
         for dtype in (torch.bool, torch.bfloat16, torch.float32, torch.float64):
             snncore.unpack(snncore.pack(torch.zeros(77, dtype=dtype)))
     return found
+
+
+def _normalize_each_step(x, steps, norm):
+    call = (x, norm.running_mean, norm.running_var, norm.weight, norm.bias, True, 0.1, 1e-5, steps)
+    window = ((2, 2), (2, 2), (0, 0), (1, 1), False)
+    pooled = pooling.max_pool_normalized(*step_norm.measure(call, None), window)
+    picked, rest = step_norm.defer(pooled, None)
+    template, tensors = snncore.LIF()._prepare_call(
+        (picked.unflatten(0, (steps, -1)),), None, {}, (), False
+    )
+    block = Block(template.step.program, x.dtype, is_by_step=True)
+    spikes = block.run(template, tensors, rest._replace(axis=2)).output
+    for y in (step_norm.batch_norm_each_step(*call), spikes):
+        y.backward(y.detach())
 
 
 def recurrent_work(architecture):

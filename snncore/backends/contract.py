@@ -20,6 +20,8 @@ OPERATIONS = frozenset(KERNEL_OPS)
 CONVERSIONS: dict[str, torch.dtype] = {f"to_{name}": getattr(torch, name) for name in FORMATS}
 # Optional operations, which let jobs have a `Bits` among their writes, and a `period`.
 BITS, FOLD = "bits", "fold"
+# An optional operation, which lets a task have more `steps` than 1.
+STEPS = "steps"
 
 hookimpl = pluggy.HookimplMarker("snncore")
 

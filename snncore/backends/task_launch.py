@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends import selection
-from snncore.backends.contract import Backend, Request
+from snncore.backends.contract import STEPS, Backend, Request
 from snncore.backends.devices import on_device
 from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.layout import is_aligned, is_in_memory
@@ -32,7 +32,8 @@ def backend_for(task: Task, preference: Preference) -> Backend | None:
     """The preferred backend, if it takes such tasks."""
     request = Request(task.device, getattr(task, "dtype", torch.float32), frozenset())
     backend = selection.first_accepting(preference, request)
-    return backend if backend and task.operation in backend.operations else None
+    needed = {task.operation, *[STEPS] * (getattr(task, "steps", 1) > 1)}
+    return backend if backend and needed.issubset(backend.operations) else None
 
 
 def _build(task: Task, preference: Preference) -> Callable[..., object]:

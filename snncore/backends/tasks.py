@@ -82,6 +82,12 @@ class Moments(Task):
     `inner`. The running statistics have the dtype `running`, and may start at any address. If that
     is None, they are dummies to leave alone.
 
+    Attributes:
+        steps: How many such tensors lie in `x`, one after the other. `mean` and `invstd` have a row
+            for each. Only a backend that lists `STEPS` gets more than 1, in any task.
+        shares_running: Whether each step in turn updates the same running statistics. Otherwise
+            those have a row for each step too.
+
     Example:
         >>> snncore.plugin.Moments.operation
         'moments'
@@ -93,6 +99,50 @@ class Moments(Task):
     channels: int
     inner: int
     running: torch.dtype | None
+    steps: int = 1
+    shares_running: bool = False
+
+
+@dataclass(frozen=True)
+class Normalizing(Task):
+    """The fields `dtype`, `outer`, `channels`, `inner` and `steps`, which `Moments` describes."""
+
+    dtype: torch.dtype
+    outer: int
+    channels: int
+    inner: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Normalize(Normalizing):
+    """Applies BatchNorm. Its function takes `(x, y, mean, invstd, weight, bias)`, and writes `y`.
+
+    `dtype`, `outer`, `channels`, `inner` and `steps` describe `x` and `y`, as in `Moments`. Each
+    vector has a row for each step, in the dtype of the arithmetic.
+
+    Example:
+        >>> snncore.plugin.Normalize.operation
+        'normalize'
+    """
+
+    operation = "normalize"
+
+
+@dataclass(frozen=True)
+class NormGradient(Normalizing):
+    """Finds the gradients of `Normalize`, whose fields it has.
+
+    Its function takes `(x, dy, mean, invstd, weight, dx, dweight, dbias)`, and writes the last
+    three. If `follows_batch`, it adds the gradient that reaches `x` through the statistics.
+
+    Example:
+        >>> snncore.plugin.NormGradient.operation
+        'norm_gradient'
+    """
+
+    operation = "norm_gradient"
+    follows_batch: bool
 
 
 class PooledAxis(NamedTuple):
@@ -108,7 +158,7 @@ class PooledAxis(NamedTuple):
 class Pooling(Task):
     """The fields of a max-pooling's tasks, which `MaxPool` describes.
 
-    They are `dtype`, `batch`, `channels`, `channels_last`, `axes` and `normalized`.
+    They are `dtype`, `batch`, `channels`, `channels_last`, `axes`, `normalized` and `steps`.
     """
 
     dtype: torch.dtype
@@ -117,6 +167,7 @@ class Pooling(Task):
     channels_last: bool
     axes: tuple[PooledAxis, ...]
     normalized: bool
+    steps: int = 1
 
 
 @dataclass(frozen=True)
@@ -136,6 +187,7 @@ class MaxPool(Pooling):
             `dilation`.
         normalized: Whether it compares the elements after BatchNorm. Only then does the function
             get the arguments after the third.
+        steps: The batch has this many equal parts, and each vector has a row for each.
 
     Example:
         >>> snncore.plugin.MaxPool.operation
@@ -166,7 +218,7 @@ class MaxUnpool(Pooling):
 
     Its function takes `(dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share)`. If
     `normalized`, it adds the gradient that reaches `x` through the batch's statistics. `share` is 1
-    over the number of elements in a channel.
+    over the number of elements in a channel of one step.
 
     Example:
         >>> snncore.plugin.MaxUnpool.operation

@@ -14,6 +14,8 @@ from snncore.backends.tasks import (
     MaxPoolBits,
     MaxUnpool,
     Moments,
+    Normalize,
+    NormGradient,
     Pack,
     PooledAxis,
     Pooling,
@@ -107,11 +109,38 @@ def _unpack(task: Unpack, bits: Tensor, spikes: Tensor) -> None:
 
 def _moments(task: Moments, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any) -> None:
     running_mean, running_var, eps, momentum = rest
-    average, variance = (each.view_as(mean) for each in moments_of(x.detach(), 1))
+    average, variance = (each.view_as(mean) for each in moments_of(x.detach(), task.steps))
     mean.copy_(average)
     torch.rsqrt(variance + eps, out=invstd)
     if task.running:
         update_running(running_mean, running_var, mean, variance, task.outer * task.inner, momentum)
+
+
+def _normalize(task: Normalize, x: Tensor, y: Tensor, *vectors: Tensor) -> None:
+    y.copy_(normalize(x, *along(1, x, *vectors)))
+
+
+def norm_gradients(
+    x: Tensor, dy: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor, follows_batch: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """What `NormGradient` writes. It can be differentiated again."""
+    centre, scale = along(1, x, mean, invstd * weight)
+    dbias, moment = (
+        torch.sum(*_by_step(terms, len(mean)), dtype=mean.dtype)
+        for terms in (dy, (x - centre) * dy)
+    )
+    dx, dweight = dy * scale, moment * invstd
+    if follows_batch:
+        vectors = along(1, x, mean, invstd, weight, dweight, dbias)
+        dx = dx + through_statistics(x, *[*vectors, mean.numel() / x.numel()])
+    return dx.to(x.dtype), dweight, dbias
+
+
+def _norm_gradient(task: NormGradient, *tensors: Tensor) -> None:
+    x, dy, mean, invstd, weight, *targets = tensors
+    gradients = norm_gradients(x, dy, mean, invstd, weight, task.follows_batch)
+    for target, gradient in zip(targets, gradients, strict=True):
+        target.copy_(gradient)
 
 
 def _window(task: Pooling) -> list[list[int]]:
@@ -190,6 +219,8 @@ _KERNELS: dict[type[Task], Callable[..., None]] = {
     Pack: _pack,
     Unpack: _unpack,
     Moments: _moments,
+    Normalize: _normalize,
+    NormGradient: _norm_gradient,
     MaxPool: _max_pool,
     MaxPoolBits: _max_pool_bits,
     MaxUnpool: _max_unpool,

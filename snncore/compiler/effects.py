@@ -8,12 +8,20 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.nn import functional
 
 from snncore import _torch
-from snncore.compiler import functions, nodes
+from snncore.compiler import functions, nodes, synchronized
 from snncore.compiler.nodes import function_of, is_tensor, value_of
+from snncore.ops.step_norm import batch_norm_each_step
 
 MEMORY = "snncore_memory"  # A key of a node's meta. Its values are equal for shared memory.
+KEEPING_STATISTICS = (
+    functional.batch_norm,
+    functional.instance_norm,
+    synchronized.OP,
+    batch_norm_each_step,
+)
 _ON_NUMBERS = functions.named(
     "getitem", "ones", "pos", "neg", "add", "sub", "mul", "floordiv", "truediv"
 )
@@ -48,6 +56,15 @@ def written_by(node: Node) -> list[Node]:
         and (not is_known or value_of(given) is value_of(node))
         and given not in found
     ]
+
+
+def running_statistics_of(node: Node) -> list[Node]:
+    """The running statistics of a call in `KEEPING_STATISTICS`. It leaves no version behind."""
+    found: list[Node] = []
+    if function_of(node) in KEEPING_STATISTICS:
+        named = map(node.kwargs.get, ("running_mean", "running_var"))
+        torch.fx.map_arg((*node.args[1:3], *named), found.append)
+    return found
 
 
 def is_barrier(node: Node) -> bool:

@@ -19,7 +19,10 @@ _MAX_MEASURERS = 1024
 
 
 class Normalization(NamedTuple):
-    """A BatchNorm with known statistics. Its vectors are dense, aligned, and float32 or wider."""
+    """A BatchNorm with known statistics. Its vectors are dense, aligned, and float32 or wider.
+
+    If each time step has its own statistics, all four are `[steps, channels]`.
+    """
 
     mean: Tensor
     invstd: Tensor
@@ -31,6 +34,10 @@ class Normalization(NamedTuple):
     @property
     def vectors(self) -> tuple[Tensor, ...]:
         return self.mean, self.invstd, self.weight, self.bias
+
+    @property
+    def has_steps(self) -> bool:
+        return self.mean.dim() > 1
 
     @property
     def key(self) -> Hashable:
@@ -126,9 +133,7 @@ def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
     dtype, channels, empty = arithmetic_dtype(x.dtype), x.shape[1], allocator(x.device)
     running, kernel = getattr(like.running_mean, "dtype", None), None
     if like.training:
-        inner = x.stride(1) if channels > 1 else 1
-        task = Moments(x.device, x.dtype, x.numel() // (channels * inner), channels, inner, running)
-        kernel = task_kernel(task, preference)
+        kernel = task_kernel(Moments(*task_fields(x), running), preference)
     is_addressable = addressable(x) is x
     affine_is_ready = all(
         vector is not None and vector.dtype == dtype and addressable(vector) is vector
@@ -155,6 +160,13 @@ def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
         return Normalization(mean, invstd, weight, bias, kernel is not None)
 
     return on_device(x.device, measure)
+
+
+def task_fields(x: Tensor, steps: int = 1) -> tuple[torch.device, torch.dtype, int, int, int]:
+    """The first fields of a task on a dense `x`: its device, dtype, outer, channels and inner."""
+    channels = x.shape[1]
+    inner = x.stride(1) if channels > 1 else 1
+    return x.device, x.dtype, x.numel() // (steps * channels * inner), channels, inner
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import Request
+from snncore.backends.discovery import missing_capabilities
 from snncore.backends.layout import memory_order
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.selection import Preference, first_accepting
@@ -21,6 +22,7 @@ from snncore.ops.layouts import in_order
 from snncore.ops.norm_kernel import ROUNDING, NormKernel
 from snncore.program.counting import with_count
 from snncore.program.fields import Results
+from snncore.program.normalized import after_step_norm, step_inputs
 from snncore.program.program import Program
 from snncore.program.shortcuts import after_sum, recording_input, with_shortcut
 from snncore.runtime.call import TracedStep
@@ -37,14 +39,15 @@ class Block(NamedTuple):
 
     neuron: Program
     dtype: torch.dtype
-    addend: Literal["plain", "normalized"] | None = None
+    addend: Literal["plain", "normalized", "by step"] | None = None
     returns_input: bool = False  # As the last trace, for other layers that read it.
     counts_spikes: bool = False  # Over time, as the last state.
     has_shortcut: bool = False
+    is_by_step: bool = False  # Whether the first input is normalised with each step's statistics.
 
     @property
     def program(self) -> Program:
-        """The neuron's program with every part but the first input's normalisation."""
+        """The neuron's program with every part but the one that a `NormKernel` adds."""
         program, rounding = self.neuron, ROUNDING.get(self.dtype)
         if self.returns_input:
             program = program.derived(recording_input, rounding)
@@ -52,7 +55,11 @@ class Block(NamedTuple):
             program = program.derived(after_sum, rounding, normalized=self.addend == "normalized")
         if self.counts_spikes:
             program = program.derived(with_count)
-        return program.derived(with_shortcut) if self.has_shortcut else program
+        if self.has_shortcut:
+            program = program.derived(with_shortcut)
+        if self.addend == "by step":
+            program = program.derived(after_step_norm, rounding, self.neuron.step.input_count)
+        return program.derived(after_step_norm, rounding, 0) if self.is_by_step else program
 
     def refusal(self, preference: Preference, device: torch.device) -> str | None:
         """Why the backend that runs the neuron alone cannot run this block, or None if it can."""
@@ -72,7 +79,9 @@ class Block(NamedTuple):
             return f"the {backend.name} backend fuses only float32 and float64. Use triton"
         if any(self.neuron.step.formats):
             return "the neuron has a Precision. Remove it to fuse"
-        reasons = backend.refusals(Request(device, self.dtype, self.program.operations))
+        needed = self.program.operations
+        reasons = backend.refusals(Request(device, self.dtype, needed))
+        reasons += missing_capabilities(backend, needed)
         return f"the {backend.name} backend refuses: {reasons[0]}" if reasons else None
 
     def run(
@@ -91,14 +100,19 @@ class Block(NamedTuple):
         if (program := self.program) is not self.neuron:
             call = template.fill(tensors)
             operands, added = call.operands, [x for x in (addend, shortcut) if x is not None]
-            vectors = along(addend_norm.axis, added[0], *addend_norm.vectors) if addend_norm else ()
+            vectors = []
+            for each in filter(None, (addend_norm, norm)):
+                if each.has_steps:
+                    added += _as_inputs(each, tensors[0])
+                elif each is addend_norm:
+                    vectors = along(each.axis, tensors[0], *each.vectors)
             operands = operands._replace(
                 inputs=[*operands.inputs, *added],
                 states=[*operands.states, *[0.0] * self.counts_spikes],
                 params=[*operands.params, *vectors],
             )
             template, tensors = as_template(traced_step(program), operands, call.options)
-        if norm is None:
+        if norm is None or self.is_by_step:
             return run_program(template, tensors)
         cache, key = template.cache, (call_key(template, tensors), norm.key)
         assert cache is not None
@@ -108,6 +122,13 @@ class Block(NamedTuple):
             runner = cache.add(key, bind(template.fill(tensors), kernel))
         results: Results[Tensor] = runner(template, (*tensors, *norm.vectors))
         return results
+
+
+def _as_inputs(norm: Normalization, x: Tensor) -> list[Tensor]:
+    """A normalisation by step as later inputs. The node of `step_norm.defer` has its gradients."""
+    return along(
+        norm.axis, x, *step_inputs(ROUNDING.get(x.dtype), *map(Tensor.detach, norm.vectors))
+    )
 
 
 def traced_step(program: Program) -> TracedStep:

@@ -46,12 +46,12 @@ class Pool(NamedTuple):
         return torch.empty(shape, dtype=dtype, device=device, memory_format=self.layout)
 
 
-def find_pool(x: Tensor, window: Window) -> Pool | None:
+def find_pool(x: Tensor, window: Window, steps: int = 1) -> Pool | None:
     """The pooling of `x`, or None to leave it to torch, which also reports an invalid window."""
     if x.dim() != 2 + len(window.kernel) or not x.numel() or math.prod(window.kernel) > MAX_TAPS:
         return None
     layout = memory_format(x)
-    return None if layout is None else _describe(x.shape, x.dtype, x.device, layout, window)
+    return None if layout is None else _describe(x.shape, x.dtype, x.device, layout, window, steps)
 
 
 @functools.lru_cache(maxsize=256)
@@ -61,6 +61,7 @@ def _describe(
     device: torch.device,
     layout: torch.memory_format,
     window: Window,
+    steps: int,
 ) -> Pool | None:
     if min(*window.kernel, *window.stride, *window.dilation) < 1:
         return None
@@ -76,8 +77,8 @@ def _describe(
     is_last = layout != torch.contiguous_format
     fields = (device, dtype, shape[0], shape[1], is_last, tuple(axes))
     return Pool(
-        (MaxPool(*fields, False), MaxPool(*fields, True)),
-        (MaxUnpool(*fields, False), MaxUnpool(*fields, True)),
+        (MaxPool(*fields, False), MaxPool(*fields, True, steps)),
+        (MaxUnpool(*fields, False), MaxUnpool(*fields, True, steps)),
         MaxPoolBits(*fields, False) if is_last and shape[1] % 8 == 0 else None,
         shape,
         torch.Size((*shape[:2], *(axis.pooled for axis in axes))),
@@ -116,7 +117,7 @@ def max_pool_normalized(
     That normalisation has fixed statistics. Its weight's and bias's gradients come back through
     the pooling, which needs just those two sums for the gradient through the batch's statistics.
     """
-    images, pool = _prepared(x, window)
+    images, pool = _prepared(x, window, len(norm.mean) if norm.has_steps else 1)
     if norm.follows_batch and x.requires_grad:
         pooled, weight, bias = _MaxPool.apply(pool, norm, images, norm.weight, norm.bias)
         norm = norm._replace(weight=weight, bias=bias)
@@ -125,11 +126,11 @@ def max_pool_normalized(
     return pooled.squeeze(2) if x.dim() == 3 else pooled, norm._replace(follows_batch=False)
 
 
-def _prepared(x: Tensor, window: Sequence[Any]) -> tuple[Tensor, Pool]:
+def _prepared(x: Tensor, window: Sequence[Any], steps: int = 1) -> tuple[Tensor, Pool]:
     """`x` with two or three pooled axes, in a layout that the kernels take."""
     x = x.unsqueeze(2) if x.dim() == 3 else x
     x = x.contiguous() if memory_format(x) is None else x
-    pool = find_pool(x, Window(*window))
+    pool = find_pool(x, Window(*window), steps)
     assert pool is not None
     return x, pool
 
@@ -170,10 +171,10 @@ class _MaxPool(torch.autograd.Function):
             task_kernel(task, ctx.preference)(incoming, picked, dx, *norm, *numbers)
             return dx
 
-        share = [dx.shape[1] / dx.numel()] if sums else []
+        share = [sums[0].numel() / dx.numel()] if sums else []
         return None, None, last_derivative(launch, (dpooled, taps, *saved, *sums), share), *sums
 
 
 def _laid_out(tensor: Tensor, pool: Pool) -> Tensor:
-    layout = pool.layout if tensor.dim() > 1 else torch.contiguous_format
+    layout = pool.layout if tensor.dim() > 2 else torch.contiguous_format
     return addressable(tensor.contiguous(memory_format=layout))

@@ -39,6 +39,27 @@ def after_batch_norm(step: StepGraph, rounding: str | None, *, corrected: bool) 
     )
 
 
+def step_inputs(rounding: str | None, mean: Any, invstd: Any, weight: Any, bias: Any) -> list[Any]:
+    """The inputs that `after_step_norm` adds. Each one costs a kernel a load at every step."""
+    scale = invstd * weight
+    # A 16-bit input leaves float32 enough digits to fold the mean into the bias.
+    return [scale, bias.addcmul(mean, scale, value=-1)] if rounding else [scale, bias, mean]
+
+
+def after_step_norm(step: StepGraph, rounding: str | None, place: int) -> StepGraph:
+    """The step, with the input at `place` normalised and then rounded to the format `rounding`.
+
+    It gains `step_inputs`, which get no gradient. That input gets the one of its normalised value.
+    """
+    graph, names = Graph(), input_names(step.input_count + (2 if rounding else 3))
+    given = (names[place], *names[step.input_count :])
+    x, scale, bias, *mean = (Symbol(graph, graph.input(name)) for name in given)
+    value = graph.round_to(rounding, ((x - mean[0] if mean else x) * scale + bias).node)
+    normalized = graph.apply("with_slope", value, x.node, graph.constant(1))
+    moved = step.rebuilt_in(graph, {names[place]: normalized})
+    return dataclasses.replace(moved, input_count=len(names))
+
+
 def adding_through_statistics() -> StepGraph:
     """A step that adds `through_statistics` of its first input to its second. It has no state."""
     graph, names = Graph(), (*input_names(2), *param_names(6))

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 import snncore
-from snncore.ops import pooling
+from snncore.backends.torch_tasks import along
+from snncore.ops import pooling, step_norm
 from snncore.ops.products import matmul
+from snncore.program.normalized import normalize
 from snncore.testing.case import Case, case
 from snncore.testing.oracle import (
     DTYPES,
@@ -46,6 +48,7 @@ def cases() -> Iterator[Case]:
         yield from (case(_norm_neuron, (3, 2, 8, 3, 4), layout, dtype) for dtype in DTYPES)
         yield case(_far_from_zero, layout)
         yield case(_pooling_after_norm, layout, torch.float64)
+        yield from (case(_step_norm, layout, is_pooled) for is_pooled in (False, True))
     yield case(_pooling_after_norm, "channels last", torch.bfloat16)
     yield case(_pooling_bits, (7, 9), torch.bfloat16)
     yield case(_pooling_bits, (3, 4, 5), torch.float32)
@@ -194,6 +197,34 @@ def _pooling_after_norm(layout: str, dtype: torch.dtype, device: torch.device) -
     x = laid_out(uniform(3, 2, 8, 5, 6, device=device, dtype=dtype), layout, 2)
     layers, neuron = nn.Sequential(_random_norm(x), nn.MaxPool2d(3, 2, 1)), _user_neuron(x)
     _compare(snncore.optimize(_InTurn(layers, neuron), x), layers, x, neuron)
+
+
+def _step_norm(layout: str, is_pooled: bool, device: torch.device) -> None:
+    """Checks the tasks that have `steps`."""
+    x = laid_out(uniform(3 * 2, 4, 3, 4, device=device, dtype=torch.float64), layout, 1)
+    norm: Any = _random_norm(x[None])
+    twin, window = copy.deepcopy(norm), _WINDOWS["overlapping"]
+    call = (x, norm.running_mean, norm.running_var, norm.weight, norm.bias, True, 0.1, norm.eps, 3)
+    expected = torch.cat([*map(twin, x.chunk(3))])
+    if is_pooled:
+        picked, rest = pooling.max_pool_normalized(*step_norm.measure(call, None), window)
+        actual = normalize(picked, *along(1, picked, *rest.vectors))
+        expected = nn.functional.max_pool2d(expected, *window)
+    else:
+        actual = step_norm.batch_norm_each_step(*call)
+    incoming = torch.rand(expected.shape).to(expected)
+    got, wanted = (
+        (
+            y,
+            own.running_mean,
+            own.running_var,
+            *torch.autograd.grad(y, [x, *own.parameters()], incoming),
+        )
+        for y, own in ((actual, norm), (expected, twin))
+    )
+    names = ("the output", "the mean", "the variance", "dx", "dweight", "dbias")
+    for name, a, b in zip(names, got, wanted, strict=True):
+        assert_close(a, b, name)
 
 
 def _far_from_zero(layout: str, device: torch.device) -> None:

@@ -13,6 +13,7 @@ from snncore.plugin import (
     FOLD,
     INPUTS,
     OPERATIONS,
+    STEPS,
     Backend,
     Cubin,
     Job,
@@ -22,6 +23,8 @@ from snncore.plugin import (
     MaxPoolBits,
     MaxUnpool,
     Moments,
+    Normalize,
+    NormGradient,
     Pack,
     RecurrentJob,
     Request,
@@ -43,7 +46,7 @@ from snncore.plugin import (
 
 _FLOAT8 = {"to_float8_e4m3fn", "to_float8_e5m2"}
 _FIRST_WITH_FLOAT8 = 89
-_TASKS = (Pack, Unpack, Moments, MaxPool, MaxPoolBits, MaxUnpool, MatMul)
+_TASKS = (Pack, Unpack, Moments, Normalize, NormGradient, MaxPool, MaxPoolBits, MaxUnpool, MatMul)
 
 
 class TritonBackend(Backend):
@@ -51,7 +54,7 @@ class TritonBackend(Backend):
     api_version = 1
     priority = 30
     operations = OPERATIONS.union(
-        CONVERSIONS, (BITS, FOLD, INPUTS), (task.operation for task in _TASKS)
+        CONVERSIONS, (BITS, FOLD, INPUTS, STEPS), (task.operation for task in _TASKS)
     )
 
     def __init__(self) -> None:

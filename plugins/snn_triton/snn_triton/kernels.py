@@ -75,26 +75,55 @@ def unpack(bits, words, count, ONE: tl.constexpr, BYTES: tl.constexpr, WIDE: tl.
 
 
 @triton.jit
+def _tile(rows, columns, span, COLUMNS: tl.constexpr, WIDE: tl.constexpr):
+    """This block's step, its columns, and its first row and the one past its last.
+
+    Each step has `rows` rows, of which a block takes `span`.
+    """
+    tiles, groups = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, span)
+    group = _block(WIDE) // tiles
+    step = group // groups
+    column = _block(WIDE) % tiles * COLUMNS + tl.arange(0, COLUMNS)
+    begin = step * rows + (group - step * groups) * span
+    return step, column, begin, tl.minimum((step + 1) * rows, begin + span)
+
+
+@triton.jit
+def _joined(values, COLUMNS: tl.constexpr, JOIN: tl.constexpr):
+    """Puts each `JOIN` neighbouring columns in a row. They belong to one channel."""
+    return tl.reshape(values, [COLUMNS // JOIN, JOIN])
+
+
+@triton.jit
+def _store_partials(
+    partials, first, second, columns, COLUMNS: tl.constexpr, JOIN: tl.constexpr, WIDE: tl.constexpr
+):
+    tiles, width = tl.cdiv(columns, COLUMNS), columns // JOIN if JOIN > 1 else columns
+    group = _block(WIDE) // tiles
+    place = _block(WIDE) % tiles * (COLUMNS // JOIN) + tl.arange(0, COLUMNS // JOIN)
+    tl.store(partials + 2 * group * width + place, first, place < width)
+    tl.store(partials + (2 * group + 1) * width + place, second, place < width)
+
+
+@triton.jit
 def partial_moments(
     x, partials, rows, columns, inner, span,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, WIDE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, JOIN: tl.constexpr,
+    WIDE: tl.constexpr,
 ):  # fmt: skip
-    """Finds the mean of each `span` rows of a column, and their squared distances from it.
+    """Finds the mean of each `span` rows of `JOIN` columns, and their squared distances from it.
 
     The mean is relative to the channel's first element. All sums are of distances from a nearby
     element, so a large mean cancels no digits.
     """
-    tiles = tl.cdiv(columns, COLUMNS)
-    group = _block(WIDE) // tiles
-    column = _block(WIDE) % tiles * COLUMNS + tl.arange(0, COLUMNS)
-    in_row, end = column < columns, tl.minimum(rows, (group + 1) * span)
-    row = group * span + tl.arange(0, ROWS)[:, None]
+    step, column, begin, end = _tile(rows, columns, span, COLUMNS, WIDE)
+    in_row, row = column < columns, begin + tl.arange(0, ROWS)[:, None]
     pointers = x + row * columns + column[None, :]
     nearby = _widen(tl.load(pointers, (row < end) & in_row[None, :], 0))
     total, squares = tl.zeros_like(nearby), tl.zeros_like(nearby)
-    for start in range(0, end - group * span, ROWS * UNROLL):
-        for step in tl.static_range(UNROLL):
-            ahead = start + step * ROWS
+    for start in range(0, end - begin, ROWS * UNROLL):
+        for index in tl.static_range(UNROLL):
+            ahead = start + index * ROWS
             inside = (row + ahead < end) & in_row[None, :]
             distance = _widen(tl.load(pointers + ahead * columns, inside)) - nearby
             distance = tl.where(inside, distance, 0)
@@ -102,66 +131,200 @@ def partial_moments(
             squares = tl.fma(distance, distance, squares)
     count = ((tl.maximum(end - row, 0) + ROWS - 1) // ROWS).to(total.dtype)
     shift = total / tl.maximum(count, 1)
-    first = _widen(tl.load(x + column // inner * inner, in_row))
+    first = _widen(tl.load(x + step * rows * columns + column // inner * inner, in_row))
     own_mean = tl.where(count > 0, nearby - first[None, :] + shift, 0)
-    mean = tl.sum(own_mean * count, 0) / (end - group * span).to(total.dtype)
+    height = (end - begin).to(total.dtype)
+    mean = tl.sum(own_mean * count, 0) / height
     apart = own_mean - mean[None, :]
     spread = tl.sum(squares - total * shift + count * apart * apart, 0)
-    tl.store(partials + 2 * group * columns + column, mean, in_row)
-    tl.store(partials + (2 * group + 1) * columns + column, spread, in_row)
+    if JOIN > 1:
+        means = _joined(mean, COLUMNS, JOIN)
+        mean = tl.sum(means, 1) / JOIN
+        between = means - mean[:, None]
+        spread = tl.sum(_joined(spread, COLUMNS, JOIN) + height * between * between, 1)
+    _store_partials(partials, mean, spread, columns, COLUMNS, JOIN, WIDE)
 
 
 @triton.jit
-def _partials(partials, at, rows, columns, inner, span, WIDE: tl.constexpr):
-    """Where some of this channel's partial moments are, and how many elements each stands for."""
-    group = at // inner
-    count = tl.maximum(tl.minimum(rows - group * span, span), 0)
-    return partials + 2 * group * columns + _block(WIDE) * inner + at % inner, count
+def _entries(columns, inner, steps, ENTRIES: tl.constexpr, WIDE: tl.constexpr):
+    """This block's places in a `[steps, channels]`, their steps and channels, and which exist."""
+    channels = columns // inner
+    wanted = _block(WIDE) * ENTRIES + tl.arange(0, ENTRIES)[:, None]
+    entry = tl.minimum(wanted, steps * channels - 1)
+    return entry, entry // channels, entry % channels, wanted == entry
+
+
+@triton.jit
+def _partials(
+    partials, start, step, channel, rows, columns, inner, span,
+    JOIN: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Loads some of each entry's partial results, and says how many elements each stands for."""
+    groups, width, own = tl.cdiv(rows, span), columns // JOIN, inner // JOIN
+    at = tl.minimum(start + tl.arange(0, BLOCK)[None, :], groups * own)
+    group = at // own
+    count = tl.maximum(tl.minimum(rows - group * span, span), 0) * JOIN
+    pointers = partials + 2 * (step * groups + group) * width + channel * own + at % own
+    first, second = tl.load(pointers, count > 0, 0), tl.load(pointers + width, count > 0, 0)
+    return first, second, count.to(first.dtype)
 
 
 @triton.jit
 def moments(
-    x, partials, mean, invstd, running_mean, running_var, eps, momentum, rows, columns, inner, span,
-    UPDATES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    x, partials, mean, invstd, running_mean, running_var, eps, momentum,
+    rows, columns, inner, span, steps,
+    UPDATES: tl.constexpr, KEEPS: tl.constexpr,
+    JOIN: tl.constexpr, ENTRIES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    channel, length = _block(WIDE), tl.cdiv(rows, span) * inner
+    """Merges the partial moments. With `KEEPS`, `running_var` gets just the unbiased variance."""
+    entry, step, channel, exists = _entries(columns, inner, steps, ENTRIES, WIDE)
+    length = tl.cdiv(rows, span) * (inner // JOIN)
     real: tl.constexpr = mean.dtype.element_ty
     elements = rows * tl.full([], 1, real) * inner
-    total, spread = tl.zeros([BLOCK], real), tl.zeros([BLOCK], real)
+    total, spread = tl.zeros([ENTRIES, BLOCK], real), tl.zeros([ENTRIES, BLOCK], real)
     for start in range(0, length, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        pointers, count = _partials(
-            partials, tl.minimum(at, length), rows, columns, inner, span, WIDE
+        means, spreads, count = _partials(
+            partials, start, step, channel, rows, columns, inner, span, JOIN, BLOCK
         )
-        total += tl.load(pointers, at < length, 0) * count.to(real)
-    shift = tl.sum(total, 0) / elements
+        total += means * count
+    shift = tl.sum(total, 1)[:, None] / elements
     for start in range(0, length, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        pointers, count = _partials(
-            partials, tl.minimum(at, length), rows, columns, inner, span, WIDE
+        means, spreads, count = _partials(
+            partials, start, step, channel, rows, columns, inner, span, JOIN, BLOCK
         )
-        apart = tl.load(pointers, at < length, 0) - shift
-        spread += tl.load(pointers + columns, at < length, 0) + count.to(real) * apart * apart
-    average = _widen(tl.load(x + channel * inner)) + shift
-    variance = tl.maximum(tl.sum(spread, 0) / elements, 0, tl.PropagateNan.ALL)
-    tl.store(mean + channel, average)
+        apart = means - shift
+        spread += spreads + count * apart * apart
+    average = _widen(tl.load(x + step * rows * columns + channel * inner)) + shift
+    variance = tl.maximum(tl.sum(spread, 1)[:, None] / elements, 0, tl.PropagateNan.ALL)
+    tl.store(mean + entry, average, exists)
     padded = variance.to(tl.float64) + tl.full([], eps, tl.float64)
-    tl.store(invstd + channel, (1 / tl.sqrt(padded)).to(real))
+    tl.store(invstd + entry, (1 / tl.sqrt(padded)).to(real), exists)
+    unbiased = variance * elements / (elements - 1)
+    if KEEPS:
+        tl.store(running_var + entry, unbiased, exists)
     if UPDATES:
         share = tl.full([], momentum, real)
-        _update(running_mean + channel, average, share)
-        _update(running_var + channel, variance * elements / (elements - 1), share)
+        _update(running_mean + entry, 1 - share, share * average, exists)
+        _update(running_var + entry, 1 - share, share * unbiased, exists)
 
 
 @triton.jit
-def _update(running, new, share):
-    mixed = (1 - share) * _widen(tl.load(running)) + share * new
-    tl.store(running, _narrow(mixed, running.dtype.element_ty))
+def _update(running, kept, added, exists):
+    mixed = kept * _widen(tl.load(running, exists)) + added
+    tl.store(running, _narrow(mixed, running.dtype.element_ty), exists)
 
 
 @triton.jit
-def _locate(vector, depth, height, width, channels, LAST: tl.constexpr, LANES: tl.constexpr):
-    """The image, place and channels of each group of `LANES` elements, and a pixel's groups."""
+def update_in_turn(
+    mean, variance, running_mean, running_var, momentum, channels, steps,
+    BLOCK: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    channel = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)
+    real: tl.constexpr = mean.dtype.element_ty
+    exists, share = channel < channels, tl.full([], momentum, real)
+    kept = tl.full([BLOCK], 1, real)
+    means, variances = tl.zeros([BLOCK], real), tl.zeros([BLOCK], real)
+    for step in range(0, steps, 1):
+        entry = step * channels + channel
+        kept *= 1 - share
+        means = (1 - share) * means + share * tl.load(mean + entry, exists)
+        variances = (1 - share) * variances + share * tl.load(variance + entry, exists)
+    _update(running_mean + channel, kept, means, exists)
+    _update(running_var + channel, kept, variances, exists)
+
+
+@triton.jit
+def _per_column(vector, step, column, columns, inner):
+    """A step's row of `[steps, channels]`, with each channel's value in each of its columns."""
+    entry = step * (columns // inner) + column // inner
+    return tl.load(vector + entry, column < columns, 0)[None, :]
+
+
+@triton.jit
+def partial_sums(
+    x, dy, mean, invstd, weight, dx, partials, rows, columns, inner, span,
+    SCALES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr, JOIN: tl.constexpr,
+    WIDE: tl.constexpr,
+):  # fmt: skip
+    """Sums `dy` and `dy * (x - mean)`. With `SCALES`, it also writes `dx` for fixed statistics."""
+    step, column, begin, end = _tile(rows, columns, span, COLUMNS, WIDE)
+    in_row, row = column < columns, begin + tl.arange(0, ROWS)[:, None]
+    places, centre = (
+        row * columns + column[None, :],
+        _per_column(mean, step, column, columns, inner),
+    )
+    if SCALES:
+        scale = _per_column(invstd, step, column, columns, inner)
+        scale *= _per_column(weight, step, column, columns, inner)
+    total, moment = tl.zeros([ROWS, COLUMNS], centre.dtype), tl.zeros([ROWS, COLUMNS], centre.dtype)
+    for start in range(0, end - begin, ROWS * UNROLL):
+        for index in tl.static_range(UNROLL):
+            ahead = start + index * ROWS
+            at, inside = places + ahead * columns, (row + ahead < end) & in_row[None, :]
+            gradient, value = (
+                _widen(tl.load(dy + at, inside, 0)),
+                _widen(tl.load(x + at, inside, 0)),
+            )
+            total += gradient
+            moment = tl.fma(gradient, value - centre, moment)
+            if SCALES:
+                tl.store(dx + at, _narrow(gradient * scale, dx.dtype.element_ty), inside)
+    first, second = tl.sum(total, 0), tl.sum(moment, 0)
+    if JOIN > 1:
+        first = tl.sum(_joined(first, COLUMNS, JOIN), 1)
+        second = tl.sum(_joined(second, COLUMNS, JOIN), 1)
+    _store_partials(partials, first, second, columns, COLUMNS, JOIN, WIDE)
+
+
+@triton.jit
+def sums(
+    partials, invstd, dweight, dbias, rows, columns, inner, span, steps,
+    JOIN: tl.constexpr, ENTRIES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    entry, step, channel, exists = _entries(columns, inner, steps, ENTRIES, WIDE)
+    real: tl.constexpr = dbias.dtype.element_ty
+    total, moment = tl.zeros([ENTRIES, BLOCK], real), tl.zeros([ENTRIES, BLOCK], real)
+    for start in range(0, tl.cdiv(rows, span) * (inner // JOIN), BLOCK):
+        first, second, _ = _partials(
+            partials, start, step, channel, rows, columns, inner, span, JOIN, BLOCK
+        )
+        total += first
+        moment += second
+    tl.store(dbias + entry, tl.sum(total, 1)[:, None], exists)
+    tl.store(dweight + entry, tl.sum(moment, 1)[:, None] * tl.load(invstd + entry), exists)
+
+
+@triton.jit
+def normalize(
+    x, result, dy, mean, invstd, weight, bias, dweight, rows, columns, inner, span,
+    BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """Writes BatchNorm's output. If `BACKWARD`, it writes `dx`, and gets `dbias` as `bias`."""
+    step, column, begin, end = _tile(rows, columns, span, COLUMNS, WIDE)
+    centre = _per_column(mean, step, column, columns, inner)
+    inverse = _per_column(invstd, step, column, columns, inner)
+    scale = inverse * _per_column(weight, step, column, columns, inner)
+    slope, offset = scale, _per_column(bias, step, column, columns, inner)
+    if BACKWARD:
+        factor = scale / (rows * tl.full([], -1, scale.dtype) * inner)
+        slope = factor * inverse * _per_column(dweight, step, column, columns, inner)
+        offset *= factor
+    for start in range(0, end - begin, ROWS):
+        row = begin + start + tl.arange(0, ROWS)[:, None]
+        at, inside = row * columns + column[None, :], (row < end) & (column < columns)[None, :]
+        value = (_widen(tl.load(x + at, inside)) - centre) * slope + offset
+        if BACKWARD:
+            value += _widen(tl.load(dy + at, inside)) * scale
+        tl.store(result + at, _narrow(value, result.dtype.element_ty), inside)
+
+
+@triton.jit
+def _locate(vector, step, depth, height, width, channels, LAST: tl.constexpr, LANES: tl.constexpr):
+    """The image, place and channels of each group of `LANES` elements, and a pixel's groups.
+
+    The channels are counted on through the steps, as in a `[steps, channels]`.
+    """
     groups = channels // LANES if LAST else 1
     pixel = vector // groups
     line = pixel // width
@@ -169,22 +332,24 @@ def _locate(vector, depth, height, width, channels, LAST: tl.constexpr, LANES: t
     image = plane if depth is None else plane // depth
     d = 0 if depth is None else plane - image * depth
     group = vector - pixel * groups
-    channel = (group if LAST else image % channels) * LANES + tl.arange(0, LANES)[None, :]
+    first = step * groups + group if LAST else step * channels + image % channels
+    channel = first * LANES + tl.arange(0, LANES)[None, :]
     return image, d, line - plane * height, pixel - line * width, group, groups, channel
 
 
 @triton.jit
 def max_pool(
     x, pooled, taps, pooled_bits, mean, invstd, weight, bias,
-    vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width,
+    vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width, per_step,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
     PACKED: tl.constexpr, FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
-    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    STEPPED: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane, inside = tl.arange(0, LANES)[None, :], vector < vectors
+    nearest = tl.minimum(vector, vectors - 1)
     image, d, h, w, group, groups, channel = _locate(
-        tl.minimum(vector, vectors - 1),
+        nearest, nearest // per_step if STEPPED else 0,
         None if FLAT else pooled_depth, pooled_height, pooled_width, channels, LAST, LANES,
     )  # fmt: skip
     if NORMALIZED:
@@ -248,18 +413,19 @@ def _window(
 @triton.jit
 def max_unpool(
     dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share,
-    vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width,
+    vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width, per_step,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
     OVERLAP: tl.constexpr, FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
-    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
+    STEPPED: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     """Finds a pooling's gradient. Each element reads its own windows, so no writes collide."""
     vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane, inside = tl.arange(0, LANES)[None, :], vector < vectors
     if NORMALIZED:
         value = tl.load(x + vector * LANES + lane, inside)
+    step = tl.minimum(vector, vectors - 1) // per_step if STEPPED else 0
     image, d, h, w, group, groups, channel = _locate(
-        vector, None if FLAT else depth, height, width, channels, LAST, LANES
+        vector, step, None if FLAT else depth, height, width, channels, LAST, LANES
     )
     total = _widen(tl.zeros([BLOCK, LANES], dx.dtype.element_ty))
     for i in tl.static_range(OVERLAP[0] - 1, -1, -1):

@@ -19,6 +19,8 @@ from snncore.plugin import (
     MaxPoolBits,
     MaxUnpool,
     Moments,
+    Normalize,
+    NormGradient,
     Pack,
     Task,
     Unpack,
@@ -35,6 +37,8 @@ _ENOUGH_BLOCKS = 1024
 # Each partial moment covers at least this many, so that they take little memory.
 _ELEMENTS_PER_PARTIAL = 32
 _Run = Callable[..., object]
+_UNROLL = 4
+_Norm = Moments | Normalize | NormGradient
 _Pooling = MaxPool | MaxPoolBits | MaxUnpool
 
 
@@ -52,6 +56,11 @@ def build(task: Task, prepare: Callable[[Launch], _Run]) -> _Run | None:
         return _pooling(task, prepare)
     if isinstance(task, MatMul):
         return (launch := _product(task)) and prepare(launch)
+    if isinstance(task, Normalize):
+        run = prepare(_normalize(task))
+        return lambda x, y, *vectors: run(x, y, x, *vectors, vectors[0])
+    if isinstance(task, NormGradient):
+        return _norm_gradient(task, prepare)
     return _moments(task, prepare) if isinstance(task, Moments) else None
 
 
@@ -91,47 +100,101 @@ def _packing(task: Pack | Unpack) -> Launch:
     return _launch(kernel, blocks, task.count, pointers, [task.count], constants | {"BYTES": size})
 
 
+class _Tiles:
+    """Shares out a BatchNorm's input, as a matrix in which each column belongs to one channel."""
+
+    def __init__(self, task: _Norm, *, reduces: bool = True) -> None:
+        rows, columns = task.outer, task.channels * task.inner
+        lanes = _WIDEST_LOAD // task.dtype.itemsize
+        self.width = min(next_power_of_2(columns), _THREADS * lanes)
+        self.height, tiles = _THREADS * lanes // self.width, task.steps * cdiv(columns, self.width)
+        at_once, span = self.height * _UNROLL, cdiv(rows, cdiv(_ENOUGH_BLOCKS, tiles)) * reduces
+        span = min(cdiv(max(span, _ELEMENTS_PER_PARTIAL, 4 * at_once), at_once) * at_once, rows)
+        # One step may have so few rows that a partial for each column would be much to write.
+        self._join = math.gcd(task.inner, self.width) if task.steps > 1 else 1
+        self._task, self._sizes = task, (rows, columns, task.inner, span)
+        self._blocks, self._elements = cdiv(rows, span) * tiles, 2 * task.steps * rows * columns
+        self._multiples = (1, math.gcd(columns, lanes))
+        self._per_entry = cdiv(rows, span) * task.inner // self._join
+        self.partials = 2 * task.steps * task.channels * self._per_entry
+
+    def launch(self, kernel: Any, pointers: list[tuple[str, int]], **constants: Any) -> Launch:
+        given = (self._blocks, self._elements, pointers, self._sizes, constants)
+        return _launch(kernel, *given, multiples=self._multiples)
+
+    def reduce(self, kernel: Any, pointers: list[tuple[str, int]], **constants: Any) -> Launch:
+        """For a kernel that writes the partial results."""
+        tile = {"ROWS": self.height, "COLUMNS": self.width, "UNROLL": _UNROLL, "JOIN": self._join}
+        return self.launch(kernel, pointers, **constants, **tile)
+
+    def merge(
+        self, kernel: Any, pointers: list[tuple[str, int]], numbers: int = 0, **constants: Any
+    ) -> Launch:
+        """For a kernel that reads them. Steps make many entries with few partial results each."""
+        task, entries, block = self._task, 1, 2048
+        if task.steps > 1:
+            block = 8 if self._per_entry <= 16 else 256
+            entries = 1024 // block
+        constants |= {"JOIN": self._join, "ENTRIES": entries, "BLOCK": block}
+        blocks, sizes = cdiv(task.steps * task.channels, entries), (*self._sizes, task.steps)
+        given = (blocks, self._elements, pointers, sizes, constants)
+        return _launch(kernel, *given, numbers=numbers, threads=256)
+
+
 def _moments(task: Moments, prepare: Callable[[Launch], _Run]) -> _Run:
-    rows, columns, real = task.outer, task.channels * task.inner, arithmetic_dtype(task.dtype)
-    lanes = _WIDEST_LOAD // task.dtype.itemsize
-    width = min(next_power_of_2(columns), _THREADS * lanes)
-    height, tiles, unroll = _THREADS * lanes // width, cdiv(columns, width), 4
-    span = max(cdiv(rows, cdiv(_ENOUGH_BLOCKS, tiles)), _ELEMENTS_PER_PARTIAL, 4 * height * unroll)
-    span = min(cdiv(span, height * unroll) * height * unroll, rows)
-    groups, sizes = cdiv(rows, span), (rows, columns, task.inner, span)
-    given, elements = _pointers(task.dtype, real), 2 * rows * columns
-    tile = {"ROWS": height, "COLUMNS": width, "UNROLL": unroll}
-    multiples = (1, math.gcd(columns, lanes))
-    measure = prepare(
+    tiles, real = _Tiles(task), arithmetic_dtype(task.dtype)
+    given, running = _pointers(task.dtype, real), _pointers(task.running or real, alignment=1) * 2
+    in_turn = task.running is not None and task.shares_running
+    measure = prepare(tiles.reduce(kernels.partial_moments, given))
+    given = given + _pointers(real, real) + (_pointers(real, real) if in_turn else running)
+    modes = {"UPDATES": task.running is not None and not in_turn, "KEEPS": in_turn}
+    merge = prepare(tiles.merge(kernels.moments, given, 2, **modes))
+
+    def run(x: Tensor, *others: Tensor | float) -> None:
+        partials = x.new_empty(tiles.partials, dtype=real)
+        measure(x, partials)
+        merge(x, partials, *others)
+
+    if not in_turn:
+        return run
+    blocks, sizes = cdiv(task.channels, _THREADS), (task.channels, task.steps)
+    given, constants = _pointers(real, real) + running, {"BLOCK": _THREADS}
+    update = prepare(
         _launch(
-            kernels.partial_moments,
-            groups * tiles,
-            elements,
-            given,
-            sizes,
-            tile,
-            multiples=multiples,
-        )
-    )
-    given = given + _pointers(real, real) + _pointers(task.running or real, alignment=1) * 2
-    constants = {"UPDATES": task.running is not None, "BLOCK": 2048}
-    merge = prepare(
-        _launch(
-            kernels.moments,
-            task.channels,
-            elements,
-            given,
-            sizes,
-            constants,
-            numbers=2,
-            threads=256,
+            kernels.update_in_turn, blocks, math.prod(sizes), given, sizes, constants, numbers=1
         )
     )
 
-    def run(x: Tensor, *others: Tensor | float) -> None:
-        partials = x.new_empty(2 * groups * columns, dtype=real)
-        measure(x, partials)
-        merge(x, partials, *others)
+    def run_in_turn(x: Tensor, mean: Tensor, invstd: Tensor, *others: Tensor | float) -> None:
+        running_mean, running_var, eps, momentum = others
+        variance = torch.empty_like(mean)
+        run(x, mean, invstd, variance, variance, eps, momentum)
+        update(mean, variance, running_mean, running_var, momentum)
+
+    return run_in_turn
+
+
+def _normalize(task: Normalize | NormGradient) -> Launch:
+    tiles, real = _Tiles(task, reduces=False), arithmetic_dtype(task.dtype)
+    given, is_backward = _pointers(*[task.dtype] * 3, *[real] * 5), isinstance(task, NormGradient)
+    tile = {"ROWS": tiles.height * _UNROLL, "COLUMNS": tiles.width}
+    return tiles.launch(kernels.normalize, given, BACKWARD=is_backward, **tile)
+
+
+def _norm_gradient(task: NormGradient, prepare: Callable[[Launch], _Run]) -> _Run:
+    tiles, dtype, real = _Tiles(task), task.dtype, arithmetic_dtype(task.dtype)
+    given = _pointers(dtype, dtype, real, real, real, dtype, real)
+    add_up = prepare(tiles.reduce(kernels.partial_sums, given, SCALES=not task.follows_batch))
+    merge = prepare(tiles.merge(kernels.sums, _pointers(*[real] * 4)))
+    correct = prepare(_normalize(task)) if task.follows_batch else None
+
+    def run(x: Tensor, dy: Tensor, *others: Tensor) -> None:
+        mean, invstd, weight, dx, dweight, dbias = others
+        partials = x.new_empty(tiles.partials, dtype=real)
+        add_up(x, dy, mean, invstd, weight, dx, partials)
+        merge(partials, invstd, dweight, dbias)
+        if correct:
+            correct(x, dx, dy, mean, invstd, weight, dbias, dweight)
 
     return run
 
@@ -164,8 +227,8 @@ def _pooling(task: _Pooling, prepare: Callable[[Launch], _Run]) -> _Run:
             cdiv(vectors, block),
             images * max(math.prod(inputs), math.prod(outputs)),
             pointers,
-            (vectors, task.channels, *inputs, *outputs),
-            constants | modes | {"LANES": lanes, "BLOCK": block},
+            (vectors, task.channels, *inputs, *outputs, vectors // task.steps),
+            constants | modes | {"STEPPED": task.steps > 1, "LANES": lanes, "BLOCK": block},
             numbers=int(not is_forward),
         )
     )

@@ -81,7 +81,8 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     assert ("div.rn.ftz.f32" if flushes_subnormals else "div.rn.f32") in forward
     assert "fma." not in forward
     if architecture == 90:
-        for task in ("moments", "max_pool", "max_unpool"):  # The first of each is channels-last.
+        # The first of each is channels-last.
+        for task in ("moments", "normalize", "norm_gradient", "max_pool", "max_unpool"):
             first = next(name for name in kernels if name.startswith(f"{task} "))
             assert "ld.global.v4" in kernels[first], task
         (of_bits,) = (kernels[name] for name in kernels if name.startswith("max_pool_bits"))

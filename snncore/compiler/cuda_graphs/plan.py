@@ -6,22 +6,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
-from torch.nn import functional
 
 from snncore import _torch
-from snncore.compiler import functions, nodes, synchronized
+from snncore.compiler import functions, nodes
 from snncore.compiler.cuda_graphs import cuda
-from snncore.compiler.effects import label_memory, memory_of, written_by
+from snncore.compiler.effects import (
+    KEEPING_STATISTICS,
+    label_memory,
+    memory_of,
+    running_statistics_of,
+    written_by,
+)
 from snncore.compiler.neuron_calls import neuron_calls
 from snncore.compiler.nodes import function_of, value_of
 from snncore.compiler.passes import numbers
 from snncore.monitoring import probe
 from snncore.ops.statistics import synchronized_batch_norm
 
-_KEEPING_STATISTICS = (functional.batch_norm, functional.instance_norm, synchronized.OP)
 # They change an argument and leave no version behind.
 _HIDDEN_WRITES = functions.named("batch_norm", "instance_norm", "native_batch_norm").difference(
-    _KEEPING_STATISTICS
+    KEEPING_STATISTICS
 )
 # They read only the shape, strides, dtype and device of their first argument.
 _LIKE = functions.named(
@@ -83,7 +87,8 @@ def plan_replay(
     }
     _check_outputs([each for at, each in enumerate(outputs) if at not in detached], places)
 
-    statistics = {places.get(memory_of(each)) for each in _running_statistics(graph)} - {None}
+    running = [each for node in graph.nodes for each in running_statistics_of(node)]
+    statistics = {places.get(memory_of(each)) for each in running} - {None}
     written = {places.get(memory_of(each)) for node in graph.nodes for each in written_by(node)}
     written -= {None}
     if len(places) < len(tensors) + len(floats) and (written or statistics):
@@ -130,13 +135,6 @@ def _neuron_constants(graph: Graph) -> Iterator[Node]:
         yield from call.tensors[call.program.step.input_count :]
 
 
-def _running_statistics(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if function_of(node) in _KEEPING_STATISTICS:
-            given = (*node.args[1:3], *map(node.kwargs.get, ("running_mean", "running_var")))
-            yield from (each for each in given if isinstance(each, Node))
-
-
 def _check_calls(module: nn.Module, *, is_inner: bool) -> None:
     """A replay runs no Python, and never waits for the GPU."""
     if not isinstance(module, GraphModule):
@@ -154,7 +152,7 @@ def _check_calls(module: nn.Module, *, is_inner: bool) -> None:
         is_hidden = (
             function is probe.OP
             or function in _HIDDEN_WRITES
-            or (is_inner and function in _KEEPING_STATISTICS)
+            or (is_inner and function in KEEPING_STATISTICS)
         )
         is_effect = function and value_of(node) is None and not (is_inner or written_by(node))
         is_known = nodes.is_known(node) or name == "autograd_function_apply"

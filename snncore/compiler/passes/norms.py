@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 
 from snncore.compiler import findings, nodes
@@ -17,13 +17,14 @@ from snncore.compiler.effects import MEMORY, Effects, hoist
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import pools, scans
 from snncore.compiler.passes.layout import CHANGED
-from snncore.ops import pooling, statistics
+from snncore.ops import pooling, statistics, step_norm
 from snncore.ops.batch_norm import BatchNormCall
 from snncore.ops.norm_kernel import ROUNDING
 from snncore.ops.statistics import synchronized_batch_norm
+from snncore.ops.step_norm import StepNormCall, batch_norm_each_step
 
 _log = logging.getLogger("snncore")
-_NORMS = (functional.batch_norm, synchronized_batch_norm)
+_NORMS = (functional.batch_norm, synchronized_batch_norm, batch_norm_each_step)
 _NO_NEURON = (
     "no neuron takes its output in this graph. Between the two, have only views, max-pooling and "
     "one sum, and no graph break"
@@ -39,6 +40,7 @@ class _Term(NamedTuple):
 
     path: list[Node]
     axis: int  # Of the channels, in the neuron's input.
+    is_by_step: bool  # Whether each time step has its own statistics.
 
 
 def rewrite(graph: Graph) -> int:
@@ -95,7 +97,8 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
             "output instead"
         )
 
-    x, block = value_of(tail[-1]), scan.block._replace(returns_input=bool(others))
+    x = value_of(tail[-1])
+    block = scan.block._replace(returns_input=bool(others), is_by_step=terms[0].is_by_step)
     if others:
         is_learned = any(value_of(each).requires_grad for each in scans.tensors_of(node)[1:])
         if is_learned and not _outputs_after(others) <= _outputs_after([node]):
@@ -107,8 +110,10 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
             raise _Unfused(
                 "it has a second reader, and the neuron records traces in float32. Record none"
             )
-    if addend:
-        block = block._replace(addend="normalized" if len(terms) > 1 else "plain")
+    if len(terms) > 1:
+        block = block._replace(addend="by step" if terms[1].is_by_step else "normalized")
+    elif addend:
+        block = block._replace(addend="plain")
     if reason_text := scan.refusal(block, x):
         raise _Unfused(reason_text)
     if others and others[0] < node and not hoist(node, others, effects):
@@ -142,9 +147,9 @@ def _outputs_after(starts: Sequence[Node]) -> set[Node]:
 
 def _term(path: list[Node], tail: list[Node], neuron: Node, effects: Effects) -> _Term:
     norm = path[0]
-    call = BatchNormCall(*_batch_norm_arguments(norm)[0])
-    fakes = BatchNormCall(*map(value_of, call))
-    if any(isinstance(setting, Node) for setting in call[5:]):
+    call: Any = _batch_norm_arguments(norm)[0]
+    fakes = call._make(map_arg([*call], value_of))
+    if any(isinstance(setting, Node) for setting in call[5:8]):
         raise _Unfused("its momentum or eps changes between calls. Give it a fixed one")
     if not fakes.has_usual_arguments():
         raise _Unfused(
@@ -169,12 +174,17 @@ def _term(path: list[Node], tail: list[Node], neuron: Node, effects: Effects) ->
     axis = _channel_axis([*path, *tail[1:]])
     if not axis:
         raise _Unfused("the neuron does not get its channels as one axis. Flatten after the neuron")
-    return _Term(path, axis)
+    is_by_step = isinstance(fakes, StepNormCall)
+    if is_by_step and not _keeps_steps([*path, *tail[1:]], fakes.steps):
+        raise _Unfused("the neuron does not get its steps as time. Keep them on the first axis")
+    return _Term(path, axis, is_by_step)
 
 
-def _batch_norm_arguments(norm: Node) -> tuple[BatchNormCall, str | None]:
+def _batch_norm_arguments(norm: Node) -> tuple[BatchNormCall | StepNormCall, str | None]:
     """Also returns the name of the process group that shares its statistics, if one does."""
     arguments: Any = norm.args
+    if function_of(norm) is batch_norm_each_step:
+        return StepNormCall(*arguments, **norm.kwargs), None  # type: ignore[arg-type]
     if function_of(norm) is synchronized_batch_norm:
         return BatchNormCall(*arguments[:-1]), arguments[-1]
     return BatchNormCall(*arguments, **norm.kwargs), None  # type: ignore[arg-type]
@@ -204,20 +214,48 @@ def _channel_axis(path: Sequence[Node]) -> int | None:
     return axis_in(path[-1])
 
 
+def _keeps_steps(path: Sequence[Node], steps: Any) -> bool:
+    """Whether the steps are outermost at each pool, and are the first axis at the end.
+
+    It follows them by the product of the sizes ahead of them, which a reshape keeps.
+    """
+    samples, outer = value_of(path[0]).shape[0], 1
+    for node in path[1:]:
+        if nodes.is_rearranging(node) and not nodes.is_permuting(node):
+            continue
+        shape = value_of(first(node)).shape
+        axes = [
+            axis
+            for axis, size in enumerate(shape)
+            if nodes.are_equal(math.prod(shape[:axis]), outer)
+            and (nodes.are_equal(size, samples) or nodes.are_equal(size % steps, 0))
+        ]
+        if not axes or not (nodes.is_permuting(node) or axes[0] == 0):
+            return False
+        if nodes.is_permuting(node):
+            outer = math.prod(value_of(node).shape[: nodes.permutation(node).index(axes[0])])
+    return nodes.are_equal(outer, 1) and nodes.are_equal(value_of(path[-1]).shape[0], steps)
+
+
 def _defer(term: _Term, backend: str | None, *, is_first: bool) -> Node:
     """Leaves the path unnormalised. Returns the normalisation that is still to apply."""
     start, graph = term.path[0], term.path[0].graph
     call, group = _batch_norm_arguments(start)
     # The fake normalisation is empty. No pass reads it, and its vectors are not the model's.
     with graph.inserting_before(start):
-        arguments = (tuple(call), backend, group, is_first)
-        pair = nodes.add(graph, statistics.measure, *arguments, value=(value_of(start), ()))
+        measure = step_norm.measure if term.is_by_step else statistics.measure
+        arguments = (tuple(call), backend, *(() if term.is_by_step else (group, is_first)))
+        pair = nodes.add(graph, measure, *arguments, value=(value_of(start), ()))
+    last_computed = nodes.views_before(term.path[-1])[0]
     for node in term.path:
         if node is not start and (window := pools.window_of(node)):
             with graph.inserting_before(node):
                 given = (first(node), nodes.item(pair, 1), tuple(window))
                 value = (value_of(node), ())
                 pair = nodes.add(graph, pooling.max_pool_normalized, *given, value=value)
+        if term.is_by_step and node is last_computed:
+            with graph.inserting_before(node):
+                pair = nodes.add(graph, step_norm.defer, pair, backend, value=value_of(pair))
         if not nodes.is_rearranging(node):
             nodes.retarget(node, operator.getitem, pair, 0)
         _stand_in(node)

@@ -95,6 +95,19 @@ def _atan(x: Any) -> Any:
     return value.with_slope(x, 1 / (1 + x * x))
 
 
+def _trunc(x: Any) -> Any:
+    return where(x < 0, x.ceil(), x.floor())
+
+
+def _div(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode not in (None, "trunc"):
+        # A floor division goes by the exact remainder, so that 1 // 0.1 is 9.
+        raise UntraceableError(
+            f"`div` is not supported with rounding_mode={rounding_mode!r}. Write (a / b).floor()."
+        )
+    return _trunc(x / other) if rounding_mode else x / other
+
+
 def _to(x: Any, *targets: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
     if unknown := options.keys() - {"non_blocking"}:
         raise unsupported(f"to({unknown.pop()}=)")
@@ -133,14 +146,23 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "add": _scaled(operator.add),
     "sub subtract": _scaled(operator.sub),
     "mul multiply": _with_other(operator.mul),
-    "div divide true_divide": _with_other(operator.truediv),
+    "div divide": _div,
+    "true_divide": _with_other(operator.truediv),
+    "rsub": lambda x, other: other - x,
+    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + value * tensor1 * tensor2,
+    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + value * tensor1 / tensor2,
     "pow": lambda x, exponent: x**exponent,
     "neg negative": operator.neg,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "ceil": lambda x: -(-x).floor(),
-    "sign": lambda x: (x > 0).to(x) - (x < 0).to(x),
+    "trunc fix": _trunc,
+    "frac": lambda x: x - _trunc(x).detach(),
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    "sign sgn": lambda x: (x > 0).to(x) - (x < 0).to(x),
     "relu": lambda x: where(x <= 0, 0, x),
+    "relu6": lambda x: _bounded(x, 0, 6, operator.le),
+    "silu": lambda x: x * x.sigmoid(),
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "heaviside": lambda x, values: where(x == 0, values, x > 0).to(x).detach(),
@@ -158,6 +180,7 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: where(mask, value, x).to(x),
     "logical_and": lambda x, other: x.bool() & other.bool(),
     "logical_or": lambda x, other: x.bool() | other.bool(),
+    "logical_xor": lambda x, other: x.bool() ^ other.bool(),
     "logical_not": lambda x: ~x.bool(),
     "to": _to,
     "type type_as": lambda x, other: x.cast(other),

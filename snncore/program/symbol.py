@@ -203,6 +203,9 @@ class Symbol:
         self._not_boolean()
         return self.compute("neg", self)
 
+    def __xor__(self, other: Any) -> "Symbol":
+        return _logical("and")(self | other, ~(self & other))
+
     def __pos__(self) -> "Symbol":
         return self
 

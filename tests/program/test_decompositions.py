@@ -69,6 +69,16 @@ WAYS = {
     "in-place functions": lambda a, b: torch.cos_(a + b) + torch.arctan(a) + b.data * a,
     "rectifiers": lambda a, b: functional.leaky_relu(a, 0.2) + functional.threshold(b, 0.5, -1),
     "more": lambda a, b: torch.heaviside(a.detach(), b.detach()) * a + b.cosh() * a.greater(b),
+    "truncation": lambda a, b: (
+        torch.div(a, b * b + 0.25, rounding_mode="trunc") * b + (2 * a).trunc() * a + b.frac()
+    ),
+    "fused arithmetic": lambda a, b: (
+        a.addcmul(a, b, value=0.3) + torch.addcdiv(a, b, a * a + 1) + torch.rsub(a, 2)
+    ),
+    "activations": lambda a, b: (
+        functional.relu6(4 * a) + functional.silu(b) * a.sgn() + (b * b + 1).rsqrt()
+    ),
+    "exclusive or": lambda a, b: ((a > 0) ^ (b > 0)) * a + torch.logical_xor(a, b) * b,
     "augmented": augmented,
     "masked": masked,
     "flags": flags,

@@ -28,6 +28,7 @@ PERMUTING = named("transpose", "permute", "movedim", "moveaxis", "swapaxes", "sw
 # Functions whose result shares memory with the input on some layouts, and not on others.
 MAY_COPY = named("reshape", "reshape_as", "flatten", "ravel", "contiguous").union(STRICT_VIEWS)
 ADDING = named("add")
+COMPARING = named("eq", "ne", "lt", "le", "gt", "ge", "__eq__", "__ne__")
 _KEEPING_VALUES = ("requires_grad_", "detach_")
 _WRITING_OPERATORS = frozenset(
     ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")

@@ -7,6 +7,7 @@ import dataclasses
 import pytest
 import snntorch
 import torch
+from spikingjelly.activation_based import functional, neuron
 from torch import nn
 from torch.autograd import Function
 from torch.utils._pytree import tree_leaves
@@ -69,7 +70,7 @@ class Twins:
             assert not any("runs uncompiled" in line for line in self.lines)
 
 
-QUICK = ("spytorch", "tet", "snntorch_sequential", "norse_sequential", "sinabs")
+QUICK = ("snntorch_sequential", "sinabs")
 
 
 @pytest.mark.parametrize(
@@ -140,6 +141,16 @@ def test_snntorch_with_no_reset_delay(device):
     for cell in twins:
         cell.lif.reset_mechanism = "zero"
     twins.call().assert_whole()
+
+
+def test_spikingjelly_resets_in_forward(device):
+    def body(cell, x):
+        functional.reset_net(cell.lif)
+        return cell.lif(x)
+
+    model = Cell(body)
+    model.lif = neuron.LIFNode()
+    Twins(model, device).call(times=2).assert_whole()
 
 
 # Histories.
@@ -218,6 +229,49 @@ def test_a_leaf_that_the_model_keeps_gets_its_gradient(replays):
     compiled, plain = replays.pair(Cell(body))
     Twins(plain, replays.device, compiled).call(times=5)
     assert_equal(compiled.v.grad, plain.v.grad)
+
+
+# Masks.
+
+
+def by_masks(cell, x):
+    v, fired = x.clone(), x > 0.5
+    v[fired] -= cell.weight[0]
+    v[x != 0] = -1 / x[x != 0] * v[x != 0] ** 2
+    v[~fired.bool()] = 2 * v[~fired.bool()]
+    return v
+
+
+def test_arithmetic_under_a_mask_stays_in_the_graph(device):
+    x = torch.linspace(-2, 2, 9, dtype=torch.float64, device=device)[:8].view(2, 4)  # One is 0.
+    Twins(Cell(by_masks), device).call(x).assert_whole()
+
+
+def flipped(mask):
+    mask.copy_(mask.flip(0, 1))
+    return 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "v[m] = x[~m]",
+        "v[m] = x[m] - x[~m]",
+        "v[m] = x[m] / len(x[m])",
+        "v[m] = x[m] * x[m].shape[0]",
+        "v[m] = x[m] + torch.arange(6, device=x.device)",
+        "v[m] = x[m] @ x[m]",
+        "v[m] = x.detach()[m] * flipped(m)",
+        "v[m] = x[m] * (2 if x.sum() > 0 else 3)",
+        "v[m] = cell.weight[0] / (x[m] - 1)",
+        "v[m] = x = x[m] * 2",
+        "x -= 9; v[x < 0] = x[x < 0]; v[m] = x[m].flip(0)",
+    ],
+)
+def test_any_other_use_of_a_selection_is_plain(line, device):
+    scope = {"torch": torch, "flipped": flipped}
+    exec(f"def body(cell, x):\n v, m = x.clone(), x > 0\n {line}\n return v, x", scope)
+    Twins(Cell(scope["body"]), device).call()
 
 
 # What a Function's backward reads.

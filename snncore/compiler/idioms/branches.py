@@ -23,7 +23,6 @@ _JUMPS = [
     )
     for truth in ("TRUE", "FALSE")
 ]
-_COMPARISONS = functions.named("eq", "ne", "lt", "le", "gt", "ge", "__eq__", "__ne__")
 
 
 class _Test(NamedTuple):
@@ -58,7 +57,7 @@ def _jump(dynamos: Callable[..., None], frame: Any, instruction: Any) -> None:
 def _decide(condition: Node) -> bool | None:
     """Which way the branch goes, or None if no guard can see that."""
     given, test = condition, _Test(operator.ne, (None, 0))
-    if nodes.function_of(condition) in _COMPARISONS and not condition.kwargs:
+    if nodes.function_of(condition) in functions.COMPARING and not condition.kwargs:
         given, *others = condition.all_input_nodes
         operands: Any = tuple(None if each is given else each for each in condition.args)
         test = _Test(nodes.function_of(condition), operands)

@@ -8,19 +8,23 @@ from torch.fx import GraphModule
 from snncore import _torch
 from snncore.compiler.idioms import (
     branches,
+    copies,
     function_classes,
     histories,
+    masks,
     new_globals,
     none_tests,
     scalars,
     wrapping,
 )
 
+_IDIOMS = (branches, copies, function_classes, histories, masks, new_globals, none_tests, scalars)
+
 
 def install() -> None:
     """Wraps some of Dynamo's methods. For any other backend they do what they did."""
     if _torch.is_at_least("2.11") and not _torch.is_at_least("2.14"):
-        for module in (branches, function_classes, histories, new_globals, none_tests, scalars):
+        for module in _IDIOMS:
             module.install()
         wrapping.around_method("output_graph:OutputGraph", "call_user_compiler", _compile)
 

@@ -1,6 +1,7 @@
 """Puts our code ahead of Dynamo's while it traces for our backend."""
 
 import dis
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -30,6 +31,7 @@ def around_method(path: str, name: str, ours: Callable[..., Any]) -> None:
 
 
 def _for_us(ours: Callable[..., Any], dynamos: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(dynamos)  # Dynamo reads the signature of some.
     def choose(*args: Any, **kwargs: Any) -> Any:
         if _torch.compiles_for_us():
             return ours(dynamos, *args, **kwargs)

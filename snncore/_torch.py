@@ -507,6 +507,25 @@ def called_module(name: str, attribute: object) -> nn.Module | None:
     return None
 
 
+@contextlib.contextmanager
+def scripts_as_python() -> Iterator[None]:
+    """Makes each scripted function run its Python source on a proxy, which it would refuse."""
+    cls: Any = torch.jit.ScriptFunction
+    scripted = cls.__call__
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        source = getattr(function, "_torchdynamo_inline", None)
+        if source and any(isinstance(x, torch.fx.Proxy) for x in tree_leaves((args, kwargs))):
+            return source(*args, **kwargs)
+        return scripted(function, *args, **kwargs)
+
+    cls.__call__ = call
+    try:
+        yield
+    finally:
+        cls.__call__ = scripted
+
+
 def call_uncompiled(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 

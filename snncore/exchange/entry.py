@@ -7,15 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from snncore.errors import optional
+from snncore.exchange.step_loop import StepLoop, is_over_time
 from snncore.runtime.checks import check_module
 
 
-def to_nir(model: nn.Module, example: Tensor | tuple[Tensor, ...], *, dt: float) -> Any:
+def to_nir(model: Any, example: Tensor | tuple[Tensor | None, ...], *, dt: float) -> Any:
     """Describe a model, in eval mode, as a graph of NIR. It needs the extra `nir`.
 
     Args:
-        model: It stays as it is. What NIR cannot express raises an error that names the layer.
+        model: A module, which may loop over time, or what `over_time` returns. It stays as it is.
+            What NIR cannot express raises an error that names the layer.
         example: An input `[T, batch, ...]`, or a tuple of several. Only shapes and dtypes count.
+            For `over_time` on a step that passes its state, end the tuple with None.
         dt: The seconds that one time step stands for.
 
     Returns:
@@ -27,13 +30,16 @@ def to_nir(model: nn.Module, example: Tensor | tuple[Tensor, ...], *, dt: float)
         >>> sorted(type(node).__name__ for node in graph.nodes.values())
         ['Affine', 'Input', 'LI', 'Output']
     """
+    examples: tuple[Any, ...] = example if isinstance(example, tuple) else (example,)
+    if is_over_time(model):
+        model = StepLoop(model, passes_state := bool(examples) and examples[-1] is None)
+        examples = examples[: len(examples) - passes_state]
     check_module("model", model)
-    examples = example if isinstance(example, tuple) else (example,)
     if not examples or not all(isinstance(each, Tensor) for each in examples):
         raise TypeError(
             f"example must be an input of the model, or a tuple of them, but got {example!r:.80}"
         )
-    return optional("snncore.exchange.exporting.tracing", "nir").export(model, examples, _step(dt))
+    return optional("snncore.exchange.exporting.attempts", "nir").export(model, examples, _step(dt))
 
 
 def from_nir(graph_or_path: Any, *, dt: float) -> nn.Module:

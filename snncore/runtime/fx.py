@@ -52,6 +52,7 @@ def function_as_node(function: Callable[..., _T], /, *args: Any, **kwargs: Any) 
         args, kwargs = form.unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)])
         return function(*args, **kwargs)
 
+    vars(fused)["function"] = function  # For a tracer that knows it.
     tracer = _proxies(leaves)[0].tracer
     node: Any = tracer.create_proxy("call_function", fused, tuple(leaves[at] for at in places), {})
     return cast("_T", node)

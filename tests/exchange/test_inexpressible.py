@@ -113,7 +113,6 @@ LAYERS = {
     "dropout": (lambda: Lambda(functional.dropout), "training=self.training"),
     "tokens": (lambda: nn.Linear(4, 4), r"gets \[2, 4, 4\] .* takes \[features\]"),
     "mean": (lambda: Lambda(lambda x: x.mean(0)), "whole sequences"),
-    "loop": (lambda: Lambda(lambda x: torch.stack([*x])), "whole sequences"),
     "last": (lambda: Lambda(lambda x: x[-1]), "whole sequences"),
     "mixing": (lambda: Lambda(lambda x: x.reshape(3, 5, -1)), "mixes time steps"),
     "unflatten": (lambda: nn.Unflatten(4, (2, 2)), "can only flatten"),

@@ -62,16 +62,16 @@ def node_of(layer: Any, shape: Shape, like: Tensor, dt: float, where: str) -> An
                 where, "has a soft reset", "Use a hard one, such as v_reset=0.0, and train with it."
             )
         if _fires_at_zero(layer, surrogate, shape, like, where):
-            firing["v_threshold"] = _just_below(firing["v_threshold"], dtype)
+            firing["v_threshold"] = just_below(firing["v_threshold"], dtype)
 
-    def full(values: Mapping[str, Any]) -> euler.Arrays:
-        return {n: v if v is None else _full(v, shape, dtype, where) for n, v in values.items()}
+    def each(values: Mapping[str, Any]) -> euler.Arrays:
+        return {n: v if v is None else full(v, shape, dtype, where) for n, v in values.items()}
 
-    dynamics = euler.Dynamics(charge[0], full(charge[1]), full(firing), full(starts))
+    dynamics = euler.Dynamics(charge[0], each(charge[1]), each(firing), each(starts))
     return euler.continuous(dynamics, dt, where)
 
 
-def _just_below(threshold: Any, dtype: torch.dtype) -> Tensor:
+def just_below(threshold: Any, dtype: torch.dtype) -> Tensor:
     """Returns the next lower number, for which NIR's `>` means `v >= threshold`.
 
     Below 0 it skips the subnormal numbers, which some hardware takes for 0.
@@ -130,7 +130,7 @@ def _charge(
     return steps.leaking, {"rate": rate, "gain": gain, "v_leak": 0 if rest is None else rest}
 
 
-def _full(value: Any, shape: Shape, dtype: torch.dtype, where: str) -> Any:
+def full(value: Any, shape: Shape, dtype: torch.dtype, where: str) -> Any:
     """Returns the value for each neuron, rounded as the kernel holds it."""
     tensor = torch.as_tensor(value, dtype=dtype).detach().cpu().double()
     while tensor.dim() > len(shape) and len(tensor) == 1:

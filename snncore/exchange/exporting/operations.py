@@ -21,19 +21,20 @@ def _dropout(
     return input
 
 
-_RESHAPES = (
+RESHAPES = (
     *("view", "view_as", "reshape", "reshape_as"),
     *("flatten", "unflatten", "squeeze", "unsqueeze"),
 )
-_CASTS = ("to", "float", "double", "half", "bfloat16", "type_as")
+CASTS = ("to", "float", "double", "half", "bfloat16", "type_as")
 _PERMUTATIONS = ("permute", "transpose", "swapaxes", "movedim")
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+_SLICES = ("getitem", "select", "unbind")
 # Their results may share memory with their first argument.
-VIEWS = {*_RESHAPES, *_CASTS, *_PERMUTATIONS, *_DROPOUTS, "contiguous", "detach"}
+VIEWS = {*RESHAPES, *CASTS, *_PERMUTATIONS, *DROPOUTS, "contiguous", "detach", *_SLICES}
 _TRANSLATIONS: dict[str, Callable[..., Value]] = {
-    **dict.fromkeys(_RESHAPES, shapes.reshaped),
-    **dict.fromkeys((*_CASTS, "contiguous", "detach", "clone"), shapes.unchanged),
-    **dict.fromkeys(_DROPOUTS, _dropout),
+    **dict.fromkeys(RESHAPES, shapes.reshaped),
+    **dict.fromkeys((*CASTS, "contiguous", "detach", "clone"), shapes.unchanged),
+    **dict.fromkeys(DROPOUTS, _dropout),
     "add": arithmetic.plus,
     "sub": arithmetic.minus,
     "mul": arithmetic.times,
@@ -77,14 +78,19 @@ def translate(place: Place, name: str, function: Callable[..., Any], args: Any, 
     """Translates one call, whose arguments hold a `Value` for each signal."""
     if name not in _TRANSLATIONS and name not in _PERMUTATIONS:
         raise unknown(place, name, f"calls {name}")
-    metas, named = _torch.tree_map_only((Value, Tensor), _on_meta, (args, kwargs))
-    output = _on_meta((_cast if name == "to" else function)(*metas, **named))
+    output = output_of(name, function, args, kwargs)
     if name in _PERMUTATIONS:
         return shapes.permuted(lambda probe: function(probe, *args[1:], **kwargs), output, args[0])
     return _TRANSLATIONS[name](place, output, *args, **kwargs)
 
 
-def _on_meta(value: Value | Tensor) -> Tensor:
+def output_of(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Tensor:
+    """A meta tensor with the shape and dtype of the call's result."""
+    metas, named = _torch.tree_map_only((Value, Tensor), on_meta, (args, kwargs))
+    return on_meta((_cast if name == "to" else function)(*metas, **named))
+
+
+def on_meta(value: Value | Tensor) -> Tensor:
     tensor = value.meta if isinstance(value, Value) else value
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 

@@ -12,7 +12,8 @@ from torch.fx import Proxy
 
 from snncore.exchange.exporting.values import Value
 
-_QUERIES = ("shape", "ndim", "dtype", "size", "dim", "numel", "is_floating_point")
+_QUERIES: tuple[str, ...] = ("shape", "ndim", "dtype", "size", "dim", "numel", "is_floating_point")
+_QUERIES += ("is_sparse", "layout", "requires_grad")
 _SEE_A_PROXY = ("torch", "snncore", "nirtorch")
 
 
@@ -55,6 +56,8 @@ class Signal(Proxy):
             return getattr(self._value.meta, name)
         if name in ("device", "is_cuda"):
             return getattr(self.tracer.place.example, name)
+        if name == "data":
+            return self._call("detach")
         if not callable(getattr(Tensor, name, None)):
             raise AttributeError(f"a traced tensor has no attribute {name!r}")
         return functools.partial(self._call, name)
@@ -66,7 +69,10 @@ class Signal(Proxy):
         return len(self._value.meta)
 
     def __iter__(self) -> Any:
-        return self._call("unbind")
+        return iter(self._call("unbind"))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._call("__setitem__", index, value)
 
     __iadd__ = functools.partialmethod(_call, "add_")
     __isub__ = functools.partialmethod(_call, "sub_")

@@ -263,7 +263,7 @@ def flipped(mask):
         "v[m] = x[m] @ x[m]",
         "v[m] = x.detach()[m] * flipped(m)",
         "v[m] = x[m] * (2 if x.sum() > 0 else 3)",
-        "v[m] = cell.weight[0] / (x[m] - 1)",
+        "v[m] = cell.weight[0] / x[m]",
         "v[m] = x = x[m] * 2",
         "x -= 9; v[x < 0] = x[x < 0]; v[m] = x[m].flip(0)",
     ],

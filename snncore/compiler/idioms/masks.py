@@ -42,7 +42,7 @@ def _select(dynamos: _Handler, frame: Any, instruction: Any) -> None:
     tensor, mask = frame.stack[-2:]
     if not _is_masked(tensor, mask) or wrapping.is_declined(frame):
         return dynamos(frame, instruction)
-    whole = wrapping.emit(frame, torch.where, mask, tensor, wrapping.variable_of(frame, 1.0))
+    whole = wrapping.emit(frame, torch.where, mask, tensor, wrapping.variable_of(frame, 0.0))
     places = frozenset([wrapping.place_of(frame)])
     node = whole.as_proxy().node
     node.meta[_KEY] = _Selection(mask.as_proxy().node, node, places)

@@ -852,10 +852,10 @@ def objects_on_contexts() -> list[tuple[type, dict[str, Any]]] | None:
 
     It comes with those objects, and the graph then serves only them. None if one has no source.
     """
-    contexts: list[Any] | None = getattr(_capture(), "snncore_contexts", None)
-    kept = [each for _, context in contexts or () for each in context.values()]
+    contexts = [each for each in getattr(_capture(), "snncore_contexts", {}).values() if each[1]]
+    kept = [each for _, context in contexts for each in context.values()]
     kinds = ("UserDefinedObject", "FrozenDataClass", "UserFunction")
-    if contexts is None or not all(each.source and _kind_of(each) in kinds for each in kept):
+    if not all(each.source and _kind_of(each) in kinds for each in kept):
         return None
     for each in kept:
         dynamo("guards:install_guard")(each.make_guard(dynamo("guards:GuardBuilder").ID_MATCH))
@@ -866,32 +866,23 @@ def objects_on_contexts() -> list[tuple[type, dict[str, Any]]] | None:
 
 
 def _watch_contexts() -> None:
-    """Dynamo forgets each `ctx` just before it calls a backend, so this looks at them then."""
-    effects = pkgutil.resolve_name("torch._dynamo.side_effects:SideEffects")
+    """Looks at each `ctx` just after its `apply`, since Dynamo forgets it."""
     functions = dynamo("variables.misc:AutogradFunctionVariable")
-    forget, apply = effects.prune_dead_object_new, functions.call_apply
+    apply = functions.call_apply
 
-    def apply_and_sign(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+    def apply_and_look(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        earlier = frame.output.side_effects  # torch 2.8 replaces these with a copy from before.
         result = apply(self, frame, *args, **kwargs)
-        for each in _contexts(frame.output.side_effects) if compiles_for_us() else ():
-            vars(each).setdefault("snncore_function", self.fn_cls)
+        if compiles_for_us():
+            stored = earlier.store_attr_mutations | frame.output.side_effects.store_attr_mutations
+            found = vars(frame.output).setdefault("snncore_contexts", {})
+            for each in stored:
+                if each not in found and _kind_of(each) == "AutogradFunctionContext":
+                    kept = {k: v for k, v in stored[each].items() if not _is_fixed(v, stored)}
+                    found[each] = self.fn_cls, {k: v.realize() for k, v in kept.items()}
         return result
 
-    def look_and_forget(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if compiles_for_us():
-            stored = self.store_attr_mutations
-            found = vars(_capture()).setdefault("snncore_contexts", [])
-            for each in _contexts(self):
-                kept = {k: v.realize() for k, v in stored[each].items() if not _is_fixed(v, stored)}
-                found += [(vars(each).get("snncore_function", Function), kept)] * bool(kept)
-        return forget(self, *args, **kwargs)
-
-    effects.prune_dead_object_new, functions.call_apply = look_and_forget, apply_and_sign
-
-
-def _contexts(effects: Any) -> list[Any]:
-    stored = effects.store_attr_mutations
-    return [each for each in stored if _kind_of(each) == "AutogradFunctionContext"]
+    functions.call_apply = apply_and_look
 
 
 def _kind_of(variable: Any) -> str:

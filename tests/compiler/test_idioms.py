@@ -82,7 +82,8 @@ def test_a_style_of_loop_has_no_break(name, device, monkeypatch):
     plain, compiled = (STYLES[name]().to(device, torch.float64) for _ in range(2))
     twins = Twins(plain, device, snncore.compile(compiled))
     for _ in range(2):
-        twins.call(*plain.example(plain.fixed_steps or 2))
+        inputs, _ = (model.example(model.fixed_steps or 2) for model in twins)  # It may set T.
+        twins.call(*inputs)
         for model in twins if name != "sinabs" else ():
             snncore.reset(model)
     twins.assert_whole()

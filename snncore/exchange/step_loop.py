@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from snncore import _torch
 
+OVER_TIME_MODULE = "snncore.compiler.over_time"  # By name, since the compiler lies above us.
+
 
 def is_over_time(model: object) -> bool:
-    """It asks by name, since `exchange` lies below the compiler."""
-    return type(model).__module__ == "snncore.compiler.over_time"
+    return type(model).__module__ == OVER_TIME_MODULE
 
 
 class StepLoop(nn.Module):

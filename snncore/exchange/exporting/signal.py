@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from snncore.exchange.exporting.values import Value
+from snncore.exchange.step_loop import OVER_TIME_MODULE
 
 _QUERIES: tuple[str, ...] = ("shape", "ndim", "dtype", "size", "dim", "numel", "is_floating_point")
 _QUERIES += ("is_sparse", "layout", "requires_grad")
@@ -91,8 +92,9 @@ def passing_for_tensors() -> Iterator[None]:
     def is_instance(value: Any, classes: Any, /) -> bool:
         if type(value) is Signal:
             caller = sys._getframe(1)
-            package = caller.f_globals.get("__name__", "").partition(".")[0]
-            if package not in _SEE_A_PROXY or caller.f_code.co_name == "is_tensor":
+            module = caller.f_globals.get("__name__", "")
+            sees_a_proxy = module.partition(".")[0] in _SEE_A_PROXY and module != OVER_TIME_MODULE
+            if not sees_a_proxy or caller.f_code.co_name == "is_tensor":
                 value = value._value.meta
         return plain(value, classes)
 

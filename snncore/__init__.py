@@ -11,6 +11,7 @@ from snncore.backends.selection import available_backends, use_backend
 from snncore.compat.conversion import convert
 from snncore.compiler.compile import compile
 from snncore.compiler.optimize import optimize
+from snncore.compiler.over_time import over_time
 from snncore.compiler.stateless import StatelessForward as _StatelessForward
 from snncore.errors import BackendError, SnnError, TraceError
 from snncore.exchange.entry import from_nir, to_nir
@@ -71,6 +72,7 @@ __all__ = [
     "from_nir",
     "monitor",
     "optimize",
+    "over_time",
     "pack",
     "packed_spikes",
     "registry",
@@ -104,7 +106,8 @@ _CLASSES: dict[str, _Any] = {
 }
 for _cls in _CLASSES.values():
     _copyreg.pickle(_cls, _reduce)
-optimize.__module__ = convert.__module__ = __name__  # Their modules are unpickled through them.
+# What these return is unpickled through them.
+optimize.__module__ = convert.__module__ = over_time.__module__ = __name__
 _StatelessForward.__module__, _StatelessForward.__qualname__ = __name__, "_StatelessForward"
 # Stored pickles name these modules, from which a class or a hook has since moved.
 for _old, _current in {

@@ -743,6 +743,7 @@ def compiles_for_us() -> bool:
         return False
 
 
+@functools.cache
 def dynamo(path: str) -> Any:
     """One of Dynamo's modules, or a name in one, as in "exc:SkipFrame"."""
     return pkgutil.resolve_name(f"torch._dynamo.{path}")
@@ -760,6 +761,67 @@ def capture_notes() -> list[Any]:
     except AttributeError:
         return []
     return notes
+
+
+def capture_attribute(name: str, make: Callable[[], Any]) -> Any:
+    """An object that lasts as long as this attempt at a graph."""
+    return vars(_capture()).setdefault(name, make())
+
+
+def captured_function() -> Any:
+    """The code that the graph starts in."""
+    return _capture().root_tx.f_code
+
+
+def python_dispatcher() -> AbstractContextManager[Any]:
+    """Fakes with symbolic sizes need it."""
+    context: AbstractContextManager[Any] = dynamo("utils:enable_python_dispatcher")()
+    return context
+
+
+def lazy_variable(maker: Any) -> Any:
+    """One of Dynamo's variables, which becomes `maker.make()` when Dynamo first looks at it."""
+    return dynamo("variables.lazy:LazyVariableTracker")(_lazy_cache()(maker))
+
+
+def maker_of(variable: Any) -> Any:
+    """What `lazy_variable` was given, unless Dynamo has looked at that variable."""
+    cache = vars(variable).get("_cache")
+    return getattr(cache, "maker", None) if cache is not None and cache.vt is None else None
+
+
+@functools.cache
+def _lazy_cache() -> type:
+    class Cache(dynamo("variables.lazy:LazyCache")):  # type: ignore[misc]
+        vt = source = name_hint = source_location = None
+        value = property(lambda self: self.maker.peek())
+
+        def __init__(self, maker: Any) -> None:
+            self.maker = maker
+
+        def realize(self) -> None:
+            self.vt = self.maker.make()
+
+    def peek_type(variable: Any) -> Any:
+        return maker.kind if (maker := maker_of(variable)) else own_peek_type(variable)
+
+    lazy = dynamo("variables.lazy:LazyVariableTracker")
+    own_peek_type, lazy.peek_type = lazy.peek_type, peek_type
+    return Cache
+
+
+def bookkeeping_fields(variable: Any) -> set[str]:
+    """The fields of one of Dynamo's variables that hold no other variables."""
+    fields: set[str] = variable._nonvar_fields
+    return fields
+
+
+def may_be_symbolic(source: Any, fake: Tensor | None = None) -> bool:
+    """For an int or a tensor that Dynamo has read. A module's tensors keep their sizes."""
+    kind = source.guard_source
+    is_held = kind.is_unspecialized_nn_module() or kind.is_specialized_nn_module()
+    is_weight = fake is not None and (is_held or isinstance(fake, nn.Parameter))
+    return not is_weight and not dynamo("source:is_constant_source")(source)
 
 
 def captured_code() -> set[Any]:

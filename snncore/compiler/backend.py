@@ -14,6 +14,7 @@ from snncore.compiler import findings, graph_breaks, nodes, pipeline, synchroniz
 from snncore.compiler.cuda_graphs.plan import NotReplayable, plan_replay
 from snncore.compiler.cuda_graphs.replayer import Replayer
 from snncore.compiler.effects import label_memory
+from snncore.compiler.loops.lift import lift_loops
 from snncore.compiler.neuron_calls import note_neurons
 from snncore.compiler.passes import numbers
 from snncore.compiler.passes.monitors import Monitors
@@ -59,7 +60,6 @@ class Backend:
         watches = watch_captured(_torch.captured_code())
         _torch.guard_hooks()
         _torch.drop_guards_on_own_code(COMPANION)  # Each converted neuron would add a hundred.
-        note_neurons(captured)
         run = self._compiled(captured, inputs)
         checks = {*_torch.capture_notes()} - {None}  # Each neuron's `before_backward`.
 
@@ -79,9 +79,11 @@ class Backend:
                 node.target = synchronized_batch_norm
             elif getattr(node.target, "__name__", None) == "_log_api_usage_once":
                 captured.graph.erase_node(node)  # Building a layer leaves it. It would bar fusion.
+        lift_loops(captured, reason := _reason_to_leave(captured.graph))
+        note_neurons(captured)
         graph = Graph()
         graph.output(graph.graph_copy(captured.graph, {}))
-        if reason := _reason_to_leave(graph):
+        if reason:
             _log.info("A graph runs as it is, since %s", reason)
             findings.note_replay(f"nothing in it is fused or replayed, since {reason}")
             return runnable(captured, graph)

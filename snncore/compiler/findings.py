@@ -30,6 +30,7 @@ class Finding(NamedTuple):
 class Report:
     model: nn.Module
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    unlifted: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by a loop's place.
 
     @functools.cached_property
     def paths(self) -> dict[str, str]:

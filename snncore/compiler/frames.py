@@ -1,13 +1,55 @@
 """Reads the frames that Dynamo is tracing: their callers, their running loops and their data."""
 
+import dis
+import itertools
+import re
 from collections.abc import Iterator
 from traceback import FrameSummary
 from typing import Any
+
+import torch
+from torch.fx import Node
 
 from snncore import _torch
 
 # Dynamo's classes for the lists, deques and dicts whose values a loop can go through.
 _MUTABLE = ("ListVariable", "DequeVariable", "DictVariable")
+_CALLEES = {
+    id(each): each.__name__
+    for each in (range, enumerate, zip, len, sum, torch.unbind, torch.stack, torch.cat)
+} | {id(torch.concat): "cat", id(torch.concatenate): "cat"}
+# The instructions of an expression that only gathers and passes on arguments.
+_PASSING = re.compile("LOAD_|CALL|PRECALL|KW_NAMES|PUSH_NULL|BINARY_|BUILD_|EXTENDED_ARG")
+
+
+def current() -> Any:
+    """The innermost frame."""
+    return _torch.dynamo("symbolic_convert:InstructionTranslator").current_tx().output.current_tx
+
+
+def last_node(frame: Any) -> Node:
+    node: Node = next(iter(reversed(frame.output.graph.nodes)), None)  # type: ignore[assignment]
+    return node
+
+
+def operator_of(instruction: Any) -> str:
+    """For a BINARY_OP, its name in Python's source, such as NB_ADD."""
+    return str(vars(dis)["_nb_ops"][instruction.arg][0])
+
+
+def is_before_a_loop(frame: Any) -> bool:
+    """Whether the current instruction is part of the expression that a `for` goes through."""
+    names = (each.opname for each in frame.instructions[frame.instruction_pointer :])
+    return next(itertools.filterfalse(_PASSING.match, names), None) == "GET_ITER"
+
+
+def callee_of(function: Any) -> tuple[Any, str | None]:
+    """The tensor whose method it is, if any, and its name if loops have a use for it."""
+    fields = vars(function.realize())
+    name = fields.get("name") or fields.get("method_name")
+    if name == "unbind" and type(owner := fields.get("obj")).__name__ == "TensorVariable":
+        return owner, name
+    return None, _CALLEES.get(id(fields.get("fn") or fields.get("value")))
 
 
 def callers(frame: Any) -> Iterator[Any]:
@@ -32,8 +74,9 @@ def is_generator(variable: Any) -> bool:
 
 
 def is_mutable(variable: Any) -> bool:
-    name = type(variable).__name__
-    return name.endswith(_MUTABLE) and isinstance(vars(variable).get("items"), list | dict)
+    """A list that a loop only appends to is left out, since reading it would unroll that loop."""
+    name, items = type(variable).__name__, vars(variable).get("items")
+    return name.endswith(_MUTABLE) and (type(items) is list or isinstance(items, dict))
 
 
 def entries(mutable: Any) -> list[Any]:

@@ -20,8 +20,8 @@ import torch
 from torch import nn
 
 from snncore import _torch
-from snncore.compiler import copied_loops, findings, frames, whole_functions
 from snncore.compiler.idioms import table
+from snncore.compiler.loops.capturing.variables import traced_call
 
 # The graphs that start at one place and break inside a loop. Dynamo's own limit is 32.
 _MAX_CAPTURES = 24
@@ -49,6 +49,11 @@ def install() -> None:
     whole_functions.install()
     copied_loops.install()
     table.install()
+    # It imports Dynamo, which takes seconds.
+    from snncore.compiler.loops.capturing import hooks
+
+    if _torch.is_at_least("2.11"):
+        hooks.install()
     tracers = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
     graphs = _torch.dynamo("output_graph:OutputGraph")
     is_in_a_loop, end_graph = tracers.maybe_has_backedge, graphs.compile_subgraph
@@ -58,6 +63,7 @@ def install() -> None:
             return False
         if not _torch.compiles_for_us():
             return True
+        hooks.check_break(frame)
         if _can_resume(frame):
             return False
         _report(frame, sys.exception(), is_resumed=False)
@@ -66,6 +72,7 @@ def install() -> None:
     def end_our_graph(graph: Any, frame: Any, *args: Any, reason: Any, **kwargs: Any) -> Any:
         copied_loops.check_last_change(graph)
         if reason.graph_break and _torch.compiles_for_us():
+            hooks.check_break(frame)
             _report(frame, reason, is_resumed=True)
             if _is_on():
                 _prepare_methods(frame)
@@ -182,12 +189,9 @@ def _prepare_methods(frame: Any) -> None:
 
 
 def _traced_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
-    """Has Dynamo trace the call, and returns its variable for the result."""
-    variable = _torch.dynamo("variables.base:VariableTracker")
-    given = [each if isinstance(each, variable) else variable.build(frame, each) for each in args]
     # Dynamo checks each call against its earlier attempt, which went on past the break.
     del frame.speculation_log.entries[frame.speculation_log.index :]
-    return variable.build(frame, function).call_function(frame, given, {})
+    return traced_call(frame, function, *args)
 
 
 # What Dynamo traces in those calls.

@@ -43,7 +43,9 @@ _RULES: dict[str, Callable[..., _Gradients]] = {
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi) * (-(a * a)).exp()),),
     "sin": lambda g, y, a: (g * a.cos(),),
     "cos": lambda g, y, a: (-g * a.sin(),),
-    **dict.fromkeys(("single", *ROUNDING_OPS), lambda g, y, a: (g,)),
+    # A float32 tensor has a float32 gradient.
+    "single": lambda g, y, a: (Symbol(g.graph, g.graph.apply("single", g.node)),),
+    **dict.fromkeys(ROUNDING_OPS, lambda g, y, a: (g,)),
     "where": lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
     "with_slope": lambda g, y, value, u, slope: (None, g * slope, None),
 }

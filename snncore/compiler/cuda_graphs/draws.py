@@ -41,11 +41,11 @@ def drawing_from(generator: Generator | None) -> Iterator[None]:
 def rewrite(graph: Graph) -> None:
     """Makes each call that may draw follow `drawing_from`."""
     for node in graph.nodes:
-        if _may_draw(function := nodes.function_of(node)):
+        if may_draw(function := nodes.function_of(node)):
             nodes.retarget(node, nodes.bound(_draw, function), *node.args, **node.kwargs)
 
 
-def _may_draw(function: Any) -> bool:
+def may_draw(function: Any) -> bool:
     name = getattr(function, "__name__", "").partition(".")[0]
     packet: Any = getattr(_ATEN, name, None) if name else None
     ops = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]

@@ -1,0 +1,97 @@
+"""Puts our handlers around those that Dynamo has for Python's instructions."""
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from snncore import _torch
+from snncore.compiler import frames
+from snncore.compiler.loops import record
+from snncore.compiler.loops.capturing import counters, iterables, lengths, lists, variables
+from snncore.compiler.loops.capturing.counters import Handler
+from snncore.compiler.loops.capturing.running import RunningLoop
+from snncore.compiler.loops.record import Treatment
+
+_Wrapper = Callable[[Handler, Any, Any], None]
+
+
+def install() -> None:
+    """For any other backend, Dynamo does what it did."""
+    lengths.install()
+    jumps = [name for name in dis.opmap if name.startswith("POP_JUMP") and "NONE" not in name]
+    wrappers: list[tuple[str, _Wrapper]] = [
+        ("GET_ITER", _get_iterator),
+        ("FOR_ITER", _next_step),
+        ("BINARY_SUBSCR", lists.last_item),
+        ("BINARY_SUBSCR", counters.subscript),
+        ("STORE_SUBSCR", counters.subscript),
+        ("BINARY_OP", counters.arithmetic),
+        ("BINARY_OP", lists.extended),
+        ("COMPARE_OP", counters.comparison),
+        *((name, counters.truth) for name in (*jumps, "UNARY_NOT", "TO_BOOL")),
+    ]
+    for kind in ("InstructionTranslator", "InliningInstructionTranslator"):
+        table = _torch.dynamo(f"symbolic_convert:{kind}").dispatch_table
+        for name, wrapper in wrappers:
+            if (code := dis.opmap.get(name, len(table))) < len(table):
+                table[code] = functools.partial(_for_us, wrapper, table[code])
+    tracers = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
+    tracers.call_function = functools.partialmethod(_call, tracers.call_function)
+
+
+def check_break(frame: Any) -> None:
+    """No graph can hand one of our iterators on to the next, so it must be Dynamo's own."""
+    held = [
+        variables.deferred_of(each) for caller in frames.callers(frame) for each in caller.stack
+    ]
+    if loops := [each.loop for each in held if isinstance(each, RunningLoop) and each.loop]:
+        record.refuse(loops, Treatment.IGNORED, "the graph breaks inside it. Mend that break")
+
+
+def _is_ours(frame: Any) -> bool:
+    """A checkpoint or an autograd.Function has a graph of its own, and a generator may pause."""
+    graph = frame.output
+    is_own = graph.current_tracer is graph.root_tracer
+    return is_own and not frame.f_code.co_flags & inspect.CO_GENERATOR and _torch.compiles_for_us()
+
+
+def _for_us(wrapper: _Wrapper, original: Handler, frame: Any, instruction: Any) -> None:
+    if _is_ours(frame):
+        return wrapper(original, frame, instruction)
+    return original(frame, instruction)
+
+
+def _call(
+    frame: Any, original: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
+) -> None:
+    if _is_ours(frame):
+        if iterable := iterables.from_call(frame, function, args, kwargs):
+            return frame.push(iterable.as_variable())  # type: ignore[no-any-return]
+        if (result := lists.from_call(frame, function, args, kwargs)) is not None:
+            return frame.push(result)  # type: ignore[no-any-return]
+    return original(frame, function, args, kwargs)  # type: ignore[no-any-return]
+
+
+def _get_iterator(original: Handler, frame: Any, instruction: Any) -> None:
+    if iterable := iterables.iterable_of(frame, frame.stack[-1]):
+        frame.stack[-1] = RunningLoop(iterable).as_variable()
+    elif not isinstance(variables.deferred_of(frame.stack[-1]), RunningLoop):
+        original(frame, instruction)
+
+
+def _next_step(original: Handler, frame: Any, instruction: Any) -> None:
+    running = variables.deferred_of(frame.stack[-1])
+    if not isinstance(running, RunningLoop):
+        return original(frame, instruction)
+    if not running.loop:
+        site = frame.f_code, instruction.offset
+        refusal = record.lessons().refusals.get(site)
+        if refusal and refusal.treatment is Treatment.IGNORED:
+            return original(frame, instruction)
+        running.start(frame, site, may_skip=refusal is None)
+    if (item := running.next(frame)) is not None:
+        return frame.push(item)  # type: ignore[no-any-return]
+    frame.stack[-1] = variables.traced_call(frame, iter, ())
+    return original(frame, instruction)

@@ -1,0 +1,113 @@
+"""Ranges, tensors and what `enumerate` and `zip` make of them, with no item made before its step."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from snncore import _torch
+from snncore.compiler import frames
+from snncore.compiler.loops.capturing import variables
+from snncore.compiler.loops.capturing.counters import Clock, Counter
+from snncore.compiler.loops.capturing.variables import Deferred, constant, integer_of, traced_call
+from snncore.compiler.loops.record import ROW
+
+
+@dataclasses.dataclass(eq=False)
+class Iterable(Deferred):
+    count: Any  # Dynamo's variable for the number of items.
+    item: Callable[[Any, Clock], Any]  # Makes the current step's, in the given frame.
+    plain: Callable[[], Any]
+
+    def make(self) -> Any:
+        return self.plain()
+
+
+def iterable_of(frame: Any, variable: Any) -> Iterable | None:
+    """Takes what `from_call` has made, a tensor, or a tuple of tensors."""
+    if deferred := variables.deferred_of(variable):
+        return deferred if isinstance(deferred, Iterable) else None
+    variable = variable.realize()
+    if variables.is_tensor(variable):
+        return _rows(frame, variable, 0, lambda: variable)
+    items = variable.items if variables.kind_of(variable) == "Tuple" else ()
+    if not items or not all(map(variables.is_tensor, items)):
+        return None
+
+    def item(_: Any, clock: Clock) -> Any:
+        return items[Counter(clock, clock.index).peek()]
+
+    return Iterable(constant(len(items)), item, lambda: variable)
+
+
+def from_call(frame: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The `Iterable` that the call gives, or None if it gives none that we follow."""
+    owner, callee = frames.callee_of(function)
+    if owner is not None:
+        given = [owner, *args]
+    elif callee in ("range", "enumerate", "zip", "unbind"):
+        given = args
+    else:
+        return None
+
+    def plain() -> Any:
+        return function.call_function(frames.current(), [each.realize() for each in args], kwargs)
+
+    if not given or not frames.is_before_a_loop(frame):
+        return None
+    given = [*given, *kwargs.values()]
+    if callee == "range" and not kwargs:
+        return _range(frame, given, plain)
+    if callee == "unbind" and {*kwargs} <= {"dim"} and variables.is_tensor(given[0].realize()):
+        axis = integer_of(given[1]) if given[1:] else 0
+        return _rows(frame, given[0].realize(), axis, plain) if type(axis) is int else None
+    if callee == "enumerate" and {*kwargs} <= {"start"} and len(given) <= 2:
+        start, inner = integer_of(given[1]) if given[1:] else 0, iterable_of(frame, given[0])
+        if inner and type(start) is int:
+            return _zipped([_counting(inner.count, start, plain), inner], plain)
+    if callee == "zip" and {*kwargs} <= {"strict"}:
+        parts = [part for each in args if (part := iterable_of(frame, each))]
+        counts = [integer_of(part.count) for part in parts]
+        if len(parts) == len(args) and all(count == counts[0] for count in counts):
+            return _zipped(parts, plain)
+    return None
+
+
+def _range(frame: Any, bounds: list[Any], plain: Callable[[], Any]) -> Iterable | None:
+    numbers = [*map(integer_of, bounds)]
+    if any(each is None for each in numbers) or numbers[2:] not in ([], [1]):
+        return None
+    start, stop = (numbers[0], bounds[1].realize()) if bounds[1:] else (0, bounds[0].realize())
+    if type(start) is not int:
+        return None
+    return _counting(traced_call(frame, operator.sub, stop, start) if start else stop, start, plain)
+
+
+def _counting(count: Any, start: int, plain: Callable[[], Any]) -> Iterable:
+    return Iterable(
+        count, lambda _, clock: Counter(clock, start + clock.index).as_variable(), plain
+    )
+
+
+def _rows(frame: Any, tensor: Any, axis: int, plain: Callable[[], Any]) -> Iterable | None:
+    rank = variables.fake_of(tensor).dim()
+    if not -rank <= axis < rank:
+        return None
+    ahead = [slice(None)] * (axis % rank)
+
+    def item(frame: Any, clock: Clock) -> Any:
+        index = (*ahead, int(clock.index))
+        row = variables.graph_call(frame, operator.getitem, tensor.as_proxy(), index)
+        row.as_proxy().node.meta[ROW] = {clock.loop: len(ahead)}
+        return row
+
+    return Iterable(tensor.call_method(frame, "size", [constant(axis)], {}), item, plain)
+
+
+def _zipped(parts: list[Iterable], plain: Callable[[], Any]) -> Iterable:
+    pack = _torch.dynamo("variables.lists:TupleVariable")
+
+    def item(frame: Any, clock: Clock) -> Any:
+        return pack([part.item(frame, clock) for part in parts])
+
+    return Iterable(parts[0].count, item, plain)

@@ -1,0 +1,67 @@
+"""Makes and reads Dynamo's variables, which stand for Python values while it traces."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from snncore import _torch
+
+
+def kind_of(variable: Any) -> str:
+    """The name of its class. Unlike `isinstance`, this leaves a lazy variable unread."""
+    return type(variable.unwrap()).__name__.removesuffix("Variable")
+
+
+def is_tensor(variable: Any) -> bool:
+    return kind_of(variable) == "Tensor"
+
+
+def fake_of(variable: Any) -> Any:
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def integer_of(variable: Any) -> Any:
+    """Its int or symbolic int, or None if it holds something else."""
+    kind = kind_of(variable := variable.realize())
+    value = variable.value if kind == "Constant" else kind == "SymNode" and variable.sym_num
+    return value if type(value) in (int, torch.SymInt) else None
+
+
+def constant(value: Any) -> Any:
+    return _torch.dynamo("variables.constant:ConstantVariable").create(value)
+
+
+def traced_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Has Dynamo trace the call, and returns its variable for the result."""
+    variable = _torch.dynamo("variables.base:VariableTracker")
+    given = [each if isinstance(each, variable) else variable.build(frame, each) for each in args]
+    return variable.build(frame, function).call_function(frame, given, {})
+
+
+def graph_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Puts a call that gives a tensor into the graph as one node, and returns its variable."""
+    proxy = frame.output.create_proxy("call_function", function, args, {})
+    return _torch.dynamo("variables.builder:wrap_fx_proxy")(frame, proxy)
+
+
+class Deferred:
+    """A value that is made only if Dynamo looks at it. Code that we follow ourselves never does."""
+
+    kind: ClassVar[type] = object  # Dynamo may ask for its type without making it.
+
+    def make(self) -> Any:
+        """Returns Dynamo's own variable for the value."""
+        raise NotImplementedError
+
+    def peek(self) -> Any:
+        """Returns the Python value, which Dynamo may ask for without making the variable."""
+        return self.make().as_python_constant()
+
+    def as_variable(self) -> Any:
+        return _torch.lazy_variable(self)
+
+
+def deferred_of(variable: Any) -> Deferred | None:
+    found: Deferred | None = _torch.maker_of(variable)
+    return found

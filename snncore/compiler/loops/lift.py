@@ -1,0 +1,91 @@
+"""Lifts each loop of a captured graph, and reports how it runs."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.fx import GraphModule, Node
+
+from snncore import _torch
+from snncore.compiler import findings, nodes
+from snncore.compiler.loops import record
+from snncore.compiler.loops.lifting import cycles
+from snncore.compiler.loops.lifting.cycles import Part, Way
+from snncore.compiler.loops.lifting.splicing import Splice
+from snncore.compiler.loops.record import Loop, Treatment, Unliftable
+
+_log = logging.getLogger("snncore")
+
+
+def lift_loops(module: GraphModule, refusal: str | None) -> None:
+    """Changes the graph in place. If a loop's steps were skipped in vain, Dynamo starts again."""
+    loops = record.captured_loops()
+    skipped = [loop for loop in loops if loop.has_skipped]
+    if refusal and skipped:
+        record.refuse(skipped, Treatment.UNROLLED, refusal)
+    rows, lifted = [], set[Node]()
+    # An outer loop comes ahead of those in it.
+    for loop in [] if refusal else [*skipped, *(each for each in loops if not each.has_skipped)]:
+        present = {*module.graph.nodes}
+        members = [node for step in loop.steps for node in step.nodes]
+        steps = [
+            [x for x in step.nodes if x in present and x.op != "get_attr"] for step in loop.steps
+        ]
+        if not loop.has_skipped and (len(steps) < 2 or not steps[-1] or lifted & {*members}):
+            continue
+        try:
+            rows.append(_lifted_row(loop, _lift(module, loop, steps)))
+            lifted.update(members)
+        except Unliftable as reason:
+            if loop.has_skipped:
+                record.refuse([loop], Treatment.UNROLLED, reason)
+            record.note_unlifted(loop, str(reason))
+    for row in rows:
+        _log.info("The loop at %s: %s", row.name, row.text)
+        findings.note(row)
+    module.recompile()
+
+
+def _lift(module: GraphModule, loop: Loop, steps: Sequence[Sequence[Node]]) -> list[Part]:
+    with _modes_of(loop):
+        splice = Splice(module, loop, steps)
+        try:
+            with module.graph.inserting_before(splice.inside[-1].next):
+                splice.build()
+        except Unliftable:
+            splice.undo()
+            raise
+        splice.apply()
+    return splice.parts
+
+
+@contextlib.contextmanager
+def _modes_of(loop: Loop) -> Iterator[None]:
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(loop.fake_mode)
+        modes.enter_context(_torch.python_dispatcher())
+        modes.enter_context(torch.set_grad_enabled(loop.grad_mode))
+        for device in {"cpu", *loop.autocast, *["cuda"] * torch.is_autocast_enabled("cuda")}:
+            dtype = loop.autocast.get(device)
+            modes.enter_context(torch.autocast(device, dtype, dtype is not None, False))
+        yield
+
+
+def _lifted_row(loop: Loop, parts: Sequence[Part]) -> findings.Finding:
+    kernels = [part for part in parts if part.way is Way.KERNEL and part.is_cyclic]
+    text = f"`{loop.source}` runs a layer at a time, with {len(kernels)} of its cycles in kernels"
+    slow = [part for part in parts if part.way is Way.STEPWISE]
+    for part in slow:
+        culprits = [term for term in part.terms if not cycles.fits_a_kernel(term)]
+        places = ", ".join(
+            dict.fromkeys(f"{x.name} at {nodes.place_of(x.origin)}" for x in culprits)
+        )
+        text += (
+            f". The cycle through {places} runs a step at a time. A kernel takes elementwise "
+            "work, and one product of the last step's output with a square weight"
+        )
+    refusal = record.lessons().refusals.get(loop.site)
+    if note := not loop.has_skipped and (refusal.reason if refusal else loop.difference):
+        text += f". But {note}"
+    return findings.Finding("loop", loop.place, not slow, text)

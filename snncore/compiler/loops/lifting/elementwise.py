@@ -1,0 +1,135 @@
+"""Runs terms on the symbols that kernels are made from. A term is elementwise if that works."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snncore import _torch
+from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep
+from snncore.compiler.loops.lifting.terms import FILL, GIVEN, Term, is_symbolic, literal_key
+from snncore.program.graph import Graph
+from snncore.program.recorder import StepRecorder
+from snncore.program.refusals import UntraceableError
+from snncore.program.symbol import Symbol
+from snncore.program.trace import symbolic_run
+
+# They keep each value, and at most repeat it.
+COPYING = (Tensor.expand, torch.ops.aten.alias, Tensor.clone, torch.clone)
+
+
+def is_elementwise(term: Term) -> bool:
+    if not term.is_tensor or term.draws or term.has_effect or term.op is GIVEN:
+        return False
+    if not (term.value.is_floating_point() or term.value.dtype == torch.bool):
+        return False
+    known = _torch.capture_attribute("snncore_elementwise", dict)
+    if (key := (term.form, term.value.dtype, *map(_kind, term.arguments))) not in known:
+        known[key] = _try(term)
+    return bool(known[key])
+
+
+def _kind(argument: Any) -> Hashable:
+    if isinstance(argument, Term):
+        return getattr(argument.value, "dtype", type(argument.value))
+    return type(argument) if is_symbolic(argument) else literal_key(argument)
+
+
+def _try(term: Term) -> bool:
+    graph = StepRecorder()
+
+    def symbol(argument: Any) -> Symbol:
+        given = Symbol(graph, graph.input(f"x{id(argument)}"))
+        value = argument.value if isinstance(argument, Term) else argument
+        if not (is_symbolic(value) or isinstance(value, Tensor | float)) or _is_complex(value):
+            raise UntraceableError("it takes several tensors in one")
+        return as_typed(given, value)
+
+    try:
+        with symbolic_run(graph):
+            evaluate(term, symbol, graph, is_double=False)
+    except (UntraceableError, TypeError, AttributeError, RuntimeError, NotImplementedError):
+        return False
+    return True
+
+
+def _is_complex(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_complex()
+
+
+def as_typed(symbol: Symbol, like: Any) -> Symbol:
+    """A kernel gets a tensor of booleans as real numbers."""
+    return symbol != 0 if getattr(like, "dtype", None) == torch.bool else symbol
+
+
+def evaluate(
+    term: Term, symbol_of: Callable[[Any], Symbol], graph: Graph, *, is_double: bool
+) -> Symbol:
+    """`symbol_of` takes each input and symbolic number. `is_double` is the kernel's precision."""
+    op = term.op
+    if op is FILL:
+        return as_typed(Symbol(graph, graph.constant(term.args[0])), term.value)
+    if op in COPYING or (op is Tensor.to and len(term.args) == 2):
+        result = symbol_of(term.args[0])
+    elif op in (operator.getitem, Tensor.to, getattr):
+        raise UntraceableError("it moves values")
+    else:
+        args, kwargs = term.mapped(
+            lambda each: symbol_of(each) if isinstance(each, Term) or is_symbolic(each) else each
+        )
+        result = _call(op, args, kwargs, graph, is_double)
+    if not isinstance(result, Symbol) or result.selection is not None:
+        raise UntraceableError("it gives no tensor")
+    if term.value.dtype == torch.bool:
+        return result.clone() if result.is_boolean else result != 0
+    if not term.value.is_floating_point():
+        raise UntraceableError("it computes with integers")
+    real = result.lift(result)
+    is_narrower = is_double and term.value.dtype != torch.float64 and not result.is_boolean
+    if is_narrower and term.value.dtype != torch.float32:
+        raise UntraceableError("it mixes float64 with 16 bits")
+    return real.lift(real.cast(torch.float32)) if is_narrower else real
+
+
+def _call(op: Any, args: Sequence[Any], kwargs: Any, graph: Graph, is_double: bool) -> Any:
+    if isinstance(op, Custom):
+        return _as_function(op, graph, is_double).apply(*args)
+    if isinstance(op, NeuronStep):
+        step = op.program.step
+        names = (*step.inputs, *step.states, *step.params)
+        given = {name: args[0].real(each) for name, each in zip(names, args, strict=True)}
+        return Symbol(graph, step.rebuilt_in(graph, given).roots[op.place])
+    if getattr(Tensor, name := op.__name__, None) is op:
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    return op(*args, **kwargs)
+
+
+def _run(body: Body, arguments: Sequence[Any], graph: Graph, is_double: bool) -> list[Any]:
+    pairs = zip(body.parameters, arguments, strict=True)
+    known = {parameter: each for parameter, each in pairs if isinstance(parameter, Term)}
+
+    def symbol_of(argument: Any) -> Any:
+        if not isinstance(argument, Term) or argument not in known:
+            raise UntraceableError("it computes with a size")
+        return known[argument]
+
+    for term in body.terms:
+        if term not in known:
+            known[term] = evaluate(term, symbol_of, graph, is_double=is_double)
+    return [known[each] if isinstance(each, Term) else each for each in body.results]
+
+
+def _as_function(custom: Custom, graph: Graph, is_double: bool) -> Any:
+    class Captured(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            result, *ctx.kept = _run(custom.forward, arguments, graph, is_double)
+            return result.clone()
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+            return tuple(_run(custom.backward, [gradient, *ctx.kept], graph, is_double))
+
+    return Captured

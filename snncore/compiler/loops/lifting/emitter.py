@@ -1,0 +1,172 @@
+"""Adds nodes to a graph, each with a fake of its result."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from snncore.compiler import nodes
+from snncore.compiler.loops.lifting.calls import Custom, NeuronStep
+from snncore.compiler.loops.lifting.terms import FILL, Term, is_symbolic
+from snncore.compiler.nodes import VALUE, value_of
+from snncore.program.program import Program
+
+_ORIGINS = ("nn_module_stack", "stack_trace")
+
+
+class Emitter:
+    """`size_of` gives the node for a symbolic size. New nodes go to the graph's insertion point."""
+
+    def __init__(self, graph: Graph, size_of: Callable[[Any], Any] | None = None) -> None:
+        self.graph, self.added = graph, list[Node]()
+        self.origin: Node | None = None  # The plain model's node that the next ones come from.
+        self._size_of = size_of or self._computed_size
+        self._sizes: dict[Any, Any] = {}
+
+    def add(self, function: Any, args: Any, kwargs: Any, value: Any) -> Node:
+        args, kwargs = map_aggregate((args, kwargs), self.literal)
+        name = getattr(function, "__name__", "")
+        if getattr(Tensor, name, None) is function:
+            node = self.graph.call_method(name, tuple(args), dict(kwargs))
+        else:
+            node = self.graph.call_function(function, tuple(args), dict(kwargs))
+        meta = self.origin.meta if self.origin else {}
+        node.meta = {VALUE: value, **{key: meta[key] for key in _ORIGINS if key in meta}}
+        self.added.append(node)
+        return node
+
+    def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Node:
+        fakes, options = torch.fx.map_arg((args, kwargs), value_of)  # type: ignore[misc]
+        return self.add(function, args, kwargs, function(*fakes, **options))
+
+    def attribute(self, name: str) -> Node:
+        self.added.append(self.graph.create_node("get_attr", name))
+        return self.added[-1]
+
+    def literal(self, value: Any) -> Any:
+        if not is_symbolic(value):
+            return value
+        if not isinstance(value, torch.SymInt):
+            return bool(value) if isinstance(value, torch.SymBool) else float(value)
+        if (expression := value.node.expr).is_number:
+            return int(expression)
+        if expression not in self._sizes:
+            self._sizes[expression] = self._size_of(value)
+        return self._sizes[expression]
+
+    def _computed_size(self, size: torch.SymInt) -> Any:
+        """Reads it from the graph's inputs. Any but a sum or a product is then fixed."""
+        known = {}
+        for node in self.graph.find_nodes(op="placeholder"):
+            sizes = (
+                enumerate(value_of(node).shape)
+                if nodes.is_tensor(node)
+                else [(None, value_of(node))]
+            )
+            known |= {x.node.expr: (node, axis) for axis, x in sizes if isinstance(x, torch.SymInt)}
+
+        def build(expression: Any) -> Any:
+            if expression.is_Integer:
+                return int(expression)
+            if expression in known:
+                node, axis = known[expression]
+                return node if axis is None else self(Tensor.size, node, axis)
+            combine = _COMBINING[type(expression).__name__]
+            return functools.reduce(functools.partial(self, combine), map(build, expression.args))
+
+        try:
+            return build(size.node.expr)
+        except KeyError:
+            return int(size)
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if value_of(node).dtype == dtype else self(Tensor.to, node, dtype)
+
+    def expand(self, node: Node, shape: Sequence[Any]) -> Node:
+        is_done = nodes.are_all_equal(value_of(node).shape, shape)
+        return node if is_done else self(Tensor.expand, node, tuple(shape))
+
+    def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
+        is_done = nodes.are_all_equal(value_of(node).shape, shape)
+        return node if is_done else self(Tensor.reshape, node, tuple(shape))
+
+    def move_axis(self, node: Node, source: int, target: int) -> Node:
+        return node if source == target else self(Tensor.movedim, node, source, target)
+
+    def full(self, shape: Sequence[Any], number: Any, like: Tensor, dtype: Any = None) -> Node:
+        return self(torch.full, tuple(shape), number, dtype=dtype or like.dtype, device=like.device)
+
+    def fitted(self, operand: Any, like: Tensor) -> Node:
+        """A number or a node, as a tensor of that shape and dtype."""
+        if not isinstance(operand, Node):
+            return self.full(like.shape, operand, like)
+        return self.expand(self.cast(operand, like.dtype), like.shape)
+
+    def once(self, term: Term, node_of: Callable[[Term], Node]) -> Node:
+        """Computes the term for one step, as the plain model does."""
+        args, kwargs = term.with_inputs(node_of)
+        self.origin, op = term.origin, term.op
+        if op is FILL:
+            return self.full(term.value.shape, term.args[0], term.value)
+        if isinstance(op, Custom):
+            passes = [self.attribute(each.target) for each in op.call.args[:2]]  # type: ignore[union-attr, arg-type]
+            needs_grad = any(getattr(value_of(x), "requires_grad", False) for x in args)
+            fake = term.value.new_empty(term.value.shape)
+            fake.requires_grad_(needs_grad and torch.is_grad_enabled())
+            results = self.add(op.call.target, (*passes, *args), op.call.kwargs, (fake,))
+            return self(operator.getitem, results, 0)
+        if isinstance(op, NeuronStep):
+            count = op.program.step.input_count
+            inputs = [self(Tensor.unsqueeze, each, 0) for each in args[:count]]
+            node = self.scan(op.program, inputs, args[count:], op.backend)[op.place]()
+            return self.reshape(node, term.value.shape)
+        if not term.is_tensor and not isinstance(term.value, tuple | list):
+            return self.add(op, args, kwargs, term.value)  # A number, which has its symbol already.
+        node = self(op, *args, **kwargs)
+        return self.cast(node, term.value.dtype) if term.is_tensor else node
+
+    def scan(
+        self,
+        program: Program,
+        inputs: Sequence[Node],
+        constants: Sequence[Any],
+        backend: str | None = None,
+        feedback: tuple[int, Node] | None = None,
+    ) -> list[Callable[[], Node]]:
+        """Calls a neuron's op. Returns a getter for its output, each trace and each last state.
+
+        `constants` has the first states and the parameters. `feedback` has the input that the
+        output comes back to, and the weight. The last state is then the output ahead of the start.
+        """
+        states = len(program.step.states) + bool(feedback)
+        tensors = [*inputs, *(each for each in constants if isinstance(each, Node))]
+        numbers = [float(each) for each in constants if not isinstance(each, Node)]
+        kinds = "".join("t" if isinstance(each, Node) else "n" for each in constants)
+        given = [*tensors, *(feedback or ())[1:]]
+        training = torch.is_grad_enabled() and any(value_of(x).requires_grad for x in given)
+        ops, count = torch.ops.snncore, 1 + len(program.step.traces)
+        if feedback:
+            settings = (program.text, kinds, numbers, [feedback[0]], backend, False, True, training)
+            call = self(ops.recurrent_forward.default, tensors, feedback[1], None, *settings)
+            first_state = len(value_of(call)) - states
+        else:
+            settings = (kinds, numbers, backend, True, training, None)  # type: ignore[assignment]
+            call = self(ops.scan_forward.default, program.text, tensors, *settings)
+            first_state = count
+        places = [*range(count), *range(first_state, first_state + states)]
+        return [
+            functools.cache(functools.partial(self, operator.getitem, call, at)) for at in places
+        ]
+
+
+_COMBINING = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "Pow": operator.pow,
+}

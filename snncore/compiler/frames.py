@@ -16,7 +16,17 @@ from snncore import _torch
 _MUTABLE = ("ListVariable", "DequeVariable", "DictVariable")
 _CALLEES = {
     id(each): each.__name__
-    for each in (range, enumerate, zip, len, sum, torch.unbind, torch.stack, torch.cat)
+    for each in (
+        range,
+        enumerate,
+        zip,
+        len,
+        sum,
+        torch.unbind,
+        torch.select,
+        torch.stack,
+        torch.cat,
+    )
 } | {id(torch.concat): "cat", id(torch.concatenate): "cat"}
 # The instructions of an expression that only gathers and passes on arguments.
 _PASSING = re.compile("LOAD_|CALL|PRECALL|KW_NAMES|PUSH_NULL|BINARY_|BUILD_|EXTENDED_ARG")
@@ -47,7 +57,10 @@ def callee_of(function: Any) -> tuple[Any, str | None]:
     """The tensor whose method it is, if any, and its name if loops have a use for it."""
     fields = vars(function.realize())
     name = fields.get("name") or fields.get("method_name")
-    if name == "unbind" and type(owner := fields.get("obj")).__name__ == "TensorVariable":
+    if (
+        name in ("unbind", "select")
+        and type(owner := fields.get("obj")).__name__ == "TensorVariable"
+    ):
         return owner, name
     return None, _CALLEES.get(id(fields.get("fn") or fields.get("value")))
 

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from snncore import _torch
+from snncore.compiler import copied_loops, findings, frames, whole_functions
 from snncore.compiler.idioms import table
 from snncore.compiler.loops.capturing.variables import traced_call
 

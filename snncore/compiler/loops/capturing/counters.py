@@ -44,6 +44,13 @@ class Counter(Deferred):
         self.clock.reader = findings.users_place(frames.stack_of(frames.current()))[1] or "a line"
         return constant(guard_int(self.value))
 
+    def row_of(self, frame: Any, tensor: Any, axis: int) -> Any:
+        ahead = [slice(None)] * (axis % variables.fake_of(tensor).dim())
+        index = (*ahead, guard_int(self.value))
+        row = variables.graph_call(frame, operator.getitem, tensor.as_proxy(), index)
+        row.as_proxy().node.meta[ROW] = {self.clock.loop: len(ahead)}
+        return row
+
     def compare(self, holds: Callable[[int], bool], bound: int) -> bool:
         """`holds` may change only at `bound` and just after it."""
         now = guard_int(self.value)
@@ -88,6 +95,19 @@ def subscript(original: Handler, frame: Any, instruction: Any) -> None:
         for counter in counters.values():
             counter.make()
     return None
+
+
+def from_call(frame: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of `x.select(axis, t)`, or None for any other call."""
+    if kwargs or not args or (counter := counter_of(args[-1])) is None:
+        return None
+    owner, name = frames.callee_of(function)
+    given = [*([] if owner is None else [owner]), *args[:-1]]
+    if name != "select" or len(given) != 2 or not variables.is_tensor(tensor := given[0].realize()):
+        return None
+    axis, rank = integer_of(given[1]), variables.fake_of(tensor).dim()
+    is_valid = type(axis) is int and -rank <= axis < rank
+    return counter.row_of(frame, tensor, axis) if is_valid else None
 
 
 def arithmetic(original: Handler, frame: Any, instruction: Any) -> None:

@@ -69,8 +69,9 @@ def _call(
     if _is_ours(frame):
         if iterable := iterables.from_call(frame, function, args, kwargs):
             return frame.push(iterable.as_variable())  # type: ignore[no-any-return]
-        if (result := lists.from_call(frame, function, args, kwargs)) is not None:
-            return frame.push(result)  # type: ignore[no-any-return]
+        for follow in (lists.from_call, counters.from_call):
+            if (result := follow(frame, function, args, kwargs)) is not None:
+                return frame.push(result)  # type: ignore[no-any-return]
     return original(frame, function, args, kwargs)  # type: ignore[no-any-return]
 
 

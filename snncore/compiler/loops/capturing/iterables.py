@@ -1,4 +1,4 @@
-"""Ranges, tensors and what `enumerate` and `zip` make of them, with no item made before its step."""
+"""Ranges, tensors, and `enumerate` and `zip` of them. No item is made ahead of its step."""
 
 import dataclasses
 import operator
@@ -10,7 +10,6 @@ from snncore.compiler import frames
 from snncore.compiler.loops.capturing import variables
 from snncore.compiler.loops.capturing.counters import Clock, Counter
 from snncore.compiler.loops.capturing.variables import Deferred, constant, integer_of, traced_call
-from snncore.compiler.loops.record import ROW
 
 
 @dataclasses.dataclass(eq=False)
@@ -18,6 +17,7 @@ class Iterable(Deferred):
     count: Any  # Dynamo's variable for the number of items.
     item: Callable[[Any, Clock], Any]  # Makes the current step's, in the given frame.
     plain: Callable[[], Any]
+    source: Any = None  # Where Dynamo has read the end of a range.
 
     def make(self) -> Any:
         return self.plain()
@@ -43,12 +43,9 @@ def iterable_of(frame: Any, variable: Any) -> Iterable | None:
 def from_call(frame: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """The `Iterable` that the call gives, or None if it gives none that we follow."""
     owner, callee = frames.callee_of(function)
-    if owner is not None:
-        given = [owner, *args]
-    elif callee in ("range", "enumerate", "zip", "unbind"):
-        given = args
-    else:
+    if callee not in ("range", "enumerate", "zip", "unbind"):
         return None
+    given = args if owner is None else [owner, *args]
 
     def plain() -> Any:
         return function.call_function(frames.current(), [each.realize() for each in args], kwargs)
@@ -80,7 +77,8 @@ def _range(frame: Any, bounds: list[Any], plain: Callable[[], Any]) -> Iterable 
     start, stop = (numbers[0], bounds[1].realize()) if bounds[1:] else (0, bounds[0].realize())
     if type(start) is not int:
         return None
-    return _counting(traced_call(frame, operator.sub, stop, start) if start else stop, start, plain)
+    count = traced_call(frame, operator.sub, stop, start) if start else stop
+    return dataclasses.replace(_counting(count, start, plain), source=stop.source)
 
 
 def _counting(count: Any, start: int, plain: Callable[[], Any]) -> Iterable:
@@ -93,13 +91,9 @@ def _rows(frame: Any, tensor: Any, axis: int, plain: Callable[[], Any]) -> Itera
     rank = variables.fake_of(tensor).dim()
     if not -rank <= axis < rank:
         return None
-    ahead = [slice(None)] * (axis % rank)
 
     def item(frame: Any, clock: Clock) -> Any:
-        index = (*ahead, int(clock.index))
-        row = variables.graph_call(frame, operator.getitem, tensor.as_proxy(), index)
-        row.as_proxy().node.meta[ROW] = {clock.loop: len(ahead)}
-        return row
+        return Counter(clock, clock.index).row_of(frame, tensor, axis)
 
     return Iterable(tensor.call_method(frame, "size", [constant(axis)], {}), item, plain)
 

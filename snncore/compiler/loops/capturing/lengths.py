@@ -21,15 +21,15 @@ def install() -> None:
     builder.is_dynamic_source = is_dynamic_or_a_length
 
 
-def generalize(frame: Any, count: Any, steps: int | None) -> None:
-    """Starts the capture again if something new may hold T. `count` is Dynamo's variable for it.
+def generalize(frame: Any, source: Any, steps: int | None) -> None:
+    """Starts the capture again if something new may hold T. `source` is that of the loop's end.
 
     A size that only happens to equal T becomes symbolic too, which costs little.
     """
     known, graph = lessons(), frame.output
     before = len(known.lengths) + len(known.sequences)
-    if count.source is not None and _torch.may_be_symbolic(count.source):
-        known.lengths.add(count.source.name)
+    if source is not None and _torch.may_be_symbolic(source):
+        known.lengths.add(source.name)
     for node in graph.graph.find_nodes(op="placeholder"):
         fake, source = nodes.value_of(node), node.meta["grapharg"].source
         if not nodes.is_tensor(node) or source is None or not _torch.may_be_symbolic(source, fake):
@@ -40,6 +40,7 @@ def generalize(frame: Any, count: Any, steps: int | None) -> None:
             longer = [size + (size == steps) for size in sizes]
             order = memory_order([*map(_torch.size_hint, fake.stride())])
             example = torch.empty_permuted(longer, order, device="meta")
-            _torch.dynamo("variables.builder:record_automatic_dynamic")(frame, source.name, example)
+            note_size = _torch.dynamo("variables.builder:record_automatic_dynamic")
+            note_size(graph.root_tx, source.name, example)
     if len(known.lengths) + len(known.sequences) > before:
         _torch.restart_capture()

@@ -1,4 +1,4 @@
-"""A loop while Dynamo traces it. Once a step has left Python as it found it, the rest is skipped."""
+"""A loop that Dynamo is tracing. Once a step leaves Python as it was, the rest is skipped."""
 
 import itertools
 import math
@@ -89,7 +89,7 @@ class RunningLoop(Deferred):
             return
         if _is_fixed(self._count):
             is_indexing = any(ROW in node.meta for node in clock.loop.steps[-1].nodes)
-            lengths.generalize(frame, self._iterable.count, self._count if is_indexing else None)
+            lengths.generalize(frame, self._iterable.source, self._count if is_indexing else None)
         is_to_end = clock.horizon == math.inf or not clock.horizon < self._count
         end = self._iterable.count if is_to_end else variables.constant(clock.horizon)
         _skip(frame, clock, before, after, end)

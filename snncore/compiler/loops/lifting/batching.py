@@ -1,6 +1,7 @@
 """Runs a term that is in no cycle on all steps at once."""
 
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Container
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
+from snncore import _torch
 from snncore.compiler import functions, nodes
 from snncore.compiler.loops.lifting.calls import Custom, NeuronStep, OnCopy
 from snncore.compiler.loops.lifting.elementwise import is_elementwise
@@ -70,9 +72,9 @@ def batched(term: Term, values: Values) -> Node | None:
         return None
     if op in _DRAWING_A_SHAPE and not term.inputs and "size" not in term.kwargs:
         return emit(op, (values.count, *term.value.shape), **term.kwargs)
-    if is_alone and term.is_tensor and isinstance(x, Term) and x.is_tensor:
-        if (node := _with_more_axes(term, x, values)) is not None:
-            return node
+    is_alone = is_alone and term.is_tensor and term.inputs[0].is_tensor
+    if is_alone and (node := _with_more_axes(term, term.inputs[0], values)) is not None:
+        return node
     if is_elementwise(term):
         return _broadcast(term, values)
     return None if term.draws else _vectorized(term, values)
@@ -186,18 +188,28 @@ class Vectorized:
             result = self.function(*args_now, **kwargs_now)
             return result if isinstance(result, Tensor) else tuple(result)
 
-        return torch.vmap(step)(*(x for x, flag in zip(given, self.has_time, strict=True) if flag))
+        results = torch.vmap(step)(*itertools.compress(given, self.has_time))
+        return _torch.tree_map_only(Tensor, Tensor.contiguous, results)
 
 
 def _vectorized(term: Term, values: Values) -> Node | None:
     own = values.own
     has_time = tuple(isinstance(each, Term) and each in own for each in term.arguments)
     args, kwargs = term.with_inputs(lambda x: values.series(x) if x in own else values.once(x))
-    values.emit.origin = term.origin
+    function, emit = Vectorized(term.op, has_time), values.emit
+
+    def small(each: Any) -> Any:
+        """Some of vmap's rules would fix a symbolic size."""
+        if isinstance(value := value_of(each), Tensor):
+            return nodes.fake_like(value, [*map(_torch.size_hint, value.shape)])
+        return _torch.size_hint(value) if isinstance(value, torch.SymInt) else value
+
     try:
-        node = values.emit(Vectorized(term.op, has_time), *args, **kwargs)
+        fakes, options = torch.fx.node.map_aggregate((args, kwargs), small)
+        tried = _torch.tree_leaves(function(*fakes, **options))
     except (RuntimeError, ValueError, TypeError):
         return None
-    if term.is_tensor and value_of(node).dtype != term.value.dtype:
-        return values.emit.cast(node, term.value.dtype)
-    return node
+    steps = zip(tried, _torch.tree_leaves(term.value), strict=True)
+    results = [nodes.fake_like(series, (values.count, *step.shape)) for series, step in steps]
+    emit.origin = term.origin
+    return emit.add(function, args, kwargs, results[0] if term.is_tensor else tuple(results))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snncore.compiler import nodes
 from snncore.compiler.loops.lifting import terms
+from snncore.compiler.loops.lifting.calls import Custom
 from snncore.compiler.loops.lifting.elementwise import COPYING
 from snncore.compiler.loops.lifting.numbering import Number, Numbering
 from snncore.compiler.loops.lifting.terms import BEFORE, CARRY, EACH, FILL, PUT, ROWS, Term
@@ -37,6 +38,10 @@ class Run:
     @property
     def terms(self) -> list[Term]:
         return terms.in_order({*self.own.values(), *self.initial, *self.each})
+
+    def holds(self, term: Term) -> bool:
+        """Whether only the run can compute that term of a traced step."""
+        return term in self.taken_effects or (term in self.own and self.own[term].op is not EACH)
 
     def first_row(self, term: Term) -> int:
         """For `ROWS` and `PUT`, the index at the first step."""
@@ -223,6 +228,16 @@ def _aligned(run: Run, step: Sequence[Term]) -> Iterator[tuple[Term, Term]]:
 def _matching_operands(ours: Term, theirs: Term) -> Iterator[tuple[Any, Any]]:
     if ours.form == theirs.form:
         yield from zip(ours.arguments, theirs.arguments, strict=True)
+    elif isinstance(ours.op, Custom):  # Where nothing needs a gradient, it is only its forward.
+        body = ours.op.forward
+        given = {id(name): each for name, each in zip(body.parameters, ours.args, strict=True)}
+        pending = [(body.results[0], theirs)]
+        while pending:
+            inner, other = pending.pop()
+            if id(inner) in given:
+                yield given[id(inner)], other
+            elif isinstance(inner, Term) and isinstance(other, Term):
+                pending += _matching_operands(inner, other)
     elif ours.op in _TRANSPARENT:
         yield ours.args[0], theirs
     elif theirs.op in _TRANSPARENT:

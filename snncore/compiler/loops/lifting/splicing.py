@@ -113,7 +113,7 @@ class Splice:
         for each in terms.cone([term], lambda x: () if x in known else x.inputs):
             if each in known:
                 continue
-            if any(each in run.own or each in run.taken_effects for run in self._runs):
+            if any(run.holds(each) for run in self._runs):
                 raise Unliftable("it keeps a value of one step in the middle. Stack all of them")
             if each.op is GIVEN:
                 known[each] = self._results.given(each.origin, self._reader.written_rows)
@@ -227,7 +227,7 @@ class Splice:
                 results.replace_whole(user, self._stacked(user, each))
 
     def _puts(self) -> list[tuple[Node, int, int, list[Any]]]:
-        """Each stretch of rows that the loop writes: the tensor, the axis, the first, the pieces."""
+        """For each tensor whose rows the loop writes: it, the axis, the first row, the pieces."""
         found = collections.defaultdict[tuple[Node, int], list[tuple[int, Any, Any]]](list)
         for index, step in enumerate(self._reader.steps):
             run = next(

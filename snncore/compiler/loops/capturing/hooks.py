@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from snncore import _torch
 from snncore.compiler import frames
+from snncore.compiler.idioms import wrapping
 from snncore.compiler.loops import record
 from snncore.compiler.loops.capturing import counters, iterables, lengths, lists, variables
 from snncore.compiler.loops.capturing.counters import Handler
@@ -32,13 +32,9 @@ def install() -> None:
         ("COMPARE_OP", counters.comparison),
         *((name, counters.truth) for name in (*jumps, "UNARY_NOT", "TO_BOOL")),
     ]
-    for kind in ("InstructionTranslator", "InliningInstructionTranslator"):
-        table = _torch.dynamo(f"symbolic_convert:{kind}").dispatch_table
-        for name, wrapper in wrappers:
-            if (code := dis.opmap.get(name, len(table))) < len(table):
-                table[code] = functools.partial(_for_us, wrapper, table[code])
-    tracers = _torch.dynamo("symbolic_convert:InstructionTranslatorBase")
-    tracers.call_function = functools.partialmethod(_call, tracers.call_function)
+    for name, wrapper in wrappers:
+        wrapping.around_instructions([name], functools.partial(_in_own_graph, wrapper))
+    wrapping.around_method("symbolic_convert:InstructionTranslatorBase", "call_function", _call)
 
 
 def check_break(frame: Any) -> None:
@@ -52,27 +48,20 @@ def check_break(frame: Any) -> None:
 
 def _is_ours(frame: Any) -> bool:
     """A checkpoint or an autograd.Function has a graph of its own, and a generator may pause."""
-    graph = frame.output
-    is_own = graph.current_tracer is graph.root_tracer
-    return is_own and not frame.f_code.co_flags & inspect.CO_GENERATOR and _torch.compiles_for_us()
+    return wrapping.is_outermost(frame) and not frame.f_code.co_flags & inspect.CO_GENERATOR
 
 
-def _for_us(wrapper: _Wrapper, original: Handler, frame: Any, instruction: Any) -> None:
+def _in_own_graph(wrapper: _Wrapper, original: Handler, frame: Any, instruction: Any) -> None:
     if _is_ours(frame):
         return wrapper(original, frame, instruction)
     return original(frame, instruction)
 
 
-def _call(
-    frame: Any, original: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
-) -> None:
-    if _is_ours(frame):
-        if iterable := iterables.from_call(frame, function, args, kwargs):
-            return frame.push(iterable.as_variable())  # type: ignore[no-any-return]
-        for follow in (lists.from_call, counters.from_call):
-            if (result := follow(frame, function, args, kwargs)) is not None:
-                return frame.push(result)  # type: ignore[no-any-return]
-    return original(frame, function, args, kwargs)  # type: ignore[no-any-return]
+def _call(original: Any, frame: Any, function: Any, args: list[Any], kwargs: Any) -> Any:
+    for follow in (iterables, lists, counters) if _is_ours(frame) else ():
+        if (result := follow.from_call(frame, function, args, kwargs)) is not None:
+            return frame.push(result.as_variable() if follow is iterables else result)
+    return original(frame, function, args, kwargs)
 
 
 def _get_iterator(original: Handler, frame: Any, instruction: Any) -> None:

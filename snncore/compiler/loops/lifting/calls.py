@@ -54,13 +54,19 @@ class Body:
 
 @dataclasses.dataclass(frozen=True)
 class Custom:
-    """An autograd.Function with one result. `forward` gives that, and then what it saves."""
+    """One result of an autograd.Function. `forward` gives all of them, and then what it saves."""
 
     key: Hashable
+    place: int
     forward: Body = dataclasses.field(compare=False)
     backward: Body = dataclasses.field(compare=False)
     call: Node = dataclasses.field(compare=False)
     __name__ = "custom"
+
+    @property
+    def result(self) -> Term:
+        result: Term = self.forward.results[self.place]
+        return result
 
 
 @dataclasses.dataclass(frozen=True)

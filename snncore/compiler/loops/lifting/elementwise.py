@@ -10,6 +10,7 @@ from torch import Tensor
 from snncore import _torch
 from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep
 from snncore.compiler.loops.lifting.terms import FILL, GIVEN, Term, is_symbolic, literal_key
+from snncore.compiler.nodes import value_of
 from snncore.program.graph import Graph
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import UntraceableError
@@ -122,14 +123,18 @@ def _run(body: Body, arguments: Sequence[Any], graph: Graph, is_double: bool) ->
 
 
 def _as_function(custom: Custom, graph: Graph, is_double: bool) -> Any:
+    count = len(value_of(custom.call))
+
     class Captured(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *arguments: Any) -> Any:
-            result, *ctx.kept = _run(custom.forward, arguments, graph, is_double)
-            return result.clone()
+            results = _run(custom.forward, arguments, graph, is_double)
+            ctx.kept = results[count:]
+            return results[custom.place].clone()
 
         @staticmethod
         def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-            return tuple(_run(custom.backward, [gradient, *ctx.kept], graph, is_double))
+            incoming = [gradient if at == custom.place else gradient.lift(0) for at in range(count)]
+            return tuple(_run(custom.backward, [*incoming, *ctx.kept], graph, is_double))
 
     return Captured

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
+from snncore import _torch
 from snncore.compiler import nodes
 from snncore.compiler.loops.lifting.calls import Custom, NeuronStep
 from snncore.compiler.loops.lifting.terms import FILL, Term, is_symbolic
@@ -116,10 +117,14 @@ class Emitter:
         if isinstance(op, Custom):
             passes = [self.attribute(each.target) for each in op.call.args[:2]]  # type: ignore[union-attr, arg-type]
             needs_grad = any(getattr(value_of(x), "requires_grad", False) for x in args)
-            fake = term.value.new_empty(term.value.shape)
-            fake.requires_grad_(needs_grad and torch.is_grad_enabled())
-            results = self.add(op.call.target, (*passes, *args), op.call.kwargs, (fake,))
-            return self(operator.getitem, results, 0)
+            is_tracked = needs_grad and torch.is_grad_enabled()
+            fakes = _torch.tree_map_only(
+                Tensor,
+                lambda x: torch.empty_like(x).requires_grad_(is_tracked and x.is_floating_point()),
+                value_of(op.call),
+            )
+            results = self.add(op.call.target, (*passes, *args), op.call.kwargs, fakes)
+            return self(operator.getitem, results, op.place)
         if isinstance(op, NeuronStep):
             count = op.program.step.input_count
             inputs = [self(Tensor.unsqueeze, each, 0) for each in args[:count]]

@@ -94,7 +94,7 @@ class Numbering:
             body = term.op.forward
             pairs = zip(body.parameters, arguments, strict=True)
             leaves = {name: Number(x.value) for name, x in pairs if isinstance(name, Term)}
-            value = self.evaluate(body.terms, leaves, 0)[body.results[0]].value
+            value = self.evaluate(body.terms, leaves, 0)[term.op.result].value
         return Number(value, gradient)
 
 

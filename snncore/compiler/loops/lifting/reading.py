@@ -14,6 +14,7 @@ from torch.nn import functional
 from snncore import _torch
 from snncore.compiler import functions, nodes
 from snncore.compiler.cuda_graphs.draws import may_draw
+from snncore.compiler.idioms.histories import new_leaf
 from snncore.compiler.loops.lifting import elementwise, tensors
 from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep, OnCopy
 from snncore.compiler.loops.lifting.indexing import only_adds_axes, split_index
@@ -111,13 +112,15 @@ class Reader:
         elif function is probe.OP:
             self._add(function, *self._operands(node)[0], value=()).has_effect = True
         elif name == "autograd_function_apply":
-            self._others[node] = [self._checked(self._custom(node))]
+            self._others[node] = self._custom(node)
         elif function is torch.ops.snncore.scan_forward.default:
             self._others[node] = self._neuron(node)
         elif function is operator.getitem and isinstance(self._others.get(first(node)), list):
             results, place = self._others[first(node)], node.args[1]
-            if isinstance(place, int) and place < len(results):
+            if isinstance(place, int) and place < len(results) and results[place]:
                 self.tensors.bind(value, results[place])
+        elif function is new_leaf:  # Nobody can ask for its gradient.
+            self.tensors.bind(value, self._add(Tensor.detach, self.operand(first(node))))
         elif not _is_plain_call(node):
             raise self._refusal(node)
         elif (changing := _changing(node)) is not None:
@@ -294,17 +297,25 @@ class Reader:
             new = self._add(function, old, *args, value=fake, **kwargs)
         self.tensors.change(target, self._checked(new))
 
-    def _custom(self, node: Node) -> Term:
-        graphs = [self._module.get_submodule(str(each.target)) for each in node.args[:2]]  # type: ignore[union-attr]
-        if node.kwargs.get("dirty_idx") or node.kwargs.get("non_differentiable_idx"):
+    def _custom(self, node: Node) -> list[Term | None]:
+        """A term for each result of an autograd.Function that is read."""
+        passes: Any = node.args[:2]
+        forward, backward = (_body(self._module.get_submodule(each.target)) for each in passes)
+        used = {user.args[1] for user in node.users if user.users}
+        draws, terms = any(each.draws for each in forward.terms), list[Term | None]()
+        if node.kwargs.get("dirty_idx") or (draws and len(used) > 1):
             raise self._refusal(node)
-        if len(value_of(node)) != 1:
-            raise Unliftable("an autograd.Function in it has several results. Give it one")
-        forward, backward = (_body(each) for each in graphs)
-        custom = Custom((forward.key, backward.key), forward, backward, node)
-        term = self._add(custom, *self._operands(node, 2)[0], value=value_of(node)[0])
-        term.draws = any(each.draws for each in forward.terms)
-        return term
+        for place, value in enumerate(value_of(node)):
+            if place not in used:
+                terms.append(None)
+                continue
+            custom = Custom((forward.key, backward.key), place, forward, backward, node)
+            term = self._add(custom, *self._operands(node, 2)[0], value=value)
+            term.draws = draws
+            if place in node.kwargs["non_differentiable_idx"]:  # type: ignore[operator]
+                term = self._add(Tensor.detach, term, value=value)
+            terms.append(self._checked(term))
+        return terms
 
     def _neuron(self, node: Node) -> list[Term]:
         """A call of one of our own neurons, on one step."""

@@ -231,7 +231,7 @@ def _matching_operands(ours: Term, theirs: Term) -> Iterator[tuple[Any, Any]]:
     elif isinstance(ours.op, Custom):  # Where nothing needs a gradient, it is only its forward.
         body = ours.op.forward
         given = {id(name): each for name, each in zip(body.parameters, ours.args, strict=True)}
-        pending = [(body.results[0], theirs)]
+        pending = [(ours.op.result, theirs)]
         while pending:
             inner, other = pending.pop()
             if id(inner) in given:

@@ -768,9 +768,9 @@ def capture_attribute(name: str, make: Callable[[], Any]) -> Any:
     return vars(_capture()).setdefault(name, make())
 
 
-def captured_function() -> Any:
-    """The code that the graph starts in."""
-    return _capture().root_tx.f_code
+def kept_between_attempts(name: str, make: Callable[[], Any]) -> Any:
+    """An object that lasts through all of Dynamo's attempts at one graph."""
+    return vars(_capture().root_tx.speculation_log).setdefault(name, make())
 
 
 def python_dispatcher() -> AbstractContextManager[Any]:

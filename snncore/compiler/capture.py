@@ -113,8 +113,8 @@ class Capture:
         if is_first and not outer and kernel_calls.count == launches:
             warnings.warn(
                 f"no neuron of this {type(model).__name__} has reached a kernel, so compiling it "
-                "gains little. SpikingJelly's and snnTorch's neurons need snncore.convert first. "
-                "print(snncore.explain(model, x)) gives the reason for each neuron.",
+                "gains little. If it takes one time step in a call, use snncore.over_time. "
+                "print(snncore.explain(model, x)) gives the reason for each neuron and loop.",
                 RuntimeWarning,
                 stacklevel=1,
             )

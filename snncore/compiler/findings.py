@@ -26,11 +26,22 @@ class Finding(NamedTuple):
     text: str
 
 
+class LoopPlace(NamedTuple):
+    file: str
+    lines: range
+    name: str  # As in a `Finding`.
+    source: str | None
+
+    def is_around(self, stack: Sequence[FrameSummary]) -> bool:
+        return any(each.filename == self.file and each.lineno in self.lines for each in stack)
+
+
 @dataclasses.dataclass(eq=False)
 class Report:
     model: nn.Module
     findings: list[Finding] = dataclasses.field(default_factory=list)
-    unlifted: dict[str, str] = dataclasses.field(default_factory=dict)  # Why, by a loop's place.
+    # Why each loop that Dynamo has met is not lifted, or None. Some are not over time.
+    loops: dict[LoopPlace, str | None] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def paths(self) -> dict[str, str]:
@@ -63,6 +74,12 @@ def note(finding: Finding) -> bool:
         report.findings.append(finding)
         return True
     return report is None
+
+
+def note_loop(place: LoopPlace, refusal: str | None) -> None:
+    """A loop that runs several times keeps the reason why one run is not lifted."""
+    if report := current_report():
+        report.loops[place] = report.loops.get(place) or refusal
 
 
 def note_replay(refusal: str | None) -> None:

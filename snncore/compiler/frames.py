@@ -11,6 +11,8 @@ import torch
 from torch.fx import Node
 
 from snncore import _torch
+from snncore.compiler import findings
+from snncore.compiler.findings import LoopPlace
 
 # Dynamo's classes for the lists, deques and dicts whose values a loop can go through.
 _MUTABLE = ("ListVariable", "DequeVariable", "DictVariable")
@@ -51,6 +53,14 @@ def is_before_a_loop(frame: Any) -> bool:
     """Whether the current instruction is part of the expression that a `for` goes through."""
     names = (each.opname for each in frame.instructions[frame.instruction_pointer :])
     return next(itertools.filterfalse(_PASSING.match, names), None) == "GET_ITER"
+
+
+def loop_place(frame: Any, instruction: Any) -> LoopPlace:
+    """For the instruction that takes a loop's next item."""
+    body = frame.instructions[frame.instruction_pointer - 1 : frame.indexof[instruction.target]]
+    lines = [each.positions.lineno for each in body if each.positions and each.positions.lineno]
+    name, source = findings.users_place(stack_of(frame))
+    return LoopPlace(frame.f_code.co_filename, range(min(lines), max(lines) + 1), name, source)
 
 
 def callee_of(function: Any) -> tuple[Any, str | None]:

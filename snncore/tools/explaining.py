@@ -73,15 +73,23 @@ def _explain_model(model: nn.Module, inputs: Any, keywords: Any) -> Explanation:
             args, kwargs = copied((inputs, keywords))
             _torch.call_uncompiled(model, *args, **kwargs)
         reset_all(model.modules())
-        neurons = [_neuron_row(*call) for call in survey.neurons()]
+        neurons = {call[1]: _neuron_row(*call) for call in survey.neurons()}
         args, kwargs = copied((inputs, keywords))
         capture.run(_torch.call_uncompiled, model, args, kwargs, discarding=layers)
-    return tabulate([*neurons, *survey.loops()], survey.norms, report.findings)
+    kernels = [f"{row.name}." for row in report.findings if row.kind == "neuron"]
+
+    def is_lifted(module: nn.Module, row: Finding) -> bool:
+        """The capture has a row for its kernel, or for the loop around it."""
+        has_kernel = any(name.startswith(f"{row.name}.") for name in kernels)
+        return not _is_layer(module) and (has_kernel or survey.is_lifted(module, report.loops))
+
+    rows = [row for module, row in neurons.items() if not is_lifted(module, row)]
+    return tabulate([*rows, *survey.loops(report.loops)], survey.norms, report.findings)
 
 
 def _neuron_row(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> Finding:
     if not _is_layer(module):
-        text = "it runs its own library's code. Call snncore.convert(model)"
+        text = "it runs its own library's code. Get its loop lifted, or call snncore.convert(model)"
         return Finding("neuron", name, False, text)
     choice = _explain_layer(module, inputs)
     if choice.backend in (None, "reference"):

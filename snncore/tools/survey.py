@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -11,13 +11,17 @@ from torch.overrides import TorchFunctionMode
 
 from snncore import _torch
 from snncore.compiler import functions
-from snncore.compiler.findings import Finding, users_place
+from snncore.compiler.findings import Finding, LoopPlace, users_place
 from snncore.compiler.single_steps import call_site
 from snncore.monitoring.attaching import is_neuron
 
 _NORMS = (_torch.BatchNorm.__base__, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 # How a neuron that is written by hand fires.
 _THRESHOLDS = functions.named("gt", "ge", "__gt__", "__ge__", "heaviside")
+_UNKNOWN_LOOP = (
+    "only a `for` over a range or a tensor is lifted, outside any checkpoint or generator, and "
+    "from torch 2.11 on. Write `for t in range(T)`"
+)
 
 
 class Survey(TorchFunctionMode):
@@ -29,7 +33,8 @@ class Survey(TorchFunctionMode):
         self._names, self._depth = names, 0
         self._inputs: dict[nn.Module, tuple[Any, ...]] = {}  # Of each neuron's first call.
         self._counts = collections.Counter[Hashable]()
-        self._places: dict[Hashable, tuple[str, str | None]] = {}
+        self._stacks: dict[Hashable, traceback.StackSummary] = {}
+        self._neuron_stacks: dict[nn.Module, traceback.StackSummary] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _THRESHOLDS and not self._depth:
@@ -37,7 +42,9 @@ class Survey(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
     def enter_neuron(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._inputs.setdefault(module, (*args, *kwargs.values()))
+        if module not in self._inputs:
+            self._inputs[module] = (*args, *kwargs.values())
+            self._neuron_stacks[module] = traceback.extract_stack()
         self._depth += 1
         self._count()
 
@@ -50,18 +57,26 @@ class Survey(TorchFunctionMode):
     def _count(self) -> None:
         self._counts[site := tuple(call_site())] += 1
         if self._counts[site] == 2:
-            self._places[site] = users_place(traceback.extract_stack())
+            self._stacks[site] = traceback.extract_stack()
 
     def neurons(self) -> list[tuple[str, nn.Module, tuple[Any, ...]]]:
         return [(self._names[module], module, given) for module, given in self._inputs.items()]
 
-    def loops(self) -> list[Finding]:
+    def is_lifted(self, neuron: nn.Module, loops: Mapping[LoopPlace, str | None]) -> bool:
+        stack = self._neuron_stacks[neuron]
+        return any(place.is_around(stack) for place, refusal in loops.items() if not refusal)
+
+    def loops(self, captured: Mapping[LoopPlace, str | None]) -> list[Finding]:
+        """The loops over time that are not lifted. `captured` has the reasons that are known."""
         rows = []
-        for site, (name, source) in self._places.items():
-            text = (
-                f"`{source}` runs {self._counts[site]} times in a Python loop, which is "
-                "unrolled. Give a neuron of snncore's the whole sequence, as [T, batch, ...]"
-            )
+        for site, stack in self._stacks.items():
+            around = {place: why for place, why in captured.items() if place.is_around(stack)}
+            if None in around.values():
+                continue
+            (name, source), why = users_place(stack), _UNKNOWN_LOOP
+            if around:  # The first is the outermost.
+                (*_, name, source), why = next(iter(around.items()))
+            text = f"`{source}` runs {self._counts[site]} times, a step at a time: {why}"
             rows.append(Finding("loop", name, False, text))
         return [*dict.fromkeys(rows)]
 

@@ -24,25 +24,26 @@ def lift_loops(module: GraphModule, refusal: str | None) -> None:
     skipped = [loop for loop in loops if loop.has_skipped]
     if refusal and skipped:
         record.refuse(skipped, Treatment.UNROLLED, refusal)
-    rows, lifted = [], set[Node]()
+    rows, lifted = dict[Loop, findings.Finding](), set[Node]()
     # An outer loop comes ahead of those in it.
-    for loop in [] if refusal else [*skipped, *(each for each in loops if not each.has_skipped)]:
-        present = {*module.graph.nodes}
-        members = [node for step in loop.steps for node in step.nodes]
-        steps = [
-            [x for x in step.nodes if x in present and x.op != "get_attr"] for step in loop.steps
-        ]
-        if not loop.has_skipped and (len(steps) < 2 or not steps[-1] or lifted & {*members}):
+    for loop in [*skipped, *(each for each in loops if not each.has_skipped)]:
+        present = {node for node in module.graph.nodes if node.op != "get_attr"}
+        members = {node for step in loop.steps for node in step.nodes}
+        steps = [[node for node in step.nodes if node in present] for step in loop.steps]
+        if not loop.has_skipped and (len(steps) < 2 or not steps[-1] or lifted & members):
             continue
         try:
-            rows.append(_lifted_row(loop, _lift(module, loop, steps)))
-            lifted.update(members)
+            if refusal:
+                raise Unliftable(refusal)
+            rows[loop] = _lifted_row(loop, _lift(module, loop, steps))
+            lifted |= members
         except Unliftable as reason:
             if loop.has_skipped:
                 record.refuse([loop], Treatment.UNROLLED, reason)
-            record.note_unlifted(loop, str(reason))
-    for row in rows:
-        _log.info("The loop at %s: %s", row.name, row.text)
+            findings.note_loop(loop.place, str(reason))
+    for loop, row in rows.items():
+        _log.info("The loop at %s is lifted: %s", row.name, row.text)
+        findings.note_loop(loop.place, None)
         findings.note(row)
     module.recompile()
 
@@ -74,7 +75,7 @@ def _modes_of(loop: Loop) -> Iterator[None]:
 
 def _lifted_row(loop: Loop, parts: Sequence[Part]) -> findings.Finding:
     kernels = [part for part in parts if part.way is Way.KERNEL and part.is_cyclic]
-    text = f"`{loop.source}` runs a layer at a time, with {len(kernels)} of its cycles in kernels"
+    text = f"`{loop.place.source}` runs a layer at a time. Kernels: {len(kernels)}"
     slow = [part for part in parts if part.way is Way.STEPWISE]
     for part in slow:
         culprits = [term for term in part.terms if not cycles.fits_a_kernel(term)]
@@ -88,4 +89,4 @@ def _lifted_row(loop: Loop, parts: Sequence[Part]) -> findings.Finding:
     refusal = record.lessons().refusals.get(loop.site)
     if note := not loop.has_skipped and (refusal.reason if refusal else loop.difference):
         text += f". But {note}"
-    return findings.Finding("loop", loop.place, not slow, text)
+    return findings.Finding("loop", loop.place.name, not slow, text)

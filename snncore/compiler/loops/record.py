@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import weakref
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from snncore import _torch
-from snncore.compiler import findings
+from snncore.compiler.findings import LoopPlace
 
 # Keys of a node's meta.
 ROW = "snncore_row"  # On a subscript: for each loop, the place of its counter in the index.
@@ -40,8 +39,7 @@ class Step:
 @dataclasses.dataclass(eq=False)
 class Loop:
     site: Site
-    place: str  # The file and line.
-    source: str | None
+    place: LoopPlace
     fake_mode: Any  # That of its fakes. Dynamo has another by the time that it calls a backend.
     grad_mode: bool
     autocast: dict[str, torch.dtype]  # For each type of device where it is on.
@@ -90,17 +88,9 @@ class Lessons:
     sequences: set[str] = dataclasses.field(default_factory=set)  # Those with T as a size.
 
 
-_lessons = weakref.WeakKeyDictionary[CodeType, Lessons]()
-
-
 def lessons() -> Lessons:
-    return _lessons.setdefault(_torch.captured_function(), Lessons())
-
-
-def note_unlifted(loop: Loop, reason: str) -> None:
-    """Any loop may be here, so only `explain` knows whether it is one over time."""
-    if reason and (report := findings.current_report()):
-        report.unlifted.setdefault(loop.place, reason)
+    found: Lessons = _torch.kept_between_attempts("snncore_lessons", Lessons)
+    return found
 
 
 def refuse(loops: Sequence[Loop], treatment: Treatment, reason: Any) -> NoReturn:

@@ -60,6 +60,7 @@ def _is_on_the_host(node: Node, known: Container[Node]) -> bool:
 def rewrite(graph: Graph) -> int:
     # All are moved or none, since arithmetic may join them.
     reads = [read for node in filter(is_number, graph.nodes) for read in node.users]
+    reads = [read for read in reads if read.target is not to_device]
     floats, uses, on_host = {*reads}, [], set[Node]()
     for node in graph.nodes:
         if node.op == "placeholder" or _is_on_the_host(node, on_host):

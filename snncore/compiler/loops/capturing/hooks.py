@@ -6,13 +6,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from snncore.compiler import frames
+from snncore.backends.selection import Preference
+from snncore.compiler import findings, frames
 from snncore.compiler.idioms import wrapping
 from snncore.compiler.loops import record
 from snncore.compiler.loops.capturing import counters, iterables, lengths, lists, variables
 from snncore.compiler.loops.capturing.counters import Handler
-from snncore.compiler.loops.capturing.running import RunningLoop
-from snncore.compiler.loops.record import Treatment
+from snncore.compiler.loops.capturing.running import BROKEN, RunningLoop
+from snncore.compiler.loops.record import Refusal, Treatment
+from snncore.ops.block import NO_KERNELS
 
 _Wrapper = Callable[[Handler, Any, Any], None]
 
@@ -43,7 +45,7 @@ def check_break(frame: Any) -> None:
         variables.deferred_of(each) for caller in frames.callers(frame) for each in caller.stack
     ]
     if loops := [each.loop for each in held if isinstance(each, RunningLoop) and each.loop]:
-        record.refuse(loops, Treatment.IGNORED, "the graph breaks inside it. Mend that break")
+        record.refuse(loops, Treatment.IGNORED, BROKEN)
 
 
 def _is_ours(frame: Any) -> bool:
@@ -76,11 +78,14 @@ def _next_step(original: Handler, frame: Any, instruction: Any) -> None:
     if not isinstance(running, RunningLoop):
         return original(frame, instruction)
     if not running.loop:
-        site = frame.f_code, instruction.offset
+        site, place = (frame.f_code, instruction.offset), frames.loop_place(frame, instruction)
         refusal = record.lessons().refusals.get(site)
+        if Preference.current().names == ["reference"]:
+            refusal = Refusal(Treatment.IGNORED, NO_KERNELS)
         if refusal and refusal.treatment is Treatment.IGNORED:
+            findings.note_loop(place, refusal.reason)
             return original(frame, instruction)
-        running.start(frame, site, may_skip=refusal is None)
+        running.start(frame, site, place, may_skip=refusal is None)
     if (item := running.next(frame)) is not None:
         return frame.push(item)  # type: ignore[no-any-return]
     frame.stack[-1] = variables.traced_call(frame, iter, ())

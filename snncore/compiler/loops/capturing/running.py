@@ -19,6 +19,7 @@ from snncore.compiler.loops.capturing.snapshots import Snapshot
 from snncore.compiler.loops.capturing.variables import Deferred, fake_of, integer_of, traced_call
 from snncore.compiler.loops.record import ROW, Loop, Step, Treatment
 
+BROKEN = "the graph breaks inside it. Mend that break"
 _PATIENCE = 8  # After so many steps that differ, the rest are traced with no snapshots.
 _EACH_STEP = "so each step is traced, and a new T is captured anew"
 
@@ -39,19 +40,19 @@ class RunningLoop(Deferred):
 
     def make(self) -> Any:
         if self.loop:
-            reason = "the graph breaks inside it. Mend that break"
-            record.refuse([self.loop], Treatment.IGNORED, reason)
+            record.refuse([self.loop], Treatment.IGNORED, BROKEN)
         return traced_call(frames.current(), iter, self._iterable.plain())
 
-    def start(self, frame: Any, site: record.Site, *, may_skip: bool) -> None:
+    def start(
+        self, frame: Any, site: record.Site, place: findings.LoopPlace, *, may_skip: bool
+    ) -> None:
         autocast = {
             device: torch.get_autocast_dtype(device)
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
         }
-        place = findings.users_place(frames.stack_of(frame))
         self._clock = Clock(
-            Loop(site, *place, frame.output.fake_mode, torch.is_grad_enabled(), autocast), index=-1
+            Loop(site, place, frame.output.fake_mode, torch.is_grad_enabled(), autocast), index=-1
         )
         self._known, self._patience = {*frame.output.graph.nodes}, _PATIENCE * may_skip
         record.captured_loops().append(self._clock.loop)

@@ -26,6 +26,7 @@ class Emitter:
     def __init__(self, graph: Graph, size_of: Callable[[Any], Any] | None = None) -> None:
         self.graph, self.added = graph, list[Node]()
         self.origin: Node | None = None  # The plain model's node that the next ones come from.
+        self.scalars_on: torch.device | None = None  # If set, CPU scalars are made there instead.
         self._size_of = size_of or self._computed_size
         self._sizes: dict[Any, Any] = {}
 
@@ -100,7 +101,8 @@ class Emitter:
         return node if source == target else self(Tensor.movedim, node, source, target)
 
     def full(self, shape: Sequence[Any], number: Any, like: Tensor, dtype: Any = None) -> Node:
-        return self(torch.full, tuple(shape), number, dtype=dtype or like.dtype, device=like.device)
+        device = self.scalars_on or like.device
+        return self(torch.full, tuple(shape), number, dtype=dtype or like.dtype, device=device)
 
     def fitted(self, operand: Any, like: Tensor) -> Node:
         """A number or a node, as a tensor of that shape and dtype."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from snncore.backends.contract import Request
-from snncore.backends.selection import Preference, first_accepting
+from snncore.backends.selection import Preference, first_accepting, preference_in_code
 from snncore.compiler import nodes
 from snncore.compiler.loops.lifting import batching, terms
 from snncore.compiler.loops.lifting.calls import NeuronStep
@@ -205,7 +205,7 @@ class Kernel:
             feedback = self._inputs.index(self._fed), weight
         constants += [self._constant(self._parameter(each)) for each in self._params]
         chosen = {term.op.backend for term in self._part.terms if isinstance(term.op, NeuronStep)}
-        backend = next(iter(chosen - {None}), None)
+        backend = preference_in_code(next(iter(chosen - {None}), None))
         x = value_of(inputs[0])
         if not first_accepting(
             Preference.resolve(backend), Request(x.device, x.dtype, program.operations)

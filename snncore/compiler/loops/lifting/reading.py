@@ -151,6 +151,8 @@ class Reader:
         function, value = function_of(node), value_of(node)
         if (number := tensors.filling(node)) is not None:
             return self._fill(number, value)
+        if function is torch.as_tensor and nodes.is_tensor(first(node)):
+            return self._cast(self.operand(first(node)), value)
         if function in _DRAWING_LIKE and node.args:
             args, kwargs = self._operands(node, 1)
             return self._add(function, self._fill(0, value_of(first(node))), *args, **kwargs)

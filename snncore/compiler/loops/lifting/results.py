@@ -19,6 +19,7 @@ from snncore.compiler.loops.lifting.tensors import Tensors, storage_of
 from snncore.compiler.loops.record import AS_LIST, Unliftable
 from snncore.compiler.nodes import VALUE, first, function_of, value_of
 from snncore.ops import layouts
+from snncore.ops.numbers import to_device
 
 
 def _storages(group: Iterable[Node]) -> set[object]:
@@ -59,7 +60,10 @@ class Results:
 
     def given(self, node: Node, written_rows: Container[int]) -> Node:
         """A tensor from outside, as it is before the loop's changes are written to it."""
-        key = id(value_of(node))
+        key, device = id(value_of(node)), self._emit.scalars_on
+        is_scalar = nodes.is_tensor(node) and value_of(node).is_cpu and not value_of(node).dim()
+        if device and is_scalar and Tensor.item not in map(function_of, node.users):
+            return self._emit(to_device, node, device)  # A replay can then read it.
         is_written = key in written_rows or key in self._tensors.changed
         is_dropped = key in self._tensors.changed and self._tensors.is_private(node)
         return self._emit(Tensor.clone, node) if is_written and not is_dropped else node
@@ -89,6 +93,8 @@ class Results:
     def _plain(self, node: Node, fake: Tensor) -> Node:
         """Gives it the fake's layout, and memory of its own wherever that could be told."""
         emit, old = self._emit, storage_of(fake)
+        if value_of(node).device != fake.device:
+            node = emit(Tensor.to, node, fake.device)
         if value_of(node).requires_grad and not fake.requires_grad:
             node = emit(Tensor.detach, node)
         new = storage_of(value_of(node))

@@ -194,8 +194,9 @@ def _can_start(value: Any, carry: Term) -> bool:
     given, fake = value.value, carry.value
     sizes = zip(reversed(given.shape), reversed(fake.shape), strict=False)
     fits = all(nodes.are_equal(a, b) or nodes.are_equal(a, 1) for a, b in sizes)
-    is_precise = given.dtype == fake.dtype or given.dtype.itemsize == 2 or value.op is FILL
-    return fits and is_precise and (given.device == fake.device or value.op is FILL)
+    is_precise = given.dtype == fake.dtype or fake.dtype != torch.float64 or value.op is FILL
+    is_real = given.is_floating_point() == fake.is_floating_point() or value.op is FILL
+    return fits and is_precise and is_real and (given.device == fake.device or not given.dim())
 
 
 def _proposals(run: Run, step: Sequence[Term]) -> dict[Term, Any]:

@@ -38,6 +38,13 @@ class _Piece(NamedTuple):
     stop: int | None
 
 
+def _only_gpu(steps: Sequence[Sequence[Term]]) -> torch.device | None:
+    """The device of all tensors, apart from CPU scalars that are constants, as Norse has them."""
+    found = [x for step in steps for term in step for x in (term, *term.inputs) if x.is_tensor]
+    devices = {x.value.device for x in found if x.value.dim() or x.needs_grad or not x.value.is_cpu}
+    return devices.pop() if len(devices) == 1 and torch.device("cpu") not in devices else None
+
+
 class Splice:
     """`apply` changes the graph. Until then, `undo` leaves it as it was."""
 
@@ -53,6 +60,7 @@ class Splice:
         for step, members in zip(loop.steps, steps, strict=True):
             self._read(members, step.marker)
         check_statistics(reader.steps)
+        self.emit.scalars_on = _only_gpu(reader.steps)
         self._numbering = Numbering(reader.steps)
         if not self._runs:
             self._runs = [rolling.compared(*reader.steps[-2:], len(steps) - 1)]
@@ -287,7 +295,9 @@ class Splice:
         if not self._loop.has_skipped and not any(
             part.is_cyclic and part.way is Way.KERNEL for part in self.parts
         ):
-            raise Unliftable("")
+            raise Unliftable(
+                "its steps differ, and it has no elementwise cycle. Make the steps alike"
+            )
         start = 0
         for run in (*self._runs, None):
             for step in steps[start : run.index - len(run.earlier) if run else None]:

@@ -35,6 +35,7 @@ def filling(node: Node) -> Any:
         return None
     if function in _SCALARS:
         number = first(node)
+        number = number[0] if isinstance(number, list) and len(number) == 1 else number
     elif function not in _FILLS:
         return None
     elif (number := _FILLS[function]) is None:

@@ -28,11 +28,22 @@ def runnable(captured: GraphModule, graph: Graph) -> Callable[..., Any]:
                 inner.meta[_CHANGED_ARGUMENTS] = _changed_arguments(inner.graph)
                 kept_tensors.rewrite(inner.graph)
             for node in inner.graph.nodes:
+                if getattr(node.target, "__name__", "") == "autograd_function_apply":
+                    _follow_create_graph(inner.get_submodule(node.args[1].target))
                 if function := _EAGER.get(getattr(node.target, "__name__", "")):
                     nodes.retarget(node, function, *node.args, **node.kwargs)
             draws.rewrite(inner.graph)
             inner.recompile()
     return module.forward
+
+
+def _follow_create_graph(backward: Any) -> None:
+    """Dynamo turns gradients off in a Function's backward, which loses a second derivative."""
+    switches = [node for node in backward.graph.nodes if "_set_grad_enabled" in node.name]
+    if len(switches) == 2 and switches[0].args == (False,):  # The user's own would lie between.
+        for node in switches:
+            backward.graph.erase_node(node)
+        backward.recompile()
 
 
 def has_reentrant_checkpoint(captured: GraphModule) -> bool:

@@ -12,6 +12,7 @@ from snncore.compiler import findings, nodes
 from snncore.compiler.loops import record
 from snncore.compiler.loops.lifting import cycles
 from snncore.compiler.loops.lifting.cycles import Part, Way
+from snncore.compiler.loops.lifting.rolling import DIFFERENT
 from snncore.compiler.loops.lifting.splicing import Splice
 from snncore.compiler.loops.record import Loop, Treatment, Unliftable
 
@@ -40,7 +41,8 @@ def lift_loops(module: GraphModule, refusal: str | None) -> None:
         except Unliftable as reason:
             if loop.has_skipped:
                 record.refuse([loop], Treatment.UNROLLED, reason)
-            findings.note_loop(loop.place, str(reason))
+            is_vague = str(reason) == DIFFERENT
+            findings.note_loop(loop.place, (is_vague and loop.difference) or str(reason))
     for loop, row in rows.items():
         _log.info("The loop at %s is lifted: %s", row.name, row.text)
         findings.note_loop(loop.place, None)
@@ -88,5 +90,5 @@ def _lifted_row(loop: Loop, parts: Sequence[Part]) -> findings.Finding:
         )
     refusal = record.lessons().refusals.get(loop.site)
     if note := not loop.has_skipped and (refusal.reason if refusal else loop.difference):
-        text += f". But {note}"
+        text += f". But each step is traced, and a new T is captured anew, since {note}"
     return findings.Finding("loop", loop.place.name, not slow, text)

@@ -37,6 +37,7 @@ def install() -> None:
     for name, wrapper in wrappers:
         wrapping.around_instructions([name], functools.partial(_in_own_graph, wrapper))
     wrapping.around_method("symbolic_convert:InstructionTranslatorBase", "call_function", _call)
+    wrapping.around_method("side_effects:SideEffects", "load_attr", _load)
 
 
 def check_break(frame: Any) -> None:
@@ -64,6 +65,14 @@ def _call(original: Any, frame: Any, function: Any, args: list[Any], kwargs: Any
         if (result := follow.from_call(frame, function, args, kwargs)) is not None:
             return frame.push(result.as_variable() if follow is iterables else result)
     return original(frame, function, args, kwargs)
+
+
+def _load(original: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would look at a counter that it only passes on, as from a closure's cell."""
+    stored = effects.store_attr_mutations.get(owner, {}).get(name)
+    if stored is not None and counters.counter_of(stored):
+        return stored
+    return original(effects, owner, name, *args, **kwargs)
 
 
 def _get_iterator(original: Handler, frame: Any, instruction: Any) -> None:

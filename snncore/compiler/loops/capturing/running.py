@@ -21,7 +21,6 @@ from snncore.compiler.loops.record import ROW, Loop, Step, Treatment
 
 BROKEN = "the graph breaks inside it. Mend that break"
 _PATIENCE = 8  # After so many steps that differ, the rest are traced with no snapshots.
-_EACH_STEP = "so each step is traced, and a new T is captured anew"
 
 
 class RunningLoop(Deferred):
@@ -136,11 +135,11 @@ def _growth(before: Snapshot, after: Snapshot) -> list[tuple[Growing, int]]:
 def _difference(before: Snapshot, after: Snapshot, clock: Clock) -> str | None:
     """Why the next step may differ from the last one, or None if it cannot."""
     if clock.reader:
-        return f"`{clock.reader}` needs the step's number, {_EACH_STEP}. Index a tensor with it"
+        return f"`{clock.reader}` needs the step's number. Index a tensor with it"
     if name := before.difference(after):
-        return f"`{name}` changes in Python at each step, {_EACH_STEP}. Keep it in a tensor"
+        return f"`{name}` changes in Python at each step. Keep it in a tensor"
     if any(added > 1 for _, added in _growth(before, after)):
-        return f"a step adds several items to a list, {_EACH_STEP}. Give each its own list"
+        return "a step adds several items to a list. Give each its own list"
     pairs = {
         (id(fake_of(old.variable)), id(fake_of(new.variable))): (old, new)
         for old, new in zip(before.slots, after.slots, strict=True)
@@ -151,7 +150,7 @@ def _difference(before: Snapshot, after: Snapshot, clock: Clock) -> str | None:
     if not is_one_to_one or any(
         old.variable.as_proxy().node not in made or type(new.holder) is tuple for old, new in moved
     ):
-        return f"its variables trade their tensors, {_EACH_STEP}. Give each a clone()"
+        return "its variables trade their tensors. Give each a clone()"
     return None
 
 

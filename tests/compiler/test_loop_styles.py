@@ -1,0 +1,71 @@
+"""Loops in the styles of public code equal the plain model, and are lifted."""
+
+import pytest
+import snntorch
+import torch
+from looping import LIFTED, outcome
+
+from compiled_models import assert_equal, logged, slow
+from loop_styles import FIXED_STEPS, STYLES
+
+NOT_LIFTED = {"while_loop"}
+# Python needs the step's number in these, so each of their steps is traced.
+TRACED_IN_FULL = {"bntt", "glif", "tdbn", "time_in_batch", *NOT_LIFTED}
+STEPWISE = {"feedback", "recurrent_conv"}
+
+
+@pytest.fixture(autouse=True)
+def _own_cells(monkeypatch):
+    monkeypatch.setattr(snntorch.SpikingNeuron, "instances", [])
+
+
+def models_of(name, replays, dtype=torch.float64):
+    compiled = replays.pair(STYLES[name](), dtype)[0]
+    return compiled, STYLES[name]().to(replays.device, dtype)
+
+
+@pytest.mark.filterwarnings("ignore:no neuron of this WhileLoop")
+@pytest.mark.parametrize("name", STYLES)
+def test_a_style_equals_the_plain_model(name, replays):
+    compiled, plain = models_of(name, replays)
+
+    def compare(steps):
+        found = outcome(compiled, *compiled.example(steps))
+        assert_equal(found, outcome(plain, *plain.example(steps)))
+        assert any(gradient.abs().sum() > 0 for gradient in found["gradients"])
+
+    with logged() as log:
+        compare(FIXED_STEPS)
+    assert bool(log.count(LIFTED)) == (name not in NOT_LIFTED)
+    assert bool(log.count("runs a step at a time")) == (name in STEPWISE)
+    assert not log.count("Graph break")
+    for _ in range(4):  # The second call may find other states than the first.
+        compare(FIXED_STEPS)
+    if name not in TRACED_IN_FULL:
+        with logged() as log:
+            compare(FIXED_STEPS + 4)
+        assert not log.graphs
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:no neuron of this WhileLoop")
+@pytest.mark.parametrize("name", STYLES)
+def test_a_style_under_autocast_is_replayed_with_the_plain_dtypes(name, replays):
+    compiled, plain = models_of(name, replays, torch.float32)
+
+    def run(model):
+        inputs = [
+            x.float() if torch.is_tensor(x) and x.is_floating_point() else x
+            for x in model.example(FIXED_STEPS)
+        ]
+        return outcome(
+            model, *inputs, call=torch.autocast(replays.device.type, torch.bfloat16)(model)
+        )
+
+    for _ in range(5):
+        found, expected = run(compiled), run(plain)
+    assert [(y.shape, y.dtype) for y in found["outputs"]] == [
+        (y.shape, y.dtype) for y in expected["outputs"]
+    ]
+    assert all(gradient.isfinite().all() for gradient in found["gradients"])
+    assert replays.count

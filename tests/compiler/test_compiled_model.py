@@ -181,7 +181,7 @@ def test_a_stateless_model_carries_its_state_within_a_call(device):
         return torch.stack([n.lif(n.bn(n.conv(current))) for current in x]), n.lif.v * 1
 
     model = net(body, lif=neuron.LIFNode(v_threshold=0.3))
-    assert len(assert_trains_as_plain(model, device, stateless=True).fused) == 3
+    assert len(assert_trains_as_plain(model, device, stateless=True).fused) == 1
 
 
 def test_converted_snntorch_neurons(device):
@@ -198,7 +198,7 @@ def test_converted_snntorch_neurons(device):
                 if slope == 3:
                     each_model.lif.spike_grad = snntorch.surrogate.fast_sigmoid(slope)
             assert_equal(step(compiled, x := images())[:3], step(plain, x)[:3])
-    assert len(log.fused) == 2 * log.graphs
+    assert len(log.fused) == log.graphs
 
 
 def test_a_converted_neuron_that_has_no_gradient_in_eval_mode(device):

@@ -495,7 +495,7 @@ def test_a_monitor_counts_what_it_does_in_the_plain_loop(device):
     for model in (compiled, plain):
         with logged() as log, snncore.monitor(model) as monitor:
             model(sequence(device))
-            sum(monitor.rates().values()).backward()
+            sum(monitor.rates.values()).backward()
         found.append((str(monitor), model.fc.weight.grad, log.count(LIFTED)))
     assert found[0][0] == found[1][0]
     assert_equal(found[0][1], found[1][1])

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,12 +33,13 @@ def install() -> None:
         ("BINARY_OP", counters.arithmetic),
         ("BINARY_OP", lists.extended),
         ("COMPARE_OP", counters.comparison),
-        *((name, counters.truth) for name in (*jumps, "UNARY_NOT", "TO_BOOL")),
+        *itertools.product((*jumps, "UNARY_NOT", "TO_BOOL"), (counters.truth, lists.truth)),
     ]
     for name, wrapper in wrappers:
         wrapping.around_instructions([name], functools.partial(_in_own_graph, wrapper))
     wrapping.around_method("symbolic_convert:InstructionTranslatorBase", "call_function", _call)
     wrapping.around_method("side_effects:SideEffects", "load_attr", _load)
+    wrapping.around_method("variables.lists:ListVariable", "as_python_constant", lists.as_constant)
 
 
 def check_break(frame: Any) -> None:

@@ -31,7 +31,7 @@ def iterable_of(frame: Any, variable: Any) -> Iterable | None:
     if variables.is_tensor(variable):
         return _rows(frame, variable, 0, lambda: variable)
     items = variable.items if variables.kind_of(variable) == "Tuple" else ()
-    if not items or not all(map(variables.is_tensor, items)):
+    if len(items) < 3 or not all(map(variables.is_tensor, items)):
         return None
 
     def item(_: Any, clock: Clock) -> Any:

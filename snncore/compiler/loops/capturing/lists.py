@@ -74,6 +74,20 @@ def growing_of(variable: Any) -> Growing | None:
     return items if type(items) is Growing else None
 
 
+def as_constant(original: Any, variable: Any) -> Any:
+    """Dynamo often asks whether a list is a constant. One of tensors never is."""
+    if (growing := growing_of(variable)) is not None:
+        return growing.traced[0].as_python_constant()
+    return original(variable)
+
+
+def truth(original: Handler, frame: Any, instruction: Any) -> None:
+    """`if outputs`, which stays true."""
+    if growing_of(frame.stack[-1]) is not None:
+        frame.stack[-1] = variables.constant(True)
+    original(frame, instruction)
+
+
 def last_item(original: Handler, frame: Any, instruction: Any) -> None:
     """`outputs[-1]`, where that is the newest value under any reading."""
     growing, index = growing_of(frame.stack[-2]), frame.stack[-1]

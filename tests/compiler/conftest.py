@@ -5,7 +5,7 @@ import torch
 
 from compiled_models import pair
 from snncore.compiler.cuda_graphs import cuda, recording
-from snncore.compiler.cuda_graphs.copies import span
+from snncore.compiler.cuda_graphs.copies import empty_like, span
 from snncore.compiler.cuda_graphs.draws import drawing_from
 from snncore.ops import layouts, patches
 
@@ -25,6 +25,11 @@ def narrow_stems(monkeypatch):
 @pytest.fixture
 def channels_last(monkeypatch, narrow_stems):
     monkeypatch.setattr(layouts, "channels_last_pays", lambda x: True)
+
+
+def zeros_like(tensor):
+    span(zeros := empty_like(tensor)).zero_()
+    return zeros
 
 
 def record_on_a_cpu(work, device, pool, models):
@@ -101,6 +106,9 @@ def replays(device, monkeypatch):
         }
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(cuda, name, stand_in)
+
+        # The stand-in runs what it records, and a label must then be a valid index.
+        monkeypatch.setattr(recording, "empty_like", zeros_like)
 
         def record(*arguments):
             return record_on_a_cpu(*arguments, found.models)

@@ -5,6 +5,7 @@ import snntorch
 import torch
 from looping import LIFTED, outcome
 
+import snncore
 from compiled_models import assert_equal, logged, slow
 from loop_styles import FIXED_STEPS, STYLES
 
@@ -20,8 +21,10 @@ def _own_cells(monkeypatch):
 
 
 def models_of(name, replays, dtype=torch.float64):
-    compiled = replays.pair(STYLES[name](), dtype)[0]
-    return compiled, STYLES[name]().to(replays.device, dtype)
+    """Each is built anew, since a copy would lose the hooks on Norse's weights."""
+    compiled, plain = (STYLES[name]().to(replays.device, dtype) for _ in range(2))
+    replays.models.append(compiled)
+    return snncore.compile(compiled), plain
 
 
 @pytest.mark.filterwarnings("ignore:no neuron of this WhileLoop")
@@ -64,8 +67,7 @@ def test_a_style_under_autocast_is_replayed_with_the_plain_dtypes(name, replays)
 
     for _ in range(5):
         found, expected = run(compiled), run(plain)
-    assert [(y.shape, y.dtype) for y in found["outputs"]] == [
-        (y.shape, y.dtype) for y in expected["outputs"]
-    ]
+    forms = [[(y.shape, y.dtype) for y in x["outputs"] if y is not None] for x in (found, expected)]
+    assert forms[0] == forms[1]
     assert all(gradient.isfinite().all() for gradient in found["gradients"])
-    assert replays.count
+    assert bool(replays.count) == (name != "sinabs")  # Its reset changes a history in place.

@@ -39,6 +39,7 @@ def lift_loops(module: GraphModule, refusal: str | None) -> None:
             rows[loop] = _lifted_row(loop, _lift(module, loop, steps))
             lifted |= members
         except Unliftable as reason:
+            _log.debug("The loop at %s is not lifted: %s", loop.place.name, reason)
             if loop.has_skipped:
                 record.refuse([loop], Treatment.UNROLLED, reason)
             is_vague = str(reason) == DIFFERENT

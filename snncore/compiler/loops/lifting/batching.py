@@ -159,6 +159,11 @@ def _observed(term: Term, values: Values) -> Node:
     kind, key, (x, *others), form, is_binary = term.args
     if kind == "firing" and form == Form.ONE_STEP and others == [None]:
         tensors, form = [values.series(x), None], str(Form.TIME_FIRST)
+    elif (
+        kind == "firing" and form == Form.TIME_FIRST and others == [None] and x.op is Tensor.reshape
+    ):
+        shape = (values.count * x.value.shape[0], *x.value.shape[1:])
+        tensors = [values.emit.reshape(values.series(x.args[0]), shape), None]
     elif kind == "inputs" and others[0] not in values.own:
         tensors = [values.series(x), values.once(others[0])]
     elif kind == "weight" and x not in values.own:

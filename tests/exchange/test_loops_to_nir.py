@@ -210,6 +210,27 @@ def cell(x, v):
     return (spikes := fire(v - 1)), v * (1 - spikes)
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_over_time(batch_first):
+    net, x = nn.Sequential(fc(), CELLS["Leaky"][0]()), currents()
+    example, before = x.transpose(0, int(batch_first)), state_of(net)
+    steps = (net, net.forward, lambda x_t: net(x_t))
+    found = [imported(snncore.over_time(s, batch_first=batch_first), example)[0] for s in steps]
+    assert state_of(net) == before
+    assert_close([again(x) for again in found], [stepping(net, x)] * 3)
+
+    again, _ = imported(snncore.over_time(cell, batch_first=batch_first), (example, None))
+    assert torch.equal(again(x), looping(lambda x, v, t: cell(x, v))(x))
+
+
+def test_a_model_that_calls_over_time():
+    run = snncore.over_time(cell)
+    assert round_trip(Lambda(lambda f, x: run(f(x), None)[0], fc()), currents()) == [
+        "Affine",
+        "LIF",
+    ]
+
+
 def looping(step):
     def loop(x):
         state, outputs = 0, []

@@ -927,6 +927,10 @@ def objects_on_contexts() -> list[tuple[type, dict[str, Any]]] | None:
     ]
 
 
+def functions_with_objects() -> set[type]:
+    return {cls for cls, kept in getattr(_capture(), "snncore_contexts", {}).values() if kept}
+
+
 def _watch_contexts() -> None:
     """Looks at each `ctx` just after its `apply`, since Dynamo forgets it."""
     functions = dynamo("variables.misc:AutogradFunctionVariable")

@@ -13,7 +13,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 SOURCES = [*ROOT.glob("snncore/**/*.py"), *ROOT.glob("plugins/*/snn_*/*.py")]
 HOME = ROOT / "snncore" / "_torch.py"
-OF_PYTHON = {"_replace", "_fields", "_reconstructor", "_reconstruct", "_getframe"}
+OF_PYTHON = {"_make", "_replace", "_fields", "_reconstructor", "_reconstruct", "_getframe"}
 
 
 def test_no_other_file_uses_one():

@@ -152,7 +152,7 @@ def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
     found = [each for each in found if kind_of(each.cls) is Kind.USER]
     watches = _watch_contexts() if found else []
     if watches is None:
-        for each in found:
+        for each in (each for each in found if each.cls in _torch.functions_with_objects()):
             _keep_from_dynamo(each)
         _torch.skip_frame(f"{found[0]} may get an object on ctx, which can change before backward")
     watches += map(Watch, found)

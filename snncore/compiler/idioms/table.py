@@ -11,6 +11,7 @@ from snncore.compiler.idioms import (
     copies,
     function_classes,
     histories,
+    list_defaults,
     masks,
     new_globals,
     none_tests,
@@ -18,7 +19,17 @@ from snncore.compiler.idioms import (
     wrapping,
 )
 
-_IDIOMS = (branches, copies, function_classes, histories, masks, new_globals, none_tests, scalars)
+_IDIOMS = (
+    branches,
+    copies,
+    function_classes,
+    histories,
+    list_defaults,
+    masks,
+    new_globals,
+    none_tests,
+    scalars,
+)
 
 
 def install() -> None:

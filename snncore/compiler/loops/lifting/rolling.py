@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -125,6 +125,32 @@ def compared(previous: Sequence[Term], step: Sequence[Term], index: int) -> Run:
     for carry, before in run.initial.items():
         run.following[carry] = run.own.get(later[before], later[before])
     return run
+
+
+def merge_equal(run: Run, numbering: Numbering) -> None:
+    """Computes once what a step computes twice, as snnTorch does with a recurrent product."""
+    kept, moved = dict[Hashable, Term](), dict[Term, Term]()
+
+    def key_of(argument: Any) -> Hashable:
+        if not isinstance(argument, Term):
+            return terms.literal_key(argument)
+        if argument in moved or not argument.is_tensor:
+            return moved.get(argument, argument)
+        return numbering.of(argument), str(argument.value.shape), argument.value.dtype
+
+    def canonical(term: Term) -> Term:
+        return moved.get(term) or kept.setdefault(key_of(term), term)
+
+    for term in run.terms:
+        moved[term] = term
+        if term.op not in (CARRY, EACH):
+            args, kwargs = term.with_inputs(canonical)
+            moved[term] = new = term.changed(term.op, *args, **kwargs)
+            if term.is_tensor and not (term.draws or term.has_effect):
+                key = term.form, term.value.dtype, *map(key_of, term.arguments)
+                moved[term] = kept.setdefault(key, new)
+    run.own = {old: moved[term] for old, term in run.own.items()}
+    run.following = {carry: moved.get(term, term) for carry, term in run.following.items()}
 
 
 def take_in(run: Run, step: Sequence[Term], numbering: Numbering) -> bool:

@@ -108,6 +108,7 @@ class Splice:
     def _take_in_earlier_steps(self) -> None:
         floor = 0
         for run in self._runs:
+            rolling.merge_equal(run, self._numbering)
             for index in reversed(range(floor, run.index)):
                 if not rolling.take_in(run, self._reader.steps[index], self._numbering):
                     break

@@ -14,7 +14,7 @@ from snncore.compiler import findings, graph_breaks, nodes, pipeline, synchroniz
 from snncore.compiler.cuda_graphs.plan import NotReplayable, plan_replay
 from snncore.compiler.cuda_graphs.replayer import Replayer
 from snncore.compiler.effects import label_memory
-from snncore.compiler.loops.lift import lift_loops
+from snncore.compiler.loops.lift import lift_loops, reporting_skips
 from snncore.compiler.neuron_calls import note_neurons
 from snncore.compiler.passes import numbers
 from snncore.compiler.passes.monitors import Monitors
@@ -55,9 +55,10 @@ class Backend:
     def __call__(self, captured: GraphModule, inputs: Sequence[Any]) -> _Run:
         graph_breaks.install()  # `torch.compile(backend="snncore")` comes here first.
         _torch.restart_unless_prepared()
-        if has_reentrant_checkpoint(captured):
-            _torch.skip_frame("it has a reentrant checkpoint. Pass use_reentrant=False")
-        watches = watch_captured(_torch.captured_code())
+        with reporting_skips():
+            if has_reentrant_checkpoint(captured):
+                _torch.skip_frame("it has a reentrant checkpoint. Pass use_reentrant=False")
+            watches = watch_captured(_torch.captured_code())
         _torch.guard_hooks()
         _torch.drop_guards_on_own_code(COMPANION)  # Each converted neuron would add a hundred.
         run = self._compiled(captured, inputs)

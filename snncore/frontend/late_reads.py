@@ -154,7 +154,10 @@ def watch_captured(codes: Container[types.CodeType]) -> list[Watch]:
     if watches is None:
         for each in (each for each in found if each.cls in _torch.functions_with_objects()):
             _keep_from_dynamo(each)
-        _torch.skip_frame(f"{found[0]} may get an object on ctx, which can change before backward")
+        _torch.skip_frame(
+            "a gradient hook or an object on a Function's ctx may change before backward. Move "
+            "the hook out of forward, and keep only tensors and numbers on ctx"
+        )
     watches += map(Watch, found)
     if unchanged := {each.derivative.cls for each in watches}.difference(_changes):
         _torch.guard_compiled_code(lambda: not any(map(_changed_value, unchanged)))

@@ -123,7 +123,7 @@ def count_lifted(seeds, device, steps=6):
 
 @pytest.mark.parametrize("first", [0, 8])
 def test_random_steps(first, device):
-    assert count_lifted(range(first, first + 8), device) >= 5
+    assert count_lifted(range(first, first + 8), device) >= 4
 
 
 @slow

@@ -51,6 +51,17 @@ def lift_loops(module: GraphModule, refusal: str | None) -> None:
     module.recompile()
 
 
+@contextlib.contextmanager
+def reporting_skips() -> Iterator[None]:
+    """If the backend leaves the whole function to Python, that is each loop's reason."""
+    try:
+        yield
+    except _torch.dynamo("exc:SkipFrame") as reason:
+        for loop in record.captured_loops():
+            findings.note_loop(loop.place, f"its function runs as Python, since {reason}")
+        raise
+
+
 def _lift(module: GraphModule, loop: Loop, steps: Sequence[Sequence[Node]]) -> list[Part]:
     with _modes_of(loop):
         splice = Splice(module, loop, steps)

@@ -180,7 +180,10 @@ TABLES = {
         | {"Speed-up": _ratio("speed-up", 1)},
     ),
     "loop starts": Table(
-        "loops", "Compiled model", _cases(loops.STARTS), {"Start, s": {"field": "start_s"}}
+        "loops",
+        "Compiled model",
+        _cases(loops.STARTS),
+        {"Start, s": {"contender": loops.START, "field": "start_s"}},
     ),
     "loops on a cpu": Table(
         "loops-cpu",

@@ -165,7 +165,7 @@ class _Wave:
         lasts = {job.process: key for key, job in enumerate(self.jobs)}
         self._side_by_side("start_profiler", lasts.values(), _TURN_SECONDS)
         for key in keys:
-            self.rows[key] |= self._call(key, "inspect") or {}
+            self.rows[key] |= self._call(key, "inspect", seconds=patience) or {}
             yield self.jobs[key], self.rows[key]
 
     def lost_jobs(self) -> list[Job]:

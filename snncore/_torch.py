@@ -751,7 +751,7 @@ def dynamo(path: str) -> Any:
 
 def _capture() -> Any:
     """The graph that Dynamo is building on this thread. With none, it raises AttributeError."""
-    return _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().output
+    return dynamo("symbolic_convert:InstructionTranslator").current_tx().output
 
 
 def capture_notes() -> list[Any]:

@@ -20,6 +20,7 @@ from parts import cpu, first_call
 
 PLAIN, GRAPH, BY_HAND = "plain", "plain, CUDA graph", "by hand"
 EXACT = "snncore, float64"  # It is only checked.
+START = "snncore, start"  # As ours, but without cuDNN's optional search, which would count in it.
 _Make = Callable[["Case", Any], nn.Module]  # It also takes the library.
 
 
@@ -125,7 +126,7 @@ class LoopTraining(training.Training):
         if isinstance(step := self.model, loop_models.AdaptiveStep):
             run = self.library.over_time(step) if self.contender == OURS else self._loop
             self.forward = lambda x: run(x, step.at_rest(x))[0]
-        elif self.contender == OURS:
+        elif self.contender in (OURS, START):
             self.library.compile(self.model)
         elif self.contender == BY_HAND:
             self.library.compile(self.model, stateless=True)
@@ -169,8 +170,7 @@ def _build(case: Case, contender: str, setting: Setting) -> Subject:
         setting,
         is_peer=is_peer,
         compiler="" if is_peer else "compile",
-        # At T = 1,000 only the start matters, and cuDNN's search would count in it.
-        tunes_cudnn=case.steps < 1000,
+        tunes_cudnn=contender != START,
     )
 
 
@@ -209,7 +209,7 @@ def _jobs() -> Iterator[Job]:
             str(case), EXACT, functools.partial(_check_exactly, case), f"{case}, {EXACT}", gib=1
         )
     yield from (_job(case, name) for case in OTHERS for name in (OURS, PLAIN))
-    yield from (_job(case, OURS) for case in STARTS if case not in SNNTORCH)
+    yield from (_job(case, START) for case in STARTS)
 
 
 def _speed_up(figures: Figures, case: Case, least: float = -math.inf) -> Ratio:
@@ -240,7 +240,7 @@ def _ratios(figures: Figures) -> Iterator[Ratio]:
         yield Ratio(case, "speed-up over the CUDA graph", speed_up, over_graph)
     yield from (_speed_up(figures, case) for case in OTHERS)
     for case in STARTS:
-        yield Ratio(case, "seconds to start", figures.get(case, OURS, "start_s"), at_most=15)
+        yield Ratio(case, "seconds to start", figures.get(case, START, "start_s"), at_most=15)
     yield from _agreement(figures)
 
 
@@ -257,7 +257,7 @@ LOOPS = Part(
     batch_seconds=0.05,
     baseline_shares_process=False,
     patience=55,
-    limit=135,
+    limit=200,
 )
 ON_A_CPU = LOOPS._replace(
     jobs=[_job(SNNTORCH[0], name) for name in (OURS, BY_HAND, PLAIN)],

@@ -142,7 +142,8 @@ def test_a_lifted_loop_misses_its_targets_if_it_is_slow():
     def missed(us, start_s, error=1):
         others = {loops.BY_HAND: 10, loops.PLAIN: 360, loops.GRAPH: 60}
         rows = {name: {"us": time} for name, time in others.items()}
-        rows[OURS] = {"us": us, "start_s": start_s, "error_over_allowed": error}
+        rows[OURS] = {"us": us, "error_over_allowed": error}
+        rows[loops.START] = {"start_s": start_s}
         lines = run.report(PARTS["loops"], Figures({"Speech, T = 100": rows}))
         return [line.split(", ")[2].partition(":")[0] for line in lines]
 

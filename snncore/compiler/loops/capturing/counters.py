@@ -29,6 +29,7 @@ class Clock:
     """Where a running loop is, and what its current step has done with its counters."""
 
     loop: Loop
+    on_row: Callable[[], None]  # It is told that a counter has indexed a tensor.
     index: Any = 0  # It is symbolic after a skip to a symbolic T.
     horizon: float = math.inf  # The first step at which a comparison would come out otherwise.
     reader: str | None = None  # The source line that needed a counter's value.
@@ -45,6 +46,7 @@ class Counter(Deferred):
         return constant(guard_int(self.value))
 
     def row_of(self, frame: Any, tensor: Any, axis: int) -> Any:
+        self.clock.on_row()
         ahead = [slice(None)] * (axis % variables.fake_of(tensor).dim())
         index = (*ahead, guard_int(self.value))
         row = variables.graph_call(frame, operator.getitem, tensor.as_proxy(), index)
@@ -83,6 +85,7 @@ def subscript(original: Handler, frame: Any, instruction: Any) -> None:
     if not counters or not variables.is_tensor(frame.stack[-2].realize()):
         return original(frame, instruction)
     for at, counter in counters.items():
+        counter.clock.on_row()
         parts[at] = constant(guard_int(counter.value))
     frame.stack[-1] = type(index)(parts) if kind_of(index) == "Tuple" else parts[0]
     last = frames.last_node(frame)

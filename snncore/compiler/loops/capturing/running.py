@@ -1,5 +1,6 @@
 """A loop that Dynamo is tracing. Once a step leaves Python as it was, the rest is skipped."""
 
+import functools
 import itertools
 import math
 import operator
@@ -17,7 +18,7 @@ from snncore.compiler.loops.capturing.iterables import Iterable
 from snncore.compiler.loops.capturing.lists import Growing
 from snncore.compiler.loops.capturing.snapshots import Snapshot
 from snncore.compiler.loops.capturing.variables import Deferred, fake_of, integer_of, traced_call
-from snncore.compiler.loops.record import ROW, Loop, Step, Treatment
+from snncore.compiler.loops.record import Loop, Step, Treatment
 
 BROKEN = "the graph breaks inside it. Mend that break"
 _PATIENCE = 8  # After so many steps that differ, the rest are traced with no snapshots.
@@ -50,9 +51,8 @@ class RunningLoop(Deferred):
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
         }
-        self._clock = Clock(
-            Loop(site, place, frame.output.fake_mode, torch.is_grad_enabled(), autocast), index=-1
-        )
+        loop = Loop(site, place, frame.output.fake_mode, torch.is_grad_enabled(), autocast)
+        self._clock = Clock(loop, functools.partial(self._generalize, frame, has_rows=True), -1)
         self._known, self._patience = {*frame.output.graph.nodes}, _PATIENCE * may_skip
         record.captured_loops().append(self._clock.loop)
 
@@ -87,14 +87,17 @@ class RunningLoop(Deferred):
         if clock.loop.difference or self._has_a_longer_loop_inside(clock.loop):
             self._patience -= 1
             return
-        if _is_fixed(self._count):
-            is_indexing = any(ROW in node.meta for node in clock.loop.steps[-1].nodes)
-            lengths.generalize(frame, self._iterable.source, self._count if is_indexing else None)
+        self._generalize(frame, has_rows=False)
         is_to_end = clock.horizon == math.inf or not clock.horizon < self._count
         end = self._iterable.count if is_to_end else variables.constant(clock.horizon)
         _skip(frame, clock, before, after, end)
         clock.loop.steps[-1].nodes += self._new_nodes(frame)
         self._before, self._patience = Snapshot(frame, clock) if not is_to_end else None, _PATIENCE
+
+    def _generalize(self, frame: Any, *, has_rows: bool) -> None:
+        """The sooner the capture starts again, the less it has traced in vain."""
+        if type(self._count) is int and self._patience:
+            lengths.generalize(frame, self._iterable.source, self._count if has_rows else None)
 
     def _has_a_longer_loop_inside(self, loop: Loop) -> bool:
         """Only one of two nested loops can be lifted. The other one is unrolled."""
@@ -104,10 +107,6 @@ class RunningLoop(Deferred):
             record.refuse(inner, Treatment.IGNORED, "it is inside a longer loop")
         loop.length = _torch.size_hint(self._count)
         return bool(inner)
-
-
-def _is_fixed(count: Any) -> bool:
-    return type(count) is int
 
 
 def _watch_growing_lists(before: Snapshot, after: Snapshot) -> bool:

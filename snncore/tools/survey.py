@@ -73,7 +73,8 @@ class Survey(TorchFunctionMode):
             around = {place: why for place, why in captured.items() if place.is_around(stack)}
             if None in around.values():
                 continue
-            (name, source), why = users_place(stack), _UNKNOWN_LOOP
+            why: str | None = _UNKNOWN_LOOP
+            name, source = users_place(stack)
             if around:  # The first is the outermost.
                 (*_, name, source), why = next(iter(around.items()))
             text = f"`{source}` runs {self._counts[site]} times, a step at a time: {why}"

@@ -36,7 +36,7 @@ class RunningLoop(Deferred):
 
     @property
     def loop(self) -> Loop | None:
-        return self._clock and self._clock.loop
+        return self._clock.loop if self._clock else None
 
     def make(self) -> Any:
         if self.loop:

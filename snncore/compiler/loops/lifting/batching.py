@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.nn import functional
 
 from snncore import _torch
+from snncore.backends.layout import memory_order
 from snncore.compiler import functions, nodes
 from snncore.compiler.loops.lifting.calls import Custom, NeuronStep, OnCopy
 from snncore.compiler.loops.lifting.elementwise import is_elementwise
@@ -50,7 +51,7 @@ class Values(Protocol):
 
     emit: Emitter
     count: Any
-    own: Container[Term]
+    own: set[Term]
 
     def once(self, term: Term) -> Node: ...
     def series(self, term: Term, *, is_exact: bool = True) -> Node: ...
@@ -179,6 +180,7 @@ class Vectorized:
 
     function: Callable[..., Any]
     has_time: tuple[bool, ...]  # For each argument, at any depth.
+    copies: bool = False  # For a function that returns views, whose strides no fake would have.
     __name__ = "for_each_step"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -194,7 +196,11 @@ class Vectorized:
             return result if isinstance(result, Tensor) else tuple(result)
 
         results = torch.vmap(step)(*itertools.compress(given, self.has_time))
-        return _torch.tree_map_only(Tensor, Tensor.contiguous, results)
+        return _torch.tree_map_only(Tensor, _dense_copy, results) if self.copies else results
+
+
+def _dense_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _vectorized(term: Term, values: Values) -> Node | None:
@@ -206,7 +212,8 @@ def _vectorized(term: Term, values: Values) -> Node | None:
     def small(each: Any) -> Any:
         """Some of vmap's rules would fix a symbolic size."""
         if isinstance(value := value_of(each), Tensor):
-            return nodes.fake_like(value, [*map(_torch.size_hint, value.shape)])
+            geometry = ([*map(_torch.size_hint, x)] for x in (value.shape, value.stride()))
+            return value.new_empty_strided(*geometry).requires_grad_(value.requires_grad)
         return _torch.size_hint(value) if isinstance(value, torch.SymInt) else value
 
     try:
@@ -214,7 +221,17 @@ def _vectorized(term: Term, values: Values) -> Node | None:
         tried = _torch.tree_leaves(function(*fakes, **options))
     except (RuntimeError, ValueError, TypeError):
         return None
-    steps = zip(tried, _torch.tree_leaves(term.value), strict=True)
-    results = [nodes.fake_like(series, (values.count, *step.shape)) for series, step in steps]
+    given = [each for each in _torch.tree_leaves((fakes, options)) if isinstance(each, Tensor)]
+    orders = [memory_order(each.stride()) for each in tried]
+    if any(_torch.share_memory(x, y) for x in given for y in tried) or not all(
+        each.permute(order).is_contiguous() for each, order in zip(tried, orders, strict=True)
+    ):
+        function, orders = Vectorized(term.op, has_time, True), [(*range(x.dim()),) for x in tried]
+    results = []
+    for series, step, order in zip(tried, _torch.tree_leaves(term.value), orders, strict=True):
+        shape, kind = (values.count, *step.shape), {"dtype": series.dtype, "device": series.device}
+        results.append(
+            torch.empty_permuted(shape, order, **kind).requires_grad_(series.requires_grad)
+        )
     emit.origin = term.origin
     return emit.add(function, args, kwargs, results[0] if term.is_tensor else tuple(results))

@@ -1,7 +1,7 @@
 """Runs terms on the symbols that kernels are made from. A term is elementwise if that works."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def is_elementwise(term: Term) -> bool:
     return bool(known[key])
 
 
-def _kind(argument: Any) -> Hashable:
+def _kind(argument: Any) -> object:
     if isinstance(argument, Term):
         return getattr(argument.value, "dtype", type(argument.value))
     return type(argument) if is_symbolic(argument) else literal_key(argument)

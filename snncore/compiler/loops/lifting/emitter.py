@@ -43,7 +43,7 @@ class Emitter:
         return node
 
     def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Node:
-        fakes, options = torch.fx.map_arg((args, kwargs), value_of)  # type: ignore[misc]
+        fakes, options = torch.fx.map_arg((args, kwargs), value_of)
         return self.add(function, args, kwargs, function(*fakes, **options))
 
     def attribute(self, name: str) -> Node:
@@ -63,7 +63,7 @@ class Emitter:
 
     def _computed_size(self, size: torch.SymInt) -> Any:
         """Reads it from the graph's inputs. Any but a sum or a product is then fixed."""
-        known = {}
+        known: dict[Any, tuple[Node, int | None]] = {}
         for node in self.graph.find_nodes(op="placeholder"):
             sizes = (
                 enumerate(value_of(node).shape)

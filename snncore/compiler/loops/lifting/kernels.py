@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -33,7 +33,7 @@ Getter = Callable[[], Node]
 
 
 class Values(batching.Values, Protocol):
-    following: Mapping[Term, Term]
+    following: dict[Term, Term]
 
     def start(self, term: Term) -> Any:
         """The term's value at the first step, as a node or a number."""
@@ -55,7 +55,9 @@ class Kernel:
         self._product = part.product and as_product(part.product)
         read = [x for term in part.terms for x in self._operands(term) if not self._is_inside(x)]
         outside = {_key(each): each for each in read if getattr(each, "op", None) is not FILL}
-        self._inputs = [x for x in outside.values() if isinstance(x, Term) and x in values.own]
+        self._inputs: list[Any] = [
+            x for x in outside.values() if isinstance(x, Term) and x in values.own
+        ]
         self._params = [x for x in outside.values() if not any(x is y for y in self._inputs)]
         typed = [each.value for each in (*part.terms, *read) if getattr(each, "is_tensor", False)]
         self._is_double = any(
@@ -81,7 +83,7 @@ class Kernel:
 
     def _choose_first_input(self) -> None:
         """It gives the kernel its shape. None stands for an input of zeros."""
-        inputs: list[Any] = self._inputs
+        inputs = self._inputs
         self._fed = self._fed_input() if self._product else None
         full = [*filter(self._is_full, inputs)]
         # The pass for BatchNorm looks only at the first input.
@@ -162,7 +164,7 @@ class Kernel:
         """The first gets the dtype of the first input, and spikes there can be kept as bits."""
         series: list[Any] = [*self._series]
         if product := self._product:
-            spikes = self._values.following.get(product.sent)
+            spikes: Any = self._values.following.get(product.sent)
             if spikes in series and (dtype == self._real or self._may_be_first(spikes, dtype)):
                 series.insert(0, series.pop(series.index(spikes)))
                 return series, self._trace(series, states)

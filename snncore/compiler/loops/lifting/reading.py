@@ -29,6 +29,7 @@ from snncore.program.program import Program
 _LITERALS = (torch.SymInt, torch.SymBool, torch.Size, torch.dtype, torch.device, int, str)
 # They read only the shape, dtype and device of their first argument.
 _DRAWING_LIKE = functions.named("rand_like", "randn_like", "randint_like")
+_JOINING = functions.named("stack", "cat")
 _EXPANDING = functions.named("expand", "expand_as", "broadcast_to")
 # They change an argument in secret, or depend on how it lies in memory.
 _REFUSED = functions.named("batch_norm", "native_batch_norm", "as_strided", "register_hook")
@@ -135,7 +136,7 @@ class Reader:
             raise self._refusal(node)
 
     def _operands(self, node: Node, start: int = 0) -> tuple[Any, Any]:
-        return torch.fx.map_arg((node.args[start:], node.kwargs), self.operand)  # type: ignore[return-value]
+        return torch.fx.map_arg((node.args[start:], node.kwargs), self.operand)
 
     def _checked(self, term: Term) -> Term:
         """Applies the modes that are on."""
@@ -162,6 +163,8 @@ class Reader:
             return self._cast(self.operand(first(node)), value)
         if nodes.is_rearranging(node) and not nodes.is_permuting(node):
             return self._reshaped(self.operand(first(node)), value)
+        if function in _JOINING and len(node.all_input_nodes) == len(first(node) or ()) == 1:
+            return self._reshaped(self.operand(first(node)[0]), value)
         if function in _EXPANDING:
             return self._add(Tensor.expand, self.operand(first(node)), tuple(value.shape))
         args, kwargs = self._operands(node)
@@ -275,7 +278,7 @@ class Reader:
             raise self._refusal(node)
         fake = value_of(target)
         if _is_counting(node) and self._loop:
-            self.counted[target] += node.args[1]  # type: ignore[assignment]
+            self.counted[target] += value_of(node.args[1])
             return
         if fake.requires_grad and self._ambient and not self._grad_mode:
             raise Unliftable(f"it changes {target.name} in place under no_grad. Use detach()")

@@ -1,6 +1,7 @@
 """Makes what a lifted loop leaves look as it does in the plain model, and removes the old nodes."""
 
 import collections
+import operator
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.fx import Graph, Node
 
 from snncore import _torch
 from snncore.backends.layout import memory_order
-from snncore.compiler import nodes
+from snncore.compiler import functions, nodes
 from snncore.compiler.cuda_graphs.draws import may_draw
 from snncore.compiler.effects import written_by
 from snncore.compiler.loops.lifting import tensors
@@ -20,6 +21,11 @@ from snncore.compiler.loops.record import AS_LIST, Unliftable
 from snncore.compiler.nodes import VALUE, first, function_of, value_of
 from snncore.ops import layouts
 from snncore.ops.numbers import to_device
+
+# Their backward needs no result of theirs.
+_KEEPING_NO_RESULT = functions.named(
+    "sum", "cat", "full", "to", "add", "linear", "matmul", "conv2d"
+)
 
 
 def _storages(group: Iterable[Node]) -> set[object]:
@@ -112,13 +118,19 @@ class Results:
         self._moved[old] = fake, value_of(node)
         return node
 
-    def _is_alone(self, node: Node) -> bool:
+    def _is_alone(self, node: Node, readers: int = 0) -> bool:
         """Whether it is a whole tensor that no node keeps for backward."""
-        root, *views = nodes.views_before(node)
-        maker = first(root) if root.op == "call_function" else None
-        is_kernels = getattr(maker, "target", None) is torch.ops.snncore.scan_forward.default
-        is_unkept = is_kernels or function_of(root) in (Tensor.sum, torch.cat, torch.full)
-        return is_unkept and sum(len(each.users) for each in (root, *views)) == len(views)
+        if function_of(node) is Tensor.detach or nodes.is_rearranging(node):
+            return len(node.users) <= readers and self._is_alone(first(node), 1)
+        maker = first(node) if node.target is operator.getitem else None
+        op, ops = getattr(maker, "target", None), torch.ops.snncore
+        # The recurrent kernel keeps its output, but none of its other results.
+        is_kernels = op is ops.scan_forward.default or (
+            op is ops.recurrent_forward.default and node.args[1] != 0
+        )
+        return (is_kernels or function_of(node) in _KEEPING_NO_RESULT) and len(
+            node.users
+        ) <= readers
 
     def apply(self) -> None:
         graph, members = self._graph, {*self._inside}
@@ -126,11 +138,7 @@ class Results:
             for node in user.all_input_nodes:
                 is_early = node < self._inside[-1] or node in members
                 if node in self._replaced:
-                    args = torch.fx.map_arg(
-                        (user.args, user.kwargs),
-                        lambda x, old=node: self._replaced[x] if x is old else x,
-                    )  # type: ignore[misc]
-                    user.args, user.kwargs = args  # type: ignore[misc, assignment]
+                    _replace_input(user, node, self._replaced[node])
                 elif (
                     is_early and id(value_of(node)) in self._by_fake and user not in self._replaced
                 ):
@@ -161,6 +169,13 @@ class Results:
         for node in self._after:
             if VALUE in node.meta and node not in self._replaced:
                 node.meta[VALUE] = _torch.tree_map_only(Tensor, move, node.meta[VALUE])
+
+
+def _replace_input(user: Node, old: Node, new: Any) -> None:
+    """Unlike torch's own method, this takes a literal too."""
+    user.args, user.kwargs = torch.fx.map_arg(
+        (user.args, user.kwargs), lambda each: new if each is old else each
+    )
 
 
 def _in_order(fake: Tensor, order: tuple[int, ...]) -> Tensor:

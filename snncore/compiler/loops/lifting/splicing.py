@@ -63,7 +63,7 @@ class Splice:
         self.emit.scalars_on = _only_gpu(reader.steps)
         self._numbering = Numbering(reader.steps)
         if not self._runs:
-            self._runs = [rolling.compared(*reader.steps[-2:], len(steps) - 1)]
+            self._runs = [rolling.compared(reader.steps[-2], reader.steps[-1], len(steps) - 1)]
         self._take_in_earlier_steps()
         self._nodes: dict[Term, Node] = {}
         self._layers: dict[Run, Layers] = {}
@@ -300,16 +300,19 @@ class Splice:
                 "its steps differ, and it has no elementwise cycle. Make the steps alike"
             )
         start = 0
-        for run in (*self._runs, None):
-            for step in steps[start : run.index - len(run.earlier) if run else None]:
-                for term in step:
-                    if term.has_effect and term.op is not PUT:
-                        self._once(term)
-            if run:
-                self._layers[run].emit_all(self._module)
-                lasts = self._layers[run].last_values()
-                self._nodes |= {old: lasts[new] for old, new in run.own.items() if new in lasts}
-                start = run.index + 1
+        for run in self._runs:
+            self._emit_effects(steps[start : run.index - len(run.earlier)])
+            self._layers[run].emit_all(self._module)
+            left = self._layers[run].last_values()
+            self._nodes |= {old: left[new] for old, new in run.own.items() if new in left}
+            start = run.index + 1
+        self._emit_effects(steps[start:])
+
+    def _emit_effects(self, steps: Sequence[Sequence[Term]]) -> None:
+        """For single steps. Their other terms are computed when something asks for them."""
+        for term in itertools.chain(*steps):
+            if term.has_effect and term.op is not PUT:
+                self._once(term)
 
     def _series(self, piece: Any) -> Node:
         """A piece or a single item, with time first. A node from after the loop stays as it is."""

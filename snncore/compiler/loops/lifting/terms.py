@@ -103,7 +103,7 @@ def cone(roots: Iterable[Term], inputs: Callable[[Term], Iterable[Term]]) -> lis
     return in_order(found)
 
 
-def literal_key(value: Any) -> Hashable:
+def literal_key(value: Any) -> tuple[type, str]:
     """Comparing a symbolic size itself would add a guard."""
     return type(value), repr(value)
 

@@ -22,6 +22,8 @@ _imported = defaultdict(dict)
 
 
 def _take_modules():
+    if dynamo := sys.modules.get("torch._dynamo.symbolic_convert"):
+        dynamo._import_module.cache_clear()  # It remembers modules by their names.
     names = [name for name in sys.modules if name.partition(".")[0] == "spikingjelly"]
     return {name: sys.modules.pop(name) for name in names}
 
@@ -31,6 +33,7 @@ def spikingjelly(version, api):
     folder = Path(__file__).parents[1] / "build" / f"spikingjelly-{version}"
     with mock.patch.object(sys, "path", [str(folder), *sys.path]):
         assert importlib.metadata.version("spikingjelly") == version, "`make test` installs it"
+        outer = _take_modules()  # Those that a test has imported in the usual way.
         sys.modules.update(_imported[version])
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -39,6 +42,7 @@ def spikingjelly(version, api):
             yield SimpleNamespace(version=version, api=api, **modules)
         finally:
             _imported[version] = _take_modules()
+            sys.modules.update(outer)
 
 
 def fixture(name, apis):

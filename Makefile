@@ -9,7 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench bench-cpu bench-loops-cpu bench-examples gpu-site
 
-demo: .venv/demo.installed
+demo: .venv/demo.installed .venv/peers.installed
+	$(BIN)/python examples/snntorch_loop.py
 	$(BIN)/python examples/spoken_digits.py
 
 test: docs .venv/test.installed .venv/peers.installed $(OLD_PEERS:%=build/spikingjelly-%)

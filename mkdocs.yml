@@ -13,6 +13,7 @@ nav:
       - docs/sequences.md
       - docs/recurrent.md
       - docs/writing-a-neuron.md
+      - docs/loops.md
       - docs/compile.md
       - docs/migration.md
       - docs/measuring.md

@@ -38,13 +38,11 @@ def outcome(model, *inputs, call=None):
         "outputs": [y.clone() if torch.is_tensor(y) else y for y in results],
         "tracked": [y.requires_grad for y in outputs],
         "dense": [y.is_contiguous() for y in outputs],
-        "gradients": [_or_zero(x) for x in (*leaves, *model.parameters())],
+        "gradients": [
+            x.grad if x.grad is None else x.grad.clone() for x in (*leaves, *model.parameters())
+        ],
         "states": states_of(model),
     }
-
-
-def _or_zero(leaf):
-    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.clone()
 
 
 def sequence(device, steps=STEPS, seed=0):

@@ -1,16 +1,19 @@
 """Proves from its graph that a step's output is always 0 or 1."""
 
-from snncore.program.graph import GRADIENT_OPS, ROUNDING_OPS, StepGraph
+from snncore.program.graph import GRADIENT_OPS, ROUNDING_OPS, Graph, StepGraph
 
 _COPYING = ("single", *GRADIENT_OPS, *ROUNDING_OPS)
 
 
 def has_binary_output(step: StepGraph) -> bool:
-    """Whether the output is provably 0 or 1.
+    return step.output in binary_nodes(step.graph)
+
+
+def binary_nodes(graph: Graph) -> set[int]:
+    """The nodes that are provably 0 or 1.
 
     A state is not binary, since a caller may start it at any value. Neither is -0.0.
     """
-    graph = step.graph
     binary: set[int] = set()
     for position, (op, args, label) in enumerate(graph.nodes):
         if op == "const":
@@ -24,4 +27,4 @@ def has_binary_output(step: StepGraph) -> bool:
             is_binary = is_closed and binary.issuperset(args[-2:])
         if is_binary:
             binary.add(position)
-    return step.output in binary
+    return binary

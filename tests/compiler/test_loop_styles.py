@@ -35,7 +35,7 @@ def test_a_style_equals_the_plain_model(name, replays):
     def compare(steps):
         found = outcome(compiled, *compiled.example(steps))
         assert_equal(found, outcome(plain, *plain.example(steps)))
-        assert any(gradient.abs().sum() > 0 for gradient in found["gradients"])
+        assert any(each is not None and each.any() for each in found["gradients"])
 
     with logged() as log:
         compare(FIXED_STEPS)
@@ -69,5 +69,5 @@ def test_a_style_under_autocast_is_replayed_with_the_plain_dtypes(name, replays)
         found, expected = run(compiled), run(plain)
     forms = [[(y.shape, y.dtype) for y in x["outputs"] if y is not None] for x in (found, expected)]
     assert forms[0] == forms[1]
-    assert all(gradient.isfinite().all() for gradient in found["gradients"])
+    assert all(each is None or each.isfinite().all() for each in found["gradients"])
     assert bool(replays.count) == (name != "sinabs")  # Its reset changes a history in place.

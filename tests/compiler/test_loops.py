@@ -195,6 +195,51 @@ def two_passes(net, x):
     return x
 
 
+@liftable
+def newest_item(net, x):
+    v, spikes = 0, []
+    for t in range(x.shape[0]):
+        v = 0.5 * v + net.fc(x[t])
+        spikes.append(fire(v - 0.5))
+        v = (1 - spikes[-1]) * v
+    return torch.stack(spikes)
+
+
+@liftable
+def first_output_is_a_number(net, x):
+    v, spikes = 0, torch.full_like(x[0], 0.25)
+    for x_t in x:
+        spikes, v = lif(x_t + net.back(spikes), v)
+    return v
+
+
+@liftable
+def rounded_state(net, x):
+    v = 0
+    for x_t in x:
+        v = (0.7 * v + net.fc(x_t).detach()).float().bfloat16().double()
+    return v
+
+
+@liftable
+def weight_with_no_gradient(net, x):
+    v = 0
+    for x_t in x:
+        v = 0.7 * v + net.fc(x_t) - (v > net.back.bias) * 0.5
+    return v
+
+
+@other
+def reads_its_list_late(net, x):
+    v, outputs = 0, []
+    for t in range(len(x)):
+        v = 0.5 * v + net.fc(x[t])
+        if t >= 3:
+            v = v + outputs[-1] / len(outputs)
+        outputs.append(v.tanh())
+    return torch.stack(outputs)
+
+
 @other
 def same_tensor_appended(net, x):
     v, outputs = torch.zeros_like(x[0]), []

@@ -116,6 +116,10 @@ def count_lifted(seeds, device, steps=6):
             for call in range(1 + 3 * (device.type == "cuda")):
                 x = sequence(device, steps, call)
                 found, expected = outcome(compiled, x), outcome(plain, x)
+                for each in (found, expected):  # A kernel may give zeros for no gradient.
+                    each["gradients"] = [
+                        None if g is None or not g.any() else g for g in each["gradients"]
+                    ]
                 assert_equal({seed: found}, {seed: expected})
         lifted += bool(log.count(LIFTED))
     return lifted

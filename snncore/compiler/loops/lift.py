@@ -36,6 +36,7 @@ def lift_loops(module: GraphModule, refusal: str | None) -> None:
         try:
             if refusal:
                 raise Unliftable(refusal)
+            _check_unbroken([node for step in steps for node in step])
             rows[loop] = _lifted_row(loop, _lift(module, loop, steps))
             lifted |= members
         except Unliftable as reason:
@@ -60,6 +61,14 @@ def reporting_skips() -> Iterator[None]:
         for loop in record.captured_loops():
             findings.note_loop(loop.place, f"its function runs as Python, since {reason}")
         raise
+
+
+def _check_unbroken(members: Sequence[Node]) -> None:
+    """Lifting another loop may have put nodes among them."""
+    node, inside = members[0], {*members}
+    while node is not members[-1]:
+        if (node := node.next) not in inside and node.op != "get_attr":
+            raise Unliftable("it stacks the results of another loop. Stack them ahead of it")
 
 
 def _lift(module: GraphModule, loop: Loop, steps: Sequence[Sequence[Node]]) -> list[Part]:

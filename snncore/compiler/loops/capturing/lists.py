@@ -23,6 +23,8 @@ class Growing(list[Any]):
     def __init__(self, owner: Any) -> None:
         self.owner, self.traced, self.is_plain = owner, [*owner.items], False
         self.repeats: dict[int, tuple[Step, Any]] = {}  # By place: the step, and its count.
+        self.settled = len(self.traced)  # The items from before the current step.
+        self.reads = 0  # How often those were read.
 
     def append(self, item: Any) -> None:
         (self.traced if variables.is_tensor(item) else self.plain()).append(item.unwrap())
@@ -89,13 +91,13 @@ def truth(original: Handler, frame: Any, instruction: Any) -> None:
 
 
 def last_item(original: Handler, frame: Any, instruction: Any) -> None:
-    """`outputs[-1]`, where that is the newest value under any reading."""
+    """`outputs[-1]`."""
     growing, index = growing_of(frame.stack[-2]), frame.stack[-1]
-    is_last = growing is not None and not counter_of(index) and integer_of(index) == -1
-    if is_last and growing is not None and len(growing.traced) - 1 in growing.repeats:
-        frame.stack[-2:] = [growing.traced[-1]]
-    else:
-        original(frame, instruction)
+    if growing is None or counter_of(index) or type(at := integer_of(index)) is not int or at != -1:
+        return original(frame, instruction)
+    growing.reads += len(growing.traced) == growing.settled
+    frame.stack[-2:] = [growing.traced[-1]]
+    return None
 
 
 def extended(original: Handler, frame: Any, instruction: Any) -> None:
@@ -119,6 +121,7 @@ def from_call(frame: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
     (owner, name), others = frames.callee_of(function), [*args[1:], *kwargs.values()]
     if owner is not None or len(others) > 1 or not {*kwargs} <= {"dim", "axis"}:
         return None
+    growing.reads += name in ("len", "stack", "cat", "sum")
     if name == "len" and not others:
         return growing.length(frame)
     first, *rest = map(fake_of, growing.traced)

@@ -137,6 +137,9 @@ def _difference(before: Snapshot, after: Snapshot, clock: Clock) -> str | None:
         return f"`{clock.reader}` needs the step's number. Index a tensor with it"
     if name := before.difference(after):
         return f"`{name}` changes in Python at each step. Keep it in a tensor"
+    grown = [growing.owner for growing, _ in _growth(before, after)]
+    if any(after.reads[each] > before.reads[each] for each in grown):
+        return "a step reads the list that it adds to. Keep what it needs in a variable"
     if any(added > 1 for _, added in _growth(before, after)):
         return "a step adds several items to a list. Give each its own list"
     pairs = {

@@ -42,6 +42,7 @@ class Snapshot:
         self.slots: list[Slot] = []
         self.counters: list[Counter] = []
         self.lists: dict[Any, int] = {}  # The length of each, by its variable.
+        self.reads: dict[Any, int] = {}  # How often each growing one has been read.
         self.iterated: list[Any] = []  # The items of the lists that iterators go through.
         self._clock, self._seen, self._name = clock, dict[int, tuple[int, Any]](), ""
         graph = frame.output
@@ -140,6 +141,7 @@ class Snapshot:
             items = variable.items
             self.lists[variable] = len(items.traced if type(items) is Growing else items)
             if type(items) is Growing:
+                self.reads[variable], items.settled = items.reads, len(items.traced)
                 return self._add(_Same(id(items), items))
         if variable.source and not _is_new(variable) and not effects.is_modified(variable):
             return self._add(variable.source)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep
+from snncore.backends.contract import DTYPES
+from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep, OnCopy
 from snncore.compiler.loops.lifting.terms import FILL, GIVEN, Term, is_symbolic, literal_key
 from snncore.compiler.nodes import value_of
+from snncore.program.binary import binary_nodes
 from snncore.program.graph import Graph
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import UntraceableError
@@ -24,8 +26,15 @@ COPYING = (Tensor.expand, torch.ops.aten.alias, Tensor.clone, torch.clone)
 def is_elementwise(term: Term) -> bool:
     if not term.is_tensor or term.draws or term.has_effect or term.op is GIVEN:
         return False
-    if not (term.value.is_floating_point() or term.value.dtype == torch.bool):
+    if not (term.value.dtype in DTYPES or term.value.dtype == torch.bool):
         return False
+    is_real = [
+        x.value.is_floating_point() or x.value.dtype == torch.bool
+        for x in term.inputs
+        if x.is_tensor
+    ]
+    if isinstance(term.op, OnCopy) or (term.value.dtype == torch.bool and not all(is_real)):
+        return False  # float32 would not tell large integers apart.
     known = _torch.capture_attribute("snncore_elementwise", dict)
     if (key := (term.form, term.value.dtype, *map(_kind, term.arguments))) not in known:
         known[key] = _try(term)
@@ -88,6 +97,10 @@ def evaluate(
     if not term.value.is_floating_point():
         raise UntraceableError("it computes with integers")
     real = result.lift(result)
+    if op is Tensor.to and term.value.dtype.itemsize <= 2 and real.node not in binary_nodes(graph):
+        return Symbol(
+            graph, graph.round_to(str(term.value.dtype).removeprefix("torch."), real.node)
+        )
     is_narrower = is_double and term.value.dtype != torch.float64 and not result.is_boolean
     if is_narrower and term.value.dtype != torch.float32:
         raise UntraceableError("it mixes float64 with 16 bits")

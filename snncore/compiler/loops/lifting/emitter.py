@@ -14,6 +14,7 @@ from snncore import _torch
 from snncore.compiler import nodes
 from snncore.compiler.loops.lifting.calls import Custom, NeuronStep
 from snncore.compiler.loops.lifting.terms import FILL, Term, is_symbolic
+from snncore.compiler.loops.record import Unliftable
 from snncore.compiler.nodes import VALUE, value_of
 from snncore.program.program import Program
 
@@ -44,7 +45,12 @@ class Emitter:
 
     def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Node:
         fakes, options = torch.fx.map_arg((args, kwargs), value_of)
-        return self.add(function, args, kwargs, function(*fakes, **options))
+        try:
+            value = function(*fakes, **options)
+        except RuntimeError as error:
+            name, place = function.__name__, self.origin and nodes.place_of(self.origin)
+            raise Unliftable(f"{name} at {place} cannot take all steps at once: {error}") from error
+        return self.add(function, args, kwargs, value)
 
     def attribute(self, name: str) -> Node:
         self.added.append(self.graph.create_node("get_attr", name))

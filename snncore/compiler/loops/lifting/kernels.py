@@ -24,7 +24,7 @@ from snncore.compiler.loops.record import Unliftable
 from snncore.compiler.nodes import value_of
 from snncore.errors import TraceError
 from snncore.program import text
-from snncore.program.binary import has_binary_output
+from snncore.program.binary import binary_nodes
 from snncore.program.program import Program
 from snncore.program.symbol import Symbol
 from snncore.program.trace import trace
@@ -34,6 +34,7 @@ Getter = Callable[[], Node]
 
 class Values(batching.Values, Protocol):
     following: dict[Term, Term]
+    reached: set[Term]  # The terms that a gradient can come back to.
 
     def start(self, term: Term) -> Any:
         """The term's value at the first step, as a node or a number."""
@@ -172,7 +173,7 @@ class Kernel:
         series = series or [states[0]]
         step = (program := self._trace(series, states)).step
         roots = [step.output, *step.traces]
-        binary = [has_binary_output(dataclasses.replace(step, output=root)) for root in roots]
+        binary = [root in binary_nodes(step.graph) for root in roots]
         exact = [at for at, x in enumerate(series) if binary[at] or self._may_be_first(x, dtype)]
         place = min(exact, key=lambda at: not binary[at], default=None)
         if place == 0 or not self._series:
@@ -196,12 +197,14 @@ class Kernel:
         inputs = self._input_nodes()
         outputs, program = self._outputs(states, value_of(inputs[0]).dtype)
         constants = [
-            *(self._constant(values.start(x)) for x in self._carries),
+            *(self._constant(self._tracked(x, values.start(x))) for x in self._carries),
             *[0.0] * len(extras),
         ]
         feedback = None
         if product := self._product:
-            constants.append(self._constant(values.start(product.sent)))
+            first = values.start(product.sent)  # The op takes no number for it but 0.
+            is_zero = not isinstance(first, Node) and first == 0
+            constants.append(0.0 if is_zero else self._constant(emit.fitted(first, self._like)))
             weight = values.once(product.weight)
             weight = emit(Tensor.t, weight) if product.is_transposed else weight
             feedback = self._inputs.index(self._fed), weight
@@ -233,7 +236,7 @@ class Kernel:
                 zero = emit.full((), 0, like, self._real)
                 found.append(emit.expand(zero, (values.count, *like.shape)))
                 continue
-            node, shape = values.series(term, is_exact=False), term.value.shape
+            node, shape = self._tracked(term, values.series(term, is_exact=False)), term.value.shape
             dtype = value_of(node).dtype
             is_narrow = dtype.is_floating_point and dtype.itemsize == 2 and not self._is_double
             if not (is_narrow and (not found or dtype == value_of(found[0]).dtype)):
@@ -245,11 +248,27 @@ class Kernel:
             )
         return found
 
-    def _parameter(self, operand: Any) -> Node:
+    @functools.cached_property
+    def _reached(self) -> set[Term]:
+        """The terms that a gradient of a result can come back to."""
+
+        def sources(term: Term) -> list[Term]:
+            given = self._operands(term) if self._is_inside(term) and term.needs_grad else ()
+            return [each for each in given if isinstance(each, Term)]
+
+        results = self._values.reached.intersection([*self._series, *self._lasts])
+        return {*terms.cone(results, sources)}
+
+    def _tracked(self, term: Term, node: Any) -> Any:
+        """A kernel would give it a gradient of 0 where it has none, and weight decay can tell."""
+        is_cut = getattr(value_of(node), "requires_grad", False) and term not in self._reached
+        return self._values.emit(Tensor.detach, node) if is_cut else node
+
+    def _parameter(self, operand: Any) -> Any:
         emit = self._values.emit
         node = self._values.once(operand) if isinstance(operand, Term) else operand
         if nodes.is_tensor(node):
-            return node
+            return self._tracked(operand, node)
         # A replay can change a number that only arithmetic reads.
         return emit(operator.mul, emit.full((), 1, self._like, self._real), node)
 

@@ -44,6 +44,9 @@ class Layers:
         self._returned = {*series}
         effects = [term for term in run.terms if term.has_effect]
         live = terms.cone([*series, *lasts, *effects], self._inputs)
+        self.reached = {
+            *terms.cone([*series, *lasts, *effects], lambda x: self._inputs(x) * x.needs_grad)
+        }
         self._readers = collections.defaultdict[Term, list[Term]](list)
         for term in live:
             for each in self._inputs(term):

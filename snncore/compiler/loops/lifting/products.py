@@ -10,7 +10,7 @@ from torch.nn import functional
 from snncore.compiler import functions, nodes
 from snncore.compiler.loops.lifting import terms
 from snncore.compiler.loops.lifting.cycles import fits_a_kernel
-from snncore.compiler.loops.lifting.terms import CARRY, Term
+from snncore.compiler.loops.lifting.terms import Term
 
 _PRODUCTS = functions.named("matmul", "mm")
 
@@ -52,7 +52,7 @@ def recurrent_product(cycle: Collection[Term], own: Container[Term]) -> Term | N
         return None
     if not all(nodes.are_all_equal(term.value.shape, shape) for term in cycle):
         return None
-    sources = [term for term in sending(product, own) if term.op is not CARRY]
+    sources = sending(product, own)
     return others[0] if all(term in cycle and term is not others[0] for term in sources) else None
 
 

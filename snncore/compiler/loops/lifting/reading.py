@@ -1,7 +1,6 @@
 """Reads the nodes of each step as terms."""
 
 import collections
-import inspect
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,9 +12,8 @@ from torch.nn import functional
 
 from snncore import _torch
 from snncore.compiler import functions, nodes
-from snncore.compiler.cuda_graphs.draws import may_draw
 from snncore.compiler.idioms.histories import new_leaf
-from snncore.compiler.loops.lifting import elementwise, tensors
+from snncore.compiler.loops.lifting import elementwise, kinds, tensors
 from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep, OnCopy
 from snncore.compiler.loops.lifting.indexing import only_adds_axes, split_index
 from snncore.compiler.loops.lifting.tensors import Tensors, storage_of
@@ -31,9 +29,6 @@ _LITERALS = (torch.SymInt, torch.SymBool, torch.Size, torch.dtype, torch.device,
 _DRAWING_LIKE = functions.named("rand_like", "randn_like", "randint_like")
 _JOINING = functions.named("stack", "cat")
 _EXPANDING = functions.named("expand", "expand_as", "broadcast_to")
-# They change an argument in secret, or depend on how it lies in memory.
-_REFUSED = functions.named("batch_norm", "native_batch_norm", "as_strided", "register_hook")
-_REFUSED -= {functional.batch_norm}
 
 
 class Reader:
@@ -75,19 +70,12 @@ class Reader:
     def _add(self, op: Any, *args: Any, value: Any = None, **kwargs: Any) -> Term:
         value = value_of(self._node) if value is None else value
         term = Term(op, args, kwargs, value, self._node, len(self.steps) - 1)
-        term.draws = may_draw(op) and self._is_training(term)
+        term.draws = kinds.draws(op, args, kwargs)
         is_real = not term.is_tensor or value.is_floating_point()
         if is_real and op not in DETACHING:
             term.needs_grad = any(each.needs_grad for each in term.inputs)
         self.steps[-1].append(term)
         return term
-
-    @staticmethod
-    def _is_training(term: Term) -> bool:
-        """False for a dropout that is off."""
-        return term.kwargs.get("training") is not False and all(
-            x is not False for x in term.args[2:3]
-        )
 
     def _fill(self, number: Any, like: Tensor) -> Term:
         return self._add(FILL, tensors.rounded(number, like.dtype), value=like)
@@ -122,9 +110,9 @@ class Reader:
                 self.tensors.bind(value, results[place])
         elif function is new_leaf:  # Nobody can ask for its gradient.
             self.tensors.bind(value, self._add(Tensor.detach, self.operand(first(node))))
-        elif not _is_plain_call(node):
+        elif not kinds.is_plain_call(node):
             raise self._refusal(node)
-        elif (changing := _changing(node)) is not None:
+        elif (changing := kinds.out_of_place(node)) is not None:
             self._change(node, changing)
         elif isinstance(value, Tensor):
             if not any(value is value_of(each) for each in node.all_input_nodes):
@@ -168,7 +156,7 @@ class Reader:
         if function in _EXPANDING:
             return self._add(Tensor.expand, self.operand(first(node)), tuple(value.shape))
         args, kwargs = self._operands(node)
-        if _is_data(node):
+        if kinds.is_data(node):
             return self._add(Tensor.detach, args[0])
         if function is functional.batch_norm:
             call = BatchNormCall(*args, **kwargs)
@@ -277,7 +265,7 @@ class Reader:
         if not nodes.is_tensor(target):
             raise self._refusal(node)
         fake = value_of(target)
-        if _is_counting(node) and self._loop:
+        if kinds.is_counting(node) and self._loop:
             self.counted[target] += value_of(node.args[1])
             return
         if fake.requires_grad and self._ambient and not self._grad_mode:
@@ -294,7 +282,7 @@ class Reader:
         kwargs = {key: each for key, each in kwargs.items() if key != "inplace"}
         if function in (Tensor.copy_, Tensor.fill_, Tensor.zero_):
             new = self._fitted(args[0] if args else 0, fake)
-        elif function is operator.setitem and _is_mask(args[0], fake) and is_number(args[1]):
+        elif function is operator.setitem and _is_mask(args[0], fake) and _is_scalar(args[1]):
             new = self._add(Tensor.masked_fill, old, *args, value=fake)
         elif function in (operator.setitem, function_of(node)) and "inplace" not in node.kwargs:
             new = self._add(OnCopy(function), old, *args, value=fake, **kwargs)
@@ -353,63 +341,15 @@ def _body(module: Any) -> Body:
     return Body(parameters, results)
 
 
-def _is_data(node: Node) -> bool:
-    name = getattr(function_of(node), "__name__", "")
-    return name == "_get_data_attr" or (node.target is getattr and node.args[1] == "data")
-
-
-def _is_plain_call(node: Node) -> bool:
-    """Whether it is a function of torch's whose only effects are those that we follow."""
-    function = function_of(node)
-    place = getattr(function, "namespace", None) or getattr(function, "__module__", None) or ""
-    name = getattr(function, "__name__", "")
-    if function is None or not nodes.is_known(node) or place.startswith("snncore"):
-        return False
-    if function in (functional.instance_norm, functional.embedding):
-        given = inspect.signature(function).bind(*node.args, **node.kwargs).arguments
-        return given.get("running_mean") is None and given.get("max_norm") is None
-    return not (
-        function in _REFUSED
-        or name in nodes.CHANGING_METADATA
-        or name.startswith(("_foreach", "_lower_version"))
-        or node.kwargs.get("out") is not None
-    )
-
-
-def _changing(node: Node) -> Any:
-    """For a call that changes its first argument, its out-of-place twin, or else itself."""
-    function = function_of(node)
-    if (
-        inspect.isfunction(function)
-        and "inplace" in (known := inspect.signature(function)).parameters
-    ):
-        given = known.bind(*node.args, **node.kwargs).arguments
-        return function if given.get("inplace") else None
-    if functions.written_in_place(function, node.args, node.kwargs) is None:
-        return None
-    name = function.__name__
-    if getattr(operator, name, None) is function:
-        return function if function is operator.setitem else getattr(operator, name[1:])
-    is_method = getattr(Tensor, name, None) is function and not may_draw(function)
-    twin = getattr(Tensor, name[:-1], None) if is_method else None
-    return twin or function
-
-
 def _is_mask(index: Any, fake: Tensor) -> bool:
     is_boolean = isinstance(index, Term) and getattr(index.value, "dtype", None) == torch.bool
     return is_boolean and nodes.are_all_equal(index.value.shape, fake.shape)
 
 
-def _is_counting(node: Node) -> bool:
-    """Whether it adds to a count that the graph never reads, such as `num_batches_tracked`."""
-    counter = first(node)
-
-    def adds(user: Node) -> bool:
-        is_add = function_of(user) in (Tensor.add_, operator.iadd) and not user.kwargs
-        return is_add and type(user.args[1]) is int and not user.users
-
-    is_integer = value_of(counter).dtype == torch.int64 and counter.op == "placeholder"
-    return is_integer and all(map(adds, counter.users))
+def _is_scalar(value: Any) -> bool:
+    return is_number(value) or (
+        isinstance(value, Term) and value.is_tensor and not value.value.dim()
+    )
 
 
 def check_statistics(steps: Sequence[Sequence[Term]]) -> None:

@@ -51,6 +51,7 @@ class _Step:
     def __init__(self, part: Part, outer: kernels.Values) -> None:
         self.graph, self._outer, self.following = Graph(), outer, dict[Term, Term]()
         self.emit, self.own = Emitter(self.graph, self._constant), outer.own
+        self.reached = outer.reached
         self.constants: list[Any] = []
         self.carries = [term for term in part.terms if term.op is CARRY]
         read = [x for term in part.terms for x in term.inputs if x in outer.own]

@@ -70,4 +70,6 @@ def test_a_style_under_autocast_is_replayed_with_the_plain_dtypes(name, replays)
     forms = [[(y.shape, y.dtype) for y in x["outputs"] if y is not None] for x in (found, expected)]
     assert forms[0] == forms[1]
     assert all(each is None or each.isfinite().all() for each in found["gradients"])
-    assert bool(replays.count) == (name != "sinabs")  # Its reset changes a history in place.
+    # sinabs's reset changes a history in place. Norse's layers fill a state from a CPU tensor.
+    refused = {"sinabs", *["norse_layers"] * (replays.device.type == "cuda")}
+    assert bool(replays.count) == (name not in refused)

@@ -229,6 +229,17 @@ def weight_with_no_gradient(net, x):
     return v
 
 
+@liftable
+def first_item_changes(net, x):
+    v, total = 0, torch.zeros_like(x[0])
+    outputs = [total]
+    for x_t in x:
+        spikes, v = lif(net.fc(x_t), v)
+        total += spikes
+        outputs.append(v)
+    return torch.stack(outputs)
+
+
 @other
 def reads_its_list_late(net, x):
     v, outputs = 0, []

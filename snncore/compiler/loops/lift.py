@@ -13,7 +13,7 @@ from snncore.compiler.loops import record
 from snncore.compiler.loops.lifting import cycles
 from snncore.compiler.loops.lifting.cycles import Part, Way
 from snncore.compiler.loops.lifting.rolling import DIFFERENT
-from snncore.compiler.loops.lifting.splicing import Splice
+from snncore.compiler.loops.lifting.splicing import splice
 from snncore.compiler.loops.record import Loop, Treatment, Unliftable
 
 _log = logging.getLogger("snncore")
@@ -37,7 +37,8 @@ def lift_loops(module: GraphModule, refusal: str | None) -> None:
             if refusal:
                 raise Unliftable(refusal)
             _check_unbroken([node for step in steps for node in step])
-            rows[loop] = _lifted_row(loop, _lift(module, loop, steps))
+            with _modes_of(loop):
+                rows[loop] = _lifted_row(loop, splice(module, loop, steps))
             lifted |= members
         except Unliftable as reason:
             _log.debug("The loop at %s is not lifted: %s", loop.place.name, reason)
@@ -69,19 +70,6 @@ def _check_unbroken(members: Sequence[Node]) -> None:
     while node is not members[-1]:
         if (node := node.next) not in inside and node.op != "get_attr":
             raise Unliftable("it stacks the results of another loop. Stack them ahead of it")
-
-
-def _lift(module: GraphModule, loop: Loop, steps: Sequence[Sequence[Node]]) -> list[Part]:
-    with _modes_of(loop):
-        splice = Splice(module, loop, steps)
-        try:
-            with module.graph.inserting_before(splice.inside[-1].next):
-                splice.build()
-        except Unliftable:
-            splice.undo()
-            raise
-        splice.apply()
-    return splice.parts
 
 
 @contextlib.contextmanager

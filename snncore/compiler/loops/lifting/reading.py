@@ -53,6 +53,10 @@ class Reader:
         if self._autocasts or self._grad_mode != self._ambient:
             raise Unliftable("a step leaves autocast or the grad mode changed. Use `with`")
 
+    def has_met(self, node: Node) -> bool:
+        """Whether the loop has made, read or changed that tensor."""
+        return self.tensors.has_met(node) or id(value_of(node)) in self.written_rows
+
     def operand(self, node: Node) -> Any:
         """The term or the literal that the node stands for now."""
         value = value_of(node)

@@ -143,6 +143,9 @@ class Results:
                     is_early and id(value_of(node)) in self._by_fake and user not in self._replaced
                 ):
                     user.replace_input_with(node, self._by_fake[id(value_of(node))])
+        for user in self._emit.added:  # One stack may be an item of another.
+            for node in self._replaced.keys() & {*user.all_input_nodes}:
+                _replace_input(user, node, self._replaced[node])
         self._move_fakes()
         stacks = [node for node in self._replaced if node not in members]
         orphans = {x for node in (*self._inside, *stacks) for x in node.all_input_nodes}

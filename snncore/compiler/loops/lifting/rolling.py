@@ -39,6 +39,11 @@ class Run:
     def terms(self) -> list[Term]:
         return terms.in_order({*self.own.values(), *self.initial, *self.each})
 
+    @property
+    def start(self) -> int:
+        """The index of its first step among the traced ones."""
+        return self.index - len(self.earlier)
+
     def holds(self, term: Term) -> bool:
         """Whether only the run can compute that term of a traced step."""
         return term in self.taken_effects or (term in self.own and self.own[term].op is not EACH)

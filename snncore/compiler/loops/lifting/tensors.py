@@ -66,7 +66,7 @@ class Tensors:
         self._aliases = collections.defaultdict[object, dict[int, Tensor]](dict)
         self._given = collections.defaultdict[object, list[Node]](list)
         self._written: set[object] = set()
-        self.given_terms: dict[int, Term] = {}
+        self._given_terms: dict[int, Term] = {}
         for node in before:
             self._written |= {
                 storage_of(value_of(x)) for x in written_by(node) if nodes.is_tensor(x)
@@ -78,10 +78,8 @@ class Tensors:
     def is_readable(self, node: Node) -> bool:
         return id(value_of(node)) not in self._stale
 
-    def is_unchanged(self, node: Node) -> bool:
-        """Whether the loop has read that tensor from outside, and left it as it was."""
-        key = id(value_of(node))
-        return key in self._terms and self._terms[key] is self.given_terms.get(key)
+    def has_met(self, node: Node) -> bool:
+        return id(value_of(node)) in self._terms
 
     def term_of(self, node: Node) -> Term:
         fake = value_of(node)
@@ -96,15 +94,15 @@ class Tensors:
 
     def given(self, node: Node) -> Term:
         """The value that a tensor from outside has when the loop starts."""
-        if id(fake := value_of(node)) not in self.given_terms:
+        if id(fake := value_of(node)) not in self._given_terms:
             # A call such as `contiguous` may have returned it inside the loop.
             node = next((x for x in self._given[storage_of(fake)] if value_of(x) is fake), node)
             if (number := self._filling(node)) is None:
                 term = Term(GIVEN, (), {}, fake, node, needs_grad=fake.requires_grad)
             else:
                 term = Term(FILL, (number,), {}, fake, node)
-            self.given_terms[id(fake)] = term
-        return self.given_terms[id(fake)]
+            self._given_terms[id(fake)] = term
+        return self._given_terms[id(fake)]
 
     def _filling(self, node: Node) -> Any:
         if storage_of(value_of(node)) in self._written or node.op == "placeholder":

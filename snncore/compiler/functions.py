@@ -29,10 +29,10 @@ PERMUTING = named("transpose", "permute", "movedim", "moveaxis", "swapaxes", "sw
 MAY_COPY = named("reshape", "reshape_as", "flatten", "ravel", "contiguous").union(STRICT_VIEWS)
 ADDING = named("add")
 COMPARING = named("eq", "ne", "lt", "le", "gt", "ge", "__eq__", "__ne__")
-_KEEPING_VALUES = ("requires_grad_", "detach_")
+_KEEPING_VALUES = ("requires_grad_", "detach_", "and_", "or_", "not_", "is_")
 _WRITING_OPERATORS = frozenset(
-    ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
-)
+    ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "imatmul")
+).union(("iand", "ior", "ixor", "ilshift", "irshift"))
 POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in named(f"max_pool{axes}d")}
 
 
@@ -66,10 +66,10 @@ def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     """The argument that the call changes in place, or None."""
     name = getattr(func, "__name__", "").partition(".")[0]
     is_marked = name.endswith("_") and not name.endswith("__")
-    if args and (
+    if (
         (is_marked and name not in _KEEPING_VALUES)
         or name.strip("_") in _WRITING_OPERATORS
         or kwargs.get("inplace")
     ):
-        return args[0]
+        return args[0] if args else kwargs.get("input")
     return kwargs.get("out")

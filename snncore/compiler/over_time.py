@@ -128,7 +128,7 @@ def _loop(
     steps = (x[0] if isinstance(x, tuple) else x).shape[axis]
     if lengths is not None:
         valid = torch.arange(steps, device=lengths.device)[:, None] < lengths
-        x = _map(lambda series: _kept(valid.transpose(0, axis), series, 0), x)
+        x = _map(lambda series: _padded(valid.transpose(0, axis), series, axis), x)
     columns: list[list[Tensor]] = []
     for t in range(steps):
         before = [getattr(*each, None) for each in hidden] if lengths is not None else []
@@ -145,6 +145,12 @@ def _loop(
         stacks = [_kept(valid.transpose(0, axis), each, 0) for each in stacks]
     outputs = _like(output, stacks) if isinstance(output, tuple | list) else stacks[0]
     return (outputs, *states) if states else outputs
+
+
+def _padded(valid: Tensor, series: Tensor, axis: int) -> Any:
+    """Repeats each sample's first step as its padding, since a step may give NaN on any other."""
+    first = _kept(valid, series, 0).narrow(axis, 0, 1).detach()
+    return _kept(valid, series, first.expand_as(series))
 
 
 def _row(x: Any, axis: int, t: int) -> Any:
@@ -188,7 +194,9 @@ def _fits(old: Any, new: Any, is_first: bool) -> bool:
         return True
     if isinstance(old, Tensor) or isinstance(new, Tensor):
         is_pair = isinstance(old, Tensor) and isinstance(new, Tensor)
-        return is_pair and (old.shape == new.shape or (is_first and old.dim() == 0))
+        return is_pair and (
+            old.shape == new.shape or (is_first and (old.dim() == 0 or old.numel() == 0))
+        )
     if isinstance(old, dict) and isinstance(new, dict):
         return len(old) == len(new) and all(
             key in new and _fits(old[key], new[key], is_first) for key in old

@@ -141,6 +141,25 @@ def test_inside_a_compiled_model_and_in_copies(device):
     assert_equal(pickle.loads(pickle.dumps(model.run))(x, None), expected)
 
 
+def test_an_empty_first_state_is_snntorchs_rest(device):
+    cell, x = snntorch.Leaky(0.75).to(device), sequence(device).float()
+    spikes, mem = snncore.over_time(cell)(x, cell.init_leaky())
+    expected = cell.init_leaky()
+    for x_t in x:
+        spike, expected = cell(x_t, expected)
+    assert_equal((spikes[-1], mem), (spike, expected), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:no neuron of this")
+def test_padding_gives_no_nan_where_zeros_would(device):
+    x, lengths = sequence(device).requires_grad_(), torch.tensor([STEPS, 1, 4])
+    gain = torch.ones_like(x[0, 0]).requires_grad_()
+    snncore.over_time(lambda x: lif(gain * x / x.norm(dim=1, keepdim=True), 0)[1])(
+        x, lengths=lengths
+    ).sum().backward()
+    assert gain.grad.isfinite().all()
+
+
 def growing(x, v):
     return x, x if v is None else torch.cat([v, x])
 

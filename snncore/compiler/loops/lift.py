@@ -69,7 +69,7 @@ def _check_unbroken(members: Sequence[Node]) -> None:
     node, inside = members[0], {*members}
     while node is not members[-1]:
         if (node := node.next) not in inside and node.op != "get_attr":
-            raise Unliftable("it stacks the results of another loop. Stack them ahead of it")
+            raise Unliftable("it takes items from a list that a loop has grown. Stack that list")
 
 
 @contextlib.contextmanager

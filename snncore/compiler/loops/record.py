@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 
 from snncore import _torch
+from snncore.backends.layout import memory_order
 from snncore.compiler.findings import LoopPlace
 
 # Keys of a node's meta.
 ROW = "snncore_row"  # On a subscript: for each loop, the place of its counter in the index.
 REPEATS = "snncore_repeats"  # On `stacked`: for each item, the step that repeats it, or None.
-AS_LIST = "snncore_as_list"  # On `stacked`: the model sees its rows as the items of a list.
+AS_LIST = "snncore_as_list"  # On `stacked`: the copies of its rows that a list holds.
 
 Site = tuple[CodeType, int]  # A loop's function, and the offset of its instruction.
 
@@ -60,7 +61,14 @@ def stacked(items: Sequence[Tensor], dim: int, count: int) -> Tensor:
     """Stands for `torch.stack` of a list with `count` items, of which these are the traced ones."""
     traced = torch.stack([*items], dim)
     sizes = [count if axis == dim % traced.dim() else -1 for axis in range(traced.dim())]
-    return traced.narrow(dim, 0, 1).expand(sizes).clone(memory_format=torch.contiguous_format)
+    order = memory_order([*map(_torch.size_hint, traced.stride())])
+    return dense_copy(traced.narrow(dim, 0, 1).expand(sizes), order)
+
+
+def dense_copy(fake: Tensor, order: tuple[int, ...]) -> Tensor:
+    """A copy with its axes in that order in memory."""
+    back = [order.index(axis) for axis in range(fake.dim())]
+    return fake.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
 
 
 def captured_loops() -> list[Loop]:

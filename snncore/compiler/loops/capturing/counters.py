@@ -32,7 +32,7 @@ class Clock:
     on_row: Callable[[], None]  # It is told that a counter has indexed a tensor.
     index: Any = 0  # It is symbolic after a skip to a symbolic T.
     horizon: float = math.inf  # The first step at which a comparison would come out otherwise.
-    reader: str | None = None  # The source line that needed a counter's value.
+    reader: str | None = None  # What has needed the step's number, and the cure.
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,7 +42,8 @@ class Counter(Deferred):
     kind = int
 
     def make(self) -> Any:
-        self.clock.reader = findings.users_place(frames.stack_of(frames.current()))[1] or "a line"
+        line = findings.users_place(frames.stack_of(frames.current()))[1]
+        self.clock.reader = f"`{line}` needs the step's number. Index a tensor with it"
         return constant(guard_int(self.value))
 
     def row_of(self, frame: Any, tensor: Any, axis: int) -> Any:

@@ -30,12 +30,16 @@ def iterable_of(frame: Any, variable: Any) -> Iterable | None:
     variable = variable.realize()
     if variables.is_tensor(variable):
         return _rows(frame, variable, 0, lambda: variable)
-    items = variable.items if variables.kind_of(variable) == "Tuple" else ()
+    kind = variables.kind_of(variable)
+    if kind == "Range" and (found := _range(frame, variable.items, lambda: variable)):
+        return found
+    items = variable.items if kind == "Tuple" else ()
     if len(items) < 3 or not all(map(variables.is_tensor, items)):
         return None
 
     def item(_: Any, clock: Clock) -> Any:
-        return items[Counter(clock, clock.index).peek()]
+        clock.reader = "it goes through a tuple. Loop over a tensor"
+        return items[clock.index]
 
     return Iterable(constant(len(items)), item, lambda: variable)
 
@@ -65,8 +69,9 @@ def from_call(frame: Any, function: Any, args: list[Any], kwargs: dict[str, Any]
     if callee == "zip" and {*kwargs} <= {"strict"}:
         parts = [part for each in args if (part := iterable_of(frame, each))]
         counts = [integer_of(part.count) for part in parts]
-        if len(parts) == len(args) and all(count == counts[0] for count in counts):
-            return _zipped(parts, plain)
+        if len(parts) == len(args) and (not kwargs or all(x == counts[0] for x in counts)):
+            shortest = parts[min(range(len(parts)), key=counts.__getitem__)]
+            return dataclasses.replace(_zipped(parts, plain), count=shortest.count)
     return None
 
 

@@ -24,7 +24,8 @@ class Growing(list[Any]):
         self.owner, self.traced, self.is_plain = owner, [*owner.items], False
         self.repeats: dict[int, tuple[Step, Any]] = {}  # By place: the step, and its count.
         self.settled = len(self.traced)  # The items from before the current step.
-        self.reads = 0  # How often those were read.
+        self.is_carried = False  # Whether a step has read the last of those.
+        self.reads = 0  # How often the whole list was read.
 
     def append(self, item: Any) -> None:
         (self.traced if variables.is_tensor(item) else self.plain()).append(item.unwrap())
@@ -44,8 +45,11 @@ class Growing(list[Any]):
         frame, (step, count) = frames.current(), self.repeats[place]
         steps, item = int(integer_of(count)), self.traced[place].as_proxy()
         series = variables.graph_call(frame, stacked, [item], 0, steps)
-        series.as_proxy().node.meta |= {REPEATS: [step], AS_LIST: True}
-        return [*series.call_method(frame, "unbind", [], {}).items]
+        rows = series.call_method(frame, "unbind", [], {}).items[:-1]
+        copies = [row.call_method(frame, "clone", [], {}) for row in rows]  # Each may be changed.
+        listed = [each.as_proxy().node for each in copies]
+        series.as_proxy().node.meta |= {REPEATS: [step], AS_LIST: listed}
+        return [*copies, self.traced[place]]
 
     def length(self, frame: Any) -> Any:
         total = variables.constant(len(self.traced) - len(self.repeats))
@@ -95,7 +99,7 @@ def last_item(original: Handler, frame: Any, instruction: Any) -> None:
     growing, index = growing_of(frame.stack[-2]), frame.stack[-1]
     if growing is None or counter_of(index) or type(at := integer_of(index)) is not int or at != -1:
         return original(frame, instruction)
-    growing.reads += len(growing.traced) == growing.settled
+    growing.is_carried |= len(growing.traced) == growing.settled
     frame.stack[-2:] = [growing.traced[-1]]
     return None
 

@@ -134,7 +134,7 @@ def _growth(before: Snapshot, after: Snapshot) -> list[tuple[Growing, int]]:
 def _difference(before: Snapshot, after: Snapshot, clock: Clock) -> str | None:
     """Why the next step may differ from the last one, or None if it cannot."""
     if clock.reader:
-        return f"`{clock.reader}` needs the step's number. Index a tensor with it"
+        return clock.reader
     if name := before.difference(after):
         return f"`{name}` changes in Python at each step. Keep it in a tensor"
     grown = [growing.owner for growing, _ in _growth(before, after)]
@@ -165,6 +165,7 @@ def _skip(frame: Any, clock: Clock, before: Snapshot, after: Snapshot, end: Any)
         """A value from an earlier step would be mistaken for that step's."""
         if (key := id(fake_of(variable))) not in made and key not in aliases:
             aliases[key] = variables.graph_call(frame, torch.ops.aten.alias, variable.as_proxy())
+            made.add(id(fake_of(aliases[key])))
         return aliases.get(key, variable)
 
     carried = {}

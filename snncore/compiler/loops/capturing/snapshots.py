@@ -116,13 +116,21 @@ class Snapshot:
         elif kind == "Tensor":
             self.slots.append(Slot(holder, key, variable))
             fake = variables.fake_of(variable)
-            self._add((fake.dtype, fake.device, fake.requires_grad, str(fake.shape)))
+            self._add(
+                (fake.dtype, fake.device, fake.requires_grad, str(fake.shape), str(fake.stride()))
+            )
+            if variable in (
+                attributes := frames.current().output.side_effects.store_attr_mutations
+            ):
+                self._walk(attributes, variable)
         elif kind == "Constant":
             self._walk((variable.value,), 0)
         elif kind == "SymNode":
             self._add(str(variable.sym_num))
         elif not variable.is_realized():
             self._add(variable.source or _Same(id(variable), variable))
+        elif "proxy" in vars(variable):  # Another value of the graph, such as NumPy's array.
+            self._add(_Same(id(variable.proxy.node), variable.proxy.node))
         elif id(variable) in self._seen and variable.mutation_type:
             self._add(("again", self._seen[id(variable)][0]))
         else:
@@ -142,6 +150,8 @@ class Snapshot:
             self.lists[variable] = len(items.traced if type(items) is Growing else items)
             if type(items) is Growing:
                 self.reads[variable], items.settled = items.reads, len(items.traced)
+                if items.is_carried:
+                    self._walk(items.traced, len(items.traced) - 1)
                 return self._add(_Same(id(items), items))
         if variable.source and not _is_new(variable) and not effects.is_modified(variable):
             return self._add(variable.source)

@@ -10,6 +10,7 @@ from torch import Tensor
 from snncore import _torch
 from snncore.backends.contract import DTYPES
 from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep, OnCopy
+from snncore.compiler.loops.lifting.tensors import rounded
 from snncore.compiler.loops.lifting.terms import FILL, GIVEN, Term, is_symbolic, literal_key
 from snncore.compiler.nodes import value_of
 from snncore.program.binary import binary_nodes
@@ -86,9 +87,17 @@ def evaluate(
     elif op in (operator.getitem, Tensor.to, getattr):
         raise UntraceableError("it moves values")
     else:
-        args, kwargs = term.mapped(
-            lambda each: symbol_of(each) if isinstance(each, Term) or is_symbolic(each) else each
-        )
+        # torch rounds a number to the dtype of the tensor that it is compared with.
+        dtypes = [x.value.dtype for x in term.inputs if x.is_tensor and x.is_differentiable]
+        dtype = dtypes[0] if term.value.dtype == torch.bool and dtypes else term.value.dtype
+        is_rounding = dtype != term.value.dtype or (is_double and dtype == torch.float32)
+
+        def operand(each: Any) -> Any:
+            if isinstance(each, Term) or is_symbolic(each):
+                return symbol_of(each)
+            return rounded(each, dtype) or each if is_rounding and type(each) is float else each
+
+        args, kwargs = term.mapped(operand)
         result = _call(op, args, kwargs, graph, is_double)
     if not isinstance(result, Symbol) or result.selection is not None:
         raise UntraceableError("it gives no tensor")

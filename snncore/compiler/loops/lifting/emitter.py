@@ -128,7 +128,7 @@ class Emitter:
             is_tracked = needs_grad and torch.is_grad_enabled()
             fakes = _torch.tree_map_only(
                 Tensor,
-                lambda x: torch.empty_like(x).requires_grad_(is_tracked and x.is_floating_point()),
+                lambda x: torch.empty_like(x).requires_grad_(is_tracked and x.requires_grad),
                 value_of(op.call),
             )
             results = self.add(op.call.target, (*passes, *args), op.call.kwargs, fakes)

@@ -9,21 +9,33 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
+from snncore import _torch
 from snncore.compiler import functions, nodes
 from snncore.compiler.cuda_graphs.draws import may_draw
+from snncore.compiler.loops.lifting.tensors import CASTS
 from snncore.compiler.nodes import first, function_of, value_of
 
 # They change an argument in secret, or depend on how it lies in memory.
 _REFUSED = functions.named("batch_norm", "native_batch_norm", "as_strided", "register_hook")
 _REFUSED -= {functional.batch_norm}
+_NOT_TORCH = ("snncore", "torch._dynamo", "torch._numpy")  # The last two stand in for NumPy.
 
 
 def draws(function: Any, args: Any, kwargs: Any) -> bool:
     """False also for a dropout that is off."""
     if function is functional.scaled_dot_product_attention:
         return bool(args[4] if args[4:] else kwargs.get("dropout_p"))
-    training = kwargs.get("training", args[2] if args[2:] else True)
-    return may_draw(function) and training is not False
+    if inspect.isfunction(function) and may_draw(function):
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        return given.get("training") is not False and given.get("dropout_p") != 0
+    return may_draw(function)
+
+
+def changes_nothing(node: Node) -> bool:
+    """For a call that returns its own argument. A fake's version counts its changes."""
+    function = function_of(node)
+    is_known = function in (*CASTS, torch.as_tensor) or nodes.is_rearranging(node)
+    return is_known or may_draw(function) or not _torch.known_version(value_of(node))
 
 
 def is_data(node: Node) -> bool:
@@ -36,7 +48,7 @@ def is_plain_call(node: Node) -> bool:
     function = function_of(node)
     place = getattr(function, "namespace", None) or getattr(function, "__module__", None) or ""
     name = getattr(function, "__name__", "")
-    if function is None or not nodes.is_known(node) or place.startswith("snncore"):
+    if function is None or not nodes.is_known(node) or place.startswith(_NOT_TORCH):
         return False
     if function in (functional.instance_norm, functional.embedding):
         given = inspect.signature(function).bind(*node.args, **node.kwargs).arguments
@@ -61,8 +73,10 @@ def out_of_place(node: Node) -> Any:
     if functions.written_in_place(function, node.args, node.kwargs) is None:
         return None
     name = function.__name__
+    if not node.args:
+        return function
     if getattr(operator, name, None) is function:
-        return function if function is operator.setitem else getattr(operator, name[1:])
+        return function if function is operator.setitem else getattr(operator, f"__{name[1:]}__")
     is_method = getattr(Tensor, name, None) is function and not may_draw(function)
     twin = getattr(Tensor, name[:-1], None) if is_method else None
     return twin or function

@@ -105,13 +105,20 @@ class Layers:
         return [term for (term,) in cycles.strongly_connected(part.terms, self._inputs)]
 
     def _note(self, series: dict[Term, Getter], lasts: dict[Term, Getter]) -> None:
-        self._series |= {term: functools.cache(getter) for term, getter in series.items()}
-        self._lasts |= lasts
+        def own(term: Term, getter: Getter) -> Node:
+            """All results of one call require grad if any does."""
+            node = getter()
+            is_cut = term.is_tensor and value_of(node).requires_grad and not term.needs_grad
+            return self.emit(Tensor.detach, node) if is_cut else node
+
+        for found, getters in ((self._series, series), (self._lasts, lasts)):
+            for term, getter in getters.items():
+                found[term] = functools.cache(functools.partial(own, term, getter))
 
     def _batch(self, term: Term, root: GraphModule) -> None:
         emit = self.emit
         emit.origin = term.origin
-        if term.op is PUT:
+        if term.op is PUT or term in self._series:
             return
         if term.op is ROWS:
             node: Node | None = self._rows(term)
@@ -123,7 +130,10 @@ class Layers:
             joined = emit(torch.cat, [first, self.series(self.following[term])])
             node = emit(Tensor.narrow, joined, 0, 0, self.count)
         elif (node := batching.batched(term, self)) is None:
-            self._note(*stepwise.emit(Part(Way.STEPWISE, [term]), [term], [], self, root))
+            results = [term] if term.is_tensor else [x for x in self._readers[term] if x.is_tensor]
+            self._needed.update(results)
+            part = Part(Way.STEPWISE, [*dict.fromkeys([term, *results])])
+            self._note(*stepwise.emit(part, results, [], self, root))
             return
         if term.op is not probe.OP:
             self._series[term] = lambda: node  # type: ignore[assignment, return-value]

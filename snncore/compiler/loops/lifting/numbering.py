@@ -87,8 +87,8 @@ class Numbering:
         is_double = getattr(term.value, "dtype", None) == torch.float64
         value: int | float = self._intern(form, is_double, draw, *values, *shapes)
         gradients = [each.gradient for each in given]
-        is_real = not term.is_tensor or term.value.is_floating_point()
-        gradient = self._intern(value, *gradients) if is_real and any(gradients) else None
+        is_tracked = term.is_differentiable and any(gradients)
+        gradient = self._intern(value, *gradients) if is_tracked else None
         if isinstance(term.op, Custom) and not term.draws:
             # Where nothing needs a gradient, Dynamo traces only its forward.
             body = term.op.forward
@@ -114,7 +114,9 @@ def _simplified(term: Term, arguments: list[Any], is_pointwise: bool) -> Number 
     if name in _FOLDING and a.constant is not None and b.constant is not None:
         is_exact = term.value.dtype == torch.float64 or {a.constant, b.constant} & {0, 1}
         return Number(_FOLDING[name](a.constant, b.constant)) if is_exact else None
-    if name in ("mul", "div", "truediv") and (a.constant == 0 or b.constant == 1):
+    if name in ("div", "truediv"):
+        return a if b.constant == 1 or (a.constant == 0 and b.constant) else None
+    if name == "mul" and (a.constant == 0 or b.constant == 1):
         return a
     if (name == "mul" and (b.constant == 0 or a.constant == 1)) or (name, a.constant) == ("add", 0):
         return b

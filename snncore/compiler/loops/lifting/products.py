@@ -10,6 +10,7 @@ from torch.nn import functional
 from snncore.compiler import functions, nodes
 from snncore.compiler.loops.lifting import terms
 from snncore.compiler.loops.lifting.cycles import fits_a_kernel
+from snncore.compiler.loops.lifting.gradients import has_infinite_slope
 from snncore.compiler.loops.lifting.terms import Term
 
 _PRODUCTS = functions.named("matmul", "mm")
@@ -53,6 +54,8 @@ def recurrent_product(cycle: Collection[Term], own: Container[Term]) -> Term | N
     if not all(nodes.are_all_equal(term.value.shape, shape) for term in cycle):
         return None
     sources = sending(product, own)
+    if has_infinite_slope(sources):  # The kernel also computes them after the last step.
+        return None
     return others[0] if all(term in cycle and term is not others[0] for term in sources) else None
 
 

@@ -15,10 +15,11 @@ from snncore.compiler import functions, nodes
 from snncore.compiler.idioms.histories import new_leaf
 from snncore.compiler.loops.lifting import elementwise, kinds, tensors
 from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep, OnCopy
+from snncore.compiler.loops.lifting.gradients import is_linear
 from snncore.compiler.loops.lifting.indexing import only_adds_axes, split_index
 from snncore.compiler.loops.lifting.tensors import Tensors, storage_of
 from snncore.compiler.loops.lifting.terms import DETACHING, FILL, GIVEN, PUT, Term, is_number
-from snncore.compiler.loops.record import ROW, Loop, Unliftable
+from snncore.compiler.loops.record import ROW, Loop, Unliftable, stacked
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.monitoring import probe
 from snncore.ops.batch_norm import BatchNormCall
@@ -51,7 +52,7 @@ class Reader:
             self._node = node
             self._read(node)
         if self._autocasts or self._grad_mode != self._ambient:
-            raise Unliftable("a step leaves autocast or the grad mode changed. Use `with`")
+            raise Unliftable("autocast or the grad mode changes between steps. Split the loop")
 
     def has_met(self, node: Node) -> bool:
         """Whether the loop has made, read or changed that tensor."""
@@ -75,8 +76,7 @@ class Reader:
         value = value_of(self._node) if value is None else value
         term = Term(op, args, kwargs, value, self._node, len(self.steps) - 1)
         term.draws = kinds.draws(op, args, kwargs)
-        is_real = not term.is_tensor or value.is_floating_point()
-        if is_real and op not in DETACHING:
+        if term.is_differentiable and op not in DETACHING:
             term.needs_grad = any(each.needs_grad for each in term.inputs)
         self.steps[-1].append(term)
         return term
@@ -86,6 +86,8 @@ class Reader:
 
     def _refusal(self, node: Node) -> Unliftable:
         name = getattr(function_of(node), "__name__", node.target)
+        if node.target is stacked:
+            return Unliftable("it reads a list of another loop's results. Stack that ahead of it")
         return Unliftable(
             f"it calls {name} at {nodes.place_of(node)}, which must run at each step. Move that "
             "out of the loop"
@@ -121,6 +123,8 @@ class Reader:
         elif isinstance(value, Tensor):
             if not any(value is value_of(each) for each in node.all_input_nodes):
                 self.tensors.bind(value, self._checked(self._computed(node)))
+            elif not kinds.changes_nothing(node):
+                raise self._refusal(node)
         elif isinstance(value, tuple | list | torch.SymFloat | float):
             args, kwargs = self._operands(node)
             self._others[node] = self._checked(self._add(function, *args, **kwargs))
@@ -170,7 +174,7 @@ class Reader:
         return self._add(function, *args, **kwargs)
 
     def _cast(self, term: Term, like: Tensor) -> Term:
-        if term.op is FILL:
+        if term.op is FILL and tensors.rounded(term.args[0], like.dtype) is not None:
             return self._fill(term.args[0], like)
         if term.value.device != like.device:
             return self._add(Tensor.to, term, like.device, like.dtype, value=like)
@@ -185,7 +189,7 @@ class Reader:
 
     def _fitted(self, operand: Any, like: Tensor) -> Term:
         """What a tensor holds after the operand has been copied into it."""
-        if is_number(operand) and operand == operand:
+        if tensors.rounded(operand, like.dtype) is not None:
             return self._fill(operand, like)
         if (
             not (isinstance(operand, Term) and operand.is_tensor)
@@ -253,7 +257,7 @@ class Reader:
         (place, _, is_row), rows = found, self.written_rows.get(id(fake), {})
         if place in rows or any(axis != place[0] for axis, _ in rows):
             raise Unliftable(f"it writes a row of {source.name} twice. Write each row once")
-        row = self._fitted(self._operands(node, 2)[0][0], fake.select(*place))
+        row = self._checked(self._fitted(self._operands(node, 2)[0][0], fake.select(*place)))
         put = self._add(PUT, self.tensors.given(source), *place, row, value=())
         put.has_effect, put.is_row = True, is_row
         self.written_rows[id(fake)] = rows | {place: row}
@@ -299,7 +303,7 @@ class Reader:
         passes: Any = node.args[:2]
         forward, backward = (_body(self._module.get_submodule(each.target)) for each in passes)
         used = {user.args[1] for user in node.users if user.users}
-        draws, terms = any(each.draws for each in forward.terms), list[Term | None]()
+        draws, terms = any(x.draws for x in (*forward.terms, *backward.terms)), list[Term | None]()
         if node.kwargs.get("dirty_idx") or (draws and len(used) > 1):
             raise self._refusal(node)
         for place, value in enumerate(value_of(node)):
@@ -309,6 +313,11 @@ class Reader:
             custom = Custom((forward.key, backward.key), place, forward, backward, node)
             term = self._add(custom, *self._operands(node, 2)[0], value=value)
             term.draws = draws
+            if not (elementwise.is_elementwise(term) or is_linear(custom, len(value_of(node)))):
+                raise Unliftable(
+                    f"the backward of the autograd.Function at {nodes.place_of(node)} may do more "
+                    "than scale its gradient. Call that Function outside the loop"
+                )
             if place in node.kwargs["non_differentiable_idx"]:  # type: ignore[operator]
                 term = self._add(Tensor.detach, term, value=value)
             terms.append(self._checked(term))

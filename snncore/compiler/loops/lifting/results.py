@@ -17,7 +17,7 @@ from snncore.compiler.effects import written_by
 from snncore.compiler.loops.lifting import tensors
 from snncore.compiler.loops.lifting.emitter import Emitter
 from snncore.compiler.loops.lifting.tensors import Tensors, storage_of
-from snncore.compiler.loops.record import AS_LIST, Unliftable
+from snncore.compiler.loops.record import AS_LIST, Unliftable, dense_copy
 from snncore.compiler.nodes import VALUE, first, function_of, value_of
 from snncore.ops import layouts
 from snncore.ops.numbers import to_device
@@ -58,7 +58,7 @@ class Results:
         return nodes.is_tensor(node) and storage_of(value_of(node)) in self._returned
 
     def is_seen_list(self, stack: Node) -> bool:
-        return AS_LIST in stack.meta and self.is_returned(stack)
+        return any(map(self.is_returned, stack.meta.get(AS_LIST, ())))
 
     def check_unchanged(self, items: Sequence[Node]) -> None:
         if not self._written.isdisjoint(_storages(items)):
@@ -104,15 +104,18 @@ class Results:
         if value_of(node).requires_grad and not fake.requires_grad:
             node = emit(Tensor.detach, node)
         new = storage_of(value_of(node))
-        is_shared = new in self._taken or self._tensors.is_given(value_of(node))
+        is_shared = new is not old and (
+            new in self._taken or self._tensors.is_given(value_of(node))
+        )
         is_seen = old in self._written or (old in self._returned and not self._is_alone(node))
+        is_seen &= new is not old  # It is the same view of a tensor from outside.
         is_seen |= is_shared and old in self._returned
         strides = zip(fake.shape, fake.stride(), value_of(node).stride(), strict=True)
         is_alike = all(nodes.are_equal(size, 1) or nodes.are_equal(a, b) for size, a, b in strides)
         if is_seen or not is_alike:
             hints = [*map(_torch.size_hint, fake.stride())]
             order = tuple(range(fake.dim())) if 0 in hints else memory_order(hints)
-            copy = _in_order(value_of(node), order)
+            copy = dense_copy(value_of(node), order)
             node = emit.add(layouts.in_order, (node, order, True), {}, copy)
         self._taken.add(storage_of(value_of(node)))
         self._moved[old] = fake, value_of(node)
@@ -179,11 +182,6 @@ def _replace_input(user: Node, old: Node, new: Any) -> None:
     user.args, user.kwargs = torch.fx.map_arg(
         (user.args, user.kwargs), lambda each: new if each is old else each
     )
-
-
-def _in_order(fake: Tensor, order: tuple[int, ...]) -> Tensor:
-    back = [order.index(axis) for axis in range(fake.dim())]
-    return fake.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
 
 
 def _is_removable(node: Node, added: Sequence[Node]) -> bool:

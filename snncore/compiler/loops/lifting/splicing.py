@@ -21,7 +21,7 @@ from snncore.compiler.loops.lifting.results import Results
 from snncore.compiler.loops.lifting.rolling import Run
 from snncore.compiler.loops.lifting.terms import GIVEN, PUT, Term
 from snncore.compiler.loops.lifting.timeline import Piece, Rows, Timeline
-from snncore.compiler.loops.record import REPEATS, Loop, Unliftable
+from snncore.compiler.loops.record import AS_LIST, REPEATS, Loop, Unliftable
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.monitoring import probe
 
@@ -67,7 +67,10 @@ class _Splice:
         seen = [x for user in stacks if results.is_seen_list(user) for x in stacks[user]]
         seen += [middles.get(term) for node, term in singles.items() if results.is_returned(node)]
         timeline.check_unread([each for each in seen if isinstance(each, Piece)])
-        items = itertools.chain(*stacks.values(), *(rows.pieces for rows in written))
+        items = [*itertools.chain(*stacks.values(), *(rows.pieces for rows in written))]
+        listed = [x for user in stacks if AS_LIST in user.meta for x in stacks[user]]
+        partial = [x for x in items if isinstance(x, Piece) and (x.start or x.stop or x in listed)]
+        timeline.check_slopes([*partial, *middles.values()])
         self._emit_steps([*asked, *middles.values(), *items])
 
         def value(operand: Any) -> Any:

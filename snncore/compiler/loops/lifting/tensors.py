@@ -47,6 +47,8 @@ def rounded(number: Any, dtype: torch.dtype) -> Any:
     """The value that a tensor of that dtype holds for it, or None if it is no plain number."""
     if not is_number(number) or number != number or dtype.is_complex:
         return None
+    if not dtype.is_floating_point and abs(number) > 1 << 24:  # A kernel could not hold it.
+        return None
     with _torch.no_dispatch_modes():
         return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
@@ -126,8 +128,8 @@ class Tensors:
         if found := [each for each in given if value_of(each) is fake]:
             return found[-1]
         raise Unliftable(
-            f"it changes {node.name}, a view of a tensor from outside the loop. Write that out of "
-            "place, or assign a whole row, as in `out[t] = y`"
+            f"at {nodes.place_of(node)} it changes a view of a tensor from outside. Write that "
+            "out of place, or assign a whole row, as in `out[t] = y`"
         )
 
     def change(self, node: Node, term: Term) -> None:

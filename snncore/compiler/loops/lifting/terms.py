@@ -72,6 +72,10 @@ class Term:
     def is_tensor(self) -> bool:
         return isinstance(self.value, Tensor)
 
+    @property
+    def is_differentiable(self) -> bool:
+        return not self.is_tensor or self.value.is_floating_point() or self.value.is_complex()
+
     def mapped(self, function: Callable[[Any], Any]) -> tuple[Any, Any]:
         """The arguments and the keywords, with each term and literal replaced."""
         args, kwargs = map_aggregate((self.args, self.kwargs), function)

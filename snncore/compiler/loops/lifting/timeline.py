@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from snncore.compiler import nodes
-from snncore.compiler.loops.lifting import rolling
+from snncore.compiler.effects import written_by
+from snncore.compiler.loops.lifting import rolling, terms
+from snncore.compiler.loops.lifting.gradients import has_infinite_slope
 from snncore.compiler.loops.lifting.numbering import Numbering
 from snncore.compiler.loops.lifting.reading import Reader, check_statistics
 from snncore.compiler.loops.lifting.rolling import Run
 from snncore.compiler.loops.lifting.tensors import storage_of
 from snncore.compiler.loops.lifting.terms import PUT, Term
-from snncore.compiler.loops.record import Loop, Step, Unliftable
-from snncore.compiler.nodes import value_of
+from snncore.compiler.loops.record import ROW, Loop, Step, Unliftable
+from snncore.compiler.nodes import first, value_of
 
 
 class Piece(NamedTuple):
@@ -63,6 +65,7 @@ class Timeline:
             self.counted[counter] += added * value_of(count)
         if marker is None:
             return
+        _check_writes(members)
         index = len(self.steps) - 1
         moved = {id(value_of(old)): new for old, new in zip(before, after, strict=True)}
         changed: set[object] = set()  # The memories that one step leaves and the next changes.
@@ -157,3 +160,34 @@ class Timeline:
                 "it returns or keeps a list of tensors that it also computes with. Give out "
                 "torch.stack of that list"
             )
+
+    def check_slopes(self, partly_used: Sequence[Piece]) -> None:
+        for run, term, *_ in partly_used:
+            sources = terms.cone([term], lambda x, own=run.terms: x.inputs if x in own else ())  # type: ignore[misc]
+            if has_infinite_slope({*sources}.intersection(run.terms)):
+                raise Unliftable(
+                    "only some steps' results are used, and a slope such as that of sqrt may be "
+                    "infinite in the others. Stack all steps, and apply that function afterwards"
+                )
+
+
+def _check_writes(step: Sequence[Node]) -> None:
+    """For a step that stands for many, whose reads must also be right after its own writes."""
+    older = [node for node in step[0].graph.nodes if node < step[0] and nodes.is_tensor(node)]
+    fakes, memories = {id(value_of(x)) for x in older}, {storage_of(value_of(x)) for x in older}
+    for write in step:
+        for fake in map(value_of, written_by(write)):
+            if (memory := storage_of(fake)) not in memories:
+                continue
+            readers = [
+                node
+                for node in step
+                for each in filter(nodes.is_tensor, node.all_input_nodes)
+                if storage_of(value_of(each)) is memory and not nodes.reads_metadata(node)
+                if not (ROW in node.meta and written_by(node) and each is first(node))
+            ]
+            if id(fake) not in fakes or (ROW in write.meta and readers):
+                raise Unliftable(
+                    f"at {nodes.place_of(write)} it changes a part of a tensor that it also reads. "
+                    "Keep the last row in a variable"
+                )

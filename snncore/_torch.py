@@ -64,6 +64,7 @@ def is_at_least(version: str) -> bool:
     return bool(TorchVersion(torch.__version__) >= f"{version}.dev0")
 
 
+@functools.cache
 def _find(path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
@@ -751,7 +752,7 @@ def dynamo(path: str) -> Any:
 
 def _capture() -> Any:
     """The graph that Dynamo is building on this thread. With none, it raises AttributeError."""
-    return dynamo("symbolic_convert:InstructionTranslator").current_tx().output
+    return _find("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().output
 
 
 def capture_notes() -> list[Any]:

@@ -23,7 +23,12 @@ _imported = defaultdict(dict)
 
 def _take_modules():
     if dynamo := sys.modules.get("torch._dynamo.symbolic_convert"):
-        dynamo._import_module.cache_clear()  # It remembers modules by their names.
+        # It remembers modules by their names, also in the globals of what it has compiled.
+        dynamo._import_module.cache_clear()
+        for name in [name for name in sys.modules if name.startswith(("test", "snncore", "loop"))]:
+            known = vars(sys.modules[name])
+            for alias in [key for key in known if key.startswith("__import_spikingjelly")]:
+                del known[alias]
     names = [name for name in sys.modules if name.partition(".")[0] == "spikingjelly"]
     return {name: sys.modules.pop(name) for name in names}
 

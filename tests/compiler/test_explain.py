@@ -83,13 +83,24 @@ def test_loops_over_time_and_other_libraries_neurons(device, monkeypatch):
             spikes.append((v > 1).float())
         return torch.stack(spikes)
 
-    found = snncore.explain(
-        Net(body, node=snntorch.Leaky(0.9, init_hidden=True).to(device)), sequences(device)
-    )
+    def stepping(net, x):
+        spikes = []
+        while len(spikes) < len(x):
+            spikes.append(net.node(x[len(spikes)]))
+        return torch.stack(spikes)
+
+    node = snntorch.Leaky(0.9, init_hidden=True).to(device)
+    found = snncore.explain(Net(body, node=node), sequences(device))
+    (loop,) = rows(found, "loop").values()
+    assert loop.is_fast
+    assert loop.text.startswith("`for x_t in x:` runs a layer at a time")
+    assert [row.is_fast for row in rows(found, "neuron").values()] == [True]
+
+    found = snncore.explain(Net(stepping, node=node), sequences(device))
+    (loop,) = rows(found, "loop").values()
     assert "snncore.convert" in rows(found, "neuron")["node"].text
-    sources = [row.text.split("`")[1] for row in rows(found, "loop").values()]
-    assert sources == ["v = v + net.node(x_t)", "spikes.append((v > 1).float())"]
-    assert all("3 times" in row.text for row in rows(found, "loop").values())
+    assert "net.node(x[len(spikes)]))` runs 3 times" in loop.text
+    assert "for t in range(T)" in loop.text
 
 
 def test_a_recurrent_layer_a_norm_neuron_and_a_checkpoint(device):

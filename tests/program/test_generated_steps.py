@@ -31,6 +31,7 @@ EXACT = {
     "floor": lambda a, b: torch.floor(1.3 * a + 0.17) + b,
     "round": lambda a, b: torch.round(1.3 * a + 0.17) - b,
     "ceil": lambda a, b: torch.ceil(1.3 * a + 0.17) - b,
+    "trunc": lambda a, b: torch.div(1.3 * a + 0.17, 0.9, rounding_mode="trunc") + b,
     "hardtanh": lambda a, b: functional.hardtanh(a, -0.5, 0.6) + b,
     "masked_fill": lambda a, b: (a + b).masked_fill(a > b, 0.3) + b,
     "in place": lambda a, b: (a + b).mul_(0.3).sub_(b).clamp_(min=-0.4),
@@ -97,10 +98,11 @@ def check(recipe, starts, shapes, steps, record, like):
 
 
 def test_every_operation_can_be_drawn():
-    """The others only spell these in another way, and test_spellings.py has each."""
+    """The others only spell these in another way, and test_decompositions.py has each."""
     others = """add sub mul div pow neg square reciprocal ge gt le lt eq ne clamp_min clamp_max to
         type float bool contiguous clone full_like zeros_like ones_like logical_and logical_or
-        logical_not leaky_relu threshold heaviside cosh"""
+        logical_not leaky_relu threshold heaviside cosh true_divide rsub addcmul addcdiv frac rsqrt
+        relu6 silu logical_xor"""
     assert {
         DECOMPOSITIONS[name] for name in (*OPERATIONS, *others.split()) if name in DECOMPOSITIONS
     } == {*DECOMPOSITIONS.values()}

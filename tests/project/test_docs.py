@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import tomllib
+import types
 from pathlib import Path, PureWindowsPath
 
 import pytest
@@ -110,7 +111,8 @@ def test_blocks(blocks, first, quick_kernels, monkeypatch, tmp_path):
     if not torch.cuda.is_available():  # A user gets Numba there, never Triton's slow interpreter.
         monkeypatch.setenv("SNN_BACKEND", f"{first},reference")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "manual"}
+    monkeypatch.setitem(sys.modules, "manual", page := types.ModuleType("manual"))
+    namespace = vars(page)  # Dynamo imports the module of each function that it meets.
     runners = {
         "python": lambda block: exec(block, namespace),
         "diff": lambda block: run_diff(block, namespace),

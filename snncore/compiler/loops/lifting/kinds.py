@@ -58,6 +58,7 @@ def is_plain_call(node: Node) -> bool:
         or name in nodes.CHANGING_METADATA
         or name.startswith(("_foreach", "_lower_version"))
         or node.kwargs.get("out") is not None
+        or node.kwargs.get("requires_grad")
     )
 
 

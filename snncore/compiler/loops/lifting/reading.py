@@ -70,7 +70,10 @@ class Reader:
             return self.tensors.term_of(node)
         if isinstance(value, _LITERALS):
             return tuple(value) if isinstance(value, torch.Size) else value
-        return self._others.setdefault(node, Term(GIVEN, (), {}, value, node))
+        needs_grad = any(getattr(x, "requires_grad", False) for x in _torch.tree_leaves(value))
+        return self._others.setdefault(
+            node, Term(GIVEN, (), {}, value, node, needs_grad=needs_grad)
+        )
 
     def _add(self, op: Any, *args: Any, value: Any = None, **kwargs: Any) -> Term:
         value = value_of(self._node) if value is None else value

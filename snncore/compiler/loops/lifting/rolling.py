@@ -158,6 +158,20 @@ def merge_equal(run: Run, numbering: Numbering) -> None:
     run.following = {carry: moved.get(term, term) for carry, term in run.following.items()}
 
 
+def track_gradients(run: Run) -> None:
+    """A first state may need a gradient where the traced step's did not."""
+    own = run.terms
+    while pending := [term for term in own if not term.needs_grad and _gets_a_gradient(run, term)]:
+        for term in pending:
+            term.needs_grad = True
+
+
+def _gets_a_gradient(run: Run, term: Term) -> bool:
+    starts = (run.initial.get(term), run.following.get(term), *run.each.get(term, ()))
+    is_reached = any(getattr(each, "needs_grad", False) for each in (*starts, *term.inputs))
+    return is_reached and term.is_differentiable and term.op not in terms.DETACHING
+
+
 def take_in(run: Run, step: Sequence[Term], numbering: Numbering) -> bool:
     """Makes the run start one step earlier, if that computes exactly what `step` does."""
     proposed = _proposals(run, step)

@@ -62,7 +62,7 @@ class _Step:
             if not term.is_tensor or (term.op is EACH and any(x.has_effect for x in part.terms)):
                 raise Unliftable("a cycle in it has a BatchNorm for each step. Share one")
             fake = term.value.new_empty(term.value.shape)
-            needs_grad = torch.is_grad_enabled() and term.value.requires_grad
+            needs_grad = torch.is_grad_enabled() and term.needs_grad
             self._nodes[term] = self._given(fake.requires_grad_(needs_grad))
 
     def _given(self, value: Any) -> Node:
@@ -121,7 +121,7 @@ def emit(
     given = (states, [*map(values.series, step.inputs)], step.constants)
     shapes = [(values.count, *x.value.shape) for x in series] + [x.value.shape for x in lasts]
     fakes = [
-        nodes.fake_like(term.value, shape)
+        term.value.new_empty(shape).requires_grad_(term.needs_grad and torch.is_grad_enabled())
         for term, shape in zip((*series, *lasts), shapes, strict=True)
     ]
     outer.origin = part.terms[-1].origin

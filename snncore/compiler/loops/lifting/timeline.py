@@ -92,6 +92,7 @@ class Timeline:
             for index in reversed(range(floor, run.index)):
                 if not rolling.take_in(run, self.steps[index], self._numbering):
                     break
+            rolling.track_gradients(run)
             floor = run.index + 1
         if not self._loop.has_skipped and not self.runs[0].earlier:
             raise Unliftable(rolling.DIFFERENT)

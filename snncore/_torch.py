@@ -757,16 +757,16 @@ def _capture() -> Any:
 
 def capture_notes() -> list[Any]:
     """A list that the traced code can fill for the backend of the graph that Dynamo is building."""
-    try:
-        notes: list[Any] = vars(_capture()).setdefault("snncore_notes", [])
-    except AttributeError:
-        return []
+    notes: list[Any] = capture_attribute("snncore_notes", list)
     return notes
 
 
 def capture_attribute(name: str, make: Callable[[], Any]) -> Any:
     """An object that lasts as long as this attempt at a graph."""
-    return vars(_capture()).setdefault(name, make())
+    try:
+        return vars(_capture()).setdefault(name, make())
+    except AttributeError:
+        return make()
 
 
 def kept_between_attempts(name: str, make: Callable[[], Any]) -> Any:

@@ -31,7 +31,7 @@ ADDING = named("add")
 COMPARING = named("eq", "ne", "lt", "le", "gt", "ge", "__eq__", "__ne__")
 _KEEPING_VALUES = ("requires_grad_", "detach_", "and_", "or_", "not_", "is_")
 _WRITING_OPERATORS = frozenset(
-    ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "imatmul")
+    ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
 ).union(("iand", "ior", "ixor", "ilshift", "irshift"))
 POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in named(f"max_pool{axes}d")}
 

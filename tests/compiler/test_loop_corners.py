@@ -201,6 +201,23 @@ def comparison_in_float32(net, x):
 
 
 @corner
+def scalar_compared_in_float32(net, x):
+    v, tenths = 0, torch.full_like(x[0], 0.1, dtype=torch.float32)
+    for x_t in x:
+        v = 0.9 * v + (0 * x_t[0, 0] + 0.1 < tenths) + x_t
+    return v
+
+
+@corner
+def product_assigned(net, x):
+    v = x[0] * 1
+    for x_t in x:
+        v @= net.fc.weight
+        v = v + x_t
+    return v
+
+
+@corner
 def first_step_without_a_division(net, x):
     for t, x_t in enumerate(x.detach().relu()):
         v = x_t if t == 0 else v / x_t + x_t  # noqa: F821
@@ -275,15 +292,19 @@ def test_each_step_draws_anew_from_a_constant(device):
 
 def test_returned_tensors_keep_their_identities(device):
     def body(net, x):
-        v, outputs = 0, []
+        v, outputs, same = 0, [], []
         for x_t in x:
             v = 0.9 * v + x_t
             outputs.append(2 * v)
-        return outputs, outputs[-1], x_t
+            same.append(x)
+            detached = v.detach()
+        return outputs, outputs[-1], x_t, same, v, detached
 
     (compiled, plain), x = pair(net(body), device), sequence(device).requires_grad_()
     assert_equal(outcome(compiled, x), outcome(plain, x))
-    outputs, last, row = compiled(x)
+    outputs, last, row, same, v, detached = compiled(x)
+    assert all(each is x for each in same)
+    assert v.data_ptr() == detached.data_ptr()
     assert outputs[-1] is last
     assert row.data_ptr() == x[-1].data_ptr()
     assert not any(y.detach_().requires_grad for y in outputs)

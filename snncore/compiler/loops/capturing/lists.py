@@ -23,6 +23,7 @@ class Growing(list[Any]):
     def __init__(self, owner: Any) -> None:
         self.owner, self.traced, self.is_plain = owner, [*owner.items], False
         self.repeats: dict[int, tuple[Step, Any]] = {}  # By place: the step, and its count.
+        self.steady: set[int] = set()  # Those places where each step adds the same tensor.
         self.settled = len(self.traced)  # The items from before the current step.
         self.is_carried = False  # Whether a step has read the last of those.
         self.reads = 0  # How often the whole list was read.
@@ -44,6 +45,8 @@ class Growing(list[Any]):
     def _rows(self, place: int) -> list[Any]:
         frame, (step, count) = frames.current(), self.repeats[place]
         steps, item = int(integer_of(count)), self.traced[place].as_proxy()
+        if place in self.steady:
+            return [self.traced[place - 1]] * steps
         series = variables.graph_call(frame, stacked, [item], 0, steps)
         rows = series.call_method(frame, "unbind", [], {}).items[:-1]
         copies = [row.call_method(frame, "clone", [], {}) for row in rows]  # Each may be changed.

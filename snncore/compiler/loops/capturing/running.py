@@ -175,6 +175,8 @@ def _skip(frame: Any, clock: Clock, before: Snapshot, after: Snapshot, end: Any)
             carried[id(fake_of(old.variable))] = old.variable, own(new.variable)
     count = traced_call(frame, operator.sub, end, clock.index - 1)
     for growing, _ in _growth(before, after):
+        if fake_of(growing.traced[-1]) is fake_of(growing.traced[-2]):
+            growing.steady.add(len(growing.traced) - 1)
         growing.traced[-1] = own(growing.traced[-1])
         growing.repeats[len(growing.traced) - 1] = step, count
     items = [growing.traced[-1].as_proxy() for growing, _ in _growth(before, after)]

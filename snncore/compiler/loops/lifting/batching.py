@@ -117,8 +117,8 @@ def _broadcast(term: Term, values: Values) -> Node:
         if each not in values.own:
             return values.once(each)
         node, shape = values.series(each), each.value.shape
-        if rank and not shape and each.value.is_floating_point() and term.value.is_floating_point():
-            node = emit.cast(node, term.value.dtype)  # With no axis, it took the others' dtype.
+        if rank and not shape and each.value.is_floating_point() and term.op is not Tensor.to:
+            node = emit.cast(node, term.operand_dtype)  # With no axis, it took the others' dtype.
         return emit.reshape(node, (values.count, *[1] * (rank - len(shape)), *shape))
 
     args, kwargs = term.with_inputs(operand)

@@ -87,15 +87,20 @@ def evaluate(
     elif op in (operator.getitem, Tensor.to, getattr):
         raise UntraceableError("it moves values")
     else:
-        # torch rounds a number to the dtype of the tensor that it is compared with.
-        dtypes = [x.value.dtype for x in term.inputs if x.is_tensor and x.is_differentiable]
-        dtype = dtypes[0] if term.value.dtype == torch.bool and dtypes else term.value.dtype
-        is_rounding = dtype != term.value.dtype or (is_double and dtype == torch.float32)
+        # torch rounds its operands first, which a wider kernel would not.
+        dtype = term.operand_dtype
+        is_single = is_double and dtype == torch.float32 and not isinstance(op, Custom | NeuronStep)
 
         def operand(each: Any) -> Any:
-            if isinstance(each, Term) or is_symbolic(each):
-                return symbol_of(each)
-            return rounded(each, dtype) or each if is_rounding and type(each) is float else each
+            if type(each) is float and (is_single or dtype != term.value.dtype):
+                return rounded(each, dtype) or each
+            if not (isinstance(each, Term) or is_symbolic(each)):
+                return each
+            is_wider = (
+                is_single and getattr(getattr(each, "value", None), "dtype", None) == torch.float64
+            )
+            given = symbol_of(each)
+            return given.lift(given.cast(torch.float32)) if is_wider else given
 
         args, kwargs = term.mapped(operand)
         result = _call(op, args, kwargs, graph, is_double)

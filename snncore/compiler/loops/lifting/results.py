@@ -44,7 +44,8 @@ class Results:
         self._taken: set[object] = set()  # The memories that results have so far.
         self._by_fake: dict[int, Node] = {}  # What later nodes read for each tensor.
         self._replaced: dict[Node, Any] = {}
-        self._moved: dict[object, tuple[Tensor, Tensor]] = {}  # An old fake and its new one.
+        self._moved: dict[object, tuple[Tensor, Node]] = {}  # An old fake and its new node.
+        self._same: dict[int, Tensor] = {}  # The new fake of each further tensor in that memory.
         shared = collections.defaultdict(set)
         for fake in filter(torch.is_tensor, map(value_of, self.escaping)):
             if id(fake) not in known.changed:
@@ -66,6 +67,10 @@ class Results:
 
     def given(self, node: Node, written_rows: Container[int]) -> Node:
         """A tensor from outside, as it is before the loop's changes are written to it."""
+        if node in self._inside:
+            raise Unliftable(
+                f"it cannot follow the result at {nodes.place_of(node)}. Move that out"
+            )
         key, device = id(value_of(node)), self._emit.scalars_on
         is_scalar = nodes.is_tensor(node) and value_of(node).is_cpu and not value_of(node).dim()
         if device and is_scalar and Tensor.item not in map(function_of, node.users):
@@ -99,6 +104,8 @@ class Results:
     def _plain(self, node: Node, fake: Tensor) -> Node:
         """Gives it the fake's layout, and memory of its own wherever that could be told."""
         emit, old = self._emit, storage_of(fake)
+        if old in self._returned and old in self._moved and not self._tensors.is_given(fake):
+            return self._sharing(fake, *self._moved[old])
         if value_of(node).device != fake.device:
             node = emit(Tensor.to, node, fake.device)
         if value_of(node).requires_grad and not fake.requires_grad:
@@ -118,8 +125,17 @@ class Results:
             copy = dense_copy(value_of(node), order)
             node = emit.add(layouts.in_order, (node, order, True), {}, copy)
         self._taken.add(storage_of(value_of(node)))
-        self._moved[old] = fake, value_of(node)
+        self._moved[old] = fake, node
         return node
+
+    def _sharing(self, fake: Tensor, other: Tensor, node: Node) -> Node:
+        """For a result that shares its memory with an earlier one."""
+        forms = [(*each.shape, *each.stride(), each.storage_offset()) for each in (fake, other)]
+        if fake.requires_grad or not nodes.are_all_equal(*forms):
+            raise Unliftable("it returns or keeps two views of one tensor. Give out a clone()")
+        detached = self._emit(Tensor.detach, node)
+        self._same[id(fake)] = value_of(detached)
+        return detached
 
     def _is_alone(self, node: Node, readers: int = 0) -> bool:
         """Whether it is a whole tensor that no node keeps for backward."""
@@ -162,11 +178,11 @@ class Results:
 
     def _move_fakes(self) -> None:
         """The passes tell by their fakes which tensors share memory."""
-        moved: dict[int, Tensor] = {id(old): new for old, new in self._moved.values()}
+        moved = self._same | {id(old): value_of(new) for old, new in self._moved.values()}
 
         def move(fake: Tensor) -> Tensor:
             if id(fake) not in moved and storage_of(fake) in self._moved:
-                old, new = self._moved[storage_of(fake)]
+                old, new = map(value_of, self._moved[storage_of(fake)])
                 offset = fake.storage_offset() - old.storage_offset() + new.storage_offset()
                 view = new.detach().as_strided(fake.shape, fake.stride(), offset)
                 moved[id(fake)] = view.requires_grad_(fake.requires_grad)

@@ -88,8 +88,8 @@ class _Splice:
             self._write(rows, parts)
         for node, last in lasts.items():
             results.assign(node, last)
-        for node, each in values.items():
-            results.replace(node, each)
+        for node in sorted(values, key=lambda x: not getattr(value_of(x), "requires_grad", 0)):
+            results.replace(node, values[node])
         for user, parts in series.items():
             with self._module.graph.inserting_before(user):
                 results.replace_whole(user, self._stacked(user, stacks[user], parts))

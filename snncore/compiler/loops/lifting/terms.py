@@ -76,6 +76,14 @@ class Term:
     def is_differentiable(self) -> bool:
         return not self.is_tensor or self.value.is_floating_point() or self.value.is_complex()
 
+    @property
+    def operand_dtype(self) -> Any:
+        """What an elementwise term converts its operands to. A comparison's result hides that."""
+        reals = [each.value for each in self.inputs if each.is_tensor and each.is_differentiable]
+        if self.value.dtype != torch.bool or not reals:
+            return self.value.dtype
+        return torch.result_type(reals[0], reals[-1])
+
     def mapped(self, function: Callable[[Any], Any]) -> tuple[Any, Any]:
         """The arguments and the keywords, with each term and literal replaced."""
         args, kwargs = map_aggregate((self.args, self.kwargs), function)

@@ -822,7 +822,11 @@ def may_be_symbolic(source: Any, fake: Tensor | None = None) -> bool:
     kind = source.guard_source
     is_held = kind.is_unspecialized_nn_module() or kind.is_specialized_nn_module()
     is_weight = fake is not None and (is_held or isinstance(fake, nn.Parameter))
-    return not is_weight and not dynamo("source:is_constant_source")(source)
+    return (
+        not is_weight
+        and "TEMP" not in kind.name
+        and not dynamo("source:is_constant_source")(source)
+    )
 
 
 def captured_code() -> set[Any]:

@@ -19,6 +19,7 @@ OLDEST, OLD, NEW = "0.0.0.0.12", "0.0.0.0.14", "2.0.0"
 ACTIVATION_BASED = [(OLD, "activation_based"), (NEW, "activation_based")]
 EVERY_API = [(OLDEST, "clock_driven"), (OLD, "clock_driven"), *ACTIVATION_BASED]
 _imported = defaultdict(dict)
+_entered = [NEW]  # A plain import gets that one. It registers ops, so it can be imported only once.
 
 
 def _take_modules():
@@ -33,21 +34,28 @@ def _take_modules():
     return {name: sys.modules.pop(name) for name in names}
 
 
+def _switch(old, new):
+    if old != new:
+        _imported[old] = _take_modules()
+        sys.modules.update(_imported[new])
+
+
 @contextlib.contextmanager
 def spikingjelly(version, api):
     folder = Path(__file__).parents[1] / "build" / f"spikingjelly-{version}"
     with mock.patch.object(sys, "path", [str(folder), *sys.path]):
         assert importlib.metadata.version("spikingjelly") == version, "`make test` installs it"
-        outer = _take_modules()  # Those that a test has imported in the usual way.
-        sys.modules.update(_imported[version])
+        _switch(_entered[-1], version)
+        _entered.append(version)
         try:
             with warnings.catch_warnings(action="ignore"):
                 names = ("neuron", "surrogate", "functional", "layer")
                 modules = {n: importlib.import_module(f"spikingjelly.{api}.{n}") for n in names}
             yield SimpleNamespace(version=version, api=api, **modules)
         finally:
-            _imported[version] = _take_modules()
-            sys.modules.update(outer)
+            current = _entered[-1]  # Fixtures may end in any order.
+            del _entered[1 + _entered[1:].index(version)]
+            _switch(current, _entered[-1])
 
 
 def fixture(name, apis):

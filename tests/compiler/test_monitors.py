@@ -106,7 +106,7 @@ KINDS = {
     "graded": (lambda n, x: 2 * n.layer(x), snncore.IntegerLIF, 0),
     "recurrent": (lambda n, x: 2 * n.layer(x), lambda: snncore.Recurrent(lif(), SIZE), 0),
     "container": (lambda n, x: 2 * n.layer(x), container, 0),
-    "steps": (cell_steps, lambda: neuron.IFNode(0.3), 3),
+    "steps": (cell_steps, lambda: neuron.IFNode(0.3), 1),
     "snnTorch": (
         lambda n, x: 2 * n.layer.scan(x).spikes,
         lambda: snncore.convert(snntorch.RLeaky(0.9, linear_features=SIZE, threshold=0.3)),

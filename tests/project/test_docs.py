@@ -111,8 +111,10 @@ def test_blocks(blocks, first, quick_kernels, monkeypatch, tmp_path):
     if not torch.cuda.is_available():  # A user gets Numba there, never Triton's slow interpreter.
         monkeypatch.setenv("SNN_BACKEND", f"{first},reference")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "manual", page := types.ModuleType("manual"))
-    namespace = vars(page)  # Dynamo imports the module of each function that it meets.
+    # Dynamo imports the module of each function that it meets, and remembers it by its name.
+    page = types.ModuleType(f"manual_{tmp_path.name}")
+    monkeypatch.setitem(sys.modules, page.__name__, page)
+    namespace = vars(page)
     runners = {
         "python": lambda block: exec(block, namespace),
         "diff": lambda block: run_diff(block, namespace),

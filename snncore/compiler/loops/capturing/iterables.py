@@ -24,7 +24,7 @@ class Iterable(Deferred):
 
 
 def iterable_of(frame: Any, variable: Any) -> Iterable | None:
-    """Takes what `from_call` has made, a tensor, or a tuple of tensors."""
+    """Takes what `from_call` has made, a range, a tensor, or the parts of one."""
     if deferred := variables.deferred_of(variable):
         return deferred if isinstance(deferred, Iterable) else None
     variable = variable.realize()
@@ -34,7 +34,7 @@ def iterable_of(frame: Any, variable: Any) -> Iterable | None:
     if kind == "Range" and (found := _range(frame, variable.items, lambda: variable)):
         return found
     items = variable.items if kind == "Tuple" else ()
-    if len(items) < 3 or not all(map(variables.is_tensor, items)):
+    if len(items) < 3 or not _are_parts(items):
         return None
 
     def item(_: Any, clock: Clock) -> Any:
@@ -42,6 +42,15 @@ def iterable_of(frame: Any, variable: Any) -> Iterable | None:
         return items[clock.index]
 
     return Iterable(constant(len(items)), item, lambda: variable)
+
+
+def _are_parts(items: list[Any]) -> bool:
+    """Whether `chunk` or the like has made them. Another tuple may stand for `reversed(a_list)`."""
+    found = [item.as_proxy().node for item in items if variables.is_tensor(item)]
+    return len(found) == len(items) and all(
+        node.target is operator.getitem and node.args == (found[0].args[0], place)
+        for place, node in enumerate(found)
+    )
 
 
 def from_call(frame: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

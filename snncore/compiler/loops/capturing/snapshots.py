@@ -62,7 +62,7 @@ class Snapshot:
                 self._walk_names(attributes)
         for key, each in effects.id_to_variable.items():
             if not _is_new(each) and effects.is_modified(each):
-                self._name = getattr(each.source, "name", "a container")
+                self._name = getattr(each.source, "member", "a list or a dict")
                 self._walk(effects.id_to_variable, key)
         self._name = "a hook, a print or Python's random numbers"
         self._add([*map(len, (effects.tensor_hooks, graph.random_calls, frame.debug_locals))])

@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import snncore
 from compiled_models import Net, each, logged
+from loop_styles import lif
+from looping import LIFTED
 from snncore.compat.spikingjelly import neuron
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -54,6 +56,19 @@ def make():
     torch.manual_seed(0)
     model = Network().to(DEVICE, torch.float64).eval()
     return model, torch.randn(BATCH, 2, 3, 3, dtype=torch.float64).to(DEVICE)
+
+
+def looped(net, x):
+    v = 0
+    for x_t in x.unbind(1):
+        v = lif(net.fc(x_t), v)[1]
+    return v
+
+
+def make_loop():
+    torch.manual_seed(0)
+    model = Net(looped, fc=nn.Linear(4, 4)).to(DEVICE, torch.float64)
+    return model, torch.randn(BATCH, 5, 4, dtype=torch.float64).to(DEVICE)
 
 
 def train(model, images, gradients=lambda model: [p.grad for p in model.parameters()]):
@@ -172,6 +187,11 @@ def main(process_backend):
     model, images = make()
     assert_same(with_ddp(snncore.compile(model), images[share]), expected)
     print("same: compiled")
+    model, x = make_loop()
+    with logged() as log:
+        assert_same(with_ddp(snncore.compile(model), x[share]), train(*make_loop()))
+    assert log.count(LIFTED)
+    print("same: a lifted loop")
     compare_synchronized(distributed.get_rank(), distributed.get_world_size())
     if DEVICE.type == "cuda":
         (plain, images), (model, _) = make(), make()

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from looping import BATCH, SIZE, STEPS, assert_loops_as_plain, net, outcome, sequence
 from torch import nn
 
 from compiled_models import assert_equal, pair
 from loop_styles import fire
+from looping import BATCH, SIZE, STEPS, assert_loops_as_plain, net, outcome, sequence
 
 pytestmark = pytest.mark.filterwarnings("ignore:no neuron of this")
 BODIES = []

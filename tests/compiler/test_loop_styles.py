@@ -3,11 +3,11 @@
 import pytest
 import snntorch
 import torch
-from looping import LIFTED, outcome
 
 import snncore
 from compiled_models import assert_equal, logged, slow
 from loop_styles import FIXED_STEPS, STYLES
+from looping import LIFTED, outcome
 
 NOT_LIFTED = {"while_loop"}
 # Python needs the step's number in these, so each of their steps is traced.

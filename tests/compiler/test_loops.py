@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from looping import BATCH, LIFTED, SIZE, STEPS, assert_loops_as_plain, net, outcome, sequence
 from torch import nn
 
 import snncore
 from compiled_models import assert_equal, logged, pair
 from loop_styles import fire, lif
+from looping import BATCH, LIFTED, SIZE, STEPS, assert_loops_as_plain, net, outcome, sequence
 
 pytestmark = pytest.mark.filterwarnings("ignore:no neuron of this")
 LIFTABLE, OTHERS = [], []
@@ -556,22 +556,6 @@ def test_a_monitor_counts_what_it_does_in_the_plain_loop(device):
     assert found[0][0] == found[1][0]
     assert_equal(found[0][1], found[1][1])
     assert found[0][2]
-
-
-def test_distributed_data_parallel(device, tmp_path):
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    try:
-        compiled, plain = pair(net(feedback_through_a_function), device)
-        del compiled.fc, plain.fc
-        wrapped = nn.parallel.DistributedDataParallel(compiled)
-        with logged() as log:
-            for seed in range(4):
-                x = sequence(device, seed=seed)
-                assert_equal(outcome(compiled, x, call=wrapped), outcome(plain, x))
-        assert log.count(LIFTED)
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 def test_an_optimized_copy_is_lifted_too(device):

@@ -4,13 +4,13 @@ import pickle
 import pytest
 import snntorch
 import torch
-from looping import BATCH, LIFTED, SIZE, STEPS, outcome, sequence, states_of
 from spikingjelly.activation_based import neuron
 from torch import nn
 
 import snncore
 from compiled_models import Net, assert_equal, logged
 from loop_styles import lif
+from looping import BATCH, LIFTED, SIZE, STEPS, outcome, sequence, states_of
 
 
 class ByHand(nn.Module):

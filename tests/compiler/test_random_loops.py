@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from looping import BATCH, LIFTED, SIZE, outcome, sequence
 from torch import nn
 
 from compiled_models import assert_equal, logged, pair, slow
 from loop_styles import fire, straight_through
+from looping import BATCH, LIFTED, SIZE, outcome, sequence
 
 pytestmark = pytest.mark.filterwarnings("ignore:no neuron of this")
 ELEMENTWISE = {

@@ -49,6 +49,13 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_hook_left():
+    """In torch 2.11, an export that raises leaves a global hook, at which Dynamo breaks graphs."""
+    yield
+    torch.nn.modules.module._global_buffer_registration_hooks.clear()
+
+
 @pytest.fixture
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")

@@ -291,10 +291,7 @@ def test_one_graph_serves_each_instance(stepping_sj):
     assert log.graphs == 1
 
 
-def test_compiled_code_may_assign_and_read_a_cells_state(monkeypatch):
-    # With torch 2.11, an earlier test's failed export leaves a hook here that Dynamo cannot trace.
-    monkeypatch.setattr(nn.modules.module, "_global_buffer_registration_hooks", {})
-
+def test_compiled_code_may_assign_and_read_a_cells_state():
     def run(cell, x):
         cell.mem = x[0] / 4
         return torch.stack([cell(x[1]), cell(x[2])]), cell.mem

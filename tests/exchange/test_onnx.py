@@ -42,13 +42,6 @@ def on_a_grid(model):
     return model.eval()
 
 
-@pytest.fixture(autouse=True)
-def _no_hook_left():
-    """In torch 2.11, an export that raises leaves a global hook, at which Dynamo breaks graphs."""
-    yield
-    nn.modules.module._global_buffer_registration_hooks.clear()
-
-
 @pytest.fixture
 def export(tmp_path):
     """Returns a function that runs the file, which may have only ONNX's own operators."""

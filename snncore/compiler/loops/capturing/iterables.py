@@ -33,7 +33,7 @@ def iterable_of(frame: Any, variable: Any) -> Iterable | None:
     kind = variables.kind_of(variable)
     if kind == "Range" and (found := _range(frame, variable.items, lambda: variable)):
         return found
-    items = variable.items if kind == "Tuple" else ()
+    items = variable.items if kind == "Tuple" else []
     if len(items) < 3 or not _are_parts(items):
         return None
 

@@ -957,7 +957,15 @@ def _watch_contexts() -> None:
 
 
 def _kind_of(variable: Any) -> str:
-    return type(variable.realize()).__name__.removesuffix("Variable")
+    return kind_of(variable.realize())
+
+
+def kind_of(variable: Any) -> str:
+    """The name of its class in Dynamo. Unlike `isinstance`, this leaves a lazy variable unread."""
+    name = type(variable.unwrap()).__name__.removesuffix("Variable")
+    # torch 2.16 has a class for each type of constant.
+    is_literal = name.endswith("Constant") and "Lazy" not in name
+    return "Constant" if is_literal else name
 
 
 def _is_fixed(variable: Any, stored: dict[Any, dict[str, Any]]) -> bool:

@@ -16,6 +16,7 @@ from compiled_models import Net, each, logged
 from loop_styles import lif
 from looping import LIFTED
 from snncore.compat.spikingjelly import neuron
+from torch_versions import LIFTS_LOOPS
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 BATCH, STEPS = 6, 3
@@ -190,7 +191,7 @@ def main(process_backend):
     model, x = make_loop()
     with logged() as log:
         assert_same(with_ddp(snncore.compile(model), x[share]), train(*make_loop()))
-    assert log.count(LIFTED)
+    assert bool(log.count(LIFTED)) == LIFTS_LOOPS
     print("same: a lifted loop")
     compare_synchronized(distributed.get_rank(), distributed.get_world_size())
     if DEVICE.type == "cuda":

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import snncore
 from compiled_models import CHANNELS, Net, assert_equal, each, lif, logged, norm, step
+from torch_versions import LIFTS_LOOPS
 
 
 def sequences(device):
@@ -73,6 +74,7 @@ def test_a_compiled_model_keeps_its_graphs_and_is_explained_with_its_settings(de
     assert not log.graphs
 
 
+@pytest.mark.skipif(not LIFTS_LOOPS, reason="an older torch unrolls each loop")
 def test_loops_over_time_and_other_libraries_neurons(device, monkeypatch):
     monkeypatch.setattr(snntorch.SpikingNeuron, "instances", [])
 

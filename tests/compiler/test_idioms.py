@@ -18,7 +18,7 @@ from loop_styles import STYLES, FastSigmoid, Triangle
 from snncore.compiler import findings
 
 pytestmark = pytest.mark.filterwarnings("ignore:no neuron of this")
-KEEPS_IDIOMS = "2.11" <= torch.__version__ < "2.14"
+KEEPS_IDIOMS = torch.__version__ >= "2.11"
 
 
 class Cell(nn.Module):

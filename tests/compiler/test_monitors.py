@@ -29,6 +29,7 @@ from compiled_models import (
 )
 from layer_zoo import SIZE, Swapped, container
 from snncore.compat.spikingjelly import neuron
+from torch_versions import LIFTS_LOOPS
 
 COUNTING, SHORTCUTS = "count their spikes", "shortcuts added"
 
@@ -106,7 +107,7 @@ KINDS = {
     "graded": (lambda n, x: 2 * n.layer(x), snncore.IntegerLIF, 0),
     "recurrent": (lambda n, x: 2 * n.layer(x), lambda: snncore.Recurrent(lif(), SIZE), 0),
     "container": (lambda n, x: 2 * n.layer(x), container, 0),
-    "steps": (cell_steps, lambda: neuron.IFNode(0.3), 1),
+    "steps": (cell_steps, lambda: neuron.IFNode(0.3), 1 if LIFTS_LOOPS else 3),
     "snnTorch": (
         lambda n, x: 2 * n.layer.scan(x).spikes,
         lambda: snncore.convert(snntorch.RLeaky(0.9, linear_features=SIZE, threshold=0.3)),

@@ -11,8 +11,9 @@ from snncore.compiler.idioms import wrapping
 
 
 def install() -> None:
-    wrapping.around_method(wrapping.FUNCTION, "var_getattr", _attribute)
-    wrapping.around_method("variables.functions:UserMethodVariable", "call_function", _call)
+    wrapping.around_method(wrapping.FUNCTION, wrapping.GET_ATTRIBUTE, _attribute)
+    if not _torch.is_at_least("2.13"):
+        wrapping.around_method("variables.functions:UserMethodVariable", "call_function", _call)
 
 
 def _call(dynamos: Callable[..., Any], method: Any, frame: Any, args: Any, kwargs: Any) -> Any:

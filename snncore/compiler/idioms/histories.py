@@ -29,7 +29,7 @@ def new_leaf(tensor: Tensor) -> Tensor:
 def install() -> None:
     wrapping.around_instructions(["STORE_ATTR"], _store)
     wrapping.around_method(wrapping.TENSOR, "call_method", _call)
-    wrapping.around_method(wrapping.TENSOR, "var_getattr", _attribute)
+    wrapping.around_method(wrapping.TENSOR, wrapping.GET_ATTRIBUTE, _attribute)
 
 
 def _store(dynamos: Callable[..., None], frame: Any, instruction: Any) -> None:

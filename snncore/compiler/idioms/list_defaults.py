@@ -8,7 +8,8 @@ from snncore.compiler.idioms import wrapping
 
 
 def install() -> None:
-    wrapping.around_method("variables.functions", "bind_args_cached", _bind)
+    if not _torch.is_at_least("2.13"):
+        wrapping.around_method("variables.functions", "bind_args_cached", _bind)
 
 
 def _bind(dynamos: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:

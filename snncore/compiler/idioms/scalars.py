@@ -20,17 +20,19 @@ class _NotConstantError(Exception):
 
 
 def install() -> None:
-    wrapping.around_method(wrapping.TENSOR, "method_item", _item)
+    wrapping.around_method(wrapping.TENSOR, "call_method", _item)
 
 
-def _item(dynamos: Callable[..., Any], tensor: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-    node = None if args or kwargs else wrapping.node_of(tensor)
+def _item(
+    dynamos: Callable[..., Any], tensor: Any, frame: Any, name: str, args: Any, kwargs: Any
+) -> Any:
+    node = None if name != "item" or args or kwargs else wrapping.node_of(tensor)
     if node is not None and nodes.value_of(node).numel() == 1:
         try:
             return wrapping.variable_of(frame, _constant(node, frame, _MAX_DEPTH).item())
         except _NotConstantError:
             pass
-    return dynamos(tensor, frame, *args, **kwargs)
+    return dynamos(tensor, frame, name, args, kwargs)
 
 
 def _constant(node: Node, frame: Any, depth: int) -> Any:

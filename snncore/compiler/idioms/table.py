@@ -34,7 +34,7 @@ _IDIOMS = (
 
 def install() -> None:
     """Wraps some of Dynamo's methods. For any other backend they do what they did."""
-    if _torch.is_at_least("2.11") and not _torch.is_at_least("2.14"):
+    if _torch.is_at_least("2.11"):
         for module in _IDIOMS:
             module.install()
         wrapping.around_method("output_graph:OutputGraph", "call_user_compiler", _compile)

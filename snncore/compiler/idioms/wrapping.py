@@ -12,6 +12,7 @@ from snncore.compiler import frames, nodes
 
 FUNCTION = "variables.misc:AutogradFunctionVariable"
 TENSOR = "variables.tensor:TensorVariable"
+GET_ATTRIBUTE = "tp_getattro_impl" if _torch.is_at_least("2.14") else "var_getattr"
 
 
 def around_instructions(names: Iterable[str], ours: Callable[..., Any]) -> None:

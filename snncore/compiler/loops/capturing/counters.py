@@ -12,9 +12,10 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import guard_int
 
+from snncore._torch import kind_of
 from snncore.compiler import findings, frames
 from snncore.compiler.loops.capturing import variables
-from snncore.compiler.loops.capturing.variables import Deferred, constant, integer_of, kind_of
+from snncore.compiler.loops.capturing.variables import Deferred, constant, integer_of
 from snncore.compiler.loops.record import ROW, Loop
 
 Handler = Callable[[Any, Any], None]  # Takes Dynamo's frame and an instruction.

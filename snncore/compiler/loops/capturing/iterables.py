@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from snncore import _torch
+from snncore._torch import kind_of
 from snncore.compiler import frames
 from snncore.compiler.loops.capturing import variables
 from snncore.compiler.loops.capturing.counters import Clock, Counter
@@ -30,7 +31,7 @@ def iterable_of(frame: Any, variable: Any) -> Iterable | None:
     variable = variable.realize()
     if variables.is_tensor(variable):
         return _rows(frame, variable, 0, lambda: variable)
-    kind = variables.kind_of(variable)
+    kind = kind_of(variable)
     if kind == "Range" and (found := _range(frame, variable.items, lambda: variable)):
         return found
     items = variable.items if kind == "Tuple" else []

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from snncore._torch import kind_of
 from snncore.compiler import frames, nodes
 from snncore.compiler.loops.capturing import variables
 from snncore.compiler.loops.capturing.counters import Handler, counter_of
@@ -113,7 +114,7 @@ def extended(original: Handler, frame: Any, instruction: Any) -> None:
         growing_of(frame.stack[-2]),
         frames.operator_of(instruction) == "NB_INPLACE_ADD",
     )
-    if growing is None or not is_sum or variables.kind_of(frame.stack[-1]) not in ("List", "Tuple"):
+    if growing is None or not is_sum or kind_of(frame.stack[-1]) not in ("List", "Tuple"):
         return original(frame, instruction)
     for item in [*frame.stack.pop().items]:
         growing.owner.call_method(frame, "append", [item], {})

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from snncore import _torch
+from snncore._torch import kind_of
 from snncore.compiler import frames
 from snncore.compiler.loops.capturing import variables
 from snncore.compiler.loops.capturing.counters import Clock, Counter
 from snncore.compiler.loops.capturing.lists import Growing
-from snncore.compiler.loops.capturing.variables import kind_of
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
 # The fields of a variable that say where it came from, and not what it holds.

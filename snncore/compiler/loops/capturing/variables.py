@@ -6,11 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from snncore import _torch
-
-
-def kind_of(variable: Any) -> str:
-    """The name of its class. Unlike `isinstance`, this leaves a lazy variable unread."""
-    return type(variable.unwrap()).__name__.removesuffix("Variable")
+from snncore._torch import kind_of
 
 
 def is_tensor(variable: Any) -> bool:

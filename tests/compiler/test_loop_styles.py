@@ -4,6 +4,7 @@ import pytest
 import snntorch
 import torch
 
+import pairwise
 import snncore
 from compiled_models import assert_equal, logged, slow
 from loop_styles import FIXED_STEPS, STYLES
@@ -13,6 +14,12 @@ NOT_LIFTED = {"while_loop"}
 # Python needs the step's number in these, so each of their steps is traced.
 TRACED_IN_FULL = {"bntt", "glif", "tdbn", "time_in_batch", *NOT_LIFTED}
 STEPWISE = {"feedback", "recurrent_conv"}
+# Each takes seconds to capture, and a quicker style uses the same library or pattern.
+SLOW = {
+    *("snntorch_sequential", "snntorch_second_order", "snntorch_hidden", "norse_sequential"),
+    *("spikingjelly_first_step", "spikingjelly_helper", "norse_layers", "tdbn", "glif", "sparch"),
+    *("adaptive_srnn", "layers_in_lists"),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +35,9 @@ def models_of(name, replays, dtype=torch.float64):
 
 
 @pytest.mark.filterwarnings("ignore:no neuron of this WhileLoop")
-@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pairwise.marks(x not in SLOW)) for x in STYLES]
+)
 def test_a_style_equals_the_plain_model(name, replays):
     compiled, plain = models_of(name, replays)
 

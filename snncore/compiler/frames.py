@@ -3,7 +3,7 @@
 import dis
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from traceback import FrameSummary
 from typing import Any
 
@@ -37,6 +37,12 @@ _PASSING = re.compile("LOAD_|CALL|PRECALL|KW_NAMES|PUSH_NULL|BINARY_|BUILD_|EXTE
 def current() -> Any:
     """The innermost frame."""
     return _torch.dynamo("symbolic_convert:InstructionTranslator").current_tx().output.current_tx
+
+
+def graph_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Puts a call that gives a tensor into the graph as one node, and returns its variable."""
+    proxy = frame.output.create_proxy("call_function", function, args, {})
+    return _torch.dynamo("variables.builder:wrap_fx_proxy")(frame, proxy)
 
 
 def last_node(frame: Any) -> Node:

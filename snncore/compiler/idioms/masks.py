@@ -75,7 +75,7 @@ def _watch(handler: _Handler, frame: Any, instruction: Any) -> None:
     except Exception:  # It may come from the whole shape. If not, the next attempt meets it too.
         is_sound = False
     if not is_sound:
-        wrapping.decline(frame, places)
+        wrapping.decline(places)
     if not any(map(_selection, frame.stack)):
         del frame.dispatch_table
 

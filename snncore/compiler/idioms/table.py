@@ -42,6 +42,6 @@ def install() -> None:
 
 def _compile(dynamos: Callable[..., Any], output: Any, captured: GraphModule, *args: Any) -> Any:
     """Captures again, with the break, where the rest of the graph has shown that one is needed."""
-    wrapping.decline(output.root_tx, histories.unsound(captured.graph))
+    wrapping.decline(histories.unsound(captured.graph))
     detach_inputs = histories.detaching_inputs(captured.graph)
     return detach_inputs(dynamos(output, captured, *args))

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from snncore import _torch
 from snncore.compiler import frames, nodes
+from snncore.compiler.frames import graph_call
 
 FUNCTION = "variables.misc:AutogradFunctionVariable"
 TENSOR = "variables.tensor:TensorVariable"
@@ -65,9 +66,7 @@ def is_outermost(frame: Any) -> bool:
 
 def emit(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Adds a call on those variables to the graph, and returns the variable for its result."""
-    given = tuple(each.as_proxy() for each in args)
-    proxy = frame.output.create_proxy("call_function", function, given, {})
-    return _torch.dynamo("variables.builder:wrap_fx_proxy")(frame, proxy)
+    return graph_call(frame, function, *(each.as_proxy() for each in args))
 
 
 def break_graph(reason: str) -> None:
@@ -80,17 +79,16 @@ def place_of(frame: Any) -> Hashable:
 
 
 def is_declined(frame: Any) -> bool:
-    return place_of(frame) in _declined(frame)
+    return place_of(frame) in _declined()
 
 
-def decline(frame: Any, places: Iterable[Hashable]) -> None:
+def decline(places: Iterable[Hashable]) -> None:
     """If there are any, Dynamo traces its function again, and `is_declined` is then true there."""
-    if new := {*places} - _declined(frame):
-        _declined(frame).update(new)
+    if new := {*places} - _declined():
+        _declined().update(new)
         _torch.restart_capture()
 
 
-def _declined(frame: Any) -> set[Hashable]:
-    """Dynamo keeps that log through all its attempts at one graph."""
-    places: set[Hashable] = vars(frame.speculation_log).setdefault("snncore_declined", set())
+def _declined() -> set[Hashable]:
+    places: set[Hashable] = _torch.kept_between_attempts("snncore_declined", set)
     return places

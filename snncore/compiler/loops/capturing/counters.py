@@ -51,7 +51,7 @@ class Counter(Deferred):
         self.clock.on_row()
         ahead = [slice(None)] * (axis % variables.fake_of(tensor).dim())
         index = (*ahead, guard_int(self.value))
-        row = variables.graph_call(frame, operator.getitem, tensor.as_proxy(), index)
+        row = frames.graph_call(frame, operator.getitem, tensor.as_proxy(), index)
         row.as_proxy().node.meta[ROW] = {self.clock.loop: len(ahead)}
         return row
 

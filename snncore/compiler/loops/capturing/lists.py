@@ -48,7 +48,7 @@ class Growing(list[Any]):
         steps, item = int(integer_of(count)), self.traced[place].as_proxy()
         if place in self.steady:
             return [self.traced[place - 1]] * steps
-        series = variables.graph_call(frame, stacked, [item], 0, steps)
+        series = frames.graph_call(frame, stacked, [item], 0, steps)
         rows = series.call_method(frame, "unbind", [], {}).items[:-1]
         copies = [row.call_method(frame, "clone", [], {}) for row in rows]  # Each may be changed.
         listed = [each.as_proxy().node for each in copies]
@@ -63,7 +63,7 @@ class Growing(list[Any]):
 
     def stack(self, frame: Any, dim: int) -> Any:
         items = [item.as_proxy() for item in self.traced]
-        series = variables.graph_call(frame, stacked, items, dim, self.length(frame).as_proxy())
+        series = frames.graph_call(frame, stacked, items, dim, self.length(frame).as_proxy())
         steps = [self.repeats[at][0] if at in self.repeats else None for at in range(len(items))]
         series.as_proxy().node.meta[REPEATS] = steps
         return series

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from snncore import _torch
-from snncore.compiler import findings, frames
+from snncore.compiler import findings, frames, nodes
 from snncore.compiler.loops import record
 from snncore.compiler.loops.capturing import lengths, variables
 from snncore.compiler.loops.capturing.counters import Clock
@@ -84,7 +84,7 @@ class RunningLoop(Deferred):
         if before is None or clock.horizon <= clock.index:
             return
         clock.loop.difference = _difference(before, after, clock)
-        if clock.loop.difference or self._has_a_longer_loop_inside(clock.loop):
+        if clock.loop.difference or self._gives_way_to_an_inner_loop(clock.loop):
             self._patience -= 1
             return
         self._generalize(frame, has_rows=False)
@@ -99,7 +99,7 @@ class RunningLoop(Deferred):
         if type(self._count) is int and self._patience:
             lengths.generalize(frame, self._iterable.source, self._count if has_rows else None)
 
-    def _has_a_longer_loop_inside(self, loop: Loop) -> bool:
+    def _gives_way_to_an_inner_loop(self, loop: Loop) -> bool:
         """Only one of two nested loops can be lifted. The other one is unrolled."""
         loops = record.captured_loops()
         inner = [each for each in loops[loops.index(loop) + 1 :] if each.has_skipped]
@@ -159,12 +159,12 @@ def _difference(before: Snapshot, after: Snapshot, clock: Clock) -> str | None:
 def _skip(frame: Any, clock: Clock, before: Snapshot, after: Snapshot, end: Any) -> None:
     """Makes the last step stand for each one ahead of `end`."""
     step, aliases = clock.loop.steps[-1], {}
-    made = {id(node.meta.get("example_value")) for node in step.nodes}
+    made = {id(nodes.value_of(node)) for node in step.nodes}
 
     def own(variable: Any) -> Any:
         """A value from an earlier step would be mistaken for that step's."""
         if (key := id(fake_of(variable))) not in made and key not in aliases:
-            aliases[key] = variables.graph_call(frame, torch.ops.aten.alias, variable.as_proxy())
+            aliases[key] = frames.graph_call(frame, torch.ops.aten.alias, variable.as_proxy())
             made.add(id(fake_of(aliases[key])))
         return aliases.get(key, variable)
 

@@ -7,6 +7,7 @@ import torch
 
 from snncore import _torch
 from snncore._torch import kind_of
+from snncore.compiler import nodes
 
 
 def is_tensor(variable: Any) -> bool:
@@ -14,7 +15,7 @@ def is_tensor(variable: Any) -> bool:
 
 
 def fake_of(variable: Any) -> Any:
-    return variable.as_proxy().node.meta["example_value"]
+    return nodes.value_of(variable.as_proxy().node)
 
 
 def integer_of(variable: Any) -> Any:
@@ -33,12 +34,6 @@ def traced_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
     variable = _torch.dynamo("variables.base:VariableTracker")
     given = [each if isinstance(each, variable) else variable.build(frame, each) for each in args]
     return variable.build(frame, function).call_function(frame, given, {})
-
-
-def graph_call(frame: Any, function: Callable[..., Any], *args: Any) -> Any:
-    """Puts a call that gives a tensor into the graph as one node, and returns its variable."""
-    proxy = frame.output.create_proxy("call_function", function, args, {})
-    return _torch.dynamo("variables.builder:wrap_fx_proxy")(frame, proxy)
 
 
 class Deferred:

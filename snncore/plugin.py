@@ -34,6 +34,7 @@ from snncore.backends.contract import (
 )
 from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
+from snncore.backends.product_tasks import SpikeProduct
 from snncore.backends.tasks import (
     MatMul,
     MaxPool,
@@ -99,6 +100,7 @@ __all__ = [
     "Request",
     "Series",
     "Source",
+    "SpikeProduct",
     "Spread",
     "Statement",
     "Task",

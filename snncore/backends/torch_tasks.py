@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
+from snncore.backends.product_tasks import SpikeProduct, multiply
 from snncore.backends.tasks import (
     MatMul,
     MaxPool,
@@ -225,4 +226,5 @@ _KERNELS: dict[type[Task], Callable[..., None]] = {
     MaxPoolBits: _max_pool_bits,
     MaxUnpool: _max_unpool,
     MatMul: _matmul,
+    SpikeProduct: multiply,
 }

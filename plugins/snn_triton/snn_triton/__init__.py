@@ -28,6 +28,7 @@ from snncore.plugin import (
     Pack,
     RecurrentJob,
     Request,
+    SpikeProduct,
     Task,
     Unpack,
     architecture,
@@ -46,7 +47,18 @@ from snncore.plugin import (
 
 _FLOAT8 = {"to_float8_e4m3fn", "to_float8_e5m2"}
 _FIRST_WITH_FLOAT8 = 89
-_TASKS = (Pack, Unpack, Moments, Normalize, NormGradient, MaxPool, MaxPoolBits, MaxUnpool, MatMul)
+_TASKS = (
+    Pack,
+    Unpack,
+    Moments,
+    Normalize,
+    NormGradient,
+    MaxPool,
+    MaxPoolBits,
+    MaxUnpool,
+    MatMul,
+    SpikeProduct,
+)
 
 
 class TritonBackend(Backend):
@@ -115,7 +127,7 @@ class TritonBackend(Backend):
         return Kernel(cuda_launcher(job, source, tiling, *recipe), sum_width=tiling.block)
 
     def build_task(self, task: Task) -> Callable[..., object] | None:
-        from snn_triton import tasks
+        from snn_triton import products, tasks
 
         def prepare(launch: tasks.Launch) -> Callable[..., object]:
             if self._interpreted:
@@ -128,6 +140,8 @@ class TritonBackend(Backend):
             recipe = _recipe("compile_written", launch.kernel, task, *given)
             return cuda_task_launcher(task, launch.kernel.src, launch.grid, *recipe)
 
+        if isinstance(task, SpikeProduct):
+            return products.build(task, prepare)
         run = tasks.build(task, prepare)
         if run and self._interpreted and isinstance(task, Pack | Unpack):
             from snn_triton.interpreter import on_words

@@ -1,0 +1,7 @@
+"""A pass."""
+
+from torch.fx import Graph
+
+
+def rewrite(graph: Graph) -> int:
+    return 0

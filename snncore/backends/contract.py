@@ -22,6 +22,8 @@ CONVERSIONS: dict[str, torch.dtype] = {f"to_{name}": getattr(torch, name) for na
 BITS, FOLD = "bits", "fold"
 # An optional operation, which lets a task have more `steps` than 1.
 STEPS = "steps"
+# An optional operation, which lets a `Spread` or a `Broadcast` that a job reads have `axes`.
+STRIDES = "strides"
 
 hookimpl = pluggy.HookimplMarker("snncore")
 
@@ -58,6 +60,20 @@ class Number(NamedTuple):
     name: str
 
 
+class Axis(NamedTuple):
+    """One term of the place of neuron `n` in a tensor: `n // repeat % length * stride`.
+
+    `repeat` counts neurons, `length` places along the axis, and `stride` elements.
+
+    Example:
+        >>> images = snncore.plugin.Axis(repeat=7 * 7 * 64, length=32, stride=64)
+    """
+
+    repeat: int
+    length: int
+    stride: int
+
+
 class Spread(NamedTuple):
     """A tensor with no time axis. Neuron `n` has the element at `n // repeat % length`.
 
@@ -67,6 +83,7 @@ class Spread(NamedTuple):
         aligned: Whether its address is a multiple of 16 bytes.
         repeat: How many neighbouring neurons share an element.
         length: The number of its elements.
+        axes: More terms of that place, from the innermost. Only a backend with `STRIDES` gets any.
 
     Example:
         >>> per_channel = snncore.plugin.Spread("p0", torch.float32, True, repeat=7 * 7, length=64)
@@ -77,6 +94,7 @@ class Spread(NamedTuple):
     aligned: bool
     repeat: int
     length: int
+    axes: tuple[Axis, ...] = ()
 
 
 class Series(NamedTuple):
@@ -116,8 +134,8 @@ class Broadcast(NamedTuple):
     """A later input that is spread over the neurons. Only a backend that lists `INPUTS` gets one.
 
     At step `t`, neuron `n` has the element at `t * step_stride + n // repeat % length`.
-    `step_stride` is as in a `Series`. `name`, `dtype`, `aligned`, `repeat` and `length` are as in a
-    `Spread`.
+    `step_stride` is as in a `Series`. `name`, `dtype`, `aligned`, `repeat`, `length` and `axes` are
+    as in a `Spread`. A backend that lists `STRIDES` may get one for any of a job's reads.
 
     Example:
         >>> gate = snncore.plugin.Broadcast("x1", torch.bool, True, 8, 1, 8)  # [T, 1, 8]
@@ -129,6 +147,7 @@ class Broadcast(NamedTuple):
     step_stride: int
     repeat: int
     length: int
+    axes: tuple[Axis, ...] = ()
 
     @property
     def neuron_stride(self) -> int:
@@ -137,6 +156,11 @@ class Broadcast(NamedTuple):
 
 
 Argument = Number | Spread | Series | Broadcast
+
+
+def all_axes(spread: Spread | Broadcast) -> tuple[Axis, ...]:
+    """Every term of a neuron's place in it."""
+    return (*[Axis(spread.repeat, spread.length, 1)] * (spread.length > 1), *spread.axes)
 
 
 @dataclass(frozen=True)
@@ -189,6 +213,13 @@ class Job:
     def outputs(self) -> tuple[Series | Spread, ...]:
         """The arguments that the kernel writes, which come last. Their tensors are new."""
         return (*(() if self.plan.backward else self.checkpoints), *self.writes, *self.results)
+
+
+def abilities_for(job: Job) -> set[str]:
+    """The optional operations that a backend must list to get this job."""
+    needed = {BITS for write in job.writes if isinstance(write, Bits)}
+    needed |= {STRIDES for argument in job.arguments if getattr(argument, "axes", ())}
+    return needed | {FOLD} if job.period else needed
 
 
 class Matrix(NamedTuple):

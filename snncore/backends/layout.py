@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 
 from snncore._torch import is_lazy_zero
-from snncore.backends.contract import DTYPES, Broadcast, Series, Spread
+from snncore.backends.contract import DTYPES, Axis, Broadcast, Series, Spread
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -115,6 +115,22 @@ class Layout:
         sizes = (strides[0] if len(whole) > 1 else 0, self._size(repeated), self._size(span))
         return Broadcast(name, tensor.dtype, is_aligned(tensor), *sizes)
 
+    def as_strided(self, name: str, tensor: torch.Tensor) -> Broadcast | None:
+        """How a kernel with `STRIDES` can address `tensor`, or None if a copy is better."""
+        strides = tensor.expand(self.shape).stride()
+        sizes = [(self.shape[axis], strides[axis]) for axis in reversed(self._neuron_axes)]
+        steps = [stride for size, stride in sizes if size > 1]
+        # Each thread would read its own sector of a tensor that is too large to stay in the cache.
+        if not (self.neurons and steps and is_in_memory(tensor)) or (steps[0] > 1 and all(steps)):
+            return None
+        step_stride = strides[0] if self.shape[0] > 1 else 0
+        return Broadcast(name, tensor.dtype, is_aligned(tensor), step_stride, *_terms(sizes))
+
+    def as_strided_spread(self, name: str, tensor: torch.Tensor) -> Spread | None:
+        """`as_strided` for a tensor with no time axis."""
+        found = self.as_strided(name, tensor) if tensor.dtype in DTYPES else None
+        return found and Spread(*found[:3], found.repeat, found.length, found.axes)
+
     def copy_spread(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return self.copy_broadcast(tensor.expand(self.shape[1:]).unsqueeze(0), dtype)[0]
 
@@ -143,6 +159,22 @@ class Layout:
             if strides[outer] != strides[inner] * self.shape[inner]:
                 return None
         return strides[axes[-1]] if axes else default
+
+
+def _terms(sizes: Iterable[tuple[int, int]]) -> tuple[int, int, tuple[Axis, ...]]:
+    """A `Spread`'s last three fields, given each axis's size and stride from the innermost on."""
+    axes: list[Axis] = []
+    repeat = 1
+    for size, stride in sizes:
+        last = axes[-1] if axes else Axis(0, 0, 0)
+        if (last.repeat * last.length, last.stride * last.length) == (repeat, stride):
+            axes[-1] = last._replace(length=last.length * size)
+        elif size > 1 and stride:
+            axes.append(Axis(repeat, size, stride))
+        repeat *= size
+    if axes and axes[0].stride == 1:
+        return axes[0].repeat, axes[0].length, tuple(axes[1:])
+    return 1, 1, tuple(axes)
 
 
 def _axis_order(shape: Sequence[int], strides: Sequence[int]) -> list[int]:

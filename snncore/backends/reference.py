@@ -19,6 +19,7 @@ from snncore.backends.contract import (
     FOLD,
     INPUTS,
     OPERATIONS,
+    STRIDES,
     Argument,
     Backend,
     Bits,
@@ -27,6 +28,7 @@ from snncore.backends.contract import (
     Kernel,
     Number,
     Series,
+    all_axes,
     hookimpl,
 )
 from snncore.backends.formats import narrow, round_to
@@ -53,7 +55,7 @@ def function_for(op: str) -> Callable[..., Tensor]:
 class ReferenceBackend(Backend):
     name = "reference"
     api_version = API_VERSION
-    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD, INPUTS))
+    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD, INPUTS, STRIDES))
 
     def build(self, job: Job) -> Kernel:
         return Kernel(functools.partial(_run, job))
@@ -137,8 +139,11 @@ def view(job: Job, argument: Argument, value: Any) -> Tensor:
         steps = job.steps if argument in job.reads else len(tensor)
         strides = (argument.step_stride, argument.row_stride, argument.neuron_stride)
         return tensor.as_strided((steps, rows, job.row), strides)
-    shape = (job.neurons // (argument.length * argument.repeat), argument.length, argument.repeat)
+    shape: list[int] = []
+    apart: list[int] = []
+    for repeat, length, stride in (*all_axes(argument), (job.neurons, 1, 0)):
+        shape, apart = [length, repeat // math.prod(shape), *shape], [stride, 0, *apart]
     if isinstance(argument, Broadcast):
-        series = tensor.as_strided((job.steps, *shape), (argument.step_stride, 0, 1, 0))
+        series = tensor.as_strided((job.steps, *shape), (argument.step_stride, *apart))
         return series.reshape(job.steps, rows, job.row)
-    return tensor.as_strided(shape, (0, 1, 0)).reshape(rows, job.row).to(job.dtype)
+    return tensor.as_strided(shape, apart).reshape(rows, job.row).to(job.dtype)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Iterable
 
-from snncore.backends.contract import Broadcast, Job, Number, Series, Spread
+from snncore.backends.contract import Axis, Broadcast, Job, Number, Series, Spread, all_axes
 from snncore.codegen.source import SourceWriter
 from snncore.codegen.tiling import Tiling
 from snncore.program.plan import Block
@@ -31,7 +31,23 @@ class KernelWriter(SourceWriter):
             + (overshoot // job.row * series.row_stride if isinstance(series, Series) else 0)
             for series in self._series
         ]
-        self.wide = max(extents, default=0) + overshoot >= 1 << 31
+        spreads = [each for each in job.arguments if isinstance(each, Spread | Broadcast)]
+        # An outermost axis does not wrap around, so neurons past the end lie past its end.
+        reaches = [
+            sum(
+                (length + (overshoot - job.neurons) // repeat + 1) * stride
+                for repeat, length, stride in each.axes
+            )
+            for each in spreads
+        ]
+        self.wide = max(extents, default=0) + max(reaches, default=0) + overshoot >= 1 << 31
+        # Axes that lie alike share their sizes, and so the compiler divides only once.
+        self._axis_names: dict[tuple[int, int], str] = {}
+        for each in spreads:
+            for index, axis in enumerate(all_axes(each)):
+                self._axis_names.setdefault(
+                    axis[:2], f"{each.name}_{index}" if index else each.name
+                )
 
     @abc.abstractmethod
     def begin(self) -> None:
@@ -109,7 +125,7 @@ class KernelWriter(SourceWriter):
 
     def _place_in_step(self, series: Series | Broadcast) -> str:
         if isinstance(series, Broadcast):
-            return self._place_in_spread(series) if series.length > 1 else "n * 0"
+            return self._place_in_spread(series) if all_axes(series) else "n * 0"
         if self.job.row == self.job.neurons:
             return "n" if series.neuron_stride else "n * 0"
         row = self.size("row", self.job.row)
@@ -117,16 +133,20 @@ class KernelWriter(SourceWriter):
         return f"{start} + n % {row}" if series.neuron_stride else start
 
     def _place_in_spread(self, spread: Spread | Broadcast) -> str:
-        if spread.length == 1:
-            return "0"
-        # Spreads that lie alike share their sizes, and so the compiler divides only once.
-        spreads = (other for other in self.job.arguments if isinstance(other, Spread | Broadcast))
-        spread = next(s for s in spreads if (s.repeat, s.length) == (spread.repeat, spread.length))
-        place = "n"
-        if spread.repeat > 1:
-            place += f" {self.quotient} {self.size(f'{spread.name}_repeat', spread.repeat)}"
-        if spread.repeat * spread.length < self.job.neurons:
-            place += f" % {self.size(f'{spread.name}_length', spread.length)}"
+        terms = []
+        for index, axis in enumerate(all_axes(spread)):
+            term = self._place_on_axis(axis)
+            if axis.stride != 1:
+                term += f" * {self.size(f'{spread.name}_stride{index}', axis.stride)}"
+            terms.append(term)
+        return " + ".join(terms) or "0"
+
+    def _place_on_axis(self, axis: Axis) -> str:
+        name, place = self._axis_names[axis[:2]], "n"
+        if axis.repeat > 1:
+            place += f" {self.quotient} {self.size(f'{name}_repeat', axis.repeat)}"
+        if axis.repeat * axis.length < self.job.neurons:
+            place += f" % {self.size(f'{name}_length', axis.length)}"
         return place
 
     def offset(self, series: Series | Broadcast, index: str | None = None) -> str:

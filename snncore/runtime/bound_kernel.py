@@ -8,14 +8,12 @@ import types
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from snncore.backends.contract import BITS, Backend, Request
+from snncore.backends.contract import BITS, DTYPES
 from snncore.backends.formats import Dtypes, carries_gradient
 from snncore.backends.layout import Layout
 from snncore.backends.reference import ReferenceBackend
-from snncore.backends.selection import choose
 from snncore.memory import origin
 from snncore.program.fields import Results
 from snncore.program.program import Program
@@ -25,6 +23,7 @@ from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant, result_names
 from snncore.runtime.passes import backward_pass, forward_pass, tensor_names
+from snncore.runtime.passes import chosen_backend as chosen_backend
 from snncore.runtime.snapshots import Constants, constants_of
 
 _UNRETURNED_FIELDS = Results(None)[3:]  # The defaults of those after the states.
@@ -145,10 +144,6 @@ class BoundKernel:
         return backward_pass(self._variant, operands, checkpoints, incoming, wanted)
 
 
-def chosen_backend(variant: Variant, device: torch.device) -> Backend:
-    return choose(variant.preference, Request(device, variant.dtype, variant.program.operations))
-
-
 def _differentiable(variant: Variant, names: Results[str]) -> list[str]:
     """The results whose dtype can carry a gradient."""
     dtypes = Dtypes.of(variant.program.step.formats, variant.dtype)
@@ -158,7 +153,8 @@ def _differentiable(variant: Variant, names: Results[str]) -> list[str]:
 
 def _can_write_bits(variant: Variant, x: Tensor) -> bool:
     step = variant.program.step
-    is_wanted = origin.tracking() == "bits" and not (step.formats.spikes or step.into)
+    is_float = Dtypes.of(step.formats, variant.dtype).spikes in DTYPES
+    is_wanted = origin.tracking() == "bits" and is_float and not step.into
     is_whole_bytes = Layout(x).row % 8 == 0
     return is_wanted and is_whole_bytes and BITS in chosen_backend(variant, x.device).operations
 

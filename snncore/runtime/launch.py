@@ -9,7 +9,7 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends import selection
-from snncore.backends.contract import BITS, FOLD, Bits, Job, Kernel, Request
+from snncore.backends.contract import Job, Kernel, Request, abilities_for
 from snncore.backends.cuda_driver import KernelLaunch
 from snncore.backends.devices import allocator, on_device
 from snncore.backends.failures import summarize, warn_of_fallback
@@ -84,7 +84,7 @@ def build_kernel(job: Job, preference: Preference, request: Request) -> Kernel:
         return Kernel(lambda *_: None)
     failures: dict[str, list[str]] = {}
     cause = None
-    optional = {FOLD} if job.period else {BITS for write in job.writes if isinstance(write, Bits)}
+    optional = abilities_for(job)
     for backend in selection.accepting(preference, request):
         if not optional.issubset(backend.operations):
             continue

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from snncore import _torch
 from snncore.backends.contract import (
+    FOLD,
+    STRIDES,
     Bits,
     Job,
     Matrix,
@@ -48,6 +50,8 @@ _Kind = Literal["series", "checkpoint", "bits", "each", "sum", "folded"]
 # traffic, and leave the last blocks running alone.
 _MIN_PERIOD, _MAX_FOLDS = 1 << 18, 32
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A shape and strides.
+_Fold = tuple[int, int, int]  # The shape of folded sums.
+_Address = Callable[[str, Tensor], Any]
 
 
 class Variant(NamedTuple):
@@ -56,9 +60,10 @@ class Variant(NamedTuple):
     program: Program
     preference: Preference
     dtype: torch.dtype  # Of the first input. Backward may get a narrower copy in its place.
-    folded: tuple[int, ...] | None = None  # The kernel sums most of a gradient of this shape.
+    folded: tuple[int, ...] | None = None  # A gradient of this shape is folded however long T is.
     vectors: tuple[str, ...] = ()  # The parameters whose gradients must have one axis.
     batch_first: bool = False  # With feedback, this decides the layout of new tensors.
+    abilities: frozenset[str] = frozenset()  # The `operations` of the backend.
 
 
 class Source(NamedTuple):
@@ -104,6 +109,7 @@ class _Wanted(NamedTuple):
     names: Sequence[str]
     kind: _Kind
     dtype: torch.dtype
+    fold: _Fold | None = None
 
 
 def checkpoint_count(steps: int) -> int:
@@ -188,26 +194,28 @@ def backward_spec(
     program, step = variant.program, variant.program.step
     given: dict[str, Any] = by_name(program, operands)
     if step.into:
-        outputs, fold = _unsummed_gradients(variant, given[step.params[-1]], wanted), None
+        outputs = _unsummed_gradients(variant, given[step.params[-1]], wanted)
         given |= zip((*program.kept[len(step.into) :], OUTPUT), checkpoints, strict=True)
     else:
-        outputs, fold = _grouped_gradients(variant, operands, wanted)
+        outputs = _grouped_gradients(variant, operands, wanted)
         given |= zip(step.states, checkpoints, strict=False)
     given |= {gradient_of(name): gradient for name, gradient in incoming.items()}
     arriving = tuple(gradient_of(name) for name in incoming if incoming[name] is not None)
     leaving = tuple(sorted(name for output in outputs for name in output.names))
     plan = program.backward_plan(_target(device, variant), arriving, leaving)
-    return _spec(variant, plan, device, given, outputs, fold)
+    return _spec(variant, plan, device, given, outputs)
 
 
 def _grouped_gradients(
     variant: Variant, operands: Values, wanted: Collection[str]
-) -> tuple[list[_Wanted], tuple[int, int, int] | None]:
-    """An output for each of `gradient_groups`, and the shape of any folded sums."""
-    dtype, given = arithmetic_dtype(variant.dtype), by_name(variant.program, operands)
+) -> list[_Wanted]:
+    """An output for each of `gradient_groups`."""
+    dtype, x = arithmetic_dtype(variant.dtype), operands.inputs[0]
     groups = gradient_groups(variant, operands, wanted)
-    foldable: Any = [given[g.names[0]] for g in groups if g.is_summed and g.shape == variant.folded]
-    fold = _fold(Layout(operands.inputs[0]), foldable[0]) if foldable else None
+    shapes = [group.shape for group in groups if group.is_summed and not group.is_input]
+    # Over many steps, a gradient for each neuron is a small part of the traffic.
+    pays = FOLD in variant.abilities and (len(x) <= CHUNK or variant.folded in shapes)
+    folds = _folds(Layout(x), shapes) if pays else {}
     outputs = []
     for group in groups:
         names = [*map(gradient_of, group.names)]
@@ -215,11 +223,12 @@ def _grouped_gradients(
             is_direct = not group.is_summed and group.dtype == variant.dtype
             outputs.append(_Wanted(names, "series", variant.dtype if is_direct else dtype))
         elif math.prod(group.shape) == 1:
-            outputs.append(_Wanted(names, "sum", dtype))
+            fold = next(iter(folds.values()), None)
+            outputs.append(_Wanted(names, "folded" if fold else "sum", dtype, fold))
         else:
-            is_folded = fold and group.shape == variant.folded
-            outputs.append(_Wanted(names, "folded" if is_folded else "each", dtype))
-    return outputs, fold
+            fold = folds.get(group.shape)
+            outputs.append(_Wanted(names, "folded" if fold else "each", dtype, fold))
+    return outputs
 
 
 def _unsummed_gradients(variant: Variant, weight: Tensor, wanted: Collection[str]) -> list[_Wanted]:
@@ -269,14 +278,17 @@ def gradient_groups(variant: Variant, operands: Values, wanted: Collection[str])
     return apart + [Group(tuple(names), *key, True) for key, names in summed.items()]
 
 
-def _fold(layout: Layout, tensor: Tensor) -> tuple[int, int, int] | None:
-    """The shape of the partial sums of its gradient, if those are fewer than the neurons."""
-    spread = layout.as_spread("", tensor)
-    if spread is None or spread.length == 1:
-        return None
-    unit = spread.length * spread.repeat
-    rows = -(-max(_MIN_PERIOD, layout.neurons // _MAX_FOLDS) // unit)
-    return (rows, spread.length, spread.repeat) if rows * unit < layout.neurons else None
+def _folds(layout: Layout, shapes: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], _Fold]:
+    """The partial sums for gradients of those shapes, where they are fewer than the neurons."""
+    least, spreads = max(_MIN_PERIOD, layout.neurons // _MAX_FOLDS), {}
+    for shape in shapes if layout.neurons > least else ():
+        spread = layout.as_spread("", torch.empty(shape, device="meta"))
+        if spread and spread.length > 1 and spread.length * spread.repeat < layout.neurons:
+            spreads[shape] = spread.length, spread.repeat
+    unit = math.lcm(*map(math.prod, spreads.values()))
+    period = -(-least // unit) * unit
+    folds = {shape: (period // math.prod(sizes), *sizes) for shape, sizes in spreads.items()}
+    return folds if period < layout.neurons else {}
 
 
 def _target(device: torch.device, variant: Variant) -> Target:
@@ -289,24 +301,23 @@ def _spec(
     device: torch.device,
     given: Mapping[str, Any],
     wanted: Sequence[_Wanted],
-    fold: tuple[int, int, int] | None = None,
 ) -> LaunchSpec:
     step, x = variant.program.step, given[FIRST_INPUT]
-    layout, period = layout_of(step, x, variant.batch_first), math.prod(fold) if fold else None
+    layout = layout_of(step, x, variant.batch_first)
+    period = next((math.prod(each.fold) for each in wanted if each.fold), None)
     timed = (*step.inputs, *step.states, *map(gradient_of, step.series))
     read = [name for name in given if name in plan.inputs]
     arguments = _Arguments(variant, layout, given)
     constants = [arguments.constant(name) for name in read if name not in timed]
     constants += [arguments.step_count()] if STEP_COUNT in plan.inputs else []
     reads = [arguments.series(name) for name in read if name in timed]
-    checkpoints = [arguments.series(name) for name in plan.states if name in given]
+    checkpoints = [arguments.checkpoints(name) for name in plan.states if name in given]
 
     writes: list[Series] = []
     results: list[Spread] = []
     outputs: list[Output] = []
-    for names, kind, stored in wanted:
+    for names, kind, stored, fold in wanted:
         geometry: Geometry | None = None
-        is_folded = kind in ("sum", "folded") and fold is not None
         if kind in ("series", "checkpoint"):
             steps = len(x) if kind == "series" else checkpoint_count(len(x))
             series = layout.new_series(names[0], stored, steps)
@@ -315,14 +326,14 @@ def _spec(
         elif kind == "bits":
             writes.append(Bits(*layout.new_series(names[0], stored, len(x))))
             geometry = (x.numel() // 8,), (1,)
-        elif is_folded and fold and period:
+        elif fold and period:
             results += [Spread(name, stored, True, 1, period) for name in names]
             geometry = fold, (fold[1] * fold[2], fold[2], 1)
         else:
             length = 1 if kind == "sum" else layout.neurons
             results += [Spread(name, stored, True, 1, length) for name in names]
             geometry = None if kind == "sum" else layout.step_geometry()
-        outputs.append(Output(names, geometry, stored, is_folded))
+        outputs.append(Output(names, geometry, stored, fold is not None))
 
     sizes = (arithmetic_dtype(variant.dtype), len(x), layout.neurons, layout.row)
     groups: Any = map(tuple, (constants, reads, checkpoints, writes, results))
@@ -357,7 +368,8 @@ class _Arguments:
             self.sources.append(Source("numbers", self._numbers.index(name), None))
             return Number(name)
         copy = functools.partial(self._layout.copy_spread, dtype=self._arithmetic)
-        return self._tensor(name, self._layout.as_spread, copy)
+        address = self._either(self._layout.as_spread, self._layout.as_strided_spread)
+        return self._tensor(name, address, copy)
 
     def step_count(self) -> Number:
         place, steps = self._tensors.index(FIRST_INPUT), float(self._layout.shape[0])
@@ -367,12 +379,23 @@ class _Arguments:
     def series(self, name: str) -> Any:
         layout, tensor = self._layout, self._given[name]
         if name not in self._variant.program.step.inputs[1:]:
-            return self._tensor(name, layout.as_series, layout.copy_series)
+            address = self._either(layout.as_series, layout.as_strided)
+            return self._tensor(name, address, layout.copy_series)
         # A backend has agreed to the first input's dtype alone.
         is_readable = tensor.dtype in (self._variant.dtype, self._arithmetic, torch.bool)
         dtype = tensor.dtype if is_readable else self._arithmetic
         copy = functools.partial(layout.copy_broadcast, dtype=dtype)
-        return self._tensor(name, layout.as_later_input, copy, must_copy=not is_readable)
+        address = self._either(layout.as_later_input, layout.as_strided)
+        return self._tensor(name, address, copy, must_copy=not is_readable)
+
+    def checkpoints(self, name: str) -> Any:
+        return self._tensor(name, self._layout.as_series, self._layout.copy_series)
+
+    def _either(self, simple: _Address, strided: _Address) -> _Address:
+        """Tries `strided` after `simple`, if the backend can follow it."""
+        if STRIDES not in self._variant.abilities:
+            return simple
+        return lambda name, tensor: simple(name, tensor) or strided(name, tensor)
 
     def matrix(self, name: str, *, transposed: bool) -> tuple[Matrix, Source]:
         is_readable = is_in_memory(self._given[name])
@@ -390,7 +413,7 @@ class _Arguments:
     def _tensor(
         self,
         name: str,
-        address: Callable[[str, Tensor], Any],
+        address: _Address,
         copy: Callable[[Tensor], Tensor],
         *,
         must_copy: bool = False,

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from snncore.backends.contract import RecurrentJob, Request
+from snncore.backends.contract import Backend, RecurrentJob, Request
 from snncore.backends.script import Script
+from snncore.backends.selection import choose
 from snncore.runtime.call import Values
 from snncore.runtime.feedback_paths import build_recurrent
 from snncore.runtime.gradients import write_gradients
@@ -22,9 +24,21 @@ from snncore.runtime.launch_spec import (
 )
 
 
+def chosen_backend(variant: Variant, device: torch.device) -> Backend:
+    return choose(variant.preference, Request(device, variant.dtype, variant.program.operations))
+
+
+def _with_abilities(variant: Variant, device: torch.device) -> Variant:
+    """A recurrent job uses none of them."""
+    if variant.program.step.into:
+        return variant
+    return variant._replace(abilities=chosen_backend(variant, device).operations)
+
+
 def forward_pass(variant: Variant, operands: Values, written: Sequence[str]) -> Launch:
     """Builds a launch that takes the operands, and returns each variable in `written`."""
-    spec = forward_spec(variant, operands, operands.inputs[0].device, written)
+    device = operands.inputs[0].device
+    spec = forward_spec(_with_abilities(variant, device), operands, device, written)
     script, tensors = _write(variant, spec)
     pairs = zip(spec.outputs, tensors, strict=True)
     found = {output.names[0]: tensor.variable for output, tensor in pairs}
@@ -60,6 +74,7 @@ def backward_pass(
     states and the output.
     """
     device = operands.inputs[0].device
+    variant = _with_abilities(variant, device)
     spec = backward_spec(variant, operands, checkpoints, incoming, wanted, device)
     script, tensors = _write(variant, spec)
     if spec.matrix:

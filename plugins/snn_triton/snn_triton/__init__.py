@@ -14,6 +14,7 @@ from snncore.plugin import (
     INPUTS,
     OPERATIONS,
     STEPS,
+    STRIDES,
     Backend,
     Cubin,
     Job,
@@ -66,7 +67,7 @@ class TritonBackend(Backend):
     api_version = 1
     priority = 30
     operations = OPERATIONS.union(
-        CONVERSIONS, (BITS, FOLD, INPUTS, STEPS), (task.operation for task in _TASKS)
+        CONVERSIONS, (BITS, FOLD, INPUTS, STEPS, STRIDES), (task.operation for task in _TASKS)
     )
 
     def __init__(self) -> None:

@@ -27,6 +27,12 @@ def _in_eights(block: str) -> str:
     return f"tl.reshape({block}, [BLOCK // 8, 8])"
 
 
+def _cycle(spread: Spread) -> int:
+    """The number of neurons after which its elements come again."""
+    outermost = spread.axes[-1] if spread.axes else spread
+    return outermost.repeat * outermost.length
+
+
 def without_layouts(source: Source) -> Source:
     """A job's kernel in Triton's own language. Gluon adds layouts, which change no result."""
     lines = (line for line in source.text.splitlines(True) if not line.startswith("LAYOUT = "))
@@ -86,7 +92,7 @@ class TritonWriter(GpuWriter):
         shared = [
             constant
             for constant in job.constants
-            if isinstance(constant, Number) or period % (constant.repeat * constant.length) == 0
+            if isinstance(constant, Number) or period % _cycle(constant) == 0
         ]
         summed = [result for result in job.results if result.length == period]
         self.begin()

@@ -1,0 +1,73 @@
+"""Tensors that a kernel reads in place through several strides, and gradients that it folds."""
+
+import pytest
+import torch
+
+import snncore
+from snncore.backends.contract import STRIDES
+from snncore.backends.layout import Layout
+from snncore.backends.reference import ReferenceBackend
+from snncore.runtime import launch_spec, passes
+from snncore.testing.inputs import gated, gated_params
+from snncore.testing.layouts import DENSE
+from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, loop, uniform
+
+SHAPE = (3, 2, 8, 3, 5)
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    found, build = [], passes.build_kernel
+
+    def noting(job, *others):
+        found.append(job)
+        return build(job, *others)
+
+    monkeypatch.setattr(passes, "build_kernel", noting)
+    return found
+
+
+@pytest.fixture
+def x(device):
+    return DENSE["channels last"](uniform(*SHAPE, device=device, dtype=torch.float64))
+
+
+def test_gates_and_the_gradient_of_a_sum_are_not_copied(x, device, monkeypatch):
+    for name in ("copy_series", "copy_broadcast"):
+        monkeypatch.setattr(Layout, name, lambda *_, **__: pytest.fail("it made a copy"))
+    leak = uniform(3, 2, 8, 1, 1, high=1, device=device, dtype=x.dtype)
+    gate = uniform(3, 1, 8, 3, 1, device=device, dtype=x.dtype)
+    params = gated_params(2, 8, 1, 1, device=device, dtype=x.dtype)
+    inputs = (torch.cat([x, x], 2)[:, :, 4:12], leak, gate)
+    found = []
+    for run in (snncore.scan, loop):
+        with snncore.use_backend("triton"):
+            counts = run(gated, inputs, params).spikes.sum((3, 4))
+        found.append(
+            (counts, torch.autograd.grad(counts.square().sum(), (x, leak, gate, params["gain"])))
+        )
+    assert counts.std() > 0
+    torch.testing.assert_close(*found, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_only_a_backend_that_lists_strides_gets_axes(is_listed, x, device, add_backend, jobs):
+    class Planned(ReferenceBackend):
+        name = f"planned_{is_listed}".lower()
+        operations = ReferenceBackend.operations - (set() if is_listed else {STRIDES})
+
+    leak = uniform(3, 2, 8, 1, 1, high=1, device=device, dtype=x.dtype)
+    with snncore.use_backend(add_backend(Planned())):
+        assert_matches(gated, (x, leak, leak > 0.3), gated_params(device=device, dtype=x.dtype))
+    assert any(getattr(read, "axes", ()) for job in jobs for read in job.reads) == is_listed
+
+
+def test_parameters_of_several_shapes_are_folded(x, device, monkeypatch, jobs):
+    monkeypatch.setattr(launch_spec, "_MIN_PERIOD", 50)
+    like = {"device": device, "dtype": x.dtype}
+    params = fatigue_params(8, 1, 1, **like)
+    params["decay"] = uniform(1, 1, 5, high=1, **like)
+    params["cost"] = uniform(2, 8, 1, 1, high=1, **like)
+    with snncore.use_backend("triton"):
+        assert_matches(fatigue, x, params)
+    assert {job.period for job in jobs if job.plan.backward} == {80}

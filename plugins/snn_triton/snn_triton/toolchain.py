@@ -9,7 +9,14 @@ from typing import Any
 
 import triton
 
-_SOURCES = ("helpers.py", "kernels.py", "public.py", "recurrent.py", "stages.py")
+_SOURCES = (
+    "helpers.py",
+    "kernels.py",
+    "product_kernels.py",
+    "public.py",
+    "recurrent.py",
+    "stages.py",
+)
 
 
 def ptxas(architecture: int) -> Any:

@@ -1,0 +1,134 @@
+"""Which tensors of a graph hold only spikes, or small counts of them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from snncore.compiler import functions, nodes
+from snncore.compiler.effects import Effects, memory_of
+from snncore.compiler.nodes import first, function_of, value_of
+from snncore.compiler.passes import scans
+from snncore.ops import pooling, products
+from snncore.ops.block import Block, with_shortcut_gradient
+from snncore.program.counts import largest_count
+from snncore.program.program import Program
+
+_LARGEST_COUNT = 256  # bfloat16 holds every whole number up to this.
+_UNITS = {2.0**power for power in range(-14, 8)}  # float16 holds their multiples too.
+_EXACT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Each value of their results is one of their first argument's.
+_SELECTING = functions.named(
+    *("getitem", "chunk", "split", "unbind", "expand", "repeat", "flip", "roll", "clone", "detach"),
+    *("to", "type_as", "float", "double", "half", "bfloat16"),
+).union((products.split, pooling.max_pool_any, with_shortcut_gradient))
+_JOINING = functions.named("cat", "concat", "stack")
+_SUMS = functions.named("add", "sub")
+_MULTIPLYING = functions.named("mul")
+_PRODUCTS = functions.named("matmul", "mm", "bmm").union([products.matmul])
+# The parts of a block that do not change its output. A shortcut does, in a known way.
+_BEFORE_THE_OUTPUT = ("addend", "returns_input", "counts_spikes", "is_by_step", "has_shortcut")
+
+
+class Counts(NamedTuple):
+    """Each value is NaN, or `unit` times a whole number from `-largest` to `largest`."""
+
+    largest: int
+    unit: float = 1.0
+
+
+_Known = dict[Node, Counts]
+
+
+def find_counts(graph: Graph) -> dict[Node, Counts]:
+    """The nodes with such values. Every float dtype of 16 bits or more holds them exactly."""
+    known, written = _Known(), Effects(graph).written
+    for node in graph.nodes:
+        counts = None if memory_of(node) in written else _counts_of(node, known)
+        if counts and counts.largest <= _LARGEST_COUNT and counts.unit in _UNITS:
+            known[node] = counts
+    return known
+
+
+def _counts_of(node: Node, known: _Known) -> Counts | None:
+    function, source = function_of(node), first(node)
+    function = getattr(function, "func", function)  # See `nodes.bound`.
+    if nodes.is_tensor(node) and (dtype := value_of(node).dtype) not in _EXACT_DTYPES:
+        return {torch.bool: Counts(1), torch.uint8: Counts(255)}.get(dtype)
+    if function is operator.getitem and isinstance(source, Node) and source not in known:
+        return _output_of(source, known) if node.args[1] == 0 else None
+    if (
+        function in _SELECTING
+        or nodes.is_rearranging(node)
+        or _is_transposed(node)
+        or _is_idle_dropout(node)
+    ):
+        return known.get(source)
+    if function in _JOINING and isinstance(source, list | tuple) and "out" not in node.kwargs:
+        return _combined(max, *map(known.get, source))
+    if node.kwargs or len(node.args) != 2 or not nodes.is_tensor(node):
+        return None
+    if function in _SUMS:
+        return _combined(sum, *(_operand(each, known) for each in node.args))
+    if function in _MULTIPLYING:
+        return _product(*(_operand(each, known) for each in node.args))
+    if function in _PRODUCTS and isinstance(depth := value_of(source).shape[-1], int):
+        return _product(*(_operand(each, known) for each in node.args), Counts(depth))
+    return None
+
+
+def _operand(given: Any, known: _Known) -> Counts | None:
+    if type(given) not in (int, float):
+        return known.get(given) if isinstance(given, Node) else None
+    if not math.isfinite(given):
+        return None
+    numerator, denominator = abs(given).as_integer_ratio()
+    return Counts(numerator, 1 / denominator)
+
+
+def _combined(combine: Callable[[Any], int], *parts: Counts | None) -> Counts | None:
+    if not all(parts):
+        return None
+    unit = min(part.unit for part in filter(None, parts))
+    return Counts(
+        combine(part.largest * int(part.unit / unit) for part in filter(None, parts)), unit
+    )
+
+
+def _product(*factors: Counts | None) -> Counts | None:
+    if not all(factors):
+        return None
+    return Counts(*map(math.prod, zip(*filter(None, factors), strict=True)))
+
+
+def _is_transposed(node: Node) -> bool:
+    return node.target is getattr and node.args[1] in ("T", "mT")
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    """Expects the arguments as `nn.Dropout` gives them."""
+    is_dropout = function_of(node) is functional.dropout and len(node.args) == 4
+    return is_dropout and node.args[2] is False
+
+
+def _output_of(neuron: Node, known: _Known) -> Counts | None:
+    given: Any = neuron.args
+    if neuron.target is torch.ops.snncore.recurrent_forward.default and not neuron.kwargs:
+        return Counts(1) if Program.load(given[3]).is_binary else None
+    if (scan := scans.scan_of(neuron)) is None:
+        return None
+    block, step = scan.block, scan.block.neuron.step
+    parts = {name: getattr(block, name) for name in _BEFORE_THE_OUTPUT}
+    if block != Block(block.neuron, block.dtype, **parts):
+        return None
+    kinds = zip((*step.initial_states, *step.params), scan.kinds, strict=True)
+    pairs = zip((name for name, kind in kinds if kind == "n"), given[1], strict=True)
+    largest = largest_count(step, {name: x for name, x in pairs if isinstance(x, float)})
+    spikes = None if largest is None else Counts(largest)
+    if block.has_shortcut:
+        return _combined(sum, spikes, _operand(neuron.kwargs["shortcut"], known))
+    return spikes

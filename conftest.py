@@ -1,20 +1,18 @@
-import gc
-import logging
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["overheads"]
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton.
 os.environ.pop("SNN_BACKEND", None)
 os.environ.setdefault("SNN_CACHE_DIR", os.path.join(os.path.dirname(__file__), "build", "kernels"))
-# pytest would give this logger a handler, and Dynamo would then spend long on writing to it.
-logging.getLogger("torch.__trace").propagate = True
-logging.getLogger("torch.__trace").setLevel(logging.WARNING)
 torch.set_num_threads(1)  # pytest-xdist already fills the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Likewise for the processes that tests start.
 
 settings.register_profile(
     "seeded",
@@ -36,12 +34,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))
-
-
-def pytest_collection_finish():
-    """The collector would spend a tenth of the run on walking the libraries' objects."""
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

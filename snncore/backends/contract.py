@@ -12,6 +12,7 @@ from snncore.backends.tasks import Task
 from snncore.program.graph import FORMATS, KERNEL_OPS
 from snncore.program.graph import INPUTS as INPUTS
 from snncore.program.plan import Plan
+from snncore.program.variables import OUTPUT
 
 API_VERSION = 1
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -24,6 +25,8 @@ BITS, FOLD = "bits", "fold"
 STEPS = "steps"
 # An optional operation, which lets a `Spread` or a `Broadcast` that a job reads have `axes`.
 STRIDES = "strides"
+# An optional operation, which lets a job read `Bits`, and write them in the place of `y`.
+PACKED = "packed"
 
 hookimpl = pluggy.HookimplMarker("snncore")
 
@@ -123,7 +126,8 @@ class Series(NamedTuple):
 class Bits(Series):
     """The plan's output `y` as bits, each set where `y` is not 0. Offsets and strides count bits.
 
-    A byte's lowest bit comes first. A row's length is a multiple of 8.
+    A byte's lowest bit comes first. A row's length is a multiple of 8. Among a job's reads, each
+    bit is the 0 or 1 of the variable `name`.
 
     Example:
         >>> bits = snncore.plugin.Bits("b", torch.uint8, True, 128, 0, 1)  # 16 bytes a step
@@ -218,6 +222,9 @@ class Job:
 def abilities_for(job: Job) -> set[str]:
     """The optional operations that a backend must list to get this job."""
     needed = {BITS for write in job.writes if isinstance(write, Bits)}
+    if needed and all(write.name != OUTPUT for write in job.writes):
+        needed.add(PACKED)
+    needed |= {PACKED for read in job.reads if isinstance(read, Bits)}
     needed |= {STRIDES for argument in job.arguments if getattr(argument, "axes", ())}
     return needed | {FOLD} if job.period else needed
 

@@ -66,8 +66,11 @@ class Layout:
 
     def series_geometry(self, steps: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape and strides of a new tensor with `steps` time steps."""
-        shape = (steps, *self.shape[1:])
-        return shape, _dense_strides(shape, self.order)
+        return self.geometry_of((steps, *self.shape[1:]))
+
+    def geometry_of(self, shape: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape and strides of a new tensor with other sizes, and its axes in this order."""
+        return tuple(shape), _dense_strides(shape, self.order)
 
     def step_geometry(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shape and strides of a new tensor with one value for each neuron."""
@@ -124,7 +127,7 @@ class Layout:
         if not (self.neurons and steps and is_in_memory(tensor)) or (steps[0] > 1 and all(steps)):
             return None
         step_stride = strides[0] if self.shape[0] > 1 else 0
-        return Broadcast(name, tensor.dtype, is_aligned(tensor), step_stride, *_terms(sizes))
+        return Broadcast(name, tensor.dtype, is_aligned(tensor), step_stride, *merged_axes(sizes))
 
     def as_strided_spread(self, name: str, tensor: torch.Tensor) -> Spread | None:
         """`as_strided` for a tensor with no time axis."""
@@ -161,7 +164,7 @@ class Layout:
         return strides[axes[-1]] if axes else default
 
 
-def _terms(sizes: Iterable[tuple[int, int]]) -> tuple[int, int, tuple[Axis, ...]]:
+def merged_axes(sizes: Iterable[tuple[int, int]]) -> tuple[int, int, tuple[Axis, ...]]:
     """A `Spread`'s last three fields, given each axis's size and stride from the innermost on."""
     axes: list[Axis] = []
     repeat = 1

@@ -19,6 +19,7 @@ from snncore.backends.contract import (
     FOLD,
     INPUTS,
     OPERATIONS,
+    PACKED,
     STRIDES,
     Argument,
     Backend,
@@ -32,7 +33,7 @@ from snncore.backends.contract import (
     hookimpl,
 )
 from snncore.backends.formats import narrow, round_to
-from snncore.backends.torch_tasks import to_bits
+from snncore.backends.torch_tasks import from_bits, to_bits
 from snncore.program.plan import CHUNK, Block
 from snncore.program.variables import OUTPUT
 
@@ -55,7 +56,7 @@ def function_for(op: str) -> Callable[..., Tensor]:
 class ReferenceBackend(Backend):
     name = "reference"
     api_version = API_VERSION
-    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD, INPUTS, STRIDES))
+    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD, INPUTS, PACKED, STRIDES))
 
     def build(self, job: Job) -> Kernel:
         return Kernel(functools.partial(_run, job))
@@ -71,6 +72,9 @@ def _run(job: Job, *arguments: Any) -> None:
     given = dict(zip(job.arguments, arguments, strict=True))
     bits = next((given.pop(write) for write in job.writes if isinstance(write, Bits)), None)
     views = {a.name: view(job, a, value) for a, value in given.items() if a not in job.results}
+    if bits is not None and OUTPUT not in views:
+        shape = (job.steps, job.neurons // job.row, job.row)
+        views[OUTPUT] = torch.empty(shape, dtype=torch.bool, device=job.device)
     variables = {constant.name: views[constant.name] for constant in job.constants}
 
     run = functools.partial(execute, job, variables=variables)
@@ -79,8 +83,8 @@ def _run(job: Job, *arguments: Any) -> None:
         variables.update({read.name: views[read.name][t].to(job.dtype) for read in job.reads})
         run(block)
         for write in writes:
-            if not isinstance(write, Bits):
-                views[write.name][t].copy_(narrow(variables[write.name], write.dtype))
+            name = OUTPUT if isinstance(write, Bits) else write.name
+            views[name][t].copy_(narrow(variables[name], views[name].dtype))
 
     run(plan.setup)
     chunks = [range(t, min(t + CHUNK, job.steps)) for t in range(0, job.steps, CHUNK)]
@@ -133,7 +137,7 @@ def view(job: Job, argument: Argument, value: Any) -> Tensor:
     """The argument as `[rows, row]`, after a time axis if it has one."""
     if isinstance(argument, Number):
         return scalar(value, job.dtype, job.device)
-    tensor: Tensor = value
+    tensor: Tensor = from_bits(value) if isinstance(argument, Bits) else value
     rows = job.neurons // job.row
     if isinstance(argument, Series):
         steps = job.steps if argument in job.reads else len(tensor)

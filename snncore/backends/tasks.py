@@ -1,9 +1,12 @@
 """Tasks: work other than neurons, such as pooling. torch does any that a backend leaves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
+
+MAX_TAPS = 64  # A pooling's kernel unrolls its window.
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,37 @@ class PooledAxis(NamedTuple):
     padding: int
     dilation: int
 
+    @property
+    def is_tiled(self) -> bool:
+        """Whether each element lies in exactly one window, and each window is full."""
+        is_apart = self.stride == self.kernel and (self.padding, self.dilation) == (0, 1)
+        return is_apart and self.size == self.pooled * self.kernel
+
+
+class Window(NamedTuple):
+    """The arguments of torch's max-pooling, with a value for each of two or three axes."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    ceil_mode: bool
+
+    def axes_of(self, sizes: Sequence[int]) -> tuple[PooledAxis, ...] | None:
+        """How it pools axes of those sizes, or None to leave that to torch."""
+        if min(*self.kernel, *self.stride, *self.dilation) < 1:
+            return None
+        axes = []
+        for size, kernel, stride, padding, dilation in zip(sizes, *self[:4], strict=True):
+            slack = size + 2 * padding - (kernel - 1) * dilation - 1
+            pooled = (slack + (stride - 1) * self.ceil_mode) // stride + 1
+            pooled -= self.ceil_mode and (pooled - 1) * stride >= size + padding
+            # With a dilation that steps over the whole axis, a window may hold only padding.
+            if pooled < 1 or not 0 <= padding <= kernel // 2 or dilation > size:
+                return None
+            axes.append(PooledAxis(size, pooled, kernel, stride, padding, dilation))
+        return tuple(axes)
+
 
 @dataclass(frozen=True)
 class Pooling(Task):
@@ -210,6 +244,29 @@ class MaxPoolBits(Pooling):
     """
 
     operation = "max_pool_bits"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolBits(Pooling):
+    """Pools packed spikes in windows that tile the images. It has the fields of `MaxPoolBits`.
+
+    Its function takes `(bits, pooled, winners, pooled_bits)`. It has two axes, and a window of more
+    than 64 elements lies in one row.
+
+    Attributes:
+        is_average: Whether it writes just each window's mean. Otherwise it writes the maximum, both
+            ways.
+        finds_winners: Whether it also writes `winners`. They lie as `bits` do, and mark each
+            window's first spike, or else its first element.
+
+    Example:
+        >>> snncore.plugin.PoolBits.operation
+        'pool_bits'
+    """
+
+    operation = "pool_bits"
+    is_average: bool
+    finds_winners: bool
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from snncore.backends.tasks import (
     Normalize,
     NormGradient,
     Pack,
+    PoolBits,
     PooledAxis,
     Pooling,
     Task,
@@ -100,12 +101,12 @@ def _pack(task: Pack, spikes: Tensor, bits: Tensor, invalid: Tensor) -> None:
         invalid.copy_((fired & (words != task.one)).any())
 
 
-def _from_bits(bits: Tensor) -> Tensor:
+def from_bits(bits: Tensor) -> Tensor:
     return (bits[:, None] >> _places(bits.device)).bitwise_and_(1).view(-1)
 
 
 def _unpack(task: Unpack, bits: Tensor, spikes: Tensor) -> None:
-    task.words(spikes).copy_(_from_bits(bits)[: task.count]).mul_(task.one)
+    task.words(spikes).copy_(from_bits(bits)[: task.count]).mul_(task.one)
 
 
 def _moments(task: Moments, x: Tensor, mean: Tensor, invstd: Tensor, *rest: Any) -> None:
@@ -187,9 +188,30 @@ def _max_pool(task: Pooling, x: Tensor, pooled: Tensor, taps: Tensor, *norm: Ten
 def _max_pool_bits(
     task: MaxPoolBits, bits: Tensor, pooled: Tensor, taps: Tensor, pooled_bits: Tensor
 ) -> None:
-    x = _from_bits(bits).view(task.batch, *(axis.size for axis in task.axes), task.channels)
-    _max_pool(task, x.movedim(-1, 1).to(task.dtype), pooled, taps)
-    pooled_bits.copy_(to_bits(pooled.movedim(1, -1).flatten() != 0))
+    _max_pool(task, _images_from(task, bits), pooled, taps)
+    pooled_bits.copy_(_bits_from(pooled))
+
+
+def _pool_bits(
+    task: PoolBits, bits: Tensor, pooled: Tensor, winners: Tensor, pooled_bits: Tensor
+) -> None:
+    x, kernel = _images_from(task, bits), _window(task)[0]
+    if task.is_average:
+        pooled.copy_(torch.nn.functional.avg_pool2d(x.to(arithmetic_dtype(x.dtype)), kernel))
+        return
+    _max_pool(task, x, pooled, taps := torch.empty_like(pooled, dtype=torch.uint8))
+    pooled_bits.copy_(_bits_from(pooled))
+    if task.finds_winners:
+        winners.copy_(_bits_from(route_gradient(task, torch.ones_like(pooled), taps, x)))
+
+
+def _images_from(task: Pooling, bits: Tensor) -> Tensor:
+    x = from_bits(bits).view(task.batch, *(axis.size for axis in task.axes), task.channels)
+    return x.movedim(-1, 1).to(task.dtype)
+
+
+def _bits_from(images: Tensor) -> Tensor:
+    return to_bits(images.movedim(1, -1).flatten() != 0)
 
 
 def route_gradient(task: Pooling, dpooled: Tensor, taps: Tensor, like: Tensor) -> Tensor:
@@ -224,6 +246,7 @@ _KERNELS: dict[type[Task], Callable[..., None]] = {
     NormGradient: _norm_gradient,
     MaxPool: _max_pool,
     MaxPoolBits: _max_pool_bits,
+    PoolBits: _pool_bits,
     MaxUnpool: _max_unpool,
     MatMul: _matmul,
     SpikeProduct: multiply,

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,24 +11,16 @@ from torch import Tensor
 from snncore.backends.layout import memory_format
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, backend_for, task_kernel
-from snncore.backends.tasks import MaxPool, MaxPoolBits, MaxUnpool, PooledAxis
+from snncore.backends.tasks import MAX_TAPS as MAX_TAPS
+from snncore.backends.tasks import MaxPool, MaxPoolBits, MaxUnpool
+from snncore.backends.tasks import Window as Window
 from snncore.backends.torch_tasks import route_gradient
 from snncore.memory import origin
+from snncore.ops import layouts
 from snncore.ops.batch_norm import Normalization
 from snncore.runtime.autograd import last_derivative
+from snncore.runtime.call import SpikePool
 from snncore.runtime.snapshots import snapshot
-
-MAX_TAPS = 64  # A kernel unrolls its window.
-
-
-class Window(NamedTuple):
-    """The arguments of torch's max-pooling, with a value for each of two or three axes."""
-
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    ceil_mode: bool
 
 
 class Pool(NamedTuple):
@@ -63,19 +55,10 @@ def _describe(
     window: Window,
     steps: int,
 ) -> Pool | None:
-    if min(*window.kernel, *window.stride, *window.dilation) < 1:
+    if (axes := window.axes_of(shape[2:])) is None:
         return None
-    axes = []
-    for size, kernel, stride, padding, dilation in zip(shape[2:], *window[:4], strict=True):
-        slack = size + 2 * padding - (kernel - 1) * dilation - 1
-        pooled = (slack + (stride - 1) * window.ceil_mode) // stride + 1
-        pooled -= window.ceil_mode and (pooled - 1) * stride >= size + padding
-        # With a dilation that steps over the whole axis, a window may hold only padding.
-        if pooled < 1 or not 0 <= padding <= kernel // 2 or dilation > size:
-            return None
-        axes.append(PooledAxis(size, pooled, kernel, stride, padding, dilation))
     is_last = layout != torch.contiguous_format
-    fields = (device, dtype, shape[0], shape[1], is_last, tuple(axes))
+    fields = (device, dtype, shape[0], shape[1], is_last, axes)
     return Pool(
         (MaxPool(*fields, False), MaxPool(*fields, True, steps)),
         (MaxUnpool(*fields, False), MaxUnpool(*fields, True, steps)),
@@ -124,6 +107,32 @@ def max_pool_normalized(
     else:
         pooled = _MaxPool.apply(pool, norm, images)
     return pooled.squeeze(2) if x.dim() == 3 else pooled, norm._replace(follows_batch=False)
+
+
+def stand_in(spikes: Tensor, x: Tensor) -> Tensor:
+    """Has no memory, and the shape of the spikes of a neuron that may have pooled them."""
+    return spikes.new_empty(()).expand(x.shape)
+
+
+def view_stand_in(view: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Calls a view. As a target of our own, it keeps later passes away from a stand-in."""
+    return view(*args, **kwargs)
+
+
+def finish_pool(
+    plain: Callable[[Tensor], Tensor],
+    pool: SpikePool,
+    keeps_axes: bool,
+    spikes: Tensor,
+    like: Tensor,
+) -> Tensor:
+    """`plain` of a neuron's output in the shape of `like`, unless the neuron has pooled it."""
+    if spikes.numel() == like.numel():
+        return plain(layouts.reshape(Tensor.reshape, spikes, like.shape))
+    count = len(pool.axes)
+    sizes = spikes.shape[-count:] if pool.window else [1] * count * keeps_axes
+    shape = (*like.shape[: pool.axes[0]], *sizes, *like.shape[pool.axes[-1] + 1 :])
+    return layouts.reshape(Tensor.reshape, spikes, shape)
 
 
 def _prepared(x: Tensor, window: Sequence[Any], steps: int = 1) -> tuple[Tensor, Pool]:

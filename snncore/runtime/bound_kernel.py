@@ -17,13 +17,15 @@ from snncore.backends.reference import ReferenceBackend
 from snncore.memory import origin
 from snncore.program.fields import Results
 from snncore.program.program import Program
+from snncore.program.variables import BITS_OUTPUT
 from snncore.runtime.autograd import apply_scan, needs_gradient
-from snncore.runtime.call import Call, Values, split
+from snncore.runtime.call import Call, Options, Values, split
 from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.launch import Launch
-from snncore.runtime.launch_spec import Variant, result_names
+from snncore.runtime.launch_spec import WINNERS, Variant, result_names
 from snncore.runtime.passes import backward_pass, forward_pass, tensor_names
 from snncore.runtime.passes import chosen_backend as chosen_backend
+from snncore.runtime.pooled_output import ABILITIES, PooledOutput, pooled_output
 from snncore.runtime.snapshots import Constants, constants_of
 
 _UNRETURNED_FIELDS = Results(None)[3:]  # The defaults of those after the states.
@@ -45,9 +47,14 @@ class BoundKernel:
         names_for = functools.partial(result_names, program, x, final_state=options.final_state)
         differentiable = _differentiable(variant, names_for(training=False))
         is_tracked = bool(differentiable) and needs_gradient(tensors) and not options.inside_op
-        bits = self._marks and _can_write_bits(variant, x)
+        self._pool = pool = _find_pool(variant, x, options, is_tracked)
+        bits = pool is not None or (self._marks and _can_write_bits(variant, x))
         names = names_for(training=is_tracked or options.training, bits=bits)
-        self.launch = forward_pass(variant, operands, names.flat())
+        self.launch = forward_pass(variant, operands, names.flat()[pool is not None :])
+        if pool:
+            self.launch = pool.forward(self.launch, names.flat().index(BITS_OUTPUT))
+            self._variant = variant._replace(pooled=pool.gradient)
+            self._marks &= pool.is_binary
         self._is_reference = type(chosen_backend(variant, x.device)) is ReferenceBackend
         self._apply = apply_scan if is_tracked else None
         self.first_param = len(tensors) - len(constants_of(operands).params)
@@ -100,13 +107,17 @@ class BoundKernel:
         needs_input_grad: Sequence[bool],
     ) -> Launch:
         """`saved` has the operands that are tensors, and then the checkpoints."""
-        count = len(self._tensor_names)
-        return self._backward_pass(
-            self._job_operands(self._operands(saved[:count], numbers)),
-            saved[count:],
-            dict(zip(self._returned, incoming, strict=True)),
-            set(itertools.compress(self._tensor_names, needs_input_grad)),
-        )
+        count, names = len(self._tensor_names), [*self._returned, *[WINNERS] * bool(self._pool)]
+
+        def bind(saved: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> Launch:
+            return self._backward_pass(
+                self._job_operands(self._operands(saved[:count], numbers)),
+                saved[count:],
+                dict(zip(names, incoming, strict=True)),
+                set(itertools.compress(self._tensor_names, needs_input_grad)),
+            )
+
+        return self._pool.backward(bind, saved, incoming) if self._pool else bind(saved, incoming)
 
     def with_program(self, neuron: Program) -> Self:
         """A copy for the backward pass of a neuron that has this forward pass and other slopes."""
@@ -149,6 +160,15 @@ def _differentiable(variant: Variant, names: Results[str]) -> list[str]:
     dtypes = Dtypes.of(variant.program.step.formats, variant.dtype)
     output = [names.output] if carries_gradient(dtypes.spikes) else []
     return [*output, *(names.traces if carries_gradient(dtypes.traces) else ()), *names.states]
+
+
+def _find_pool(variant: Variant, x: Tensor, options: Options, trains: bool) -> PooledOutput | None:
+    if options.pool is None or not variant.program.is_binary:
+        return None
+    if not ABILITIES.issubset(chosen_backend(variant, x.device).operations):
+        return None
+    dtype = Dtypes.of(variant.program.step.formats, variant.dtype).spikes
+    return pooled_output(options.pool, x, dtype, variant.preference, trains)
 
 
 def _can_write_bits(variant: Variant, x: Tensor) -> bool:

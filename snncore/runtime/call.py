@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from snncore.backends.tasks import Window
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
@@ -40,6 +41,14 @@ class TracedStep(NamedTuple):
         return TracedStep(text, program, names, record, *others, rederive)
 
 
+class SpikePool(NamedTuple):
+    """A pool over some neighbouring axes of a neuron's output."""
+
+    axes: tuple[int, ...]
+    window: Window | None  # None takes the whole of each axis.
+    is_average: bool
+
+
 class Options(NamedTuple):
     """The non-tensor arguments of a scan."""
 
@@ -52,6 +61,8 @@ class Options(NamedTuple):
     # checkpoints and the input's copy among the results.
     inside_op: bool = False
     training: bool = False
+    # A kernel may return its output pooled like this. The output's size tells whether it has.
+    pool: SpikePool | None = None
     # The inputs that get feedback. The last state is then the last output, and the last parameter
     # is the weight that it comes back through.
     into: tuple[int, ...] = ()

@@ -1,5 +1,6 @@
 """Describes a pass as a job, with the way from a call's values to its kernel's arguments."""
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -14,6 +15,7 @@ from snncore.backends.contract import (
     FOLD,
     STRIDES,
     Bits,
+    Broadcast,
     Job,
     Matrix,
     Number,
@@ -29,7 +31,7 @@ from snncore.program import recurrent
 from snncore.program.fields import Results
 from snncore.program.graph import StepGraph
 from snncore.program.lower import Target
-from snncore.program.plan import CHUNK, Plan
+from snncore.program.plan import CHUNK, Plan, Statement
 from snncore.program.program import Program
 from snncore.program.variables import (
     BITS_OUTPUT,
@@ -51,7 +53,16 @@ _Kind = Literal["series", "checkpoint", "bits", "each", "sum", "folded"]
 _MIN_PERIOD, _MAX_FOLDS = 1 << 18, 32
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A shape and strides.
 _Fold = tuple[int, int, int]  # The shape of folded sums.
+WINNERS = "w"  # Among the gradients that arrive, the bits of the elements that a pool has picked.
+_SHARE = "dy_share"
 _Address = Callable[[str, Tensor], Any]
+
+
+class PooledGradient(NamedTuple):
+    """How backward reads the gradient of an output that was pooled in windows that tile it."""
+
+    address: Broadcast
+    share: float | None  # Of each element in an average. Otherwise `WINNERS` has a bit for each.
 
 
 class Variant(NamedTuple):
@@ -64,6 +75,7 @@ class Variant(NamedTuple):
     vectors: tuple[str, ...] = ()  # The parameters whose gradients must have one axis.
     batch_first: bool = False  # With feedback, this decides the layout of new tensors.
     abilities: frozenset[str] = frozenset()  # The `operations` of the backend.
+    pooled: PooledGradient | None = None
 
 
 class Source(NamedTuple):
@@ -203,7 +215,24 @@ def backward_spec(
     arriving = tuple(gradient_of(name) for name in incoming if incoming[name] is not None)
     leaving = tuple(sorted(name for output in outputs for name in output.names))
     plan = program.backward_plan(_target(device, variant), arriving, leaving)
+    if variant.pooled and gradient_of(OUTPUT) in plan.inputs:
+        plan = _after_pool(plan, is_average=variant.pooled.share is not None)
     return _spec(variant, plan, device, given, outputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _after_pool(plan: Plan, *, is_average: bool) -> Plan:
+    """The backward plan, for a `dy` that is the gradient of each neuron's window."""
+    dy, winner = gradient_of(OUTPUT), gradient_of(WINNERS)
+    lines = [Statement(dy, "mul", (dy, _SHARE), exact=False)]
+    if not is_average:
+        lines = [
+            Statement("dy_zero", "const"),
+            Statement("dy_passes", "ne", (winner, "dy_zero")),
+            Statement(dy, "where", ("dy_passes", dy, "dy_zero")),
+        ]
+    inputs = plan.inputs | {_SHARE if is_average else winner}
+    return dataclasses.replace(plan, inputs=inputs, step=(*lines, *plan.step))
 
 
 def _grouped_gradients(
@@ -305,11 +334,12 @@ def _spec(
     step, x = variant.program.step, given[FIRST_INPUT]
     layout = layout_of(step, x, variant.batch_first)
     period = next((math.prod(each.fold) for each in wanted if each.fold), None)
-    timed = (*step.inputs, *step.states, *map(gradient_of, step.series))
+    timed = (*step.inputs, *step.states, *map(gradient_of, (*step.series, WINNERS)))
     read = [name for name in given if name in plan.inputs]
     arguments = _Arguments(variant, layout, given)
     constants = [arguments.constant(name) for name in read if name not in timed]
-    constants += [arguments.step_count()] if STEP_COUNT in plan.inputs else []
+    fixed: Any = {STEP_COUNT: float(len(x)), _SHARE: variant.pooled and variant.pooled.share}
+    constants += [arguments.number(name, fixed[name]) for name in fixed if name in plan.inputs]
     reads = [arguments.series(name) for name in read if name in timed]
     checkpoints = [arguments.checkpoints(name) for name in plan.states if name in given]
 
@@ -371,13 +401,18 @@ class _Arguments:
         address = self._either(self._layout.as_spread, self._layout.as_strided_spread)
         return self._tensor(name, address, copy)
 
-    def step_count(self) -> Number:
-        place, steps = self._tensors.index(FIRST_INPUT), float(self._layout.shape[0])
-        self.sources.append(Source("tensors", place, lambda _: steps))
-        return Number(STEP_COUNT)
+    def number(self, name: str, value: float) -> Number:
+        """One that is the same in every call."""
+        self.sources.append(Source("tensors", self._tensors.index(FIRST_INPUT), lambda _: value))
+        return Number(name)
 
     def series(self, name: str) -> Any:
         layout, tensor = self._layout, self._given[name]
+        if name == gradient_of(WINNERS):
+            bits = Bits(*layout.new_series(name, torch.uint8, layout.shape[0]))
+            return self._tensor(name, lambda *_: bits, Tensor.clone)
+        if name == gradient_of(OUTPUT) and (pooled := self._variant.pooled):
+            return self._tensor(name, lambda *_: pooled.address._replace(name=name), Tensor.clone)
         if name not in self._variant.program.step.inputs[1:]:
             address = self._either(layout.as_series, layout.as_strided)
             return self._tensor(name, address, layout.copy_series)

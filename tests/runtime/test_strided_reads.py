@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from built_jobs import note_jobs
 
 import snncore
 from snncore.backends.contract import STRIDES
 from snncore.backends.layout import Layout
 from snncore.backends.reference import ReferenceBackend
-from snncore.runtime import launch_spec, passes
+from snncore.runtime import launch_spec
 from snncore.testing.inputs import gated, gated_params
 from snncore.testing.layouts import DENSE
 from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, loop, uniform
@@ -17,14 +18,7 @@ SHAPE = (3, 2, 8, 3, 5)
 
 @pytest.fixture
 def jobs(monkeypatch):
-    found, build = [], passes.build_kernel
-
-    def noting(job, *others):
-        found.append(job)
-        return build(job, *others)
-
-    monkeypatch.setattr(passes, "build_kernel", noting)
-    return found
+    return note_jobs(monkeypatch)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from snncore.plugin import (
     FOLD,
     INPUTS,
     OPERATIONS,
+    PACKED,
     STEPS,
     STRIDES,
     Backend,
@@ -27,6 +28,7 @@ from snncore.plugin import (
     Normalize,
     NormGradient,
     Pack,
+    PoolBits,
     RecurrentJob,
     Request,
     SpikeProduct,
@@ -56,6 +58,7 @@ _TASKS = (
     NormGradient,
     MaxPool,
     MaxPoolBits,
+    PoolBits,
     MaxUnpool,
     MatMul,
     SpikeProduct,
@@ -67,7 +70,9 @@ class TritonBackend(Backend):
     api_version = 1
     priority = 30
     operations = OPERATIONS.union(
-        CONVERSIONS, (BITS, FOLD, INPUTS, STEPS, STRIDES), (task.operation for task in _TASKS)
+        CONVERSIONS,
+        (BITS, FOLD, INPUTS, PACKED, STEPS, STRIDES),
+        (task.operation for task in _TASKS),
     )
 
     def __init__(self) -> None:

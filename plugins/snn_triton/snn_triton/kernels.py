@@ -458,6 +458,94 @@ def max_unpool(
 
 
 @triton.jit
+def _mean(count, taps, dtype: tl.constexpr):
+    if dtype == tl.float64:
+        return count.to(dtype) / taps
+    else:
+        return _narrow(tl.div_rn(count.to(tl.float32), tl.full([], 1, tl.float32) * taps), dtype)
+
+
+@triton.jit
+def _small_mean(values, lane, TAPS: tl.constexpr, dtype: tl.constexpr):
+    """The mean of each bit of those bytes."""
+    low, high = _as_counts(values[0])
+    for tap in tl.static_range(1, TAPS):
+        more_low, more_high = _as_counts(values[tap])
+        low, high = low + more_low, high + more_high
+    count = tl.where(lane < 4, low, high) >> lane % 4 * 8 & 255
+    if TAPS & (TAPS - 1) or dtype == tl.float64:
+        return _mean(count, TAPS, dtype)
+    else:
+        return _narrow(count.to(tl.float32) * (1 / TAPS), dtype)
+
+
+@triton.jit
+def _as_counts(byte):
+    """Two words with a byte for each bit. A sum of 255 of them counts eight lanes at once."""
+    return (byte & 15) * 0x204081 & 0x1010101, (byte >> 4) * 0x204081 & 0x1010101
+
+
+@triton.jit
+def pool_bits(
+    bits, pooled, winners, pooled_bits, vectors, groups, pooled_width,
+    KERNEL: tl.constexpr, AVERAGE: tl.constexpr, WINNERS: tl.constexpr,
+    BLOCK: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """Pools windows that tile the images. A vector is one byte of a pooled pixel's `groups`."""
+    vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    lane, inside = tl.arange(0, 8)[None, :], vector < vectors
+    pixel = vector // groups
+    line = pixel // pooled_width
+    corner = (pixel + line * pooled_width * (KERNEL[0] - 1)) * KERNEL[1]
+    corner = (corner - pixel) * groups + vector
+    TAPS: tl.constexpr = KERNEL[0] * KERNEL[1]
+    places = ()  # type: tuple[tl.tensor, ...]
+    values = ()  # type: tuple[tl.tensor, ...]
+    for tap in tl.static_range(TAPS):
+        at = corner + (tap // KERNEL[1] * pooled_width * KERNEL[1] + tap % KERNEL[1]) * groups
+        places += (at,)
+        values += (tl.load(bits + at, inside).to(tl.int32),)
+    if AVERAGE:
+        result = _small_mean(values, lane, TAPS, pooled.dtype.element_ty)
+    else:
+        fired = values[0]
+        for tap in tl.static_range(1, TAPS):
+            if WINNERS:
+                tl.store(winners + places[tap], (values[tap] & ~fired).to(tl.uint8), inside)
+            fired |= values[tap]
+        if WINNERS:
+            tl.store(winners + corner, (values[0] | ~fired).to(tl.uint8), inside)
+        tl.store(pooled_bits + vector, fired.to(tl.uint8), inside)
+        result = _narrow(tl.where(fired & (1 << lane) != 0, 1.0, 0.0), pooled.dtype.element_ty)
+    tl.store(pooled + vector * 8 + lane, result, inside)
+
+
+@triton.jit
+def mean_of_bits(
+    bits, pooled, winners, pooled_bits, taps, groups,
+    TAPS: tl.constexpr, GROUPS: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    """Averages long windows, each of `taps` pixels in a row. A pixel has `groups` bytes."""
+    tiles = tl.cdiv(groups, GROUPS)
+    window = _block(WIDE) // tiles
+    group = _block(WIDE) % tiles * GROUPS + tl.arange(0, GROUPS)
+    lane, count = tl.arange(0, 8), tl.zeros([GROUPS, 8], tl.int32)
+    for start in range(0, taps, 255 * TAPS):
+        low, high = tl.zeros([TAPS, GROUPS], tl.int32), tl.zeros([TAPS, GROUPS], tl.int32)
+        for first in range(start, tl.minimum(taps, start + 255 * TAPS), TAPS):
+            tap = first + tl.arange(0, TAPS)[:, None]
+            at = (window * taps + tap) * groups + group[None, :]
+            byte = tl.load(bits + at, (tap < taps) & (group < groups)[None, :], 0).to(tl.int32)
+            more_low, more_high = _as_counts(byte)
+            low, high = low + more_low, high + more_high
+        for place in tl.static_range(8):
+            total = tl.sum((low if place < 4 else high) >> place % 4 * 8 & 255, 0)
+            count += tl.where(lane[None, :] == place, total[:, None], 0)
+    at = (window * groups + group[:, None]) * 8 + lane[None, :]
+    tl.store(pooled + at, _mean(count, taps, pooled.dtype.element_ty), group[:, None] < groups)
+
+
+@triton.jit
 def matmul(
     a, b, c,
     BATCH: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,

@@ -22,6 +22,7 @@ from snncore.plugin import (
     Normalize,
     NormGradient,
     Pack,
+    PoolBits,
     Task,
     Unpack,
     arithmetic_dtype,
@@ -54,6 +55,8 @@ def build(task: Task, prepare: Callable[[Launch], _Run]) -> _Run | None:
         return prepare(_packing(task))
     if isinstance(task, _Pooling):
         return _pooling(task, prepare)
+    if isinstance(task, PoolBits):
+        return prepare(_pool_bits(task))
     if isinstance(task, MatMul):
         return (launch := _product(task)) and prepare(launch)
     if isinstance(task, Normalize):
@@ -239,6 +242,28 @@ def _pooling(task: _Pooling, prepare: Callable[[Launch], _Run]) -> _Run:
         return lambda x, pooled, taps, *vectors: run(x, pooled, taps, taps, *vectors)
     spare, numbers = len(pointers) - 3 - is_packed, [0.0] * (not is_forward)
     return lambda *tensors: run(*tensors, *tensors[:1] * spare, *numbers)
+
+
+def _pool_bits(task: PoolBits) -> Launch:
+    down, across = task.axes
+    groups, windows = task.channels // 8, task.batch * down.pooled * across.pooled
+    elements = task.batch * task.channels * down.size * across.size
+    pointers = _pointers(torch.uint8, task.dtype, torch.uint8, torch.uint8)
+    if task.is_average and down.kernel == 1 and across.kernel > _UNROLL:
+        width = min(next_power_of_2(groups), 32)
+        threads = 512 if across.kernel * width >= 1 << 14 else _THREADS
+        tile = {"TAPS": threads * 2 * _UNROLL // width, "GROUPS": width}
+        given = (windows * cdiv(groups, width), elements, pointers, (across.kernel, groups), tile)
+        return _launch(kernels.mean_of_bits, *given, threads=threads)
+    block = _THREADS * (_UNROLL if down.kernel * across.kernel <= 4 else 1)
+    constants = {
+        "KERNEL": (down.kernel, across.kernel),
+        "AVERAGE": task.is_average,
+        "WINNERS": task.finds_winners,
+        "BLOCK": block,
+    }
+    sizes = (windows * groups, groups, across.pooled)
+    return _launch(kernels.pool_bits, cdiv(sizes[0], block), elements, pointers, sizes, constants)
 
 
 def _product(task: MatMul) -> Launch | None:

@@ -181,6 +181,7 @@ class TritonWriter(GpuWriter):
 
     def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         mask = f"inside & ({exists})" if exists else "inside"
+        offset = f"(({offset}) >> 3)" if isinstance(series, Bits) else offset
         self.emit(f"{series.name}_chunk += (tl.load({self.parameter(series)} + {offset}, {mask}),)")
 
     def keep(self, name: str, index: str) -> None:
@@ -190,4 +191,7 @@ class TritonWriter(GpuWriter):
         self.emit(f"{name} = {name}_chunk[{index}]{' * unknown_one' * self._recomputes}")
 
     def read(self, series: Series | Broadcast) -> None:
-        self.emit(f"{series.name} = {widened(f'{series.name}_chunk[i]', series.dtype)}")
+        value = f"{series.name}_chunk[i]"
+        if isinstance(series, Bits):
+            value = f"({value}.to(tl.int32) & (1 << (n & 7).to(tl.int32)) != 0)"
+        self.emit(f"{series.name} = {widened(value, series.dtype)}")

@@ -1,0 +1,177 @@
+"""A pool that joins the neuron ahead of it."""
+
+import pytest
+import torch
+from built_jobs import note_jobs
+from torch import nn
+
+import snncore
+from compiled_models import (
+    CHANNELS,
+    Net,
+    assert_equal,
+    assert_trains_as_plain,
+    conv,
+    each,
+    images,
+    lif,
+    logged,
+    norm,
+    pair,
+    step,
+)
+from snncore.backends.contract import Bits
+from snncore.backends.selection import Preference
+from snncore.backends.task_launch import task_kernel
+from snncore.backends.tasks import PoolBits, Window
+from snncore.backends.torch_tasks import torch_kernel
+
+pytestmark = pytest.mark.usefixtures("channels_last")
+JOINED = "neurons that pool their spikes"
+TILED = {
+    "average": lambda s: each(nn.AvgPool2d(2), s),
+    "max": lambda s: each(nn.MaxPool2d((2, 3)), s),
+    "adaptive": lambda s: each(nn.AdaptiveAvgPool2d(1), s),
+    "mean": lambda s: s.flatten(3).mean(-1),
+}
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    return note_jobs(monkeypatch)
+
+
+def writes_spikes(jobs):
+    return any(write.name == "y" for job in jobs for write in job.writes)
+
+
+def reads_pooled_gradient(jobs):
+    backward = [job for job in jobs if job.plan.backward]
+    sizes = [(r.step_stride, j.neurons) for j in backward for r in j.reads if r.name == "dy"]
+    return bool(sizes) and all(stride < neurons for stride, neurons in sizes)
+
+
+def block(pool, neuron=None):
+    def body(net, x):
+        return pool(net.lif(each(net.bn, each(net.conv, x))))
+
+    return Net(body, conv=conv(outputs=8), bn=norm(channels=8), lif=neuron or lif())
+
+
+def compiled_jobs(model, device, jobs, x):
+    """Compares it with the plain model, and leaves in `jobs` those of the compiled one."""
+    compiled, plain = pair(model, device)
+    expected = step(plain, x)
+    jobs.clear()
+    with logged() as log:
+        assert_equal(step(compiled, x), expected)
+    assert expected[0][0].std() > 0
+    return log
+
+
+@pytest.mark.parametrize("name", ["average", "max", "adaptive", "mean"])
+def test_neither_the_spikes_nor_their_gradient_are_stored(name, device, jobs):
+    log = compiled_jobs(block(TILED[name]), device, jobs, images(side=6))
+    assert log.figure(JOINED) == 1
+    assert not writes_spikes(jobs)
+    assert reads_pooled_gradient(jobs)
+
+
+@pytest.mark.parametrize("pool", [nn.AvgPool1d(2), nn.MaxPool1d(3)], ids=["average", "max"])
+def test_one_axis_and_no_norm(pool, device, jobs):
+    def body(net, x):
+        return each(pool, net.lif(each(net.conv, x.flatten(3))))
+
+    model = Net(body, conv=nn.Conv1d(CHANNELS, 8, 1), lif=snncore.PLIF(v_threshold=0.2))
+    compiled_jobs(model, device, jobs, images(side=6))
+    assert not writes_spikes(jobs)
+    assert reads_pooled_gradient(jobs)
+
+
+def test_overlapping_windows_read_the_bits(device, jobs):
+    compiled_jobs(block(lambda s: each(nn.MaxPool2d(3, 2, 1), s)), device, jobs, images(side=5))
+    assert not writes_spikes(jobs)
+    assert not reads_pooled_gradient(jobs)
+
+
+def test_tokens_with_the_batch_outermost(device, jobs):
+    def body(net, x):
+        return net.lif(net.linear(x.flatten(2, 3).transpose(0, 1)).transpose(0, 1)).mean(2)
+
+    compiled_jobs(Net(body, linear=nn.Linear(4, 8), lif=lif()), device, jobs, images())
+    assert not writes_spikes(jobs)
+
+
+@pytest.mark.parametrize("name", ["average", "max", "mean"])
+def test_a_layout_with_the_pixels_innermost_takes_the_plain_way(name, device, jobs):
+    model = Net(lambda net, x: TILED[name](net.lif(x.repeat(1, 1, 2, 1, 1))), lif=snncore.PLIF())
+    assert compiled_jobs(model, device, jobs, 3 * images(side=6)).figure(JOINED) == 1
+    assert writes_spikes(jobs)
+
+
+def test_spikes_with_a_second_reader_are_stored(device):
+    model = block(lambda s: (TILED["average"](s), s.sum(2)))
+    assert assert_trains_as_plain(model, device, steps=1).figure(JOINED) == 0
+
+
+def test_a_loss_on_the_state_alone_and_a_second_backward_pass(device):
+    def body(net, x):
+        spikes = net.lif(each(net.conv, x))
+        return TILED["max"](spikes), net.lif.carried_state["v"]
+
+    found = []
+    for model in pair(Net(body, conv=conv(outputs=8), lif=lif(stateful=True)), device):
+        pooled, v = model(images(side=6).cos().fill_(1).cumsum(3).sin().to(device))
+        losses = (v.square().sum(), pooled.sum(), (pooled.mean(0) ** 2).sum() + v.sum())
+        weight = model.conv.weight
+        found.append([torch.autograd.grad(loss, weight, retain_graph=True) for loss in losses])
+    assert_equal(*found)
+
+
+def test_inference_and_changing_sizes(device, jobs):
+    compiled, plain = (model.eval() for model in pair(block(TILED["average"]), device))
+    for batch, side, is_tiled in ((2, 4, True), (3, 6, True), (4, 5, False)):
+        x = images(batch, side).to(device)
+        with torch.inference_mode():
+            expected = plain(x)
+            jobs.clear()
+            assert_equal(compiled(x), expected)
+        assert writes_spikes(jobs) != is_tiled
+
+
+def test_replays(replays):
+    compiled, plain = replays.pair(block(TILED["max"]))
+    for seed in range(4):
+        x = images(side=6)
+        assert_equal(step(compiled, x, seed), step(plain, x, seed))
+    assert replays.count
+
+
+@pytest.mark.parametrize("name", ["average", "max"])
+def test_tritons_kernels(name, device, jobs):
+    with snncore.use_backend("triton"):
+        compiled_jobs(block(TILED[name]), device, jobs, images(side=6))
+    assert not writes_spikes(jobs)
+    assert any(isinstance(read, Bits) for job in jobs for read in job.reads) == (name == "max")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "kernel", "is_average"),
+    [
+        (torch.bfloat16, (6, 9), (3, 3), True),
+        (torch.float16, (4, 6), (2, 2), False),
+        (torch.float32, (1, 700), (1, 350), True),
+        (torch.float64, (2, 49), (1, 49), True),
+    ],
+    ids=str,
+)
+def test_tritons_task(dtype, sizes, kernel, is_average, device):
+    axes = Window(kernel, kernel, (0, 0), (1, 1), False).axes_of(sizes)
+    modes = {"is_average": is_average, "finds_winners": not is_average}
+    task = PoolBits(device, dtype, 3, 24, True, axes, False, **modes)
+    bits, found = snncore.pack(torch.rand(3, *sizes, 24, device=device) < 0.3).bits, []
+    for run in (task_kernel(task, Preference.resolve("triton")), torch_kernel(task)):
+        pooled = bits.new_zeros(3, *(axis.pooled for axis in axes), 24, dtype=dtype).movedim(-1, 1)
+        found.append((pooled, torch.zeros_like(bits), bits.new_zeros(pooled.numel() // 8)))
+        run(bits, *found[-1])
+    assert_equal(*found, 0)

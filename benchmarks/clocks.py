@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import profiles
 import torch
 from part import Row, Step
 
@@ -47,7 +48,7 @@ def host_us(step: Step, device: torch.device) -> float:
 
 
 def profiled(step: Step, device: torch.device) -> Row:
-    """Gives the GPU's busy time in one step, in all and for each kernel, longest first."""
+    """Gives the GPU's busy time in one step, in all, in products, and by kernel, longest first."""
     kinds = torch.profiler.ProfilerActivity
     activity = kinds.CUDA if device.type == "cuda" else kinds.CPU
     wait(device)
@@ -55,8 +56,10 @@ def profiled(step: Step, device: torch.device) -> Row:
         step()
         wait(device)
     events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
-    kernels = {event.key: event.self_device_time_total for event in events}
-    return {"gpu_us": sum(kernels.values()) or math.nan, "kernels": kernels}
+    kernels = {event.key: (event.count, event.self_device_time_total) for event in events}
+    total = sum(us for _, us in kernels.values())
+    products = sum(us for name, (_, us) in kernels.items() if profiles.is_product(name))
+    return {"gpu_us": total or math.nan, "products_us": products or math.nan, "kernels": kernels}
 
 
 def peak_mib(step: Step, device: torch.device) -> float:

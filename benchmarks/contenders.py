@@ -68,7 +68,6 @@ PEERS = {
         _peer(peers.compiled_loop),
         _only("LIF", "fatigue"),
         _ROUNDED_APART,
-        {"TORCHINDUCTOR_COMPILE_THREADS": "1"},  # Many of these compile at once.
     ),
     "SpikingJelly 2 FlexSN": Contender(
         _peer(peers.spikingjelly_flexsn), _only("fatigue"), _ROUNDED_APART

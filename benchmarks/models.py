@@ -19,8 +19,10 @@ class EachStep(nn.Sequential):
         return torch.unflatten(outputs, 0, input.shape[:2])
 
 
-def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
-    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+def conv_norm(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = False
+) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=bias)
     return [conv, nn.BatchNorm2d(outputs)]
 
 

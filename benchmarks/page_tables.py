@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import catalog
 import workloads
 from contenders import BACKENDS, COMPILED
 from part import OURS, RATIOS, RELU
@@ -53,6 +54,19 @@ _SPEED_UP = {"Speed-up": _ratio("speed-up")}
 _SHOWN = (RELU, OURS, "SpikingJelly 2 Triton", "SpikingJelly 2 CUDA", COMPILED, "snnTorch")
 _TRAINING, _LARGE = workloads.TRAINING, compat.LARGE
 _BOTH = ("SEW-ResNet-18", "Spikformer")
+
+_NETWORK_TIMES = (
+    _each([OURS], **_MS)
+    | {"GPU": {"field": "gpu_us", **_MS}}
+    | _each(("SpikingJelly Triton", "loop"), **_MS)
+    | _SPEED_UP
+    | {"Over products": _ratio("over its products")}
+)
+
+
+def _networks(infers: bool) -> Lines:
+    return _labeled({n: networks.case_name(n, infers) for n in [*catalog.NETWORKS, networks.MEAN]})
+
 
 TABLES = {
     "layers": Table(
@@ -127,16 +141,28 @@ TABLES = {
         _each((OURS, "cuDNN"))
         | {f"{name}, GPU": {"contender": name, "field": "gpu_us"} for name in (OURS, "cuDNN")},
     ),
-    "networks": Table(
+    "networks": Table("networks", "Training, ms", _networks(infers=False), _NETWORK_TIMES),
+    "inference": Table("networks", "Inference, ms", _networks(infers=True), _NETWORK_TIMES),
+    "dtypes": Table(
         "networks",
-        "Network, batch",
-        _labeled({f"{name}, {each.shape[1]}": name for name, each in networks.NETWORKS.items()}),
-        _each((OURS, "SpikingJelly Triton", "loop"), **_MS)
-        | _SPEED_UP
-        | {
+        "ms",
+        _cases(
+            networks.case_name(catalog.name_in(name, dtype), infers)
+            for name in catalog.IN_EACH_DTYPE
+            for infers in (False, True)
+            for dtype in catalog.DTYPES
+        ),
+        _NETWORK_TIMES,
+    ),
+    "network starts": Table(
+        "networks",
+        "Training",
+        _cases(catalog.NETWORKS),
+        {
+            "Cold start, s": _ratio("seconds to start, cold", 0),
+            "Warm start, s": _ratio("seconds to start, warm", 0),
             "GiB": _RESERVED,
             "Smaller peer's GiB": _ratio("the smaller peer's reserved GiB", 1),
-            "Start, s": {"field": "start_s"},
         },
     ),
     "monitor": Table(

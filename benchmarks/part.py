@@ -1,6 +1,7 @@
 """What a part of the benchmark is made of. Each module in parts/ defines one or more."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 OURS, RELU = "snncore", "torch.relu"
 RATIOS = "ratios"  # In the results, a case's ratios stand beside its contenders.
 SCRATCH = "BENCH_SCRATCH"  # A worker's variable that names a folder which is deleted after it.
+COLD = "cold_"  # It marks the figures from the first process of a job that starts twice.
 Step = Callable[[], Any]
 Row = dict[str, Any]  # One contender's figures for one case. Each key ends in its unit.
 
@@ -17,6 +19,7 @@ class Setting(NamedTuple):
     library: Any  # snncore, or the baseline's copy of it.
     device: torch.device
     is_smoke: bool
+    now: Callable[[], float] = time.perf_counter  # It leaves out the pauses of its process.
 
     def shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Shrinks a shape in a smoke run."""
@@ -50,6 +53,8 @@ class Job(NamedTuple):
     needs_gpu: bool = False  # A smoke run leaves it out.
     has_baseline: bool = False  # It uses `Setting.library`, so `--baseline` can repeat it.
     is_baseline: bool = False
+    runs_in_build: bool = True  # So it needs its memory while it compiles.
+    starts_twice: bool = False  # Another process builds it first, with the same scratch folder.
 
 
 class Figures(NamedTuple):
@@ -92,5 +97,8 @@ class Part(NamedTuple):
     # The host's speed differs between processes by more than most changes do. So the baseline
     # shares our process, unless each needs its own for the figures of its memory.
     baseline_shares_process: bool = True
+    # Whether some cases compile while others are timed. That suits long compilations. Each process
+    # then compiles on a core of its own.
+    overlaps: bool = False
     patience: float = 300  # The seconds that a job may take to compile.
     limit: float = math.inf  # The seconds after which each job that is not done fails.

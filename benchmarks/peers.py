@@ -1,11 +1,9 @@
 """The same neurons as other libraries run them, each on its fastest path."""
 
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any
 
-import membrane_models
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -166,26 +164,11 @@ def reset_spikingjelly(model: nn.Module) -> None:
     functional.reset_net(model)
 
 
-def spikingjelly_network(name: str) -> nn.Module:
-    """Version 2.0.0's own model, as it ships, or one with membrane shortcuts on its neurons."""
-    from spikingjelly.activation_based import functional, neuron, surrogate
-
-    def shipped(module: str) -> Any:  # These need torchvision.
-        return importlib.import_module(f"spikingjelly.activation_based.model.{module}")
-
-    settings = {"surrogate_function": surrogate.ATan(), "detach_reset": True}
-    lif = {"spiking_neuron": neuron.LIFNode, **settings}
-    makers: dict[str, Callable[[], nn.Module]] = {
-        "SEW-ResNet-18": lambda: shipped("sew_resnet").sew_resnet18(cnf="ADD", **lif),
-        "CIFAR Spikformer": lambda: shipped("spikformer").spikformer_cifar10(),
-        "Spikformer": lambda: shipped("spikformer").spikformer_s(),
-        "DVSGestureNet": lambda: shipped("parametric_lif_net").DVSGestureNet(128, **lif),
-        "MS-ResNet-18": lambda: membrane_models.resnet18(lambda: neuron.LIFNode(**settings)),
-        "MS transformer": lambda: membrane_models.Transformer(lambda: neuron.LIFNode(**settings)),
-    }
-    model = makers[name]()
-    functional.set_step_mode(model, "m")
-    return model
+class _FireSigmoid(_Fire):
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        level = torch.sigmoid(4 * ctx.saved_tensors[0])
+        return 4 * gradient * level * (1 - level)
 
 
 class _LoopLif(nn.Module):
@@ -194,13 +177,16 @@ class _LoopLif(nn.Module):
     def __init__(self, node: Any) -> None:
         super().__init__()
         self.decay, self.threshold = 1 / node.tau, node.v_threshold
+        surrogate = type(node.surrogate_function).__name__, node.surrogate_function.alpha
+        self.fire = {("ATan", 2): _Fire, ("Sigmoid", 4): _FireSigmoid}[surrogate]
+        assert (node.decay_input, node.detach_reset, node.v_reset) == (True, True, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         v: Any = 0.0
         spikes = []
         for current in x.unbind():
             h = v + (current.float() - v) * self.decay
-            s = _Fire.apply(h - self.threshold)
+            s = self.fire.apply(h - self.threshold)
             v = h * (1.0 - s.detach())
             spikes.append(s.to(x.dtype))
         return torch.stack(spikes)

@@ -23,15 +23,18 @@ PUBLISHED = Path(__file__).with_name("results.json")
 Run = dict[str, Any]
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def describe_machine(device: torch.device, packages: Iterable[str]) -> Run:
     versions = {"snncore": snncore.__version__, "torch": torch.__version__.partition("+")[0]}
     for package in packages:
         for name in (package, f"{package}-cuda12x", f"{package}-cuda13x"):  # As CuPy's are named.
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(name)
-    host: dict[str, Any] = {"cpu": platform.machine(), "cores": os.cpu_count()}
-    with contextlib.suppress(OSError, AttributeError):  # These need Linux.
-        host["cores"] = len(os.sched_getaffinity(0))
+    host: dict[str, Any] = {"cpu": platform.machine(), "cores": cores()}
+    with contextlib.suppress(OSError):  # This needs Linux.
         if model := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             host["cpu"] = model[1]
     run = {"date": datetime.date.today().isoformat(), "host": host, "versions": versions}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import baseline
 import pool
+import profiles
 import results
 import torch
 from part import RATIOS, Figures, Job, Part, Ratio, Row
@@ -34,6 +35,8 @@ def chosen_jobs(part: Part, options: argparse.Namespace) -> Iterator[Job]:
             continue
         if options.smoke:  # One process is quicker to start.
             job = job._replace(process="", environment={})
+        if options.start_once:
+            job = job._replace(starts_twice=False)
         yield job
         if options.baseline and job.has_baseline:
             process = job.process + ("" if part.baseline_shares_process else baseline.SUFFIX)
@@ -47,14 +50,39 @@ def measure(name: str, part: Part, options: argparse.Namespace) -> Figures:
     run |= {"is_smoke": True} if options.smoke else {}
     print(f"\n## {name}\n\n{run}", flush=True)
     figures = Figures({}, run.get("gpu", {}).get("copy_bytes_per_us", math.nan))
-    for job, row in pool.measure(part, device, options.smoke):
+    if options.resume:
+        figures.rows.update(_finished(results.load(options.output).get(name, run), run, part))
+        part = part._replace(jobs=[job for job in part.jobs if job.case not in figures.rows])
+    for job, row in pool.measure(part, device, options.smoke) if part.jobs else ():
         figures.rows.setdefault(job.case, {})[job.contender] = row
         for ratio in _measured_ratios(part, figures):
-            figures.rows[str(ratio.case)].setdefault(RATIOS, {})[ratio.name] = ratio.value
+            rows = figures.rows.setdefault(str(ratio.case), {})
+            rows.setdefault(RATIOS, {})[ratio.name] = ratio.value
         results.save(options.output, {name: run | {"figures": results.published(figures.rows)}})
         if options.details:
             results.save(options.details, {name: run | {"figures": figures.rows}})
+        if options.profiles:
+            options.profiles.write_text(profiles.as_text(figures), encoding="utf-8")
     return figures
+
+
+def _finished(saved: results.Run, run: results.Run, part: Part) -> dict[str, dict[str, Row]]:
+    """Gives the saved cases, but for those in which one of the part's jobs has to run again."""
+
+    def setup(run: results.Run) -> tuple[object, ...]:
+        return run["versions"], run.get("gpu", {}).get("name"), run.get("is_smoke")
+
+    if setup(saved) != setup(run):
+        raise SystemExit("The saved figures are of other versions or another GPU. Drop --resume.")
+    rows = saved.get("figures", {})
+    needs_profile = part.overlaps and "gpu" in run  # A time limit can fall between the two.
+
+    def is_finished(job: Job) -> bool:
+        row = rows.get(job.case, {}).get(job.contender, {})
+        return "us" in row and ("gpu_us" in row or not needs_profile)
+
+    unfinished = {job.case for job in part.jobs if not is_finished(job)}
+    return {case: rows[case] for case in rows if case not in unfinished}
 
 
 def _uses_gpu(part: Part, options: argparse.Namespace) -> bool:
@@ -62,8 +90,7 @@ def _uses_gpu(part: Part, options: argparse.Namespace) -> bool:
 
 
 def _measured_ratios(part: Part, figures: Figures) -> list[Ratio]:
-    found = part.ratios(figures)
-    return [each for each in found if str(each.case) in figures.rows and not math.isnan(each.value)]
+    return [each for each in part.ratios(figures) if not math.isnan(each.value)]
 
 
 def _print_rows(rows: dict[tuple[str, str], Row]) -> None:
@@ -128,6 +155,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--smoke", action="store_true", help="try the code on tiny inputs, on the CPU")
     add("--output", type=Path, default="outputs/results.json", help="default: %(default)s")
     add("--details", type=Path, metavar="FILE", help="save each round, kernel and baseline figure")
+    add("--profiles", type=Path, metavar="FILE", help="write the longest kernels and logs as text")
+    add("--resume", action="store_true", help="keep the cases that --output has, and run the rest")
+    add("--start-once", action="store_true", help="leave out the start from a warm cache")
     add("--patience", type=float, metavar="SECONDS", help="for a job to compile")
     add("--limit", type=float, metavar="SECONDS", help="for a part; jobs that are not done fail")
     return parser

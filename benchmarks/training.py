@@ -1,11 +1,12 @@
 """One step of SGD on a whole network, and how the pool starts and times it."""
 
+import contextlib
 import logging
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from logging.handlers import BufferingHandler
 from typing import Any
+from unittest import mock
 
 import clocks
 import torch
@@ -14,10 +15,11 @@ from torch import Tensor, nn
 
 _FIRST_STEPS = 2  # The second may compile again, since the first has left states behind.
 _WARM_UPS = 5
+_CACHES = ("SNN_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 class Training:
-    """Holds a model, its batch and its optimizer. `is_narrow` turns bfloat16 autocast on."""
+    """Holds a model, its batch and its optimizer. A 16-bit `dtype` turns autocast on."""
 
     def __init__(
         self,
@@ -25,14 +27,14 @@ class Training:
         x: Tensor,
         labels: Tensor,
         setting: Setting,
-        is_narrow: bool,
+        dtype: torch.dtype,
         rate: float,
     ) -> None:
         self.model, self.x, self.labels = model, x, labels
         self.library, self.device = setting.library, setting.device
-        # A CPU may take seconds for one convolution in bfloat16.
-        is_narrow = is_narrow and not setting.is_smoke
-        self.autocast = lambda: torch.autocast(self.device.type, torch.bfloat16, is_narrow)
+        # A CPU may take seconds for one convolution in 16 bits.
+        is_narrow = dtype.itemsize == 2 and not setting.is_smoke
+        self.autocast = lambda: torch.autocast(self.device.type, dtype, is_narrow)
         self.forward: Callable[..., Any] = model
         self.optimizer = torch.optim.SGD(model.parameters(), lr=rate)
 
@@ -55,13 +57,60 @@ class Training:
     def step(self) -> Tensor:
         return self.train(self.forward)
 
+    def rehearse(self) -> None:
+        """Runs the step's convolutions with no compiler, so that cuDNN can time its kernels."""
+        self.train(self.model)
+
     def inspect(self, step: Step) -> Row:
-        assert step().isfinite(), "the loss is not finite"
+        assert step().isfinite().all(), "the step's result is not finite"
         return clocks.profiled(step, self.device)
 
 
+class _Compiled(Exception):
+    pass
+
+
+def compile_ahead(step: Step) -> None:
+    """Has `torch.compile` build both passes, and ends the step before they run.
+
+    So it takes no memory for them, and tunes its kernels later, when it has the GPU to itself.
+    """
+    from torch._functorch import config
+    from torch._inductor.output_code import CompiledFxGraph
+
+    with (
+        config.patch(force_non_lazy_backward_lowering=True),
+        mock.patch.object(CompiledFxGraph, "__call__", side_effect=_Compiled),
+        contextlib.suppress(_Compiled),
+    ):
+        step()
+
+
+class _Start:
+    """Adds up the seconds, and keeps the log, of the stages of a start."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.seconds, self._log = setting, 0.0, BufferingHandler(10_000)
+
+    @property
+    def lines(self) -> list[str]:
+        return [record.getMessage() for record in self._log.buffer]
+
+    @contextlib.contextmanager
+    def stage(self) -> Iterator[None]:
+        logger, started = logging.getLogger(self.setting.library.__name__), self.setting.now()
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self._log)
+        try:
+            yield
+            clocks.wait(self.setting.device)
+        finally:
+            logger.removeHandler(self._log)
+            self.seconds += self.setting.now() - started
+
+
 def subject(
-    make: Callable[[], Training],
+    training: Training,
     setting: Setting,
     *,
     is_peer: bool,
@@ -71,37 +120,44 @@ def subject(
     """Compiles beside the others, but lets cuDNN time its kernels only when it is alone.
 
     cuDNN keeps its choices apart for `deterministic`, so our first steps leave none behind.
-    `compiler` is "torch", the name of one of ours, or empty. The start counts from `make`.
+    `compiler` is "torch", the name of one of ours, or empty. `build_s` is the part of `start_s`
+    that comes before cuDNN's search and the recording of CUDA graphs.
     """
-    cudnn, log, spent = torch.backends.cudnn, BufferingHandler(10_000), []
-    logger = logging.getLogger(setting.library.__name__)
-    logger.setLevel(logging.INFO)
-    logger.addHandler(log)
-    os.environ["SNN_CACHE_DIR"] = os.environ[SCRATCH]  # So the start is with a cold cache.
+    cudnn, start, device = torch.backends.cudnn, _Start(setting), setting.device
+    if not is_peer:  # So only a job that starts twice finds anything in its caches.
+        os.environ.update({name: os.path.join(os.environ[SCRATCH], name) for name in _CACHES})
 
-    def timed(step: Step, calls: int = 1) -> None:
-        spent.append(clocks.wall_us(step, setting.device, calls) * calls / 1e6)
-
-    cudnn.benchmark, cudnn.deterministic, started = False, True, time.perf_counter()
-    (training := make()).compile()
-    spent.append(time.perf_counter() - started)
-    if not is_peer:  # A peer may tune its kernels in its first step, and must then be alone.
-        timed(training.step, _FIRST_STEPS)
+    cudnn.benchmark, cudnn.deterministic = False, not is_peer
+    with start.stage():
+        training.compile()
+        if compiler == "torch":
+            compile_ahead(training.step)
+        elif not is_peer:  # A peer may tune its kernels in its first step, and must then be alone.
+            clocks.wall_us(training.step, device, _FIRST_STEPS)
     cudnn.benchmark, cudnn.deterministic = tunes_cudnn, False
 
-    def tune(step: Step) -> Row:
-        if compiler == "torch":
-            timed(lambda: training.train(training.model))
-        else:  # This also records its CUDA graphs, which takes more memory for a moment.
-            timed(step, _WARM_UPS)
-        return {}
-
-    def warm_up(step: Step) -> Row:
-        timed(step, _WARM_UPS if compiler == "torch" else 1)
-        lines = [record.getMessage() for record in log.buffer]
-        row: Row = {"start_s": sum(spent), "log": lines}
+    def settle(step: Step) -> Row:
+        """This records CUDA graphs, which takes more memory for a moment."""
+        with start.stage():
+            clocks.wall_us(step, device, _WARM_UPS)
+        row: Row = {"start_s": start.seconds, "log": start.lines}
         if compiler and not is_peer:
-            row["unfused_norms"] = sum("is not fused" in line for line in lines)
+            row["unfused_norms"] = sum("is not fused" in line for line in start.lines)
+        if device.type == "cuda" and training.model.training:
+            torch.cuda.empty_cache()
+            step()
+            row["reserved_gib"] = torch.cuda.memory_reserved() / 2**30
         return row
 
-    return Subject(lambda: training.step, tune, warm_up, training.inspect)
+    def rehearse(step: Step) -> Row:
+        with start.stage():
+            training.rehearse()
+        return {}
+
+    def run_once(step: Step) -> Row:
+        step()
+        return {}
+
+    prepare, warm_up = (rehearse, settle) if compiler == "torch" else (settle, run_once)
+    figures = {"build_s": start.seconds}
+    return Subject(lambda: training.step, prepare, warm_up, training.inspect, figures)

@@ -114,7 +114,8 @@ class LoopTraining(training.Training):
         shape = [batch, *features] if case.model == "MLP" else [case.steps, batch, *features]
         x = (torch.rand(shape, device=setting.device) < 0.2).float()
         labels = torch.randint(spec.classes, (batch,), device=setting.device)
-        super().__init__(model, x, labels, setting, spec.is_narrow, rate=1e-4)
+        dtype = torch.bfloat16 if spec.is_narrow else torch.float32
+        super().__init__(model, x, labels, setting, dtype, rate=1e-4)
         self._replay: tuple[Callable[[], None], Tensor] | None = None
 
     def widen(self) -> "LoopTraining":
@@ -164,9 +165,8 @@ def _build(case: Case, contender: str, setting: Setting) -> Subject:
     first_call.keep_caches_in(os.environ[SCRATCH])
     torch.set_num_threads(1 if setting.is_smoke else cpu.THREADS)
     is_peer = contender in (PLAIN, GRAPH)
-    made = LoopTraining(case, contender, setting)  # Imports and CUDA's own start are off the clock.
     return training.subject(
-        lambda: made,
+        LoopTraining(case, contender, setting),
         setting,
         is_peer=is_peer,
         compiler="" if is_peer else "compile",

@@ -1,36 +1,25 @@
-"""One step of SGD on whole networks: compiled, optimized, with a monitor, and eager."""
+"""Training and inference of whole networks: compiled, optimized, with a monitor, and eager."""
 
+import copy
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
+import catalog
 import clocks
 import models
 import peers
 import torch
 import training
-from part import OURS, Figures, Job, Part, Ratio, Row, Setting, Step, Subject
+from part import COLD, OURS, Figures, Job, Part, Ratio, Row, Setting, Step, Subject
 from torch import Tensor, nn
 
-
-class Network(NamedTuple):
-    shape: tuple[int, ...]  # Of the input.
-    classes: int
-    gib: float  # About what it reserves under `compile`.
-    speed_up: float  # The target, over the faster peer.
-
-
-NETWORKS = {
-    "SEW-ResNet-18": Network((4, 128, 3, 224, 224), 1000, 6.1, 1.5),
-    "CIFAR Spikformer": Network((4, 128, 3, 32, 32), 10, 2.5, 1.4),
-    "Spikformer": Network((4, 32, 3, 224, 224), 1000, 4.6, 1.6),
-    "DVSGestureNet": Network((16, 16, 2, 128, 128), 11, 3.7, 1.4),
-    "MS-ResNet-18": Network((4, 64, 3, 224, 224), 1000, 4.2, 1.3),
-    "MS transformer": Network((4, 32, 3, 224, 224), 1000, 4.6, 1.3),
-}
+MEAN = "Geometric mean"
+_MODES = {False: 1.7, True: 1.8}  # The target of the mean, by whether it is of inference.
 _NATIVE: dict[str, Callable[[], nn.Module]] = {
     "SEW-ResNet-18": models.sew_resnet18,
     "Spikformer": models.Spikformer,
@@ -45,6 +34,7 @@ class Setup(NamedTuple):
     memory: float = 1  # About what it needs, in times of `Network.gib`.
     monitor: str = ""  # Its rates are "read", or go into the "loss".
     tunes_cudnn: bool = True
+    infers: bool = False
 
     @property
     def is_peer(self) -> bool:
@@ -67,30 +57,58 @@ _MONITORED = {
 }
 
 
-def _model(network: str, setup: Setup, library: Any) -> nn.Module:
-    if setup.neurons == "native":
-        with mock.patch.object(models, "snncore", library):
-            return _NATIVE[network]()
-    model = peers.spikingjelly_network(network)
-    change = {"converted": library.convert, "loop": peers.as_plain_loops}
-    changed: nn.Module = change.get(setup.neurons, peers.on_its_fast_path)(model)
-    return changed
+def case_name(network: str, infers: bool) -> str:
+    return network + ", inference" * infers
+
+
+@functools.cache  # Training and inference share it, so that it counts once in the memory.
+def _input(shape: tuple[int, ...], device: torch.device, is_channels_last: bool) -> Tensor:
+    x = torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(0))
+    return x.movedim(2, -1).contiguous().movedim(-1, 2) if is_channels_last and x.dim() == 5 else x
+
+
+def calibrate(model: nn.Module, x: Tensor) -> None:
+    """Sets the running statistics to those of `x`. Under the initial ones, few neurons fire."""
+    looped = peers.as_plain_loops(copy.deepcopy(model))
+    for module in looped.modules():
+        if hasattr(module, "momentum"):
+            module.momentum = 1.0  # type: ignore[assignment]
+    with torch.no_grad():
+        looped(x)
+    model.load_state_dict(looped.state_dict())
 
 
 class _Training(training.Training):
-    """Runs under bfloat16 autocast."""
-
-    def __init__(self, network: str, setup: Setup, setting: Setting) -> None:
-        self.setup = setup
+    def __init__(self, name: str, setup: Setup, setting: Setting) -> None:
+        self.setup, network, device = setup, catalog.ALL[name], setting.device
+        is_channels_last = setup.is_peer or not setup.compiler  # Our compiler chooses for itself.
+        x = _input(setting.shape(network.shape), device, is_channels_last)
         torch.manual_seed(0)
-        model = _model(network, setup, setting.library).to(setting.device)
-        images = torch.randn(setting.shape(NETWORKS[network].shape), device=setting.device)
-        classes, batch = NETWORKS[network].classes, images.shape[1]
-        labels = torch.randint(classes, (batch,), device=setting.device)
-        if setup.is_peer or not setup.compiler:  # Our compiler chooses the layout itself.
+        with mock.patch.object(models, "snncore", setting.library):
+            model = (_NATIVE[name] if setup.neurons == "native" else network.model)().to(device)
+        if setup.infers:
+            calibrate(model, x[:, :4])
+        if is_channels_last:
             model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            images = images.movedim(2, -1).contiguous().movedim(-1, 2)
-        super().__init__(model, images, labels, setting, is_narrow=True, rate=0.01)
+        model.train(not setup.infers)
+        self._looped = (
+            [peers.as_plain_loops(copy.deepcopy(model))] if setup.compiler == "torch" else []
+        )
+        if setup.neurons != "native":
+            change = {"converted": setting.library.convert, "loop": peers.as_plain_loops}
+            model = change.get(setup.neurons, peers.on_its_fast_path)(model)
+        labels = torch.randint(network.classes, x.shape[1:2], device=device)
+        super().__init__(model, x, labels, setting, network.dtype, rate=0.01)
+        if self._looped:  # This loads cuDNN, which would take long in the GPU's turn.
+            with self.autocast(), torch.no_grad():
+                self._looped[0](x[:, :2])
+            peers.reset_spikingjelly(self._looped[0])
+
+    def rehearse(self) -> None:
+        """Uses loops, since SpikingJelly's kernels would compile. Training has tuned for both."""
+        looped = self._looped.pop()
+        if not self.setup.infers:
+            self.train(looped)
 
     def compile(self) -> None:
         if self.setup.compiler == "torch":
@@ -107,6 +125,11 @@ class _Training(training.Training):
 
     def step(self) -> Tensor:
         """A monitored step has a new monitor, and takes every rate as a tensor."""
+        if self.setup.infers:
+            with self.autocast(), torch.no_grad():
+                output: Tensor = self.forward(self.x)
+            self.reset()
+            return output
         if not self.setup.monitor:
             return self.train(self.forward)
         with self.library.monitor(self.model) as monitor:
@@ -120,11 +143,11 @@ class _Training(training.Training):
         return loss
 
     def inspect(self, step: Step) -> Row:
-        """`peak_gib` misses what a CUDA graph holds for itself, and `reserved_gib` counts that."""
-        row = {"host_us": clocks.host_us(step, self.device)}
-        row["parameters"] = sum(parameter.numel() for parameter in self.model.parameters())
-        if self.device.type == "cuda":
-            row["reserved_gib"] = torch.cuda.memory_reserved() / 2**30
+        """`peak_gib` would miss what a CUDA graph holds for itself. `reserved_gib` counts that."""
+        row: Row = {"parameters": sum(parameter.numel() for parameter in self.model.parameters())}
+        if self.setup.compiler != "torch":
+            row["host_us"] = clocks.host_us(step, self.device)
+        if self.device.type == "cuda" and not self.setup.compiler:
             self.model.zero_grad()
             held = torch.cuda.memory_allocated() / 2**30
             row["peak_gib"] = held + clocks.peak_mib(step, self.device) / 2**10
@@ -132,8 +155,10 @@ class _Training(training.Training):
 
 
 def _build(network: str, setup: Setup, setting: Setting) -> Subject:
+    torch.set_num_threads(1)
+    torch.backends.cudnn.benchmark = False  # An earlier job of this process has turned it on.
     return training.subject(
-        functools.partial(_Training, network, setup, setting),
+        _Training(network, setup, setting),
         setting,
         is_peer=setup.is_peer,
         compiler=setup.compiler,
@@ -145,48 +170,86 @@ def _jobs(networks: Iterable[str], setups: dict[str, Setup]) -> Iterator[Job]:
     for network, (name, setup) in itertools.product(networks, setups.items()):
         is_jelly = setup.neurons in ("triton", "cuda")
         # SpikingJelly's own models need torchvision, and torch's compiler takes minutes on a CPU.
-        is_shipped = setup.neurons != "native" and not network.startswith("MS")
+        is_shipped = setup.neurons != "native" and catalog.ALL[network].make.__module__ == "catalog"
         yield Job(
-            network,
+            case_name(network, setup.infers),
             name,
             functools.partial(_build, network, setup),
             process=f"{network}, {name}",
             environment={"SJ_LIF_CUDA_IMPLEMENTATION": setup.neurons} if is_jelly else {},
-            gib=1 + NETWORKS[network].gib * setup.memory,
+            gib=1 + catalog.ALL[network].gib * setup.memory,
             is_peer=setup.is_peer,
             needs_gpu=is_shipped or setup.compiler == "torch",
             has_baseline=not setup.is_peer,
+            runs_in_build=not setup.is_peer,
         )
+
+
+def _compiled_jobs() -> Iterator[Job]:
+    """A contender's training and inference share a process, and with it cuDNN's choices."""
+    setups = {OURS: _COMPILED, **_COMPILED_PEERS}
+    for network, infers in itertools.product(catalog.ALL, _MODES):
+        for job in _jobs(
+            [network], {n: each._replace(infers=infers) for n, each in setups.items()}
+        ):
+            has_start = network in catalog.NETWORKS and not (job.is_peer or infers)
+            yield job._replace(starts_twice=has_start)
 
 
 def _part(jobs: Iterable[Job], ratios: Callable[[Figures], Iterable[Ratio]]) -> Part:
     return Part(
         [*jobs],
         ratios,
-        smoke_cases=["SEW-ResNet-18", "MS-ResNet-18"],
+        smoke_cases=["SEW-ResNet-18", "MS-ResNet-18", "MS-ResNet-18, inference"],
         packages=["triton", "spikingjelly"],
-        batch_seconds=0.16,
+        rounds=3,
+        batch_seconds=0.1,
         baseline_shares_process=False,
+        overlaps=True,
+        patience=400,
     )
 
 
+def _speed_up(figures: Figures, case: str, field: str = "us") -> float:
+    return figures.least(case, _COMPILED_PEERS, field) / figures.get(case, OURS, field)
+
+
+def _start_ratios(figures: Figures, name: str) -> Iterator[Ratio]:
+    """Only the second process goes on to cuDNN's search, which is not cached. It counts in both."""
+    start, build, cold = (
+        figures.get(name, OURS, f) for f in ("start_s", "build_s", COLD + "build_s")
+    )
+    if math.isnan(cold):  # It started once.
+        yield Ratio(name, "seconds to start, cold", start, at_most=60)
+    else:
+        yield Ratio(name, "seconds to start, cold", start - build + cold, at_most=60)
+        yield Ratio(name, "seconds to start, warm", start, at_most=15)
+
+
 def _compiled_ratios(figures: Figures) -> Iterator[Ratio]:
-    for name, network in NETWORKS.items():
-        get = functools.partial(figures.get, name)
-        speed_up = figures.least(name, _COMPILED_PEERS) / get()
-        yield Ratio(name, "speed-up", speed_up, at_least=network.speed_up)
-        yield Ratio(name, "over its GPU time", get() / get(OURS, "gpu_us"), at_most=1.1)
+    for name, infers in itertools.product(catalog.ALL, _MODES):
+        get = functools.partial(figures.get, case := case_name(name, infers), OURS)
+        yield Ratio(case, "speed-up", _speed_up(figures, case), at_least=1.2)
+        yield Ratio(case, "speed-up in GPU time", _speed_up(figures, case, "gpu_us"))
+        yield Ratio(case, "over its products", get() / get("products_us"))
+        if infers:
+            continue
         smaller = figures.least(name, _COMPILED_PEERS, "reserved_gib")
         yield Ratio(name, "the smaller peer's reserved GiB", smaller)
-        yield Ratio(name, "seconds to start", get(OURS, "start_s"), at_most=40)
-        yield Ratio(name, "BatchNorms left unfused", get(OURS, "unfused_norms"), at_most=0)
+        yield from _start_ratios(figures, name)
+        if name in catalog.FUSED:
+            yield Ratio(name, "over its GPU time", get() / get("gpu_us"), at_most=1.1)
+            yield Ratio(name, "BatchNorms left unfused", get("unfused_norms"), at_most=0)
+    for infers, target in _MODES.items():  # A network that is missing makes it NaN.
+        logs = (math.log(_speed_up(figures, case_name(n, infers))) for n in catalog.NETWORKS)
+        yield Ratio(case_name(MEAN, infers), "speed-up", math.exp(statistics.fmean(logs)), target)
 
 
 def _optimized_ratios(figures: Figures) -> Iterator[Ratio]:
     def over(network: str, first: str, second: str, field: str = "us") -> float:
         return figures.get(network, first, field) / figures.get(network, second, field)
 
-    for name in NETWORKS:
+    for name in catalog.FUSED:
         memory = over(name, "convert and compile", _CONVERTED, "reserved_gib")
         yield Ratio(name, "compile's memory over optimize's", memory, at_most=1.15)
     for name, (over_eager, over_compiled, share) in _OPTIMIZE_TARGETS.items():
@@ -217,12 +280,12 @@ def _eager_ratios(figures: Figures) -> Iterator[Ratio]:
         yield Ratio(network, "speed-up", speed_up)
 
 
-COMPILED = _part(_jobs(NETWORKS, {OURS: _COMPILED, **_COMPILED_PEERS}), _compiled_ratios)
+COMPILED = _part(_compiled_jobs(), _compiled_ratios)
 OPTIMIZED = _part(
     [
         *_jobs(_NATIVE, {_OPTIMIZE: Setup("native", "optimize", 1.3)}),
-        *_jobs(NETWORKS, {_CONVERTED: Setup("converted", "optimize", 1.5)}),
-        *_jobs(NETWORKS, {"convert and compile": _COMPILED}),
+        *_jobs(catalog.FUSED, {_CONVERTED: Setup("converted", "optimize", 1.5)}),
+        *_jobs(catalog.FUSED, {"convert and compile": _COMPILED}),
         *_jobs(_NATIVE, {**_EAGER_PEERS, _TRITON: _COMPILED_PEERS["SpikingJelly Triton"]}),
     ],
     _optimized_ratios,

@@ -35,7 +35,7 @@ _SCALING = [
 ]
 GRAPH, LOOP = "snncore, graph", "loop, graph"
 _LIMITED = ("triton, sm_80, graph", "cupy, sm_80, graph", "triton, general path, graph")
-_ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+_ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 def _subject(step: Step, setting: Setting, has_peak: bool = False) -> Subject:

@@ -7,18 +7,23 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import catalog
 import contenders
 import page
 import page_tables
 import pool
+import profiles
 import pytest
 import results
 import run
 import torch
 import workloads
-from part import OURS, RATIOS, RELU, Figures, Job, Part, Setting, Subject
-from parts import PARTS, loops
+from part import OURS, RATIOS, RELU, SCRATCH, Figures, Job, Part, Setting, Subject
+from parts import PARTS, loops, networks
+from shares import Share
 
 import snncore
 
@@ -82,6 +87,75 @@ def test_a_job_that_ends_its_process_costs_no_other():
     assert rows["idle"]["us"] > 0
 
 
+def count_starts(setting):
+    (starts := Path(os.environ[SCRATCH], str(os.getpid()))).touch()
+    return Subject(lambda: dict, figures={"starts": len([*starts.parent.iterdir()])})
+
+
+def tick(setting):
+    """Its build lasts until it has been paused."""
+    started = time.perf_counter()
+    while time.perf_counter() - setting.now() < 0.2 and time.perf_counter() < started + 60:
+        time.sleep(0.01)
+    return Subject(lambda: dict, figures={"paused_s": time.perf_counter() - setting.now()})
+
+
+def refuse(setting):
+    raise ValueError("no such layer")
+
+
+@pytest.mark.long
+def test_cases_that_overlap_start_twice_are_paused_and_fail_alone(monkeypatch):
+    monkeypatch.setattr(results, "cores", lambda: 4)
+    jobs = [
+        Job("a", "", count_starts, "a", starts_twice=True),
+        Job("b", "", tick, "b"),
+        Job("c", "", refuse, "c"),
+    ]
+    part = Part(jobs, lambda _: (), [], batch_seconds=0.2, overlaps=True)
+    rows = {job.case: row for job, row in pool.measure(part, CPU, True)}
+    assert (rows["a"]["cold_starts"], rows["a"]["starts"]) == (1, 2)
+    assert rows["b"]["paused_s"] > 0.2
+    assert min(rows["a"]["us"], rows["b"]["us"]) > 0
+    assert "in refuse" in profiles.as_text(Figures({"c": {OURS: rows["c"]}}))
+
+
+def test_a_share_goes_to_the_lowest_rank_once_there_is_room():
+    share, order = Share(3), []
+
+    def take(rank, amount):
+        with share.hold(rank, amount):
+            order.append(rank)
+
+    with ThreadPoolExecutor(2) as threads, share.hold(0, 2):
+        for count, request in enumerate([(1, 9), (2, 1)], 1):  # The second alone would fit.
+            threads.submit(take, *request)
+            while len(share._waiting) + len(order) < count:
+                time.sleep(0.001)
+        assert order == []
+    assert order == [1, 2]
+
+
+def test_a_resumed_run_measures_only_the_unfinished_cases(tmp_path, monkeypatch):
+    measured = []
+
+    def measure(part, *_):
+        measured.append([job.case for job in part.jobs])
+        yield from ((job, {"us": len(measured)}) for job in part.jobs[:2])
+
+    monkeypatch.setattr(pool, "measure", measure)
+    output = tmp_path / "results.json"
+    arguments = ["networks", "--smoke", "--resume", "--cases", "U-Net*", "VGG-11", "--output"]
+    for _ in range(3):
+        run.main([*arguments, str(output)])
+    assert measured == [["VGG-11", "U-Net", "U-Net, inference"], ["U-Net, inference"]]
+    saved = results.load(output)["networks"]
+    assert [rows[OURS]["us"] for rows in saved["figures"].values()] == [1, 1, 2]
+    results.save(output, {"networks": saved | {"gpu": {"name": "Another card"}}})
+    with pytest.raises(SystemExit, match="another GPU"):
+        run.main([*arguments, str(output)])
+
+
 def hang(setting):
     time.sleep(300)
 
@@ -132,10 +206,54 @@ def test_a_network_misses_its_target_if_it_is_slow_or_a_peer_fails():
         named = dict(zip((OURS, "SpikingJelly Triton", "loop"), rows, strict=True))
         return run.report(PARTS["networks"], Figures({"Spikformer": named}))
 
-    assert missed({"us": 10}, {"us": 16}, {"us": 30}) == []
-    (slow,) = missed({"us": 10}, {"us": 30}, {"us": 15})
-    assert slow.startswith("Spikformer, speed-up: 1.5,")
+    assert missed({"us": 10}, {"us": 12}, {"us": 30}) == []
+    (slow,) = missed({"us": 10}, {"us": 30}, {"us": 11})
+    assert slow.startswith("Spikformer, speed-up: 1.1,")
     assert missed({"us": 10}, {"us": 30}, {"failed": "so"}) == ["Spikformer, loop: failed so"]
+
+
+def test_the_means_have_targets_and_need_every_network():
+    def case(us):
+        return {OURS: {"us": 10}, "SpikingJelly Triton": {"us": us}, "loop": {"us": 99}}
+
+    rows = {name + mode: case(17.5) for name in catalog.NETWORKS for mode in ("", ", inference")}
+    (missed,) = run.report(networks.COMPILED, Figures(rows))
+    assert missed.startswith("Geometric mean, inference, speed-up: 1.75,")
+    rows["U-Net"] = case(17.5 * 2 ** len(catalog.NETWORKS))
+    rows["U-Net"]["loop"] = rows["U-Net"]["SpikingJelly Triton"]
+    del rows["VGG-11, inference"]
+    ratios = networks.COMPILED.ratios(Figures(rows))
+    training, inference = (each.value for each in ratios if each.case.startswith(networks.MEAN))
+    assert training == pytest.approx(3.5)
+    assert math.isnan(inference)
+
+
+def test_a_network_has_a_cold_start_and_a_warm_one():
+    row = {"cold_build_s": 58, "build_s": 12, "start_s": 16}
+    assert run.report(networks.COMPILED, Figures({"U-Net": {OURS: row}})) == [
+        "U-Net, seconds to start, cold: 62, for a target of at most 60",
+        "U-Net, seconds to start, warm: 16, for a target of at most 15",
+    ]
+
+
+def test_products_are_told_from_the_kernels_that_serve_them():
+    products = [
+        "nvjet_tst_192x192_64x4_2x1_v_bz_coopB_TNN",
+        "sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc_execute_kernel__5x_cudnn",
+        "void cutlass::Kernel2<cutlass_80_simt_sgemm_256x128_8x4_nt_align1>(Params)",
+        "void wgrad2d_c1_k1_nhwc<__nv_bfloat16>(Params)",
+        "void at::native::conv_depthwise2d_forward_kernel<3, float, int>()",
+        *("matmul", "product", "spike_product"),
+    ]
+    others = [
+        "void cudnn::engines_precompiled::nchwToNhwcKernel<float, float, float, false, true>()",
+        "void cudnn::engines_precompiled::nhwcAddPaddingKernel<__nv_bfloat16, float, true>()",
+        "void cudnn::engines_precompiled::convertTensor_kernel<float, float, float>()",
+        "void cask_plugin__5x_cudnn::xmma__5x_cudnn::init_device_workspace_kernel<Wgrad>()",
+        "triton_poi_fused_convolution_matmul_3",
+        *("forward", "backward", "partial_moments", "Memset (Device)"),
+    ]
+    assert [*filter(profiles.is_product, products + others)] == products
 
 
 def test_a_lifted_loop_misses_its_targets_if_it_is_slow():
@@ -190,7 +308,8 @@ def test_a_model_rewritten_by_hand_has_the_gradients_of_its_loop(monkeypatch, na
 
 def made_up_run(name):
     """Gives every job of the part each kind of figure, and adds the ratios that follow."""
-    fields = {"us", "floor_bytes", "graph_us", "peak_mib", "reserved_gib"}
+    fields = {"us", "floor_bytes", "graph_us", "peak_mib", "reserved_gib", "products_us"}
+    fields |= {"build_s", "cold_build_s"}
     for table in page_tables.TABLES.values():
         lines = [*table.rows.values(), *table.columns.values()]
         fields |= {line.get("field", "us") for line in lines if line.get("contender") != RATIOS}
@@ -200,7 +319,8 @@ def made_up_run(name):
         assert job.contender not in rows, f"{job} is there twice"
         rows[job.contender] = dict.fromkeys(fields, 7000.0)
     for ratio in PARTS[name].ratios(figures):
-        figures.rows[str(ratio.case)].setdefault(RATIOS, {})[ratio.name] = ratio.value
+        rows = figures.rows.setdefault(str(ratio.case), {})
+        rows.setdefault(RATIOS, {})[ratio.name] = ratio.value
     machine = {"date": "2030-01-02", "gpu": {"name": "A card"}, "versions": {"torch": "9"}}
     return machine | {"figures": results.published(figures.rows)}
 

@@ -25,6 +25,7 @@ from shares import Share
 
 _TURN_SECONDS = 60  # The longest that a job may take for one turn, once it has compiled.
 _USABLE_MEMORY = 0.85
+_BUILD_MEMORY = 0.65  # A job is at its peak for only a small part of its build.
 _IDLE_GIB = 0.9  # What a process holds on the GPU between compiling and its turn.
 _IDLE_MEMORY = 0.37  # The most of the usable memory that such processes take.
 
@@ -92,7 +93,7 @@ class _Wave:
             return
         machine, folder = self.machine, os.path.join(self.scratch, str(self.processes[process]))
         os.makedirs(folder, exist_ok=True)
-        gib = _gib([job for job in jobs if job.runs_in_build])
+        gib = _BUILD_MEMORY * _gib(job for job in jobs if job.runs_in_build)
         memory = machine.memory.hold(rank, gib) if gib else contextlib.nullcontext()
         with memory, machine.cores.hold(rank):
             if self._seconds_left() > 0:

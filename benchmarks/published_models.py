@@ -81,7 +81,7 @@ def attention_gates(neuron: MakeNeuron, width: int = 64, steps: int = 10) -> nn.
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise([2, width, 2 * width, 2 * width]):
         conv, norm = conv_norm(inputs, outputs, 3, bias=True)
-        nn.init.constant_(norm.get_parameter("weight"), 8)  # Each gate starts near a half.
+        nn.init.constant_(norm.get_parameter("weight"), 16)  # Or the gates would silence it.
         pool = [nn.AvgPool2d(2)] if layers else []
         layers += [EachStep(conv, norm, *pool), _Gates(steps, outputs), neuron()]
     return nn.Sequential(*layers, pooled_head(2 * width))

@@ -1,21 +1,26 @@
 """Finds a BatchNorm's statistics. A later kernel applies them, so its output is never stored."""
 
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.node import has_side_effect
 
+from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.devices import allocator, on_device
 from snncore.backends.layout import geometry
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Moments
+from snncore.backends.torch_tasks import along
 from snncore.runtime.call_cache import PLAIN_TYPES
 
 _PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
 _MAX_MEASURERS = 1024
+_KERNELS_TO_ADD = 3  # To many tensors at once.
 
 
 class Normalization(NamedTuple):
@@ -43,6 +48,25 @@ class Normalization(NamedTuple):
     def key(self) -> Hashable:
         """All that a kernel depends on, apart from the input."""
         return self.follows_batch, self.axis, self.weight.requires_grad, self.bias.requires_grad
+
+
+class RunningNorm(NamedTuple):
+    """A BatchNorm in inference. A neuron's kernel reads the layer's own vectors, in any dtype."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    shift: Tensor | None  # A bias that the input lacks.
+    axis: int  # Of the channels.
+
+    def params(self, x: Tensor) -> list[Tensor | float]:
+        """The parameters that `after_running_norm` adds, for input like `x`."""
+        given = (self.mean, self.variance, self.weight, self.bias, self.shift)
+        pairs = zip(given, (0.0, 1.0, 1.0, 0.0, 0.0), strict=True)
+        vectors = [n if v is None else along(self.axis, x, v)[0] for v, n in pairs]
+        return [*vectors, float(self.eps)]
 
 
 class BatchNormCall(NamedTuple):
@@ -160,6 +184,29 @@ def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
         return Normalization(mean, invstd, weight, bias, kernel is not None)
 
     return on_device(x.device, measure)
+
+
+def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor] | None, factor: float) -> None:
+    """Adds `factor` times its term, or else `factor`, to each of many small tensors of one kind."""
+    if len(targets) <= _KERNELS_TO_ADD:
+        for place, target in enumerate(targets):
+            target.add_(terms[place] if terms else 1, alpha=factor)
+        return
+    sizes = [each.numel() for each in targets]
+    joined = torch.cat([each.reshape(-1) for each in (*targets, *(terms or ()))])
+    sums = joined[: sum(sizes)].add_(joined[sum(sizes) :] if terms else 1, alpha=factor)
+    _torch.copy_each(targets, [*map(Tensor.view_as, sums.split_with_sizes(sizes), targets)])
+
+
+@has_side_effect
+def add_to_counts(*counts: tuple[Tensor, Sequence[int]]) -> list[Tensor]:
+    """Adds its amounts to each count. Returns nothing."""
+    groups = defaultdict(list)
+    for count, amounts in counts:
+        groups[sum(amounts), count.device].append(count)
+    for (amount, _), group in groups.items():
+        add_each(group, None, amount)
+    return []
 
 
 def task_fields(x: Tensor, steps: int = 1) -> tuple[torch.device, torch.dtype, int, int, int]:

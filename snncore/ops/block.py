@@ -17,12 +17,12 @@ from snncore.backends.layout import memory_order
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.selection import Preference, first_accepting
 from snncore.backends.torch_tasks import along
-from snncore.ops.batch_norm import Normalization
+from snncore.ops.batch_norm import Normalization, RunningNorm
 from snncore.ops.layouts import in_order
 from snncore.ops.norm_kernel import ROUNDING, NormKernel
 from snncore.program.counting import with_count
 from snncore.program.fields import Results
-from snncore.program.normalized import after_step_norm, step_inputs
+from snncore.program.normalized import after_running_norm, after_step_norm, step_inputs
 from snncore.program.program import Program
 from snncore.program.shortcuts import after_sum, recording_input, with_shortcut
 from snncore.runtime.call import TracedStep
@@ -39,6 +39,7 @@ class Block(NamedTuple):
 
     neuron: Program
     dtype: torch.dtype
+    # An addend with a `RunningNorm` counts as plain.
     addend: Literal["plain", "normalized", "by step"] | None = None
     returns_input: bool = False  # As the last trace, for other layers that read it.
     counts_spikes: bool = False  # Over time, as the last state.
@@ -88,31 +89,34 @@ class Block(NamedTuple):
         self,
         template: CallTemplate,
         tensors: Sequence[Tensor],
-        norm: Normalization | None = None,
+        norm: Normalization | RunningNorm | None = None,
         addend: Tensor | None = None,
-        addend_norm: Normalization | None = None,
+        addend_norm: Normalization | RunningNorm | None = None,
         shortcut: Tensor | None = None,
     ) -> Results[Tensor]:
         """Runs the block in the place of `run_program(template, tensors)`, the neuron's own call.
 
         The caller has checked `refusal`, and that no tracer or tensor subclass is involved.
         """
-        if (program := self.program) is not self.neuron:
+        program, vectors = self.program, list[Any]()
+        if program is not self.neuron or isinstance(norm, RunningNorm):
             call = template.fill(tensors)
             operands, added = call.operands, [x for x in (addend, shortcut) if x is not None]
-            vectors = []
-            for each in filter(None, (addend_norm, norm)):
-                if each.has_steps:
+            for each, place in ((addend_norm, self.neuron.step.input_count), (norm, 0)):
+                if isinstance(each, RunningNorm):
+                    program = program.derived(after_running_norm, ROUNDING.get(self.dtype), place)
+                    vectors += each.params(tensors[0])
+                elif each and each.has_steps:
                     added += _as_inputs(each, tensors[0])
-                elif each is addend_norm:
-                    vectors = along(each.axis, tensors[0], *each.vectors)
+                elif each and place:
+                    vectors += along(each.axis, tensors[0], *each.vectors)
             operands = operands._replace(
                 inputs=[*operands.inputs, *added],
                 states=[*operands.states, *[0.0] * self.counts_spikes],
                 params=[*operands.params, *vectors],
             )
             template, tensors = as_template(traced_step(program), operands, call.options)
-        if norm is None or self.is_by_step:
+        if not isinstance(norm, Normalization) or self.is_by_step:
             return run_program(template, tensors)
         cache, key = template.cache, (call_key(template, tensors), norm.key)
         assert cache is not None

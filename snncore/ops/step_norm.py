@@ -125,7 +125,7 @@ def _in_torch(call: StepNormCall) -> Tensor:
     else:
         mean, variance = (_rows(each, call, 0) for each in call.vectors[:2])
     if call.training and call.running_mean is not None:
-        stacks, count = [*map(_stacked, call.vectors[:2])], x.numel() // mean.numel()
+        stacks, count = [*map(stacked, call.vectors[:2])], x.numel() // mean.numel()
         update_running(stacks[0], stacks[1], mean.detach(), variance.detach(), count, call.momentum)
         _unstack_running(call, stacks)
     vectors = (mean, (variance + call.eps).rsqrt(), *_affine(call))
@@ -140,7 +140,7 @@ def measure(arguments: Sequence[Any], backend: str | None) -> tuple[Tensor, Norm
     if call.training:
         shape, dtype = (steps, x.shape[1]), arithmetic_dtype(x.dtype)
         mean, invstd = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
-        stacks = [*map(_stacked, call.vectors[:2])]
+        stacks = [*map(stacked, call.vectors[:2])]
         running = getattr(stacks[0], "dtype", None)
         is_shared = running is not None and steps > 1 and not _varies(stacks[0])
         task = Moments(*task_fields(x, steps), running, steps, is_shared)
@@ -214,11 +214,11 @@ def _rows(vectors: Vectors, call: StepNormCall, default: float) -> Tensor:
     shape, dtype = (call.steps, x.shape[1]), arithmetic_dtype(x.dtype)
     if vectors is None:
         return x.new_full(shape, default, dtype=dtype)
-    rows: Tensor = _stacked(vectors).expand(shape)
+    rows: Tensor = stacked(vectors).expand(shape)
     return rows.to(dtype, copy=isinstance(vectors, Tensor), memory_format=torch.contiguous_format)
 
 
-def _stacked(vectors: Vectors) -> Any:
+def stacked(vectors: Vectors) -> Any:
     return torch.stack([*vectors]) if isinstance(vectors, Sequence) else vectors
 
 

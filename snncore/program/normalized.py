@@ -39,6 +39,19 @@ def after_batch_norm(step: StepGraph, rounding: str | None, *, corrected: bool) 
     )
 
 
+def after_running_norm(step: StepGraph, rounding: str | None, place: int) -> StepGraph:
+    """The step, with the input at `place` normalised by running statistics, and then rounded.
+
+    It gains the mean, the variance, the weight, the bias, a bias that the input lacks, and eps.
+    """
+    graph, count = Graph(), step.param_count + 6
+    names = (input_names(step.input_count)[place], *param_names(count)[step.param_count :])
+    x, mean, variance, weight, bias, shift, eps = (Symbol(graph, graph.input(n)) for n in names)
+    value = normalize(x, mean - shift, 1 / (variance + eps).sqrt(), weight, bias)
+    moved = step.rebuilt_in(graph, {names[0]: graph.round_to(rounding, value.node)})
+    return dataclasses.replace(moved, param_count=count)
+
+
 def step_inputs(rounding: str | None, mean: Any, invstd: Any, weight: Any, bias: Any) -> list[Any]:
     """The inputs that `after_step_norm` adds. Each one costs a kernel a load at every step."""
     scale = invstd * weight

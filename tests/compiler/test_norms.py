@@ -142,7 +142,6 @@ UNFUSED = {
     "flattened": (lambda n, x: n.lif(first(n, x).flatten(2)), "channels as one axis"),
     "channels as time": (lambda n, x: n.lif(first(n, x).transpose(0, 2)), "channels as one axis"),
     "no neuron": (lambda n, x: n.lif(first(n, x).tanh()), "no neuron takes"),
-    "input added": (lambda n, x: n.lif(x + first(n, x)), "comes from or leaves"),
     "read before a sum": (lambda n, x: n.lif((y := first(n, x)) + y.sin()), "second reader"),
     "read twice": (lambda n, x: n.pair(y := first(n, x), y), "twice"),
     "read as a view": (

@@ -9,22 +9,22 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 
-from snncore.compiler import findings, nodes
-from snncore.compiler.effects import MEMORY, Effects, hoist
+from snncore.compiler import findings, nodes, norm_calls
+from snncore.compiler.effects import MEMORY, Effects, hoist, memory_of, running_statistics_of
 from snncore.compiler.nodes import first, function_of, value_of
-from snncore.compiler.passes import pools, scans
+from snncore.compiler.passes import counts, pools, scans
+from snncore.compiler.passes.biases import PRODUCTS
 from snncore.compiler.passes.layout import CHANGED
-from snncore.ops import pooling, statistics, step_norm
-from snncore.ops.batch_norm import BatchNormCall
+from snncore.ops import biases, pooling, statistics, step_norm
+from snncore.ops.batch_norm import RunningNorm
 from snncore.ops.norm_kernel import ROUNDING
-from snncore.ops.statistics import synchronized_batch_norm
-from snncore.ops.step_norm import StepNormCall, batch_norm_each_step
+from snncore.runtime.copies import can_change
 
 _log = logging.getLogger("snncore")
-_NORMS = (functional.batch_norm, synchronized_batch_norm, batch_norm_each_step)
 _NO_NEURON = (
     "no neuron takes its output in this graph. Between the two, have only views, max-pooling and "
     "one sum, and no graph break"
@@ -41,19 +41,23 @@ class _Term(NamedTuple):
     path: list[Node]
     axis: int  # Of the channels, in the neuron's input.
     is_by_step: bool  # Whether each time step has its own statistics.
+    is_running: bool  # Whether the neuron's kernel reads the running statistics itself.
 
 
 def rewrite(graph: Graph) -> int:
     """Reports each BatchNorm, and returns the number that it has fused."""
-    effects, norms = Effects(graph), [node for node in graph.nodes if function_of(node) in _NORMS]
+    counts.rewrite(graph)
+    effects, norms = Effects(graph), norm_calls.norms_of(graph)
     names, neurons = {norm: nodes.layer_of(norm) for norm in norms}, dict[Node, str]()
     refusals = dict.fromkeys(norms, _NO_NEURON)
+    in_eval = {norm for norm in norms if not norm_calls.read(norm).call.training}
+    updated = {memory for node in graph.nodes if node not in in_eval for memory in _running(node)}
     for node in [*filter(scans.scan_of, graph.nodes)]:
         tail = nodes.views_before(scans.tensors_of(node)[0])
         terms = []
         for path in [*filter(None, map(_path_to, nodes.added(tail[0]) or tail[:1]))]:
             try:
-                terms.append(_term(path, tail, node, effects))
+                terms.append(_term(path, tail, node, effects, updated))
             except _Unfused as reason:
                 refusals[path[0]] = str(reason)
         try:
@@ -72,7 +76,7 @@ def rewrite(graph: Graph) -> int:
 def _path_to(node: Node) -> list[Node] | None:
     """The nodes from a BatchNorm to this one, if only views and pools lie between."""
     start, *_ = path = nodes.views_before(node)
-    if function_of(start) in _NORMS:
+    if norm_calls.is_norm(start):
         return path
     earlier = _path_to(first(start)) if pools.window_of(start) else None
     return earlier and earlier + path
@@ -83,11 +87,6 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
     scan, summed = scans.scan_of(node), nodes.added(tail[0])
     assert scan is not None
     addend = summed and next(each for each in summed if each is not terms[0].path[-1])
-    if addend and len(terms) == 1 and not effects.is_private(addend):
-        raise _Unfused(
-            "what is added to it is changed in place, or comes from or leaves the graph. Add "
-            "a clone() of it"
-        )
     others = sorted({user for each in tail for user in nodes.readers(each)} - {*tail, node})
     if any(each in tail for each in scans.tensors_of(node)[1:]):
         raise _Unfused("the neuron takes its output twice. Give it a clone() as its later input")
@@ -110,7 +109,7 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
             raise _Unfused(
                 "it has a second reader, and the neuron records traces in float32. Record none"
             )
-    if len(terms) > 1:
+    if len(terms) > 1 and not terms[1].is_running:
         block = block._replace(addend="by step" if terms[1].is_by_step else "normalized")
     elif addend:
         block = block._replace(addend="plain")
@@ -122,17 +121,51 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
         )
 
     plain = {each: dict(each.meta) for each in tail}
-    norms = [_defer(term, scan.options.backend, is_first=term is terms[0]) for term in terms]
+    is_copied = addend and len(terms) == 1 and _needs_copy(addend, terms[0].path[0], node, effects)
+    norms = [
+        _leave_running(term)
+        if term.is_running
+        else _defer(term, scan.options.backend, is_first=term is terms[0])
+        for term in terms
+    ]
     parts = dict(zip(("norm", "addend_norm"), norms, strict=False))
     if addend:
         with node.graph.inserting_before(node):
-            parts["addend"] = _rearranged_like(addend, tail[1:])
+            kept = _rearranged_like(addend, tail[1:])
+            parts["addend"] = (
+                nodes.add(node.graph, torch.clone, kept, value=x) if is_copied else kept
+            )
         nodes.retarget(tail[0], nodes.itself, terms[0].path[-1])
     for each in tail:
         _stand_in(each)
     scans.extend(node, block, **parts)
     if others:
         _serve(others, node, len(block.program.step.traces), plain)
+
+
+def _needs_copy(addend: Node, norm: Node, neuron: Node, effects: Effects) -> bool:
+    """The kernel keeps the addend for backward, and the plain sum does not. So it may change."""
+    is_tracked = any(each.requires_grad for each in value_of(neuron))
+    if not (is_tracked and effects.may_change(addend, neuron) and can_change(value_of(addend))):
+        return False
+    if memory_of(addend) in effects.written:
+        return True
+    # Other code must leave it alone if a product on the way to the BatchNorm keeps it too.
+    earlier = {norm}
+    for node in reversed(norm.graph.nodes):
+        if node in earlier and getattr(value_of(node), "requires_grad", True):
+            earlier.update(node.all_input_nodes)
+            if function_of(node) in PRODUCTS and len(node.args) > 1 and _keeps(node, addend):
+                return False
+    return True
+
+
+def _keeps(product: Node, tensor: Node) -> bool:
+    """Whether it saves the tensor's memory for backward. It may save a cast or a reshaped copy."""
+    x, weight = map(value_of, product.args[:2])
+    is_same = memory_of(first(product)) is memory_of(tensor) and x.dtype == value_of(product).dtype
+    is_direct = function_of(product) is not functional.linear or x.is_contiguous()
+    return bool(is_same and is_direct and weight.requires_grad)
 
 
 def _outputs_after(starts: Sequence[Node]) -> set[Node]:
@@ -145,11 +178,14 @@ def _outputs_after(starts: Sequence[Node]) -> set[Node]:
     return reached.intersection(starts[0].graph.output_node().all_input_nodes)
 
 
-def _term(path: list[Node], tail: list[Node], neuron: Node, effects: Effects) -> _Term:
+def _term(
+    path: list[Node], tail: list[Node], neuron: Node, effects: Effects, updated: set[object]
+) -> _Term:
+    """`updated` has the memory of the running statistics that the graph may change."""
     norm = path[0]
-    call: Any = _batch_norm_arguments(norm)[0]
-    fakes = call._make(map_arg([*call], value_of))
-    if any(isinstance(setting, Node) for setting in call[5:8]):
+    read = norm_calls.read(norm)
+    fakes = read.fakes
+    if not read.has_fixed_settings:
         raise _Unfused("its momentum or eps changes between calls. Give it a fixed one")
     if not fakes.has_usual_arguments():
         raise _Unfused(
@@ -171,47 +207,42 @@ def _term(path: list[Node], tail: list[Node], neuron: Node, effects: Effects) ->
         raise _Unfused(
             "its input or one of its vectors is changed in place later. Write that out of place"
         )
-    axis = _channel_axis([*path, *tail[1:]])
+    axis = norm_calls.channel_axis([*path, *tail[1:]])
     if not axis:
         raise _Unfused("the neuron does not get its channels as one axis. Flatten after the neuron")
-    is_by_step = isinstance(fakes, StepNormCall)
-    if is_by_step and not _keeps_steps([*path, *tail[1:]], fakes.steps):
+    if read.is_by_step and not _keeps_steps([*path, *tail[1:]], fakes.steps):
         raise _Unfused("the neuron does not get its steps as time. Keep them on the first axis")
-    return _Term(path, axis, is_by_step)
+    is_inferring = not (fakes.training or read.is_by_step or value_of(norm).requires_grad)
+    is_running = is_inferring and all(map(nodes.is_rearranging, path[1:]))
+    return _Term(path, axis, read.is_by_step, is_running and updated.isdisjoint(_running(norm)))
 
 
-def _batch_norm_arguments(norm: Node) -> tuple[BatchNormCall | StepNormCall, str | None]:
-    """Also returns the name of the process group that shares its statistics, if one does."""
-    arguments: Any = norm.args
-    if function_of(norm) is batch_norm_each_step:
-        return StepNormCall(*arguments, **norm.kwargs), None  # type: ignore[arg-type]
-    if function_of(norm) is synchronized_batch_norm:
-        return BatchNormCall(*arguments[:-1]), arguments[-1]
-    return BatchNormCall(*arguments, **norm.kwargs), None  # type: ignore[arg-type]
+def _running(node: Node) -> set[object]:
+    """The memory of its running statistics."""
+    found = running_statistics_of(node)
+    if norm_calls.is_norm(node):
+        map_arg(norm_calls.read(node).call[1:3], found.append)
+    return {memory_of(_unshifted(each)[0]) for each in found}
 
 
-def _channel_axis(path: Sequence[Node]) -> int | None:
-    """Follows the channels by the number of elements between two of them, which a reshape keeps."""
-    shape = value_of(path[0]).shape
-    channels, inner = shape[1], math.prod(shape[2:])
+def _unshifted(mean: Node) -> tuple[Any, Any]:
+    """The layer's own running mean, and the bias that `biases` has taken from it, if any."""
+    return (mean.args[0], mean.args[1]) if mean.target is biases.shifted_mean else (mean, None)
 
-    def axis_in(node: Node) -> int | None:
-        shape = value_of(node).shape
-        for axis in reversed(range(len(shape))):
-            is_placed = nodes.are_equal(math.prod(shape[axis + 1 :]), inner)
-            if is_placed and nodes.are_equal(shape[axis], channels):
-                return axis
-        return None
 
-    for node in path[1:]:
-        if nodes.is_rearranging(node) and not nodes.is_permuting(node):
-            continue
-        axis = axis_in(first(node))
-        if axis is None or not (nodes.is_permuting(node) or axis == 1):
-            return None
-        axis = nodes.permutation(node).index(axis) if nodes.is_permuting(node) else axis
-        inner = math.prod(value_of(node).shape[axis + 1 :])
-    return axis_in(path[-1])
+def _leave_running(term: _Term) -> Node:
+    """Leaves the path unnormalised. Returns the `RunningNorm` that is still to apply."""
+    start, graph = term.path[0], term.path[0].graph
+    x, given, *others, _, _, eps = norm_calls.read(start).call
+    mean, shift = _unshifted(given)
+    with graph.inserting_before(start):
+        running = nodes.add(graph, RunningNorm, mean, *others, eps, shift, term.axis, value=())
+    nodes.retarget(start, nodes.itself, x)
+    if shift is not None:
+        graph.erase_node(given)
+    for node in term.path:
+        _stand_in(node)
+    return running
 
 
 def _keeps_steps(path: Sequence[Node], steps: Any) -> bool:
@@ -240,11 +271,11 @@ def _keeps_steps(path: Sequence[Node], steps: Any) -> bool:
 def _defer(term: _Term, backend: str | None, *, is_first: bool) -> Node:
     """Leaves the path unnormalised. Returns the normalisation that is still to apply."""
     start, graph = term.path[0], term.path[0].graph
-    call, group = _batch_norm_arguments(start)
+    call, group, shift = norm_calls.read(start)
     # The fake normalisation is empty. No pass reads it, and its vectors are not the model's.
     with graph.inserting_before(start):
         measure = step_norm.measure if term.is_by_step else statistics.measure
-        arguments = (tuple(call), backend, *(() if term.is_by_step else (group, is_first)))
+        arguments = (tuple(call), backend, *(() if term.is_by_step else (group, is_first, shift)))
         pair = nodes.add(graph, measure, *arguments, value=(value_of(start), ()))
     last_computed = nodes.views_before(term.path[-1])[0]
     for node in term.path:

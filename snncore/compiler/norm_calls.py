@@ -12,6 +12,7 @@ from snncore.compiler.nodes import first, function_of, value_of
 from snncore.ops.batch_norm import BatchNormCall
 from snncore.ops.statistics import synchronized_after_bias, synchronized_batch_norm
 from snncore.ops.step_norm import StepNormCall, batch_norm_each_step
+from snncore.runtime import copies
 
 _SYNCHRONIZED = (synchronized_batch_norm, synchronized_after_bias)
 _NORMS = (functional.batch_norm, batch_norm_each_step, *_SYNCHRONIZED)
@@ -53,6 +54,14 @@ def read(norm: Node) -> NormCall:
         return NormCall(BatchNormCall(*arguments[:count]), *arguments[count:])
     kind = StepNormCall if function_of(norm) is batch_norm_each_step else BatchNormCall
     return NormCall(kind(*arguments, **keywords))
+
+
+def may_stop_early() -> bool:
+    """Whether the graph may not reach its end, so that no update can wait until then.
+
+    A checkpoint around it runs it again, but only up to the last tensor that it saves.
+    """
+    return copies._runs_under_hooks()
 
 
 def channel_axis(path: Sequence[Node], start: int = 1) -> int | None:

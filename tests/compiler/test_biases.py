@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import distributed, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from compiled_models import (
     CHANNELS,
@@ -167,3 +168,13 @@ def test_one_process_of_a_group_gets_its_own_share_of_the_gradient(device, monke
         results.append((y, running, torch.autograd.grad(loss_of(y), (x, bias))))
     assert results[0][2][1].abs().min() > 1e-4
     assert_equal(*results)
+
+
+def test_a_checkpoint_around_the_model_stops_before_its_end(device):
+    def outer(n, x):
+        return checkpoint(n.model, x, use_reentrant=False)
+
+    inner = pair(net(lambda n, x: each(n.bn2, each(n.bn, each(n.conv, x)))), device)
+    x = images()
+    for models in (inner, [Net(outer, model=model) for model in inner]):
+        assert_equal(*(step(model, x) for model in models))

@@ -36,6 +36,8 @@ def rewrite(graph: Graph) -> int:
     effects, norms = Effects(graph), norm_calls.norms_of(graph)
     found = {norm: each for norm in norms if (each := _biased_input(norm, effects))}
     in_training = {norm: each for norm, each in found.items() if _is_local_training(norm)}
+    if any(map(_running_means, in_training)) and norm_calls.may_stop_early():
+        found, in_training = {norm: found[norm] for norm in found if norm not in in_training}, {}
     _shift_running_means(graph, norms, in_training)
     _give_zeros(graph, [each for each in in_training.values() if each.is_learned])
     for norm, each in found.items():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from snncore.compiler import nodes
+from snncore.compiler import nodes, norm_calls
 from snncore.compiler.effects import memory_of
 from snncore.compiler.nodes import function_of, value_of
 from snncore.ops.batch_norm import add_to_counts
@@ -15,12 +15,13 @@ def rewrite(graph: Graph) -> int:
     given = [*filter(nodes.is_tensor, graph.find_nodes(op="placeholder"))]
     memories = [*map(memory_of, given)]
     counts = [each for each in given if _is_count(each) and memories.count(memory_of(each)) == 1]
-    if adds := [add for count in counts for add in count.users]:
-        amounts = [(count, [add.args[1] for add in count.users]) for count in counts]
-        with graph.inserting_before(graph.output_node()):
-            nodes.add(graph, add_to_counts, *amounts, value=[])
-        for add in adds:
-            graph.erase_node(add)
+    if len(counts) < 2 or norm_calls.may_stop_early():
+        return 0
+    amounts = [(count, [add.args[1] for add in count.users]) for count in counts]
+    for add in [add for count in counts for add in count.users]:
+        graph.erase_node(add)
+    with graph.inserting_before(graph.output_node()):
+        nodes.add(graph, add_to_counts, *amounts, value=[])
     return len(counts)
 
 

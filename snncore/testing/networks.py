@@ -13,6 +13,8 @@ from snncore.backends.torch_tasks import along
 from snncore.ops import pooling, step_norm
 from snncore.ops.products import matmul
 from snncore.program.normalized import normalize
+from snncore.runtime.call import SpikePool
+from snncore.runtime.dispatch import run_once
 from snncore.testing.case import Case, case
 from snncore.testing.oracle import (
     DTYPES,
@@ -29,6 +31,7 @@ _LAYOUTS = ("channels first", "channels last")
 _WINDOWS = {
     "halving": pooling.Window((2, 2), (2, 2), (0, 0), (1, 1), ceil_mode=False),
     "overlapping": pooling.Window((3, 3), (2, 2), (1, 1), (1, 1), ceil_mode=False),
+    "tiles": pooling.Window((3, 3), (3, 3), (0, 0), (1, 1), ceil_mode=False),
     "uneven": pooling.Window((2, 3), (1, 3), (0, 1), (2, 1), ceil_mode=True),
     "1d": pooling.Window((1, 3), (1, 2), (0, 1), (1, 1), ceil_mode=True),
     "3d": pooling.Window((2, 1, 3), (1, 2, 2), (1, 0, 1), (1, 1, 1), ceil_mode=False),
@@ -43,7 +46,11 @@ def cases() -> Iterator[Case]:
     for shape in ((3, 5, 24), (17, 8), (2, 7)):
         yield case(_packed_spikes, shape)
     for layout in _LAYOUTS:
-        yield from (case(_pooling, window, layout, torch.float32) for window in _WINDOWS)
+        yield from (
+            case(_pooling, window, layout, torch.float32)
+            for window in _WINDOWS
+            if window != "tiles"
+        )
         yield case(_pooling, "overlapping", layout, torch.bfloat16)
         yield from (case(_norm_neuron, (3, 2, 8, 3, 4), layout, dtype) for dtype in DTYPES)
         yield case(_far_from_zero, layout)
@@ -52,6 +59,12 @@ def cases() -> Iterator[Case]:
     yield case(_pooling_after_norm, "channels last", torch.bfloat16)
     yield case(_pooling_bits, (7, 9), torch.bfloat16)
     yield case(_pooling_bits, (3, 4, 5), torch.float32)
+    yield case(_pool_after_neuron, "halving", (4, 6), True, torch.bfloat16)
+    yield case(_pool_after_neuron, "halving", (4, 6), False, torch.float16)
+    yield case(_pool_after_neuron, "tiles", (6, 3), True, torch.float64)
+    yield case(_pool_after_neuron, "tiles", (6, 3), False, torch.float32)
+    yield case(_pool_after_neuron, "overlapping", (3, 5), False, torch.float32)
+    yield case(_pool_after_neuron, "whole", (7, 5), True, torch.float32)
     for shape in ((17, 3, 5), (3, 2, 1, 7), (3, 2, 3, 2, 1, 3)):
         yield case(_norm_neuron, shape, "channels first", torch.float32)
     yield case(_heads, 32, 64, torch.bfloat16)
@@ -128,6 +141,35 @@ def _pooling_bits(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.devi
     incoming = torch.randint(-8, 8, expected.shape).to(expected)
     got, wanted = (torch.autograd.grad(y, [spikes, weights], incoming) for y in (actual, expected))
     require(all(map(torch.equal, got, wanted)), "the taps or the pooled bits are wrong")
+
+
+def _pool_after_neuron(
+    name: str, sizes: tuple[int, int], is_average: bool, dtype: torch.dtype, device: torch.device
+) -> None:
+    """A backend that lists `PACKED` gives the spikes already pooled."""
+    x = laid_out(
+        uniform(3, 2, 24, *sizes, high=0.6, device=device, dtype=dtype), "channels last", 2
+    )
+    neuron, window = _user_neuron(x), _WINDOWS.get(name)
+
+    def pool(spikes: Tensor) -> Tensor:
+        function: Any = nn.functional.avg_pool2d if is_average else nn.functional.max_pool2d
+        pooled: Tensor = function(spikes.flatten(0, 1), *(window[:3] if window else [sizes]))
+        return pooled.unflatten(0, x.shape[:2])
+
+    template, tensors = neuron._prepare_call((x,), None, {}, (), False)
+    step, operands, options = template.fill(tensors)
+    options = options._replace(pool=SpikePool((3, 4), window, is_average))
+    actual = run_once(step, operands, options).output
+    actual = pool(actual) if actual.shape == x.shape else actual
+    expected = pool(loop(fatigue, x, neuron.params).spikes)
+    assert_close(actual, expected, "the pooled spikes")
+    incoming = torch.randint(-8, 8, expected.shape).to(expected)
+    got, wanted = (
+        torch.autograd.grad(y, [x, *neuron.parameters()], incoming) for y in (actual, expected)
+    )
+    for what, a, b in zip(("x", "decay"), got, wanted, strict=True):
+        assert_close(a, b, f"the gradient of {what}")
 
 
 def _heads(width: int, tokens: int, dtype: torch.dtype, device: torch.device) -> None:

@@ -5,6 +5,7 @@ import torch
 from built_jobs import note_jobs
 from torch import nn
 
+import pairwise
 import snncore
 from compiled_models import (
     CHANNELS,
@@ -18,13 +19,12 @@ from compiled_models import (
     logged,
     norm,
     pair,
+    slow,
     step,
 )
-from snncore.backends.contract import Bits
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import task_kernel
 from snncore.backends.tasks import PoolBits, Window
-from snncore.backends.torch_tasks import torch_kernel
 
 pytestmark = pytest.mark.usefixtures("channels_last")
 JOINED = "neurons that pool their spikes"
@@ -34,6 +34,10 @@ TILED = {
     "adaptive": lambda s: each(nn.AdaptiveAvgPool2d(1), s),
     "mean": lambda s: s.flatten(3).mean(-1),
 }
+
+
+def slow_case(name):
+    return pytest.param(name, marks=pairwise.marks())
 
 
 @pytest.fixture
@@ -69,7 +73,7 @@ def compiled_jobs(model, device, jobs, x):
     return log
 
 
-@pytest.mark.parametrize("name", ["average", "max", "adaptive", "mean"])
+@pytest.mark.parametrize("name", ["average", "max", "adaptive", slow_case("mean")])
 def test_neither_the_spikes_nor_their_gradient_are_stored(name, device, jobs):
     log = compiled_jobs(block(TILED[name]), device, jobs, images(side=6))
     assert log.figure(JOINED) == 1
@@ -102,7 +106,7 @@ def test_tokens_with_the_batch_outermost(device, jobs):
     assert not writes_spikes(jobs)
 
 
-@pytest.mark.parametrize("name", ["average", "max", "mean"])
+@pytest.mark.parametrize("name", [slow_case("average"), "max", "mean"])
 def test_a_layout_with_the_pixels_innermost_takes_the_plain_way(name, device, jobs):
     model = Net(lambda net, x: TILED[name](net.lif(x.repeat(1, 1, 2, 1, 1))), lif=snncore.PLIF())
     assert compiled_jobs(model, device, jobs, 3 * images(side=6)).figure(JOINED) == 1
@@ -119,15 +123,16 @@ def test_a_loss_on_the_state_alone_and_a_second_backward_pass(device):
         spikes = net.lif(each(net.conv, x))
         return TILED["max"](spikes), net.lif.carried_state["v"]
 
-    found = []
+    found, x = [], images(side=6).to(device)
     for model in pair(Net(body, conv=conv(outputs=8), lif=lif(stateful=True)), device):
-        pooled, v = model(images(side=6).cos().fill_(1).cumsum(3).sin().to(device))
+        pooled, v = model(x)
         losses = (v.square().sum(), pooled.sum(), (pooled.mean(0) ** 2).sum() + v.sum())
         weight = model.conv.weight
         found.append([torch.autograd.grad(loss, weight, retain_graph=True) for loss in losses])
     assert_equal(*found)
 
 
+@slow
 def test_inference_and_changing_sizes(device, jobs):
     compiled, plain = (model.eval() for model in pair(block(TILED["average"]), device))
     for batch, side, is_tiled in ((2, 4, True), (3, 6, True), (4, 5, False)):
@@ -139,6 +144,7 @@ def test_inference_and_changing_sizes(device, jobs):
         assert writes_spikes(jobs) != is_tiled
 
 
+@slow
 def test_replays(replays):
     compiled, plain = replays.pair(block(TILED["max"]))
     for seed in range(4):
@@ -147,31 +153,14 @@ def test_replays(replays):
     assert replays.count
 
 
-@pytest.mark.parametrize("name", ["average", "max"])
-def test_tritons_kernels(name, device, jobs):
-    with snncore.use_backend("triton"):
-        compiled_jobs(block(TILED[name]), device, jobs, images(side=6))
-    assert not writes_spikes(jobs)
-    assert any(isinstance(read, Bits) for job in jobs for read in job.reads) == (name == "max")
-
-
-@pytest.mark.parametrize(
-    ("dtype", "sizes", "kernel", "is_average"),
-    [
-        (torch.bfloat16, (6, 9), (3, 3), True),
-        (torch.float16, (4, 6), (2, 2), False),
-        (torch.float32, (1, 700), (1, 350), True),
-        (torch.float64, (2, 49), (1, 49), True),
-    ],
-    ids=str,
-)
-def test_tritons_task(dtype, sizes, kernel, is_average, device):
-    axes = Window(kernel, kernel, (0, 0), (1, 1), False).axes_of(sizes)
-    modes = {"is_average": is_average, "finds_winners": not is_average}
-    task = PoolBits(device, dtype, 3, 24, True, axes, False, **modes)
-    bits, found = snncore.pack(torch.rand(3, *sizes, 24, device=device) < 0.3).bits, []
-    for run in (task_kernel(task, Preference.resolve("triton")), torch_kernel(task)):
-        pooled = bits.new_zeros(3, *(axis.pooled for axis in axes), 24, dtype=dtype).movedim(-1, 1)
-        found.append((pooled, torch.zeros_like(bits), bits.new_zeros(pooled.numel() // 8)))
-        run(bits, *found[-1])
-    assert_equal(*found, 0)
+def test_tritons_mean_of_a_window_that_takes_several_turns(device):
+    window = (1, 140_000 if device.type == "cuda" else 1100)
+    axes = Window(window, window, (0, 0), (1, 1), False).axes_of(window)
+    task = PoolBits(
+        device, torch.float32, 2, 264, True, axes, False, is_average=True, finds_winners=False
+    )
+    rates = torch.linspace(0, 1.1, 264, device=device)
+    spikes = torch.rand(2, *window, 264, device=device) < rates
+    bits, found = snncore.pack(spikes).bits, torch.empty(2, 264, 1, 1, device=device)
+    task_kernel(task, Preference.resolve("triton"))(bits, found, bits, bits)
+    assert_equal(found.flatten(1), (spikes.sum((1, 2)).double() / window[1]).float(), 0)

@@ -113,8 +113,12 @@ def _fuse(node: Node, found: _Found, effects: Effects) -> bool:
         user.replace_input_with(spikes, stand_in)
     for view in views:
         _on_stand_in(view)
-    finish = nodes.bound(pooling.finish_pool, _plain_way(node, found), *found)
-    nodes.retarget(node, finish, spikes, first(node))
+    if found.pool.is_average:
+        finish = nodes.bound(pooling.finish_pool, _plain_average(node), *found)
+        nodes.retarget(node, finish, spikes, first(node))
+    else:  # Later passes know that this target gives spikes.
+        window = tuple(found.pool.window or ())
+        nodes.retarget(node, pooling.max_pool_any, spikes, window, first(node))
     node.meta[CHANGED] = True
     return True
 
@@ -159,12 +163,10 @@ def _on_stand_in(view: Node) -> None:
     view.meta[MEMORY] = None
 
 
-def _plain_way(node: Node, found: _Found) -> Any:
+def _plain_average(node: Node) -> Any:
     """The function that pools the spikes where their block has not."""
     given: Any = node.args[1:], dict(node.kwargs)
     function, (args, kwargs) = function_of(node), given
-    if not found.pool.is_average:
-        return lambda x: pooling.max_pool_any(x, found.pool.window or ())
     if function in _MEANS:
         return lambda x: layouts.reduce(function, x, *args, **kwargs)
     return lambda x: function(x, *args, **kwargs)

@@ -91,8 +91,8 @@ def max_pool_any(x: Tensor, window: Sequence[Any], like: Tensor | None = None) -
     With `like`, `x` is the output of a neuron that may have pooled it, as in `finish_pool`.
     """
     if like is not None:
-        pool = SpikePool(tuple(range(2, like.dim())), Window(*window), is_average=False)
-        return finish_pool(lambda spikes: max_pool_any(spikes, window), pool, True, x, like)
+        asked = SpikePool(tuple(range(2, like.dim())), Window(*window), is_average=False)
+        return finish_pool(lambda spikes: max_pool_any(spikes, window), asked, True, x, like)
     images, pool = _prepared(x, window)
     pooled = max_pool_of_spikes(pool, images)
     return pooled.squeeze(2) if x.dim() == 3 else pooled

@@ -152,9 +152,9 @@ def _pool_after_neuron(
     )
     neuron, window = _user_neuron(x), _WINDOWS.get(name)
 
-    def pool(spikes: Tensor) -> Tensor:
+    def pool(spikes: Tensor) -> Any:
         function: Any = nn.functional.avg_pool2d if is_average else nn.functional.max_pool2d
-        pooled: Tensor = function(spikes.flatten(0, 1), *(window[:3] if window else [sizes]))
+        pooled = function(spikes.flatten(0, 1), *(window[:3] if window else [sizes]))
         return pooled.unflatten(0, x.shape[:2])
 
     template, tensors = neuron._prepare_call((x,), None, {}, (), False)

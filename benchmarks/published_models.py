@@ -62,6 +62,8 @@ class _Gates(nn.Module):
         super().__init__()
         self.time, self.channel = _bottleneck(steps, 5), _bottleneck(channels, 8)
         self.space = nn.Conv2d(2, 1, 3, padding=1, bias=False)
+        for weight in self.parameters():  # So each gate starts near a half.
+            nn.init.normal_(weight, std=0.01)
 
     def forward(self, x: Tensor) -> Tensor:
         scores = self.time(x.mean((2, 3, 4)).T) + self.time(x.amax((2, 3, 4)).T)
@@ -81,7 +83,7 @@ def attention_gates(neuron: MakeNeuron, width: int = 64, steps: int = 10) -> nn.
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise([2, width, 2 * width, 2 * width]):
         conv, norm = conv_norm(inputs, outputs, 3, bias=True)
-        nn.init.constant_(norm.get_parameter("weight"), 16)  # Or the gates would silence it.
+        nn.init.constant_(norm.get_parameter("weight"), 8)  # It makes up for the three gates.
         pool = [nn.AvgPool2d(2)] if layers else []
         layers += [EachStep(conv, norm, *pool), _Gates(steps, outputs), neuron()]
     return nn.Sequential(*layers, pooled_head(2 * width))

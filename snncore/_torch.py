@@ -1014,7 +1014,36 @@ def size_hint(size: Any) -> int:
     return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
 
 
+def is_known_size(size: Any) -> bool:
+    """False for one that depends on a tensor's values."""
+    return not isinstance(size, torch.SymInt) or size.node.hint is not None
+
+
 def checkpoint_settings(body: Any) -> dict[str, Any]:
     """The arguments of `checkpoint` that Dynamo has moved to the graph of its function."""
     context = body.meta.get("_checkpoint_context_fn")
     return {"context_fn": context} if context else {}
+
+
+# Inductor. Importing it takes seconds.
+
+
+def has_triton() -> bool:
+    return bool(pkgutil.resolve_name("torch.utils._triton:has_triton")())
+
+
+def make_fx(function: Callable[..., Any], *, tracing_mode: str) -> Callable[..., Any]:
+    tracer = pkgutil.resolve_name("torch.fx.experimental.proxy_tensor:make_fx")
+    traced: Callable[..., Any] = tracer(lambda *given: function(*given), tracing_mode=tracing_mode)
+    return traced
+
+
+def compile_with_inductor(traced: Any, fakes: Sequence[Any], options: dict[str, Any]) -> Any:
+    return pkgutil.resolve_name("torch._inductor:compile")(traced, fakes, options)
+
+
+def guard_of(fakes: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """Tests whether real arguments have all that was assumed of those symbolic ones so far."""
+    sizes = next(each.fake_mode.shape_env for each in fakes if isinstance(each, Tensor))
+    guards = sizes.produce_guards_expression(fakes, ignore_static=False)
+    return lambda given: not guards or bool(sizes.evaluate_guards_expression(guards, given))

@@ -3,6 +3,7 @@
 A pass may move a computation, or lay a tensor out anew, only where nothing could tell.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -80,6 +81,7 @@ class Effects:
     """What changes and what leaves a graph, as it is now. Each pass that asks makes its own."""
 
     def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._barriers = [*filter(is_barrier, graph.nodes)]
         self._last_writes = {
             memory_of(each): node for node in graph.nodes for each in written_by(node)
@@ -93,6 +95,26 @@ class Effects:
         """Whether the graph's own readers are all that ever see it, and it never changes."""
         memory = memory_of(node)
         return not any(memory in group for group in (self.written, self.given, self.returned))
+
+    def is_watched(self, node: Node) -> bool:
+        """Whether users can see its gradient."""
+        return memory_of(node) in self.returned and getattr(value_of(node), "requires_grad", False)
+
+    def has_gradient_of(self, node: Node, other: Node) -> bool:
+        """Whether each output that passes a gradient to `other` also passes one to the node.
+
+        If not, one autograd node for both would give zeros where the plain model gives None.
+        """
+        return self._reaching_outputs[other] <= self._reaching_outputs[node]
+
+    @functools.cached_property
+    def _reaching_outputs(self) -> dict[Node, frozenset[Node]]:
+        found: dict[Node, frozenset[Node]] = {}
+        for node in reversed(self._graph.nodes):
+            is_tracked = getattr(value_of(node), "requires_grad", not nodes.reads_metadata(node))
+            sets = [{node} if user.op == "output" else found[user] for user in node.users]
+            found[node] = frozenset().union(*sets) if is_tracked else frozenset()
+        return found
 
     def changes_arguments_of(self, node: Node) -> bool:
         """Whether one changes later. Through `.data`, the plain backward pass would see that."""

@@ -76,6 +76,12 @@ def note(finding: Finding) -> bool:
     return report is None
 
 
+def revise(finding: Finding) -> None:
+    """Puts it in the place of an earlier pass's finding about the same thing."""
+    if report := current_report():
+        report.findings[:] = [finding if old[:2] == finding[:2] else old for old in report.findings]
+
+
 def note_loop(place: LoopPlace, refusal: str | None) -> None:
     """A loop that runs several times keeps the reason why one run is not lifted."""
     if report := current_report():

@@ -33,6 +33,26 @@ _KEEPING_VALUES = ("requires_grad_", "detach_", "and_", "or_", "not_", "is_")
 _WRITING_OPERATORS = frozenset(
     ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow")
 ).union(("iand", "ior", "ixor", "ilshift", "irshift"))
+CONVOLUTIONS = named(*(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)))
+PRODUCTS = CONVOLUTIONS | named("linear", "matmul", "mm", "bmm")
+CASTING = named("to", "type", "type_as", "half", "bfloat16", "float", "double")
+VIEWING = named("chunk", "split", "unbind", "narrow", "select", "expand", "expand_as")
+SUMMING = named("sum", "mean")
+POINTWISE = CASTING | named(
+    *("add", "sub", "mul", "div", "truediv", "neg", "abs", "sign", "pow", "square", "reciprocal"),
+    *("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf", "floor", "ceil"),
+    *("round", "clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "lerp", "addcmul"),
+    *("sigmoid", "tanh", "relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "softplus"),
+    *("hardtanh", "hardsigmoid", "hardswish", "eq", "ne", "lt", "le", "gt", "ge", "masked_fill"),
+    *("where", "clone"),
+)
+# Each makes a new tensor, whose values do not depend on the layout of its arguments.
+FUSIBLE = (POINTWISE | SUMMING).union(
+    named("var", "std", "var_mean", "amax", "amin", "softmax", "log_softmax", "normalize"),
+    named("cat", "concat", "concatenate", "stack", "repeat", "pad", "roll", "flip"),
+    named("interpolate", "pixel_shuffle", "pixel_unshuffle"),
+    named(*(f"{kind}avg_pool{axes}d" for kind in ("", "adaptive_") for axes in (1, 2, 3))),
+)
 POOLED_AXES = {pool: axes for axes in (1, 2, 3) for pool in named(f"max_pool{axes}d")}
 
 

@@ -45,6 +45,10 @@ def is_tensor(node: Any) -> bool:
     return isinstance(value_of(node), Tensor)
 
 
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
 def first(node: Node) -> Any:
     """The node's first argument, or None if that is not given by position."""
     return node.args[0] if node.args else None
@@ -79,14 +83,22 @@ def is_permuting(node: Node) -> bool:
     return function_of(node) in functions.PERMUTING and is_literal
 
 
-def is_rearranging(node: Any) -> bool:
+def is_rearranging(node: Any, *, any_dtype: bool = False) -> bool:
     """Whether it keeps each element of its first argument exactly once."""
     if not (isinstance(node, Node) and is_tensor(node) and is_tensor(first(node))):
         return False
     is_reshaping = function_of(node) in _RESHAPING
-    return (is_reshaping or is_permuting(node)) and (
-        value_of(node).dtype == value_of(first(node)).dtype
-    )
+    is_same = any_dtype or value_of(node).dtype == value_of(first(node)).dtype
+    return (is_reshaping or is_permuting(node)) and is_same
+
+
+def is_cast(node: Node) -> bool:
+    """Whether it changes at most a real tensor's dtype."""
+    if function_of(node) not in functions.CASTING or not all(map(is_tensor, (node, first(node)))):
+        return False
+    x, y = value_of(first(node)), value_of(node)
+    is_plain = len(node.args) <= 2 and {*node.kwargs} <= {"dtype", "device", "other"}
+    return is_plain and x.device == y.device and x.is_floating_point() and y.is_floating_point()
 
 
 def permutation(node: Node) -> list[int]:
@@ -95,9 +107,15 @@ def permutation(node: Node) -> list[int]:
     return [size - 2 for size in function_of(node)(probe, *node.args[1:], **node.kwargs).shape]
 
 
-def views_before(node: Node) -> list[Node]:
-    """The node and the rearrangements that lead to it, after the one that they start from."""
-    return [*views_before(first(node)), node] if is_rearranging(node) else [node]
+def views_before(node: Node, *, any_dtype: bool = False, through: object = None) -> list[Node]:
+    """The node and the rearrangements that lead to it, after the one that they start from.
+
+    A call of `through` counts as one.
+    """
+    is_passed = through is not None and function_of(node) is through
+    if not (is_passed or is_rearranging(node, any_dtype=any_dtype)):
+        return [node]
+    return [*views_before(first(node), any_dtype=any_dtype, through=through), node]
 
 
 def are_equal(a: Any, b: Any) -> bool:
@@ -141,6 +159,11 @@ def fake_like(value: Tensor, shape: Sequence[Any]) -> Tensor:
     return value.new_empty(shape).requires_grad_(value.requires_grad)
 
 
+def another(value: Tensor) -> Tensor:
+    """A fake that is like that one, and shares no memory with it."""
+    return torch.empty_like(value).requires_grad_(value.requires_grad)
+
+
 def retarget(node: Node, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs
 
@@ -152,6 +175,16 @@ def bound(function: Callable[..., Any], *fixed: Any) -> Callable[..., Any]:
 
 def itself(x: Tensor) -> Tensor:
     return x
+
+
+def unbound(node: Node) -> Any:
+    """The function that the node calls, without the arguments that `bound` has built in."""
+    return getattr(function := function_of(node), "func", function)
+
+
+def replace(node: Node, other: Node) -> None:
+    node.replace_all_uses_with(other)
+    node.graph.erase_node(node)
 
 
 def layer_of(node: Node) -> str:

@@ -7,17 +7,22 @@ from torch.fx import Graph
 from snncore.compiler.passes import (
     attention,
     biases,
+    elementwise,
     gradient_layout,
+    hidden_work,
     in_place,
     kept_tensors,
     layout,
     norms,
     numbers,
+    other_norms,
     pooled_spikes,
     pools,
+    regions,
     repeats,
     scans,
     shortcuts,
+    sizes,
     spike_products,
     stems,
 )
@@ -28,6 +33,8 @@ def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph
     """Each name says what the pass counts, as the log shows it."""
     return {
         # These prepare the graph.
+        "idle casts and dropouts removed": hidden_work.remove_idle,
+        "sizes read from the inputs": sizes.rewrite,
         "in-place operations made out of place": in_place.rewrite,
         "unread final states dropped": scans.rewrite,
         "changing numbers made tensors": numbers.rewrite,
@@ -35,10 +42,16 @@ def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph
         "repeated images convolved once": repeats.rewrite,
         # These add parts to a neuron's block.
         "biases left to BatchNorm": biases.rewrite,
+        "nodes for the work inside layers": hidden_work.rewrite,
+        "operations joined to a neuron's input": elementwise.join_ahead_of_norms,
         "BatchNorms fused": norms.rewrite,
+        "other norms written out": other_norms.rewrite,
         "neurons that count their spikes": monitors.count_in_kernels,
+        "further operations joined to an input": elementwise.join_inputs,
+        "operations joined to a neuron's output": elementwise.join_outputs,
         "shortcuts added by their neuron": shortcuts.rewrite,
         "neurons that pool their spikes": pooled_spikes.rewrite,
+        "outputs stored in 16 bits": elementwise.store_narrower,
         # These choose kernels and layouts for the rest.
         "other max-poolings with no indices": pools.rewrite,
         "products of attention with no copies": attention.rewrite,
@@ -48,5 +61,7 @@ def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph
         # These hide the rewrites from the user's code.
         "gradients given their tensor's layout": gradient_layout.rewrite,
         "copies for a neuron to keep": kept_tensors.rewrite,
+        # What is left goes to Inductor.
+        "regions compiled": regions.rewrite,
         "measurements returned": monitors.add_outputs,
     }

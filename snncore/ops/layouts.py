@@ -12,7 +12,7 @@ from snncore import _torch
 from snncore.backends.layout import memory_order
 from snncore.memory import origin, saved
 
-_FIRST_WITH_TENSOR_CORES = 7
+_FIRST_WITH_TENSOR_CORES, _FIRST_WITH_TF32 = 7, 8
 
 
 def convolution_dtype(x: Tensor) -> torch.dtype:
@@ -22,28 +22,34 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
 
 
 def channels_last_pays(x: Tensor) -> bool:
-    """Whether cuDNN would use its 16-bit kernels, which transpose all but channels-last input."""
-    is_narrow = x.is_cuda and convolution_dtype(x).itemsize == 2
-    return is_narrow and torch.backends.cudnn.enabled and _has_tensor_cores(x.get_device())
+    """Whether cuDNN would use the tensor cores, for which it transposes any other layout."""
+    if not (x.is_cuda and torch.backends.cudnn.enabled):
+        return False
+    dtype, generation = convolution_dtype(x), _generation(x.get_device())
+    if dtype == torch.float32:
+        return generation >= _FIRST_WITH_TF32 and _torch.precisions()[1] == "tf32"
+    return dtype.itemsize == 2 and generation >= _FIRST_WITH_TENSOR_CORES
 
 
 @functools.cache
-def _has_tensor_cores(index: int) -> bool:
-    return torch.cuda.get_device_capability(index)[0] >= _FIRST_WITH_TENSOR_CORES
+def _generation(index: int) -> int:
+    return torch.cuda.get_device_capability(index)[0]
 
 
 def convolve(func: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """torch's `conv1d` or `conv2d`, channels-last."""
-    is_flat = func is functional.conv1d
-    x = to_channels_last(x.unsqueeze(2) if is_flat else x)
-    return saved.saving_only(x, _conv1d if is_flat else func, x, *args, **kwargs)
+    """One of torch's convolutions, on input that is channels-last."""
+    if func is functional.conv1d:
+        func, x = _conv1d, x.mT.unsqueeze(1).movedim(-1, 1)
+    return saved.saving_only(x, func, x, *args, **kwargs)
 
 
 def to_channels_last(x: Tensor) -> Tensor:
-    if x.stride(1) == 1:
+    """It also casts as autocast would, if it must copy."""
+    last = x.movedim(1, -1)
+    if last.is_contiguous():
         return x
-    converted = x.to(convolution_dtype(x), copy=True, memory_format=torch.channels_last)
-    return origin.pass_on(x, converted)
+    converted = last.to(convolution_dtype(x), copy=True, memory_format=torch.contiguous_format)
+    return origin.pass_on(x, converted).movedim(-1, 1)
 
 
 def _conv1d(

@@ -1,12 +1,16 @@
 import contextlib
+import os
 
 import pytest
 import torch
 
 from compiled_models import pair
+from snncore import _torch
 from snncore.compiler.cuda_graphs import cuda, recording
 from snncore.compiler.cuda_graphs.copies import empty_like, span
 from snncore.compiler.cuda_graphs.draws import drawing_from
+from snncore.compiler.passes import regions as region_pass
+from snncore.compiler.regions import inductor
 from snncore.ops import layouts, patches
 
 
@@ -25,6 +29,22 @@ def narrow_stems(monkeypatch):
 @pytest.fixture
 def channels_last(monkeypatch, narrow_stems):
     monkeypatch.setattr(layouts, "channels_last_pays", lambda x: True)
+
+
+@pytest.fixture
+def regions(monkeypatch, device, request):
+    """Gives small tensors regions too. A CPU runs their traces, since Inductor would be slow."""
+    monkeypatch.setattr(region_pass, "MIN_SAVING", 1)
+    monkeypatch.setattr(region_pass, "_known", {})
+
+    def fail(fallback, failures):
+        raise AssertionError(failures)
+
+    monkeypatch.setattr(inductor, "warn_of_fallback", fail)
+    if device.type == "cpu":
+        monkeypatch.setattr(inductor, "is_available", lambda device: True)
+        if not request.node.get_closest_marker("long") and not os.environ.get("REAL"):
+            monkeypatch.setattr(_torch, "compile_with_inductor", lambda traced, *_: traced)
 
 
 def zeros_like(tensor):

@@ -39,7 +39,8 @@ def _is_product_of_heads(node: Node) -> bool:
         return False
     a, b, result = map(value_of, (*node.args, node))
     is_batched = a.dim() >= 4 and nodes.are_all_equal(a.shape[:-2], b.shape[:-2])
-    is_narrow = a.dtype == b.dtype == result.dtype and layouts.channels_last_pays(result)
+    is_wide = result.is_cuda and result.itemsize > 2
+    is_narrow = a.dtype == b.dtype == result.dtype and layouts.channels_last_pays(result) > is_wide
     return is_batched and is_narrow and any(map(_holds_spikes, node.all_input_nodes))
 
 

@@ -18,18 +18,11 @@ from snncore.ops import layouts
 CHANGED = "snncore_changed_layout"
 # Also on the nodes whose gradients may come back in another layout than the plain model's.
 CHANGED_GRADIENT = "snncore_changed_gradient_layout"
-_CONVOLUTIONS = {functional.conv1d: 3, functional.conv2d: 4}
-_REDUCING = functions.named("sum", "mean")
+IS_FREE = "snncore_free_layout"  # On the nodes whose layout no code can tell.
 # Their values do not depend on the layout of their arguments.
 _BLIND = functions.named(
-    *("add", "sub", "mul", "mean", "sum", "matmul", "linear"),
-    *("avg_pool2d", "adaptive_avg_pool2d"),
-    *("div", "truediv", "neg", "abs", "pow", "square", "clamp", "exp", "sigmoid", "tanh"),
-    *("relu", "gelu", "silu", "cat", "stack", "chunk", "split", "unbind", "expand", "repeat"),
-    *("conv1d", "conv2d", "conv3d", "batch_norm", "clone", "detach", "float", "double"),
-    *("to", "type_as", "half", "bfloat16"),
-    *("avg_pool1d", "adaptive_avg_pool1d", "getitem", "ge", "gt", "le", "lt"),
-).union(functions.POOLED_AXES)
+    *("batch_norm", "layer_norm", "rms_norm", "group_norm", "detach", "getitem")
+).union(functions.FUSIBLE, functions.VIEWING, functions.PRODUCTS, functions.POOLED_AXES)
 
 
 def rewrite(graph: Graph) -> int:
@@ -39,8 +32,12 @@ def rewrite(graph: Graph) -> int:
         n for n in graph.nodes if _pays_channels_last(n) and not effects.changes_arguments_of(n)
     ]
     for node in found:
+        with graph.inserting_before(node):  # A node of its own, so that a region can do it.
+            x = nodes.another(value_of(first(node)))
+            images = nodes.add(graph, layouts.to_channels_last, first(node), value=x)
         convolve = nodes.bound(layouts.convolve, function_of(node))
-        nodes.retarget(node, convolve, *node.args, **node.kwargs)
+        nodes.retarget(node, convolve, images, *node.args[1:], **node.kwargs)
+        images.meta[CHANGED] = True
         node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
     restore(graph)
     return len(found)
@@ -63,6 +60,7 @@ def restore(graph: Graph) -> int:
         is_changed = node.meta.get(CHANGED) or scans.scan_of(node) or changed.intersection(given)
         if not is_changed or nodes.reads_metadata(node):
             continue
+        node.meta[IS_FREE] = True
         if is_view:
             _accept_any_layout(node)
         if is_reduction := _is_reduction(node):
@@ -86,15 +84,18 @@ def _is_blind(node: Node) -> bool:
 
 
 def _pays_channels_last(node: Node) -> bool:
-    axes = _CONVOLUTIONS.get(function_of(node))
-    if axes is None or not node.args or value_of(node).dim() != axes:
+    if function_of(node) not in functions.CONVOLUTIONS or len(node.args) < 2:
+        return False
+    if value_of(node).dim() != value_of(node.args[1]).dim():  # It has no batch.
+        return False
+    if function_of(node) is functional.conv_transpose1d:
         return False
     return layouts.channels_last_pays(value_of(node))
 
 
 def _is_reduction(node: Node) -> bool:
     """Whether it is a sum or a mean over some axes, with arguments that `layouts.reduce` takes."""
-    if function_of(node) not in _REDUCING or node.all_input_nodes != [first(node)]:
+    if function_of(node) not in functions.SUMMING or node.all_input_nodes != [first(node)]:
         return False
     axes = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
     is_usual = {*node.kwargs} <= {"dim", "keepdim"} and value_of(first(node)).dim() > 2
@@ -121,6 +122,6 @@ def _restore(node: Node, *, must_copy: bool) -> None:
     users = list(node.users)
     with node.graph.inserting_after(node):
         restored = node.graph.call_function(layouts.in_order, (node, plain_order(node), must_copy))
-    restored.meta = {**node.meta, CHANGED: False}
+    restored.meta = {**node.meta, CHANGED: False, IS_FREE: False}
     for user in users:
         user.replace_input_with(node, restored)

@@ -11,8 +11,8 @@ from snncore import _torch
 from snncore.backends.contract import DTYPES
 from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep, OnCopy
 from snncore.compiler.loops.lifting.tensors import rounded
-from snncore.compiler.loops.lifting.terms import FILL, GIVEN, Term, is_symbolic, literal_key
-from snncore.compiler.nodes import value_of
+from snncore.compiler.loops.lifting.terms import FILL, GIVEN, Term, literal_key
+from snncore.compiler.nodes import is_symbolic, value_of
 from snncore.program.binary import binary_nodes
 from snncore.program.graph import Graph
 from snncore.program.recorder import StepRecorder

@@ -1,4 +1,4 @@
-"""Adds nodes to a graph, each with a fake of its result."""
+"""Adds a loop's terms and kernels to a graph."""
 
 import functools
 import operator
@@ -7,104 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx import Node
 
 from snncore import _torch
-from snncore.compiler import nodes
+from snncore.compiler import emitter, nodes
 from snncore.compiler.loops.lifting.calls import Custom, NeuronStep
-from snncore.compiler.loops.lifting.terms import FILL, Term, is_symbolic
+from snncore.compiler.loops.lifting.terms import FILL, Term
 from snncore.compiler.loops.record import Unliftable
-from snncore.compiler.nodes import VALUE, value_of
+from snncore.compiler.nodes import value_of
 from snncore.program.program import Program
 
-_ORIGINS = ("nn_module_stack", "stack_trace")
 
-
-class Emitter:
-    """`size_of` gives the node for a symbolic size. New nodes go to the graph's insertion point."""
-
-    def __init__(self, graph: Graph, size_of: Callable[[Any], Any] | None = None) -> None:
-        self.graph, self.added = graph, list[Node]()
-        self.origin: Node | None = None  # The plain model's node that the next ones come from.
-        self.scalars_on: torch.device | None = None  # If set, CPU scalars are made there instead.
-        self._size_of = size_of or self._computed_size
-        self._sizes: dict[Any, Any] = {}
-
-    def add(self, function: Any, args: Any, kwargs: Any, value: Any) -> Node:
-        args, kwargs = map_aggregate((args, kwargs), self.literal)
-        name = getattr(function, "__name__", "")
-        if getattr(Tensor, name, None) is function:
-            node = self.graph.call_method(name, tuple(args), dict(kwargs))
-        else:
-            node = self.graph.call_function(function, tuple(args), dict(kwargs))
-        meta = self.origin.meta if self.origin else {}
-        node.meta = {VALUE: value, **{key: meta[key] for key in _ORIGINS if key in meta}}
-        self.added.append(node)
-        return node
+class Emitter(emitter.Emitter):
+    scalars_on: torch.device | None = None  # If set, CPU scalars are made there instead.
 
     def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Node:
-        fakes, options = torch.fx.map_arg((args, kwargs), value_of)
         try:
-            value = function(*fakes, **options)
+            return super().__call__(function, *args, **kwargs)
         except RuntimeError as error:
             name, place = function.__name__, self.origin and nodes.place_of(self.origin)
             raise Unliftable(f"{name} at {place} cannot take all steps at once: {error}") from error
-        return self.add(function, args, kwargs, value)
-
-    def attribute(self, name: str) -> Node:
-        self.added.append(self.graph.create_node("get_attr", name))
-        return self.added[-1]
-
-    def literal(self, value: Any) -> Any:
-        if not is_symbolic(value):
-            return value
-        if not isinstance(value, torch.SymInt):
-            return bool(value) if isinstance(value, torch.SymBool) else float(value)
-        if (expression := value.node.expr).is_number:
-            return int(expression)
-        if expression not in self._sizes:
-            self._sizes[expression] = self._size_of(value)
-        return self._sizes[expression]
-
-    def _computed_size(self, size: torch.SymInt) -> Any:
-        """Reads it from the graph's inputs. Any but a sum or a product is then fixed."""
-        known: dict[Any, tuple[Node, int | None]] = {}
-        for node in self.graph.find_nodes(op="placeholder"):
-            sizes = (
-                enumerate(value_of(node).shape)
-                if nodes.is_tensor(node)
-                else [(None, value_of(node))]
-            )
-            known |= {x.node.expr: (node, axis) for axis, x in sizes if isinstance(x, torch.SymInt)}
-
-        def build(expression: Any) -> Any:
-            if expression.is_Integer:
-                return int(expression)
-            if expression in known:
-                node, axis = known[expression]
-                return node if axis is None else self(Tensor.size, node, axis)
-            combine = _COMBINING[type(expression).__name__]
-            return functools.reduce(functools.partial(self, combine), map(build, expression.args))
-
-        try:
-            return build(size.node.expr)
-        except KeyError:
-            return int(size)
-
-    def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if value_of(node).dtype == dtype else self(Tensor.to, node, dtype)
-
-    def expand(self, node: Node, shape: Sequence[Any]) -> Node:
-        is_done = nodes.are_all_equal(value_of(node).shape, shape)
-        return node if is_done else self(Tensor.expand, node, tuple(shape))
-
-    def reshape(self, node: Node, shape: Sequence[Any]) -> Node:
-        is_done = nodes.are_all_equal(value_of(node).shape, shape)
-        return node if is_done else self(Tensor.reshape, node, tuple(shape))
-
-    def move_axis(self, node: Node, source: int, target: int) -> Node:
-        return node if source == target else self(Tensor.movedim, node, source, target)
 
     def full(self, shape: Sequence[Any], number: Any, like: Tensor, dtype: Any = None) -> Node:
         device = self.scalars_on or like.device
@@ -175,11 +97,3 @@ class Emitter:
         return [
             functools.cache(functools.partial(self, operator.getitem, call, at)) for at in places
         ]
-
-
-_COMBINING = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "Pow": operator.pow,
-}

@@ -76,7 +76,7 @@ class Kernel:
         if self._product and term is self._part.product:
             return [self._product.sent, *filter(None, [self._product.bias])]
         given = term.args[:1] if term.op is Tensor.expand else term.arguments
-        return [each for each in given if isinstance(each, Term) or terms.is_symbolic(each)]
+        return [each for each in given if isinstance(each, Term) or nodes.is_symbolic(each)]
 
     def _is_full(self, operand: Any) -> bool:
         is_tensor = isinstance(operand, Term) and operand.is_tensor
@@ -282,7 +282,7 @@ class Kernel:
 
 
 def _key(operand: Any) -> Any:
-    return terms.literal_key(operand) if terms.is_symbolic(operand) else operand
+    return terms.literal_key(operand) if nodes.is_symbolic(operand) else operand
 
 
 def _is_normalized(term: Term) -> bool:

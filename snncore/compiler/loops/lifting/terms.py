@@ -122,7 +122,3 @@ def literal_key(value: Any) -> tuple[type, str]:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float)
-
-
-def is_symbolic(value: Any) -> bool:
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)

@@ -1,0 +1,116 @@
+"""Gives a node of its own to the elementwise work inside a layer, so that later passes can fuse it.
+
+That is the cast which autocast puts ahead of a product, a convolution's bias, and dropout's mask.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional
+
+from snncore.compiler import functions, nodes
+from snncore.compiler.effects import MEMORY, Effects, memory_of
+from snncore.compiler.emitter import emitting_before
+from snncore.compiler.nodes import first, function_of, value_of
+from snncore.compiler.passes import scans
+from snncore.compiler.passes.layout import plain_order
+from snncore.compiler.regions import inductor
+from snncore.ops.operands import dropout_mask
+
+
+def remove_idle(graph: Graph) -> int:
+    """Removes the casts and dropouts that return their argument, and writes other casts alike."""
+    count = 0
+    for node in [*graph.nodes]:
+        is_cast = nodes.is_cast(node)
+        if _drop_rate(node) == 0 or (
+            is_cast and value_of(node).dtype == value_of(first(node)).dtype
+        ):
+            old, new = memory_of(node), memory_of(first(node))
+            for alias in (
+                each for each in graph.nodes if old is not new and memory_of(each) is old
+            ):
+                alias.meta[MEMORY] = new
+            nodes.replace(node, first(node))
+            count += 1
+        elif is_cast:
+            nodes.retarget(node, Tensor.to, first(node), value_of(node).dtype)
+            node.op, node.target = "call_method", "to"
+    return count
+
+
+def _drop_rate(node: Node) -> Any:
+    """The share of its input that a dropout clears. It is None for any other node."""
+
+    def read(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+        is_literal = isinstance(p, int | float) and isinstance(training, bool)
+        return p * training if is_literal and not (inplace and p and training) else None
+
+    is_dropout = function_of(node) is functional.dropout and node.args
+    return read(*node.args, **node.kwargs) if is_dropout else None
+
+
+def rewrite(graph: Graph) -> int:
+    effects, size = Effects(graph), len(graph.nodes)
+    for node in [*filter(nodes.is_tensor, graph.nodes)]:
+        function = function_of(node)
+        is_layer = function in functions.PRODUCTS or _drop_rate(node)
+        if not (is_layer and inductor.is_available(value_of(node).device)):
+            continue
+        if effects.changes_arguments_of(node):
+            continue
+        if function in functions.PRODUCTS:
+            _cast_operands(node)
+        if function in functions.CONVOLUTIONS:
+            _add_bias_apart(node)
+        if function is functional.dropout and _is_beside_a_neuron(node):
+            _multiply_by_mask(node)
+    return len(graph.nodes) - size
+
+
+def _cast_operands(product: Node) -> None:
+    dtype = value_of(product).dtype
+    for place, operand in enumerate(product.args[:2]):
+        assert isinstance(operand, Node)
+        is_computed = nodes.views_before(operand)[0].op != "placeholder"
+        if is_computed and value_of(operand).dtype != dtype:
+            with emitting_before(product) as emit:
+                product.update_arg(place, emit.cast(operand, dtype))
+
+
+def _add_bias_apart(node: Node) -> None:
+    """torch adds it in a kernel of its own too."""
+    if len(node.args) < 3 or not isinstance(bias := node.args[2], Node):
+        return
+    result, places = value_of(node), value_of(node.args[1]).dim() - 2
+    with emitting_before(node) as emit:
+        unbiased = (*node.args[:2], None, *node.args[3:])
+        product = emit.add(function_of(node), unbiased, node.kwargs, nodes.another(result))
+        shaped = emit.reshape(emit.cast(bias, result.dtype), (-1, *[1] * places))
+    nodes.retarget(node, operator.add, product, shaped)
+
+
+def _is_beside_a_neuron(dropout: Node) -> bool:
+    """Elsewhere a mask would save nothing, since torch draws it at the price of a whole dropout."""
+    source = nodes.views_before(first(dropout))[0]
+    inputs = [scans.tensors_of(node)[0] for node in dropout.graph.nodes if scans.scan_of(node)]
+    return bool(scans.scan_of(first(source))) or any(
+        dropout in nodes.views_before(x) for x in inputs
+    )
+
+
+def _multiply_by_mask(node: Node) -> None:
+    x, rate = value_of(first(node)), _drop_rate(node)
+    order = plain_order(first(node))
+    if not (
+        rate < 1 and x.permute(order).is_contiguous() and nodes.are_equal(x.storage_offset(), 0)
+    ):
+        return
+    with emitting_before(node) as emit:
+        settings = (tuple(x.shape), order, x.dtype, x.device, rate)
+        mask = emit.add(dropout_mask, settings, {}, torch.empty_like(x, dtype=torch.bool))
+        kept = emit(operator.mul, first(node), mask)
+    nodes.retarget(node, operator.mul, kept, 1 / (1 - rate))

@@ -1,0 +1,1 @@
+"""Runs the work between products, which no kernel of ours does, on Inductor's kernels."""

@@ -1,0 +1,192 @@
+"""Compiles a pure function of tensors with Inductor, for each kind of call that it gets."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from snncore import _torch
+from snncore.backends.contract import Request
+from snncore.backends.failures import summarize, warn_of_fallback
+from snncore.backends.layout import is_in_memory, memory_order
+from snncore.backends.reference import ReferenceBackend
+from snncore.backends.selection import Preference, first_accepting
+from snncore.compiler.cuda_graphs import cuda
+from snncore.ops.layouts import in_order
+
+_T = TypeVar("_T")
+Function = Callable[..., Sequence[Any]]
+# The first shapes get kernels of their own. Later ones share slower kernels that take any size.
+_FIXED_SHAPES, _MAX_VERSIONS, _MAX_KINDS = 3, 8, 1024
+# Without it, Inductor would skip the rounding to 16 bits that the plain model does.
+_OPTIONS = {"emulate_precision_casts": True}
+_one_at_a_time = threading.Lock()
+
+
+def is_available(device: torch.device) -> bool:
+    """Whether regions are compiled there. Users who choose the reference backend get torch's."""
+    if device.type != "cuda" or not _torch.has_triton():
+        return False
+    backend = first_accepting(Preference.current(), Request(device, torch.float32, frozenset()))
+    return type(backend) is not ReferenceBackend
+
+
+def in_a_clean_thread(work: Callable[[], _T]) -> _T:
+    """Runs it away from this thread's modes and hooks, which a trace would follow."""
+
+    def run() -> _T:
+        # Autograd's own thread may be the one that waits for this.
+        with _one_at_a_time, torch.autograd.set_multithreading_enabled(False), torch.no_grad():
+            return work()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def trace(function: Function, examples: Sequence[Any], mode: str = "fake") -> GraphModule:
+    """The function as a graph of ATen's ops, with none in place and none unused."""
+    traced = _torch.make_fx(function, tracing_mode=mode)(*examples)
+    pure: GraphModule = _torch.make_fx(torch.func.functionalize(traced), tracing_mode=mode)(
+        *_fakes_of(traced, examples)
+    )
+    pure.graph.eliminate_dead_code()
+    pure.recompile()
+    return pure
+
+
+def results_of(function: Function, examples: Sequence[Any]) -> list[Tensor]:
+    """Fakes of what the function returns."""
+    results: Any = (
+        _torch.make_fx(function, tracing_mode="fake")(*examples).graph.output_node().args[0]
+    )
+    return [node.meta["val"] for node in results]
+
+
+def _fakes_of(traced: GraphModule, examples: Sequence[Any]) -> list[Any]:
+    given = traced.graph.find_nodes(op="placeholder")
+    return [node.meta.get("val", example) for node, example in zip(given, examples, strict=True)]
+
+
+def empty_like(value: Any, device: torch.device | str) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device)
+
+
+def with_memory(arguments: Sequence[Any], device: torch.device) -> list[Any]:
+    """The arguments, with an empty tensor in the place of each meta tensor."""
+    return [empty_like(x, device) if getattr(x, "is_meta", False) else x for x in arguments]
+
+
+class Compiled:
+    """Call it with no grad, on tensors, integers and None. It returns tensors and None.
+
+    A meta tensor may stand for one whose values the function does not need.
+    """
+
+    def __init__(self, function: Function, device: torch.device) -> None:
+        self._function, self._device = function, device
+        self._kinds: dict[Hashable, Function] = {}
+        self._versions: list[_Version] = []
+        self._has_failed = False
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        kind = tuple(map(_kind_of, arguments))
+        if (run := self._kinds.get(kind)) is None:
+            # Inductor times its kernels on their first run, which a recording forbids.
+            if self._device.type == "cuda" and cuda.is_recording():
+                return self._plain(*arguments)
+            if len(self._kinds) >= _MAX_KINDS:
+                self._kinds.clear()
+            run = self._kinds[kind] = self._choose(arguments)
+        return run(*arguments)
+
+    def _plain(self, *arguments: Any) -> Sequence[Any]:
+        return self._function(*with_memory(arguments, self._device))
+
+    def _choose(self, arguments: Sequence[Any]) -> Function:
+        if not all(is_in_memory(x) for x in arguments if isinstance(x, Tensor)):
+            return self._plain
+        if version := next((each for each in self._versions if each.takes(arguments)), None):
+            return version
+        if self._has_failed or len(self._versions) >= _MAX_VERSIONS:
+            return self._plain
+        mode = "fake" if len(self._versions) < _FIXED_SHAPES else "symbolic"
+        try:
+            version = in_a_clean_thread(
+                functools.partial(_Version, self._function, arguments, self._device, mode)
+            )
+            version(*arguments)  # Triton builds its launchers only now.
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            warn_of_fallback("torch", {"Inductor": [f"it failed to compile: {summarize(error)}"]})
+            self._has_failed = True
+            return self._plain
+        self._versions.append(version)
+        return version
+
+
+def _kind_of(value: Any) -> Hashable:
+    if not isinstance(value, Tensor):
+        return value  # type: ignore[no-any-return]
+    return value.shape, value.stride(), value.dtype, is_in_memory(value)
+
+
+class _Version:
+    """The function's kernels, for one kind of call or, in the mode "symbolic", for many."""
+
+    def __init__(
+        self, function: Function, arguments: Sequence[Any], device: torch.device, mode: str
+    ) -> None:
+        self._types = _types_of(arguments)
+        # Integers of a fixed kind of call are built in.
+        given = Tensor if mode == "fake" else Tensor | int
+        self._places = places = [at for at, x in enumerate(arguments) if isinstance(x, given)]
+        others = [None if at in places else x for at, x in enumerate(arguments)]
+        self._is_returned: list[bool] = []
+
+        def on_tensors(*values: Any) -> list[Tensor]:
+            known = dict(zip(places, values, strict=True))
+            results = function(*(known.get(at, x) for at, x in enumerate(others)))
+            self._is_returned = [each is not None for each in results]
+            return [each for each in results if each is not None]
+
+        examples = [empty_like(arguments[at], device) for at in places]
+        traced = trace(on_tensors, examples, mode)
+        results: Any = traced.graph.output_node().args[0]
+        self._orders = [_dense_order(node.meta["val"]) for node in results]
+        fakes = _fakes_of(traced, examples)
+        self._run = _torch.compile_with_inductor(traced, fakes, _OPTIONS)
+        self._fits = _torch.guard_of(fakes) if mode == "symbolic" else None
+
+    def takes(self, arguments: Sequence[Any]) -> bool:
+        """Whether it serves a new kind of call."""
+        if self._fits is None or _types_of(arguments) != self._types:
+            return False
+        # The examples began at the start of their memory, and the guards would insist on that.
+        return self._fits([empty_like(arguments[at], "meta") for at in self._places])
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        results = self._run(*map(arguments.__getitem__, self._places))
+        # Inductor keeps the strides of its own trace, which can differ from torch's.
+        pairs = zip(results, self._orders, strict=True)
+        laid_out = (y if order is None else in_order(y, order) for y, order in pairs)
+        return [next(laid_out) if is_returned else None for is_returned in self._is_returned]
+
+
+def _types_of(arguments: Sequence[Any]) -> list[Any]:
+    return [(x.dtype, x.dim()) if isinstance(x, Tensor) else type(x) for x in arguments]
+
+
+def _dense_order(fake: Tensor) -> tuple[int, ...] | None:
+    """The order of its axes in memory, or None if it has gaps or repeats."""
+    shape, strides = ([*map(_torch.size_hint, sizes)] for sizes in (fake.shape, fake.stride()))
+    order = memory_order(strides)
+    probe = torch.empty_strided(shape, strides, device="meta")
+    return order if probe.permute(order).is_contiguous() else None

@@ -8,6 +8,7 @@ import snncore
 from snncore.backends.contract import STRIDES
 from snncore.backends.layout import Layout
 from snncore.backends.reference import ReferenceBackend
+from snncore.codegen import tiling
 from snncore.runtime import launch_spec
 from snncore.testing.inputs import gated, gated_params
 from snncore.testing.layouts import DENSE
@@ -65,3 +66,12 @@ def test_parameters_of_several_shapes_are_folded(x, device, monkeypatch, jobs):
     with snncore.use_backend("triton"):
         assert_matches(fatigue, x, params)
     assert {job.period for job in jobs if job.plan.backward} == {80}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_lanes_that_share_an_element(dtype, device, monkeypatch, jobs):
+    monkeypatch.setattr(tiling, "_ENOUGH_THREADS", 1)
+    x, leak = (uniform(3, 5, size, high=1, device=device, dtype=dtype) for size in (8, 1))
+    with snncore.use_backend("triton"):
+        assert_matches(gated, (2 * x, leak, leak > 0.2), gated_params(device=device, dtype=dtype))
+    assert all(tiling.tile_for_gpu(job).lanes > 1 for job in jobs)

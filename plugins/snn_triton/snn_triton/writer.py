@@ -152,6 +152,13 @@ class TritonWriter(GpuWriter):
             value = narrowed(value, argument.dtype)
         self.emit(f"tl.store({self.parameter(argument)} + {offset}, {value}, inside)")
 
+    def offset(self, series: Series | Broadcast, index: str | None = None) -> str:
+        if not isinstance(series, Bits) or series in self.job.writes:
+            return super().offset(series, index)
+        # Triton sees that lanes share a quotient, and loads it once. It misses that of a shift.
+        stride = self.size(f"{series.name}_step", series.step_stride // 8)
+        return f"{series.name}_at // 8 + ({index or self._time}) * {stride}"
+
     def _before_setup(self) -> None:
         super()._before_setup()
         for bits in (write for write in self.job.writes if isinstance(write, Bits)):
@@ -181,7 +188,6 @@ class TritonWriter(GpuWriter):
 
     def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         mask = f"inside & ({exists})" if exists else "inside"
-        offset = f"(({offset}) >> 3)" if isinstance(series, Bits) else offset
         self.emit(f"{series.name}_chunk += (tl.load({self.parameter(series)} + {offset}, {mask}),)")
 
     def keep(self, name: str, index: str) -> None:
@@ -194,4 +200,9 @@ class TritonWriter(GpuWriter):
         value = f"{series.name}_chunk[i]"
         if isinstance(series, Bits):
             value = f"({value}.to(tl.int32) & (1 << (n & 7).to(tl.int32)) != 0)"
+        elif self.tiling.lanes > 1 and not series.neuron_stride and series.dtype.itemsize > 1:
+            # Triton keeps one load for equal lanes only if an operation on integers follows.
+            word, kind = f"tl.int{8 * series.dtype.itemsize}", TYPES[series.dtype].in_source
+            value = f"{value}.to({word}, bitcast=True) | (neurons < 0).to({word})"
+            value = f"({value}).to({kind}, bitcast=True)"
         self.emit(f"{series.name} = {widened(value, series.dtype)}")

@@ -1,6 +1,8 @@
-"""A pytest plugin that cuts the time spent on managing memory and on logs that nobody reads."""
+"""A pytest plugin that cuts the time spent on managing memory and on results that nobody reads."""
 
 import ctypes
+import dataclasses
+import functools
 import gc
 import logging
 import platform
@@ -26,10 +28,28 @@ def pytest_configure():
 
 
 def pytest_runtest_setup():
+    """A run that needs neither library should not have to import it."""
+    for name, trim in {"torch._dynamo": _dynamo, "triton.runtime.interpreter": _triton}.items():
+        if name in sys.modules:
+            trim(sys.modules[name])
+
+
+@functools.cache
+def _dynamo(dynamo):
     """Only for its logs, Dynamo flushes the CPU's cache to time its guards, and walks the stack."""
-    if "torch._dynamo" in sys.modules:
-        torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
-        torch._dynamo.side_effects.get_stack_above_dynamo = traceback.StackSummary
+    dynamo.guards.profile_guard_manager = lambda *_: 0.0
+    dynamo.side_effects.get_stack_above_dynamo = traceback.StackSummary
+
+
+@functools.cache
+def _triton(interpreter):
+    # It tests each integer result for overflow, but only its debug mode reads the answer.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    # It builds a table of all dtypes for each look-up. A pointer's type cannot be a cache's key.
+    find = interpreter._get_np_dtype
+    cached = functools.cache(find)
+    interpreter._get_np_dtype = lambda kind: (find if kind.scalar.is_ptr() else cached)(kind.scalar)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,6 +18,10 @@ _E4M3, _E5M2 = (tl.constexpr(_THROUGH_FLOAT8.replace("FORMAT", name)) for name i
 _TO_SINGLE = tl.constexpr(
     "{ .reg .f64 copy; mul.rn.f64 copy, $1, 0d3FF0000000000000; cvt.rn.f32.f64 $0, copy; }"
 )
+# This rounds into the upper half of a word, and so gives a float32. Triton's cast is far slower.
+_THROUGH_BFLOAT16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
+_FIRST_WITH_BFLOAT16 = 80
+_HAS_BFLOAT16 = tl.constexpr(False)  # `names_for` sets it.
 
 
 def to_single(value):
@@ -40,6 +44,8 @@ def rounded(value, dtype: tl.constexpr):
         result = tl.inline_asm_elementwise(_E5M2, "=r,=r,r,r", [value], tl.float32, True, 2)
         # The instruction stops at the largest finite number.
         result = tl.where(tl.abs(value) >= 61440.0, value * float("inf"), result)
+    elif dtype == tl.bfloat16 and _HAS_BFLOAT16:
+        result = tl.inline_asm_elementwise(_THROUGH_BFLOAT16, "=r,r", [value], tl.float32, True, 1)
     else:
         result = value.to(dtype).to(tl.float32)
     return result
@@ -64,9 +70,10 @@ def approximate(instruction: tl.constexpr, value):
 
 
 @functools.cache
-def names_for(language: Any, jit: Any) -> dict[str, Any]:
+def names_for(language: Any, jit: Any, architecture: int = 0) -> dict[str, Any]:
     """The globals of generated source, in Triton's own language or in Gluon."""
     names = {**globals(), "tl": language, "jit": jit, "libdevice": libdevice}
+    names["_HAS_BFLOAT16"] = tl.constexpr(architecture >= _FIRST_WITH_BFLOAT16)
     for function in (to_single, rounded, convert, approximate):
         copy = types.FunctionType(function.__code__, names)
         copy.__annotations__ = function.__annotations__

@@ -22,7 +22,8 @@ from snncore.plugin import Source, python_function
 
 
 def compile_job(source: Source, signature: Signature, threads: int, architecture: int) -> Stages:
-    with python_function(source, helpers.names_for(language, gluon.jit)) as function:
+    names = helpers.names_for(language, gluon.jit, architecture)
+    with python_function(source, names) as function:
         parsed = public.parse(gluon.jit(function), signature, {}, GluonASTSource)
     return compile_parsed(parsed, threads, architecture)
 

@@ -97,6 +97,8 @@ def _fuse(node: Node, found: _Found, effects: Effects) -> bool:
     is_alone = all(len(nodes.readers(each)) == 1 and effects.is_private(each) for each in path)
     if not is_alone or [at for at, _ in scans.results_of(neuron)].count(0) > 1:
         return False
+    if not effects.is_quiet(neuron, node):
+        return False
     axes = _neuron_axes(found.pool, value_of(path[-1]).shape, value_of(spikes).shape)
     if any(map(nodes.is_permuting, views)) or not (
         axes and _can_pool(scan, value_of(spikes), axes)

@@ -214,7 +214,8 @@ def _rows(vectors: Vectors, call: StepNormCall, default: float) -> Tensor:
     shape, dtype = (call.steps, x.shape[1]), arithmetic_dtype(x.dtype)
     if vectors is None:
         return x.new_full(shape, default, dtype=dtype)
-    rows: Tensor = stacked(vectors).expand(shape)
+    # With a first axis of its own, a single step's gradient needs no sum.
+    rows: Tensor = stacked(vectors).reshape(-1, shape[1]).expand(shape)
     return rows.to(dtype, copy=isinstance(vectors, Tensor), memory_format=torch.contiguous_format)
 
 

@@ -13,6 +13,9 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.nn import functional
 
+from snncore.backends.selection import Preference
+from snncore.backends.task_launch import backend_for
+from snncore.backends.tasks import Normalize
 from snncore.compiler import findings, nodes, norm_calls
 from snncore.compiler.effects import MEMORY, Effects, hoist, memory_of, running_statistics_of
 from snncore.compiler.nodes import first, function_of, value_of
@@ -29,6 +32,7 @@ _NO_NEURON = (
     "no neuron takes its output in this graph. Between the two, have only views, max-pooling and "
     "one sum, and no graph break"
 )
+_RECURRENT = "a recurrent kernel takes a normalised input, since its steps wait for each other"
 
 
 class _Unfused(Exception):
@@ -66,11 +70,28 @@ def rewrite(graph: Graph) -> int:
                 neurons |= {term.path[0]: nodes.layer_of(node) for term in terms}
         except _Unfused as reason:
             refusals |= {term.path[0]: str(reason) for term in terms}
+    recurrent = torch.ops.snncore.recurrent_forward.default
+    for layer in graph.find_nodes(op="call_function", target=recurrent):
+        if (norm := nodes.views_before(scans.tensors_of(layer)[0])[0]) in refusals.keys() - neurons:
+            refusals[norm] = _RECURRENT
+            _run_on_own_kernels(norm)
     for norm, name in names.items():
         text = f"fused with the neuron {neurons[norm]!r}" if norm in neurons else refusals[norm]
         _log.info("BatchNorm %r is %s%s", name, "" if norm in neurons else "not fused: ", text)
         findings.note(findings.Finding("norm", name, norm in neurons, text))
     return len(neurons)
+
+
+def _run_on_own_kernels(norm: Node) -> None:
+    """A BatchNorm in training is a BatchNorm for each step, with just one step."""
+    read = norm_calls.read(norm)
+    if function_of(norm) is not functional.batch_norm or not read.has_fixed_settings:
+        return
+    task = Normalize(value_of(norm).device, value_of(norm).dtype, 1, 1, 1, 1)
+    is_usual = read.call.training and read.fakes.has_usual_arguments()
+    if is_usual and backend_for(task, Preference.current()):
+        nodes.retarget(norm, step_norm.batch_norm_each_step, *read.call, 1)
+        norm.meta[CHANGED] = True
 
 
 def _path_to(node: Node) -> list[Node] | None:
@@ -120,6 +141,8 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
             "a second reader needs its output before the neuron can run. Call the neuron first"
         )
 
+    for term in terms:
+        _skip_copies_before(term.path[0], effects)
     plain = {each: dict(each.meta) for each in tail}
     is_copied = addend and len(terms) == 1 and _needs_copy(addend, terms[0].path[0], node, effects)
     norms = [
@@ -141,6 +164,16 @@ def _fuse(node: Node, tail: list[Node], terms: list[_Term], effects: Effects) ->
     scans.extend(node, block, **parts)
     if others:
         _serve(others, node, len(block.program.step.traces), plain)
+
+
+def _skip_copies_before(norm: Node, effects: Effects) -> None:
+    """Our kernels take any dense layout, so the layout pass may drop a `contiguous()`."""
+    path = nodes.views_before(norm_calls.read(norm).call.input)
+    if all(map(effects.is_private, path)):
+        for node in path[1:]:
+            is_copy = memory_of(node) is not memory_of(first(node))
+            if is_copy and function_of(node) is torch.Tensor.contiguous:
+                node.meta[CHANGED] = True
 
 
 def _needs_copy(addend: Node, norm: Node, neuron: Node, effects: Effects) -> bool:

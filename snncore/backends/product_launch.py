@@ -14,15 +14,20 @@ from snncore.backends.selection import Preference
 from snncore.backends.task_launch import backend_for, task_kernel
 from snncore.backends.tasks import Strided
 
-# Below these, torch is as fast.
+# Below these, torch is as fast. It must first copy a batch of matrices, so that needs less.
 FEWEST_TERMS, SHORTEST_SIDE = 1 << 29, 64
+_TERMS_IN_A_BATCH, _SIDE_IN_A_BATCH = 1 / 8, 1 / 4
+_MOST_BATCH_AXES = 3
 # On these GPUs, bfloat16 products are 15 times faster than float32. On others it may be only twice.
 _CAPABILITIES = ((8, 0), (9, 0))
 
 
 def pays(device: torch.device, sizes: Sequence[int], preference: Preference) -> bool:
     """`sizes` are the batch's, and then the product's rows, depth and columns."""
-    is_large = math.prod(sizes) >= FEWEST_TERMS and min(sizes[-3:]) >= SHORTEST_SIDE
+    terms, side = (_TERMS_IN_A_BATCH, _SIDE_IN_A_BATCH) if len(sizes) > 3 else (1, 1)
+    is_large = math.prod(sizes) >= terms * FEWEST_TERMS and min(sizes[-3:]) >= side * SHORTEST_SIDE
+    if len(sizes) > 3 + _MOST_BATCH_AXES or uses_tf32():
+        return False
     return is_large and has_fast_bfloat16(device) and _has_kernel(device, preference)
 
 

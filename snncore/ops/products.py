@@ -22,18 +22,24 @@ class _Settings(NamedTuple):
     preference: Preference
 
 
-def matmul(a: Tensor, b: Tensor) -> Any:
-    """`a @ b`, for one dtype and one batch shape. It is laid out as an operand of its shape."""
+def matmul(a: Tensor, b: Tensor, is_exact: tuple[bool, bool] | None = None) -> Any:
+    """`a @ b`, for one dtype and one batch shape. It is laid out as an operand of its shape.
+
+    `is_exact` is for float32, and says of each operand whether bfloat16 holds its values.
+    """
+    preference = Preference.current()
+    if is_exact and not product_launch.pays(a.device, (*a.shape, b.shape[-1]), preference):
+        return a @ b
     shape = (*a.shape[:-1], b.shape[-1])
     like = next((operand for operand in (b, a) if operand.shape == shape), None)
     order = range(a.dim()) if like is None else memory_order(like.stride())
-    return _MatMul.apply(a, b, None, _Settings(tuple(order), None, Preference.current()))
+    return _MatMul.apply(a, b, None, _Settings(tuple(order), is_exact, preference))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_exact: bool) -> Tensor:
     """torch's `linear` in float32. `is_exact` says whether bfloat16 holds each value of `x`."""
     preference, sizes = Preference.current(), (math.prod(x.shape[:-1]), *weight.shape)
-    if product_launch.uses_tf32() or not product_launch.pays(x.device, sizes, preference):
+    if not product_launch.pays(x.device, sizes, preference):
         return functional.linear(x, weight, bias)
     rows = layouts.reshape(Tensor.flatten, x, 0, -2)
     product: Tensor = _MatMul.apply(

@@ -42,7 +42,7 @@ def operand(rows, columns, is_exact, by_rows, device, batch=()):
     ("sizes", "is_exact", "by_rows"),
     [
         ((300, 40, 72), (True, False), (True, False)),
-        ((40, 2100, 70), (True, False), (False, True)),
+        ((70, 1100, 66), (True, False), (False, True)),
         ((136, 100, 72), (False, False), (True, True)),
         ((33, 7, 131), (False, True), (False, False)),
         ((1, 5, 1), (False, False), (True, True)),
@@ -75,7 +75,7 @@ def test_a_large_layer_and_its_gradients_are_accurate_and_repeatable(device, siz
     found, again = (run(products.linear, x, weight, None, True) for _ in range(2))
     exact = run(functional.linear, x.double(), weight.double())
     assert all(map(torch.equal, found, again))
-    assert max(map(error, found, exact)) < 2e-6
+    assert max(map(error, found, exact)) < 1e-6
 
 
 @pytest.mark.parametrize("is_exact", [True, False])
@@ -117,7 +117,9 @@ def layers(net, x):
     spikes = net.first(x)
     tokens = spikes + net.second(net.linear(spikes))
     mixed = each(net.conv, tokens.transpose(2, 3))
-    return mixed, tokens @ net.linear.weight, net.linear(mixed.transpose(2, 3))
+    q, k = tokens.unflatten(3, (4, 2)).transpose(2, 3).chunk(2, 2)
+    attended = (q @ k.mT * 0.3) @ q
+    return mixed, tokens @ net.linear.weight, net.linear(mixed.transpose(2, 3)), attended
 
 
 def network():
@@ -131,7 +133,7 @@ def test_layers_on_spikes_train_as_the_plain_ones(device, monkeypatch):
     with logged() as log, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for seed in range(2 + 2 * (device.type == "cuda")):
             assert_equal(step(compiled, x.roll(seed)), step(plain, x.roll(seed)), 2e-6)
-    assert log.figure(WHAT) == 3
+    assert log.figure(WHAT) == 6
 
 
 @pytest.mark.filterwarnings("ignore:no neuron of this")
@@ -141,7 +143,7 @@ def test_the_plain_way_is_taken_where_it_is_as_fast(device, monkeypatch, request
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision("high" if case == "tf32" else "highest")
     if case == "small":
-        monkeypatch.setattr(product_launch, "FEWEST_TERMS", 3 * 2 * 5 * 8 * 8 + 1)
+        monkeypatch.setattr(product_launch, "FEWEST_TERMS", 1 << 20)
     monkeypatch.setenv("SNN_BACKEND", "reference" if case == "no kernel" else "triton")
     with logged() as log, torch.autocast(device.type, enabled=case == "autocast"):
         model(x)

@@ -9,6 +9,8 @@ import triton.language as tl
 
 from snn_triton.kernels import _INTERPRETED, _block
 
+_LEAST = tl.constexpr(-3e38)
+
 
 @triton.jit
 def _leading(value):
@@ -53,15 +55,6 @@ def _load(pointers, inside, plane_size, EXACT: tl.constexpr):
 
 
 @triton.jit
-def _awaited(total):
-    """Waits for the tensor cores. Triton 3.6 would overwrite registers that they still read."""
-    if _INTERPRETED:
-        return total
-    else:
-        return tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=True, pack=1)
-
-
-@triton.jit
 def _place(row, column, stride, BY_ROWS: tl.constexpr):
     return row * stride + column if BY_ROWS else row + column * stride
 
@@ -77,8 +70,8 @@ def product(
 ):  # fmt: skip
     """Writes a partial product for each `span` of the depth. There are three batch axes.
 
-    Tensor cores truncate each sum. So the small terms have a sum of their own, in which that
-    costs little. Only the sum of the large terms is right about infinities.
+    Tensor cores truncate each sum, so the error of a long one would grow with its length. Here
+    they sum only one tile, the small terms first, and the tiles are added with proper rounding.
     """
     block, across, down = _block(WIDE), tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS)
     column = block % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -88,7 +81,7 @@ def product(
     a += i * a0 + j * a1 + k * a2
     b += i * b0 + j * b1 + k * b2
     c += i * c0 + j * c1 + k * c2 + part * part_size
-    large, small = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     # Where the loop could be empty, ptxas would wait for each of the tensor cores' instructions.
     steps = tl.maximum(tl.cdiv(tl.minimum(span, depth - part * span), DEPTH), 1)
     for step in tl.range(steps, num_stages=STAGES):
@@ -98,14 +91,17 @@ def product(
         in_a, in_b = (row < rows) & (inner < depth)[None, :], (inner < depth)[:, None]
         a_high, a_middle, a_low = _load(left, in_a, plane_size, A_EXACT)
         b_high, b_middle, b_low = _load(right, in_b & (column < columns), plane_size, B_EXACT)
+        small = tl.zeros_like(total)
         if not A_EXACT and not B_EXACT:
             small = tl.dot(a_middle, b_middle, small)
         if not A_EXACT:
             small = tl.dot(a_low, b_high, tl.dot(a_middle, b_high, small))
         if not B_EXACT:
             small = tl.dot(a_high, b_low, tl.dot(a_high, b_middle, small))
-        large = _awaited(tl.dot(a_high, b_high, large))
-    total = tl.where(tl.abs(large) == float("inf"), large, large + small)
+        if not A_EXACT or not B_EXACT:
+            # An infinity makes these NaN. The last product then decides between the two.
+            small = tl.where(small > _LEAST, small, _LEAST)
+        total += tl.dot(a_high, b_high, small)
     if BIAS_AXIS == 0:
         total += tl.load(bias + row, (row < rows) & (part == 0), 0)
     if BIAS_AXIS == 1:

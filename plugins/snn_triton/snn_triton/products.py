@@ -15,8 +15,7 @@ from snncore.plugin import SpikeProduct
 
 _Run = Callable[..., object]
 _MULTIPROCESSORS = 132  # Of an H100.
-# The tensor cores' error grows with the length of a sum. Longer ones are added up from parts.
-_LONGEST_SPAN, _SHORTEST_SPAN = 2048, 256
+_DEPTH_OF_A_START = 256  # A block takes as long to start and to store as to sum this many terms.
 _SPLIT_BLOCK = 2048
 
 
@@ -80,24 +79,29 @@ def _matrices(task: SpikeProduct, is_turned: bool) -> tuple[_Matrices, _Matrices
 def plan_for(task: SpikeProduct) -> Plan:
     """Only the left operand reaches the tensor cores from registers, where a split costs least."""
     *batch, rows, columns = task.shape
-    is_turned = columns > rows
-    if task.depth > max(rows, columns) and task.is_exact[0] != task.is_exact[1]:
+    is_deep, is_turned = task.depth > max(rows, columns), columns > rows
+    if is_deep and sum(task.is_exact) == 1:
         is_turned = task.is_exact[0]
     _, b, c = _matrices(task, is_turned)
     rows, columns = c.shape[-2:]
-    tile = Tile(128, 128, 32, 256, 3)
-    if min(rows, columns) <= 64:
-        tile = Tile(64, min(max(next_power_of_2(columns), 16), 64), 32, 128, 3)
-    return Plan(is_turned, not batch and rows > tile.rows and b.extent == math.prod(b.shape), tile)
+    if batch or min(rows, columns) <= 64:
+        narrow = Tile(64, min(max(next_power_of_2(columns), 16), 64), 32, 128, 3)
+        return Plan(is_turned, False, narrow)
+    if is_deep or task.is_exact[not is_turned] or b.extent > math.prod(b.shape):
+        return Plan(is_turned, False, Tile(128, 128, 64 if any(task.is_exact) else 32, 256, 3))
+    sides = (128, 64) if any(task.is_exact) else (64, 128)
+    return Plan(is_turned, True, Tile(*sides, 32, 128, 3))
 
 
-def _span(tiles: int, depth: int) -> int:
+def _span(tiles: int, tile: Tile, depth: int) -> int:
     """The depth of one part. A product with few tiles takes enough parts to fill the GPU."""
-    fewest = math.ceil(depth / _LONGEST_SPAN)
-    if tiles * fewest > 8 * _MULTIPROCESSORS or (fewest == 1 and tiles > _MULTIPROCESSORS // 2):
-        return math.ceil(depth / (64 * fewest)) * 64
-    waves = math.ceil(tiles * fewest / _MULTIPROCESSORS)
-    return max(math.ceil(depth / (64 * (waves * _MULTIPROCESSORS // tiles))) * 64, _SHORTEST_SPAN)
+    at_once = _MULTIPROCESSORS * 256 // tile.threads
+
+    def time(span: int) -> int:
+        parts = math.ceil(depth / span)
+        return math.ceil(tiles * parts / at_once) * (span + _DEPTH_OF_A_START * min(parts, 2))
+
+    return min((math.ceil(depth / (64 * parts)) * 64 for parts in range(1, at_once + 1)), key=time)
 
 
 def _multiple(size: int) -> int:
@@ -111,7 +115,7 @@ def build(task: SpikeProduct, prepare: Callable[[Launch], _Run], plan: Plan | No
     a_exact, b_exact = task.is_exact[:: -1 if is_turned else 1]
     *batch, rows, columns = c.shape
     tiles = math.prod(batch) * cdiv(rows, tile.rows) * cdiv(columns, tile.columns)
-    parts = cdiv(task.depth, span := _span(tiles, task.depth))
+    parts = cdiv(task.depth, span := _span(tiles, tile, task.depth))
     planes = (1 if b_exact else 3) * b.extent
     sizes = (
         *(rows, columns, task.depth, span, a.stride, b.stride, c.stride, b.extent * splits_ahead),

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.nn import functional
 
 from snncore.compiler import functions, nodes
 from snncore.compiler.effects import Effects, memory_of
-from snncore.compiler.nodes import first, function_of, value_of
+from snncore.compiler.nodes import first, value_of
 from snncore.compiler.passes import scans
 from snncore.ops import pooling, products
 from snncore.ops.block import Block, with_shortcut_gradient
@@ -22,11 +21,12 @@ _LARGEST_COUNT = 256  # bfloat16 holds every whole number up to this.
 _UNITS = {2.0**power for power in range(-14, 8)}  # float16 holds their multiples too.
 _EXACT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Each value of their results is one of their first argument's.
-_SELECTING = functions.named(
-    *("getitem", "chunk", "split", "unbind", "expand", "repeat", "flip", "roll", "clone", "detach"),
-    *("to", "type_as", "float", "double", "half", "bfloat16"),
-).union((products.split, pooling.max_pool_any, with_shortcut_gradient))
-_JOINING = functions.named("cat", "concat", "stack")
+_SELECTING = functions.named("getitem", "repeat", "flip", "roll", "clone", "detach").union(
+    functions.VIEWING,
+    functions.CASTING,
+    (nodes.itself, products.split, pooling.max_pool_any, with_shortcut_gradient),
+)
+_JOINING = functions.named("cat", "concat", "concatenate", "stack")
 _SUMS = functions.named("add", "sub")
 _MULTIPLYING = functions.named("mul")
 _PRODUCTS = functions.named("matmul", "mm", "bmm").union([products.matmul])
@@ -55,18 +55,12 @@ def find_counts(graph: Graph) -> dict[Node, Counts]:
 
 
 def _counts_of(node: Node, known: _Known) -> Counts | None:
-    function, source = function_of(node), first(node)
-    function = getattr(function, "func", function)  # See `nodes.bound`.
+    function, source = nodes.unbound(node), first(node)
     if nodes.is_tensor(node) and (dtype := value_of(node).dtype) not in _EXACT_DTYPES:
         return {torch.bool: Counts(1), torch.uint8: Counts(255)}.get(dtype)
     if function is operator.getitem and isinstance(source, Node) and source not in known:
         return _output_of(source, known) if node.args[1] == 0 else None
-    if (
-        function in _SELECTING
-        or nodes.is_rearranging(node)
-        or _is_transposed(node)
-        or _is_idle_dropout(node)
-    ):
+    if function in _SELECTING or nodes.is_rearranging(node) or _is_transposed(node):
         return known.get(source)
     if function in _JOINING and isinstance(source, list | tuple) and "out" not in node.kwargs:
         return _combined(max, *map(known.get, source))
@@ -109,12 +103,6 @@ def _is_transposed(node: Node) -> bool:
     return node.target is getattr and node.args[1] in ("T", "mT")
 
 
-def _is_idle_dropout(node: Node) -> bool:
-    """Expects the arguments as `nn.Dropout` gives them."""
-    is_dropout = function_of(node) is functional.dropout and len(node.args) == 4
-    return is_dropout and node.args[2] is False
-
-
 def _output_of(neuron: Node, known: _Known) -> Counts | None:
     given: Any = neuron.args
     if neuron.target is torch.ops.snncore.recurrent_forward.default and not neuron.kwargs:
@@ -123,7 +111,8 @@ def _output_of(neuron: Node, known: _Known) -> Counts | None:
         return None
     block, step = scan.block, scan.block.neuron.step
     parts = {name: getattr(block, name) for name in _BEFORE_THE_OUTPUT}
-    if block != Block(block.neuron, block.dtype, **parts):
+    is_averaged = scan.options.pool is not None and scan.options.pool.is_average
+    if is_averaged or block != Block(block.neuron, block.dtype, **parts):
         return None
     kinds = zip((*step.initial_states, *step.params), scan.kinds, strict=True)
     pairs = zip((name for name, kind in kinds if kind == "n"), given[1], strict=True)

@@ -1,6 +1,7 @@
-"""Runs a float32 layer on spikes on the tensor cores, with no loss of accuracy.
+"""Runs large float32 products on the tensor cores, with no loss of accuracy.
 
-bfloat16 holds spikes exactly, and any float32 is the sum of three bfloat16 numbers.
+Any float32 is the sum of three bfloat16 numbers. A product takes three products of those where one
+operand is spikes, which bfloat16 holds exactly, and else six.
 """
 
 import math
@@ -17,11 +18,11 @@ from snncore.backends.selection import Preference
 from snncore.compiler import functions, nodes
 from snncore.compiler.effects import Effects
 from snncore.compiler.nodes import function_of, value_of
-from snncore.compiler.passes import contents
+from snncore.compiler.passes import attention, contents
 from snncore.compiler.passes.layout import CHANGED, CHANGED_GRADIENT
 from snncore.ops import products
 
-_PRODUCTS = functions.named("matmul", "mm")
+_PRODUCTS = functions.named("matmul", "mm", "bmm")
 _CONVOLUTIONS = {functional.conv1d: 3, functional.conv2d: 4}
 
 
@@ -29,15 +30,28 @@ def rewrite(graph: Graph) -> int:
     layers = [(node, function) for node in graph.nodes if (function := _replacement(node))]
     if not layers:
         return 0
-    count, known, effects = 0, contents.find_counts(graph), Effects(graph)
+    known, effects = contents.find_counts(graph), Effects(graph)
+    layers = [layer for layer in layers if not effects.changes_arguments_of(layer[0])]
+    heads = [node for node, function in layers if function is products.matmul]
+    _split_in_place(heads, effects)
     for node, function in layers:
         x, weight, bias = (*node.args, None)[:3]
-        if x in known and not effects.changes_arguments_of(node):
-            biases = [] if function is products.times_matrix else [bias]
-            nodes.retarget(node, function, x, weight, *biases, True)
-            node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
-            count += 1
-    return count
+        settings: Any = {
+            products.matmul: [(x in known, weight in known)],
+            products.times_matrix: [x in known],
+        }.get(function, [bias, x in known])
+        nodes.retarget(node, function, x, weight, *settings)
+        node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
+    return len(layers)
+
+
+def _split_in_place(heads: list[Node], effects: Effects) -> None:
+    """As the pass for attention does in 16 bits."""
+    operands = [given for node in heads for given in node.all_input_nodes]
+    for step in {step for given in operands for step in attention._source(given)}:
+        if function_of(step) in attention._SPLITTING and effects.is_private(nodes.first(step)):
+            split = nodes.bound(products.split, function_of(step))
+            nodes.retarget(step, split, *step.args, **step.kwargs)
 
 
 def _replacement(node: Node) -> Callable[..., Any] | None:
@@ -50,20 +64,22 @@ def _replacement(node: Node) -> Callable[..., Any] | None:
     result = value_of(node)
     if any(each is not None and each.dtype != torch.float32 for each in (x, weight, bias, result)):
         return None
+    if bias is not None and not nodes.are_all_equal(bias.shape, weight.shape[:1]):
+        return None
+    replacement: Any
     if function in _CONVOLUTIONS:
         if not _is_pointwise(node) or product_launch.uses_tf32(in_convolutions=True):
             return None
-        replacement: Any = products.pointwise
-    elif weight.dim() != 2 or x.dim() < 2 or product_launch.uses_tf32():
-        return None
-    else:
+        rows = math.prod((x.shape[0], *x.shape[2:]))
+        replacement, sizes = products.pointwise, (rows, *weight.shape[:2])
+    elif weight.dim() == 2 and x.dim() >= 2:
         replacement = products.linear if function is functional.linear else products.times_matrix
-    if bias is not None and not nodes.are_all_equal(bias.shape, weight.shape[:1]):
+        sizes = (math.prod(x.shape[:-1]), *weight.shape)
+    elif x.dim() > 2 and nodes.are_all_equal(x.shape[:-2], weight.shape[:-2]):
+        replacement, sizes = products.matmul, (*x.shape, weight.shape[-1])
+    else:
         return None
-    sides = [*map(_torch.size_hint, weight.shape[:2])]
-    depth = sides[function not in _PRODUCTS]
-    rows = math.prod(map(_torch.size_hint, x.shape)) // max(depth, 1)
-    pays = product_launch.pays(x.device, (rows, *sides), Preference.current())
+    pays = product_launch.pays(x.device, [*map(_torch.size_hint, sizes)], Preference.current())
     return replacement if pays else None
 
 

@@ -36,19 +36,43 @@ def _generation(index: int) -> int:
     return torch.cuda.get_device_capability(index)[0]
 
 
-def convolve(func: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+def convolve(
+    func: Callable[..., Tensor], x: Tensor, weight: Tensor, /, *args: Any, **kwargs: Any
+) -> Tensor:
     """One of torch's convolutions, on input that is channels-last."""
     if func is functional.conv1d:
         func, x = _conv1d, x.mT.unsqueeze(1).movedim(-1, 1)
-    return saved.saving_only(x, func, x, *args, **kwargs)
+    if weight.dtype != convolution_dtype(weight) and not weight.movedim(1, -1).is_contiguous():
+        weight = _Converted.apply(
+            weight, convolution_dtype(weight), (0, *range(2, weight.dim()), 1)
+        )
+    return saved.saving_only(x, func, x, weight, *args, **kwargs)
+
+
+class _Converted(torch.autograd.Function):
+    """Changes a tensor's dtype and layout in one kernel, and its gradient's back in another."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, order: tuple[int, ...]) -> Tensor:
+        ctx.plain = x.dtype, memory_order(x.stride())
+        ctx.set_materialize_grads(False)
+        return torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device).copy_(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        if gradient is None:
+            return None, None, None
+        dtype, order = ctx.plain
+        converted = gradient.permute(order).to(dtype, memory_format=torch.contiguous_format)
+        return converted.movedim(tuple(range(len(order))), order), None, None
 
 
 def to_channels_last(x: Tensor) -> Tensor:
-    """It also casts as autocast would, if it must copy."""
-    last = x.movedim(1, -1)
-    if last.is_contiguous():
+    """A convolution's input, which it also casts as autocast would."""
+    last, dtype = x.movedim(1, -1), convolution_dtype(x)
+    if last.is_contiguous() and x.dtype == dtype:
         return x
-    converted = last.to(convolution_dtype(x), copy=True, memory_format=torch.contiguous_format)
+    converted = last.to(dtype, copy=True, memory_format=torch.contiguous_format)
     return origin.pass_on(x, converted).movedim(-1, 1)
 
 
@@ -93,6 +117,11 @@ def in_order(x: Tensor, order: tuple[int, ...], must_copy: bool = False) -> Tens
         return x
     empty = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
     return origin.pass_on(x, empty.copy_(x))
+
+
+def laid_out_as(x: Tensor, like: Tensor) -> Tensor:
+    """`x`, with its axes in memory as those of `like` are, unless that is expanded."""
+    return x if 0 in like.stride() else in_order(x, memory_order(like.stride()))
 
 
 def with_gradient_in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:

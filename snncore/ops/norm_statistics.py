@@ -20,12 +20,15 @@ def measure(
     if not is_centred:
         variance = x.square().mean(tuple(axes), keepdim=True)
         return variance.new_zeros(()), (variance + eps).rsqrt()
-    # A channel's sums come first, since a group's few channels are a poor fit for a wide load.
-    variance, own_mean = torch.var_mean(x, tuple(axes), correction=0, keepdim=True)
-    mean = _group_mean(own_mean, groups)
+    # One pass sums the distances from the first element, so a large mean cancels no digits.
+    nearby = x[tuple(slice(1 if axis in axes else None) for axis in range(x.dim()))]
     if groups:
-        variance = _group_mean(variance + (own_mean - mean).square(), groups)
-    return mean, (variance + eps).rsqrt()
+        nearby = nearby[:, :: x.shape[1] // groups].repeat_interleave(x.shape[1] // groups, 1)
+    distance = x - nearby
+    # Each channel is summed by itself, since a group's few channels make a narrow load.
+    shift = _group_mean(distance.mean(tuple(axes), keepdim=True), groups)
+    squares = _group_mean(distance.square().mean(tuple(axes), keepdim=True), groups)
+    return nearby + shift, ((squares - shift.square()).clamp(min=0) + eps).rsqrt()
 
 
 def _group_mean(values: Tensor, groups: int | None) -> Tensor:
@@ -34,6 +37,20 @@ def _group_mean(values: Tensor, groups: int | None) -> Tensor:
     grouped = values.unflatten(1, (groups, -1))
     means: Tensor = grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1, 2)
     return means
+
+
+def as_affine(
+    mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None, is_narrow: bool
+) -> tuple[Tensor, ...]:
+    """The vectors of `(x - centre) * scale + shift`, with `centre` last. It has no gradient.
+
+    Backward then takes two sums over `x`. A 16-bit `x` leaves enough digits to need no centre.
+    """
+    shape = (-1, *[1] * (mean.dim() - 2))
+    scale = invstd * (1 if weight is None else weight.reshape(shape))
+    centre = torch.zeros_like(mean) if is_narrow else mean.detach().clone()
+    shift = (centre - mean) * scale + (0 if bias is None else bias.reshape(shape))
+    return (scale, shift) if is_narrow else (scale, shift, centre)
 
 
 def tracked(x: Tensor, mean: Tensor, invstd: Tensor, groups: int | None) -> Any:

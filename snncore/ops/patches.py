@@ -21,18 +21,21 @@ _ALIGNMENT = 8  # The channels that cuDNN takes without a copy.
 _LARGEST_PATCH = 40  # In channels. Past that, a patch is one row of the window.
 
 
-def convolve_patches(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: _Pair, padding: _Pair
-) -> Any:
-    """`conv2d`, channels-last. `x` gets no gradient."""
-    dtype, (batch, channels, height, width) = layouts.convolution_dtype(x), x.shape
-    depth = 1 << (channels - 1).bit_length()
-    pixels = x.new_zeros((batch, height * width + 1, depth), dtype=dtype)  # The last is padding.
-    pixels[:, :-1].unflatten(1, (height, width))[..., :channels] = x.detach().movedim(1, -1)
+def pixels_of(x: Tensor) -> Tensor:
+    """The images as `[batch, pixels, channels]`. A last pixel of zeros stands for the padding."""
+    depth = 1 << (int(x.shape[1]) - 1).bit_length()
+    pixels = x.to(layouts.convolution_dtype(x)).flatten(2).mT
+    return functional.pad(pixels, (0, depth - x.shape[1], 0, 1)).contiguous()
 
+
+def convolve_patches(
+    pixels: Tensor, size: _Pair, weight: Tensor, bias: Tensor | None, stride: _Pair, padding: _Pair
+) -> Any:
+    """`conv2d`, channels-last, on `pixels_of` images of that size. They get no gradient."""
+    (height, width), channels, depth = size, weight.shape[1], pixels.shape[2]
     is_whole = weight.shape[2] * weight.shape[3] * depth <= _LARGEST_PATCH
     rows, step, margin = (weight.shape[2], stride[0], padding[0]) if is_whole else (1, 1, 0)
-    places = torch.arange(height * width, device=x.device).view(height, width)
+    places = torch.arange(height * width, device=pixels.device).view(height, width)
     places = functional.pad(places, (*[padding[1]] * 2, margin, margin), value=height * width)
     places = places.unfold(0, rows, step).unfold(1, weight.shape[3], stride[1]).flatten(2)
     spare = -places.shape[2] % (_ALIGNMENT // depth)

@@ -1,5 +1,7 @@
 """The passes other than BatchNorm's: each does what it counts, and no result changes."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -236,9 +238,8 @@ def test_the_layout_is_changed_once(monkeypatch):
         return each(n.flat, n.other(each(n.second, y)).flatten(3)).mean(3)
 
     strides, convert = [], layouts.to_channels_last
-    monkeypatch.setattr(
-        layouts, "to_channels_last", lambda x: strides.append(x.stride(1)) or convert(x)
-    )
+    noting = functools.wraps(convert)(lambda x: strides.append(x.stride(1)) or convert(x))
+    monkeypatch.setattr(layouts, "to_channels_last", noting)
     model = net(body, bn=norm(), second=conv(), flat=nn.Conv1d(CHANNELS, 2, 1))
     log = assert_trains_as_plain(model, torch.device("cpu"))
     assert (log.figure("channels-last"), log.figure("max-pool")) == (3, 1)

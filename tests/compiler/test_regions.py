@@ -60,7 +60,14 @@ def skip(net, x):
     return each(net.join, torch.cat([each(nn.Upsample(scale_factor=2), small), spikes], 2))
 
 
+def pooled(net, x):
+    y = each(nn.AvgPool2d((2, 1)), each(net.bn, x))
+    y = torch.cat([y, each(nn.AvgPool2d(2), x).repeat(1, 1, 1, 1, 2)], dim=-2)
+    return net.lif(each(nn.Upsample(size=(8, 4)), y) + each(nn.Upsample(scale_factor=(2, 1)), x))
+
+
 MODELS = {
+    "pools and upsampling": lambda: block(pooled, bn=norm()),
     "a bias": lambda: block(lambda net, x: net.lif(x)),
     "numbers": lambda: block(lambda net, x: 0.5 - net.lif(2 * x / 1.5 - 0.1) * 3),
     "a scale after BatchNorm": lambda: block(

@@ -1,6 +1,6 @@
 """Gives a node of its own to the elementwise work inside a layer, so that later passes can fuse it.
 
-That is the cast which autocast puts ahead of a product, a convolution's bias, and dropout's mask.
+That is the cast which autocast puts ahead of a product, a product's bias, and dropout's mask.
 """
 
 import operator
@@ -15,7 +15,7 @@ from snncore.compiler import functions, nodes
 from snncore.compiler.effects import MEMORY, Effects, memory_of
 from snncore.compiler.emitter import emitting_before
 from snncore.compiler.nodes import first, function_of, value_of
-from snncore.compiler.passes import scans
+from snncore.compiler.passes import other_norms, regions, scans
 from snncore.compiler.passes.layout import plain_order
 from snncore.compiler.regions import inductor
 from snncore.ops.operands import dropout_mask
@@ -66,6 +66,8 @@ def rewrite(graph: Graph) -> int:
             _cast_operands(node)
         if function in functions.CONVOLUTIONS:
             _add_bias_apart(node)
+        if function is functional.linear and not regions.refusal(node, effects):
+            _sum_bias_gradient_apart(node)
         if function is functional.dropout and _is_beside_a_neuron(node):
             _multiply_by_mask(node)
     return len(graph.nodes) - size
@@ -91,6 +93,31 @@ def _add_bias_apart(node: Node) -> None:
         product = emit.add(function_of(node), unbiased, node.kwargs, nodes.another(result))
         shaped = emit.reshape(emit.cast(bias, result.dtype), (-1, *[1] * places))
     nodes.retarget(node, operator.add, product, shaped)
+
+
+def _sum_bias_gradient_apart(node: Node) -> None:
+    """The product adds its bias for free, but the gradient takes a pass. The reader can do that."""
+    bias = node.args[2] if len(node.args) == 3 else None
+    if not (isinstance(bias, Node) and value_of(bias).requires_grad and _is_fused_later(node)):
+        return
+    with emitting_before(node) as emit:
+        fixed = emit(Tensor.detach, bias)
+        product = emit.add(
+            functional.linear, (*node.args[:2], fixed), {}, nodes.another(value_of(node))
+        )
+        zeros = emit.cast(emit(operator.sub, bias, fixed), value_of(node).dtype)
+    nodes.retarget(node, operator.add, product, zeros)
+
+
+def _is_fused_later(node: Node) -> bool:
+    """Whether one neuron, norm or sum reads it, and so need never store it."""
+    if len(readers := nodes.readers(node)) != 1 or not value_of(node).requires_grad:
+        return False
+    if nodes.is_rearranging(reader := readers[0]):
+        return _is_fused_later(reader)
+    if scans.scan_of(reader):
+        return scans.tensors_of(reader)[0] is node
+    return function_of(reader) in other_norms.READERS or nodes.added(reader) is not None
 
 
 def _is_beside_a_neuron(dropout: Node) -> bool:

@@ -3,6 +3,7 @@
 This pass follows the fusions, since they change layouts too, and mark such nodes as `CHANGED`.
 """
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
@@ -11,6 +12,7 @@ from snncore import _torch
 from snncore.backends.layout import memory_order
 from snncore.compiler import functions, nodes
 from snncore.compiler.effects import Effects, memory_of, written_by
+from snncore.compiler.emitter import emitting_before
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import scans
 from snncore.ops import layouts
@@ -71,7 +73,20 @@ def restore(graph: Graph) -> int:
             _restore(node, must_copy=is_view or is_reduction)
         else:
             changed.add(node)
+    for neuron in [*filter(scans.scan_of, graph.nodes)]:
+        _lay_out_masks(neuron)
     return 0
+
+
+def _lay_out_masks(neuron: Node) -> None:
+    """A mask has the plain model's layout, and each of the neuron's passes would copy it."""
+    x, *others = scans.tensors_of(neuron)
+    for mask in others if x.meta.get(IS_FREE) else ():
+        shape, like = value_of(mask).shape, value_of(x).shape
+        if value_of(mask).dtype == torch.bool and nodes.are_all_equal(shape, like):
+            with emitting_before(neuron) as emit:
+                moved = emit(layouts.laid_out_as, mask, emit(Tensor.detach, x))
+            neuron.replace_input_with(mask, moved)
 
 
 def _is_blind(node: Node) -> bool:

@@ -70,7 +70,7 @@ def _instance_norm(
     return _group_norm(input, None, weight, bias, eps) if is_stateless else None
 
 
-_READERS: dict[Any, Callable[..., _Norm | None]] = {
+READERS: dict[Any, Callable[..., _Norm | None]] = {
     functional.layer_norm: _layer_norm,
     functional.rms_norm: _rms_norm,
     functional.group_norm: _group_norm,
@@ -82,20 +82,23 @@ def rewrite(graph: Graph) -> int:
     count, effects = 0, Effects(graph)
     for node in [*graph.nodes]:
         function = function_of(node)
-        if function is not functional.batch_norm and function not in _READERS:
+        if function is not functional.batch_norm and function not in READERS:
             continue
         refusal = regions.refusal(node, effects)
         if not refusal and not (_batch_norm if function is functional.batch_norm else _other)(node):
             refusal = "it has unusual arguments, or one changes between calls. Keep them fixed"
         count += not refusal
-        if function in _READERS:
-            text = refusal or "fused with the elementwise work around it"
-            findings.note(findings.Finding("norm", nodes.layer_of(node), not refusal, text))
+        text = refusal or "compiled with the elementwise work around it"
+        finding = findings.Finding("norm", nodes.layer_of(node), not refusal, text)
+        if function in READERS:
+            findings.note(finding)
+        elif not refusal:
+            findings.revise(finding)
     return count
 
 
 def _other(node: Node) -> bool:
-    norm = _READERS[function_of(node)](*node.args, **node.kwargs)
+    norm = READERS[function_of(node)](*node.args, **node.kwargs)
     if not norm or not norm.axes or isinstance(norm.eps, Node) or isinstance(norm.groups, Node):
         return False
     if value_of(norm.x).dtype not in DTYPES:
@@ -146,16 +149,13 @@ def _items(emit: Emitter, pair: Node) -> list[Node]:
 
 def _apply(emit: Emitter, node: Node, norm: _Norm, mean: Node, invstd: Node) -> None:
     """Puts `(x - mean) * invstd * weight + bias` in the node's place."""
-    weight, bias, real = norm.weight, norm.bias, value_of(invstd).dtype
-    if norm.has_channels:
-        # With one shape for all three, their gradients are sums over one pass.
-        shape = (-1, *[1] * (value_of(norm.x).dim() - 2))
-        if weight is not None:
-            invstd, weight = emit(operator.mul, invstd, emit.reshape(weight, shape)), None
-        if bias is not None:
-            bias = emit.expand(emit.reshape(emit.cast(bias, real), shape), value_of(mean).shape)
     steps = [(operator.sub, mean)] * norm.is_centred + [(operator.mul, invstd)]
-    steps += [(operator.mul, weight), (operator.add, bias)]
+    steps += [(operator.mul, norm.weight), (operator.add, norm.bias)]
+    if norm.has_channels:
+        is_narrow = value_of(norm.x).itemsize == 2
+        vectors = emit(norm_statistics.as_affine, mean, invstd, norm.weight, norm.bias, is_narrow)
+        steps = [*zip((operator.mul, operator.add), _items(emit, vectors), strict=True)]
+        steps[:0] = [] if is_narrow else [(operator.sub, emit(operator.getitem, vectors, 2))]
     results = [norm.x]
     for function, operand in (step for step in steps if step[1] is not None):
         results.append(emit(function, results[-1], operand))

@@ -18,7 +18,9 @@ from snncore.compiler.nodes import first, unbound, value_of
 from snncore.compiler.passes.layout import IS_FREE
 from snncore.compiler.regions import inductor
 from snncore.compiler.regions.region import FOLLOWS_LAYOUT, Region
-from snncore.ops import layouts, norm_statistics
+from snncore.compiler.regions.spellings import SPELLINGS
+from snncore.ops import layouts, norm_statistics, patches
+from snncore.ops.layouts import laid_out_as
 from snncore.ops.operands import standing_for
 
 # A region must spare this many elements a pass through memory, since it takes seconds to compile.
@@ -28,9 +30,10 @@ _SHARE_TO_KEEP = (
 )
 _VIEWS = functions.VIEWING | {layouts.reshape, nodes.itself}
 _LAYING_OUT = (layouts.in_order, layouts.to_channels_last)
-# torch does each of these in one pass at full speed.
-_SIMPLE = functions.POINTWISE | functions.SUMMING | {layouts.reduce}
-_OURS = (layouts.reduce, norm_statistics.measure, norm_statistics.tracked, standing_for)
+_OURS = (
+    *(layouts.reduce, laid_out_as, standing_for, patches.pixels_of),
+    *(norm_statistics.measure, norm_statistics.tracked, norm_statistics.as_affine),
+)
 _COMPUTING = functions.FUSIBLE.union(_LAYING_OUT, _OURS)
 # Equal layers share a region, and so are compiled once.
 _known = weakref.WeakValueDictionary[str, Region]()
@@ -153,7 +156,10 @@ def _pays(region: Sequence[Node]) -> bool:
     work = [
         node for node in region if unbound(node) in _COMPUTING and unbound(node) not in _LAYING_OUT
     ]
-    passes = sum(_extent(node) * (1 if unbound(node) in _SIMPLE else 3) for node in work)
+    # torch does pointwise work at the speed of memory, and the rest at about a third of that.
+    passes = sum(
+        _extent(node) * (1 if unbound(node) in functions.POINTWISE else 3) for node in work
+    )
     return bool(work) and passes - max(map(_extent, work)) >= MIN_SAVING
 
 
@@ -238,7 +244,9 @@ def _region(
     for at, node in enumerate(inner):
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"y{at}")
-        is_new = not _is_view(node) and unbound(node) not in (*_LAYING_OUT, standing_for)
+        if node.meta.get(IS_FREE) and (spelling := SPELLINGS.get(unbound(node))):
+            nodes.retarget(copies[node], spelling, *args, **kwargs)
+        is_new = not _is_view(node) and unbound(node) not in (*_LAYING_OUT, *_OURS)
         copies[node].meta[FOLLOWS_LAYOUT] = is_new and node.meta.get(IS_FREE, False)
     aliases = [graph.call_function(nodes.itself, (copies[node],)) for node in passed]
     graph.output([*map(copies.__getitem__, results), *aliases])

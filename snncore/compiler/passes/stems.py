@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional
 
 from snncore.compiler import nodes
+from snncore.compiler.emitter import emitting_before
 from snncore.compiler.nodes import function_of, value_of
 from snncore.compiler.passes.layout import CHANGED, CHANGED_GRADIENT
 from snncore.ops import layouts, patches
@@ -14,7 +16,10 @@ from snncore.ops import layouts, patches
 def rewrite(graph: Graph) -> int:
     stems = [node for node in graph.nodes if _is_stem(node)]
     for node in stems:
-        nodes.retarget(node, patches.convolve_patches, *node.args[:5])
+        x, *others = node.args[:5]
+        with emitting_before(node) as emit:
+            pixels, size = emit(patches.pixels_of, x), [emit(Tensor.size, x, at) for at in (2, 3)]
+        nodes.retarget(node, patches.convolve_patches, pixels, size, *others)
         node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
     return len(stems)
 

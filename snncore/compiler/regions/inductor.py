@@ -1,7 +1,6 @@
 """Compiles a pure function of tensors with Inductor, for each kind of call that it gets."""
 
 import functools
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -25,7 +24,8 @@ Function = Callable[..., Sequence[Any]]
 _FIXED_SHAPES, _MAX_VERSIONS, _MAX_KINDS = 3, 8, 1024
 # Without it, Inductor would skip the rounding to 16 bits that the plain model does.
 _OPTIONS = {"emulate_precision_casts": True}
-_one_at_a_time = threading.Lock()
+# One thread for good, since torch can crash after a thread that has traced has ended.
+_thread = ThreadPoolExecutor(1, "snncore-compiler")
 
 
 def is_available(device: torch.device) -> bool:
@@ -41,11 +41,10 @@ def in_a_clean_thread(work: Callable[[], _T]) -> _T:
 
     def run() -> _T:
         # Autograd's own thread may be the one that waits for this.
-        with _one_at_a_time, torch.autograd.set_multithreading_enabled(False), torch.no_grad():
+        with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
             return work()
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
+    return _thread.submit(run).result()
 
 
 def trace(function: Function, examples: Sequence[Any], mode: str = "fake") -> GraphModule:

@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from snncore.backends.layout import memory_order
 from snncore.compiler.regions import inductor
-from snncore.ops.layouts import in_order
+from snncore.ops.layouts import in_order, laid_out_as
 from snncore.runtime.autograd import save_tensors, saved_tensors
 from snncore.runtime.batched import is_batched
 from snncore.runtime.snapshots import snapshot
@@ -83,14 +83,10 @@ class _Runner(Interpreter):
         if n.meta.get(FOLLOWS_LAYOUT) and isinstance(result, Tensor):
             given = [self.env[each] for each in n.all_input_nodes]
             alike = [x for x in given if isinstance(x, Tensor) and x.dim() == result.dim()]
-            result = _laid_out_as(result, max(alike, key=Tensor.numel)) if alike else result
+            result = laid_out_as(result, max(alike, key=Tensor.numel)) if alike else result
         return (
             self._change(self._places[n], result) if self._change and n in self._places else result
         )
-
-
-def _laid_out_as(x: Tensor, like: Tensor) -> Tensor:
-    return x if 0 in like.stride() else in_order(x, memory_order(like.stride()))
 
 
 class _Passes:
@@ -166,7 +162,7 @@ class _Passes:
         )
         is_first.clear()
         pairs = zip(leaves, (next(found) if x else None for x in self._tracked), strict=True)
-        return [None if dx is None else _laid_out_as(dx, x) for x, dx in pairs]
+        return [None if dx is None else laid_out_as(dx, x) for x, dx in pairs]
 
 
 class _Recalled(torch.autograd.Function):

@@ -23,6 +23,21 @@ def pooled(net, k, a, b):
     return functional.max_pool2d(a.reshape(IMAGES), 3, 1, 1).view(SHAPE)
 
 
+def gated(net, k, a, b):
+    axes = [(3, 4), (0, 2), (2, 3, 4)][k]
+    return a.reshape(SHAPE) * b.reshape(SHAPE).mean(axes, keepdim=True).sigmoid()
+
+
+def resampled(net, k, a, b):
+    small = functional.avg_pool2d(a.reshape(IMAGES), *[(2,), (3, 2, 1), (2,)][k])
+    return functional.interpolate(small, scale_factor=2, mode=["nearest", "bilinear"][k // 2])
+
+
+def joined(net, k, a, b):
+    parts = (each.reshape(SHAPE).chunk(2, k + 2)[place] for place, each in enumerate((a, b)))
+    return torch.cat([*parts], k + 2)
+
+
 def zeroed(net, k, a, b):
     a[..., ::2] = 0
     return a
@@ -78,6 +93,19 @@ OPERATIONS = {
     "sin": lambda net, k, a, b: a.sin(),
     "add": lambda net, k, a, b: a + b.reshape(a.shape),
     "dropout": lambda net, k, a, b: functional.dropout(a, 0.3),
+    "scale": lambda net, k, a, b: a.reshape(SHAPE) * net.scales[k] - 0.1,
+    "gate": gated,
+    "product": lambda net, k, a, b: a * b.reshape(a.shape),
+    "LayerNorm": lambda net, k, a, b: net.layer_norm(a.reshape(SHAPE).movedim(2, -1)),
+    "RMSNorm": lambda net, k, a, b: net.rms_norm(a.reshape(SHAPE)),
+    "GroupNorm": lambda net, k, a, b: net.group_norm(a.reshape(2, 6, 4, 4)),
+    "bare BatchNorm": lambda net, k, a, b: net.norms[k](a.reshape(IMAGES)),
+    "linear": lambda net, k, a, b: net.linear(a.reshape(SHAPE)),
+    "average pool": lambda net, k, a, b: functional.avg_pool2d(a.reshape(IMAGES), 2).repeat(
+        1, 1, 2, 2
+    ),
+    "resample": resampled,
+    "cat": joined,
     "mul_": lambda net, k, a, b: a.mul_(1.5),
     "relu_": lambda net, k, a, b: functional.relu(a, inplace=True),
     "add_": lambda net, k, a, b: a.add_(b.reshape(a.shape).cos()),
@@ -115,7 +143,15 @@ class Model(nn.Module):
         super().__init__()
         self.convs = nn.ModuleList(nn.Conv2d(3, 3, 3, padding=1) for _ in range(3))
         self.norms = nn.ModuleList(nn.BatchNorm2d(3) for _ in range(3))
-        for norm in self.norms:  # With no bias, a silent layer would sit on ReLU's kink.
+        self.layer_norm, self.rms_norm = nn.LayerNorm(3, eps=0.01), nn.RMSNorm((4, 4), eps=0.01)
+        self.group_norm, self.linear = nn.GroupNorm(2, 6), nn.Linear(4, 4)
+        shapes = (3, 1, 1), (2, 1, 1, 1, 1), ()
+        self.scales = nn.ParameterList(0.5 + torch.rand(shape) for shape in shapes)
+        for norm in (
+            *self.norms,
+            self.layer_norm,
+            self.group_norm,
+        ):  # With no bias, a silent layer would sit on ReLU's kink.
             nn.init.uniform_(norm.bias, 0.05, 0.25)
         nodes = [snncore.LIF(v_threshold=0.3), neuron.MultiStepIFNode(0.4), snncore.PLIF()]
         self.neurons = nn.ModuleList(nodes)

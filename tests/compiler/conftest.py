@@ -1,5 +1,4 @@
 import contextlib
-import os
 
 import pytest
 import torch
@@ -43,8 +42,13 @@ def regions(monkeypatch, device, request):
     monkeypatch.setattr(inductor, "warn_of_fallback", fail)
     if device.type == "cpu":
         monkeypatch.setattr(inductor, "is_available", lambda device: True)
-        if not request.node.get_closest_marker("long") and not os.environ.get("REAL"):
+        if "real_inductor" not in request.fixturenames:
             monkeypatch.setattr(_torch, "compile_with_inductor", lambda traced, *_: traced)
+
+
+@pytest.fixture
+def real_inductor(regions):
+    """A CPU then compiles its regions too."""
 
 
 def zeros_like(tensor):

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 import snncore
 from compiled_models import assert_equal, logged
 from random_models import BREAKS, LINES, SHAPE, Line, Model, Output, is_valid, observe
+from snncore.compiler.regions import inductor
 from snncore.ops import layouts
 
 
 @pytest.mark.parametrize("count", [8, pytest.param(400, marks=pytest.mark.long)])
-def test_compile_equals_the_plain_model(count, device, replays, monkeypatch, narrow_stems):
+def test_compile_equals_the_plain_model(count, device, replays, monkeypatch, narrow_stems, regions):
     @settings(max_examples=count, phases=[Phase.generate])  # Shrinking would take minutes.
     @given(
         pieces=st.tuples(*[LINES] * 4),
@@ -23,10 +24,14 @@ def test_compile_equals_the_plain_model(count, device, replays, monkeypatch, nar
         hooked=st.sampled_from([None, None, "norms.0", "neurons.0", "convs.1"]),
         channels_last=st.booleans(),
         is_training=st.booleans(),
+        has_regions=st.sampled_from([True, True, False]),
         ahead=st.booleans(),
         breaks=st.lists(st.tuples(st.integers(0, 12), st.sampled_from([*BREAKS])), max_size=3),
     )
-    def check(pieces, returned, container, hooked, channels_last, is_training, ahead, breaks):
+    def check(
+        pieces, returned, container, hooked, channels_last, is_training, has_regions, ahead, breaks
+    ):
+        monkeypatch.setattr(inductor, "is_available", lambda device: has_regions)
         monkeypatch.setattr(layouts, "channels_last_pays", lambda x: channels_last)
         torch.compiler.reset()
         torch.manual_seed(0)

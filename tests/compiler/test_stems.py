@@ -6,7 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from snncore.ops.patches import convolve_patches
+from snncore.ops import patches
+
+
+def convolve_patches(x, *arguments):
+    return patches.convolve_patches(patches.pixels_of(x), x.shape[2:], *arguments)
 
 
 def pairs(least, most):

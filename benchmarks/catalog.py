@@ -74,6 +74,8 @@ _MODELS = _FUSED | {
     "Attention gates": Network(published_models.attention_gates, (10, 32, 2, 64, 64), 3),
     "tdBN ResNet-19": Network(published_models.td_resnet19, _images(64, 32), 2.5),
     "GroupNorm ResNet": Network(published_models.GroupNormResNet, _images(64, 32), 3),
+    "RMSNorm tokens": Network(published_models.rms_norm_tokens, (4, 32, 256, 64), 3.5),
+    "Autoencoder": Network(published_models.autoencoder, (8, 128, 3, 64, 64), 5),
 }
 
 

@@ -9,7 +9,7 @@ import torch
 from membrane_models import MakeNeuron
 from models import EachStep, conv_norm, halving_pool
 from torch import Tensor, nn
-from usual_models import pooled_head
+from usual_models import CLASSES, MeanOver, pooled_head
 
 
 def _norm_conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
@@ -172,3 +172,68 @@ class GroupNormResNet(nn.Module):
             x = block(self.shrink(x) if place == 2 else x, condition)
         logits: Tensor = self.head(x)
         return logits
+
+
+class _ChannelMix(nn.Module):
+    """Blends each token with the one before it, and gates an MLP's spikes by a second branch."""
+
+    def __init__(self, neuron: MakeNeuron, width: int) -> None:
+        super().__init__()
+        self.norm, self.blend = nn.RMSNorm(width), nn.Parameter(torch.linspace(0, 1, width))
+        self.neuron, self.gate = neuron(), nn.Linear(width, width, bias=False)
+        self.mlp = nn.Sequential(
+            *(nn.Linear(width, 4 * width, bias=False), nn.RMSNorm(4 * width), neuron()),
+            nn.Linear(4 * width, width, bias=False),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.norm(x)
+        earlier = nn.functional.pad(tokens, (0, 0, 1, -1))
+        spikes = self.neuron(tokens * self.blend + earlier * (1 - self.blend))
+        total: Tensor = x + self.gate(spikes).sigmoid() * self.mlp(spikes)
+        return total
+
+
+def rms_norm_tokens(neuron: MakeNeuron, width: int = 384) -> nn.Module:
+    """RMSNorm, a shift of tokens and a sigmoid gate, on `[T, batch, tokens, 64]`.
+
+    The shift and the gate are after Zhu et al., "SpikeGPT: Generative Pre-trained Language Model
+    with Spiking Neural Networks".
+    """
+    blocks = (_ChannelMix(neuron, width) for _ in range(4))
+    return nn.Sequential(
+        nn.Linear(64, width), *blocks, nn.RMSNorm(width), MeanOver(2), nn.Linear(width, CLASSES)
+    )
+
+
+class _WrittenNorm(nn.BatchNorm2d):
+    """BatchNorm over time too, written out in means and variances."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    momentum: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        mean, variance = self.running_mean, self.running_var
+        if self.training:
+            mean, variance = input.mean((0, 1, 3, 4)), input.var((0, 1, 3, 4), correction=0)
+            with torch.no_grad():
+                self.running_mean += self.momentum * (mean - self.running_mean)
+                self.running_var += self.momentum * (variance - self.running_var)
+        normalized = (input - mean[:, None, None]) / (variance[:, None, None] + self.eps).sqrt()
+        return normalized * self.weight[:, None, None] + self.bias[:, None, None]
+
+
+def autoencoder(neuron: MakeNeuron, width: int = 32) -> nn.Module:
+    """Transposed convolutions, and a threshold-dependent BatchNorm that is written out.
+
+    After the encoder and decoder of Kamata et al., "Fully Spiking Variational Autoencoder".
+    """
+    widths = [3, width, 2 * width, 4 * width, 8 * width]
+    down = [nn.Conv2d(*pair, 3, 2, 1) for pair in itertools.pairwise(widths)]
+    rising = itertools.pairwise([*widths[:0:-1], width])
+    up = [nn.ConvTranspose2d(*pair, 3, 2, 1, output_padding=1) for pair in rising]
+    layers: list[nn.Module] = []
+    for conv in (*down, *up):
+        layers += [EachStep(conv), _WrittenNorm(conv.out_channels), neuron()]
+    return nn.Sequential(*layers, pooled_head(width))

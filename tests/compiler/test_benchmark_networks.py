@@ -30,6 +30,8 @@ SMALL = {
     "Attention gates": ((3, 2, 2, 16, 16), {"width": 4, "steps": 3}),
     "tdBN ResNet-19": ((3, 2, 3, 8, 8), {"width": 4}),
     "GroupNorm ResNet": ((3, 2, 3, 8, 8), {"width": 8}),
+    "RMSNorm tokens": ((3, 2, 5, 64), {"width": 16}),
+    "Autoencoder": ((3, 4, 3, 16, 16), {"width": 4}),
 }
 QUICK = ["Attention gates"]
 each_network = pytest.mark.parametrize(

@@ -65,17 +65,17 @@ _FUSED = {
 }
 FUSED = [*_FUSED]  # In these, each BatchNorm must fuse with a neuron.
 _MODELS = _FUSED | {
-    "VGG-11": Network(usual_models.vgg11, (10, 32, 2, 48, 48), 2.2),
-    "LayerNorm tokens": Network(usual_models.layer_norm_tokens, (4, 32, 256, 64), 3.5),
-    "U-Net": Network(usual_models.UNet, (8, 16, 2, 256, 256), 4),
-    "Gated attention": Network(usual_models.gated_attention, _images(32), 4),
-    "Separable": Network(usual_models.separable, _images(32), 5),
+    "VGG-11": Network(usual_models.vgg11, (10, 32, 2, 48, 48), 1.8),
+    "LayerNorm tokens": Network(usual_models.layer_norm_tokens, (4, 32, 256, 64), 2.8),
+    "U-Net": Network(usual_models.UNet, (8, 16, 2, 256, 256), 3.3),
+    "Gated attention": Network(usual_models.gated_attention, _images(32), 3.5),
+    "Separable": Network(usual_models.separable, _images(32), 4.2),
     "DenseNet": Network(published_models.densenet, (5, 64, 2, 128, 128), 3),
-    "Attention gates": Network(published_models.attention_gates, (10, 32, 2, 64, 64), 3),
-    "tdBN ResNet-19": Network(published_models.td_resnet19, _images(64, 32), 2.5),
-    "GroupNorm ResNet": Network(published_models.GroupNormResNet, _images(64, 32), 3),
-    "RMSNorm tokens": Network(published_models.rms_norm_tokens, (4, 32, 256, 64), 3.5),
-    "Autoencoder": Network(published_models.autoencoder, (8, 128, 3, 64, 64), 5),
+    "Attention gates": Network(published_models.attention_gates, (10, 32, 2, 64, 64), 3.4),
+    "tdBN ResNet-19": Network(published_models.td_resnet19, _images(64, 32), 2),
+    "GroupNorm ResNet": Network(published_models.GroupNormResNet, _images(64, 32), 1.8),
+    "RMSNorm tokens": Network(published_models.rms_norm_tokens, (4, 32, 256, 64), 3),
+    "Autoencoder": Network(published_models.autoencoder, (8, 128, 3, 64, 64), 4),
 }
 
 

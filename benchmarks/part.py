@@ -54,7 +54,7 @@ class Job(NamedTuple):
     has_baseline: bool = False  # It uses `Setting.library`, so `--baseline` can repeat it.
     is_baseline: bool = False
     runs_in_build: bool = True  # So it needs its memory while it compiles.
-    starts_twice: bool = False  # Another process builds it first, with the same scratch folder.
+    starts_twice: bool = False  # A process with the same scratch folder prepares it first.
 
 
 class Figures(NamedTuple):

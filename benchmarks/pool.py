@@ -82,7 +82,7 @@ class _Wave:
         return [self.jobs[key] for key in sorted(self.lost) if "us" not in self.rows[key]]
 
     def _build_cold(self, process: str) -> None:
-        """Fills the scratch folder's caches, in a process that then ends."""
+        """Builds and prepares in a process that then ends. What it has tuned is not timed."""
         keys = [key for key in self._keys_in(process) if self.jobs[key].starts_twice]
         self._build(process, keys, -1, is_final=False)
         for row in (self.rows[key] for key in keys if "failed" not in self.rows[key]):
@@ -93,7 +93,7 @@ class _Wave:
             return
         machine, folder = self.machine, os.path.join(self.scratch, str(self.processes[process]))
         os.makedirs(folder, exist_ok=True)
-        gib = _BUILD_MEMORY * _gib(job for job in jobs if job.runs_in_build)
+        gib = _gib(job for job in jobs if job.runs_in_build) * (_BUILD_MEMORY if is_final else 1)
         memory = machine.memory.hold(rank, gib) if gib else contextlib.nullcontext()
         with memory, machine.cores.hold(rank):
             if self._seconds_left() > 0:
@@ -101,6 +101,8 @@ class _Wave:
             started = time.monotonic()
             for key, job in zip(keys, jobs, strict=True):
                 self._gather(key, "build", job)
+                if not is_final:
+                    self._gather(key, "prepare")
             if process in self.workers:
                 _log(f"{process or 'all'}: built in {time.monotonic() - started:.0f} s")
                 workers.stop([] if is_final else [self.workers.pop(process)])

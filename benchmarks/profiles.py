@@ -29,7 +29,7 @@ def _profile(title: str, row: Row) -> list[str]:
     facts = [f"{name} {row.get(field, math.nan) / 1000:.2f} ms" for name, field in times.items()]
     facts += [f"{field} {row[field]:.1f}" for field in row if field.endswith(("_s", "_gib"))]
     lines = [f"## {title}", ", ".join(facts), row.get("failed", ""), row.get("traceback", "")]
-    kernels = row.get("kernels", {})
+    kernels = {name: each for name, each in row.get("kernels", {}).items() if each[1]}
     for name, (calls, us) in [*kernels.items()][:_SHOWN]:
         lines.append(f"{us:8.0f} us {calls:4} x {'P' if is_product(name) else ' '} {name[:170]}")
     if rest := [*kernels.values()][_SHOWN:]:

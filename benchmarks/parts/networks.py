@@ -215,15 +215,10 @@ def _speed_up(figures: Figures, case: str, field: str = "us") -> float:
 
 
 def _start_ratios(figures: Figures, name: str) -> Iterator[Ratio]:
-    """Only the second process goes on to cuDNN's search, which is not cached. It counts in both."""
-    start, build, cold = (
-        figures.get(name, OURS, f) for f in ("start_s", "build_s", COLD + "build_s")
-    )
-    if math.isnan(cold):  # It started once.
-        yield Ratio(name, "seconds to start, cold", start, at_most=60)
-    else:
-        yield Ratio(name, "seconds to start, cold", start - build + cold, at_most=60)
-        yield Ratio(name, "seconds to start, warm", start, at_most=15)
+    starts = (figures.get(name, OURS, field) for field in (COLD + "start_s", "start_s"))
+    in_turn = (seconds for seconds in starts if not math.isnan(seconds))  # It may start only once.
+    for seconds, (cache, limit) in zip(in_turn, {"cold": 60, "warm": 15}.items(), strict=False):
+        yield Ratio(name, f"seconds to start, {cache}", seconds, at_most=limit)
 
 
 def _compiled_ratios(figures: Figures) -> Iterator[Ratio]:

@@ -229,7 +229,7 @@ def test_the_means_have_targets_and_need_every_network():
 
 
 def test_a_network_has_a_cold_start_and_a_warm_one():
-    row = {"cold_build_s": 58, "build_s": 12, "start_s": 16}
+    row = {"cold_start_s": 62, "start_s": 16}
     assert run.report(networks.COMPILED, Figures({"U-Net": {OURS: row}})) == [
         "U-Net, seconds to start, cold: 62, for a target of at most 60",
         "U-Net, seconds to start, warm: 16, for a target of at most 15",
@@ -309,7 +309,7 @@ def test_a_model_rewritten_by_hand_has_the_gradients_of_its_loop(monkeypatch, na
 def made_up_run(name):
     """Gives every job of the part each kind of figure, and adds the ratios that follow."""
     fields = {"us", "floor_bytes", "graph_us", "peak_mib", "reserved_gib", "products_us"}
-    fields |= {"build_s", "cold_build_s"}
+    fields |= {"cold_start_s"}
     for table in page_tables.TABLES.values():
         lines = [*table.rows.values(), *table.columns.values()]
         fields |= {line.get("field", "us") for line in lines if line.get("contender") != RATIOS}

@@ -39,6 +39,7 @@ from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
 from snncore.backends.product_tasks import SpikeProduct
 from snncore.backends.tasks import (
+    ColumnSums,
     MatMul,
     MaxPool,
     MaxPoolBits,
@@ -83,6 +84,7 @@ __all__ = [
     "Bits",
     "Block",
     "Broadcast",
+    "ColumnSums",
     "Cubin",
     "GpuWriter",
     "Grid",

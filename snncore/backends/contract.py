@@ -291,6 +291,8 @@ class Kernel(NamedTuple):
             consecutive neurons, and the core adds those up.
         empty: Called as `empty(shape, strides, dtype=dtype)` to make each output, aligned to 16
             bytes. None leaves that to torch.
+        at_once: How many neurons the device runs side by side, if that is known. For a job with a
+            `period`, the core then builds again with a period that just fits.
 
     Example:
         >>> kernel = snncore.plugin.Kernel(lambda *arguments: None, sum_width=128)
@@ -299,6 +301,7 @@ class Kernel(NamedTuple):
     run: Callable[..., object]
     sum_width: int = 1
     empty: Callable[..., torch.Tensor] | None = None
+    at_once: int = 0
 
 
 class Backend(abc.ABC):

@@ -148,6 +148,26 @@ class NormGradient(Normalizing):
     follows_batch: bool
 
 
+@dataclass(frozen=True)
+class ColumnSums(Task):
+    """Adds up folded gradients. Its function takes `(terms, totals)`, both of this `dtype`.
+
+    `terms` holds `count` dense matrices of `rows` by `columns`, which start `pitch` elements apart.
+    `totals` gets the sum of each column of each, in an order that is the same in every run.
+
+    Example:
+        >>> snncore.plugin.ColumnSums.operation
+        'column_sums'
+    """
+
+    operation = "column_sums"
+    dtype: torch.dtype
+    count: int
+    pitch: int
+    rows: int
+    columns: int
+
+
 class PooledAxis(NamedTuple):
     size: int
     pooled: int

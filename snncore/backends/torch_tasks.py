@@ -10,6 +10,7 @@ from torch import Tensor
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.product_tasks import SpikeProduct, multiply
 from snncore.backends.tasks import (
+    ColumnSums,
     MatMul,
     MaxPool,
     MaxPoolBits,
@@ -145,6 +146,13 @@ def _norm_gradient(task: NormGradient, *tensors: Tensor) -> None:
         target.copy_(gradient)
 
 
+def _column_sums(task: ColumnSums, terms: Tensor, totals: Tensor) -> None:
+    matrices = terms.as_strided(
+        (task.count, task.rows, task.columns), (task.pitch, task.columns, 1)
+    )
+    torch.sum(matrices, 1, out=totals.view(task.count, task.columns))
+
+
 def _window(task: Pooling) -> list[list[int]]:
     """The kernel, stride, padding and dilation, as torch takes them."""
     return [list(values) for values in zip(*task.axes, strict=True)][2:]
@@ -244,6 +252,7 @@ _KERNELS: dict[type[Task], Callable[..., None]] = {
     Moments: _moments,
     Normalize: _normalize,
     NormGradient: _norm_gradient,
+    ColumnSums: _column_sums,
     MaxPool: _max_pool,
     MaxPoolBits: _max_pool_bits,
     PoolBits: _pool_bits,

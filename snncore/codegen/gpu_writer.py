@@ -2,12 +2,14 @@
 
 import abc
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import TypeVar, cast
 
 import torch
 
 from snncore.backends.contract import Argument, Broadcast, Job, Series
+from snncore.codegen.kept_values import keeping_later_values
 from snncore.codegen.tiling import Tiling, should_prefetch
 from snncore.codegen.writer import KernelWriter
 from snncore.program.plan import CHUNK, Statement
@@ -30,6 +32,8 @@ class GpuWriter(KernelWriter):
     """
 
     barrier = ""  # A statement that the compiler moves no load past, if the language has one.
+    # Whether `kept` may name values that `replay` computes, in the place of the states.
+    keeps_later_values = False
 
     def __init__(self, job: Job, tiling: Tiling) -> None:
         super().__init__(job, tiling)
@@ -37,6 +41,20 @@ class GpuWriter(KernelWriter):
         self._tail = job.steps % tiling.unroll if tiling.looped and not tiling.ragged else 0
         self._is_in_tail = False
         self.prefetches = should_prefetch(job, tiling) and not self._tail
+        self._later: tuple[str, ...] | None = None
+        if self.keeps_later_values and self.kept:
+            plan, self._later = keeping_later_values(job.plan, [read.name for read in job.reads])
+            self.job = dataclasses.replace(job, plan=plan)
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        return super().kept if self._later is None else self._later
+
+    def _fill_chunks(self, length: str) -> None:
+        if self._later is None:
+            super()._fill_chunks(length)
+        else:
+            self._replay(length, "i")
 
     @abc.abstractmethod
     def open_buffer(self, name: str, dtype: torch.dtype) -> None:

@@ -228,16 +228,22 @@ class KernelWriter(SourceWriter):
         self.code(self.job.plan.start)
         self._move_checkpoints()
         length = self.start_chunk()
+        if self.kept:
+            self._fill_chunks(length)
+        self._each_step(length)
+
+    def _fill_chunks(self, length: str) -> None:
         for state in self.kept:
             self.keep(state, "0")
-        if self.kept:
-            replayed = {name for line in self.job.plan.replay for name in line.args}
-            # In a ragged chunk this runs past the last step, and nothing uses the result.
-            with self.under(self.loop("i", f"{length} - 1", reverse=False, unrolled=True)):
-                for series in self.job.reads:
-                    if series.name in replayed:
-                        self.read(series)
-                self.code(self.job.plan.replay)
-                for state in self.kept:
-                    self.keep(state, "i + 1")
-        self._each_step(length)
+        self._replay(f"{length} - 1", "i + 1")
+
+    def _replay(self, count: str, index: str) -> None:
+        """In a ragged chunk this runs past the last step, and nothing uses the result."""
+        replayed = {name for line in self.job.plan.replay for name in line.args}
+        with self.under(self.loop("i", count, reverse=False, unrolled=True)):
+            for series in self.job.reads:
+                if series.name in replayed:
+                    self.read(series)
+            self.code(self.job.plan.replay)
+            for name in self.kept:
+                self.keep(name, index)

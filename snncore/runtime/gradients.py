@@ -1,12 +1,15 @@
 """Takes a backward kernel's outputs to the shapes and dtypes of the tensors that they belong to."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from snncore.backends import small_tensors
+from snncore.backends.devices import allocator
 from snncore.backends.script import Script
+from snncore.backends.task_launch import task_kernel
+from snncore.backends.tasks import ColumnSums
 from snncore.runtime.launch import Written
-from snncore.runtime.launch_spec import Group, LaunchSpec
+from snncore.runtime.launch_spec import Group, LaunchSpec, Variant
 
 
 def write_gradients(
@@ -14,18 +17,24 @@ def write_gradients(
     groups: Sequence[Group],
     written: Sequence[Written],
     spec: LaunchSpec,
-    vectors: Collection[str],
+    variant: Variant,
 ) -> dict[str, str]:
-    """The expression for each operand's gradient. Those in `vectors` get one axis."""
+    """The expression for each operand's gradient."""
     gradients: dict[str, str] = {}
-    device = spec.job.device
+    device, vectors = spec.job.device, variant.vectors
     for group, (variable, size, pitch), output in zip(groups, written, spec.outputs, strict=True):
         if group.is_summed and group.is_input:
             variable += f".sum_to_size({script.name(group.shape)})"
         elif group.is_summed and output.is_folded:
             if set(group.names).issubset(vectors):  # Its sum has one axis already.
                 group = group._replace(shape=(math.prod(group.shape),))
-            variable = _sum_folded(script, variable, group)
+            assert output.geometry is not None
+            rows, length, repeat = output.geometry[0]
+            if repeat == 1 and length == math.prod(group.shape):
+                task = ColumnSums(device, output.dtype, len(group.names), pitch, rows, length)
+                variable = _sum_columns(script, variable, group, task, variant)
+            else:
+                variable = _sum_folded(script, variable, group)
         elif not output.geometry and small_tensors.can_sum(device, output.dtype, size):
             shape = group.stack + group.shape
             variable = small_tensors.write_sums(script, variable, device, size, pitch, shape)
@@ -56,6 +65,17 @@ def _sum(script: Script, variable: str, each: tuple[int, ...] | None, group: Gro
     return (
         text if summed == group.shape else f"{text}.view({script.name(group.stack + group.shape)})"
     )
+
+
+def _sum_columns(
+    script: Script, variable: str, group: Group, task: ColumnSums, variant: Variant
+) -> str:
+    shape = group.stack + group.shape
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    form = map(script.name, (shape, strides, task.dtype))
+    totals = script.assign(script.call(allocator(task.device), *form))
+    script.add(script.call(task_kernel(task, variant.preference), variable, totals))
+    return totals
 
 
 def _sum_folded(script: Script, variable: str, group: Group) -> str:

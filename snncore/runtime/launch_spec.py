@@ -48,9 +48,8 @@ from snncore.runtime.values import Value
 # "each" has a value for each neuron, and "sum" has partial sums over all of them.
 # "folded" has partial sums as `[rows, length, repeat]`, for a tensor that is spread like that.
 _Kind = Literal["series", "checkpoint", "bits", "each", "sum", "folded"]
-# Folding leaves enough neurons side by side to fill a GPU. More folds than these would save little
-# traffic, and leave the last blocks running alone.
-_MIN_PERIOD, _MAX_FOLDS = 1 << 18, 32
+# Folding leaves enough neurons side by side to fill a GPU, unless a kernel says how many that is.
+_MIN_PERIOD = 1 << 18
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A shape and strides.
 _Fold = tuple[int, int, int]  # The shape of folded sums.
 WINNERS = "w"  # Among the gradients that arrive, the bits of the elements that a pool has picked.
@@ -76,6 +75,7 @@ class Variant(NamedTuple):
     batch_first: bool = False  # With feedback, this decides the layout of new tensors.
     abilities: frozenset[str] = frozenset()  # The `operations` of the backend.
     pooled: PooledGradient | None = None
+    at_once: int = 0  # As in a `Kernel`.
 
 
 class Source(NamedTuple):
@@ -244,7 +244,7 @@ def _grouped_gradients(
     shapes = [group.shape for group in groups if group.is_summed and not group.is_input]
     # Over many steps, a gradient for each neuron is a small part of the traffic.
     pays = FOLD in variant.abilities and (len(x) <= CHUNK or variant.folded in shapes)
-    folds = _folds(Layout(x), shapes) if pays else {}
+    folds = _folds(Layout(x), shapes, variant.at_once) if pays else {}
     outputs = []
     for group in groups:
         names = [*map(gradient_of, group.names)]
@@ -307,15 +307,21 @@ def gradient_groups(variant: Variant, operands: Values, wanted: Collection[str])
     return apart + [Group(tuple(names), *key, True) for key, names in summed.items()]
 
 
-def _folds(layout: Layout, shapes: Sequence[tuple[int, ...]]) -> dict[tuple[int, ...], _Fold]:
+def _folds(
+    layout: Layout, shapes: Sequence[tuple[int, ...]], at_once: int
+) -> dict[tuple[int, ...], _Fold]:
     """The partial sums for gradients of those shapes, where they are fewer than the neurons."""
-    least, spreads = max(_MIN_PERIOD, layout.neurons // _MAX_FOLDS), {}
-    for shape in shapes if layout.neurons > least else ():
+    spreads = {}
+    for shape in shapes if layout.neurons > _MIN_PERIOD else ():
         spread = layout.as_spread("", torch.empty(shape, device="meta"))
         if spread and spread.length > 1 and spread.length * spread.repeat < layout.neurons:
             spreads[shape] = spread.length, spread.repeat
     unit = math.lcm(*map(math.prod, spreads.values()))
-    period = -(-least // unit) * unit
+    period = -(-_MIN_PERIOD // unit) * unit
+    if unit <= at_once < layout.neurons:
+        # Each thread runs long, so any that had to wait for a second wave would double the time.
+        turns = -(-layout.neurons // (at_once // unit * unit))
+        period = -(-layout.neurons // (turns * unit)) * unit
     folds = {shape: (period // math.prod(sizes), *sizes) for shape, sizes in spreads.items()}
     return folds if period < layout.neurons else {}
 

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore.backends.contract import Backend, RecurrentJob, Request
-from snncore.backends.script import Script
+from snncore.backends.contract import Backend, Kernel, RecurrentJob, Request
 from snncore.backends.selection import choose
 from snncore.runtime.call import Values
 from snncore.runtime.feedback_paths import build_recurrent
 from snncore.runtime.gradients import write_gradients
-from snncore.runtime.launch import Launch, Written, build_kernel, write_launch
+from snncore.runtime.launch import Launch, build_kernel, write_launch
 from snncore.runtime.launch_spec import (
     LaunchSpec,
     Variant,
@@ -39,7 +38,7 @@ def forward_pass(variant: Variant, operands: Values, written: Sequence[str]) -> 
     """Builds a launch that takes the operands, and returns each variable in `written`."""
     device = operands.inputs[0].device
     spec = forward_spec(_with_abilities(variant, device), operands, device, written)
-    script, tensors = _write(variant, spec)
+    script, tensors = write_launch(spec, _build(variant, spec))
     pairs = zip(spec.outputs, tensors, strict=True)
     found = {output.names[0]: tensor.variable for output, tensor in pairs}
     launch = script.returning(found[name] for name in written)
@@ -76,11 +75,15 @@ def backward_pass(
     device = operands.inputs[0].device
     variant = _with_abilities(variant, device)
     spec = backward_spec(variant, operands, checkpoints, incoming, wanted, device)
-    script, tensors = _write(variant, spec)
+    if (kernel := _build(variant, spec)).at_once and spec.job.period:
+        variant = variant._replace(at_once=kernel.at_once)
+        spec = backward_spec(variant, operands, checkpoints, incoming, wanted, device)
+        kernel = _build(variant, spec)
+    script, tensors = write_launch(spec, kernel)
     if spec.matrix:
         return script.returning(tensor.variable for tensor in tensors)
     groups = gradient_groups(variant, operands, wanted)
-    gradients = write_gradients(script, groups, tensors, spec, variant.vectors)
+    gradients = write_gradients(script, groups, tensors, spec, variant)
     return script.returning(gradients.get(name, "None") for name in tensor_names(variant, operands))
 
 
@@ -90,8 +93,8 @@ def tensor_names(variant: Variant, operands: Values) -> list[str]:
     return [name for name in named if isinstance(named[name], Tensor)]
 
 
-def _write(variant: Variant, spec: LaunchSpec) -> tuple[Script, list[Written]]:
+def _build(variant: Variant, spec: LaunchSpec) -> Kernel:
     request = Request(spec.job.device, variant.dtype, variant.program.operations)
     if isinstance(spec.job, RecurrentJob):
-        return write_launch(spec, build_recurrent(spec.job, variant.preference, request))
-    return write_launch(spec, build_kernel(spec.job, variant.preference, request))
+        return build_recurrent(spec.job, variant.preference, request)
+    return build_kernel(spec.job, variant.preference, request)

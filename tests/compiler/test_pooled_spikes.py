@@ -12,7 +12,6 @@ from compiled_models import (
     Net,
     assert_equal,
     assert_trains_as_plain,
-    conv,
     each,
     images,
     lif,
@@ -26,7 +25,6 @@ from snncore.backends.selection import Preference
 from snncore.backends.task_launch import task_kernel
 from snncore.backends.tasks import PoolBits, Window
 
-pytestmark = pytest.mark.usefixtures("channels_last")
 JOINED = "neurons that pool their spikes"
 TILED = {
     "average": lambda s: each(nn.AvgPool2d(2), s),
@@ -55,11 +53,16 @@ def reads_pooled_gradient(jobs):
     return bool(sizes) and all(stride < neurons for stride, neurons in sizes)
 
 
+def mixed(net, x):
+    """The result is channels-last, which that of a GPU's convolution in float64 is not."""
+    return net.mix(x.movedim(2, -1)).movedim(-1, 2)
+
+
 def block(pool, neuron=None):
     def body(net, x):
-        return pool(net.lif(each(net.bn, each(net.conv, x))))
+        return pool(net.lif(each(net.bn, mixed(net, x))))
 
-    return Net(body, conv=conv(outputs=8), bn=norm(channels=8), lif=neuron or lif())
+    return Net(body, mix=nn.Linear(CHANNELS, 8), bn=norm(channels=8), lif=neuron or lif())
 
 
 def compiled_jobs(model, device, jobs, x):
@@ -84,9 +87,9 @@ def test_neither_the_spikes_nor_their_gradient_are_stored(name, device, jobs):
 @pytest.mark.parametrize("pool", [nn.AvgPool1d(2), nn.MaxPool1d(3)], ids=["average", "max"])
 def test_one_axis_and_no_norm(pool, device, jobs):
     def body(net, x):
-        return each(pool, net.lif(each(net.conv, x.flatten(3))))
+        return each(pool, net.lif(mixed(net, x.flatten(3))))
 
-    model = Net(body, conv=nn.Conv1d(CHANNELS, 8, 1), lif=snncore.PLIF(v_threshold=0.2))
+    model = Net(body, mix=nn.Linear(CHANNELS, 8), lif=snncore.PLIF(v_threshold=0.2))
     compiled_jobs(model, device, jobs, images(side=6))
     assert not writes_spikes(jobs)
     assert reads_pooled_gradient(jobs)
@@ -120,14 +123,14 @@ def test_spikes_with_a_second_reader_are_stored(device):
 
 def test_a_loss_on_the_state_alone_and_a_second_backward_pass(device):
     def body(net, x):
-        spikes = net.lif(each(net.conv, x))
+        spikes = net.lif(mixed(net, x))
         return TILED["max"](spikes), net.lif.carried_state["v"]
 
     found, x = [], images(side=6).to(device)
-    for model in pair(Net(body, conv=conv(outputs=8), lif=lif(stateful=True)), device):
+    for model in pair(Net(body, mix=nn.Linear(CHANNELS, 8), lif=lif(stateful=True)), device):
         pooled, v = model(x)
         losses = (v.square().sum(), pooled.sum(), (pooled.mean(0) ** 2).sum() + v.sum())
-        weight = model.conv.weight
+        weight = model.mix.weight
         found.append([torch.autograd.grad(loss, weight, retain_graph=True) for loss in losses])
     assert_equal(*found)
 

@@ -8,6 +8,9 @@ import snncore
 from snncore.backends.contract import STRIDES
 from snncore.backends.layout import Layout
 from snncore.backends.reference import ReferenceBackend
+from snncore.backends.selection import Preference
+from snncore.backends.task_launch import task_kernel
+from snncore.backends.tasks import ColumnSums
 from snncore.codegen import tiling
 from snncore.runtime import launch_spec
 from snncore.testing.inputs import gated, gated_params
@@ -75,3 +78,23 @@ def test_lanes_that_share_an_element(dtype, device, monkeypatch, jobs):
     with snncore.use_backend("triton"):
         assert_matches(gated, (2 * x, leak, leak > 0.2), gated_params(device=device, dtype=dtype))
     assert all(tiling.tile_for_gpu(job).lanes > 1 for job in jobs)
+
+
+def test_the_period_fits_what_the_device_runs_at_once(x, device, monkeypatch, add_backend, jobs):
+    class Small(ReferenceBackend):
+        name = "small"
+
+        def build(self, job):
+            return super().build(job)._replace(at_once=110)
+
+    monkeypatch.setattr(launch_spec, "_MIN_PERIOD", 50)
+    with snncore.use_backend(add_backend(Small())):
+        assert_matches(fatigue, x, fatigue_params(8, 1, 1, device=device, dtype=x.dtype))
+    assert jobs[-1].period == 80
+
+
+def test_tritons_sums_of_columns(device):
+    terms = torch.randint(-9, 9, (2, 2100 * 6 + 4), device=device).float()
+    totals, task = terms.new_empty(2, 6), ColumnSums(device, terms.dtype, 2, len(terms[0]), 2100, 6)
+    task_kernel(task, Preference.resolve("triton"))(terms, totals)
+    assert torch.equal(totals, terms[:, :-4].unflatten(1, (-1, 6)).sum(1))

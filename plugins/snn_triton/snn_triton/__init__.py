@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from snncore.plugin import (
     STEPS,
     STRIDES,
     Backend,
+    ColumnSums,
     Cubin,
     Job,
     Kernel,
@@ -56,6 +58,7 @@ _TASKS = (
     Moments,
     Normalize,
     NormGradient,
+    ColumnSums,
     MaxPool,
     MaxPoolBits,
     PoolBits,
@@ -130,7 +133,10 @@ class TritonBackend(Backend):
 
             return Kernel(interpret(source, tiling.blocks(job)), sum_width=tiling.block)
         recipe = _recipe("compile_job", source, job, writer.signature(), tiling.threads)
-        return Kernel(cuda_launcher(job, source, tiling, *recipe), sum_width=tiling.block)
+        run: Any = cuda_launcher(job, source, tiling, *recipe)
+        processors = torch.cuda.get_device_properties(job.device).multi_processor_count
+        at_once = run.resident_blocks() * processors * tiling.block if job.period else 0
+        return Kernel(run, sum_width=tiling.block, at_once=at_once)
 
     def build_task(self, task: Task) -> Callable[..., object] | None:
         from snn_triton import products, tasks

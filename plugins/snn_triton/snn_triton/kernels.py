@@ -296,6 +296,21 @@ def sums(
 
 
 @triton.jit
+def column_sums(
+    terms, totals, columns, pitch, rows,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(columns, COLUMNS)
+    matrix, column = _block(WIDE) // tiles, _block(WIDE) % tiles * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], totals.dtype.element_ty)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        at = matrix * pitch + row * columns + column[None, :]
+        total += tl.load(terms + at, (row < rows) & (column < columns)[None, :], 0)
+    tl.store(totals + matrix * columns + column, tl.sum(total, 0), column < columns)
+
+
+@triton.jit
 def normalize(
     x, result, dy, mean, invstd, weight, bias, dweight, rows, columns, inner, span,
     BACKWARD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDE: tl.constexpr,

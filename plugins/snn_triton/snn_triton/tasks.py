@@ -13,6 +13,7 @@ from snn_triton import kernels
 from snn_triton.expressions import TYPES
 from snn_triton.writer import Signature
 from snncore.plugin import (
+    ColumnSums,
     Grid,
     MatMul,
     MaxPool,
@@ -37,6 +38,7 @@ _BYTES_PER_THREAD = 64
 _ENOUGH_BLOCKS = 1024
 # Each partial moment covers at least this many, so that they take little memory.
 _ELEMENTS_PER_PARTIAL = 32
+_CACHE_LINE = 128
 _Run = Callable[..., object]
 _UNROLL = 4
 _Norm = Moments | Normalize | NormGradient
@@ -55,6 +57,8 @@ def build(task: Task, prepare: Callable[[Launch], _Run]) -> _Run | None:
         return prepare(_packing(task))
     if isinstance(task, _Pooling):
         return _pooling(task, prepare)
+    if isinstance(task, ColumnSums):
+        return prepare(_column_sums(task))
     if isinstance(task, PoolBits):
         return prepare(_pool_bits(task))
     if isinstance(task, MatMul):
@@ -109,8 +113,14 @@ class _Tiles:
     def __init__(self, task: _Norm, *, reduces: bool = True) -> None:
         rows, columns = task.outer, task.channels * task.inner
         lanes = _WIDEST_LOAD // task.dtype.itemsize
-        self.width = min(next_power_of_2(columns), _THREADS * lanes)
-        self.height, tiles = _THREADS * lanes // self.width, task.steps * cdiv(columns, self.width)
+        # Where each column is a channel, narrow tiles leave far fewer partial results to merge.
+        self._is_narrow = reduces and task.inner == 1 and columns % lanes == 0
+        widest = _CACHE_LINE // task.dtype.itemsize if self._is_narrow else _THREADS * lanes
+        self.width = min(next_power_of_2(columns), widest)
+        self.height, tiles = (
+            _THREADS * lanes // self.width,
+            task.steps * cdiv(columns, self.width),
+        )
         at_once, span = self.height * _UNROLL, cdiv(rows, cdiv(_ENOUGH_BLOCKS, tiles)) * reduces
         span = min(cdiv(max(span, _ELEMENTS_PER_PARTIAL, 4 * at_once), at_once) * at_once, rows)
         # One step may have so few rows that a partial for each column would be much to write.
@@ -135,6 +145,8 @@ class _Tiles:
     ) -> Launch:
         """For a kernel that reads them. Steps make many entries with few partial results each."""
         task, entries, block = self._task, 1, 2048
+        if self._is_narrow and task.steps == 1:
+            block = 256 if self._per_entry <= 256 else 1024
         if task.steps > 1:
             block = 8 if self._per_entry <= 16 else 256
             entries = 1024 // block
@@ -200,6 +212,15 @@ def _norm_gradient(task: NormGradient, prepare: Callable[[Launch], _Run]) -> _Ru
             correct(x, dx, dy, mean, invstd, weight, dbias, dweight)
 
     return run
+
+
+def _column_sums(task: ColumnSums) -> Launch:
+    """Narrow tiles make enough blocks, so that one kernel can sum all the rows."""
+    width, sizes = 8 if task.columns >= 256 else 4, (task.columns, task.pitch, task.rows)
+    blocks, tile = task.count * cdiv(task.columns, width), {"ROWS": 8192 // width, "COLUMNS": width}
+    given = (blocks, task.count * task.pitch, _pointers(task.dtype, task.dtype), sizes, tile)
+    multiples = [math.gcd(size, 4) for size in sizes[:2]]
+    return _launch(kernels.column_sums, *given, multiples=multiples, threads=512)
 
 
 def _pooling(task: _Pooling, prepare: Callable[[Launch], _Run]) -> _Run:

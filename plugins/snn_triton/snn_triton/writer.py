@@ -42,8 +42,12 @@ def without_layouts(source: Source) -> Source:
 class TritonWriter(GpuWriter):
     """Writes source that needs the names in `helpers`."""
 
+    keeps_later_values = True
+
     def __init__(self, job: Job) -> None:
-        super().__init__(with_inverted_divisors(job), tile_for_gpu(job, _MAX_LANES))
+        super().__init__(
+            with_inverted_divisors(job), tile_for_gpu(job, _MAX_LANES, fit_steps=job.steps < CHUNK)
+        )
         self._functions: list[str] = []
         # Left alone, the compiler keeps every value of the replay for the steps that follow it.
         # Over a whole chunk, that costs more in registers than computing them again.
@@ -75,8 +79,12 @@ class TritonWriter(GpuWriter):
         return tuple(signature)
 
     def begin(self) -> None:
+        # The kernel before this one ended at the end of memory, and left that in the cache.
+        block = (
+            "tl.program_id(0)" if self.job.period else "tl.num_programs(0) - 1 - tl.program_id(0)"
+        )
         self.emit(
-            f"block = tl.program_id(0){'.to(tl.int64)' if self.wide else ''}",
+            f"block = ({block}){'.to(tl.int64)' if self.wide else ''}",
             "n = block * BLOCK + tl.arange(0, BLOCK, LAYOUT)",
             f"inside = n < {self.size('neurons', self.job.neurons)}",
         )
@@ -154,10 +162,10 @@ class TritonWriter(GpuWriter):
 
     def offset(self, series: Series | Broadcast, index: str | None = None) -> str:
         if not isinstance(series, Bits) or series in self.job.writes:
-            return super().offset(series, index)
+            return f"({super().offset(series, index)})"  # One sum is cheaper than two on a pointer.
         # Triton sees that lanes share a quotient, and loads it once. It misses that of a shift.
         stride = self.size(f"{series.name}_step", series.step_stride // 8)
-        return f"{series.name}_at // 8 + ({index or self._time}) * {stride}"
+        return f"({series.name}_at // 8 + ({index or self._time}) * {stride})"
 
     def _before_setup(self) -> None:
         super()._before_setup()

@@ -115,8 +115,8 @@ def in_order(x: Tensor, order: tuple[int, ...], must_copy: bool = False) -> Tens
     """`x`, dense, with its axes in that order in memory."""
     if not must_copy and x.permute(order).is_contiguous():
         return x
-    empty = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device)
-    return origin.pass_on(x, empty.copy_(x))
+    strides = torch.empty_permuted(x.shape, order, device="meta").stride()
+    return origin.pass_on(x, x.new_empty_strided(x.shape, strides).copy_(x))
 
 
 def laid_out_as(x: Tensor, like: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from compiled_models import (
     assert_trains_as_plain,
     conv,
     each,
+    images,
     lif,
     logged,
     loss_of,
@@ -128,7 +129,7 @@ MODELS = {
         1,
     ),
     "a norm by hand": (lambda: block(by_hand, w=weights(CHANNELS, 1, 1)), 3, 1),
-    "LayerNorm and dropout": (transformer, 11, 3),
+    "LayerNorm and dropout": (transformer, 11, 4),
     "BatchNorm ahead of a convolution": (
         lambda: block(lambda net, x: functional.gelu(each(net.bn, net.lif(x))), bn=norm()),
         1,

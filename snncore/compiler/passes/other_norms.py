@@ -73,6 +73,7 @@ def _instance_norm(
 READERS: dict[Any, Callable[..., _Norm | None]] = {
     functional.layer_norm: _layer_norm,
     functional.rms_norm: _rms_norm,
+    torch.rms_norm: _rms_norm,
     functional.group_norm: _group_norm,
     functional.instance_norm: _instance_norm,
 }

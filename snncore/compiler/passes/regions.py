@@ -17,7 +17,7 @@ from snncore.compiler.effects import Effects, memory_of, written_by
 from snncore.compiler.nodes import first, unbound, value_of
 from snncore.compiler.passes.layout import IS_FREE
 from snncore.compiler.regions import inductor
-from snncore.compiler.regions.region import FOLLOWS_LAYOUT, Region
+from snncore.compiler.regions.region import FOLLOWS_LAYOUT, Region, Roles
 from snncore.compiler.regions.spellings import SPELLINGS
 from snncore.ops import layouts, norm_statistics, patches
 from snncore.ops.layouts import laid_out_as
@@ -101,7 +101,7 @@ def rewrite(graph: Graph) -> int:
 
 
 def _is_member(node: Node, members: set[Node], effects: Effects) -> bool:
-    if unbound(node) is operator.getitem and not nodes.is_tensor(first(node)):
+    if _is_item(node):
         return first(node) in members and nodes.is_tensor(node)
     if not can_hold(node) or not inductor.is_available(_tensors(node)[0].device):
         return False
@@ -118,14 +118,22 @@ def _is_member(node: Node, members: set[Node], effects: Effects) -> bool:
 def _gather(graph: Graph, members: set[Node], effects: Effects) -> None:
     """Moves each member down to its first reader, if that is one too."""
     for node in reversed([*graph.nodes]):
-        if node not in members or not node.users or (reader := min(node.users)) not in members:
+        if node not in members or _is_item(node):
+            continue
+        moved = [node, *(() if nodes.is_tensor(node) else sorted(node.users))]
+        readers = [user for each in moved for user in each.users if user not in moved]
+        if not readers or (reader := min(readers)) not in members:
             continue
         # BatchNorm changes its running statistics, and leaves no sign of that.
         given = [each for each in node.all_input_nodes if memory_of(each) in effects.given]
-        is_stable = all(value_of(each).requires_grad for each in given)
-        is_whole = all(map(nodes.is_tensor, (node, *filter(_tensors, node.all_input_nodes))))
-        if is_stable and is_whole and effects.is_quiet(node, reader):
-            reader.prepend(node)
+        if all(value_of(each).requires_grad for each in given) and effects.is_quiet(node, reader):
+            for each in moved:
+                reader.prepend(each)
+
+
+def _is_item(node: Node) -> bool:
+    """Whether it takes one of several results."""
+    return unbound(node) is operator.getitem and not nodes.is_tensor(first(node))
 
 
 def _runs(graph: Graph, members: set[Node], effects: Effects) -> Iterator[list[Node]]:
@@ -194,9 +202,16 @@ def _outline(region: list[Node], effects: Effects) -> bool:
     ]
     small = [node for node in computed if node not in read and _is_statistic(node)]
     results = [*read, *small]
-    exposed = {at for at, x in enumerate(given) if effects.may_change(x, after=region[-1])}
-    keepable = {at for at, y in enumerate(results) if _is_worth_keeping(y, effects)}
-    target = _region(given, inner, results, passed, exposed, keepable)
+    roles = Roles(
+        exposed={at for at, x in enumerate(given) if effects.may_change(x, after=region[-1])},
+        keepable={at for at, y in enumerate(results) if _is_worth_keeping(y, effects)},
+        seeded={
+            at
+            for at, y in enumerate((*results, *passed))
+            if y in passed or _is_seeded(y, inside - outside)
+        },
+    )
+    target = _region(given, inner, results, passed, roles)
 
     graph, after = region[0].graph, region[-1].next
     with graph.inserting_before(after):
@@ -217,16 +232,22 @@ def _outline(region: list[Node], effects: Effects) -> bool:
     return True
 
 
+def _is_seeded(result: Node, inside: set[Node]) -> bool:
+    return any(
+        user not in inside and unbound(user) is not torch.Tensor.detach for user in result.users
+    )
+
+
 def _is_statistic(node: Node) -> bool:
     """Whether it is a small result of a large tensor, which backward had better not read again."""
-    source = first(node) if unbound(node) is operator.getitem else node
+    source = first(node) if _is_item(node) else node
     is_small = nodes.is_tensor(node) and _size(node) * _SHARE_TO_KEEP <= _extent(source)
     is_measured = unbound(source) is norm_statistics.measure
     return (is_small or (is_measured and node is not source)) and _is_worth_keeping(node, None)
 
 
 def _is_worth_keeping(result: Node, effects: Effects | None) -> bool:
-    source = first(result) if unbound(result) is operator.getitem else result
+    source = first(result) if _is_item(result) else result
     is_alias = unbound(source) in (norm_statistics.tracked, standing_for)
     return not is_alias and (effects is None or effects.is_private(result))
 
@@ -236,8 +257,7 @@ def _region(
     inner: Sequence[Node],
     results: Sequence[Node],
     passed: Sequence[Node],
-    exposed: set[int],
-    keepable: set[int],
+    roles: Roles,
 ) -> Region:
     graph = Graph()
     copies = {node: graph.placeholder(f"x{at}") for at, node in enumerate(given)}
@@ -252,7 +272,7 @@ def _region(
     graph.output([*map(copies.__getitem__, results), *aliases])
     device = _tensors(inner[0])[0].device
     calls: Any = [(node.target, node.args, node.kwargs, node.meta) for node in graph.nodes]
-    key = repr((calls, [value_of(x) for x in given], exposed, keepable, device))
+    key = repr((calls, [value_of(x) for x in given], roles, device))
     if (region := _known.get(key)) is None:
-        region = _known[key] = Region(graph, exposed, keepable, device)
+        region = _known[key] = Region(graph, roles, device)
     return region

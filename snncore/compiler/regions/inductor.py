@@ -1,6 +1,5 @@
 """Compiles a pure function of tensors with Inductor, for each kind of call that it gets."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ from snncore.backends.layout import is_in_memory, memory_order
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.selection import Preference, first_accepting
 from snncore.compiler.cuda_graphs import cuda
+from snncore.compiler.nodes import first
 from snncore.ops.layouts import in_order
 
 _T = TypeVar("_T")
@@ -36,39 +36,15 @@ def is_available(device: torch.device) -> bool:
     return type(backend) is not ReferenceBackend
 
 
-def in_a_clean_thread(work: Callable[[], _T]) -> _T:
+def _in_a_clean_thread(work: Callable[..., _T], *arguments: Any) -> _T:
     """Runs it away from this thread's modes and hooks, which a trace would follow."""
 
     def run() -> _T:
         # Autograd's own thread may be the one that waits for this.
         with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
-            return work()
+            return work(*arguments)
 
     return _thread.submit(run).result()
-
-
-def trace(function: Function, examples: Sequence[Any], mode: str = "fake") -> GraphModule:
-    """The function as a graph of ATen's ops, with none in place and none unused."""
-    traced = _torch.make_fx(function, tracing_mode=mode)(*examples)
-    pure: GraphModule = _torch.make_fx(torch.func.functionalize(traced), tracing_mode=mode)(
-        *_fakes_of(traced, examples)
-    )
-    pure.graph.eliminate_dead_code()
-    pure.recompile()
-    return pure
-
-
-def results_of(function: Function, examples: Sequence[Any]) -> list[Tensor]:
-    """Fakes of what the function returns."""
-    results: Any = (
-        _torch.make_fx(function, tracing_mode="fake")(*examples).graph.output_node().args[0]
-    )
-    return [node.meta["val"] for node in results]
-
-
-def _fakes_of(traced: GraphModule, examples: Sequence[Any]) -> list[Any]:
-    given = traced.graph.find_nodes(op="placeholder")
-    return [node.meta.get("val", example) for node, example in zip(given, examples, strict=True)]
 
 
 def empty_like(value: Any, device: torch.device | str) -> Any:
@@ -85,18 +61,18 @@ def with_memory(arguments: Sequence[Any], device: torch.device) -> list[Any]:
 class Compiled:
     """Call it with no grad, on tensors, integers and None. It returns tensors and None.
 
-    A meta tensor may stand for one whose values the function does not need.
+    A meta tensor may stand for one whose values the function does not read.
     """
 
     def __init__(self, function: Function, device: torch.device) -> None:
         self._function, self._device = function, device
         self._kinds: dict[Hashable, Function] = {}
-        self._versions: list[_Version] = []
+        self._traces: dict[Hashable, Trace] = {}
+        self._versions: list[Trace] = []
         self._has_failed = False
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
-        kind = tuple(map(_kind_of, arguments))
-        if (run := self._kinds.get(kind)) is None:
+        if (run := self._kinds.get(kind := _kind_of(arguments))) is None:
             # Inductor times its kernels on their first run, which a recording forbids.
             if self._device.type == "cuda" and cuda.is_recording():
                 return self._plain(*arguments)
@@ -104,6 +80,13 @@ class Compiled:
                 self._kinds.clear()
             run = self._kinds[kind] = self._choose(arguments)
         return run(*arguments)
+
+    def trace(self, arguments: Sequence[Any]) -> "Trace":
+        if (kind := _kind_of(arguments)) not in self._traces:
+            is_symbolic = len(self._versions) >= _FIXED_SHAPES
+            given = (self._function, arguments, self._device, is_symbolic)
+            self._traces[kind] = _in_a_clean_thread(Trace, *given)
+        return self._traces[kind]
 
     def _plain(self, *arguments: Any) -> Sequence[Any]:
         return self._function(*with_memory(arguments, self._device))
@@ -115,11 +98,8 @@ class Compiled:
             return version
         if self._has_failed or len(self._versions) >= _MAX_VERSIONS:
             return self._plain
-        mode = "fake" if len(self._versions) < _FIXED_SHAPES else "symbolic"
         try:
-            version = in_a_clean_thread(
-                functools.partial(_Version, self._function, arguments, self._device, mode)
-            )
+            _in_a_clean_thread((version := self.trace(arguments)).compile)
             version(*arguments)  # Triton builds its launchers only now.
         except torch.OutOfMemoryError:
             raise
@@ -131,24 +111,28 @@ class Compiled:
         return version
 
 
-def _kind_of(value: Any) -> Hashable:
-    if not isinstance(value, Tensor):
-        return value  # type: ignore[no-any-return]
-    return value.shape, value.stride(), value.dtype, is_in_memory(value)
+def _kind_of(arguments: Sequence[Any]) -> Hashable:
+    return tuple(
+        (x.shape, x.stride(), x.dtype, is_in_memory(x)) if isinstance(x, Tensor) else x
+        for x in arguments
+    )
 
 
-class _Version:
-    """The function's kernels, for one kind of call or, in the mode "symbolic", for many."""
+class Trace:
+    """The function as a graph of ATen's ops, for one kind of call or, if symbolic, for many.
+
+    Attributes:
+        read: The places of the arguments that it reads.
+        results: A fake of each tensor that it returns.
+    """
 
     def __init__(
-        self, function: Function, arguments: Sequence[Any], device: torch.device, mode: str
+        self, function: Function, arguments: Sequence[Any], device: torch.device, is_symbolic: bool
     ) -> None:
-        self._types = _types_of(arguments)
-        # Integers of a fixed kind of call are built in.
-        given = Tensor if mode == "fake" else Tensor | int
+        self._types, self._is_symbolic = _types_of(arguments), is_symbolic
+        given = Tensor | int if is_symbolic else Tensor  # Otherwise integers are built in.
         self._places = places = [at for at, x in enumerate(arguments) if isinstance(x, given)]
         others = [None if at in places else x for at, x in enumerate(arguments)]
-        self._is_returned: list[bool] = []
 
         def on_tensors(*values: Any) -> list[Tensor]:
             known = dict(zip(places, values, strict=True))
@@ -157,15 +141,20 @@ class _Version:
             return [each for each in results if each is not None]
 
         examples = [empty_like(arguments[at], device) for at in places]
-        traced = trace(on_tensors, examples, mode)
-        results: Any = traced.graph.output_node().args[0]
-        self._orders = [_dense_order(node.meta["val"]) for node in results]
-        fakes = _fakes_of(traced, examples)
-        self._run = _torch.compile_with_inductor(traced, fakes, _OPTIONS)
-        self._fits = _torch.guard_of(fakes) if mode == "symbolic" else None
+        tracer = _torch.make_fx(on_tensors, tracing_mode="symbolic" if is_symbolic else "fake")
+        self._module = _without_dead_code(tracer(*examples))
+        inputs = self._module.graph.find_nodes(op="placeholder")
+        self._fakes = [node.meta["val"] for node in inputs]
+        self.read = {at for at, node in zip(places, inputs, strict=True) if node.users}
+        self.results = [node.meta["val"] for node in first(self._module.graph.output_node())]
+
+    def compile(self) -> None:
+        self._orders = [*map(_dense_order, self.results)]
+        self._run = _torch.compile_with_inductor(self._module, self._fakes, _OPTIONS)
+        self._fits = _torch.guard_of(self._fakes) if self._is_symbolic else None
 
     def takes(self, arguments: Sequence[Any]) -> bool:
-        """Whether it serves a new kind of call."""
+        """Whether its kernels serve a new kind of call."""
         if self._fits is None or _types_of(arguments) != self._types:
             return False
         # The examples began at the start of their memory, and the guards would insist on that.
@@ -177,6 +166,17 @@ class _Version:
         pairs = zip(results, self._orders, strict=True)
         laid_out = (y if order is None else in_order(y, order) for y, order in pairs)
         return [next(laid_out) if is_returned else None for is_returned in self._is_returned]
+
+
+def _without_dead_code(module: GraphModule) -> GraphModule:
+    """A copy into a new tensor, as `in_order` makes it, would count as a side effect."""
+    aten = torch.ops.aten
+    for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        if first(node).target is aten.new_empty_strided.default and len(first(node).users) == 1:
+            node.target = aten.copy.default
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
 
 
 def _types_of(arguments: Sequence[Any]) -> list[Any]:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from snncore.backends.layout import memory_order
 from snncore.compiler.regions import inductor
-from snncore.ops.layouts import in_order, laid_out_as
+from snncore.ops.layouts import laid_out_as
 from snncore.runtime.autograd import save_tensors, saved_tensors
 from snncore.runtime.batched import is_batched
 from snncore.runtime.snapshots import snapshot
@@ -23,24 +22,21 @@ from snncore.runtime.snapshots import snapshot
 FOLLOWS_LAYOUT = "snncore_follows_layout"
 
 
-class Region:
-    """The target of a node that runs `graph`, and returns its results as a tuple.
+class Roles(NamedTuple):
+    """Places among a region's arguments and results."""
 
-    `exposed` has the places of the arguments that other code may change before backward. `keepable`
-    has those of the results that never change, so that backward may read them.
-    """
+    exposed: Collection[int]  # The arguments that other code may change before backward.
+    keepable: Collection[int]  # The results that never change, so that backward may read them.
+    seeded: Collection[int]  # The results whose readers may give them a gradient.
+
+
+class Region:
+    """The target of a node that runs `graph`, and returns its results."""
 
     __name__ = "region"
 
-    def __init__(
-        self,
-        graph: Graph,
-        exposed: Collection[int],
-        keepable: Collection[int],
-        device: torch.device,
-    ) -> None:
-        self._module, self._device = GraphModule({}, graph), device
-        self._exposed, self._keepable = exposed, keepable
+    def __init__(self, graph: Graph, roles: Roles, device: torch.device) -> None:
+        self._module, self._roles, self._device = GraphModule({}, graph), roles, device
         self._passes: dict[Hashable, _Passes] = {}
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
@@ -49,12 +45,12 @@ class Region:
         autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         if (passes := self._passes.get((tracked, autocast))) is None:
             run = functools.partial(_run, self._module, (kind, *autocast))
-            passes = _Passes(run, arguments, tracked, self._keepable, self._device)
+            passes = _Passes(run, arguments, tracked, self._roles, self._device)
             self._passes[tracked, autocast] = passes
         if not any(tracked):
             with torch.no_grad():
-                return [each.detach() for each in passes.forward(*arguments)]
-        copied = passes.needed.intersection(self._exposed)
+                return passes.results(arguments)
+        copied = passes.needed.intersection(self._roles.exposed)
         given = [snapshot(x) if at in copied else x for at, x in enumerate(arguments)]
         results: Sequence[Tensor] = _Node.apply(passes, *given)
         return results
@@ -97,40 +93,37 @@ class _Passes:
         run: Callable[..., Sequence[Tensor]],
         arguments: Sequence[Any],
         tracked: Sequence[bool],
-        keepable: Collection[int],
+        roles: Roles,
         device: torch.device,
     ) -> None:
-        self._run, self._tracked, self.device = run, tracked, device
-        self.forward = inductor.Compiled(lambda *given: run(given), device)
+        self._run, self._tracked, self.roles, self.device = run, tracked, roles, device
+        self.is_differentiable: list[bool] = []
+        self._forward = inductor.Compiled(self._outputs, device)
         self.backward = inductor.Compiled(self.gradients, device)
-        if any(tracked):
-            analyse = functools.partial(self._analyse, arguments, keepable)
-            self.is_differentiable, self.needed = inductor.in_a_clean_thread(analyse)
+        # The places of the tensors that backward reads. The results' follow the arguments'.
+        self.needed = self._find_needed(arguments) if any(tracked) else set()
 
-    def _analyse(
-        self, arguments: Sequence[Any], keepable: Collection[int]
-    ) -> tuple[list[bool], set[int]]:
-        """Which results have a gradient, and the places of the tensors that backward reads.
+    def results(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """Each is a tensor of its own, since autograd forbids changing a view from a Function."""
+        return [each.detach() for each in self._forward(*map(_detached, arguments))]
 
-        The results' places follow the arguments'.
-        """
-        examples = [inductor.empty_like(x, self.device) for x in arguments]
-        is_differentiable: list[bool] = []
+    def _outputs(self, *arguments: Any) -> Sequence[Tensor]:
+        with torch.enable_grad():
+            results = self._run(self._leaves(arguments))
+        self.is_differentiable = [y.requires_grad for y in results]
+        return results
 
-        def forward(*given: Any) -> Sequence[Tensor]:
-            with torch.enable_grad():
-                results = self._run(self._leaves(given))
-            is_differentiable[:] = [y.requires_grad for y in results]
-            return results
-
-        fakes = inductor.results_of(forward, examples)
-        kept = [y if at in keepable else None for at, y in enumerate(fakes)]
-        incoming = [y if wants else None for y, wants in zip(fakes, is_differentiable, strict=True)]
-        examples += [inductor.empty_like(y, self.device) for y in (*kept, *incoming)]
-        given = inductor.trace(self.gradients, examples).graph.find_nodes(op="placeholder")
-        candidates = range(len(arguments) + len(kept))
-        needed = {at for at in candidates if given[at].users and isinstance(examples[at], Tensor)}
-        return is_differentiable, needed
+    def _find_needed(self, arguments: Sequence[Any]) -> set[int]:
+        fakes, roles = self._forward.trace(arguments).results, self.roles
+        results = [*enumerate(inductor.empty_like(y, "meta") for y in fakes)]
+        kept = [y if at in roles.keepable else None for at, y in results]
+        seeds = [
+            y if at in roles.seeded and self.is_differentiable[at] else None for at, y in results
+        ]
+        if all(each is None for each in seeds):
+            return set()
+        read = self.backward.trace([*arguments, *kept, *seeds]).read
+        return read.intersection(range(len(arguments) + len(kept)))
 
     def _leaves(self, arguments: Sequence[Any]) -> list[Any]:
         """Tensors of their own, since one argument may be another, or be computed from it."""
@@ -185,23 +178,17 @@ class _Recalled(torch.autograd.Function):
         return (None, gradient, None) if ctx.is_first else (gradient, None, None)
 
 
-class _Shapes(NamedTuple):
-    """A meta tensor for each tensor of a call."""
-
-    arguments: list[Any]
-    results: list[Tensor]
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: _Passes, *arguments: Any) -> Any:
-        results = [each.detach() for each in passes.forward(*arguments)]
+        results = passes.results(arguments)
         given = (*arguments, *results)
         save_tensors(ctx, *(x if at in passes.needed else None for at, x in enumerate(given)))
-        ctx.passes = passes
-        ctx.shapes = _Shapes(
-            *([inductor.empty_like(x, "meta") for x in group] for group in (arguments, results))
-        )
+        ctx.passes, ctx.shapes = passes, [inductor.empty_like(x, "meta") for x in given]
         ctx.set_materialize_grads(False)
         pairs = zip(results, passes.is_differentiable, strict=True)
         ctx.mark_non_differentiable(*(y for y, wants in pairs if not wants))
@@ -209,18 +196,18 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
-        passes, (arguments, results), saved = ctx.passes, ctx.shapes, saved_tensors(ctx)
+        passes, count = ctx.passes, len(ctx.shapes) - len(incoming)
         if all(each is None for each in incoming):
-            return (None,) * (1 + len(arguments))
-        pairs = zip(saved, arguments, strict=False)
-        given = [*(like if x is None else x for x, like in pairs), *saved[len(arguments) :]]
+            return (None,) * (1 + count)
+        pairs = zip(saved_tensors(ctx), ctx.shapes, strict=True)
+        given = [like if x is None else x for x, like in pairs]
+        for place in {*range(len(incoming))}.difference(passes.roles.keepable):
+            given[count + place] = None
         if torch.is_grad_enabled() or is_batched(incoming):
             return None, *passes.gradients(*inductor.with_memory(given, passes.device), *incoming)
         # One layout, so that a recording finds the kernels that earlier calls have built.
         laid_out = [
-            None if dy is None else in_order(dy, memory_order(y.stride()))
-            for dy, y in zip(incoming, results, strict=True)
+            None if dy is None else laid_out_as(dy, y)
+            for dy, y in zip(incoming, ctx.shapes[count:], strict=True)
         ]
-        return None, *passes.backward(
-            *(x.detach() if torch.is_tensor(x) else x for x in given), *laid_out
-        )
+        return None, *passes.backward(*map(_detached, (*given, *laid_out)))

@@ -1044,6 +1044,6 @@ def compile_with_inductor(traced: Any, fakes: Sequence[Any], options: dict[str, 
 
 def guard_of(fakes: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     """Tests whether real arguments have all that was assumed of those symbolic ones so far."""
-    sizes = next(each.fake_mode.shape_env for each in fakes if isinstance(each, Tensor))
+    sizes = next(each.fake_mode.shape_env for each in fakes if hasattr(each, "fake_mode"))
     guards = sizes.produce_guards_expression(fakes, ignore_static=False)
     return lambda given: not guards or bool(sizes.evaluate_guards_expression(guards, given))

@@ -37,5 +37,5 @@ def dropout_mask(
     shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: torch.device, p: float
 ) -> Tensor:
     """What dropout keeps of such a tensor. torch's draws depend on its dtype and its layout."""
-    like = torch.empty_permuted(shape, order, dtype=dtype, device=device)
+    like = torch.empty_permuted(shape, tuple(order), dtype=dtype, device=device)
     return torch.native_dropout(like, p, True)[1]

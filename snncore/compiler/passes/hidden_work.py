@@ -22,7 +22,7 @@ from snncore.ops.operands import dropout_mask
 
 
 def remove_idle(graph: Graph) -> int:
-    """Removes the casts and dropouts that return their argument, and writes other casts alike."""
+    """Removes casts and dropouts that return their argument. Casts and `.T` get one spelling."""
     count = 0
     for node in [*graph.nodes]:
         is_cast = nodes.is_cast(node)
@@ -37,9 +37,16 @@ def remove_idle(graph: Graph) -> int:
             nodes.replace(node, first(node))
             count += 1
         elif is_cast:
-            nodes.retarget(node, Tensor.to, first(node), value_of(node).dtype)
-            node.op, node.target = "call_method", "to"
+            _call_method(node, "to", value_of(node).dtype)
+        elif node.target is getattr and node.args[1] in ("T", "mT") and nodes.is_tensor(node):
+            axes = [*range(value_of(node).dim())]
+            swapped = axes[::-1] if node.args[1] == "T" else axes[:-2] + axes[-2:][::-1]
+            _call_method(node, "permute", swapped)
     return count
+
+
+def _call_method(node: Node, name: str, argument: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_method", name, (first(node), argument), {}
 
 
 def _drop_rate(node: Node) -> Any:

@@ -24,14 +24,14 @@ from snncore.ops.layouts import laid_out_as
 from snncore.ops.operands import standing_for
 
 # A region must spare this many elements a pass through memory, since it takes seconds to compile.
-MIN_SAVING = 1 << 22
+MIN_SAVING = 1 << 20
 _SHARE_TO_KEEP = (
     8  # Backward gets a sum or a statistic that is this many times smaller than its input.
 )
 _VIEWS = functions.VIEWING | {layouts.reshape, nodes.itself}
 _LAYING_OUT = (layouts.in_order, layouts.to_channels_last)
 _OURS = (
-    *(layouts.reduce, laid_out_as, standing_for, patches.pixels_of),
+    *(laid_out_as, standing_for, patches.pixels_of),
     *(norm_statistics.measure, norm_statistics.tracked, norm_statistics.as_affine),
 )
 _COMPUTING = functions.FUSIBLE.union(_LAYING_OUT, _OURS)

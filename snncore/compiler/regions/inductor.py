@@ -14,7 +14,6 @@ from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.layout import is_in_memory, memory_order
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.selection import Preference, first_accepting
-from snncore.compiler.cuda_graphs import cuda
 from snncore.compiler.nodes import first
 from snncore.ops.layouts import in_order
 
@@ -74,7 +73,7 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         if (run := self._kinds.get(kind := _kind_of(arguments))) is None:
             # Inductor times its kernels on their first run, which a recording forbids.
-            if self._device.type == "cuda" and cuda.is_recording():
+            if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return self._plain(*arguments)
             if len(self._kinds) >= _MAX_KINDS:
                 self._kinds.clear()

@@ -62,7 +62,8 @@ _Substitute = Callable[[int, Tensor], Tensor]
 def _run(
     module: GraphModule, autocast: Any, arguments: Sequence[Any], change: _Substitute | None = None
 ) -> Any:
-    with torch.autocast(*autocast, cache_enabled=False):
+    kind, dtype, is_on = autocast
+    with torch.autocast(kind, dtype, is_on, cache_enabled=False):
         return _Runner(module, change).run(*arguments)
 
 
@@ -101,7 +102,11 @@ class _Passes:
         self._forward = inductor.Compiled(self._outputs, device)
         self.backward = inductor.Compiled(self.gradients, device)
         # The places of the tensors that backward reads. The results' follow the arguments'.
-        self.needed = self._find_needed(arguments) if any(tracked) else set()
+        try:
+            self.needed = self._find_needed(arguments) if any(tracked) else set()
+        except Exception:  # The first call fails to compile too, and reports that.
+            self.needed = {at for at, x in enumerate(arguments) if isinstance(x, Tensor)}
+            self.roles = roles._replace(keepable=())
 
     def results(self, arguments: Sequence[Any]) -> list[Tensor]:
         """Each is a tensor of its own, since autograd forbids changing a view from a Function."""

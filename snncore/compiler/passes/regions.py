@@ -31,7 +31,7 @@ _SHARE_TO_KEEP = (
 _VIEWS = functions.VIEWING | {layouts.reshape, nodes.itself}
 _LAYING_OUT = (layouts.in_order, layouts.to_channels_last)
 _OURS = (
-    *(laid_out_as, standing_for, patches.pixels_of),
+    *(layouts.reduce, laid_out_as, standing_for, patches.pixels_of),
     *(norm_statistics.measure, norm_statistics.tracked, norm_statistics.as_affine),
 )
 _COMPUTING = functions.FUSIBLE.union(_LAYING_OUT, _OURS)

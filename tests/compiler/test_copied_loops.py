@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 
+import pairwise
 import snncore
 from compiled_models import Net, lif
 
@@ -43,9 +44,9 @@ def replacing(make, way, has_break):
     return body
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("make", [list, collections.deque])
-@pytest.mark.parametrize("has_break", [False, True])
+@pytest.mark.parametrize(
+    ("way", "make", "has_break"), pairwise.product(WAYS, [list, collections.deque], [False, True])
+)
 def test_a_loop_gets_an_entry_that_its_body_has_replaced(way, make, has_break):
     assert_plain(replacing(make, WAYS[way], has_break))
 

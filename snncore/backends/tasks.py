@@ -212,7 +212,8 @@ class Window(NamedTuple):
 class Pooling(Task):
     """The fields of a max-pooling's tasks, which `MaxPool` describes.
 
-    They are `dtype`, `batch`, `channels`, `channels_last`, `axes`, `normalized` and `steps`.
+    They are `dtype`, `batch`, `channels`, `channels_last`, `axes`, `normalized`, `steps` and
+    `needs_taps`.
     """
 
     dtype: torch.dtype
@@ -222,6 +223,7 @@ class Pooling(Task):
     axes: tuple[PooledAxis, ...]
     normalized: bool
     steps: int = 1
+    needs_taps: bool = True
 
 
 @dataclass(frozen=True)
@@ -242,6 +244,7 @@ class MaxPool(Pooling):
         normalized: Whether it compares the elements after BatchNorm. Only then does the function
             get the arguments after the third.
         steps: The batch has this many equal parts, and each vector has a row for each.
+        needs_taps: If not, it may leave `taps` alone, and pick any of the largest elements.
 
     Example:
         >>> snncore.plugin.MaxPool.operation
@@ -276,7 +279,7 @@ class PoolBits(Pooling):
     Attributes:
         is_average: Whether it writes just each window's mean. Otherwise it writes the maximum, both
             ways.
-        finds_winners: Whether it also writes `winners`. They lie as `bits` do, and mark each
+        needs_taps: Whether it also writes `winners`. They lie as `bits` do, and mark each
             window's first spike, or else its first element.
 
     Example:
@@ -286,7 +289,6 @@ class PoolBits(Pooling):
 
     operation = "pool_bits"
     is_average: bool
-    finds_winners: bool
 
 
 @dataclass(frozen=True)

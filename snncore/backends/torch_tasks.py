@@ -209,7 +209,7 @@ def _pool_bits(
         return
     _max_pool(task, x, pooled, taps := torch.empty_like(pooled, dtype=torch.uint8))
     pooled_bits.copy_(_bits_from(pooled))
-    if task.finds_winners:
+    if task.needs_taps:
         winners.copy_(_bits_from(route_gradient(task, torch.ones_like(pooled), taps, x)))
 
 

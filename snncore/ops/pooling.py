@@ -1,5 +1,6 @@
 """Max-pooling that keeps one byte for each output, and neither its input nor int64 indices."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -163,10 +164,12 @@ class _MaxPool(torch.autograd.Function):
         pooled, taps = (pool.empty(pool.pooled_shape, dtype) for dtype in (x.dtype, torch.uint8))
         ctx.pool, ctx.preference = pool, Preference.current()
         vectors = way.vectors if isinstance(way, Normalization) else ()
+        task: Any = pool.of_bits if isinstance(way, _Packed) else pool.forward[bool(vectors)]
+        if not any(ctx.needs_input_grad):
+            task = dataclasses.replace(task, needs_taps=False)
         if isinstance(way, _Packed):
-            task_kernel(pool.of_bits, ctx.preference)(way.spikes, pooled, taps, way.pooled)
+            task_kernel(task, ctx.preference)(way.spikes, pooled, taps, way.pooled)
         else:
-            task = pool.forward[bool(vectors)]
             task_kernel(task, ctx.preference)(addressable(x), pooled, taps, *vectors)
         ctx.save_for_backward(
             taps, *((x, way.mean, way.invstd, snapshot(way.weight)) if affine else ())

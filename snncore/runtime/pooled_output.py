@@ -16,7 +16,7 @@ from snncore.backends.devices import allocator
 from snncore.backends.layout import Layout, is_aligned, is_in_memory, merged_axes
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
-from snncore.backends.tasks import MAX_TAPS, MaxPoolBits, MaxUnpool, PoolBits, PooledAxis
+from snncore.backends.tasks import MAX_TAPS, MaxPoolBits, MaxUnpool, PoolBits, PooledAxis, Task
 from snncore.runtime.call import SpikePool
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import PooledGradient
@@ -100,9 +100,11 @@ class PooledOutput:
         A max-pooling's own bits replace the neuron's, at `place`. What backward needs comes last.
         """
         empty, count = allocator(self._device), math.prod(self._pooled[0])
-        finds_winners = self._trains and not self._is_average
-        task = PoolBits(*self._fields, is_average=self._is_average, finds_winners=finds_winners)
-        pool = task_kernel(task if self.gradient else MaxPoolBits(*self._fields), self._preference)
+        needs_taps = self._trains and not self._is_average
+        task: Task = MaxPoolBits(*self._fields, needs_taps=needs_taps)
+        if self.gradient:
+            task = PoolBits(*self._fields, needs_taps=needs_taps, is_average=self._is_average)
+        pool = task_kernel(task, self._preference)
 
         def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
             flat = [empty(*self._pooled, self._dtype), *fire(tensors, numbers)]
@@ -110,11 +112,11 @@ class PooledOutput:
             if not self._is_average:
                 flat[place] = empty((count // 8,), (1,), torch.uint8)
             if self.gradient:
-                picked = torch.empty_like(bits) if finds_winners else flat[place]
+                picked = torch.empty_like(bits) if needs_taps else flat[place]
             else:
                 picked = torch.empty_like(pooled, dtype=torch.uint8)
             pool(bits, pooled, picked, flat[place])
-            return (*flat, picked) if finds_winners else tuple(flat)
+            return (*flat, picked) if needs_taps else tuple(flat)
 
         return launch
 

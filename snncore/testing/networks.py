@@ -11,6 +11,7 @@ from torch import Tensor, nn
 import snncore
 from snncore.backends.torch_tasks import along
 from snncore.ops import pooling, step_norm
+from snncore.ops.batch_norm import Normalization
 from snncore.ops.products import matmul
 from snncore.program.normalized import normalize
 from snncore.runtime.call import SpikePool
@@ -57,6 +58,7 @@ def cases() -> Iterator[Case]:
         yield case(_pooling_after_norm, layout, torch.float64)
         yield from (case(_step_norm, layout, is_pooled) for is_pooled in (False, True))
     yield case(_pooling_after_norm, "channels last", torch.bfloat16)
+    yield from (case(_pooling_with_no_gradient, dtype) for dtype in (torch.float16, torch.float64))
     yield case(_pooling_bits, (7, 9), torch.bfloat16)
     yield case(_pooling_bits, (3, 4, 5), torch.float32)
     yield case(_pool_after_neuron, "halving", (4, 6), True, torch.bfloat16)
@@ -239,6 +241,22 @@ def _pooling_after_norm(layout: str, dtype: torch.dtype, device: torch.device) -
     x = laid_out(uniform(3, 2, 8, 5, 6, device=device, dtype=dtype), layout, 2)
     layers, neuron = nn.Sequential(_random_norm(x), nn.MaxPool2d(3, 2, 1)), _user_neuron(x)
     _compare(snncore.optimize(_InTurn(layers, neuron), x), layers, x, neuron)
+
+
+def _pooling_with_no_gradient(dtype: torch.dtype, device: torch.device) -> None:
+    x = laid_out(torch.randn(2, 8, 5, 6).to(device, dtype), "channels last", 1).detach()
+    x[0, :, 0, 0], x[0, :, 4, 5], x[1, :, 2, 2] = math.nan, math.inf, -math.inf
+    mean, invstd, bias = torch.rand(3, 8).to(device, real_dtype(dtype))
+    norm = Normalization(mean, invstd, torch.arange(-3, 5).to(mean), bias, follows_batch=False)
+    vectors, window = along(1, x, *norm.vectors), _WINDOWS["overlapping"]
+    picked = pooling.max_pool_normalized(x, norm, window)[0]
+    pairs = (
+        (normalize(picked, *vectors), normalize(x, *vectors)),
+        (pooling.max_pool_any(x, window), x),
+    )
+    for actual, whole in pairs:
+        expected = nn.functional.max_pool2d(whole, *window)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def _step_norm(layout: str, is_pooled: bool, device: torch.device) -> None:

@@ -160,7 +160,7 @@ def test_tritons_mean_of_a_window_that_takes_several_turns(device):
     window = (1, 140_000 if device.type == "cuda" else 1100)
     axes = Window(window, window, (0, 0), (1, 1), False).axes_of(window)
     task = PoolBits(
-        device, torch.float32, 2, 264, True, axes, False, is_average=True, finds_winners=False
+        device, torch.float32, 2, 264, True, axes, False, is_average=True, needs_taps=False
     )
     rates = torch.linspace(0, 1.1, 264, device=device)
     spikes = torch.rand(2, *window, 264, device=device) < rates

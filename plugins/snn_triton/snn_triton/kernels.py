@@ -5,6 +5,11 @@ import triton
 import triton.language as tl
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# In one piece, or the compiler makes a window's comparisons first, and runs out of predicates.
+_BETTER = tl.constexpr("""{
+.reg .pred wins; setp.nan.f32 wins, $3, $3; setp.gt.or.f32 wins, $3, $4, wins;
+selp.b32 $0, $3, $4, wins; selp.b32 $1, $5, $6, wins; selp.b32 $2, $7, $8, wins;
+}""")
 
 
 @triton.jit
@@ -357,7 +362,8 @@ def max_pool(
     x, pooled, taps, pooled_bits, mean, invstd, weight, bias,
     vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width, per_step,
     KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
-    PACKED: tl.constexpr, FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
+    PACKED: tl.constexpr, FINDS_TAPS: tl.constexpr,
+    FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
     STEPPED: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
     vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
@@ -385,22 +391,49 @@ def max_pool(
                 else:
                     value = _widen(tl.load(x + (pixel * groups + group) * LANES + lane))
                 compared, here = value, (tap_d * KERNEL[1] + tap_h) * KERNEL[2] + tap_w
-                if NORMALIZED:
-                    compared = _widen(_narrow((value - centre) * scale + shift, x.dtype.element_ty))
+                if NORMALIZED and FINDS_TAPS:
+                    compared = _as_stored((value - centre) * scale + shift, x.dtype.element_ty)
                 if i + j + k == 0:
                     largest, picked, tap = compared, value, tl.broadcast_to(here, (BLOCK, LANES))
                 elif PACKED:  # Each channel's first spike wins.
                     tap = tl.where((value & ~picked) & (1 << lane) != 0, here, tap)
                     picked |= value
-                else:  # As in torch, the first of equal values wins, and the last NaN.
-                    wins = (compared > largest) | (compared != compared)
-                    largest, tap = tl.where(wins, compared, largest), tl.where(wins, here, tap)
-                    picked = tl.where(wins, value, picked) if NORMALIZED else largest
+                elif FINDS_TAPS:
+                    largest, picked, tap = _better(compared, largest, value, picked, here, tap)
+                else:
+                    largest = tl.maximum(largest, value, tl.PropagateNan.ALL)
+                    picked = tl.minimum(picked, value) if NORMALIZED else largest
+    if NORMALIZED and not FINDS_TAPS:  # BatchNorm is monotonic, so one of the two extremes wins.
+        low = (picked - centre) * scale + shift
+        wins = (low > (largest - centre) * scale + shift) | (low != low)
+        picked = tl.where(wins, picked, largest)
     if PACKED:
         tl.store(pooled_bits + vector, picked.to(tl.uint8), inside)
         picked = tl.where(picked & (1 << lane) != 0, 1.0, 0.0)
     tl.store(pooled + vector * LANES + lane, _narrow(picked, pooled.dtype.element_ty), inside)
-    tl.store(taps + vector * LANES + lane, tap.to(tl.uint8), inside)
+    if FINDS_TAPS:
+        tl.store(taps + vector * LANES + lane, tap.to(tl.uint8), inside)
+
+
+@triton.jit
+def _as_stored(value, dtype: tl.constexpr):
+    return _widen(_narrow(value, dtype))
+
+
+@triton.jit
+def _better(new, best, new_value, value, new_tap, tap):
+    """As in torch, the first of equal values wins, and the last NaN."""
+    if _INTERPRETED or new.dtype == tl.float64:
+        wins = (new > best) | (new != new)
+        return (
+            tl.where(wins, new, best),
+            tl.where(wins, new_value, value),
+            tl.where(wins, new_tap, tap),
+        )
+    else:
+        given = (new, best, new_value, value, new_tap.to(tl.int32), tap.to(tl.int32))
+        kinds: tl.constexpr = (tl.float32, tl.float32, tl.int32)
+        return tl.inline_asm_elementwise(_BETTER, "=r,=r,=r,r,r,r,r,r,r", given, kinds, True, 1)
 
 
 @triton.jit
@@ -413,63 +446,82 @@ def _tap(window, tap, size, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATIO
 
 
 @triton.jit
-def _window(
-    place, back, pooled,
-    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
-):  # fmt: skip
-    """Finds the window `back` before the last at `place`, its tap there, and whether it exists."""
-    window = (place + PADDING) // STRIDE - back
-    distance = place + PADDING - window * STRIDE
-    tap = distance // DILATION
-    exists = (window >= 0) & (window < pooled) & (tap < KERNEL) & (tap * DILATION == distance)
-    return window, tap, exists
+def _shifted(
+    image,
+    d,
+    h,
+    w,
+    depth,
+    height,
+    width,
+    SHIFTS: tl.constexpr,
+    INDEX: tl.constexpr,
+    FLAT: tl.constexpr,
+):
+    """The pixel at one of the `SHIFTS` from that place, and whether it lies in the image."""
+    h, w = h + SHIFTS[3 * INDEX + 1], w + SHIFTS[3 * INDEX + 2]
+    plane, exists = image, (h >= 0) & (h < height) & (w >= 0) & (w < width)
+    if not FLAT:
+        d = d + SHIFTS[3 * INDEX]
+        plane, exists = image * depth + d, exists & (d >= 0) & (d < depth)
+    return (plane * height + h) * width + w, exists
 
 
 @triton.jit
 def max_unpool(
     dpooled, taps, dx, x, mean, invstd, weight, dweight, dbias, share,
     vectors, channels, depth, height, width, pooled_depth, pooled_height, pooled_width, per_step,
-    KERNEL: tl.constexpr, STRIDE: tl.constexpr, PADDING: tl.constexpr, DILATION: tl.constexpr,
-    OVERLAP: tl.constexpr, FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
+    STRIDE: tl.constexpr, PLACES: tl.constexpr, WINDOWS: tl.constexpr, TAPS: tl.constexpr,
+    FLAT: tl.constexpr, LAST: tl.constexpr, NORMALIZED: tl.constexpr,
     STEPPED: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
-    """Finds a pooling's gradient. Each element reads its own windows, so no writes collide."""
+    """Finds a pooling's gradient. A thread takes a cell that is one stride long on each axis.
+
+    `PLACES` lists the cell's pixels, and `WINDOWS` those that may hold one, as three shifts each.
+    `TAPS` has each pixel's tap in each window, or -1.
+    """
+    COUNT: tl.constexpr = len(WINDOWS) // 3
     vector = _block(WIDE) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lane, inside = tl.arange(0, LANES)[None, :], vector < vectors
-    if NORMALIZED:
-        value = tl.load(x + vector * LANES + lane, inside)
     step = tl.minimum(vector, vectors - 1) // per_step if STEPPED else 0
     image, d, h, w, group, groups, channel = _locate(
-        vector, step, None if FLAT else depth, height, width, channels, LAST, LANES
-    )
-    total = _widen(tl.zeros([BLOCK, LANES], dx.dtype.element_ty))
-    for i in tl.static_range(OVERLAP[0] - 1, -1, -1):
-        plane, tap_d, in_d = image, 0, inside
-        if not FLAT:
-            at_d, tap_d, in_d = _window(
-                d, i, pooled_depth, KERNEL[0], STRIDE[0], PADDING[0], DILATION[0]
-            )
-            plane, in_d = image * pooled_depth + at_d, in_d & inside
-        for j in tl.static_range(OVERLAP[1] - 1, -1, -1):
-            at_h, tap_h, in_h = _window(
-                h, j, pooled_height, KERNEL[1], STRIDE[1], PADDING[1], DILATION[1]
-            )
-            for k in tl.static_range(OVERLAP[2] - 1, -1, -1):
-                at_w, tap_w, in_w = _window(
-                    w, k, pooled_width, KERNEL[2], STRIDE[2], PADDING[2], DILATION[2]
-                )
-                exists, tap = in_d & in_h & in_w, (tap_d * KERNEL[1] + tap_h) * KERNEL[2] + tap_w
-                pixel = (plane * pooled_height + at_h) * pooled_width + at_w
-                at = (pixel * groups + group) * LANES + lane
-                is_picked = tl.load(taps + at, exists).to(tl.int32) == tl.where(exists, tap, -1)
-                total = tl.where(is_picked, total + _widen(tl.load(dpooled + at, exists)), total)
+        vector, step, None if FLAT else tl.cdiv(depth, STRIDE[0]),
+        tl.cdiv(height, STRIDE[1]), tl.cdiv(width, STRIDE[2]), channels, LAST, LANES,
+    )  # fmt: skip
+    picks = ()  # type: tuple[tl.tensor, ...]
+    gradients = ()  # type: tuple[tl.tensor, ...]
+    for window in tl.static_range(COUNT):
+        pixel, exists = _shifted(
+            image, d, h, w, pooled_depth, pooled_height, pooled_width, WINDOWS, window, FLAT
+        )
+        at = (pixel * groups + group) * LANES + lane
+        picks += (tl.load(taps + at, exists & inside, 0),)
+        gradients += (tl.load(dpooled + at, exists & inside, 0),)
+    places = ()  # type: tuple[tl.tensor, ...]
+    masks = ()  # type: tuple[tl.tensor, ...]
+    values = ()  # type: tuple[tl.tensor, ...]
+    for place in tl.static_range(len(PLACES) // 3):
+        pixel, exists = _shifted(
+            image, d * STRIDE[0], h * STRIDE[1], w * STRIDE[2], depth, height, width,
+            PLACES, place, FLAT,
+        )  # fmt: skip
+        places += ((pixel * groups + group) * LANES + lane,)
+        masks += (exists & inside,)
+        if NORMALIZED:
+            values += (tl.load(x + places[place], masks[place]),)
     if NORMALIZED:
-        inverse = tl.load(invstd + channel)
-        factor = inverse * tl.load(weight + channel) * tl.full([], -share, total.dtype)
-        slope = factor * inverse * tl.load(dweight + channel)
-        offset = tl.fma(factor, tl.load(dbias + channel), total)
-        total = tl.fma(_widen(value) - tl.load(mean + channel), slope, offset)
-    tl.store(dx + vector * LANES + lane, _narrow(total, dx.dtype.element_ty), inside)
+        centre, inverse = tl.load(mean + channel), tl.load(invstd + channel)
+        factor = inverse * tl.load(weight + channel) * tl.full([], -share, inverse.dtype)
+        slope, offset = factor * inverse * tl.load(dweight + channel), tl.load(dbias + channel)
+    for place in tl.static_range(len(PLACES) // 3):
+        total = _widen(tl.zeros([BLOCK, LANES], dx.dtype.element_ty))
+        for window in tl.static_range(COUNT):
+            if TAPS[place * COUNT + window] >= 0:
+                is_picked = picks[window].to(tl.int32) == TAPS[place * COUNT + window]
+                total = tl.where(is_picked, total + _widen(gradients[window]), total)
+        if NORMALIZED:
+            total = tl.fma(_widen(values[place]) - centre, slope, tl.fma(factor, offset, total))
+        tl.store(dx + places[place], _narrow(total, dx.dtype.element_ty), masks[place])
 
 
 @triton.jit

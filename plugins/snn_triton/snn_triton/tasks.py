@@ -1,5 +1,6 @@
 """Shares each task out among GPU threads."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -39,6 +40,7 @@ _ENOUGH_BLOCKS = 1024
 # Each partial moment covers at least this many, so that they take little memory.
 _ELEMENTS_PER_PARTIAL = 32
 _CACHE_LINE = 128
+_LARGEST_CELL = 64  # `max_unpool` unrolls this many pixels at most.
 _Run = Callable[..., object]
 _UNROLL = 4
 _Norm = Moments | Normalize | NormGradient
@@ -223,28 +225,50 @@ def _column_sums(task: ColumnSums) -> Launch:
     return _launch(kernels.column_sums, *given, multiples=multiples, threads=512)
 
 
-def _pooling(task: _Pooling, prepare: Callable[[Launch], _Run]) -> _Run:
+def _cell(axes: Sequence[tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+    """The tables of `max_unpool`."""
+    along = []  # For each axis, the tap of each place in the window at each shift.
+    for _, _, kernel, stride, padding, dilation in axes:
+        starts = {tap: divmod(tap * dilation - padding, stride) for tap in range(kernel)}
+        along.append({(place, -cells): tap for tap, (cells, place) in starts.items()})
+    places = [*itertools.product(*(range(axis[3]) for axis in axes))]
+    windows = [*itertools.product(*(sorted({shift for _, shift in taps}) for taps in along))]
+
+    def tap_of(place: Sequence[int], window: Sequence[int]) -> int:
+        tap = 0
+        for taps, axis, key in zip(along, axes, zip(place, window, strict=True), strict=True):
+            if key not in taps:
+                return -1
+            tap = tap * axis[2] + taps[key]
+        return tap
+
+    taps = tuple(itertools.starmap(tap_of, itertools.product(places, windows)))
+    return {"PLACES": sum(places, ()), "WINDOWS": sum(windows, ()), "TAPS": taps}
+
+
+def _pooling(task: _Pooling, prepare: Callable[[Launch], _Run]) -> _Run | None:
     is_flat, is_forward = len(task.axes) == 2, not isinstance(task, MaxUnpool)
     is_packed = isinstance(task, MaxPoolBits)
     axes = [*[(1, 1, 1, 1, 0, 1)] * is_flat, *task.axes]
     inputs, outputs, kernel, stride, padding, dilation = zip(*axes, strict=True)
     widest = 8 if is_packed else _WIDEST_LOAD // task.dtype.itemsize
     lanes = math.gcd(task.channels, widest) if task.channels_last else 1
-    window = {"KERNEL": kernel, "STRIDE": stride, "PADDING": padding, "DILATION": dilation}
-    constants: dict[str, Any] = window
+    constants: dict[str, Any] = {"STRIDE": stride}
     dtype, real = task.dtype, arithmetic_dtype(task.dtype)
     if is_forward:
-        constants["PACKED"] = is_packed
+        constants |= {"KERNEL": kernel, "PADDING": padding, "DILATION": dilation}
+        constants |= {"PACKED": is_packed, "FINDS_TAPS": task.needs_taps}
         source = torch.uint8 if is_packed else dtype
         pointers = _pointers(source, dtype, torch.uint8, torch.uint8, *[real] * 4)
+    elif math.prod(stride) > _LARGEST_CELL:
+        return None
     else:
-        spans = zip(kernel, stride, dilation, strict=True)
-        constants["OVERLAP"] = tuple(cdiv((k - 1) * d + 1, s) for k, s, d in spans)
+        constants |= _cell(axes)
         pointers = _pointers(dtype, torch.uint8, dtype, dtype, *[real] * 5)
-    block = _THREADS * (1 if lanes >= 4 else 4)
+    block = _THREADS * (1 if lanes >= 4 or not is_forward else 4)
     modes = {"FLAT": is_flat, "LAST": task.channels_last, "NORMALIZED": task.normalized}
     images = task.batch * task.channels
-    vectors = images * math.prod(outputs if is_forward else inputs) // lanes
+    vectors = images * math.prod(outputs if is_forward else map(cdiv, inputs, stride)) // lanes
     run = prepare(
         _launch(
             kernels.max_pool if is_forward else kernels.max_unpool,
@@ -280,7 +304,7 @@ def _pool_bits(task: PoolBits) -> Launch:
     constants = {
         "KERNEL": (down.kernel, across.kernel),
         "AVERAGE": task.is_average,
-        "WINNERS": task.finds_winners,
+        "WINNERS": task.needs_taps,
         "BLOCK": block,
     }
     sizes = (windows * groups, groups, across.pooled)

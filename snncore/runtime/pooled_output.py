@@ -38,7 +38,9 @@ def pooled_output(
         axes: Any = [PooledAxis(size, 1, size, size, 0, 1) for size in (1, math.prod(sizes))]
     else:
         axes = pool.window.axes_of([1, *sizes][-2:])
-    if inner != lying or axes is None or all(axis.pooled == axis.size for axis in axes):
+    if inner != lying or axes is None:
+        return None
+    if math.prod(axis.pooled for axis in axes) == math.prod(sizes):  # The caller could not tell.
         return None
     is_small = pool.window is None or math.prod(pool.window.kernel) <= MAX_TAPS
     if not is_small or (pool.is_average and not all(axis.is_tiled for axis in axes)):
@@ -128,10 +130,14 @@ class PooledOutput:
     ) -> Launch:
         """`bind` makes the neuron's launch. Its last gradient is the winners' bits, or None."""
         count, has_bits = len(saved), self.gradient and not self._is_average
+        # A hook may give the input back in another layout, which would number the neurons anew.
+        is_moved = Layout(saved[0]).geometry_of(saved[0].shape) != self._whole
 
         def rearranged(tensors: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Any]]:
             kept, (dy, *others) = tensors[: count - (not self._is_average)], tensors[count:]
-            picked = tensors[count - 1]
+            picked, x = tensors[count - 1], tensors[0]
+            if is_moved:
+                kept = (x.new_empty_strided(*self._whole).copy_(x), *kept[1:])
             if dy is not None:
                 dy = self._dense(dy) if self.gradient else self._unpooled(dy, picked)
             return kept, (dy, *others, addressable(picked.contiguous()) if has_bits else None)

@@ -135,6 +135,12 @@ def test_a_loss_on_the_state_alone_and_a_second_backward_pass(device):
     assert_equal(*found)
 
 
+def test_a_hook_that_gives_saved_tensors_back_in_another_layout(device):
+    x, models = images(side=6), pair(block(TILED["max"]), device)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.contiguous):
+        assert_equal(*(step(model, x) for model in models))
+
+
 @slow
 def test_inference_and_changing_sizes(device, jobs):
     compiled, plain = (model.eval() for model in pair(block(TILED["average"]), device))

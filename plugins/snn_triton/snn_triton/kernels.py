@@ -432,8 +432,9 @@ def _better(new, best, new_value, value, new_tap, tap):
         )
     else:
         given = (new, best, new_value, value, new_tap.to(tl.int32), tap.to(tl.int32))
-        kinds: tl.constexpr = (tl.float32, tl.float32, tl.int32)
-        return tl.inline_asm_elementwise(_BETTER, "=r,=r,=r,r,r,r,r,r,r", given, kinds, True, 1)
+        return tl.inline_asm_elementwise(
+            _BETTER, "=r,=r,=r,r,r,r,r,r,r", given, (tl.float32, tl.float32, tl.int32), True, 1
+        )
 
 
 @triton.jit

@@ -118,6 +118,8 @@ class _Tiles:
         # Where each column is a channel, narrow tiles leave far fewer partial results to merge.
         self._is_narrow = reduces and task.inner == 1 and columns % lanes == 0
         widest = _CACHE_LINE // task.dtype.itemsize if self._is_narrow else _THREADS * lanes
+        if self._is_narrow and columns % widest == widest // 2:
+            widest //= 2  # Or the last tile would be half empty.
         self.width = min(next_power_of_2(columns), widest)
         self.height, tiles = (
             _THREADS * lanes // self.width,

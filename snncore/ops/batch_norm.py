@@ -107,7 +107,7 @@ class BatchNormCall(NamedTuple):
         )
 
     def with_dense_input(self) -> "BatchNormCall":
-        return self if _is_dense(self.input) else self._replace(input=self.input.contiguous())
+        return self if is_dense(self.input) else self._replace(input=self.input.contiguous())
 
     def has_usual_arguments(self) -> bool:
         """False for what torch would refuse, and for vectors that a kernel cannot read in place."""
@@ -142,7 +142,7 @@ class BatchNormCall(NamedTuple):
         except KeyError:
             if len(_measurers) >= _MAX_MEASURERS:
                 _measurers.clear()
-            is_usual = self.has_usual_arguments() and _is_dense(self.input)
+            is_usual = self.has_usual_arguments() and is_dense(self.input)
             found = _measurers[key] = _measurer(self, preference) if is_usual else None
             return found
 
@@ -216,5 +216,5 @@ def task_fields(x: Tensor, steps: int = 1) -> tuple[torch.device, torch.dtype, i
     return x.device, x.dtype, x.numel() // (steps * channels * inner), channels, inner
 
 
-def _is_dense(x: Tensor) -> bool:
+def is_dense(x: Tensor) -> bool:
     return x.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense.default(x))

@@ -19,7 +19,7 @@ from snncore.backends.selection import Preference
 from snncore.backends.task_launch import addressable, task_kernel
 from snncore.backends.tasks import Moments, Normalize, NormGradient
 from snncore.backends.torch_tasks import along, moments_of, norm_gradients, update_running
-from snncore.ops.batch_norm import BatchNormCall, Normalization, task_fields
+from snncore.ops.batch_norm import BatchNormCall, Normalization, is_dense, task_fields
 from snncore.ops.conditions import must_run_plain
 from snncore.ops.layouts import in_order
 from snncore.program.normalized import normalize
@@ -83,8 +83,9 @@ class StepNormCall(NamedTuple):
 
     def with_dense_input(self) -> "StepNormCall":
         x = self.input
-        is_dense = x.is_contiguous() or x.movedim(1, -1).is_contiguous()
-        return self if is_dense else self._replace(input=x.contiguous())
+        has_steps_apart = x.is_contiguous() or x.movedim(1, -1).is_contiguous()
+        is_readable = has_steps_apart or (self.steps == 1 and is_dense(x))
+        return self if is_readable else self._replace(input=x.contiguous())
 
     def has_usual_arguments(self) -> bool:
         """As for a `BatchNormCall`. It raises if the arguments do not have `steps` steps."""

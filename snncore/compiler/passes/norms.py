@@ -32,7 +32,7 @@ _NO_NEURON = (
     "no neuron takes its output in this graph. Between the two, have only views, max-pooling and "
     "one sum, and no graph break"
 )
-_RECURRENT = "a recurrent kernel takes a normalised input, since its steps wait for each other"
+_RECURRENT = "a recurrent kernel would be slower with it inside, so it runs first. Leave it so"
 
 
 class _Unfused(Exception):

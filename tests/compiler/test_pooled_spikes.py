@@ -24,6 +24,8 @@ from compiled_models import (
 from snncore.backends.selection import Preference
 from snncore.backends.task_launch import task_kernel
 from snncore.backends.tasks import PoolBits, Window
+from snncore.testing import networks
+from snncore.testing.case import case
 
 JOINED = "neurons that pool their spikes"
 TILED = {
@@ -173,3 +175,20 @@ def test_tritons_mean_of_a_window_that_takes_several_turns(device):
     bits, found = snncore.pack(spikes).bits, torch.empty(2, 264, 1, 1, device=device)
     task_kernel(task, Preference.resolve("triton"))(bits, found, bits, bits)
     assert_equal(found.flatten(1), (spikes.sum((1, 2)).double() / window[1]).float(), 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:snncore fell back")
+@pytest.mark.parametrize(
+    "check",
+    [
+        case(networks._pool_after_neuron, "halving", (192, 192), True, torch.bfloat16),
+        case(networks._pool_after_neuron, "halving", (192, 192), False, torch.float16),
+        case(networks._pool_after_neuron, "overlapping", (191, 192), False, torch.float32),
+        case(networks._norm_neuron, (10, 8, 96, 32, 32), "channels last", torch.float64),
+    ],
+    ids=lambda check: check.name,
+)
+def test_sizes_that_fill_a_gpu(check):
+    """Only these get wide lanes, and folds that fit the device."""
+    check.run("triton", "cuda")

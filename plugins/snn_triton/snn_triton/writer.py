@@ -14,17 +14,26 @@ from snncore.plugin import (
     Series,
     Source,
     Spread,
+    Tiling,
     tile_for_gpu,
     with_inverted_divisors,
 )
 
 WARP = 32
-_MAX_LANES = 4  # More gain nothing, and take longer to compile.
+_MAX_LANES = 4  # More seldom gain anything, and take longer to compile.
 Signature = tuple[tuple[str, int], ...]
 
 
 def _in_eights(block: str) -> str:
     return f"tl.reshape({block}, [BLOCK // 8, 8])"
+
+
+def _tiling(job: Job) -> Tiling:
+    # With 8 lanes, a thread has a whole byte of bits. On wider data that gains nothing.
+    packs = any(isinstance(write, Bits) for write in job.writes)
+    is_narrow = all(read.dtype.itemsize <= 2 for read in job.reads)
+    lanes = 8 if packs and is_narrow and job.steps < CHUNK else _MAX_LANES
+    return tile_for_gpu(job, lanes, fit_steps=job.steps < CHUNK)
 
 
 def _cycle(spread: Spread) -> int:
@@ -45,13 +54,11 @@ class TritonWriter(GpuWriter):
     keeps_later_values = True
 
     def __init__(self, job: Job) -> None:
-        super().__init__(
-            with_inverted_divisors(job), tile_for_gpu(job, _MAX_LANES, fit_steps=job.steps < CHUNK)
-        )
+        super().__init__(with_inverted_divisors(job), _tiling(job))
         self._functions: list[str] = []
         # Left alone, the compiler keeps every value of the replay for the steps that follow it.
-        # Over a whole chunk, that costs more in registers than computing them again.
-        self._recomputes = bool(self.kept) and self.tiling.unroll == CHUNK
+        # Over a long chunk, that costs more in registers than computing them again.
+        self._recomputes = bool(self.kept) and self.tiling.unroll > CHUNK // 2
 
     def frame(self, body: str) -> str:
         lanes, warps = self.tiling.lanes, self.tiling.threads // WARP

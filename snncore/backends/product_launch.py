@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,8 @@ from snncore.backends.selection import Preference
 from snncore.backends.task_launch import backend_for, task_kernel
 from snncore.backends.tasks import Strided
 
-# Below these, torch is as fast. It must first copy a batch of matrices, so that needs less.
+# Below these, torch is about as fast.
 FEWEST_TERMS, SHORTEST_SIDE = 1 << 29, 64
-_TERMS_IN_A_BATCH, _SIDE_IN_A_BATCH = 1 / 8, 1 / 4
 _MOST_BATCH_AXES = 3
 # On these GPUs, bfloat16 products are 15 times faster than float32. On others it may be only twice.
 _CAPABILITIES = ((8, 0), (9, 0))
@@ -24,11 +24,17 @@ _CAPABILITIES = ((8, 0), (9, 0))
 
 def pays(device: torch.device, sizes: Sequence[int], preference: Preference) -> bool:
     """`sizes` are the batch's, and then the product's rows, depth and columns."""
-    terms, side = (_TERMS_IN_A_BATCH, _SIDE_IN_A_BATCH) if len(sizes) > 3 else (1, 1)
-    is_large = math.prod(sizes) >= terms * FEWEST_TERMS and min(sizes[-3:]) >= side * SHORTEST_SIDE
-    if len(sizes) > 3 + _MOST_BATCH_AXES or uses_tf32():
+    *batch, rows, depth, columns = sizes
+    terms, side = math.prod(sizes), min(rows, depth, columns)
+    if batch:  # torch must first copy the matrices, so smaller ones pay too.
+        is_suited = 8 * terms >= FEWEST_TERMS and 4 * side >= SHORTEST_SIDE
+    else:  # Other lengths rule out the wide loads.
+        is_suited = (
+            terms >= FEWEST_TERMS and side >= SHORTEST_SIDE and depth % 4 == columns % 4 == 0
+        )
+    if not is_suited or len(batch) > _MOST_BATCH_AXES or uses_tf32():
         return False
-    return is_large and has_fast_bfloat16(device) and _has_kernel(device, preference)
+    return has_fast_bfloat16(device) and _has_kernel(device, preference)
 
 
 @functools.cache
@@ -57,22 +63,20 @@ def strided(tensor: Tensor) -> Strided:
 def spike_product(
     a: Tensor,
     b: Tensor,
+    bias: Tensor | None,
+    product: Tensor,
     is_exact: tuple[bool, bool],
     preference: Preference,
-    order: Sequence[int] = (0, 1),
-    bias: Tensor | None = None,
-) -> Tensor:
-    """`a @ b + bias` with no gradient. Its axes lie in that `order` in memory, if they can."""
-    shape = (*a.shape[:-1], b.shape[-1])
-    order = order if order[-1] >= a.dim() - 2 else range(a.dim())
-    product = torch.empty_permuted(shape, tuple(order), dtype=a.dtype, device=a.device)
-    tensors, vectors = [_readable(a), _readable(b), product], []
-    if bias is not None:
-        vectors.append(_readable(bias))
-    settings = (*map(strided, tensors), is_exact, bias is not None)
-    task = SpikeProduct(a.device, a.dtype, shape, a.shape[-1], *settings)  # type: ignore[arg-type]
+) -> None:
+    """Writes `a @ b + bias` to `product`. Each of them may have any layout."""
+    is_direct = 1 in product.stride()[-2:]
+    tensors = [_readable(a), _readable(b), product if is_direct else a.new_empty(product.shape)]
+    vectors = [] if bias is None else [_readable(bias)]
+    settings: Any = (*map(strided, tensors), is_exact, bias is not None)
+    task = SpikeProduct(a.device, a.dtype, tuple(product.shape), a.shape[-1], *settings)
     task_kernel(task, preference)(*tensors, *vectors)
-    return product
+    if not is_direct:
+        product.copy_(tensors[2])
 
 
 def _readable(tensor: Tensor) -> Tensor:

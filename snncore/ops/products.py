@@ -1,12 +1,15 @@
 """Matrix products that read their operands, and write their results, in any layout."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snncore import _torch
 from snncore.backends import product_launch
 from snncore.backends.layout import is_in_memory, memory_order
 from snncore.backends.selection import Preference
@@ -20,12 +23,20 @@ class _Settings(NamedTuple):
     order: tuple[int, ...]  # Of the result's axes in memory.
     is_exact: tuple[bool, bool] | None  # As in `SpikeProduct`. None asks for a `MatMul`.
     preference: Preference
+    # For each operand, what may give the tensor to write its gradient to.
+    places: Sequence[Callable[[], Tensor | None] | None] = (None, None)
 
 
-def matmul(a: Tensor, b: Tensor, is_exact: tuple[bool, bool] | None = None) -> Any:
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    is_exact: tuple[bool, bool] | None = None,
+    parts: Sequence[Tensor | None] = (None, None),
+) -> Any:
     """`a @ b`, for one dtype and one batch shape. It is laid out as an operand of its shape.
 
-    `is_exact` is for float32, and says of each operand whether bfloat16 holds its values.
+    `is_exact` is for float32, and says of each operand whether bfloat16 holds its values. `parts`
+    has the result of `split` that each operand rearranges, if there is one.
     """
     preference = Preference.current()
     if is_exact and not product_launch.pays(a.device, (*a.shape, b.shape[-1]), preference):
@@ -33,7 +44,8 @@ def matmul(a: Tensor, b: Tensor, is_exact: tuple[bool, bool] | None = None) -> A
     shape = (*a.shape[:-1], b.shape[-1])
     like = next((operand for operand in (b, a) if operand.shape == shape), None)
     order = range(a.dim()) if like is None else memory_order(like.stride())
-    return _MatMul.apply(a, b, None, _Settings(tuple(order), is_exact, preference))
+    places = [*map(_place_for_gradient, (a, b), parts)]
+    return _MatMul.apply(a, b, None, _Settings(tuple(order), is_exact, preference, places))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_exact: bool) -> Tensor:
@@ -63,31 +75,38 @@ class _MatMul(torch.autograd.Function):
         for_a, for_b, *_ = ctx.needs_input_grad
         ctx.save_for_backward(a if for_b else None, b if for_a else None)
         ctx.orders, ctx.settings = (memory_order(a.stride()), memory_order(b.stride())), settings
-        order, is_exact, preference = settings
-        if is_exact:
-            return product_launch.spike_product(a, b, is_exact, preference, order, bias)
-        shape = (*a.shape[:-1], b.shape[-1])
-        product = torch.empty_permuted(shape, order, dtype=a.dtype, device=a.device)
-        tensors = [each if is_in_memory(each) else each.clone() for each in (a, b)] + [product]
-        task = MatMul(a.device, a.dtype, shape, a.shape[-1], *map(product_launch.strided, tensors))
-        task_kernel(task, preference)(*tensors)
-        return product
+        return _multiply(a, b, bias, settings)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> Any:
-        (a, b), (_, is_exact, preference) = ctx.saved_tensors, ctx.settings
+        (a, b), (_, is_exact, preference, places) = ctx.saved_tensors, ctx.settings
 
-        def times(left: Tensor, right: Tensor, order: Any, exact: Any) -> Any:
+        def gradient(operand: int, left: Tensor, right: Tensor, exact: Any) -> Any:
+            settings, place = _Settings(ctx.orders[operand], exact, preference), places[operand]
             if is_batched([incoming]):  # It has no memory for a kernel to read.
                 return left @ right
-            return _MatMul.apply(left, right, None, _Settings(order, exact, preference))
+            if torch.is_grad_enabled():
+                return _MatMul.apply(left, right, None, settings)
+            return _multiply(left, right, None, settings, place() if place else None)
 
-        da = db = None
-        if b is not None:
-            da = times(incoming, b.mT, ctx.orders[0], is_exact and (False, is_exact[1]))
-        if a is not None:
-            db = times(a.mT, incoming, ctx.orders[1], is_exact and (is_exact[0], False))
+        da = None if b is None else gradient(0, incoming, b.mT, is_exact and (False, is_exact[1]))
+        db = None if a is None else gradient(1, a.mT, incoming, is_exact and (is_exact[0], False))
         return da, db, incoming.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+def _multiply(
+    a: Tensor, b: Tensor, bias: Tensor | None, settings: _Settings, product: Tensor | None = None
+) -> Tensor:
+    shape = (*a.shape[:-1], b.shape[-1])
+    if product is None:
+        product = torch.empty_permuted(shape, settings.order, dtype=a.dtype, device=a.device)
+    if settings.is_exact:
+        product_launch.spike_product(a, b, bias, product, settings.is_exact, settings.preference)
+        return product
+    tensors = [each if is_in_memory(each) else each.clone() for each in (a, b)] + [product]
+    task = MatMul(a.device, a.dtype, shape, a.shape[-1], *map(product_launch.strided, tensors))
+    task_kernel(task, settings.preference)(*tensors)
+    return product
 
 
 def split(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,21 +114,57 @@ def split(function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     return _Split.apply(x, lambda whole: function(whole, *args, **kwargs))
 
 
+class _JoinedGradient:
+    """The gradient of a tensor that is split. A product writes its part's straight into it."""
+
+    def __init__(self, x: Tensor) -> None:
+        order = memory_order(x.stride())
+        self._new = functools.partial(
+            torch.empty_permuted, x.shape, order, dtype=x.dtype, device=x.device
+        )
+        self.is_like_its_tensor, self.start = x.permute(order).is_contiguous(), x.storage_offset()
+        self._whole: Tensor | None = None
+        self._claimed: set[int] = set()
+
+    def claim(self, part: int, shape: Any, strides: Any, offset: Any) -> Tensor | None:
+        """A view of that part. Only the first to ask in a backward pass gets it."""
+        if part in self._claimed:
+            return None
+        self._claimed.add(part)
+        self._whole = self._new() if self._whole is None else self._whole
+        return self._whole.as_strided(shape, strides, offset - self.start)
+
+    def take(self) -> Tensor:
+        whole, self._whole, self._claimed = self._whole, None, set()
+        return self._new() if whole is None else whole
+
+
+def _place_for_gradient(operand: Tensor, part: Tensor | None) -> Callable[[], Any] | None:
+    joined = None if part is None else getattr(part.grad_fn, "joined", None)
+    if part is None or not isinstance(joined, _JoinedGradient):
+        return None
+    if not (joined.is_like_its_tensor and _torch.share_memory(operand, part)):
+        return None
+    view = operand.shape, operand.stride(), operand.storage_offset()
+    return functools.partial(joined.claim, part.output_nr, *view)
+
+
 class _Split(torch.autograd.Function):
     """torch would join the parts' gradients in a contiguous tensor."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, split: Any) -> Any:
-        ctx.split, ctx.shape, ctx.order = split, x.shape, memory_order(x.stride())
+        ctx.split, ctx.joined = split, _JoinedGradient(x)
         return split(x)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor, None]:
-        like = incoming[0]
-        whole = torch.empty_permuted(ctx.shape, ctx.order, dtype=like.dtype, device=like.device)
-        if torch.is_grad_enabled():  # It will be differentiated again.
-            parts = ctx.split(whole.requires_grad_())
-            return torch.autograd.grad(parts, whole, incoming, create_graph=True)[0], None
-        for place, gradient in enumerate(incoming):
-            ctx.split(whole)[place].copy_(gradient)
+        whole = ctx.joined.take()
+        if (has_graph := torch.is_grad_enabled()) or is_batched(incoming):
+            with torch.enable_grad():
+                parts = ctx.split(whole.requires_grad_())
+            return torch.autograd.grad(parts, whole, incoming, create_graph=has_graph)[0], None
+        for place, gradient in zip(ctx.split(whole), incoming, strict=True):
+            if place.data_ptr() != gradient.data_ptr():
+                place.copy_(gradient)
         return whole, None

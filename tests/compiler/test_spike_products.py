@@ -14,7 +14,7 @@ from snncore.backends.selection import Preference
 from snncore.compiler.passes import contents, spike_products
 from snncore.ops import products
 
-WHAT = "products with spikes"
+WHAT, HEADS = "products with spikes", "products of attention"
 TRITON = Preference.resolve("triton")
 
 
@@ -54,9 +54,8 @@ def test_the_kernel_is_as_accurate_as_float32(device, sizes, is_exact, by_rows):
     a = operand(rows, depth, is_exact[0], by_rows[0], device, batch)
     b = operand(depth, columns, is_exact[1], by_rows[1], device, batch)
     bias = torch.randn(columns + 1, device=device)[1:]
-    order = (*range(len(batch)), *(len(batch) + axis for axis in (1 - by_rows[0], +by_rows[0])))
-    found = product_launch.spike_product(a, b, is_exact, TRITON, order, bias)
-    assert found.permute(order).is_contiguous()
+    found = operand(rows, columns, False, by_rows[0], device, batch)
+    product_launch.spike_product(a, b, bias, found, is_exact, TRITON)
     assert error(found, a.double() @ b.double() + bias) < 5e-7
 
 
@@ -87,13 +86,14 @@ def test_infinities_and_extremes_are_as_in_torch(device, is_exact):
     b = b[:, (b != most).any(0)]  # Whether those overflow depends on the order of the sum.
     a = a if is_exact else a / 3
     for left, right, exact in ((a, b, (is_exact, False)), (b.T, a.T, (False, is_exact))):
-        found = product_launch.spike_product(left, right, exact, TRITON)
+        found = left.new_empty(len(left), right.shape[1])
+        product_launch.spike_product(left, right, None, found, exact, TRITON)
         torch.testing.assert_close(found, left @ right, rtol=1e-6, atol=0, equal_nan=True)
 
 
 def test_every_way_of_differentiating_works(device):
-    x = operand(6, 5, True, True, device, batch=(2,)).requires_grad_()
-    weight, bias = (torch.randn(shape, device=device).requires_grad_() for shape in ((4, 5), 4))
+    x = operand(6, 8, True, True, device, batch=(2,)).requires_grad_()
+    weight, bias = (torch.randn(shape, device=device).requires_grad_() for shape in ((4, 8), 4))
     batch = torch.randn(3, 2, 6, 4, device=device)
 
     def derivatives(y):
@@ -111,6 +111,33 @@ def test_every_way_of_differentiating_works(device):
     with snncore.use_backend("triton"):
         found = derivatives(products.linear(x, weight, bias, True))
     assert max(map(error, found, derivatives(functional.linear(x, weight, bias)))) < 2e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("reuses", [False, True])
+def test_gradients_are_written_into_their_parts(device, monkeypatch, dtype, reuses):
+    is_exact = (True, True) if dtype == torch.float32 else None
+
+    def attend(x, split, multiply):
+        q, k, v = split(torch.chunk, x[1:].transpose(1, 2), 3, 1)
+        scores = multiply(q, k.mT, is_exact, (q, k))
+        y = multiply(scores, v, is_exact, (None, v))
+        return y + multiply(scores, q, is_exact, (None, q)) + k if reuses else y
+
+    def run(*functions):
+        y = attend(x, *functions)
+        batched = torch.autograd.grad(y, x, incoming, retain_graph=True, is_grads_batched=True)
+        return batched, [torch.autograd.grad(y, x, each, retain_graph=True) for each in incoming]
+
+    x = (torch.rand(3, 5, 6, 4, device=device) < 0.4).to(dtype).requires_grad_()
+    incoming = torch.randint(-3, 4, (2, 2, 2, 5, 4)).to(x)
+    expected = run(lambda function, *given: function(*given), lambda a, b, *_: a @ b)
+    copies, copy = [], torch.Tensor.copy_
+    monkeypatch.setattr(torch.Tensor, "copy_", lambda *given: copies.append(1) or copy(*given))
+    with snncore.use_backend("triton"):
+        found = run(products.split, products.matmul)
+    assert_equal(found, expected, 0)
+    assert len(copies) == 4 * reuses
 
 
 def layers(net, x):
@@ -133,7 +160,7 @@ def test_layers_on_spikes_train_as_the_plain_ones(device, monkeypatch):
     with logged() as log, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for seed in range(2 + 2 * (device.type == "cuda")):
             assert_equal(step(compiled, x.roll(seed)), step(plain, x.roll(seed)), 2e-6)
-    assert log.figure(WHAT) == 6
+    assert (log.figure(WHAT), log.figure(HEADS)) == (4, 2)
 
 
 @pytest.mark.filterwarnings("ignore:no neuron of this")
@@ -147,7 +174,7 @@ def test_the_plain_way_is_taken_where_it_is_as_fast(device, monkeypatch, request
     monkeypatch.setenv("SNN_BACKEND", "reference" if case == "no kernel" else "triton")
     with logged() as log, torch.autocast(device.type, enabled=case == "autocast"):
         model(x)
-    assert (log.graphs, log.figure(WHAT)) == (1, 0)
+    assert (log.graphs, log.figure(WHAT), log.figure(HEADS)) == (1, 0, 0)
 
 
 def changed_later(spikes):

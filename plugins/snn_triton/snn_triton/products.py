@@ -19,7 +19,7 @@ _DEPTH_OF_A_START = 256  # A block takes as long to start and to store as to sum
 _SPLIT_BLOCK = 2048
 
 
-class Tile(NamedTuple):
+class _Tile(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -27,12 +27,12 @@ class Tile(NamedTuple):
     stages: int
 
 
-class Plan(NamedTuple):
+class _Plan(NamedTuple):
     """How the kernel runs a task."""
 
     is_turned: bool  # Whether it computes `b.mT @ a.mT`.
     splits_ahead: bool  # Whether another kernel first writes the planes of the right operand.
-    tile: Tile
+    tile: _Tile
 
 
 class _Matrices(NamedTuple):
@@ -76,7 +76,7 @@ def _matrices(task: SpikeProduct, is_turned: bool) -> tuple[_Matrices, _Matrices
     return (b.turned(), a.turned(), c.turned()) if is_turned else (a, b, c)
 
 
-def plan_for(task: SpikeProduct) -> Plan:
+def _plan(task: SpikeProduct) -> _Plan:
     """Only the left operand reaches the tensor cores from registers, where a split costs least."""
     *batch, rows, columns = task.shape
     is_deep, is_turned = task.depth > max(rows, columns), columns > rows
@@ -85,15 +85,15 @@ def plan_for(task: SpikeProduct) -> Plan:
     _, b, c = _matrices(task, is_turned)
     rows, columns = c.shape[-2:]
     if batch or min(rows, columns) <= 64:
-        narrow = Tile(64, min(max(next_power_of_2(columns), 16), 64), 32, 128, 3)
-        return Plan(is_turned, False, narrow)
+        narrow = _Tile(64, min(max(next_power_of_2(columns), 16), 64), 32, 128, 3)
+        return _Plan(is_turned, False, narrow)
     if is_deep or task.is_exact[not is_turned] or b.extent > math.prod(b.shape):
-        return Plan(is_turned, False, Tile(128, 128, 64 if any(task.is_exact) else 32, 256, 3))
-    sides = (128, 64) if any(task.is_exact) else (64, 128)
-    return Plan(is_turned, True, Tile(*sides, 32, 128, 3))
+        return _Plan(is_turned, False, _Tile(128, 128, 64 if any(task.is_exact) else 32, 256, 3))
+    tile = _Tile(128, 128, 64, 256, 3) if any(task.is_exact) else _Tile(64, 128, 64, 128, 2)
+    return _Plan(is_turned, True, tile)
 
 
-def _span(tiles: int, tile: Tile, depth: int) -> int:
+def _span(tiles: int, tile: _Tile, depth: int) -> int:
     """The depth of one part. A product with few tiles takes enough parts to fill the GPU."""
     at_once = _MULTIPROCESSORS * 256 // tile.threads
 
@@ -109,8 +109,8 @@ def _multiple(size: int) -> int:
     return 8 if size % 8 == 0 else 4 if size % 4 == 0 else 1
 
 
-def build(task: SpikeProduct, prepare: Callable[[Launch], _Run], plan: Plan | None = None) -> _Run:
-    is_turned, splits_ahead, tile = plan or plan_for(task)
+def build(task: SpikeProduct, prepare: Callable[[Launch], _Run]) -> _Run:
+    is_turned, splits_ahead, tile = _plan(task)
     a, b, c = _matrices(task, is_turned)
     a_exact, b_exact = task.is_exact[:: -1 if is_turned else 1]
     *batch, rows, columns = c.shape

@@ -20,7 +20,8 @@ def prepare(launch):
         print(json.dumps([stages.shared_bytes, stages.ptx]))
 
 x, w, y = (torch.empty(shape, device="meta") for shape in ((8192, 384), (512, 384), (8192, 512)))
-for a, b, c, is_exact in ((x, w.T, y, True), (x.T, y, w.T, True), (y.T, x, w, False)):
+with_spikes = [(x, w.T, y, True), (x.T, y, w.T, True)]
+for a, b, c, is_exact in (*with_spikes, (y, w, x, False), (y.T, x, w, False)):
     layouts = map(strided, (a, b, c))
     task = SpikeProduct(x.device, x.dtype, c.shape, a.shape[1], *layouts, (is_exact, False), False)
     products.build(task, prepare)
@@ -33,7 +34,7 @@ def test_the_tiles_fit_and_use_the_tensor_cores(architecture, kilobytes):
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     command = [sys.executable, "-c", COMPILING, str(architecture)]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
-    assert len(lines) == 3
+    assert len(lines) == 4
     for shared_bytes, ptx in map(json.loads, lines):
         assert shared_bytes <= kilobytes << 10
         assert ".f32.bf16.bf16" in ptx

@@ -60,7 +60,7 @@ def _counts_of(node: Node, known: _Known) -> Counts | None:
         return {torch.bool: Counts(1), torch.uint8: Counts(255)}.get(dtype)
     if function is operator.getitem and isinstance(source, Node) and source not in known:
         return _output_of(source, known) if node.args[1] == 0 else None
-    if function in _SELECTING or nodes.is_rearranging(node) or _is_transposed(node):
+    if function in _SELECTING or nodes.is_rearranging(node):
         return known.get(source)
     if function in _JOINING and isinstance(source, list | tuple) and "out" not in node.kwargs:
         return _combined(max, *map(known.get, source))
@@ -97,10 +97,6 @@ def _product(*factors: Counts | None) -> Counts | None:
     if not all(factors):
         return None
     return Counts(*map(math.prod, zip(*filter(None, factors), strict=True)))
-
-
-def _is_transposed(node: Node) -> bool:
-    return node.target is getattr and node.args[1] in ("T", "mT")
 
 
 def _output_of(neuron: Node, known: _Known) -> Counts | None:

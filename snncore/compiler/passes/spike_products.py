@@ -18,11 +18,11 @@ from snncore.backends.selection import Preference
 from snncore.compiler import functions, nodes
 from snncore.compiler.effects import Effects
 from snncore.compiler.nodes import function_of, value_of
-from snncore.compiler.passes import attention, contents
+from snncore.compiler.passes import contents
 from snncore.compiler.passes.layout import CHANGED, CHANGED_GRADIENT
 from snncore.ops import products
 
-_PRODUCTS = functions.named("matmul", "mm", "bmm")
+_PRODUCTS = functions.named("matmul", "mm")
 _CONVOLUTIONS = {functional.conv1d: 3, functional.conv2d: 4}
 
 
@@ -32,26 +32,12 @@ def rewrite(graph: Graph) -> int:
         return 0
     known, effects = contents.find_counts(graph), Effects(graph)
     layers = [layer for layer in layers if not effects.changes_arguments_of(layer[0])]
-    heads = [node for node, function in layers if function is products.matmul]
-    _split_in_place(heads, effects)
     for node, function in layers:
         x, weight, bias = (*node.args, None)[:3]
-        settings: Any = {
-            products.matmul: [(x in known, weight in known)],
-            products.times_matrix: [x in known],
-        }.get(function, [bias, x in known])
-        nodes.retarget(node, function, x, weight, *settings)
+        biases = [] if function is products.times_matrix else [bias]
+        nodes.retarget(node, function, x, weight, *biases, x in known)
         node.meta[CHANGED] = node.meta[CHANGED_GRADIENT] = True
     return len(layers)
-
-
-def _split_in_place(heads: list[Node], effects: Effects) -> None:
-    """As the pass for attention does in 16 bits."""
-    operands = [given for node in heads for given in node.all_input_nodes]
-    for step in {step for given in operands for step in attention._source(given)}:
-        if function_of(step) in attention._SPLITTING and effects.is_private(nodes.first(step)):
-            split = nodes.bound(products.split, function_of(step))
-            nodes.retarget(step, split, *step.args, **step.kwargs)
 
 
 def _replacement(node: Node) -> Callable[..., Any] | None:
@@ -75,8 +61,6 @@ def _replacement(node: Node) -> Callable[..., Any] | None:
     elif weight.dim() == 2 and x.dim() >= 2:
         replacement = products.linear if function is functional.linear else products.times_matrix
         sizes = (math.prod(x.shape[:-1]), *weight.shape)
-    elif x.dim() > 2 and nodes.are_all_equal(x.shape[:-2], weight.shape[:-2]):
-        replacement, sizes = products.matmul, (*x.shape, weight.shape[-1])
     else:
         return None
     pays = product_launch.pays(x.device, [*map(_torch.size_hint, sizes)], Preference.current())

@@ -190,7 +190,7 @@ def kinds_of_values(net, x):
     scaled = [net.idle(s) * 0.125, counts + 0.125 * s]
     others = [x + 1, s * 0.3, s + x, net.dropout(s), counts * 65, changed_later(s), net.leaky(x)]
     feedback = net.recurrent(x.flatten(2)[..., :4])
-    return *bits, feedback, *sums, counts, s @ s.mT, *scaled, *others
+    return *bits, feedback, *sums, counts, s @ s.transpose(3, 4), *scaled, *others
 
 
 def test_counts_are_proved_only_where_they_hold(device, monkeypatch):

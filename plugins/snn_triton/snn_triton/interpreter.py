@@ -90,6 +90,7 @@ def interpreted(
         with (
             _running,
             mock.patch.object(interpreter_builder, "create_splat", _splat),
+            mock.patch.object(triton.runtime.interpreter, "range", _range, create=True),  # tl.range
             np.errstate(all="ignore"),  # Masked neurons compute on zeros.
         ):
             kernel[(blocks,)](*arguments, *sizes, **constants)

@@ -31,6 +31,8 @@ def rewrite(graph: Graph) -> int:
     if not products:
         return 0
     effects, known = Effects(graph), contents.find_counts(graph)
+    # torch would keep a copy of an operand, which the model is then free to change.
+    products = [node for node in products if not effects.changes_arguments_of(node)]
     steps = {step for node in products for given in node.all_input_nodes for step in _source(given)}
     for step in steps:
         # Autograd forbids a write to a part that comes from our node.

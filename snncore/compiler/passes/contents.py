@@ -64,14 +64,16 @@ def _counts_of(node: Node, known: _Known) -> Counts | None:
         return known.get(source)
     if function in _JOINING and isinstance(source, list | tuple) and "out" not in node.kwargs:
         return _combined(max, *map(known.get, source))
-    if node.kwargs or len(node.args) != 2 or not nodes.is_tensor(node):
+    has_two = len(node.args) == 2 or function is products.matmul
+    if node.kwargs or not has_two or not nodes.is_tensor(node):
         return None
+    operands = [_operand(each, known) for each in node.args[:2]]
     if function in _SUMS:
-        return _combined(sum, *(_operand(each, known) for each in node.args))
+        return _combined(sum, *operands)
     if function in _MULTIPLYING:
-        return _product(*(_operand(each, known) for each in node.args))
+        return _product(*operands)
     if function in _PRODUCTS and isinstance(depth := value_of(source).shape[-1], int):
-        return _product(*(_operand(each, known) for each in node.args), Counts(depth))
+        return _product(*operands, Counts(depth))
     return None
 
 

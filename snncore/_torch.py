@@ -387,6 +387,10 @@ _schema = operator.attrgetter("_schema")
 fused_dropout: Callable[..., tuple[Tensor, Tensor]] = _needed("torch:_fused_dropout", FUSION)
 
 
+# What `torch.nn.functional` calls. Dynamo leaves some of these in its graphs, such as `pad`.
+layer_functions = _or_public("torch._C:_nn", object())
+
+
 def known_version(tensor: Tensor) -> int:
     """The tensor's version, or 0 where it has none."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)

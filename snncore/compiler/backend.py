@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from snncore import _torch
 from snncore.backends.selection import ambient_preference
-from snncore.compiler import findings, graph_breaks, nodes, pipeline, synchronized
+from snncore.compiler import findings, graph_breaks, nodes, pipeline, returned_inputs, synchronized
 from snncore.compiler.cuda_graphs.plan import NotReplayable, plan_replay
 from snncore.compiler.cuda_graphs.replayer import Replayer
 from snncore.compiler.effects import label_memory
@@ -82,12 +82,13 @@ class Backend:
                 captured.graph.erase_node(node)  # Building a layer leaves it. It would bar fusion.
         lift_loops(captured, reason := _reason_to_leave(captured.graph))
         note_neurons(captured)
+        with_inputs = returned_inputs.remove(captured.graph)
         graph = Graph()
         graph.output(graph.graph_copy(captured.graph, {}))
         if reason:
             _log.info("A graph runs as it is, since %s", reason)
             findings.note_replay(f"nothing in it is fused or replayed, since {reason}")
-            return runnable(captured, graph)
+            return with_inputs(runnable(captured, graph))
         label_memory(graph)
         monitors, check_divisors = Monitors(graph), numbers.divisor_check(graph)
         passes = pipeline.passes(monitors, self.channels_last)
@@ -107,7 +108,7 @@ class Backend:
                 check_divisors(*given)
             return (plain if must_run_plain() else fast)(*given)
 
-        return run
+        return with_inputs(run)
 
     def _replayed(
         self,

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snncore import _torch
 from snncore.ops.pooling import Window
 
 
 def named(*names: str) -> frozenset[Callable[..., Any]]:
     """Each function, method and operator of torch's that has one of those names."""
-    owners = (torch, Tensor, functional, operator)
+    owners = (torch, Tensor, functional, _torch.layer_functions, operator)
     return frozenset(getattr(o, name) for o in owners for name in names if hasattr(o, name))
 
 

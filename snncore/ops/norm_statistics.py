@@ -14,12 +14,11 @@ from snncore.backends.contract import arithmetic_dtype
 
 def measure(
     x: Tensor, axes: Sequence[int], groups: int | None, eps: float, is_centred: bool
-) -> tuple[Tensor, Tensor]:
-    """The mean and the inverse standard deviation, with no gradient. RMSNorm's mean is 0."""
+) -> tuple[Tensor, ...]:
+    """The mean and the inverse standard deviation, with no gradient. RMSNorm has no mean."""
     x = x.detach().to(arithmetic_dtype(x.dtype))
     if not is_centred:
-        variance = x.square().mean(tuple(axes), keepdim=True)
-        return variance.new_zeros(()), (variance + eps).rsqrt()
+        return ((x.square().mean(tuple(axes), keepdim=True) + eps).rsqrt(),)
     # One pass sums the distances from the first element, so a large mean cancels no digits.
     nearby = x[tuple(slice(1 if axis in axes else None) for axis in range(x.dim()))]
     if groups:
@@ -53,26 +52,23 @@ def as_affine(
     return (scale, shift) if is_narrow else (scale, shift, centre)
 
 
-def tracked(x: Tensor, mean: Tensor, invstd: Tensor, groups: int | None) -> Any:
-    """The statistics of `x` again, which now pass their gradient to it."""
-    return _Tracked.apply(x, mean, invstd, groups)
+def tracked(x: Tensor, groups: int | None, *statistics: Tensor) -> Any:
+    """What `measure` has returned, which now passes its gradient to `x`."""
+    return _Tracked.apply(x, groups, *statistics)
 
 
 class _Tracked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mean: Tensor, invstd: Tensor, groups: int | None) -> Any:
-        statistics, ctx.groups = (mean.detach(), invstd.detach()), groups
+    def forward(ctx: Any, x: Tensor, groups: int | None, *given: Tensor) -> Any:
+        statistics, ctx.groups = tuple(map(Tensor.detach, given)), groups
         ctx.save_for_backward(x, *statistics)
-        if not mean.dim():
-            ctx.mark_non_differentiable(statistics[0])
         return statistics
 
     @staticmethod
-    def backward(ctx: Any, dmean: Tensor, dinvstd: Tensor) -> Any:
-        x, mean, invstd = ctx.saved_tensors
+    def backward(ctx: Any, *incoming: Tensor) -> Any:
+        x, *mean, invstd = ctx.saved_tensors
         count = x.numel() // invstd.numel()
-        slope = _group_mean(dinvstd, ctx.groups) * invstd**3 / -count
-        dx = (
-            (x - mean) * slope + _group_mean(dmean, ctx.groups) / count if mean.dim() else x * slope
-        )
-        return dx.to(x.dtype), None, None, None
+        *dmean, dinvstd = (_group_mean(each, ctx.groups) / count for each in incoming)
+        slope = -dinvstd * invstd**3
+        dx = (x - mean[0]) * slope + dmean[0] if mean else x * slope
+        return dx.to(x.dtype), None, *[None] * len(incoming)

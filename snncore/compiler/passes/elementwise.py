@@ -18,7 +18,7 @@ from snncore import _torch
 from snncore.backends.contract import DTYPES, arithmetic_dtype
 from snncore.compiler import findings, functions, nodes
 from snncore.compiler.effects import MEMORY, Effects
-from snncore.compiler.emitter import emitting_before
+from snncore.compiler.emitter import Emitter, emitting_before
 from snncore.compiler.nodes import VALUE, first, function_of, value_of
 from snncore.compiler.passes import regions, scans
 from snncore.compiler.passes.layout import CHANGED
@@ -102,7 +102,7 @@ def _links_before(neuron: Node, effects: Effects, *, may_defer: bool) -> Iterato
     while True:
         node, *views = path = nodes.views_before(current)
         if is_deferred:  # Those nodes stay in the graph, for their region.
-            is_free = not views and all(map(regions.can_hold, nodes.readers(node)))
+            is_free = all(regions.can_hold(each) for at in path for each in nodes.readers(at))
         else:
             is_free = all(len(nodes.readers(each)) == 1 for each in path)
         if not (is_free and effects.is_private(node) and effects.is_quiet(node, neuron)):
@@ -147,6 +147,7 @@ def _bypass(links: list[_Link], neuron: Node) -> None:
     if deferred := next((link.node for link in links if link.is_deferred), None):
         (reader,) = nodes.readers(deferred)
         with emitting_before(deferred.next) as emit:
+            source = _rearranged(source, links, emit)
             fake = value_of(source).detach().requires_grad_()
             source = emit.add(standing_for, (source, deferred), {}, fake)
         source.meta[CHANGED] = True
@@ -161,6 +162,20 @@ def _bypass(links: list[_Link], neuron: Node) -> None:
         neuron.meta[VALUE] = [value_of(neuron)[0].to(dtype), *value_of(neuron)[1:]]
         for spikes in (each for at, each in scans.results_of(neuron) if at == 0):
             _narrow(spikes, dtype)
+
+
+def _rearranged(source: Node, links: list[_Link], emit: Emitter) -> Node:
+    """The source, after the views that lie between the deferred links."""
+    deferred = [link for link in links if link.is_deferred][:-1]
+    for view in (
+        view for link in reversed(deferred) for view in nodes.views_before(link.source)[1:]
+    ):
+        if nodes.is_permuting(view):
+            source = emit(Tensor.permute, source, nodes.permutation(view))
+        else:
+            source = emit(Tensor.reshape, source, tuple(value_of(view).shape))
+        source.meta[CHANGED] = True
+    return source
 
 
 def _narrow(node: Node, dtype: torch.dtype) -> None:
@@ -246,6 +261,7 @@ def _sink(neuron: Node, links: list[_Link], effects: Effects) -> bool:
     moved = {neuron, *neuron.users, *_path_to(last, neuron)} - {last}
     moved = {each for each in moved if each < last}
     is_needed = any(user < last and user not in moved for each in moved for user in each.users)
+    is_needed = is_needed or any(link.operand in moved for link in links)
     if is_needed or not effects.is_quiet(neuron, last):
         return False
     for each in sorted(moved):

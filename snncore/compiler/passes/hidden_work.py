@@ -16,7 +16,7 @@ from snncore.compiler.effects import MEMORY, Effects, memory_of
 from snncore.compiler.emitter import emitting_before
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import other_norms, regions, scans
-from snncore.compiler.passes.layout import plain_order
+from snncore.compiler.passes.layout import CHANGED, plain_order
 from snncore.compiler.regions import inductor
 from snncore.ops.operands import dropout_mask
 
@@ -70,7 +70,7 @@ def rewrite(graph: Graph) -> int:
         if effects.changes_arguments_of(node):
             continue
         if function in functions.PRODUCTS:
-            _cast_operands(node)
+            _cast_operands(node, effects)
         if function in functions.CONVOLUTIONS:
             _add_bias_apart(node)
         if function is functional.linear and not regions.refusal(node, effects):
@@ -80,14 +80,38 @@ def rewrite(graph: Graph) -> int:
     return len(graph.nodes) - size
 
 
-def _cast_operands(product: Node) -> None:
+def _cast_operands(product: Node, effects: Effects) -> None:
     dtype = value_of(product).dtype
     for place, operand in enumerate(product.args[:2]):
         assert isinstance(operand, Node)
-        is_computed = nodes.views_before(operand)[0].op != "placeholder"
-        if is_computed and value_of(operand).dtype != dtype:
+        source = nodes.views_before(operand)[0]
+        if source.op == "placeholder" or value_of(operand).dtype == dtype:
+            continue
+        views = _views_for_products(source, dtype) if effects.is_private(source) else None
+        if views is None:
             with emitting_before(product) as emit:
                 product.update_arg(place, emit.cast(operand, dtype))
+            continue
+        readers = nodes.readers(source)  # One cast serves them all.
+        with emitting_before(min(readers)) as emit:
+            cast = emit.cast(source, dtype)
+            for view in views:
+                view.meta |= {nodes.VALUE: value_of(view).to(dtype), MEMORY: None, CHANGED: True}
+        for reader in readers:
+            reader.replace_input_with(source, cast)
+
+
+def _views_for_products(node: Node, dtype: torch.dtype) -> list[Node] | None:
+    """Its views, if all that read it or those are products that cast it to that dtype."""
+    found = []
+    for reader in nodes.readers(node):
+        if nodes.is_rearranging(reader) and reader.all_input_nodes.index(node) == 0:
+            if (later := _views_for_products(reader, dtype)) is None:
+                return None
+            found += [reader, *later]
+        elif function_of(reader) not in functions.PRODUCTS or value_of(reader).dtype != dtype or value_of(reader).requires_grad < value_of(node).requires_grad:
+            return None
+    return found
 
 
 def _add_bias_apart(node: Node) -> None:

@@ -4,26 +4,27 @@ It takes LayerNorm, RMSNorm, GroupNorm, InstanceNorm, and each BatchNorm that is
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from torch.nn import functional
 
 from snncore.backends.contract import DTYPES, arithmetic_dtype
-from snncore.compiler import findings, nodes
+from snncore.compiler import findings, functions, nodes, norm_calls
 from snncore.compiler.effects import Effects
 from snncore.compiler.emitter import Emitter, emitting_before
-from snncore.compiler.nodes import function_of, value_of
+from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import regions
 from snncore.compiler.passes.layout import CHANGED
 from snncore.ops import norm_statistics, statistics
-from snncore.ops.batch_norm import BatchNormCall
+from snncore.ops.step_norm import batch_norm_each_step
 
 # On the first node that applies a norm. It has the norm's name.
 APPLIES_NORM = "snncore_applies_norm"
+_IN_KERNELS = "in compiled kernels, with any elementwise work around it"
 
 
 class _Norm(NamedTuple):
@@ -85,20 +86,23 @@ def rewrite(graph: Graph) -> int:
         function = function_of(node)
         if function is not functional.batch_norm and function not in READERS:
             continue
-        refusal = regions.refusal(node, effects)
-        if not refusal and not (_batch_norm if function is functional.batch_norm else _other)(node):
+        refusal, write = (
+            regions.refusal(node, effects),
+            _other if function in READERS else _batch_norm,
+        )
+        name = nodes.layer_of(node)
+        if not refusal and not write(node, effects):
             refusal = "it has unusual arguments, or one changes between calls. Keep them fixed"
         count += not refusal
-        text = refusal or "compiled with the elementwise work around it"
-        finding = findings.Finding("norm", nodes.layer_of(node), not refusal, text)
+        finding = findings.Finding("norm", name, not refusal, refusal or _IN_KERNELS)
         if function in READERS:
             findings.note(finding)
-        elif not refusal:
+        elif not refusal:  # The pass for BatchNorm has said that it is not fused.
             findings.revise(finding)
     return count
 
 
-def _other(node: Node) -> bool:
+def _other(node: Node, effects: Effects) -> bool:
     norm = READERS[function_of(node)](*node.args, **node.kwargs)
     if not norm or not norm.axes or isinstance(norm.eps, Node) or isinstance(norm.groups, Node):
         return False
@@ -107,34 +111,43 @@ def _other(node: Node) -> bool:
     with emitting_before(node) as emit:
         settings = (tuple(norm.axes), norm.groups, norm.eps, norm.is_centred)
         found = _items(emit, emit(norm_statistics.measure, norm.x, *settings))
-        _apply(
-            emit,
-            node,
-            norm,
-            *_items(emit, emit(norm_statistics.tracked, norm.x, *found, norm.groups)),
-        )
+        found = _items(emit, emit(norm_statistics.tracked, norm.x, norm.groups, *found))
+    _apply(node, norm, found, effects)
     return True
 
 
-def _batch_norm(node: Node) -> bool:
-    call: Any = BatchNormCall(*node.args, **node.kwargs)  # type: ignore[arg-type]
-    is_fixed = not any(isinstance(setting, Node) for setting in call[5:8])
-    if not (is_fixed and call._make(map_arg([*call], value_of)).has_usual_arguments()):
+def _batch_norm(node: Node, effects: Effects) -> bool:
+    read = norm_calls.read(node)
+    if not (read.has_fixed_settings and read.fakes.has_usual_arguments()):
         return False
-    x = value_of(call.input)
+    call, x = read.call, read.fakes.input
+    if call.training and _has_only_products(node):
+        # Its statistics need the input in memory, so a region would have nothing to fuse it with.
+        nodes.retarget(node, batch_norm_each_step, *call, 1)
+        node.meta[CHANGED] = True
+        return True
     real, shape = arithmetic_dtype(x.dtype), (1, -1, *[1] * (x.dim() - 2))
     with emitting_before(node) as emit:
         if call.training:
             fakes = [x.new_empty(x.shape[1], dtype=real) for _ in range(2)]
             found = _items(emit, emit.add(_measure_batch, [tuple(call)], {}, fakes))
             found = [emit.reshape(each, shape) for each in found]
-            found = _items(emit, emit(norm_statistics.tracked, call.input, *found, None))
+            found = _items(emit, emit(norm_statistics.tracked, call.input, None, *found))
         else:
             mean, variance = (emit.reshape(emit.cast(each, real), shape) for each in call[1:3])
             found = [mean, emit(torch.rsqrt, emit(operator.add, variance, call.eps))]
-        norm = _Norm(call.input, call.weight, call.bias, call.eps, range(0), has_channels=True)
-        _apply(emit, node, norm, *found)
+    norm = _Norm(call.input, call.weight, call.bias, call.eps, range(0), has_channels=True)
+    _apply(node, norm, found, effects)
     return True
+
+
+def _has_only_products(node: Node) -> bool:
+    return all(
+        _has_only_products(each)
+        if nodes.is_rearranging(each)
+        else function_of(each) in functions.PRODUCTS
+        for each in nodes.readers(node)
+    )
 
 
 def _measure_batch(arguments: Any) -> tuple[Tensor, Tensor]:
@@ -144,27 +157,67 @@ def _measure_batch(arguments: Any) -> tuple[Tensor, Tensor]:
     return norm.mean, norm.invstd
 
 
-def _items(emit: Emitter, pair: Node) -> list[Node]:
-    return [emit(operator.getitem, pair, place) for place in range(2)]
+def _items(emit: Emitter, several: Node) -> list[Node]:
+    return [emit(operator.getitem, several, place) for place in range(len(value_of(several)))]
 
 
-def _apply(emit: Emitter, node: Node, norm: _Norm, mean: Node, invstd: Node) -> None:
+def _apply(node: Node, norm: _Norm, found: Sequence[Node], effects: Effects) -> None:
     """Puts `(x - mean) * invstd * weight + bias` in the node's place."""
-    steps = [(operator.sub, mean)] * norm.is_centred + [(operator.mul, invstd)]
-    steps += [(operator.mul, norm.weight), (operator.add, norm.bias)]
+    x, last = norm.x, node
+    if norm.has_channels and (path := _path_to_average(node, effects)):
+        # The average of the normalised values is the normalised average, which is smaller.
+        last = path[-1]
+        with emitting_before(last) as emit:
+            x = emit(functional.avg_pool2d, x, *last.args[1:], **last.kwargs)
+    with emitting_before(last) as emit:
+        results = [x]
+        for function, operand in _steps(emit, norm, found):
+            results.append(emit(function, results[-1], operand))
+        result = emit.cast(results[-1], value_of(last).dtype)
+    # It has its input's layout, and torch's may be contiguous.
+    result.meta = {**last.meta, CHANGED: True}
+    results[1].meta[APPLIES_NORM] = nodes.layer_of(node)
+    nodes.replace(last, result)
+    if last is not node:
+        for each in reversed(path[:-1]):
+            node.graph.erase_node(each)
+
+
+def _steps(emit: Emitter, norm: _Norm, found: Sequence[Node]) -> list[tuple[Any, Node]]:
+    """Each operation that applies the norm, with its operand."""
     if norm.has_channels:
         is_narrow = value_of(norm.x).itemsize == 2
-        vectors = emit(norm_statistics.as_affine, mean, invstd, norm.weight, norm.bias, is_narrow)
-        steps = [*zip((operator.mul, operator.add), _items(emit, vectors), strict=True)]
-        steps[:0] = [] if is_narrow else [(operator.sub, emit(operator.getitem, vectors, 2))]
-    results = [norm.x]
-    for function, operand in (step for step in steps if step[1] is not None):
-        results.append(emit(function, results[-1], operand))
-    results[1].meta[APPLIES_NORM] = nodes.layer_of(node)
-    result = emit.cast(results[-1], value_of(node).dtype)
-    result.meta = {
-        **node.meta,
-        **{key: result.meta[key] for key in [APPLIES_NORM] if key in result.meta},
-    }
-    result.meta[CHANGED] = True  # It has its input's layout, and torch's may be contiguous.
-    nodes.replace(node, result)
+        vectors = emit(norm_statistics.as_affine, *found, norm.weight, norm.bias, is_narrow)
+        scale, shift, *centre = _items(emit, vectors)
+        operands = [*(centre or [None]), scale, None, shift]
+    else:
+        operands = [found[0] if norm.is_centred else None, found[-1], norm.weight, norm.bias]
+    pairs = zip((operator.sub, operator.mul, operator.mul, operator.add), operands, strict=True)
+    return [(function, operand) for function, operand in pairs if operand is not None]
+
+
+def _path_to_average(norm: Node, effects: Effects) -> list[Node] | None:
+    """The nodes from the norm to a plain average over windows, if nothing else reads them."""
+    path = [norm]
+    while len(path[-1].users) == 1 and effects.is_private(path[-1]):
+        path += path[-1].users
+        if nodes.is_permuting(path[-1]) or not nodes.is_rearranging(path[-1]):
+            break
+
+    def is_plain(
+        input: Any,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: Any = False,
+        count_include_pad: Any = True,
+        divisor_override: Any = None,
+    ) -> bool:
+        return padding in (0, (0, 0), [0, 0]) and not divisor_override
+
+    pool = path[-1]
+    if function_of(pool) is not functional.avg_pool2d or not pool.args:
+        return None
+    is_alike = nodes.are_all_equal(value_of(first(pool)).shape, value_of(norm).shape)
+    is_images = is_alike and value_of(norm).dim() == 4 and effects.is_quiet(norm, pool)
+    return path if is_images and is_plain(*pool.args, **pool.kwargs) else None

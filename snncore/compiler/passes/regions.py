@@ -93,6 +93,7 @@ def rewrite(graph: Graph) -> int:
         if _is_member(node, members, effects):
             members.add(node)
     _gather(graph, members, effects)
+    _hoist_reductions(graph, members, effects)
     count = 0
     for run in [*_runs(graph, members, effects)]:
         for region in _connected(run):
@@ -129,6 +130,28 @@ def _gather(graph: Graph, members: set[Node], effects: Effects) -> None:
         if all(value_of(each).requires_grad for each in given) and effects.is_quiet(node, reader):
             for each in moved:
                 reader.prepend(each)
+
+
+def _hoist_reductions(graph: Graph, members: set[Node], effects: Effects) -> None:
+    """Moves each reduction that only a layer reads up to its input, to share a pass over that."""
+    for node in [*graph.nodes]:
+        given = node.all_input_nodes
+        if node not in members or _is_view(node) or len(given) != 1 or not nodes.is_tensor(node):
+            continue
+        x = given[0]
+        is_reduction = _size(node) * _SHARE_TO_KEEP <= _size(x) and not _feeds(node, members)
+        if is_reduction and x in members and not _is_item(x) and effects.is_quiet(x, node):
+            x.append(node)
+
+
+def _feeds(node: Node, members: set[Node]) -> bool:
+    """Whether members take it on to a result that is far larger."""
+    seen, pending = set[Node](), [node]
+    while pending:
+        later = members.intersection(pending.pop().users) - seen
+        seen |= later
+        pending += later
+    return any(_size(each) >= _size(node) * _SHARE_TO_KEEP for each in seen)
 
 
 def _is_item(node: Node) -> bool:

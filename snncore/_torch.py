@@ -1036,6 +1036,13 @@ def has_triton() -> bool:
     return bool(pkgutil.resolve_name("torch.utils._triton:has_triton")())
 
 
+def fake_mode(is_symbolic: bool) -> Any:
+    """Tensors that are made inside it have no memory. `make_fx` takes them as examples."""
+    sizes = pkgutil.resolve_name("torch.fx.experimental.symbolic_shapes:ShapeEnv")()
+    mode = pkgutil.resolve_name("torch._subclasses:FakeTensorMode")
+    return mode(shape_env=sizes, static_shapes=not is_symbolic)
+
+
 def make_fx(function: Callable[..., Any], *, tracing_mode: str) -> Callable[..., Any]:
     tracer = pkgutil.resolve_name("torch.fx.experimental.proxy_tensor:make_fx")
     traced: Callable[..., Any] = tracer(lambda *given: function(*given), tracing_mode=tracing_mode)

@@ -17,6 +17,7 @@ from snncore.compiler.nodes import function_of, is_tensor, value_of
 from snncore.ops.step_norm import batch_norm_each_step
 
 MEMORY = "snncore_memory"  # A key of a node's meta. Its values are equal for shared memory.
+IS_RUNNING = "snncore_is_running"  # On a running statistic and its views, which change unseen.
 KEEPING_STATISTICS = (
     functional.batch_norm,
     functional.instance_norm,
@@ -35,6 +36,9 @@ def label_memory(graph: Graph) -> None:
     for node in filter(is_tensor, graph.nodes):
         if _torch.has_storage(value_of(node)):
             node.meta[MEMORY] = value_of(node).untyped_storage()
+    running = _memories(each for node in graph.nodes for each in running_statistics_of(node))
+    for node in graph.nodes:
+        node.meta[IS_RUNNING] = memory_of(node) in running
 
 
 def memory_of(node: Node) -> object:
@@ -74,7 +78,8 @@ def is_barrier(node: Node) -> bool:
         return False
     if not nodes.is_known(node) or not isinstance(value_of(node), (Tensor, list, tuple, *_NUMBERS)):
         return True
-    return any(is_tensor(each) and value_of(each).is_floating_point() for each in written_by(node))
+    written = [value_of(each) for each in written_by(node) if is_tensor(each)]
+    return any(x.is_floating_point() or x.dtype == torch.bool for x in written)
 
 
 class Effects:

@@ -46,7 +46,7 @@ class Emitter:
 
     def __call__(self, function: Any, /, *args: Any, **kwargs: Any) -> Node:
         fakes, options = torch.fx.map_arg((args, kwargs), value_of)
-        return self.add(function, args, kwargs, function(*fakes, **options))
+        return self.add(function, args, kwargs, nodes.on_fakes(function, *fakes, **options))
 
     def attribute(self, name: str) -> Node:
         self.added.append(self.graph.create_node("get_attr", name))

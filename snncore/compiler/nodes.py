@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, Node
 
 from snncore.compiler import findings, functions
@@ -153,6 +154,12 @@ def item(node: Node, index: int) -> Node:
     """Inserts `node[index]`. A monitor's measurements have no fakes, since no pass reads them."""
     values = value_of(node)
     return add(node.graph, operator.getitem, node, index, value=values[index] if values else None)
+
+
+def on_fakes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls it, and hides what autograd saves from any checkpoint around the model."""
+    with saved_tensors_hooks(Tensor.detach, itself):
+        return function(*args, **kwargs)
 
 
 def fake_like(value: Tensor, shape: Sequence[Any]) -> Tensor:

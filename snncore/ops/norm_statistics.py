@@ -19,8 +19,10 @@ def measure(
     x = x.detach().to(arithmetic_dtype(x.dtype))
     if not is_centred:
         return ((x.square().mean(tuple(axes), keepdim=True) + eps).rsqrt(),)
-    # One pass sums the distances from the first element, so a large mean cancels no digits.
-    nearby = x[tuple(slice(1 if axis in axes else None) for axis in range(x.dim()))]
+    # One pass sums the distances from a typical element, so a large mean cancels no digits.
+    # That is the median of three, which one outlier cannot move.
+    a, b, c = (_element(x, axes, quarter) for quarter in (1, 2, 3))
+    nearby = torch.maximum(torch.minimum(a, b), torch.minimum(torch.maximum(a, b), c))
     if groups:
         nearby = nearby[:, :: x.shape[1] // groups].repeat_interleave(x.shape[1] // groups, 1)
     distance = x - nearby
@@ -28,6 +30,13 @@ def measure(
     shift = _group_mean(distance.mean(tuple(axes), keepdim=True), groups)
     squares = _group_mean(distance.square().mean(tuple(axes), keepdim=True), groups)
     return nearby + shift, ((squares - shift.square()).clamp(min=0) + eps).rsqrt()
+
+
+def _element(x: Tensor, axes: Sequence[int], quarters: int) -> Tensor:
+    """The one that lies so many quarters along each of the axes."""
+    for axis in axes:
+        x = x.narrow(axis, x.shape[axis] * quarters // 4, 1)
+    return x
 
 
 def _group_mean(values: Tensor, groups: int | None) -> Tensor:

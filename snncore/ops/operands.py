@@ -22,6 +22,11 @@ def standing_for(source: Tensor, value: Tensor) -> Any:
     return _StandIn.apply(source.detach(), value)
 
 
+def zeros_for(bias: Tensor) -> Any:
+    """Zeros, whose gradient goes to `bias`."""
+    return standing_for(torch.zeros_like(bias), bias)
+
+
 class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, value: Tensor) -> Tensor:

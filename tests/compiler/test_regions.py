@@ -136,6 +136,11 @@ MODELS = {
         1,
     ),
     "a skip": (lambda: block(skip, conv=conv(), join=conv(2 * CHANNELS)), 2, 2),
+    "a pool after GroupNorm": (
+        lambda: normalized(nn.Sequential(affine(nn.GroupNorm(2, CHANNELS)), nn.AvgPool2d(2))),
+        3,
+        1,
+    ),
     "pools and upsampling": (lambda: block(pooled, bn=norm()), 0, 1),
 }
 
@@ -200,6 +205,30 @@ def test_an_output_that_the_loss_leaves_out_gives_no_gradient(device):
     found, expected = map(gradients, pair(Net(body, lif=lif(), conv=conv(), side=conv()), device))
     assert [each is None for each in found] == [False, False, True, True]
     assert_equal(found, expected)
+
+
+def test_each_output_has_its_own_backward_pass(device):
+    def gradients(model):
+        x = images().fill_(0.5).to(device).requires_grad_()
+        return [torch.autograd.grad(loss_of(y), x) for y in model(x)]
+
+    model = Net(lambda net, x: ((y := x + x).tanh(), y.sigmoid(), net.lif(x)), lif=lif())
+    assert_equal(*map(gradients, pair(model, device)))
+
+
+def test_a_buffer_that_is_added_to_is_replayed(replays):
+    def body(net, x):
+        with torch.no_grad():
+            net.bn.running_mean += 0.1 * x.mean((0, 1, 3, 4))
+        return net.lif(x - net.bn.running_mean[:, None, None])
+
+    compiled, plain = replays.pair(block(body, bn=norm()))
+    buffer = compiled.bn.running_mean
+    for seed in range(4):
+        x = images()
+        assert_equal(step(compiled, x, seed), step(plain, x, seed))
+    assert replays.count
+    assert compiled.bn.running_mean is buffer
 
 
 def test_what_backward_reads_may_change_after_forward(device):

@@ -176,8 +176,8 @@ def _check_outputs(outputs: Sequence[Any], inputs: dict[object, int]) -> None:
     for output in outputs:
         if memory_of(output) in inputs:
             raise NotReplayable(
-                f"it returns or assigns {output.name}, which shares memory with an input. For a "
-                "buffer, write `self.count.add_(1)`, and not `self.count += 1`"
+                f"it returns or assigns {output.name}, which shares memory with an input. "
+                "Return a clone() of it"
             )
         if memories.count(memory_of(output)) > 1:
             raise NotReplayable(

@@ -139,7 +139,7 @@ def _move_into_vectors(norm: Node, biased: _Biased) -> None:
         if biased.is_learned:
             given = (call.running_var, call.weight, call.bias, call.eps, biased.bias)
             vectors = (fakes.running_var, fakes.weight, fakes.bias)
-            value = biases.folded_affine(*vectors, call.eps, value_of(biased.bias))
+            value = nodes.on_fakes(biases.folded_affine, *vectors, call.eps, value_of(biased.bias))
             both = nodes.add(graph, biases.folded_affine, *given, value=value)
             call = call._replace(weight=nodes.item(both, 0), bias=nodes.item(both, 1))
         else:

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from snncore import _torch
 from snncore.backends.contract import DTYPES, arithmetic_dtype
 from snncore.compiler import findings, functions, nodes
-from snncore.compiler.effects import MEMORY, Effects
+from snncore.compiler.effects import IS_RUNNING, MEMORY, Effects, memory_of
 from snncore.compiler.emitter import Emitter, emitting_before
 from snncore.compiler.nodes import VALUE, first, function_of, value_of
 from snncore.compiler.passes import regions, scans
@@ -157,7 +157,7 @@ def _bypass(links: list[_Link], neuron: Node) -> None:
     path = nodes.views_before(scans.tensors_of(neuron)[0], any_dtype=True)
     dtype = value_of(source).dtype
     for view in path[path.index(source) + 1 :]:
-        view.meta |= {VALUE: value_of(view).to(dtype), MEMORY: None, CHANGED: True}
+        view.meta |= {VALUE: value_of(view).to(dtype), MEMORY: memory_of(source), CHANGED: True}
     if dtype != wide:
         neuron.meta[VALUE] = [value_of(neuron)[0].to(dtype), *value_of(neuron)[1:]]
         for spikes in (each for at, each in scans.results_of(neuron) if at == 0):
@@ -190,9 +190,7 @@ def _narrow(node: Node, dtype: torch.dtype) -> None:
         if reader in views:
             _narrow(reader, dtype)
         elif (
-            nodes.is_cast(reader)
-            and value_of(reader).dtype == dtype
-            and not reader.meta.get(MEMORY)
+            nodes.is_cast(reader) and value_of(reader).dtype == dtype and memory_of(reader) is None
         ):
             nodes.replace(reader, node)
         else:
@@ -240,6 +238,9 @@ def _links_after(neuron: Node, effects: Effects) -> Iterator[_Link]:
             link = _link(node, current, earlier) if _is_full(current, node) else None
             if not link or link.is_costly:
                 return
+            others = [each for at, each in scans.results_of(neuron) if at]
+            if link.learned and not all(map(_is_tracked, others)):
+                return  # Its state or its traces would gain a gradient.
             is_sum = nodes.added(node) is not None  # The pass for shortcuts does that better.
             if is_sum or (link.learned and not effects.has_gradient_of(link.operand, neuron)):
                 return
@@ -279,8 +280,12 @@ def store_narrower(graph: Graph) -> int:
             continue
         if any(scan.block.program.step.formats) or scan.block.has_shortcut:
             continue
+        if _is_tracked(first(cast)) and not _is_tracked(cast):  # Gradients are off here.
+            continue
         if not all(_only_reader(each, effects) for each in path):
             continue
+        if scan.block.dtype in ROUNDING and not scan.block.program.is_binary:
+            continue  # The plain model rounds twice.
         if scan.refusal(scan.block._replace(dtype=dtype), value_of(cast)):
             continue
         options = scan.options._replace(formats=Formats(spikes=ROUNDING[dtype]))
@@ -321,6 +326,8 @@ def _link(node: Node, source: Node, to_neuron: Sequence[_Rearranging]) -> _Link 
     if type(operand) in (int, float):
         return _Link(node, source, operand) if operand == operand else None
     if operand is source or not nodes.is_tensor(operand):
+        return None
+    if operand.meta.get(IS_RUNNING):
         return None
     fake = value_of(operand)
     if fake.device != x.device or fake.dtype not in (*DTYPES, torch.bool):

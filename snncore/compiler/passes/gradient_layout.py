@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from snncore.compiler import nodes
-from snncore.compiler.effects import written_by
+from snncore.compiler.effects import MEMORY, memory_of, written_by
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes.layout import CHANGED_GRADIENT, plain_order
 from snncore.ops.layouts import hooked_view, with_gradient_in_order
@@ -38,4 +38,5 @@ def rewrite(graph: Graph) -> int:
 def _put_before(user: Node, given: Node) -> None:
     with user.graph.inserting_before(user):
         view = nodes.add(user.graph, hooked_view, given, plain_order(given), value=value_of(given))
+    view.meta[MEMORY] = memory_of(given)
     user.replace_input_with(given, view)

@@ -18,7 +18,7 @@ from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.passes import other_norms, regions, scans
 from snncore.compiler.passes.layout import CHANGED, plain_order
 from snncore.compiler.regions import inductor
-from snncore.ops.operands import dropout_mask
+from snncore.ops.operands import dropout_mask, zeros_for
 
 
 def remove_idle(graph: Graph) -> int:
@@ -109,7 +109,11 @@ def _views_for_products(node: Node, dtype: torch.dtype) -> list[Node] | None:
             if (later := _views_for_products(reader, dtype)) is None:
                 return None
             found += [reader, *later]
-        elif function_of(reader) not in functions.PRODUCTS or value_of(reader).dtype != dtype or value_of(reader).requires_grad < value_of(node).requires_grad:
+        elif (
+            function_of(reader) not in functions.PRODUCTS
+            or value_of(reader).dtype != dtype
+            or value_of(reader).requires_grad < value_of(node).requires_grad
+        ):
             return None
     return found
 
@@ -136,7 +140,7 @@ def _sum_bias_gradient_apart(node: Node) -> None:
         product = emit.add(
             functional.linear, (*node.args[:2], fixed), {}, nodes.another(value_of(node))
         )
-        zeros = emit.cast(emit(operator.sub, bias, fixed), value_of(node).dtype)
+        zeros = emit.cast(emit(zeros_for, bias), value_of(node).dtype)
     nodes.retarget(node, operator.add, product, zeros)
 
 

@@ -28,7 +28,7 @@ def rewrite(graph: Graph) -> int:
                 if later >= node and memory_of(later) is old:
                     later.meta[MEMORY] = new
             nodes.retarget(node, _OUT_OF_PLACE[function_of(node)], *node.args)
-            node.meta[nodes.VALUE] = value_of(node).detach()  # Not its argument's any more.
+            node.meta[nodes.VALUE] = nodes.another(value_of(node))  # Not its argument's.
             count += 1
     return count
 

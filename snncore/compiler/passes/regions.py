@@ -15,13 +15,14 @@ from snncore import _torch
 from snncore.compiler import functions, nodes
 from snncore.compiler.effects import Effects, memory_of, written_by
 from snncore.compiler.nodes import first, unbound, value_of
+from snncore.compiler.passes import scans
 from snncore.compiler.passes.layout import IS_FREE
 from snncore.compiler.regions import inductor
 from snncore.compiler.regions.region import FOLLOWS_LAYOUT, Region, Roles
 from snncore.compiler.regions.spellings import SPELLINGS
 from snncore.ops import layouts, norm_statistics, patches
 from snncore.ops.layouts import laid_out_as
-from snncore.ops.operands import standing_for
+from snncore.ops.operands import standing_for, zeros_for
 
 # A region must spare this many elements a pass through memory, since it takes seconds to compile.
 MIN_SAVING = 1 << 20
@@ -31,7 +32,7 @@ _SHARE_TO_KEEP = (
 _VIEWS = functions.VIEWING | {layouts.reshape, nodes.itself}
 _LAYING_OUT = (layouts.in_order, layouts.to_channels_last)
 _OURS = (
-    *(layouts.reduce, laid_out_as, standing_for, patches.pixels_of),
+    *(layouts.reduce, laid_out_as, standing_for, zeros_for, patches.pixels_of),
     *(norm_statistics.measure, norm_statistics.tracked, norm_statistics.as_affine),
 )
 _COMPUTING = functions.FUSIBLE.union(_LAYING_OUT, _OURS)
@@ -66,7 +67,7 @@ def can_hold(node: Node) -> bool:
 def _is_view(node: Node) -> bool:
     if unbound(node) is operator.getitem:  # With a tensor in its index, it copies.
         is_basic = not any(map(nodes.is_tensor, node.all_input_nodes[1:]))
-        return (nodes.is_tensor(first(node)) and is_basic) or _is_view(first(node))
+        return is_basic if nodes.is_tensor(first(node)) else _is_view(first(node))
     return unbound(node) in _VIEWS or nodes.is_rearranging(node)
 
 
@@ -211,7 +212,13 @@ def _outline(region: list[Node], effects: Effects) -> bool:
     if not all(isinstance(value_of(x), torch.Tensor | torch.SymInt | int) for x in given):
         return False
     tracked = [x for x in given if getattr(value_of(x), "requires_grad", False)]
-    if not all(effects.has_gradient_of(x, y) for x in tracked for y in read):
+    seeded = [y for y in read if value_of(y).requires_grad and _is_seeded(y, inside - outside)]
+    if not all(effects.has_gradient_of(x, y) for x in tracked for y in seeded):
+        return False
+    # A node's saved tensors serve one backward pass. Behind a layer, that is so in any case.
+    is_shared = all(effects.has_gradient_of(y, z) for y in seeded for z in seeded)
+    is_behind = any(map(_is_behind_a_layer, tracked))
+    if not (is_shared or is_behind):
         return False
     # An input with later readers passes through, so that its gradients are added in the region.
     later = {x: [user for user in nodes.readers(x) if user > region[-1]] for x in tracked}
@@ -219,8 +226,10 @@ def _outline(region: list[Node], effects: Effects) -> bool:
         x
         for x, readers in later.items()
         if readers
+        and seeded
         and _size(x) == max(map(_extent, computed))
         and effects.is_private(x)
+        and is_behind
         and all(effects.has_gradient_of(each, x) for each in tracked)
     ]
     small = [node for node in computed if node not in read and _is_statistic(node)]
@@ -228,11 +237,7 @@ def _outline(region: list[Node], effects: Effects) -> bool:
     roles = Roles(
         exposed={at for at, x in enumerate(given) if effects.may_change(x, after=region[-1])},
         keepable={at for at, y in enumerate(results) if _is_worth_keeping(y, effects)},
-        seeded={
-            at
-            for at, y in enumerate((*results, *passed))
-            if y in passed or _is_seeded(y, inside - outside)
-        },
+        seeded={at for at, y in enumerate((*results, *passed)) if y in (*seeded, *passed)},
     )
     target = _region(given, inner, results, passed, roles)
 
@@ -253,6 +258,17 @@ def _outline(region: list[Node], effects: Effects) -> bool:
         if node not in outside:
             graph.erase_node(node)
     return True
+
+
+def _is_behind_a_layer(node: Node) -> bool:
+    """Whether its gradient passes a product or a neuron."""
+    behind = {node}
+    for each in reversed(node.graph.nodes):
+        if each in behind and getattr(value_of(each), "requires_grad", True):
+            if scans.scan_of(each) or unbound(each) in (*functions.PRODUCTS, layouts.convolve):
+                return True
+            behind.update(each.all_input_nodes)
+    return False
 
 
 def _is_seeded(result: Node, inside: set[Node]) -> bool:

@@ -35,12 +35,16 @@ def is_available(device: torch.device) -> bool:
     return type(backend) is not ReferenceBackend
 
 
-def _in_a_clean_thread(work: Callable[..., _T], *arguments: Any) -> _T:
+def _in_a_clean_thread(device: torch.device, work: Callable[..., _T], *arguments: Any) -> _T:
     """Runs it away from this thread's modes and hooks, which a trace would follow."""
 
     def run() -> _T:
         # Autograd's own thread may be the one that waits for this.
-        with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.no_grad(),
+            torch.cuda.device(device if device.type == "cuda" else -1),
+        ):
             return work(*arguments)
 
     return _thread.submit(run).result()
@@ -84,7 +88,7 @@ class Compiled:
         if (kind := _kind_of(arguments)) not in self._traces:
             is_symbolic = len(self._versions) >= _FIXED_SHAPES
             given = (self._function, arguments, self._device, is_symbolic)
-            self._traces[kind] = _in_a_clean_thread(Trace, *given)
+            self._traces[kind] = _in_a_clean_thread(self._device, Trace, *given)
         return self._traces[kind]
 
     def _plain(self, *arguments: Any) -> Sequence[Any]:
@@ -98,7 +102,7 @@ class Compiled:
         if self._has_failed or len(self._versions) >= _MAX_VERSIONS:
             return self._plain
         try:
-            _in_a_clean_thread((version := self.trace(arguments)).compile)
+            _in_a_clean_thread(self._device, (version := self.trace(arguments)).compile)
             version(*arguments)  # Triton builds its launchers only now.
         except torch.OutOfMemoryError:
             raise
@@ -139,7 +143,8 @@ class Trace:
             self._is_returned = [each is not None for each in results]
             return [each for each in results if each is not None]
 
-        examples = [empty_like(arguments[at], device) for at in places]
+        with _torch.fake_mode(is_symbolic):
+            examples = [empty_like(arguments[at], device) for at in places]
         tracer = _torch.make_fx(on_tensors, tracing_mode="symbolic" if is_symbolic else "fake")
         self._module = _without_dead_code(tracer(*examples))
         inputs = self._module.graph.find_nodes(op="placeholder")

@@ -21,6 +21,8 @@ def _in_memory_order(x: Tensor) -> tuple[tuple[int, ...], list[int]]:
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+    if len({x.dim() for x in tensors}) > 1:  # torch skips an empty vector.
+        return torch.cat([*tensors], dim if axis is None else axis)
     order, back = _in_memory_order(max(tensors, key=Tensor.numel))
     parts = [x.permute(order) for x in tensors]
     return torch.cat(parts, back[dim if axis is None else axis]).permute(back)
@@ -46,6 +48,8 @@ def _interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # With other factors, torch's rounding may pick a neighbouring pixel.
     is_repeating = all(new in (old, 2 * old, 4 * old, 8 * old) for new, old in pairs)
     if mode not in ("nearest", "nearest-exact") or not is_repeating or any(n % 1 for n in scales):
+        return plain
+    if plain.shape == input.shape:  # The reshapes would make no copy.
         return plain
     order, back = _in_memory_order(input)
     x = input.to(plain.dtype).permute(order)

@@ -125,6 +125,8 @@ def network_work(backend):
             model = nn.Sequential(
                 *(EachStep(nn.BatchNorm2d(16)), snncore.PLIF(), EachStep(pool)),
                 *(EachStep(nn.BatchNorm2d(16), pool), snncore.LIF()),
+                *(EachStep(nn.AvgPool2d(2)), snncore.LIF(), EachStep(nn.MaxPool2d(2))),
+                *(snncore.LIF(), EachStep(nn.AdaptiveAvgPool2d(1))),
             ).to(torch.promote_types(dtype, torch.float32))
             spikes = snncore.optimize(model, x.requires_grad_())(x)
             spikes.backward(spikes.detach())

@@ -7,7 +7,6 @@ from torch.fx import Graph
 from snncore.compiler.passes import (
     attention,
     biases,
-    elementwise,
     gradient_layout,
     hidden_work,
     in_place,
@@ -18,7 +17,6 @@ from snncore.compiler.passes import (
     other_norms,
     pooled_spikes,
     pools,
-    regions,
     repeats,
     scans,
     shortcuts,
@@ -26,7 +24,9 @@ from snncore.compiler.passes import (
     spike_products,
     stems,
 )
+from snncore.compiler.passes.joining import inputs, outputs
 from snncore.compiler.passes.monitors import Monitors
+from snncore.compiler.passes.regions import finding
 
 
 def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph], int]]:
@@ -43,15 +43,15 @@ def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph
         # These add parts to a neuron's block.
         "biases left to BatchNorm": biases.rewrite,
         "nodes for the work inside layers": hidden_work.rewrite,
-        "operations joined to a neuron's input": elementwise.join_ahead_of_norms,
+        "operations joined to a neuron's input": inputs.rewrite_ahead_of_norms,
         "BatchNorms fused": norms.rewrite,
         "other norms written out": other_norms.rewrite,
         "neurons that count their spikes": monitors.count_in_kernels,
-        "further operations joined to an input": elementwise.join_inputs,
-        "operations joined to a neuron's output": elementwise.join_outputs,
+        "further operations joined to an input": inputs.rewrite,
+        "operations joined to a neuron's output": outputs.rewrite,
         "shortcuts added by their neuron": shortcuts.rewrite,
         "neurons that pool their spikes": pooled_spikes.rewrite,
-        "outputs stored in 16 bits": elementwise.store_narrower,
+        "outputs stored in 16 bits": outputs.store_narrower,
         # These choose kernels and layouts for the rest.
         "other max-poolings with no indices": pools.rewrite,
         "products of attention with no copies": attention.rewrite,
@@ -62,6 +62,6 @@ def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph
         "gradients given their tensor's layout": gradient_layout.rewrite,
         "copies for a neuron to keep": kept_tensors.rewrite,
         # What is left goes to Inductor.
-        "regions compiled": regions.rewrite,
+        "regions compiled": finding.rewrite,
         "measurements returned": monitors.add_outputs,
     }

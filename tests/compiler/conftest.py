@@ -8,8 +8,7 @@ from snncore import _torch
 from snncore.compiler.cuda_graphs import cuda, recording
 from snncore.compiler.cuda_graphs.copies import empty_like, span
 from snncore.compiler.cuda_graphs.draws import drawing_from
-from snncore.compiler.passes import regions as region_pass
-from snncore.compiler.regions import inductor
+from snncore.compiler.passes.regions import inductor, members, outlining
 from snncore.ops import layouts, patches
 
 
@@ -33,8 +32,8 @@ def channels_last(monkeypatch, narrow_stems):
 @pytest.fixture
 def regions(monkeypatch, device, request):
     """Gives small tensors regions too. A CPU runs their traces, since Inductor would be slow."""
-    monkeypatch.setattr(region_pass, "MIN_SAVING", 1)
-    monkeypatch.setattr(region_pass, "_known", {})
+    monkeypatch.setattr(members, "MIN_SAVING", 1)
+    monkeypatch.setattr(outlining, "_known", {})
 
     def fail(fallback, failures):
         raise AssertionError(failures)

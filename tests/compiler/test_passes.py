@@ -25,10 +25,11 @@ from compiled_models import (
     step,
 )
 from snncore.backends.layout import Layout
-from snncore.backends.tasks import MaxPoolBits
+from snncore.backends.tasks import MaxPoolBits, PoolBits
 from snncore.compat.spikingjelly import neuron
 from snncore.compiler import pipeline
 from snncore.ops import layouts, pooling
+from snncore.runtime import pooled_output
 
 pytestmark = pytest.mark.usefixtures("channels_last")
 
@@ -295,14 +296,15 @@ def test_a_pool_reads_the_bits_of_unchanged_spikes(
         return each(n.conv, each(nn.MaxPool2d(3, 2, 1), between(n.lif(x))))
 
     tasks, build = [], pooling.task_kernel
-    monkeypatch.setattr(
-        pooling, "task_kernel", lambda *given: tasks.append(given[0]) or build(*given)
-    )
+    for module in (pooling, pooled_output):
+        monkeypatch.setattr(
+            module, "task_kernel", lambda *given: tasks.append(given[0]) or build(*given)
+        )
     model = net(body, conv=nn.Conv2d(channels, 2, 1))
     x = 3 * torch.rand(3, 2, 8, 8, channels, dtype=torch.float64, device=device).movedim(-1, 2)
     with snncore.use_backend("triton"):
         assert_equal(*(step(each, x) for each in pair(model, device)))
-    assert isinstance(tasks[0], MaxPoolBits) == reads_bits
+    assert isinstance(tasks[0], MaxPoolBits | PoolBits) == reads_bits
 
 
 def test_a_first_convolution_with_few_outputs_gets_no_patches(device, monkeypatch):

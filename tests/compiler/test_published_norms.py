@@ -72,7 +72,8 @@ def test_a_learned_scale_for_each_step(device):
     scale = nn.ParameterList([torch.rand(T, 1, 1, 1, 1) + 0.5])
     layers = {"conv": conv(), "bn": norm(nn.BatchNorm3d), "lif": lif(), "scale": scale}
     model = Net(lambda n, x: n.lif(in_3d(n, x) * n.scale[0]), **layers)
-    assert assert_trains_as_plain(model, device).figure("biases left to BatchNorm") == 1
+    log = assert_trains_as_plain(model, device)
+    assert (log.figure("biases left to BatchNorm"), log.figure("operations joined")) == (1, 4)
 
 
 def test_ahead_of_a_recurrent_layer(device):

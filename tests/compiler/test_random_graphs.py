@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import snncore
 from compiled_models import assert_equal, logged
 from random_models import BREAKS, LINES, SHAPE, Line, Model, Output, is_valid, observe
-from snncore.compiler.regions import inductor
+from snncore.compiler.passes.regions import inductor
 from snncore.ops import layouts
 
 

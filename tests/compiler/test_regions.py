@@ -27,7 +27,7 @@ from compiled_models import (
 )
 from snncore import _torch
 from snncore.backends import failures
-from snncore.compiler.regions import inductor
+from snncore.compiler.passes.regions import inductor
 from snncore.ops import norm_statistics
 
 pytestmark = pytest.mark.usefixtures("regions", "channels_last")
@@ -113,22 +113,22 @@ MODELS = {
         lambda: block(
             lambda net, x: net.lif(each(net.bn, x) * net.w[0]), bn=norm(), w=weights(T, 1, 1, 1, 1)
         ),
-        1,
+        4,
         1,
     ),
-    "a gate": (lambda: block(gated, gate=nn.Linear(CHANNELS, CHANNELS)), 1, 2),
+    "a gate": (lambda: block(gated, gate=nn.Linear(CHANNELS, CHANNELS)), 2, 2),
     "spikes times spikes": (lambda: block(lambda net, x: net.lif(x) * net.other(x.sin())), 1, 1),
-    "GroupNorm": (lambda: normalized(affine(nn.GroupNorm(2, CHANNELS))), 3, 1),
-    "InstanceNorm": (lambda: normalized(nn.InstanceNorm2d(CHANNELS)), 3, 1),
+    "GroupNorm": (lambda: normalized(affine(nn.GroupNorm(2, CHANNELS))), 4, 1),
+    "InstanceNorm": (lambda: normalized(nn.InstanceNorm2d(CHANNELS)), 4, 1),
     "RMSNorm": (
         lambda: block(
             lambda net, x: net.lif(net.norm(x.movedim(2, -1)).movedim(-1, 2)),
             norm=affine(nn.RMSNorm(CHANNELS)),
         ),
-        2,
+        3,
         1,
     ),
-    "a norm by hand": (lambda: block(by_hand, w=weights(CHANNELS, 1, 1)), 3, 1),
+    "a norm by hand": (lambda: block(by_hand, w=weights(CHANNELS, 1, 1)), 4, 1),
     "LayerNorm and dropout": (transformer, 11, 4),
     "BatchNorm ahead of a convolution": (
         lambda: block(lambda net, x: functional.gelu(each(net.bn, net.lif(x))), bn=norm()),

@@ -15,9 +15,9 @@ from snncore.compiler import functions, nodes
 from snncore.compiler.effects import MEMORY, Effects, memory_of
 from snncore.compiler.emitter import emitting_before
 from snncore.compiler.nodes import first, function_of, value_of
-from snncore.compiler.passes import other_norms, regions, scans
+from snncore.compiler.passes import other_norms, scans
 from snncore.compiler.passes.layout import CHANGED, plain_order
-from snncore.compiler.regions import inductor
+from snncore.compiler.passes.regions import inductor, members
 from snncore.ops.operands import dropout_mask, zeros_for
 
 
@@ -73,7 +73,7 @@ def rewrite(graph: Graph) -> int:
             _cast_operands(node, effects)
         if function in functions.CONVOLUTIONS:
             _add_bias_apart(node)
-        if function is functional.linear and not regions.refusal(node, effects):
+        if function is functional.linear and not members.refusal(node, effects):
             _sum_bias_gradient_apart(node)
         if function is functional.dropout and _is_beside_a_neuron(node):
             _multiply_by_mask(node)

@@ -17,8 +17,8 @@ from snncore.compiler import findings, functions, nodes, norm_calls
 from snncore.compiler.effects import Effects
 from snncore.compiler.emitter import Emitter, emitting_before
 from snncore.compiler.nodes import first, function_of, value_of
-from snncore.compiler.passes import regions
 from snncore.compiler.passes.layout import CHANGED
+from snncore.compiler.passes.regions import members
 from snncore.ops import norm_statistics, statistics
 from snncore.ops.step_norm import batch_norm_each_step
 
@@ -87,7 +87,7 @@ def rewrite(graph: Graph) -> int:
         if function is not functional.batch_norm and function not in READERS:
             continue
         refusal, write = (
-            regions.refusal(node, effects),
+            members.refusal(node, effects),
             _other if function in READERS else _batch_norm,
         )
         name = nodes.layer_of(node)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from snncore.compiler.regions import inductor
+from snncore.compiler.passes.regions import inductor
 from snncore.ops.layouts import laid_out_as
 from snncore.runtime.autograd import save_tensors, saved_tensors
 from snncore.runtime.batched import is_batched

@@ -1,0 +1,1 @@
+"""Makes the arithmetic just before and after a neuron part of its program."""

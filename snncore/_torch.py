@@ -577,6 +577,15 @@ multiply_each: Callable[[Any, int], Sequence[Tensor]] = _or_public(
 )
 
 
+def _add_in_turn(targets: Any, terms: Any, *, alpha: float = 1) -> None:
+    for place, target in enumerate(targets):
+        target.add_(terms[place] if isinstance(terms, list) else terms, alpha=alpha)
+
+
+# It takes a list of terms, or one number with no `alpha`.
+add_each: Callable[..., object] = _or_public("torch:_foreach_add_", _add_in_turn)
+
+
 def process_group(name: str) -> Any:
     return pkgutil.resolve_name("torch.distributed.distributed_c10d:_resolve_process_group")(name)
 

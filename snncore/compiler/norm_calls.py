@@ -61,7 +61,7 @@ def may_stop_early() -> bool:
 
     A checkpoint around it runs it again, but only up to the last tensor that it saves.
     """
-    return copies._runs_under_hooks()
+    return copies.runs_under_hooks()
 
 
 def channel_axis(path: Sequence[Node], start: int = 1) -> int | None:

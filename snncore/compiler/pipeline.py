@@ -7,6 +7,7 @@ from torch.fx import Graph
 from snncore.compiler.passes import (
     attention,
     biases,
+    counts,
     gradient_layout,
     hidden_work,
     in_place,
@@ -44,6 +45,7 @@ def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph
         "biases left to BatchNorm": biases.rewrite,
         "nodes for the work inside layers": hidden_work.rewrite,
         "operations joined to a neuron's input": inputs.rewrite_ahead_of_norms,
+        "counts of batches added at once": counts.rewrite,
         "BatchNorms fused": norms.rewrite,
         "other norms written out": other_norms.rewrite,
         "neurons that count their spikes": monitors.count_in_kernels,

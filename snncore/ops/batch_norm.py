@@ -20,7 +20,6 @@ from snncore.runtime.call_cache import PLAIN_TYPES
 
 _PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
 _MAX_MEASURERS = 1024
-_KERNELS_TO_ADD = 3  # To many tensors at once.
 
 
 class Normalization(NamedTuple):
@@ -186,18 +185,6 @@ def _measurer(like: BatchNormCall, preference: Preference) -> Measure:
     return on_device(x.device, measure)
 
 
-def add_each(targets: Sequence[Tensor], terms: Sequence[Tensor] | None, factor: float) -> None:
-    """Adds `factor` times its term, or else `factor`, to each of many small tensors of one kind."""
-    if len(targets) <= _KERNELS_TO_ADD:
-        for place, target in enumerate(targets):
-            target.add_(terms[place] if terms else 1, alpha=factor)
-        return
-    sizes = [each.numel() for each in targets]
-    joined = torch.cat([each.reshape(-1) for each in (*targets, *(terms or ()))])
-    sums = joined[: sum(sizes)].add_(joined[sum(sizes) :] if terms else 1, alpha=factor)
-    _torch.copy_each(targets, [*map(Tensor.view_as, sums.split_with_sizes(sizes), targets)])
-
-
 @has_side_effect
 def add_to_counts(*counts: tuple[Tensor, Sequence[int]]) -> list[Tensor]:
     """Adds its amounts to each count. Returns nothing."""
@@ -205,7 +192,7 @@ def add_to_counts(*counts: tuple[Tensor, Sequence[int]]) -> list[Tensor]:
     for count, amounts in counts:
         groups[sum(amounts), count.device].append(count)
     for (amount, _), group in groups.items():
-        add_each(group, None, amount)
+        _torch.add_each(group, amount)
     return []
 
 

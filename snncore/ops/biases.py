@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx.node import has_side_effect
 
+from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
-from snncore.ops.batch_norm import add_each
 from snncore.ops.step_norm import Vectors, stacked
 
 
@@ -75,7 +75,7 @@ def shift_running_means(*updates: tuple[Tensor, Tensor | None, float, int]) -> l
         kept[id(mean)] *= left
         calls[id(mean)] += 1
     for (share, *_), pairs in groups.items():
-        add_each([mean for mean, _ in pairs], [bias for _, bias in pairs], share)
+        _torch.add_each([mean for mean, _ in pairs], [bias for _, bias in pairs], alpha=share)
     return []
 
 

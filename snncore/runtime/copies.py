@@ -30,11 +30,11 @@ def needs_copies() -> bool:
 
     Our own backend needs none here, since its pass `kept_tensors` copies whatever may change.
     """
-    return is_dynamo_compiling() and not _torch.compiles_for_us() and _runs_under_hooks()
+    return is_dynamo_compiling() and not _torch.compiles_for_us() and runs_under_hooks()
 
 
 @_torch.constant_under_compile
-def _runs_under_hooks() -> bool:
+def runs_under_hooks() -> bool:
     if _torch.CHANGE_CHECK.is_off():
         return True
     is_hooked = foreign_hook() is not None

@@ -38,11 +38,18 @@ def remove_idle(graph: Graph) -> int:
             count += 1
         elif is_cast:
             _call_method(node, "to", value_of(node).dtype)
-        elif node.target is getattr and node.args[1] in ("T", "mT") and nodes.is_tensor(node):
+        elif (name := _attribute(node)) in ("T", "mT") and nodes.is_tensor(node):
             axes = [*range(value_of(node).dim())]
-            swapped = axes[::-1] if node.args[1] == "T" else axes[:-2] + axes[-2:][::-1]
+            swapped = axes[::-1] if name == "T" else axes[:-2] + axes[-2:][::-1]
             _call_method(node, "permute", swapped)
     return count
+
+
+def _attribute(node: Node) -> Any:
+    """The name of the attribute that it reads. Newer versions of Dynamo call an op instead."""
+    if node.target is getattr:
+        return node.args[1]
+    return {"aten.mT": "mT", "aten.numpy_T": "T"}.get(str(node.target).removesuffix(".default"))
 
 
 def _call_method(node: Node, name: str, argument: Any) -> None:

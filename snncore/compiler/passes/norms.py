@@ -19,7 +19,7 @@ from snncore.backends.tasks import Normalize
 from snncore.compiler import findings, nodes, norm_calls
 from snncore.compiler.effects import MEMORY, Effects, hoist, memory_of, running_statistics_of
 from snncore.compiler.nodes import first, function_of, value_of
-from snncore.compiler.passes import counts, pools, scans
+from snncore.compiler.passes import pools, scans
 from snncore.compiler.passes.biases import PRODUCTS
 from snncore.compiler.passes.layout import CHANGED
 from snncore.ops import biases, pooling, statistics, step_norm
@@ -50,7 +50,6 @@ class _Term(NamedTuple):
 
 def rewrite(graph: Graph) -> int:
     """Reports each BatchNorm, and returns the number that it has fused."""
-    counts.rewrite(graph)
     effects, norms = Effects(graph), norm_calls.norms_of(graph)
     names, neurons = {norm: nodes.layer_of(norm) for norm in norms}, dict[Node, str]()
     refusals = dict.fromkeys(norms, _NO_NEURON)
@@ -74,7 +73,7 @@ def rewrite(graph: Graph) -> int:
     for layer in graph.find_nodes(op="call_function", target=recurrent):
         if (norm := nodes.views_before(scans.tensors_of(layer)[0])[0]) in refusals.keys() - neurons:
             refusals[norm] = _RECURRENT
-            _run_on_own_kernels(norm)
+            run_on_own_kernels(norm)
     for norm, name in names.items():
         text = f"fused with the neuron {neurons[norm]!r}" if norm in neurons else refusals[norm]
         _log.info("BatchNorm %r is %s%s", name, "" if norm in neurons else "not fused: ", text)
@@ -82,16 +81,18 @@ def rewrite(graph: Graph) -> int:
     return len(neurons)
 
 
-def _run_on_own_kernels(norm: Node) -> None:
+def run_on_own_kernels(norm: Node) -> bool:
     """A BatchNorm in training is a BatchNorm for each step, with just one step."""
     read = norm_calls.read(norm)
     if function_of(norm) is not functional.batch_norm or not read.has_fixed_settings:
-        return
+        return False
     task = Normalize(value_of(norm).device, value_of(norm).dtype, 1, 1, 1, 1)
     is_usual = read.call.training and read.fakes.has_usual_arguments()
-    if is_usual and backend_for(task, Preference.current()):
-        nodes.retarget(norm, step_norm.batch_norm_each_step, *read.call, 1)
-        norm.meta[CHANGED] = True
+    if not (is_usual and backend_for(task, Preference.current())):
+        return False
+    nodes.retarget(norm, step_norm.batch_norm_each_step, *read.call, 1)
+    norm.meta[CHANGED] = True
+    return True
 
 
 def _path_to(node: Node) -> list[Node] | None:

@@ -17,10 +17,10 @@ from snncore.compiler import findings, functions, nodes, norm_calls
 from snncore.compiler.effects import Effects
 from snncore.compiler.emitter import Emitter, emitting_before
 from snncore.compiler.nodes import first, function_of, value_of
+from snncore.compiler.passes import norms
 from snncore.compiler.passes.layout import CHANGED
 from snncore.compiler.passes.regions import members
 from snncore.ops import norm_statistics, statistics
-from snncore.ops.step_norm import batch_norm_each_step
 
 # On the first node that applies a norm. It has the norm's name.
 APPLIES_NORM = "snncore_applies_norm"
@@ -121,10 +121,8 @@ def _batch_norm(node: Node, effects: Effects) -> bool:
     if not (read.has_fixed_settings and read.fakes.has_usual_arguments()):
         return False
     call, x = read.call, read.fakes.input
-    if call.training and _has_only_products(node):
-        # Its statistics need the input in memory, so a region would have nothing to fuse it with.
-        nodes.retarget(node, batch_norm_each_step, *call, 1)
-        node.meta[CHANGED] = True
+    # Its statistics need the input in memory, so a region would have nothing to fuse it with.
+    if _has_only_products(node) and norms.run_on_own_kernels(node):
         return True
     real, shape = arithmetic_dtype(x.dtype), (1, -1, *[1] * (x.dim() - 2))
     with emitting_before(node) as emit:
@@ -204,20 +202,20 @@ def _path_to_average(norm: Node, effects: Effects) -> list[Node] | None:
         if nodes.is_permuting(path[-1]) or not nodes.is_rearranging(path[-1]):
             break
 
-    def is_plain(
-        input: Any,
-        kernel_size: Any,
-        stride: Any = None,
-        padding: Any = 0,
-        ceil_mode: Any = False,
-        count_include_pad: Any = True,
-        divisor_override: Any = None,
-    ) -> bool:
-        return padding in (0, (0, 0), [0, 0]) and not divisor_override
-
     pool = path[-1]
     if function_of(pool) is not functional.avg_pool2d or not pool.args:
         return None
     is_alike = nodes.are_all_equal(value_of(first(pool)).shape, value_of(norm).shape)
     is_images = is_alike and value_of(norm).dim() == 4 and effects.is_quiet(norm, pool)
-    return path if is_images and is_plain(*pool.args, **pool.kwargs) else None
+    return path if is_images and _is_unpadded(*pool.args[1:], **pool.kwargs) else None
+
+
+def _is_unpadded(
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: Any = False,
+    count_include_pad: Any = True,
+    divisor_override: Any = None,
+) -> bool:
+    return padding in (0, (0, 0), [0, 0]) and not divisor_override

@@ -161,10 +161,10 @@ def _items(emit: Emitter, several: Node) -> list[Node]:
 
 def _apply(node: Node, norm: _Norm, found: Sequence[Node], effects: Effects) -> None:
     """Puts `(x - mean) * invstd * weight + bias` in the node's place."""
-    x, last = norm.x, node
-    if norm.has_channels and (path := _path_to_average(node, effects)):
+    path = (norm.has_channels and _path_to_average(node, effects)) or [node]
+    x, last = norm.x, path[-1]
+    if last is not node:
         # The average of the normalised values is the normalised average, which is smaller.
-        last = path[-1]
         with emitting_before(last) as emit:
             x = emit(functional.avg_pool2d, x, *last.args[1:], **last.kwargs)
     with emitting_before(last) as emit:
@@ -176,9 +176,8 @@ def _apply(node: Node, norm: _Norm, found: Sequence[Node], effects: Effects) -> 
     result.meta = {**last.meta, CHANGED: True}
     results[1].meta[APPLIES_NORM] = nodes.layer_of(node)
     nodes.replace(last, result)
-    if last is not node:
-        for each in reversed(path[:-1]):
-            node.graph.erase_node(each)
+    for each in reversed(path[:-1]):
+        node.graph.erase_node(each)
 
 
 def _steps(emit: Emitter, norm: _Norm, found: Sequence[Node]) -> list[tuple[Any, Node]]:
@@ -187,7 +186,7 @@ def _steps(emit: Emitter, norm: _Norm, found: Sequence[Node]) -> list[tuple[Any,
         is_narrow = value_of(norm.x).itemsize == 2
         vectors = emit(norm_statistics.as_affine, *found, norm.weight, norm.bias, is_narrow)
         scale, shift, *centre = _items(emit, vectors)
-        operands = [*(centre or [None]), scale, None, shift]
+        operands: list[Any] = [centre[0] if centre else None, scale, None, shift]
     else:
         operands = [found[0] if norm.is_centred else None, found[-1], norm.weight, norm.bias]
     pairs = zip((operator.sub, operator.mul, operator.mul, operator.add), operands, strict=True)

@@ -84,7 +84,7 @@ def link_of(node: Node, source: Node, to_neuron: Sequence[Rearranging]) -> Link 
         return Link(node, source)
     if function_of(node) not in _ARITHMETIC or node.kwargs or len(node.args) != 2:
         return None
-    operand = node.args[node.args[0] is source]
+    operand: Any = node.args[node.args[0] is source]
     if type(operand) in (int, float):
         return Link(node, source, operand) if operand == operand else None
     if operand is source or not nodes.is_tensor(operand):

@@ -895,7 +895,7 @@ def restart_capture() -> NoReturn:
 def _prepare_dynamo() -> None:
     """Wraps some of Dynamo's functions. For any other backend they give what they gave."""
     _watch_contexts()
-    _correct_fake_strides()
+    _correct_fakes()
     _explain_aliases_safely()
 
 
@@ -913,18 +913,29 @@ def _explain_aliases_safely() -> None:
     guards.recompilation_reason_for_no_tensor_aliasing_guard = explain_or_say_less
 
 
-def _correct_fake_strides() -> None:
-    """On a CPU, a fake BatchNorm keeps any strides, but the real one keeps only channels-last."""
+def _correct_fakes() -> None:
+    """Gives Dynamo's fakes the strides and dtypes of the real results, where they differ."""
     utils = dynamo("utils")
     run_node, usual_format = utils.run_node, _find("torch._prims_common:suggest_memory_format")
 
     def run_and_correct(tracer: Any, node: Any, *args: Any) -> Any:
         fake = run_node(tracer, node, *args)
         if node.target is nn.functional.batch_norm and fake.is_cpu and compiles_for_us():
-            return fake.contiguous(memory_format=usual_format(fake))
+            return fake.contiguous(memory_format=usual_format(fake))  # Only channels-last is kept.
+        if node.target is nn.functional.interpolate and compiles_for_us():
+            return fake.to(_interpolated_dtype(fake, *args[:2]))
         return fake
 
     utils.run_node = run_and_correct
+
+
+def _interpolated_dtype(fake: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype:
+    """Autocast runs most modes in float32, which Python's dispatcher does not know."""
+    mode, shape = args[3] if len(args) > 3 else kwargs.get("mode", "nearest"), (2,) * fake.dim()
+    with pkgutil.resolve_name("torch._dispatch.python:no_python_dispatcher")():
+        probe = torch.empty(shape, dtype=fake.dtype, device=fake.device)
+        result: Tensor = nn.functional.interpolate(probe, scale_factor=2, mode=mode)
+    return result.dtype
 
 
 def objects_on_contexts() -> list[tuple[type, dict[str, Any]]] | None:

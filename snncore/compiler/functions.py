@@ -15,7 +15,9 @@ from snncore.ops.pooling import Window
 def named(*names: str) -> frozenset[Callable[..., Any]]:
     """Each function, method and operator of torch's that has one of those names."""
     owners = (torch, Tensor, functional, _torch.layer_functions, operator)
-    return frozenset(getattr(o, name) for o in owners for name in names if hasattr(o, name))
+    return frozenset(
+        getattr(o, name) for o in owners for name in names if callable(getattr(o, name, None))
+    )
 
 
 # Views that fail on some layouts, each with the function that copies instead.

@@ -298,6 +298,20 @@ def test_autocast_is_as_accurate_as_plain(device, name, dtype):
 
 
 @pytest.mark.gpu
+def test_upsampling_has_the_dtype_that_autocast_gives_it(device):
+    def body(net, x):
+        wide = each(nn.Upsample(scale_factor=2), each(net.conv, x)) * 2
+        return net.lif(wide), wide.bfloat16()
+
+    models = pair(Net(body, conv=conv(), lif=lif()), device, torch.float32)
+    for side in range(2, 8):  # The later sizes share one trace.
+        x = images(side=side).to(device, torch.float32)
+        with torch.autocast("cuda", torch.bfloat16):
+            found, expected = ([y.dtype for y in model(x)] for model in models)
+        assert found == expected == [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_spikes_and_dropout_under_autocast(device, dtype):
     """LayerNorm gives float32 there, and the kernels work on its 16-bit input."""

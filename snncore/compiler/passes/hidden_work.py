@@ -71,12 +71,12 @@ def rewrite(graph: Graph) -> int:
     effects, size = Effects(graph), len(graph.nodes)
     for node in [*filter(nodes.is_tensor, graph.nodes)]:
         function = function_of(node)
-        is_layer = function in functions.PRODUCTS or _drop_rate(node)
-        if not (is_layer and inductor.is_available(value_of(node).device)):
+        casts = function in functions.PRODUCTS or function is functional.interpolate
+        if not ((casts or _drop_rate(node)) and inductor.is_available(value_of(node).device)):
             continue
         if effects.changes_arguments_of(node):
             continue
-        if function in functions.PRODUCTS:
+        if casts:
             _cast_operands(node, effects)
         if function in functions.CONVOLUTIONS:
             _add_bias_apart(node)
@@ -90,10 +90,11 @@ def rewrite(graph: Graph) -> int:
 def _cast_operands(product: Node, effects: Effects) -> None:
     dtype = value_of(product).dtype
     for place, operand in enumerate(product.args[:2]):
-        assert isinstance(operand, Node)
-        source = nodes.views_before(operand)[0]
-        if source.op == "placeholder" or value_of(operand).dtype == dtype:
+        if not isinstance(operand, Node) or getattr(value_of(operand), "dtype", dtype) == dtype:
             continue
+        source = nodes.views_before(operand)[0]
+        if source.op == "placeholder" and function_of(product) in functions.PRODUCTS:
+            continue  # A weight, whose cast autocast may have kept.
         views = _views_for_products(source, dtype) if effects.is_private(source) else None
         if views is None:
             with emitting_before(product) as emit:

@@ -5,7 +5,6 @@ Run this file to add a release's.
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tarfile
@@ -48,7 +47,7 @@ WIDER += r"|recurrent_(states|lengths)"
     "pattern", [QUICK, pytest.param("", marks=pytest.mark.long)], ids=["some", "all"]
 )
 def test_they_run_what_they_ran_and_refuse_the_rest_by_name(archive, pattern, tmp_path):
-    shutil.unpack_archive(archive, tmp_path, filter="data")
+    subprocess.run(["tar", "-xzf", archive, "-C", tmp_path], check=True)
     # The other three take the place of today's, whose entry points then lead to them.
     (info := tmp_path / "snn_numpy-0.1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: snn-numpy\nVersion: 0.1\n")

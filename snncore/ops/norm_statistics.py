@@ -55,9 +55,10 @@ def as_affine(
     Backward then takes two sums over `x`. A 16-bit `x` leaves enough digits to need no centre.
     """
     shape = (-1, *[1] * (mean.dim() - 2))
-    scale = invstd * (1 if weight is None else weight.reshape(shape))
-    centre = torch.zeros_like(mean) if is_narrow else mean.detach().clone()
-    shift = (centre - mean) * scale + (0 if bias is None else bias.reshape(shape))
+    scale = invstd if weight is None else invstd * weight.reshape(shape)
+    centre = mean.detach()
+    shift = (-mean if is_narrow else centre - mean) * scale
+    shift = shift if bias is None else shift + bias.reshape(shape)
     return (scale, shift) if is_narrow else (scale, shift, centre)
 
 

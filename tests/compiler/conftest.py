@@ -55,6 +55,11 @@ def zeros_like(tensor):
     return zeros
 
 
+def dropout_on_a_cpu(x, kept, generator):
+    mask = torch.empty_like(x, dtype=torch.uint8).bernoulli_(kept, generator=generator)
+    return x * mask / kept, mask
+
+
 def record_on_a_cpu(work, device, pool, models):
     """A stand-in for CUDA, which tests all but CUDA's own part.
 
@@ -130,6 +135,7 @@ def replays(device, monkeypatch):
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(cuda, name, stand_in)
 
+        monkeypatch.setattr(_torch, "fused_dropout", dropout_on_a_cpu)
         # The stand-in runs what it records, and a label must then be a valid index.
         monkeypatch.setattr(recording, "empty_like", zeros_like)
 

@@ -53,7 +53,7 @@ def _is_product_of_heads(node: Node) -> bool:
         return False
     if not a.dtype == b.dtype == result.dtype:
         return False
-    is_wide = result.is_cuda and result.itemsize > 2
+    is_wide = result.is_cuda and result.dtype == torch.float32  # Channels-last pays for TF32 too.
     is_narrow = a.dim() >= 4 and not is_wide and layouts.channels_last_pays(result)
     return _pays_in_float32(node) or (is_narrow and any(map(_holds_spikes, node.all_input_nodes)))
 

@@ -85,6 +85,20 @@ def read_window(
     return None if return_indices else Window(kernel, stride, padding, dilation, bool(ceil_mode))
 
 
+def read_average(
+    axes: int,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: Any = False,
+    count_include_pad: Any = True,
+    divisor_override: Any = None,
+) -> Window | None:
+    """The window of an average pooling, if each result is the plain mean of real elements."""
+    window = read_window(axes, kernel_size, stride, padding, 1, ceil_mode)
+    return None if window is None or divisor_override or any(window.padding) else window
+
+
 def written_in_place(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The argument that the call changes in place, or None."""
     name = getattr(func, "__name__", "").partition(".")[0]

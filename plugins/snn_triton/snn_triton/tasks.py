@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from snn_triton import kernels
+from snn_triton import kernels, pool_kernels
 from snn_triton.expressions import TYPES
 from snn_triton.writer import Signature
 from snncore.plugin import (
@@ -273,7 +273,7 @@ def _pooling(task: _Pooling, prepare: Callable[[Launch], _Run]) -> _Run | None:
     vectors = images * math.prod(outputs if is_forward else map(cdiv, inputs, stride)) // lanes
     run = prepare(
         _launch(
-            kernels.max_pool if is_forward else kernels.max_unpool,
+            pool_kernels.max_pool if is_forward else pool_kernels.max_unpool,
             cdiv(vectors, block),
             images * max(math.prod(inputs), math.prod(outputs)),
             pointers,
@@ -301,7 +301,7 @@ def _pool_bits(task: PoolBits) -> Launch:
         threads = 512 if across.kernel * width >= 1 << 14 else _THREADS
         tile = {"TAPS": threads * 2 * _UNROLL // width, "GROUPS": width}
         given = (windows * cdiv(groups, width), elements, pointers, (across.kernel, groups), tile)
-        return _launch(kernels.mean_of_bits, *given, threads=threads)
+        return _launch(pool_kernels.mean_of_bits, *given, threads=threads)
     block = _THREADS * (_UNROLL if down.kernel * across.kernel <= 4 else 1)
     constants = {
         "KERNEL": (down.kernel, across.kernel),
@@ -310,7 +310,9 @@ def _pool_bits(task: PoolBits) -> Launch:
         "BLOCK": block,
     }
     sizes = (windows * groups, groups, across.pooled)
-    return _launch(kernels.pool_bits, cdiv(sizes[0], block), elements, pointers, sizes, constants)
+    return _launch(
+        pool_kernels.pool_bits, cdiv(sizes[0], block), elements, pointers, sizes, constants
+    )
 
 
 def _product(task: MatMul) -> Launch | None:

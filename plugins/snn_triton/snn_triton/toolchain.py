@@ -12,6 +12,7 @@ import triton
 _SOURCES = (
     "helpers.py",
     "kernels.py",
+    "pool_kernels.py",
     "product_kernels.py",
     "public.py",
     "recurrent.py",

@@ -206,15 +206,5 @@ def _path_to_average(norm: Node, effects: Effects) -> list[Node] | None:
         return None
     is_alike = nodes.are_all_equal(value_of(first(pool)).shape, value_of(norm).shape)
     is_images = is_alike and value_of(norm).dim() == 4 and effects.is_quiet(norm, pool)
-    return path if is_images and _is_unpadded(*pool.args[1:], **pool.kwargs) else None
-
-
-def _is_unpadded(
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: Any = False,
-    count_include_pad: Any = True,
-    divisor_override: Any = None,
-) -> bool:
-    return padding in (0, (0, 0), [0, 0]) and not divisor_override
+    arguments: Any = pool.args[1:]
+    return path if is_images and functions.read_average(2, *arguments, **pool.kwargs) else None

@@ -71,19 +71,10 @@ def _mean(rank: int, dim: Any = None, keepdim: Any = False, **others: Any) -> _F
     return _Found(SpikePool(tuple(axes), None, True), bool(keepdim)) if is_run else None
 
 
-def _average(
-    x: Tensor,
-    count: int,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: Any = False,
-    count_include_pad: Any = True,
-    divisor_override: Any = None,
-) -> Window | None:
+def _average(x: Tensor, count: int, *args: Any, **kwargs: Any) -> Window | None:
     """The window of an average pooling, unless it is known not to tile `x`."""
-    window = functions.read_window(count, kernel_size, stride, padding, 1, ceil_mode)
-    if window is None or divisor_override or window.stride != window.kernel or any(window.padding):
+    window = functions.read_average(count, *args, **kwargs)
+    if window is None or window.stride != window.kernel:
         return None
     pairs = zip(x.shape[-count:], window.kernel[-count:], strict=True)
     return None if any(type(size) is int and size % taps for size, taps in pairs) else window

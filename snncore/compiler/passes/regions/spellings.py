@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snncore.backends.layout import memory_order
+from snncore.compiler import functions
 
 
 def _in_memory_order(x: Tensor) -> tuple[tuple[int, ...], list[int]]:
@@ -58,19 +59,13 @@ def _interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return x.reshape([plain.shape[axis] for axis in order]).permute(back)
 
 
-def _avg_pool2d(
-    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *args: Any, **kwargs: Any
-) -> Tensor:
-    plain = functional.avg_pool2d(input, kernel_size, stride or (), padding, *args, **kwargs)
-    kernel, steps, margins = (
-        (tuple(given) * 2)[:2] if isinstance(given, tuple | list) else (given, given)
-        for given in (kernel_size, stride or kernel_size, padding)
-    )
-    sizes = [*zip(plain.shape[2:], kernel, strict=False)]
-    is_tiled = input.dim() == 4 and kernel == steps and margins == (0, 0)
-    if not is_tiled or [n * k for n, k in sizes] != [*input.shape[2:]]:
+def _avg_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    plain = functional.avg_pool2d(input, *args, **kwargs)
+    window = functions.read_average(2, *args, **kwargs)
+    if input.dim() != 4 or window is None or window.kernel != window.stride:
         return plain
-    if any(args[2:]) or kwargs.get("divisor_override"):
+    sizes = [*zip(plain.shape[2:], window.kernel, strict=True)]
+    if [n * k for n, k in sizes] != [*input.shape[2:]]:
         return plain
     order, back = _in_memory_order(input)
     windows = [back[axis] + 1 + (back[5 - axis] < back[axis]) for axis in (2, 3)]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, Node
 
+from snncore import _torch
 from snncore.compiler import findings, functions
 
 VALUE = "example_value"  # Dynamo's key for the fake tensor, with the plain model's strides.
@@ -158,7 +159,7 @@ def item(node: Node, index: int) -> Node:
 
 def on_fakes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls it, and hides what autograd saves from any checkpoint around the model."""
-    with saved_tensors_hooks(Tensor.detach, itself):
+    with saved_tensors_hooks(Tensor.detach, itself), _torch.python_dispatcher():
         return function(*args, **kwargs)
 
 

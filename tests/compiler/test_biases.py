@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from compiled_models import (
     CHANNELS,
     Net,
+    T,
     assert_equal,
     assert_trains_as_plain,
     conv,
@@ -26,6 +27,7 @@ from compiled_models import (
 )
 from snncore import _torch
 from snncore.ops.statistics import synchronized_after_bias
+from torch_versions import LIFTS_LOOPS
 
 pytestmark = pytest.mark.filterwarnings("ignore:no neuron of this")
 LEFT = "biases left to BatchNorm"
@@ -100,7 +102,7 @@ def changed_bias(n, x):
 
 CASES = {
     "shared norm": (shared_norm, 2),
-    "by step": (by_step, 1),
+    "by step": (by_step, 1 if LIFTS_LOOPS else T),
     "repeated image": (repeated, 1),
     "second reader": (lambda n, x: each(n.bn, y := each(n.conv, x)) * y, 0),
     "returned": (lambda n, x: (each(n.bn, y := each(n.conv, x)), y), 0),

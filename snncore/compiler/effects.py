@@ -103,7 +103,7 @@ class Effects:
 
     def is_watched(self, node: Node) -> bool:
         """Whether users can see its gradient."""
-        return memory_of(node) in self.returned and getattr(value_of(node), "requires_grad", False)
+        return memory_of(node) in self.returned and nodes.is_tracked(node)
 
     def has_gradient_of(self, node: Node, other: Node) -> bool:
         """Whether each output that passes a gradient to `other` also passes one to the node.

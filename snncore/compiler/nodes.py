@@ -3,7 +3,7 @@
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from traceback import FrameSummary
 from typing import Any
 
@@ -49,6 +49,20 @@ def is_tensor(node: Any) -> bool:
 
 def is_symbolic(value: Any) -> bool:
     return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+def is_tracked(node: Any) -> bool:
+    """Whether it is a tensor that requires grad."""
+    return bool(getattr(value_of(node), "requires_grad", False))
+
+
+def gradient_path(node: Node) -> Iterator[Node]:
+    """The node and each earlier one that its gradient may pass, from the last to the first."""
+    behind = {node}
+    for each in reversed(node.graph.nodes):
+        if each in behind and getattr(value_of(each), "requires_grad", True):
+            behind.update(each.all_input_nodes)
+            yield each
 
 
 def first(node: Node) -> Any:

@@ -51,7 +51,7 @@ def has_reentrant_checkpoint(captured: GraphModule) -> bool:
     return any(
         getattr(node.target, "__name__", "") == _CHECKPOINT
         and node.kwargs.get("use_reentrant") is not False
-        and any(getattr(nodes.value_of(each), "requires_grad", False) for each in node.users)
+        and any(nodes.is_tracked(each) for each in node.users)
         for module in captured.modules()
         if isinstance(module, GraphModule)
         for node in module.graph.nodes

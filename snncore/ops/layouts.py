@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from snncore import _torch
 from snncore.backends.layout import memory_order
+from snncore.backends.product_launch import uses_tf32
 from snncore.memory import origin, saved
 
 _FIRST_WITH_TENSOR_CORES, _FIRST_WITH_TF32 = 7, 8
@@ -27,7 +28,7 @@ def channels_last_pays(x: Tensor) -> bool:
         return False
     dtype, generation = convolution_dtype(x), _generation(x.get_device())
     if dtype == torch.float32:
-        return generation >= _FIRST_WITH_TF32 and _torch.precisions()[1] == "tf32"
+        return generation >= _FIRST_WITH_TF32 and uses_tf32(in_convolutions=True)
     return dtype.itemsize == 2 and generation >= _FIRST_WITH_TENSOR_CORES
 
 

@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from snncore import _torch
 from snncore.backends.contract import (
     FOLD,
     STRIDES,
@@ -26,6 +25,7 @@ from snncore.backends.contract import (
 )
 from snncore.backends.formats import Dtypes, kept_dtype
 from snncore.backends.layout import Layout, is_aligned, is_in_memory
+from snncore.backends.product_launch import uses_tf32
 from snncore.backends.selection import Preference
 from snncore.program import recurrent
 from snncore.program.fields import Results
@@ -133,7 +133,7 @@ def layout_of(step: StepGraph, x: Tensor, batch_first: bool) -> Layout:
 
 
 def allows_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and _torch.precisions()[0] == "tf32"
+    return device.type == "cuda" and uses_tf32()
 
 
 def result_names(

@@ -36,7 +36,7 @@ def _copy_inputs(node: Node, place: int, program: Program, effects: Effects) -> 
     """`place` says which of its arguments is the list of tensors."""
     given: Any = node.args[place]
     tensors, count = list(given), 0
-    if not any(getattr(value_of(user), "requires_grad", False) for user in node.users):
+    if not any(nodes.is_tracked(user) for user in node.users):
         return 0
     for index, series in enumerate(tensors[: program.step.input_count]):
         if effects.may_change(series, after=node) and can_change(value_of(series)):

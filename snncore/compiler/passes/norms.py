@@ -185,13 +185,8 @@ def _needs_copy(addend: Node, norm: Node, neuron: Node, effects: Effects) -> boo
     if memory_of(addend) in effects.written:
         return True
     # Other code must leave it alone if a product on the way to the BatchNorm keeps it too.
-    earlier = {norm}
-    for node in reversed(norm.graph.nodes):
-        if node in earlier and getattr(value_of(node), "requires_grad", True):
-            earlier.update(node.all_input_nodes)
-            if function_of(node) in PRODUCTS and len(node.args) > 1 and _keeps(node, addend):
-                return False
-    return True
+    products = [node for node in nodes.gradient_path(norm) if function_of(node) in PRODUCTS]
+    return not any(len(node.args) > 1 and _keeps(node, addend) for node in products)
 
 
 def _keeps(product: Node, tensor: Node) -> bool:

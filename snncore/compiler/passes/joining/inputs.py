@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from snncore.compiler import findings, nodes
 from snncore.compiler.effects import MEMORY, Effects, memory_of
 from snncore.compiler.emitter import emitting_before
-from snncore.compiler.nodes import VALUE, first, value_of
+from snncore.compiler.nodes import VALUE, first, is_tracked, value_of
 from snncore.compiler.passes import scans
 from snncore.compiler.passes.joining.links import (
     Link,
@@ -22,7 +22,6 @@ from snncore.compiler.passes.joining.links import (
     extend,
     is_full,
     is_real,
-    is_tracked,
     link_of,
     rearranging,
 )
@@ -42,11 +41,10 @@ def rewrite(graph: Graph) -> int:
 
 
 def _join(graph: Graph, *, is_last: bool) -> int:
-    count = 0
+    count, effects = 0, Effects(graph)
     for neuron in [*filter(scans.scan_of, graph.nodes)]:
         if neuron.kwargs:  # Its block has another use for its first input.
             continue
-        effects = Effects(graph)
         links = [*_links_before(neuron, effects, may_defer=is_last)]
         while links and not (
             _can_start_from(links, neuron, effects, may_narrow=is_last)
@@ -55,6 +53,7 @@ def _join(graph: Graph, *, is_last: bool) -> int:
             links.pop()
         if links:
             _bypass(links, neuron)
+            effects = Effects(graph)
         count += len(links)
     return count
 

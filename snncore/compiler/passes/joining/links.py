@@ -14,7 +14,7 @@ from snncore.backends.contract import DTYPES, arithmetic_dtype
 from snncore.compiler import functions, nodes
 from snncore.compiler.effects import IS_RUNNING, MEMORY
 from snncore.compiler.emitter import emitting_before
-from snncore.compiler.nodes import first, function_of, value_of
+from snncore.compiler.nodes import first, function_of, is_tracked, value_of
 from snncore.compiler.passes import scans
 from snncore.ops.norm_kernel import ROUNDING
 from snncore.ops.operands import spread
@@ -56,10 +56,6 @@ class Link(NamedTuple):
         combine = _ARITHMETIC.get(function_of(self.node))
         is_first = first(self.node) is self.source
         return Operation(combine, operand, is_first, ROUNDING.get(dtype), self.is_deferred)
-
-
-def is_tracked(node: Any) -> bool:
-    return bool(getattr(value_of(node), "requires_grad", False))
 
 
 def is_full(operand: Node, node: Node) -> bool:

@@ -9,14 +9,13 @@ from torch.fx import Graph, Node
 from snncore import _torch
 from snncore.compiler import nodes
 from snncore.compiler.effects import Effects
-from snncore.compiler.nodes import first, value_of
+from snncore.compiler.nodes import first, is_tracked, value_of
 from snncore.compiler.passes import scans
 from snncore.compiler.passes.joining.links import (
     Link,
     Rearranging,
     extend,
     is_full,
-    is_tracked,
     link_of,
     rearranging,
 )
@@ -26,9 +25,9 @@ from snncore.program.graph import Formats
 
 
 def rewrite(graph: Graph) -> int:
-    count = 0
+    count, effects = 0, Effects(graph)
     for neuron in [*filter(scans.scan_of, graph.nodes)]:
-        scan, effects = scans.scan_of(neuron), Effects(graph)
+        scan = scans.scan_of(neuron)
         # A kernel writes 0 past a sample's length, whatever its program is.
         if scan is None or scan.block.counts_spikes or neuron.args[2] is not None:
             continue
@@ -45,7 +44,8 @@ def rewrite(graph: Graph) -> int:
         if any(link.is_learned for link in links):
             for node in (*_path_to(links[-1].node, neuron), neuron):
                 _torch.tree_map_only(Tensor, Tensor.requires_grad_, value_of(node))
-        count += len(links)
+        if links:
+            count, effects = count + len(links), Effects(graph)
     return count
 
 

@@ -43,7 +43,7 @@ class _Cut(NamedTuple):
 
 def outline(region: list[Node], effects: Effects) -> bool:
     inner, outer, given, read, seeded = cut = _cut_out(region)
-    tracked = [x for x in given if getattr(value_of(x), "requires_grad", False)]
+    tracked = [x for x in given if nodes.is_tracked(x)]
     if not (_has_plain_border(cut) and _can_share_a_node(tracked, seeded, effects)):
         return False
     # An input with later readers passes through, so that its gradients are added in the region.
@@ -95,7 +95,7 @@ def _cut_out(region: list[Node]) -> _Cut:
     seeded = [
         node
         for node in read
-        if getattr(value_of(node), "requires_grad", False)
+        if nodes.is_tracked(node)
         and any(unbound(user) is not torch.Tensor.detach for user in outer_users(node))
     ]
     return _Cut(inner, sorted(outside), given, read, seeded)
@@ -117,13 +117,10 @@ def _can_share_a_node(inputs: list[Node], results: list[Node], effects: Effects)
 
 def _is_behind_a_layer(node: Node) -> bool:
     """Whether its gradient passes a product or a neuron."""
-    behind = {node}
-    for each in reversed(node.graph.nodes):
-        if each in behind and getattr(value_of(each), "requires_grad", True):
-            if scans.scan_of(each) or unbound(each) in (*functions.PRODUCTS, layouts.convolve):
-                return True
-            behind.update(each.all_input_nodes)
-    return False
+    return any(
+        scans.scan_of(each) or unbound(each) in (*functions.PRODUCTS, layouts.convolve)
+        for each in nodes.gradient_path(node)
+    )
 
 
 def _source_of(node: Node) -> Node:

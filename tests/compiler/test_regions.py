@@ -246,6 +246,26 @@ def test_what_backward_reads_may_change_after_forward(device):
     assert_equal(*map(gradient, pair(model, device)))
 
 
+def test_a_region_is_shared_only_while_its_numbers_and_settings_hold(device, monkeypatch):
+    def model(scale):
+        return Net(
+            lambda net, x: net.lif((x * scale).sin() * net.w[0].cos()), lif=lif(), w=weights(4)
+        )
+
+    built, build = [], _torch.compile_with_inductor
+    monkeypatch.setattr(_torch, "compile_with_inductor", lambda *a: built.append(1) or build(*a))
+    counts = []
+    for scale, is_deterministic in [(2, False), (2, False), (3, False), (3, True)]:
+        torch.compiler.reset()
+        torch.use_deterministic_algorithms(is_deterministic)
+        try:
+            assert_trains_as_plain(model(scale), device)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        counts.append(len(built))
+    assert counts == [2, 2, 4, 6]
+
+
 def test_statistics_far_from_zero():
     x = torch.randn(4, 8, 16, 16) + 1000
     _, invstd = norm_statistics.measure(x, (2, 3), 2, 0.0, True)

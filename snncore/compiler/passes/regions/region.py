@@ -43,10 +43,12 @@ class Region:
         is_tracking, kind = torch.is_grad_enabled(), self._device.type
         tracked = tuple(is_tracking and getattr(x, "requires_grad", False) for x in arguments)
         autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        if (passes := self._passes.get((tracked, autocast))) is None:
+        # Equal regions are shared among captures, so Dynamo's guards on these do not help.
+        settings = torch.are_deterministic_algorithms_enabled(), torch.get_default_dtype()
+        if (passes := self._passes.get(key := (tracked, autocast, settings))) is None:
             run = functools.partial(_run, self._module, (kind, *autocast))
             passes = _Passes(run, arguments, tracked, self._roles, self._device)
-            self._passes[tracked, autocast] = passes
+            self._passes[key] = passes
         if not any(tracked):
             with torch.no_grad():
                 return passes.results(arguments)

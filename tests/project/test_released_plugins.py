@@ -40,21 +40,23 @@ print(json.dumps(report))
 QUICK = r"user_neuron\[float32, \(35|^lengths\[float32, 5|strict|recurrent_states\[float32"
 WIDER = r"built_in\[(LIF|Izh).*32|user_neuron|odd_sizes|input_layout|^lengths|strict|gradient_of"
 WIDER += r"|recurrent_(states|lengths)"
+DEVICES = [{"triton": "cpu", "cupy": None, "numba": "cpu", "numpy": "cpu"}]
+if torch.cuda.is_available():  # Each compiles for minutes, so they run side by side.
+    DEVICES = [{"triton": "cuda", "numpy": "cpu"}, {"cupy": "cuda"}, {"numba": "cuda"}]
 
 
+@pytest.mark.parametrize("devices", DEVICES, ids=" ".join)
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.parent.name)
 @pytest.mark.parametrize(
     "pattern", [QUICK, pytest.param("", marks=pytest.mark.long)], ids=["some", "all"]
 )
-def test_they_run_what_they_ran_and_refuse_the_rest_by_name(archive, pattern, tmp_path):
+def test_they_run_what_they_ran_and_refuse_the_rest_by_name(archive, pattern, devices, tmp_path):
     subprocess.run(["tar", "-xzf", archive, "-C", tmp_path], check=True)
     # The other three take the place of today's, whose entry points then lead to them.
     (info := tmp_path / "snn_numpy-0.1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: snn-numpy\nVersion: 0.1\n")
     (info / "entry_points.txt").write_text("[snncore]\nnumpy = snn_numpy\n")
-    devices = {"triton": "cpu", "cupy": None, "numba": "cpu", "numpy": "cpu"}
     if torch.cuda.is_available():
-        devices |= dict.fromkeys(("triton", "cupy", "numba"), "cuda")
         pattern = pattern and WIDER
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     command = [sys.executable, "-c", PROGRAM, str(tmp_path), pattern, json.dumps(devices)]

@@ -32,6 +32,7 @@ from snncore.nn.built_ins import (
     LeakyIntegrator,
     SynapticLIF,
 )
+from snncore.nn.delays import Delay, DelayLinear, Filter
 from snncore.nn.neuron import Neuron
 from snncore.nn.norm_neuron import NormNeuron
 from snncore.nn.recurrent import Recurrent
@@ -52,6 +53,9 @@ __all__ = [
     "QIF",
     "AdaptiveLIF",
     "BackendError",
+    "Delay",
+    "DelayLinear",
+    "Filter",
     "IntegerLIF",
     "Izhikevich",
     "LeakyIntegrator",

@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import Proxy
 
-from snncore._torch import has_function_mode, in_backward, is_tracing
+from snncore._torch import has_function_mode
 from snncore.backends import selection
 from snncore.backends.formats import effective_formats
-from snncore.errors import SnnError, TraceError, check_format
+from snncore.errors import TraceError, check_format
 from snncore.frontend import binding
 from snncore.frontend.precision import Precision, check_precision, formats_of
 from snncore.frontend.signature import as_mapping, check_names
 from snncore.functional import Result, as_inputs, name_results
 from snncore.memory.watching import current_mode
+from snncore.nn.carrying import NOT_PICKLED, take_one_step
 from snncore.nn.derived import refresh_derived
 from snncore.nn.hooked_steps import running_step
 from snncore.nn.layer import detached, explain_loop
@@ -34,12 +35,9 @@ from snncore.runtime.dispatch import run_program
 from snncore.runtime.feedback import FEEDBACK, Feedback, with_feedback
 from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.onnx import (
-    is_exporting_onnx,
-    is_retrying_onnx,
     refuse_carried_states,
     without_default,
 )
-from snncore.runtime.op_call import is_exporting
 from snncore.runtime.values import Value
 
 # Version 2 adds "precision", 3 "inputs", and 4 "carried". A neuron is written in the lowest that
@@ -47,7 +45,7 @@ from snncore.runtime.values import Value
 _PICKLE_VERSION = 4
 _OPTIONS = ("stateful", "batch_first", "backend")
 _NOT_PICKLED = (
-    *("_carried", "_pending_reset", "_ended_in_replica", "_has_lost_state", "_has_dropped_state"),
+    *NOT_PICKLED,
     *("_templates", "_param_names", "_deleted", "_keeps_a_copy", "_moved_to"),
     *("_snncore_probe", "_may_be_stepped"),
 )
@@ -260,21 +258,6 @@ class Neuron(StateOwner):
             self._observe(template.fill(tensors), results.output)
         return results
 
-    def _with_carried(self, given: Mapping[str, Value]) -> Mapping[str, Value]:
-        if not is_compiling():
-            if in_backward():
-                raise _cannot_follow("torch.utils.checkpoint")
-            if is_tracing() and is_exporting_onnx():
-                raise _cannot_follow("torch.onnx.export")
-            if self._carried and torch.is_grad_enabled():
-                self._leave_inference_mode()
-            if self._ended_in_replica is not None:
-                self._note_parallel_call(self._ended_in_replica)
-        elif is_exporting() or is_retrying_onnx():
-            raise _cannot_follow("torch.export")
-        carried = self._carried_after_reset()
-        return {**carried, **given} if given else carried
-
     def _drop_templates(self) -> None:
         self._templates = {}
 
@@ -340,30 +323,6 @@ class Neuron(StateOwner):
         step: Any = self._own_step or state["step"]
         self._adopt(step, state.get("inputs", 1), state["constants"], state["initial"])
         self._precision, self._carried = state.get("precision"), state.get("carried", {})
-
-
-def take_one_step(layer: Callable[..., Tensor], neuron: Neuron, inputs: Sequence[Tensor]) -> Tensor:
-    """`forward_step` of a layer that is `neuron`, or holds it."""
-    if not neuron.stateful:
-        raise SnnError(
-            "forward_step goes on from the state of the last step, but this neuron carries "
-            "none. Build it with stateful=True, and call snncore.reset(model) between "
-            "sequences."
-        )
-    time_axis = int(neuron.batch_first)
-    if not has_proxy(inputs):
-        neuron._check_inputs(inputs)
-        if inputs[0].dim() < time_axis:
-            raise ValueError("with batch_first, one step of x must be [batch, ...], but got []")
-    spikes: Tensor = layer(*[x.unsqueeze(time_axis) for x in inputs])
-    return spikes.squeeze(time_axis)
-
-
-def _cannot_follow(tool: str) -> SnnError:
-    return SnnError(
-        f"{tool} cannot follow the state that a stateful neuron carries. Use stateful=False, and "
-        "pass the state in and out through scan()."
-    )
 
 
 def program_of(layer: Neuron, input_dtype: torch.dtype) -> Program:

@@ -14,10 +14,11 @@ from snncore.errors import SnnError, check_format
 from snncore.frontend import binding
 from snncore.functional import Result, as_inputs, name_results
 from snncore.memory.watching import current_mode
+from snncore.nn.carrying import take_one_step
 from snncore.nn.derived import refresh_derived
 from snncore.nn.hooked_steps import HOOKED, has_hooks, through_hooks
 from snncore.nn.layer import SpikingLayer
-from snncore.nn.neuron import Neuron, take_one_step
+from snncore.nn.neuron import Neuron
 from snncore.program.fields import Results
 from snncore.runtime.call import Call, TracedStep
 from snncore.runtime.call_cache import CallTemplate, as_template

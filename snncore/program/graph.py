@@ -31,6 +31,7 @@ OPS = KERNEL_OPS | GRADIENT_OPS
 FLOAT_FORMATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 FORMATS = (*FLOAT_FORMATS, "uint8", "bool")
 ROUNDING_OPS = tuple(f"to_{name}" for name in FORMATS)
+_WITH_FIXED_SLOPES = ("add", "sub", "neg", "single", "detach", *ROUNDING_OPS)
 # A capability, not a node's operation: a backend lists it if it runs steps with several inputs.
 INPUTS = "inputs"
 
@@ -130,6 +131,7 @@ class StepGraph:
     is_rounded: bool = False  # The graph already has all the rounding that `formats` asks for.
     has_lengths: bool = False
     has_count: bool = False  # Its last state sums the output. A call always returns that one.
+    has_filter: bool = False
     added_gradient: int | None = None  # A node that is added to the first input's gradient.
     # The inputs that get feedback. The last state is then the last output, and the last parameter
     # is the weight that it comes back through.
@@ -146,6 +148,21 @@ class StepGraph:
     @property
     def states(self) -> tuple[str, ...]:
         return variables.state_names(len(self.next_states))
+
+    @functools.cached_property
+    def checkpointed(self) -> tuple[str, ...]:
+        """The states that backward may need. A count or a filter has some that are only added to."""
+        if not (self.has_count or self.has_filter):
+            return self.states
+        graph, following = self.graph, dict(zip(self.states, self.next_states, strict=True))
+        added = () if self.added_gradient is None else (self.added_gradient,)
+        nodes = [graph.nodes[position] for position in graph.cone(self.roots)]
+        read = [arg for op, args, _ in nodes if op not in _WITH_FIXED_SLOPES for arg in args]
+        needed, found = set[str](), graph.inputs_of([*read, *added])
+        while found := found.intersection(following).difference(needed):
+            needed |= found
+            found = graph.inputs_of(following[state] for state in found)
+        return tuple(state for state in self.states if state in needed)
 
     @property
     def params(self) -> tuple[str, ...]:

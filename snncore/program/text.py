@@ -22,8 +22,9 @@ from snncore.program.variables import input_names, param_names, state_names
 # Raise VERSION when an operation's meaning or the layout of saved tensors changes: torch's disk
 # caches are keyed by this text. Version 2 adds a last line of formats, and version 3 also counts
 # the inputs. Version 4 is for derived programs: it has rounding operations, and a line of extras
-# after the formats. A step is written in the lowest version that can hold it.
-VERSION = 4
+# after the formats. Version 5 adds filters, taps on the feedback, and random numbers. A step is
+# written in the lowest version that can hold it.
+VERSION = 5
 MAX_CHARACTERS = 1_000_000
 MAX_OPERANDS = 10_000
 
@@ -32,7 +33,7 @@ _SEPARATOR = "; "
 _HEADER = re.compile(r"snncore-program ([0-9]{1,6})")
 _COUNTS = re.compile(r"(?:inputs ([1-9][0-9]{0,5}) )?states ([0-9]{1,6}) params ([0-9]{1,6})")
 _EXTRAS = re.compile(
-    r"extras(?P<rounded> rounded)?(?P<lengths> lengths)?(?P<count> count)?"
+    r"extras(?P<rounded> rounded)?(?P<lengths> lengths)?(?P<count> count)?(?P<filter> filter)?"
     r"(?: gradient (?P<gradient>n[0-9]{1,6}))?(?: into(?P<into>(?: [0-9]{1,6})+))?"
 )
 _ROUNDING = {f"to_{name}": "r>r" for name in FLOAT_FORMATS}
@@ -46,12 +47,15 @@ def dump(step: StepGraph) -> str:
         return " ".join((head, *(names[node] for node in nodes)))
 
     flags = {"rounded": step.is_rounded, "lengths": step.has_lengths, "count": step.has_count}
+    flags["filter"] = step.has_filter
     extras = [word for word, is_set in flags.items() if is_set]
     extras += [line("gradient", added)] if added else []
     extras += ["into", *map(str, step.into)] if step.into else []
     version = 3 if step.input_count > 1 else 2 if any(step.formats) else 1
     if extras or any(step.graph.nodes[node].op in _ROUNDING for node in names):
         version = 4
+    if step.has_filter:
+        version = 5
     counts = f"states {len(step.states)} params {step.param_count}"
     counts = f"inputs {step.input_count} {counts}" if version >= 3 else counts
     lines = [f"snncore-program {version}", counts]
@@ -110,6 +114,7 @@ def _with_extras(step: StepGraph, line: str, reader: "_Reader") -> StepGraph:
         is_rounded=bool(found["rounded"]),
         has_lengths=bool(found["lengths"]),
         has_count=bool(found["count"]),
+        has_filter=bool(found["filter"]),
         added_gradient=added[0] if added else None,
         into=tuple(map(int, (found["into"] or "").split())),
     )

@@ -141,8 +141,8 @@ def result_names(
 ) -> Results[str]:
     """The variables that a forward pass writes. In training, those include what backward needs."""
     step = program.step
-    own = len(step.states) - step.has_count  # Backward never needs the count's value.
-    checkpoints = step.states[:own] if checkpoint_count(len(x)) else ()
+    own = len(step.states) - step.has_count
+    checkpoints = step.checkpointed if checkpoint_count(len(x)) else ()
     return Results(
         OUTPUT,
         step.trace_names,
@@ -210,7 +210,7 @@ def backward_spec(
         given |= zip((*program.kept[len(step.into) :], OUTPUT), checkpoints, strict=True)
     else:
         outputs = _grouped_gradients(variant, operands, wanted)
-        given |= zip(step.states, checkpoints, strict=False)
+        given |= zip(step.checkpointed, checkpoints, strict=False)
     given |= {gradient_of(name): gradient for name, gradient in incoming.items()}
     arriving = tuple(gradient_of(name) for name in incoming if incoming[name] is not None)
     leaving = tuple(sorted(name for output in outputs for name in output.names))

@@ -52,7 +52,8 @@ def empty_results(program: Program, x: Tensor, options: Options) -> Results[Tens
     )
     if not options.training:
         return results
-    saved, length = (program.kept, steps) if step.into else (step.states, checkpoint_count(steps))
+    saved = program.kept if step.into else step.checkpointed
+    length = steps if step.into else checkpoint_count(steps)
     return results._replace(
         input_copy=new_series(steps, kept) if (kept := kept_dtype(step.formats, x)) else None,
         checkpoints=[new_series(length, dtypes.arithmetic) for _ in saved],
@@ -74,7 +75,7 @@ def _from_returned(
     step, rest = program.step, iter(returned)
     output, traces = next(rest), [next(rest) for _ in step.traces]
     states = [next(rest) for _ in step.states] if final_state else []
-    checkpoints = [next(rest) for _ in step.states] if training else []
+    checkpoints = [next(rest) for _ in step.checkpointed] if training else []
     return Results(output, traces, states, next(rest, None), checkpoints=checkpoints)
 
 
@@ -104,7 +105,7 @@ def _forward(
     results = _run(program, operands, backend, final_state, training)
     if training and not results.checkpoints:  # The number of outputs must not depend on T.
         real = arithmetic_dtype(tensors[0].dtype)
-        empty = [_new_series(tensors[0], 0, real) for _ in program.step.states]
+        empty = [_new_series(tensors[0], 0, real) for _ in program.step.checkpointed]
         results = results._replace(checkpoints=empty)
     return _as_returned(results)
 
@@ -143,7 +144,7 @@ def _backward(
     program, x = op_program(text), saved[0]
     operands = op_operands(program.step, saved[: len(wanted)], kinds, numbers, lengths)
     checkpoints = saved[len(wanted) :] if checkpoint_count(len(x)) else []
-    if checkpoint_count(len(x)) and not checkpoints and program.step.states:
+    if checkpoint_count(len(x)) and not checkpoints and program.step.checkpointed:
         # It was exported for inference, and is now being trained.
         checkpoints = _run(program, operands, backend, False, True).checkpoints
     variant = Variant(program, Preference.resolve(backend), input_dtype or x.dtype)

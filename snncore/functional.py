@@ -19,9 +19,11 @@ from snncore.runtime.feedback import (
     Feedback,
     check_state_names,
     fed_inputs,
+    feedback_taps,
     product_weight,
     with_feedback,
 )
+from snncore.runtime.feedback_history import history_of
 from snncore.runtime.fx import function_as_node, has_proxy
 from snncore.runtime.values import Value
 from snncore.surrogate import _METHODS, _as_surrogate
@@ -58,6 +60,7 @@ def scan(
     lengths: Tensor | None = None,
     recurrent: Tensor | None = None,
     into: str | Sequence[str] | None = None,
+    taps: Tensor | None = None,
 ) -> Result:
     """Run `step` over the first axis of `x`, which is time.
 
@@ -74,9 +77,11 @@ def scan(
         recurrent: A weight, for `x` of `[T, batch, size]`. Each step's input then also gets
             `output[t - 1] @ recurrent.T`, and the state `feedback` is the last output.
         into: The inputs that get that feedback, as in `Recurrent`.
+        taps: The output passes a `Filter` with these `[K, ...]` taps before the weight. The state
+            `feedback` is then the last K outputs, as `[batch, size, K]` with the oldest first.
 
     Returns:
-        A `Result`, which is differentiable in `x`, `params`, `state` and `recurrent`.
+        A `Result`, which is differentiable in `x`, `params`, `state`, `recurrent` and `taps`.
 
     Example:
         >>> def leaky(x, v, *, decay):
@@ -87,7 +92,10 @@ def scan(
     if has_proxy(x):
         named = {"backend": backend, "precision": precision, "lengths": lengths, "into": into}
         positional = (step, x, params and dict(params), state and dict(state))
-        return function_as_node(scan, *positional, record=record, recurrent=recurrent, **named)
+        named |= (
+            {"recurrent": recurrent} if taps is None else {"recurrent": recurrent, "taps": taps}
+        )
+        return function_as_node(scan, *positional, record=record, **named)
     inputs = as_inputs(x)
     check_input(inputs[0] if inputs else x)
     check_precision(precision)
@@ -102,15 +110,22 @@ def scan(
     given = {} if state is None else binding.given_states(known, state)
     operands = Operands(inputs, lengths, [given.get(name, 0.0) for name in names], values)
     options = Options(final_state=True, backend=backend, formats=formats_of(precision))
-    if recurrent is not None:
-        check_state_names(names)
-        fed = fed_inputs(into, tuple(traced.names.inputs))
-        feedback = Feedback(product_weight(recurrent, inputs[0], len(fed), False), fed)
-        last = given.get(FEEDBACK, 0.0)
-        traced, operands, options = with_feedback(Call(traced, operands, options), feedback, last)
-    elif into is not None:
-        raise ValueError(f"into is {into!r:.80}, but nothing is fed back. Pass recurrent=weight.")
-    return name_results(traced, run_once(traced, operands, options))
+    if recurrent is None:
+        if into is not None or taps is not None:
+            named_here = "taps is given" if into is None else f"into is {into!r:.80}"
+            raise ValueError(f"{named_here}, but nothing is fed back. Pass recurrent=weight.")
+        return name_results(traced, run_once(traced, operands, options))
+    check_state_names(names)
+    x, fed, history = inputs[0], fed_inputs(into, tuple(traced.names.inputs)), None
+    feedback = Feedback(product_weight(recurrent, x, len(fed), False), fed)
+    if taps is not None:
+        feedback = Feedback(feedback.weight, fed, feedback_taps(taps, x, False))
+        history = history_of(feedback, given, x, 0, backend)
+        summed = history.added_to(inputs, traced.names.inputs)
+        operands = Operands(summed, lengths, operands.states, values)
+    call = with_feedback(Call(traced, operands, options), feedback, given.get(FEEDBACK, 0.0))
+    results = run_once(*call)
+    return name_results(call.step, results if history is None else history.ending(results, lengths))
 
 
 @outside_graphs

@@ -9,8 +9,8 @@ import re
 import numpy as np
 import torch
 
-from snncore.backends.reference import ReferenceBackend, function_for
-from snncore.plugin import Kernel, PtxWriter, python_function, raw_arguments
+from snncore.backends.reference import ReferenceBackend, compute
+from snncore.plugin import TAPS, Kernel, PtxWriter, RecurrentJob, python_function, raw_arguments
 
 SHARED_START, RANK_SHIFT = 1024, 24
 HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
@@ -58,7 +58,7 @@ class Machine:
             return 1 / arguments[0].astype(np.float64)
         if op == "times_inverse":
             return (arguments[0] * arguments[1]).astype(np.float32)
-        return function_for(op)(*tensors).numpy()
+        return compute(op, tensors, 0, torch.float32, None).numpy()
 
     def assemble(self, piece, *operands):
         count = len(piece.results)
@@ -68,7 +68,7 @@ class Machine:
             assert (value.dtype == np.float32) == (kind == "f")
             assert kind != "r" or (np.abs(value) < 1 << 32).all()
             self.registers[f"${index}"] = to_bits(value) if kind == "f" else value
-        text = re.sub(r"^{ | }$|\b[A-Z]+: ", "", piece.text)
+        text = re.sub(r"{ | }|\b[A-Z]+: ", "", piece.text)
         with self.only(True):
             for line in filter(None, map(str.strip, text.split(";"))):
                 if not line.startswith(".reg") and self.active.any():
@@ -116,6 +116,11 @@ class Machine:
                 return COMPARISONS[comparison](*signed)
             case ["sub", "f32"]:
                 return to_bits(to_float(values[0]) - to_float(values[1]))
+            case ["add", "f32"]:
+                return to_bits(to_float(values[0]) + to_float(values[1]))
+            case ["fma", "rn", "f32"]:
+                a, b, c = (to_float(value).astype(float) for value in values)
+                return to_bits(a * b + c)
             case [op, "s32" | "b32"] if op in INTEGER:
                 return INTEGER[op](*signed).astype(np.int32)
             case ["cvt", "u32" | "u16", _]:
@@ -232,16 +237,19 @@ class SimulatedWriter(PtxWriter):
     def code(self, block, spell):
         for target, op, args, value, _ in block:
             call = f"machine.apply({op!r}, {', '.join(map(spell, args))})"
+            call = f"np.int64({int(value)})" if op == "word" else call
             self.assign(spell(target), f"np.float32({str(value)!r})" if op == "const" else call)
 
 
 class SimulatedGpu(ReferenceBackend):
-    name = "simulated"
+    name, operations = "simulated", ReferenceBackend.operations | {TAPS}
 
     def recurrent_refusals(self, job):
         return []
 
     def build(self, job):
+        if not isinstance(job, RecurrentJob):
+            return super().build(job)
         writer = SimulatedWriter(job)
         source, shape = writer.write(), writer.tiling
         with python_function(source, {"np": np, "pieces": writer.pieces}) as function:

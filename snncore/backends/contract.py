@@ -11,6 +11,7 @@ import torch
 from snncore.backends.tasks import Task
 from snncore.program.graph import FORMATS, KERNEL_OPS
 from snncore.program.graph import INPUTS as INPUTS
+from snncore.program.graph import NOISE as NOISE
 from snncore.program.plan import Plan
 from snncore.program.variables import OUTPUT
 
@@ -27,6 +28,8 @@ STEPS = "steps"
 STRIDES = "strides"
 # An optional operation, which lets a job read `Bits`, and write them in the place of `y`.
 PACKED = "packed"
+# An optional operation, which lets a `RecurrentJob` have `taps`.
+TAPS = "taps"
 
 hookimpl = pluggy.HookimplMarker("snncore")
 
@@ -186,6 +189,8 @@ class Job:
         results: Written after `finish`, for each neuron. Where `length` is 1, see `Kernel`.
         period: If set, entry `n` of a result of this length is the sum over the neurons
             `n + k * period`.
+        numbering: With `NOISE`, a plan may read two integers: `c1` is the time step, and `n0` is
+            the sum of these terms for the neuron `n`, or `n` itself if there are none.
 
     Example:
         >>> from snncore.testing import training_jobs
@@ -207,6 +212,7 @@ class Job:
     writes: tuple[Series, ...]
     results: tuple[Spread, ...]
     period: int | None = None
+    numbering: tuple[Axis, ...] = ()
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
@@ -246,6 +252,29 @@ class Matrix(NamedTuple):
     column_stride: int
 
 
+class Taps(NamedTuple):
+    """The filter on a recurrent job's feedback, in the job's dtype.
+
+    Tap `k` of a sample's neuron `j` is at `k * tap_stride + sample * row_stride + j`. `name`,
+    `dtype` and `aligned` are as in a `Spread`.
+
+    Attributes:
+        count: The number of taps.
+        tap_stride: Elements from one tap to the next.
+        row_stride: 0 if all samples share their taps.
+
+    Example:
+        >>> taps = snncore.plugin.Taps("taps", torch.float32, True, 25, 128, 0)  # [25, 128]
+    """
+
+    name: str
+    dtype: torch.dtype
+    aligned: bool
+    count: int  # type: ignore[assignment]
+    tap_stride: int
+    row_stride: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class RecurrentJob(Job):
     """A pass in which each row is one sample, whose neurons meet in a product between steps.
@@ -261,6 +290,9 @@ class RecurrentJob(Job):
         received: The variables that get the product.
         is_binary: Whether all that is sent is 0 or 1.
         allows_tf32: Whether a float32 product need only be as exact as one in TF32.
+        taps: If set, the argument before the matrix. Forward filters the sent value before it is
+            rounded for the product, and backward the received one after that rounding. Tap `k`
+            weighs the value of `k` steps earlier in the pass, or 0 before the pass began.
 
     Example:
         >>> from snncore.testing import training_jobs
@@ -275,10 +307,12 @@ class RecurrentJob(Job):
     received: tuple[str, ...]
     is_binary: bool
     allows_tf32: bool
+    taps: Taps | None = None
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
-        return (*super().arguments, self.matrix)  # type: ignore[arg-type]
+        last = filter(None, (self.taps, self.matrix))
+        return (*super().arguments, *last)  # type: ignore[arg-type]
 
 
 class Kernel(NamedTuple):

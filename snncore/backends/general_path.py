@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from snncore.backends import reference
-from snncore.backends.contract import Job, Kernel, RecurrentJob, Series, Spread
+from snncore.backends.contract import Job, Kernel, Number, RecurrentJob, Series, Spread
 from snncore.program.plan import Plan, Statement, carried_variables, needed_statements
+from snncore.program.variables import TIME_INDEX
 
+_TIME = "time"
 # Compiled kernels are kept with their plan, so jobs that differ only in size must share a plan.
 _step_plans: weakref.WeakKeyDictionary[Plan, Plan] = weakref.WeakKeyDictionary()
 
@@ -38,7 +40,7 @@ def step_job(job: RecurrentJob) -> Job:
         steps=1,
         neurons=job.neurons,
         row=job.row,
-        constants=(*job.constants, *each_neuron("_in")),
+        constants=(*job.constants, *[Number(_TIME)] * (_TIME in plan.inputs), *each_neuron("_in")),
         reads=(*map(one_step, job.reads), *received),
         checkpoints=(),
         writes=tuple(map(one_step, job.writes)),
@@ -48,7 +50,9 @@ def step_job(job: RecurrentJob) -> Job:
 
 def _received_dtype(job: RecurrentJob) -> torch.dtype:
     """Returns a dtype for the product that the backend accepts. Autocast's may not be one."""
-    return job.matrix.dtype if job.matrix.dtype == job.sent[0].dtype else job.dtype
+    is_filtered = job.taps and job.plan.backward
+    is_direct = job.matrix.dtype == job.sent[0].dtype and not is_filtered
+    return job.matrix.dtype if is_direct else job.dtype
 
 
 def _step_plan(job: RecurrentJob) -> Plan:
@@ -60,8 +64,26 @@ def _step_plan(job: RecurrentJob) -> Plan:
         start = tuple(Statement(name, "copy", (f"{name}_in",)) for name in carried)
         finish = tuple(Statement(f"{name}_out", "copy", (name,)) for name in carried)
         inputs = plan.inputs.union(job.received, (f"{name}_in" for name in carried))
-        _step_plans[plan] = Plan(False, inputs, carried, setup, start, (), plan.step, finish)
+        step = plan.step
+        if TIME_INDEX in inputs:  # The job's own time is always 0, so each launch is told it.
+            inputs = inputs - {TIME_INDEX} | {_TIME}
+            step = tuple(s._replace(args=(_TIME,)) if s.args == (TIME_INDEX,) else s for s in step)
+        _step_plans[plan] = Plan(False, inputs, carried, setup, start, (), step, finish)
     return _step_plans[plan]
+
+
+class _Ring:
+    """Filters a series, one step at a time. The values stay in place, and the taps turn."""
+
+    def __init__(self, taps: Tensor, rows: int) -> None:
+        self._taps, self._position = taps.flip(0).repeat(2, 1, 1), -1
+        self._values = taps.new_zeros((len(taps), rows, taps.shape[2]))
+
+    def __call__(self, value: Tensor) -> Tensor:
+        count = len(self._values)
+        self._position = (self._position + 1) % count
+        self._values[self._position] = value
+        return (self._values * self._taps.narrow(0, count - 1 - self._position, count)).sum(0)
 
 
 class GeneralPath:
@@ -100,11 +122,13 @@ class GeneralPath:
         )
         sent = [given[series].unbind() for series in job.sent]
         first, *others = matrix.t().split(job.row)
+        ring = _Ring(given[job.taps], len(product)) if job.taps else None
 
         order = range(job.steps)[:: -1 if job.plan.backward else 1]
         for t in order:
             self._step(
                 *constants,
+                *[float(t)] * (TIME_INDEX in job.plan.inputs),
                 *carried,
                 *(steps[t] for steps in reads),
                 *received,
@@ -113,10 +137,13 @@ class GeneralPath:
             )
             carried, spare = spare, carried
             if t != order[-1]:
-                torch.mm(sent[0][t].to(matrix.dtype), first, out=product)
+                value = ring(sent[0][t]) if ring and not job.plan.backward else sent[0][t]
+                torch.mm(value.to(matrix.dtype), first, out=product)
                 for steps, part in zip(sent[1:], others, strict=True):
                     product.addmm_(steps[t].to(matrix.dtype), part)
-                if readable is not product:
+                if ring and job.plan.backward:
+                    readable.copy_(ring(product))
+                elif readable is not product:
                     readable.copy_(product)
 
         variables.update(zip(self._carried, carried, strict=True))

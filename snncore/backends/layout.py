@@ -77,6 +77,14 @@ class Layout:
         shape, strides = self.series_geometry(1)
         return shape[1:], strides[1:]
 
+    @property
+    def numbering(self) -> tuple[Axis, ...]:
+        """Gives each neuron its index in a contiguous step, which no layout changes."""
+        strides = _dense_strides(self.shape, range(len(self.shape)))
+        sizes = [(self.shape[axis], strides[axis]) for axis in reversed(self._neuron_axes)]
+        repeat, length, others = merged_axes(sizes)
+        return (*[Axis(repeat, length, 1)] * (length > 1), *others) if others else ()
+
     def new_series(self, name: str, dtype: torch.dtype, steps: int) -> Series:
         return Series(name, dtype, True, self.row, steps * self.row if self._outer else 0, 1)
 

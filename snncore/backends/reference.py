@@ -6,7 +6,7 @@ torch operations, for compiled and exported models, which hold only the program'
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from snncore.backends.contract import (
     CONVERSIONS,
     FOLD,
     INPUTS,
+    NOISE,
     OPERATIONS,
     PACKED,
     STRIDES,
@@ -34,9 +35,11 @@ from snncore.backends.contract import (
 )
 from snncore.backends.formats import narrow, round_to
 from snncore.backends.torch_tasks import from_bits, to_bits
+from snncore.program.graph import Graph
 from snncore.program.plan import CHUNK, Block
-from snncore.program.variables import OUTPUT
+from snncore.program.variables import NEURON_INDEX, OUTPUT, TIME_INDEX
 
+_WORD = 0xFFFFFFFF
 # An operation that is not listed here runs torch's function of the same name.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda value: value,
@@ -45,6 +48,15 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "not": torch.logical_not,
     "single": lambda value: value.float().to(value.dtype),
     "detach": Tensor.detach,
+    # A word is an int64 here, since torch has little arithmetic for uint32.
+    "to_word": lambda value: value.long() & _WORD,
+    "bits_of": lambda value: value.float().view(torch.int32).long() & _WORD,
+    "word_add": lambda a, b: (a + b) & _WORD,
+    "word_mul": lambda a, b: (a * b) & _WORD,
+    "word_and": torch.bitwise_and,
+    "xor": torch.bitwise_xor,
+    "shift_right": torch.bitwise_right_shift,
+    "multiply_add": lambda a, b, c: torch.addcmul(c.double(), a.double(), b.double()).float(),
     **{op: functools.partial(round_to, dtype=dtype) for op, dtype in CONVERSIONS.items()},
 }
 
@@ -56,7 +68,7 @@ def function_for(op: str) -> Callable[..., Tensor]:
 class ReferenceBackend(Backend):
     name = "reference"
     api_version = API_VERSION
-    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD, INPUTS, PACKED, STRIDES))
+    operations = OPERATIONS.union(CONVERSIONS, (BITS, FOLD, INPUTS, NOISE, PACKED, STRIDES))
 
     def build(self, job: Job) -> Kernel:
         return Kernel(functools.partial(_run, job))
@@ -76,11 +88,17 @@ def _run(job: Job, *arguments: Any) -> None:
         shape = (job.steps, job.neurons // job.row, job.row)
         views[OUTPUT] = torch.empty(shape, dtype=torch.bool, device=job.device)
     variables = {constant.name: views[constant.name] for constant in job.constants}
+    if NEURON_INDEX in plan.inputs:
+        neurons = torch.arange(job.neurons, device=job.device).view(-1, job.row)
+        terms = [neurons // repeat % length * stride for repeat, length, stride in job.numbering]
+        variables[NEURON_INDEX] = functools.reduce(torch.add, terms or [neurons])
 
     run = functools.partial(execute, job, variables=variables)
 
     def step(block: Block, t: int, writes: tuple[Series, ...]) -> None:
         variables.update({read.name: views[read.name][t].to(job.dtype) for read in job.reads})
+        if TIME_INDEX in plan.inputs:
+            variables[TIME_INDEX] = torch.full((), t, device=job.device)
         run(block)
         for write in writes:
             name = OUTPUT if isinstance(write, Bits) else write.name
@@ -120,10 +138,42 @@ def _run(job: Job, *arguments: Any) -> None:
 
 def execute(job: Job, block: Block, variables: dict[str, Tensor]) -> None:
     for target, op, args, value, _ in block:
-        if op == "const":
-            variables[target] = scalar(value, job.dtype, job.device)
+        given = [variables[name] for name in args]
+        variables[target] = compute(op, given, value, job.dtype, job.device)
+
+
+def evaluate(
+    graph: Graph,
+    roots: Sequence[int],
+    inputs: Mapping[str, Any],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> list[Tensor]:
+    """Computes nodes of a lowered graph. Each value is freed after its last use."""
+    order, values = graph.cone(roots), dict[int, Tensor]()
+    last_use = {arg: at for at in order for arg in graph.nodes[at].args if arg not in roots}
+    for at in order:
+        op, args, label = graph.nodes[at]
+        if op == "input":
+            is_number = isinstance(inputs[label], float)
+            values[at] = scalar(inputs[label], dtype, device) if is_number else inputs[label]
         else:
-            variables[target] = function_for(op)(*(variables[name] for name in args))
+            values[at] = compute(
+                op, [values[arg] for arg in args], float(label or 0), dtype, device
+            )
+        values = {key: value for key, value in values.items() if last_use.get(key) != at}
+    return [values[root] for root in roots]
+
+
+def compute(
+    op: str, args: Sequence[Tensor], value: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """One statement's result, where the arithmetic has that dtype."""
+    if op == "const":
+        return scalar(value, dtype, device)
+    if op == "word":
+        return torch.full((), int(value), device=device)
+    return args[0].to(dtype) if op == "from_word" else function_for(op)(*args)
 
 
 def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:

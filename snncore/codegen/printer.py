@@ -19,6 +19,11 @@ _COMMON = {
     "ne": "{0} != {1}",
     "and": "{0} & {1}",
     "or": "{0} | {1}",
+    "word_add": "{0} + {1}",
+    "word_mul": "{0} * {1}",
+    "word_and": "{0} & {1}",
+    "xor": "{0} ^ {1}",
+    "shift_right": "{0} >> {1}",
 }
 
 
@@ -28,7 +33,7 @@ class Printer:
 
     Attributes:
         templates: A format string for each operation that C and Python spell differently. Its
-            arguments are always plain names.
+            arguments are always plain names, except for the number of a "word".
         constant: Spells a number.
         fast: Approximate forms, used only for statements that need not be exact. If it has "fma"
             and "fnma", for `{2} + {0} * {1}` and `{2} - {0} * {1}`, such sums are contracted.
@@ -56,6 +61,8 @@ class Printer:
         op = statement.op
         if op == "const":
             return self.constant(statement.value)
+        if op == "word":
+            return self.templates[op].format(int(statement.value))
         approximation = None if statement.exact else self.fast.get(op)
         return (approximation or self.templates.get(op) or _COMMON[op]).format(
             *map(spell, statement.args)

@@ -7,6 +7,7 @@ from snncore.backends.contract import Axis, Broadcast, Job, Number, Series, Spre
 from snncore.codegen.source import SourceWriter
 from snncore.codegen.tiling import Tiling
 from snncore.program.plan import Block
+from snncore.program.variables import NEURON_INDEX, TIME_INDEX
 
 
 class KernelWriter(SourceWriter):
@@ -19,6 +20,8 @@ class KernelWriter(SourceWriter):
         >>> sorted(snncore.plugin.KernelWriter.__abstractmethods__)  # what a subclass defines
         ['begin', 'code', 'fetch', 'frame', 'keep', 'load', 'load_number', 'open_chunk', ...]
     """
+
+    each_neuron = "n"  # The index of a neuron of the group, in an expression for `set_index`.
 
     def __init__(self, job: Job, tiling: Tiling) -> None:
         super().__init__(job)
@@ -88,6 +91,21 @@ class KernelWriter(SourceWriter):
     def store_sum(self, result: Spread) -> None:
         """Write a result whose length is 1. By default each neuron writes its own share."""
         self.store(result, "n")
+
+    def set_index(self, name: str, integer: str) -> None:
+        """Set a variable to an integer for each neuron. Only a plan with `NOISE` has one."""
+        self.emit(self.define(name, integer))
+
+    def _set_indices(self) -> None:
+        if NEURON_INDEX not in self.job.plan.inputs:
+            return
+        neuron, terms = self.each_neuron, []
+        for index, axis in enumerate(self.job.numbering):
+            named = zip(axis._fields, axis, strict=True)
+            repeat, length, stride = (self.size(f"index_{key}{index}", size) for key, size in named)
+            terms.append(f"{neuron} {self.quotient} {repeat} % {length} * {stride}")
+        self.set_index(NEURON_INDEX, " + ".join(terms) or neuron)
+        self.set_index(TIME_INDEX, f"n * 0 + {self._time}")
 
     @property
     def kept(self) -> tuple[str, ...]:
@@ -215,6 +233,7 @@ class KernelWriter(SourceWriter):
                 self.recall(state, "i")
             for series in job.reads:
                 self.read(series)
+            self._set_indices()
             self.code(job.plan.step)
             for series in job.writes:
                 self.store(series, self.offset(series))
@@ -244,6 +263,7 @@ class KernelWriter(SourceWriter):
             for series in self.job.reads:
                 if series.name in replayed:
                     self.read(series)
+            self._set_indices()
             self.code(self.job.plan.replay)
             for name in self.kept:
                 self.keep(name, index)

@@ -55,6 +55,7 @@ def with_new_slopes(
     replaced: dict[int, int] = {}
     with symbolic_run(graph):
         for each in derivatives:
+            graph.draw_count = each.draws_before
             for old, new in each.derive(mapped(each.owner, move), mapped(each.operands, move)):
                 if replaced.setdefault(old, new) != new:
                     raise UntraceableError(f"{each} shares a result with another derivative.")

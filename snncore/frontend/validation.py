@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
+from snncore.frontend.fixed_draws import fixed_draws
 from snncore.frontend.guards.checks import Guards
 from snncore.program.refusals import UntraceableError
 from snncore.program.trace import Step, Traced, explain_failure
@@ -65,11 +66,16 @@ def _are_close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: floa
 
 
 def validate_trace(step: Step, in_python: PythonStep, traced: Traced, guards: Guards) -> None:
+    graph = traced.program.step
+
     def compare() -> None:
-        graph = traced.program.step
+        with fixed_draws(graph, NEURONS) as shape:
+            compare_in(shape)
+
+    def compare_in(shape: list[int]) -> None:
         samples = Samples(_FLOAT32 if "single" in traced.program.operations else _FLOAT64)
-        inputs = samples.draw([graph.input_count, NEURONS], -1, 3).requires_grad_()
-        states = samples.draw([len(graph.states), NEURONS], -1, 2).requires_grad_()
+        inputs = samples.draw([graph.input_count, *shape], -1, 3).requires_grad_()
+        states = samples.draw([len(graph.states), *shape], -1, 2).requires_grad_()
         # This range is within the limits of every built-in neuron's parameters.
         params = samples.draw([graph.param_count, NEURONS], 1.1, 1.9)
         leaves = [inputs, states, params.requires_grad_()] if traced.graph.functions else []

@@ -57,6 +57,7 @@ class Filter(HistoryLayer):
 class _Delays(HistoryLayer):
     """A layer that learns `delay`."""
 
+    _width_as_given: float
     _width: Tensor  # A kernel reads it from memory, so a new value needs no new graph.
 
     def _make_delays(self, shape: Sequence[int], max_delay: int, width: float) -> None:

@@ -45,7 +45,7 @@ class HistoryLayer(Carrier):
         if lengths is not None:
             check_lengths(lengths, x, int(self.batch_first))
         x = x.transpose(0, 1) if self.batch_first else x
-        history = self._with_carried({}).get(HISTORY) if self.stateful else None
+        history: Any = self._with_carried({}).get(HISTORY) if self.stateful else None
         if history is not None:
             _check_history(history, x)
         output, reach = self._run(x, history, lengths)

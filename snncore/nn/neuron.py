@@ -179,11 +179,11 @@ class Neuron(StateOwner):
             (len(starts), *given) if starts else None,
         )
         if feedback is not None:
-            key = key, feedback.into
+            key = key, feedback.into, feedback.taps is None
         known = None if is_dynamo_compiling() else self._templates.get(key)
         tensors = [*inputs] if lengths is None else [*inputs, lengths]
         if known and known.gather(self, starts, tensors):
-            return known.call, tensors if feedback is None else [*tensors, feedback.weight]
+            return known.call, tensors if feedback is None else [*tensors, *feedback.tensors]
         return self._bind_call(inputs, lengths, given, starts, record, final_state, feedback, key)
 
     def _bind_call(
@@ -240,8 +240,8 @@ class Neuron(StateOwner):
             for name, value in zip(names.params, operands.params, strict=True)
             if isinstance(value, Tensor)
         ]
-        if template.options.into:  # Each call brings its weight.
-            sources.pop()
+        if template.options.into:  # Each call brings its weight, and any taps.
+            del sources[-1 - template.options.has_taps :]
         self._templates[key] = LayerTemplate(template, holds, params.values(), states, sources)
 
     def _run_call(self, template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:

@@ -12,9 +12,10 @@ from snncore.ops import statistics
 from snncore.ops.batch_norm import BatchNormCall, Normalization
 from snncore.ops.block import Block
 from snncore.ops.conditions import must_run_plain
-from snncore.runtime.call_cache import PLAIN_TYPES
+from snncore.runtime.call_cache import PLAIN_TYPES, as_template
 from snncore.runtime.checks import check_carried, check_input
 from snncore.runtime.fx import as_leaf
+from snncore.runtime.seeding import seeded
 
 # For each BatchNorm and each number of input axes, the names of the axes after the channels.
 _FORMS: dict[type, dict[int, str]] = {
@@ -105,6 +106,9 @@ class NormNeuron(nn.Module):
         else:
             merged, found = statistics.shared(call._replace(input=_merged(x)), preference, group)
             tensors[0] = _unmerged(merged, x)
+        if step.program.step.needs_seed:
+            block = block._replace(neuron=step.program.with_seed())
+            template, tensors = as_template(*seeded(template.fill(tensors)))
         results = block.run(template, tensors, Normalization(*found[:5], axis=2))
         if neuron.stateful:
             neuron._carry(results.states)

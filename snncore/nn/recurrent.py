@@ -15,6 +15,7 @@ from snncore.frontend import binding
 from snncore.functional import Result, as_inputs, name_results
 from snncore.memory.watching import current_mode
 from snncore.nn.carrying import take_one_step
+from snncore.nn.delays import Delay, Filter
 from snncore.nn.derived import refresh_derived
 from snncore.nn.hooked_steps import HOOKED, has_hooks, through_hooks
 from snncore.nn.layer import SpikingLayer
@@ -31,14 +32,16 @@ from snncore.runtime.feedback import (
     Feedback,
     check_state_names,
     fed_inputs,
+    feedback_taps,
     product_weight,
     shape_of_x,
 )
+from snncore.runtime.feedback_history import FeedbackHistory, history_of
 from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.onnx import without_default
 from snncore.runtime.values import Value
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2  # It adds `delay`. A layer with none is written as version 1.
 
 
 def _of_the_neuron(name: str) -> Any:
@@ -58,6 +61,8 @@ class Recurrent(SpikingLayer):
         self_connections: If false, the weight's diagonal counts as 0 and gets no gradient.
         into: The names of the step's inputs that get feedback, by default the first. For K names
             the weight is `[K * size, size]`, in that order.
+        delay: A `Delay` or a `Filter` that the output passes before the weight. The layer still
+            returns the neuron's own output.
 
     Example:
         >>> layer = snncore.Recurrent(snncore.LIF(), 8)
@@ -66,6 +71,7 @@ class Recurrent(SpikingLayer):
     """
 
     neuron: Neuron
+    delay: Delay | Filter | None
     batch_first = _of_the_neuron("batch_first")
     stateful = _of_the_neuron("stateful")
     backend = _of_the_neuron("backend")
@@ -77,6 +83,7 @@ class Recurrent(SpikingLayer):
         *,
         self_connections: bool = True,
         into: str | Sequence[str] | None = None,
+        delay: Delay | Filter | None = None,
     ) -> None:
         super().__init__()
         _check_neuron(neuron)
@@ -91,6 +98,8 @@ class Recurrent(SpikingLayer):
         self.neuron, self.size, self.self_connections = neuron, size, self_connections
         self.into = tuple(into) if isinstance(into, list) else into
         self.weight = nn.Parameter(torch.empty(len(self._fed_inputs()) * size, size))
+        _check_delay(delay, size)
+        self.delay = delay
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -125,7 +134,10 @@ class Recurrent(SpikingLayer):
         *,
         lengths: Tensor | None = None,
     ) -> Result:
-        """As `Neuron.scan`, with one more state: `feedback`, the last output."""
+        """As `Neuron.scan`, with one more state: `feedback`, the last output.
+
+        With a `delay` of K taps it is the last K, as `[batch, size, K]` with the oldest first.
+        """
         if has_proxy(x):
             return as_leaf(Recurrent.scan, self, x)(state, record, lengths=lengths)
         refresh_derived(self)
@@ -146,9 +158,11 @@ class Recurrent(SpikingLayer):
         """Keep the carried state, but let no gradient flow back into earlier calls."""
         self.neuron.detach()
 
+    def _input_names(self) -> tuple[str, ...]:
+        return binding.input_names(self.neuron._step, self.neuron._input_count)
+
     def _fed_inputs(self) -> tuple[int, ...]:
-        neuron = self.neuron
-        return fed_inputs(self.into, binding.input_names(neuron._step, neuron._input_count))
+        return fed_inputs(self.into, self._input_names())
 
     def _connected(self, weight: Tensor) -> Tensor:
         if self.self_connections or weight.dim() != 2 or weight.shape[0] % self.size:
@@ -161,7 +175,13 @@ class Recurrent(SpikingLayer):
         """Checks that the weight fits `x`, and returns it as the product takes it."""
         into, batch_first = self._fed_inputs(), self.neuron.batch_first
         _check_size(x, self.size, weight, batch_first)
-        return Feedback(product_weight(self._connected(weight), x, len(into), batch_first), into)
+        weight = product_weight(self._connected(weight), x, len(into), batch_first)
+        if (delay := self.delay) is None:
+            return Feedback(weight, into)
+        refresh_derived(delay)
+        _check_delay(delay, self.size)
+        taps = delay.taps.to("meta") if weight.is_meta else delay.taps
+        return Feedback(weight, into, feedback_taps(taps, x, batch_first))
 
     def _bind(
         self,
@@ -170,17 +190,22 @@ class Recurrent(SpikingLayer):
         given: Mapping[str, Value],
         record: tuple[str, ...],
         final_state: bool,
-    ) -> tuple[CallTemplate, list[Tensor]]:
-        """Returns the arguments of `run_program`."""
+    ) -> tuple[CallTemplate, list[Tensor], FeedbackHistory | None]:
+        """Returns the arguments of `run_program`, and the history that goes with any taps."""
         _check_neuron(neuron := self.neuron)
         check_input(inputs[0] if inputs else inputs, int(neuron.batch_first))
-        feedback = self._feedback(inputs[0], self.weight)
-        return neuron._prepare_call(inputs, lengths, given, record, final_state, feedback)
+        feedback, history = self._feedback(inputs[0], self.weight), None
+        if feedback.taps is not None:
+            starts = neuron._with_carried(given) if neuron.stateful else given
+            history = history_of(feedback, starts, inputs[0], neuron.batch_first, neuron.backend)
+            inputs = history.added_to(inputs, self._input_names())
+        call = neuron._prepare_call(inputs, lengths, given, record, final_state, feedback)
+        return *call, history
 
     def _run(self, *arguments: Any) -> tuple[TracedStep, Results[Tensor]]:
         neuron = self.neuron
         refresh_derived(neuron)
-        template, tensors = self._bind(*arguments)
+        template, tensors, history = self._bind(*arguments)
         if has_hooks(neuron):
             template, results = _run_through_hooks(neuron, template.fill(tensors))
         elif template.cache is not None and _torch.has_function_mode() and (mode := current_mode()):
@@ -189,6 +214,8 @@ class Recurrent(SpikingLayer):
             results = run_program(template, tensors)
         if neuron._keeps_a_copy and not is_compiling():
             results = results._replace(output=own_copy(results.output))
+        if history is not None and template.options.final_state:
+            results = history.ending(results, arguments[1])
         if neuron.stateful:
             # The neuron carries the feedback too, so that any way to reset it resets both.
             neuron._carry(results.states)
@@ -197,7 +224,13 @@ class Recurrent(SpikingLayer):
             self._observe(call := template.fill(tensors), results.output)
             output = results.output.transpose(0, 1) if neuron.batch_first else results.output
             last, lengths = call.operands.states[-1], call.operands.lengths
-            probe.observe_feedback(tensors[-1], output, last, lengths)
+            if history is None:
+                probe.observe_feedback(tensors[-1], output, last, lengths)
+            else:
+                probe.observe("weight", tensors[-1])
+                with torch.no_grad():
+                    sent = history.sent(output)
+                probe.observe("feedback", sent, lengths)
         return template.step, results
 
     def _preference(self) -> Preference:
@@ -213,7 +246,7 @@ class Recurrent(SpikingLayer):
         choice, inputs = self.neuron._explain(x), (x,) * self.neuron._input_count
         if has_hooks(self.neuron):
             return RecurrentChoice(choice.backend, choice.refused, "loop", HOOKED)
-        template, tensors = self._bind(inputs, None, {}, (), self.neuron.stateful)
+        template, tensors, _ = self._bind(inputs, None, {}, (), self.neuron.stateful)
         return explain_call(choice, template.fill(tensors))
 
     def extra_repr(self) -> str:
@@ -221,11 +254,16 @@ class Recurrent(SpikingLayer):
         return ", ".join(shown + [f"into={self.into!r}"] * (self.into is not None))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _PICKLE_VERSION, "module": super().__getstate__()}
+        return {
+            "version": 1 if self.delay is None else _PICKLE_VERSION,
+            "module": super().__getstate__(),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("this recurrent layer was saved", state["version"], _PICKLE_VERSION)
         super().__setstate__(state["module"])
+        if state["version"] == 1:
+            self.delay = None
 
 
 @_torch.outside_graphs
@@ -254,6 +292,33 @@ def _check_one_step(x: Tensor, size: int) -> None:
         raise ValueError(
             f"one step of x has the shape {list(x.shape)}, but must be [batch, {size}]. Give one "
             "sample a batch axis with unsqueeze, and call the layer itself on a sequence."
+        )
+
+
+@_torch.outside_jit_trace
+def _check_delay(delay: object, size: int) -> None:
+    if delay is None:
+        return
+    if not isinstance(delay, (Delay, Filter)):
+        raise TypeError(
+            f"delay must be a snncore.Delay or a snncore.Filter, but got {delay!r:.80}. For a "
+            f"delay of up to 10 steps for each neuron, pass snncore.Delay({size}, 10)."
+        )
+    if type(delay).forward is not Filter.forward or "forward" in delay.__dict__:
+        raise TypeError(
+            f"this {type(delay).__name__} has a forward of its own, which Recurrent would skip. "
+            "Move what it does into its property `taps`."
+        )
+    if isinstance(delay, Delay):
+        shape = list(delay.delay.shape)
+        fits = shape[-1:] == [size]
+    else:
+        shape = list(delay.taps.shape[1:])
+        fits = shape[-1:] in ([], [1], [size])
+    if not fits:
+        raise ValueError(
+            f"the delay has the size {shape}, but its layer has {size} neurons. Build it with that "
+            f"size, as in snncore.Delay({size}, max_delay), or give a Filter taps of [K, {size}]."
         )
 
 

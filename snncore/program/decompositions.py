@@ -1,7 +1,7 @@
 """torch's elementwise functions, each written in the few operations that a kernel has.
 
 Each takes symbols, and serves as a function of torch, as a method, and as an in-place method.
-None needs an operation beyond those that every backend has.
+Only those that draw random numbers need an operation that a backend may lack.
 """
 
 import math
@@ -123,6 +123,28 @@ def _full_like(x: Any, fill_value: Any, requires_grad: bool = False, **options: 
     return _to(x.lift(fill_value), x if dtype is None else dtype, **options).detach()
 
 
+def _drawing(op: str) -> Callable[..., Any]:
+    def draw_like(x: Any, generator: Any = None, **options: Any) -> Any:
+        if generator is not None:
+            raise UntraceableError(
+                "it draws from a generator of its own, and a kernel's seed comes from torch's. "
+                "Leave out generator=, and call torch.manual_seed."
+            )
+        return _full_like(x, x.draw(op), **options)
+
+    return draw_like
+
+
+def _bernoulli(x: Any, p: Any = None, *, generator: Any = None) -> Any:
+    return (_drawing("uniform")(x, generator) < (x if p is None else p)).to(x).detach()
+
+
+def _normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
+    """As in torch, it passes no gradient to its arguments."""
+    like = std if _is_literal(mean) else mean
+    return (_drawing("normal")(like, generator) * std + mean).detach()
+
+
 def _scaled(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def scaled(x: Any, other: Any, *, alpha: Any = None) -> Any:
         return combine(x, other if alpha is None else other * alpha)
@@ -188,7 +210,11 @@ _BY_NAMES: dict[str, Callable[..., Any]] = {
     "bool": lambda x: x.cast(torch.bool),
     "contiguous": lambda x: x.cast(x),
     "full_like": _full_like,
-    "zeros_like": lambda x, **options: _full_like(x, 0, **options),
+    "rand_like": _drawing("uniform"),
+    "randn_like": _drawing("normal"),
+    "bernoulli": _bernoulli,
+    "normal": _normal,
+    "zeros_like empty_like": lambda x, **options: _full_like(x, 0, **options),
     "ones_like": lambda x, **options: _full_like(x, 1, **options),
     "clone": lambda x: x.clone(),
     "detach": lambda x: x.detach(),

@@ -24,7 +24,18 @@ KERNEL_OPS = {
 # These equal their first argument and only steer gradients, so no kernel sees them.
 # with_slope(value, u, slope) passes `slope` times its gradient to `u`.
 GRADIENT_OPS = {"detach": "r>r", "with_slope": "rrr>r"}
-OPS = KERNEL_OPS | GRADIENT_OPS
+# A random number for each neuron and step, from the seed's two halves and a serial number.
+DRAWS = dict.fromkeys(("uniform", "normal"), "rrr>r")
+OPS = KERNEL_OPS | GRADIENT_OPS | DRAWS
+# A kernel gets a draw in these operations. "w" is an unsigned 32-bit word, which wraps around.
+NOISE_OPS = {
+    "word": ">w",  # A constant.
+    "to_word": "r>w",  # For an index too.
+    "from_word": "w>r",  # For a word below 2^24.
+    "bits_of": "r>w",  # Those of the nearest float32.
+    **dict.fromkeys(("word_add", "word_mul", "word_and", "xor", "shift_right"), "ww>w"),
+    "multiply_add": "rrr>r",  # In float32, rounded once.
+}
 
 # Number formats, named as torch's dtypes. The operation `to_<format>` rounds to one. A step that
 # the user wrote has none of these: its text names the formats instead.
@@ -34,6 +45,7 @@ ROUNDING_OPS = tuple(f"to_{name}" for name in FORMATS)
 _WITH_FIXED_SLOPES = ("add", "sub", "neg", "single", "detach", *ROUNDING_OPS)
 # A capability, not a node's operation: a backend lists it if it runs steps with several inputs.
 INPUTS = "inputs"
+NOISE = "noise"  # Likewise, for all of `NOISE_OPS`.
 
 
 class Formats(NamedTuple):
@@ -92,6 +104,9 @@ class Graph:
     def is_boolean(self, position: int) -> bool:
         return OPS.get(self.nodes[position].op, "r").endswith("b")
 
+    def is_word(self, position: int) -> bool:
+        return NOISE_OPS.get(self.nodes[position].op, "r").endswith("w")
+
     def cone(self, roots: Iterable[int]) -> list[int]:
         """The roots and all that they are computed from, in dependency order."""
         found: set[int] = set()
@@ -107,10 +122,12 @@ class Graph:
         return {self.nodes[n].label for n in self.cone(roots) if self.nodes[n].op == "input"}
 
     def computed_from(self, inputs: Iterable[str]) -> set[int]:
-        """The nodes that depend on nothing but these inputs and constants."""
+        """The nodes that depend on nothing but these inputs and constants. A draw is not one."""
         names = set(inputs)
         found: set[int] = set()
         for position, node in enumerate(self.nodes):
+            if node.op in DRAWS:
+                continue
             if node.label in names if node.op == "input" else found.issuperset(node.args):
                 found.add(position)
         return found
@@ -136,10 +153,20 @@ class StepGraph:
     # The inputs that get feedback. The last state is then the last output, and the last parameter
     # is the weight that it comes back through.
     into: tuple[int, ...] = ()
+    has_taps: bool = False  # Whether the parameter before that weight filters the feedback.
 
     @property
     def roots(self) -> tuple[int, ...]:
         return (self.output, *self.traces, *self.next_states)
+
+    @functools.cached_property
+    def draws(self) -> tuple[int, ...]:
+        """The nodes that are random numbers."""
+        return tuple(at for at in self.graph.cone(self.roots) if self.graph.nodes[at].op in DRAWS)
+
+    @property
+    def needs_seed(self) -> bool:
+        return not self.graph.inputs_of(self.draws).isdisjoint(variables.SEEDS)
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -151,7 +178,7 @@ class StepGraph:
 
     @functools.cached_property
     def checkpointed(self) -> tuple[str, ...]:
-        """The states that backward may need. A count or a filter has some that are only added to."""
+        """The states that backward may need. Counts and filters only add to some of theirs."""
         if not (self.has_count or self.has_filter):
             return self.states
         graph, following = self.graph, dict(zip(self.states, self.next_states, strict=True))
@@ -167,6 +194,11 @@ class StepGraph:
     @property
     def params(self) -> tuple[str, ...]:
         return variables.param_names(self.param_count)
+
+    @property
+    def neuron_params(self) -> tuple[str, ...]:
+        """The parameters that the graph may read, which are all but the feedback's."""
+        return self.params[: self.param_count - bool(self.into) - self.has_taps]
 
     @property
     def initial_states(self) -> tuple[str, ...]:

@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from snncore import _torch
-from snncore.program.graph import GRADIENT_OPS, Graph, round_to_float32
+from snncore.program.graph import DRAWS, GRADIENT_OPS, Graph, round_to_float32
+from snncore.program.noise import Hash
 
 
 class Target(NamedTuple):
@@ -40,6 +41,9 @@ def lower(source: Graph, target: Target) -> tuple[Graph, list[int]]:
             node = constant(float(label))
         elif op in GRADIENT_OPS or (op == "single" and not target.double):
             node = moved[args[0]]
+        elif op in DRAWS:
+            *seed, serial = (moved[arg] for arg in args)
+            node = Hash(graph, constant, double=target.double).draw(op, seed, serial)
         elif (reciprocal := multiplier_for(divisor, *target)) is not None:
             node = graph.apply("mul", moved[args[0]], constant(reciprocal))
         else:

@@ -71,27 +71,34 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _traced(function: Any, args: Sequence[Any], kwargs: dict[str, Any], wanted: list[int]) -> Any:
+    graph: Any = next(arg.graph for arg in args if isinstance(arg, Symbol))
+    before_forward = graph.draw_count
     call = _Call(function, args, kwargs, wanted)
-    graph, backward = call.graph, call.backward
+    backward, before_backward = call.backward, graph.draw_count
     kept = {memory: memory.version for memory in call.kept()}
     slopes, unused_dtypes = backward.slopes(call.ctx, call.outputs), {*graph.unused_dtypes}
+    draw_count = graph.draw_count
     # One kernel serves whichever inputs require grad, so no result may depend on that.
     for fewer in [(), *([place] for place in wanted if len(wanted) > 1)]:
         # An AttributeError comes from a `ctx` that was left empty, and torch would raise it too.
         with contextlib.suppress(AttributeError, IndexError, ValueError):
+            graph.draw_count = before_forward
             other = _Call(function, args, kwargs, fewer)
             if other.values != call.values or (
                 other.backward.slopes(other.ctx, other.outputs).items() - slopes.items()
             ):
                 reason = "what {} computes depends on what requires grad."
                 raise _refusal(function, "forward", reason)
-    graph.unused_dtypes = unused_dtypes  # Those runs may have stopped before their backward.
+    # Those runs may have stopped before their backward.
+    graph.unused_dtypes, graph.draw_count = unused_dtypes, draw_count
 
     results = _results(args, call.outputs, slopes)
     is_intact = all(memory.version == version for memory, version in kept.items())
     derive = functools.partial(backward.derive_again, _nodes(results) if is_intact else None)
     operands = tuple(_clones(each) for each in (args, call.outputs))
-    graph.derivatives.append(Derivative(function, backward.name, call.ctx, operands, derive))
+    graph.derivatives.append(
+        Derivative(function, backward.name, call.ctx, operands, derive, before_backward)
+    )
     # Its backward runs later in torch, and would see a change to what it keeps.
     for own, callers in zip(call.symbols, (*args, *results), strict=True):
         if isinstance(own, Symbol) and own.memory in kept:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snncore.program.autodiff import backpropagate
-from snncore.program.graph import KERNEL_OPS, ROUNDING_OPS, Graph, StepGraph
+from snncore.program.graph import KERNEL_OPS, NOISE_OPS, ROUNDING_OPS, Graph, StepGraph
 from snncore.program.lower import Target, lower
 from snncore.program.unused_states import UnusedStates
 from snncore.program.variables import (
@@ -29,9 +29,10 @@ class Statement(NamedTuple):
 
     Attributes:
         target: The variable that it sets.
-        op: One of `OPERATIONS`, "copy", which renames its argument, or "const".
+        op: One of `OPERATIONS`, "copy", which renames its argument, or "const". A backend that
+            lists `NOISE` also gets operations on words.
         args: The variables that it reads.
-        value: The number that "const" loads.
+        value: The number that "const" or "word" loads.
         exact: False where no spike or branch depends on it, so fast maths will do.
 
     Example:
@@ -49,6 +50,11 @@ class Statement(NamedTuple):
     def is_boolean(self) -> bool:
         """Whether its target is a truth value."""
         return KERNEL_OPS.get(self.op, "r").endswith("b")
+
+    @property
+    def is_word(self) -> bool:
+        """Whether its target is an unsigned 32-bit integer. No other block reads such a target."""
+        return NOISE_OPS.get(self.op, "r").endswith("w")
 
 
 Block = tuple[Statement, ...]
@@ -263,7 +269,9 @@ def _schedule(
         for title, block in blocks.items()
     }
     used = graph.cone(node for block in blocks.values() for node in block.values())
-    hoisted = graph.computed_from(step.params).intersection(used)
+    hoisted = {
+        n for n in graph.computed_from(step.params).intersection(used) if not graph.is_word(n)
+    }
     jumps = [n for n in used if graph.is_boolean(n) or graph.nodes[n].op in _JUMPING]
     exact = hoisted.union(graph.cone([*(moved[root] for root in step.roots), *jumps]))
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from snncore import registry
-from snncore.program import plan, recurrent
+from snncore.program import noise, plan, recurrent
 from snncore.program import text as text_form
 from snncore.program.binary import has_binary_output
-from snncore.program.graph import INPUTS, Formats, StepGraph
+from snncore.program.graph import INPUTS, NOISE, NOISE_OPS, Formats, StepGraph
 from snncore.program.lower import Target
 from snncore.program.plan import Plan
 from snncore.program.rounding import with_rounding
@@ -60,8 +60,11 @@ class Program:
     def with_lengths(self, has_lengths: bool = True) -> "Program":
         return self.derived(dataclasses.replace, has_lengths=True) if has_lengths else self
 
-    def with_feedback(self, into: tuple[int, ...]) -> "Program":
-        return self.derived(recurrent.with_feedback, into) if into else self
+    def with_seed(self) -> "Program":
+        return self.derived(noise.with_seed) if self.step.needs_seed else self
+
+    def with_feedback(self, into: tuple[int, ...], has_taps: bool = False) -> "Program":
+        return self.derived(recurrent.with_feedback, into, has_taps) if into else self
 
     def forward_plan(self, target: Target, final_state: bool, keeping: bool) -> Plan:
         """Plans forward. `keeping` adds the input's copy, or for feedback the `kept_series`."""
@@ -105,6 +108,7 @@ class Program:
         """Every operation that a kernel for this step may have to compute, forward or backward."""
         plans = self.forward_plan(_ANY_TARGET, True, False), self._full_backward()
         used = {line.op for each in plans for line in each.statements}
+        used = {NOISE if op in NOISE_OPS else op for op in used}
         used |= {f"to_{name}" for name in self.step.formats if name}  # A load or store may convert.
         used |= {INPUTS} if self.step.input_count > 1 else set()
         return frozenset(used - {"const", "copy"})

@@ -8,6 +8,7 @@ import torch
 
 from snncore.program.graph import Graph, Node
 from snncore.program.refusals import UntraceableError
+from snncore.program.variables import SEEDS
 
 Check = Callable[[Node, int], None]
 
@@ -21,6 +22,7 @@ class Derivative(NamedTuple):
     # `derive(owner, operands)` traces it again, and pairs each old result's node with the new.
     operands: tuple[Any, ...] = ()
     derive: Callable[[Any, Any], list[tuple[int, int]]] = lambda owner, operands: []
+    draws_before: int = 0  # So that it draws the same numbers when it is traced again.
 
     def __str__(self) -> str:
         return f"{self.cls.__name__}.{self.name}"
@@ -34,12 +36,18 @@ class StepRecorder(Graph):
         self.functions: set[type] = set()  # Each autograd.Function that has been traced into it.
         self.derivatives: list[Derivative] = []
         self.unused_dtypes: set[object] = set()  # Each `x.dtype` that nothing was converted to.
+        self.draw_count = 0
         self._grad_mode = torch.is_grad_enabled()
         self._check: Check | None = None
 
     @property
     def is_in_function(self) -> bool:
         return self._check is not None
+
+    def draw(self, op: str) -> int:
+        """A new random number. `op` is one of `DRAWS`."""
+        self.draw_count += 1
+        return self.apply(op, *map(self.input, SEEDS), self.constant(self.draw_count))
 
     @contextlib.contextmanager
     def in_function(self, check: Check | None = None) -> Iterator[None]:

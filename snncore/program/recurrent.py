@@ -1,7 +1,7 @@
 """The plans of a step whose output comes back, through a weight, to some of its inputs.
 
 The product with the weight mixes neurons, so it is in no plan. A plan reads the product's result
-as a variable, and the kernel's skeleton sets that between steps.
+as a variable, and the kernel's skeleton sets that between steps. It also applies any taps.
 """
 
 import dataclasses
@@ -14,13 +14,14 @@ from snncore.program.plan import Plan, Statement
 from snncore.program.variables import OUTPUT, gradient_of, input_names, numbered
 
 
-def with_feedback(step: StepGraph, into: tuple[int, ...]) -> StepGraph:
-    """The step, with a current for each input in `into`, and the weight as one more parameter.
+def with_feedback(step: StepGraph, into: tuple[int, ...], has_taps: bool = False) -> StepGraph:
+    """The step, with a current for each input in `into`, and any taps and the weight as parameters.
 
     The last output is one more state, so that it stays after a sample's length.
     """
-    states, params = (*step.next_states, step.output), step.param_count + 1
-    return dataclasses.replace(step, next_states=states, param_count=params, into=into)
+    states, params = (*step.next_states, step.output), step.param_count + has_taps + 1
+    step = dataclasses.replace(step, next_states=states, param_count=params)
+    return dataclasses.replace(step, into=into, has_taps=has_taps)
 
 
 def first_currents(step: StepGraph) -> tuple[str, ...]:

@@ -29,10 +29,14 @@ _ADVICE = {
             "A step sees one neuron at a time: combine neurons in a layer before or after it"
         ),
         "matmul rmatmul mm bmm mv addmm linear einsum T t mT": RECURRENT,
-        "rand_like randn_like bernoulli poisson dropout": "Pass the noise as one more input",
+        "poisson dropout randint_like": (
+            "Write it with rand_like, randn_like or bernoulli, or pass the noise as one more input"
+        ),
         "unbind chunk split": SEVERAL_INPUTS,
         "double half bfloat16 int long cuda cpu": "To match another value write .to(x)",
-        "shape size new_zeros new_ones": "For a tensor like x write torch.zeros_like(x)",
+        "shape size new_zeros new_ones": (
+            "For a tensor like x write torch.zeros_like(x), or torch.randn_like(x) for noise"
+        ),
     }.items()
     for name in names.split()
 }

@@ -1,6 +1,6 @@
 """Writes a program's `storage` and `forward` formats into its graph."""
 
-from snncore.program.graph import Graph, StepGraph
+from snncore.program.graph import DRAWS, Graph, StepGraph
 
 # Operations whose result needs no rounding if their arguments are already rounded.
 _SELECTING = ("where", "neg", "abs", "minimum", "maximum", "detach")
@@ -34,6 +34,8 @@ def with_rounding(step: StepGraph) -> StepGraph:
 
     for node in source.nodes:
         args = [moved[arg] for arg in node.args]
+        if node.op in DRAWS:  # A seed keeps all its bits.
+            args = [graph.intern(source.nodes[arg]) for arg in node.args]
         if node.op == "with_slope":
             args[2] = unrounded(node.args[2], node.args[1])
         new = graph.intern(node._replace(args=tuple(args)))

@@ -123,6 +123,11 @@ class Symbol:
         """A symbol or a literal, as a value of the arithmetic's dtype."""
         return Symbol(self.graph, self.real(value), selection=_selection_of(value))
 
+    def draw(self, op: str) -> "Symbol":
+        """A new random number for each neuron, as a value of the arithmetic's dtype."""
+        assert isinstance(self.graph, StepRecorder)
+        return Symbol(self.graph, self.graph.draw(op), selection=self.selection)
+
     def compute(self, op: str, *operands: Any, condition: Any = None) -> "Symbol":
         selection = _selection_of(*operands, condition)
         given = [self._adopted(value) for value in operands]
@@ -270,6 +275,15 @@ class Symbol:
         return self.overwrite(self.lift(value).cast(self))
 
     copy_, zero_ = fill_, functools.partialmethod(fill_, 0)
+
+    def uniform_(self, low: Any = 0.0, /, to: Any = 1.0) -> "Symbol":
+        return self.fill_((self.draw("uniform") * (to - low) + low).detach())
+
+    def normal_(self, mean: Any = 0.0, std: Any = 1.0) -> "Symbol":
+        return self.fill_((self.draw("normal") * std + mean).detach())
+
+    def bernoulli_(self, p: Any = 0.5) -> "Symbol":
+        return self.fill_(self.draw("uniform") < p)
 
     @property
     def dtype(self) -> "_Property":

@@ -9,15 +9,17 @@ import re
 from collections.abc import Iterable
 
 from snncore.program.graph import (
+    DRAWS,
     FLOAT_FORMATS,
     FORMATS,
-    OPS,
+    GRADIENT_OPS,
+    KERNEL_OPS,
     Formats,
     Graph,
     Node,
     StepGraph,
 )
-from snncore.program.variables import input_names, param_names, state_names
+from snncore.program.variables import SEEDS, input_names, param_names, state_names
 
 # Raise VERSION when an operation's meaning or the layout of saved tensors changes: torch's disk
 # caches are keyed by this text. Version 2 adds a last line of formats, and version 3 also counts
@@ -34,7 +36,7 @@ _HEADER = re.compile(r"snncore-program ([0-9]{1,6})")
 _COUNTS = re.compile(r"(?:inputs ([1-9][0-9]{0,5}) )?states ([0-9]{1,6}) params ([0-9]{1,6})")
 _EXTRAS = re.compile(
     r"extras(?P<rounded> rounded)?(?P<lengths> lengths)?(?P<count> count)?(?P<filter> filter)?"
-    r"(?: gradient (?P<gradient>n[0-9]{1,6}))?(?: into(?P<into>(?: [0-9]{1,6})+))?"
+    r"(?: gradient (?P<gradient>n[0-9]{1,6}))?(?: into(?P<into>(?: [0-9]{1,6})+)(?P<taps> taps)?)?"
 )
 _ROUNDING = {f"to_{name}": "r>r" for name in FLOAT_FORMATS}
 
@@ -50,11 +52,11 @@ def dump(step: StepGraph) -> str:
     flags["filter"] = step.has_filter
     extras = [word for word, is_set in flags.items() if is_set]
     extras += [line("gradient", added)] if added else []
-    extras += ["into", *map(str, step.into)] if step.into else []
+    extras += ["into", *map(str, step.into), *["taps"] * step.has_taps] if step.into else []
     version = 3 if step.input_count > 1 else 2 if any(step.formats) else 1
     if extras or any(step.graph.nodes[node].op in _ROUNDING for node in names):
         version = 4
-    if step.has_filter:
+    if step.has_filter or step.has_taps or step.draws:
         version = 5
     counts = f"states {len(step.states)} params {step.param_count}"
     counts = f"inputs {step.input_count} {counts}" if version >= 3 else counts
@@ -93,7 +95,8 @@ def parse(text: str) -> StepGraph:
         raise _malformed(f"it has more than {MAX_OPERANDS} states, parameters and later inputs")
 
     names = (*input_names(input_count), *state_names(state_count), *param_names(param_count))
-    reader = _Reader(set(names), OPS | _ROUNDING if version >= 4 else OPS)
+    ops = KERNEL_OPS | GRADIENT_OPS | (_ROUNDING if version >= 4 else {})
+    reader = _Reader({*names, *SEEDS}, ops | DRAWS) if version >= 5 else _Reader({*names}, ops)
     for line in lines[1:-3]:
         reader.define(line)
     output, next_states, traces = map(reader.roots, ("output", "next", "traces"), lines[-3:])
@@ -117,10 +120,13 @@ def _with_extras(step: StepGraph, line: str, reader: "_Reader") -> StepGraph:
         has_filter=bool(found["filter"]),
         added_gradient=added[0] if added else None,
         into=tuple(map(int, (found["into"] or "").split())),
+        has_taps=bool(found["taps"]),
     )
     rounds = bool(step.formats.storage or step.formats.forward)
     if step.is_rounded != rounds and (step.is_rounded or added):
         raise _malformed("its extras do not fit its formats")
+    if not _are_seeds_apart(step):
+        raise _malformed("its seed is no plain operand of its draws")
     if step.has_count and not step.states:
         raise _malformed("it has no state for its count")
     if step.into and not _can_feed_back(step):
@@ -128,9 +134,18 @@ def _with_extras(step: StepGraph, line: str, reader: "_Reader") -> StepGraph:
     return step
 
 
+def _are_seeds_apart(step: StepGraph) -> bool:
+    """Whether only draws read the seed, and no draw depends on a state or on another draw."""
+    nodes = step.graph.nodes
+    read = [*step.roots, *(arg for op, args, _ in nodes if op not in DRAWS for arg in args)]
+    seeds = [nodes[arg] for op, args, _ in nodes if op in DRAWS for arg in args]
+    is_plain = all(not seed.args and seed.label not in step.states for seed in seeds)
+    return is_plain and not any(nodes[at].label in SEEDS for at in read)
+
+
 def _can_feed_back(step: StepGraph) -> bool:
     are_inputs = len(set(step.into).intersection(range(step.input_count))) == len(step.into)
-    has_operands = step.next_states[-1:] == (step.output,) and step.param_count > 0
+    has_operands = step.next_states[-1:] == (step.output,) and step.param_count > step.has_taps
     is_plain = not (any(step.formats) or step.has_count) and step.added_gradient is None
     return are_inputs and has_operands and is_plain
 

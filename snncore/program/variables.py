@@ -9,6 +9,8 @@ Every variable holds one value for each neuron:
     l0, l1, c0   the sample's length, the number of steps, and this step's index
     u0           whether a gradient has reached that state
     q0           a recurrent current at the first step; after that it is one more input
+    z0, z1       the halves of the seed, until a call makes them parameters
+    n0, c1       the indices of the neuron and of this step, as integers, for random numbers
     d*           the gradient of *
 """
 
@@ -16,6 +18,7 @@ import functools
 
 FIRST_INPUT, OUTPUT, INPUT_COPY, BITS_OUTPUT = "x", "y", "k", "b"
 LENGTH, STEP_COUNT, CLOCK = "l0", "l1", "c0"
+SEEDS, NEURON_INDEX, TIME_INDEX = ("z0", "z1"), "n0", "c1"
 
 
 @functools.cache

@@ -123,7 +123,7 @@ class BoundKernel:
         """A copy for the backward pass of a neuron that has this forward pass and other slopes."""
         step, other = self._variant.program.step, copy.copy(self)
         other.backward_launches = {}
-        neuron = neuron.with_formats(step.formats).with_feedback(step.into)
+        neuron = neuron.with_formats(step.formats).with_feedback(step.into, step.has_taps)
         other._adopt(neuron.with_lengths(step.has_lengths))
         return other
 

@@ -66,6 +66,7 @@ class Options(NamedTuple):
     # The inputs that get feedback. The last state is then the last output, and the last parameter
     # is the weight that it comes back through.
     into: tuple[int, ...] = ()
+    has_taps: bool = False  # Whether the parameter before that weight filters the feedback.
 
 
 class Call(NamedTuple):

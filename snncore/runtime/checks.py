@@ -98,12 +98,12 @@ def check_carried(state: Tensor, x: Tensor, time_axis: int) -> None:
 
 
 def check_states_and_params(call: Call) -> None:
-    """Checks a call whose inputs have time first. `product_weight` checks a recurrent weight."""
+    """Checks a call whose inputs have time first. `feedback.py` checks the feedback's own."""
     names, (inputs, _, states, params) = call.step.names, call.operands
     for name, state in zip(names.states, states, strict=True):
         if isinstance(state, Tensor):
             check_operand(f"state {name!r}", state, inputs[0])
-    own = len(params) - bool(call.options.into)
+    own = len(params) - bool(call.options.into) - call.options.has_taps
     for name, param in zip(names.params[:own], params[:own], strict=True):
         if isinstance(param, Tensor):
             check_operand(name, param, inputs[0])

@@ -35,6 +35,7 @@ from snncore.runtime.onnx import (
     without_gradients,
 )
 from snncore.runtime.op_call import run_op
+from snncore.runtime.seeding import seeded, seeded_text, with_noise_inputs
 
 # Runs any call with the same key in the call cache, given the arguments of `run_program`.
 Runner = Callable[[CallTemplate, Sequence[Tensor]], Results[Tensor]]
@@ -63,6 +64,8 @@ def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
     """
     check_inputs(call)
     operands, options = call.operands, call.options
+    if not call.step.loop_reason and seeded_text(call.step.text):
+        return _run_seeded
     x, kernel = operands.inputs[0], FeedbackKernel if options.into else kernel
     if options.inside_op:
         return _bind_time_first(call, kernel)
@@ -90,7 +93,8 @@ def _bind_time_first(call: Call, kernel: _MakeKernel) -> Runner:
     if step.program is None or (is_compiling() and not options.inside_op):
         return functools.partial(_run_compiled, _text_with_formats(step.text, tuple(formats)))
     neuron = step.program.with_formats(formats)
-    program = neuron.with_feedback(options.into).with_lengths(operands.lengths is not None)
+    program = neuron.with_feedback(options.into, options.has_taps)
+    program = program.with_lengths(operands.lengths is not None)
     # The op's `backend` has what `use_backend` chose when the op was traced.
     find = selection.Preference.resolve if options.inside_op else selection.Preference.current
     variant = Variant(program, find(options.backend), x.dtype, batch_first=options.batch_first)
@@ -120,6 +124,12 @@ def _bind_loop(call: Call, formats: Formats) -> Runner:
     return functools.partial(_run_uncompiled if is_compiling() else _run_own_loop, formats)
 
 
+def _run_seeded(template: CallTemplate, tensors: Sequence[Tensor]) -> Results[Tensor]:
+    with_seed, tensors = as_template(*seeded(template.fill(tensors)))
+    with_seed.owner = template.owner
+    return run_program(with_seed, tensors)
+
+
 def _run_own_loop(
     formats: Formats, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
@@ -138,10 +148,11 @@ def _scan(
     formats: Formats,
 ) -> Results[Tensor]:
     """Calls `scan_in_python` or `scan_in_onnx`, with any feedback."""
-    mix = None
-    if options.into and isinstance(weight := operands.params[-1], Tensor):
-        step, mix = feedback.for_loop(step, operands.inputs[0], weight.dtype, options.into)
-    return scan(step, operands, options.final_state, formats, mix)
+    if not options.into:
+        return scan(step, operands, options.final_state, formats)
+    step, longer, mix = feedback.for_loop(step, operands, options)
+    results = scan(step, longer, options.final_state, formats, mix)
+    return results._replace(states=results.states[: len(operands.states)])
 
 
 @_torch.outside_graphs
@@ -151,7 +162,7 @@ def _run_graph(
     """Follows the graph, for a tool that must see each operation, as in an autograd.Function."""
     step = Program.load(template.step.text).with_formats(formats).step
     operands = with_kernel_lengths(template.fill(tensors).operands)
-    settings = (template.options, formats)
+    (step, operands), settings = with_noise_inputs(step, operands), (template.options, formats)
     if is_exporting_onnx():
         return _scan(scan_in_onnx, *without_gradients(step, operands), *settings)
     results = _scan(scan_in_python, emulated_step(step), operands, *settings)
@@ -187,10 +198,10 @@ def _run_loop(
     program: Program, template: CallTemplate, tensors: Sequence[Tensor]
 ) -> Results[Tensor]:
     step, formats = template.step.in_python, program.step.formats
-    check = None
+    check, operands = None, with_kernel_lengths(template.fill(tensors).operands)
     if step is None or formats.forward or formats.backward:
-        step, check = emulated_step(program.step), template.step.before_backward
-    operands = with_kernel_lengths(template.fill(tensors).operands)
+        graph, operands = with_noise_inputs(program.step, operands)
+        step, check = emulated_step(graph), template.step.before_backward
     results = _scan(scan_in_python, step, operands, template.options, formats)
     call_before_backward(check, results.flat())
     return _marked(program, results)

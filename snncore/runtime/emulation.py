@@ -11,15 +11,18 @@ from snncore.backends.contract import CONVERSIONS
 from snncore.backends.reference import function_for, scalar
 from snncore.program.fields import Results
 from snncore.program.graph import StepGraph
+from snncore.program.variables import SEEDS
 from snncore.runtime.call import PythonStep
 from snncore.runtime.custom_gradients import rounded, with_slope
 
+DRAWING_LIKE = {"uniform": torch.rand_like, "normal": torch.randn_like}
+
 
 def emulated_step(step: StepGraph) -> PythonStep:
-    """Follows the graph, with torch's own functions."""
+    """Follows the graph, with torch's own functions. Any draws are torch's too."""
     graph, backward = step.graph, step.formats.backward
     hoisted = graph.computed_from(step.params)
-    positions = graph.cone(step.roots)
+    positions = [at for at in graph.cone(step.roots) if graph.nodes[at].label not in SEEDS]
 
     def advance(
         inputs: Sequence[Tensor], states: Sequence[Tensor], params: Sequence[Tensor]
@@ -40,13 +43,15 @@ def emulated_step(step: StepGraph) -> PythonStep:
             op, args, label = graph.nodes[position]
             # Arithmetic on parameters alone is done once, so its gradients are sums.
             watched = (lambda value: value) if position in hoisted else round_gradient
-            given: list[Any] = [watched(values[arg]) for arg in args]
+            given: list[Any] = [watched(values[arg]) for arg in args if op not in DRAWING_LIKE]
             if op == "input":
                 value = named[label]
             elif op == "const":
                 value = scalar(float(label), x.dtype, x.device)
             elif op in CONVERSIONS:
                 value = rounded(given[0], CONVERSIONS[op], None)
+            elif op in DRAWING_LIKE:
+                value = DRAWING_LIKE[op](x)
             elif op == "with_slope":
                 value = with_slope(*given)
             elif op == "div" and (literal := graph.constant_value(args[1])) is not None:

@@ -15,6 +15,7 @@ from snncore.runtime.feedback_kernel import with_summed_inputs
 from snncore.runtime.feedback_paths import find_persistent
 from snncore.runtime.launch_spec import Variant, backward_spec, by_name, forward_spec, result_names
 from snncore.runtime.ops import empty_results
+from snncore.runtime.seeding import seeded
 
 
 class RecurrentChoice(NamedTuple):
@@ -28,8 +29,12 @@ class RecurrentChoice(NamedTuple):
 
 def training_jobs(neuron: Program, call: Call, device: torch.device) -> tuple[Job, Job]:
     """The forward and backward job on `device`, for a call of that program with no lengths."""
-    operands, options = _checked(call).operands, call.options
-    program, x = neuron.with_feedback(options.into), operands.inputs[0]
+    call = _checked(call)
+    if neuron.step.needs_seed:
+        operands = call.operands.refill(map(_on_meta, call.operands.flat()))
+        neuron, call = neuron.with_seed(), seeded(call._replace(operands=operands))
+    operands, options = call.operands, call.options
+    program, x = neuron.with_feedback(options.into, options.has_taps), operands.inputs[0]
     wanted = [
         name
         for name, value in by_name(program, operands).items()

@@ -3,6 +3,7 @@
 Such a call has `Options.into` set, and otherwise takes the way of any other.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from snncore.backends.contract import DTYPES, arithmetic_dtype
 from snncore.backends.formats import effective_formats
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
-from snncore.runtime.call import Call, Options, PythonStep
+from snncore.runtime.call import Call, Options, PythonStep, Values
 from snncore.runtime.loop import Mix
 from snncore.runtime.spike import as_tensor
+from snncore.runtime.taps import check_taps
 from snncore.runtime.values import Value
 
 FEEDBACK = "feedback"  # The name of the state that is the last output.
@@ -28,22 +30,41 @@ class Feedback(NamedTuple):
 
     weight: Tensor
     into: tuple[int, ...]
+    taps: Tensor | None = None  # From `feedback_taps`.
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The call's last parameters."""
+        return [self.weight] if self.taps is None else [self.taps, self.weight]
 
 
 def with_feedback(call: Call, feedback: Feedback, last: Value) -> Call:
-    """Adds feedback to a call. `last` is the output before the first step."""
+    """Adds feedback to a call. `last` is the output before the first step.
+
+    With taps, `FeedbackHistory` has that output, and the call starts from 0.
+    """
     step, (inputs, lengths, states, params), options = call
-    x, names = inputs[0], step.names
-    if not isinstance(last, Tensor) and last != 0:  # A kernel takes any number there for 0.
+    x, names, has_taps = inputs[0], step.names, feedback.taps is not None
+    if has_taps:
+        last = 0.0
+    elif not isinstance(last, Tensor) and last != 0:  # A kernel takes any number there for 0.
         last = torch.full((), last, dtype=arithmetic_dtype(x.dtype), device=x.device)
-    names = Operands(names.inputs, None, (*names.states, FEEDBACK), (*names.params, "recurrent"))
-    *others, _ = options  # Older versions of Dynamo cannot follow `_replace`.
-    settings: Any = (*others, feedback.into)
+    added = ("taps", "recurrent") if has_taps else ("recurrent",)
+    names = Operands(names.inputs, None, (*names.states, FEEDBACK), (*names.params, *added))
+    *others, _, _ = options  # Older versions of Dynamo cannot follow `_replace`.
+    settings: Any = (*others, feedback.into, has_taps)
     return Call(
         step.changed(step.text, step.program, names, step.record),
-        Operands(inputs, lengths, [*states, last], [*params, feedback.weight]),
+        Operands(inputs, lengths, [*states, last], [*params, *feedback.tensors]),
         Options(*settings),
     )
+
+
+def feedback_taps(taps: Tensor, x: Tensor, batch_first: bool) -> Tensor:
+    """Checks the taps, and returns them as a job takes them: dense, `[K, 1 or batch, size]`."""
+    check_taps(taps, x, int(batch_first))
+    taps = taps.reshape(taps.shape[0], *[1] * (3 - taps.dim()), *taps.shape[1:])
+    return taps.to(arithmetic_dtype(x.dtype)).expand(-1, -1, x.shape[2]).contiguous()
 
 
 def product_weight(weight: Tensor, x: Tensor, count: int, batch_first: bool) -> Tensor:
@@ -71,31 +92,38 @@ def as_stored(last: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
 
 
 def for_loop(
-    step: PythonStep, x: Tensor, product: torch.dtype, into: Sequence[int]
-) -> tuple[PythonStep, Mix]:
-    """The step with the last output as one more state, and the function that adds the currents.
+    step: PythonStep, operands: Values, options: Options
+) -> tuple[PythonStep, Values, Mix]:
+    """The step with its last outputs as states, its operands, and the function that adds currents.
 
     A loop widens each parameter once, so the weight's gradient is not summed in 16 bits.
     """
-    real = arithmetic_dtype(x.dtype)
+    given: Any = operands.params
+    x, into, product = operands.inputs[0], options.into, given[-1].dtype
+    real, own = arithmetic_dtype(x.dtype), len(operands.states) - 1
+    older = int(given[-2].shape[0]) - 1 if options.has_taps else 0
 
     def advance(
         inputs: Sequence[Tensor], states: Sequence[Tensor], params: Sequence[Tensor]
     ) -> Results[Tensor]:
-        results = step(inputs, states[:-1], params)
+        results = step(inputs, states[:own], params[: len(params) - options.has_taps])
         last = as_tensor(results.output, dtype=real, device=x.device).to(x.dtype).to(real)
-        return results._replace(states=[*results.states, last])
+        return results._replace(states=[*results.states, last, *states[own:-1]])
 
     def add_currents(
         inputs: Sequence[Tensor], states: Sequence[Tensor], params: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        total = functional.linear(states[-1].to(product).to(real), params[-1])
-        total, size = total.to(product).to(real), states[-1].shape[1]
+        sent = states[own]
+        if options.has_taps:
+            terms = map(torch.mul, params[-2].unbind(), states[own:])
+            sent = functools.reduce(torch.add, terms)
+        total = functional.linear(sent.to(product).to(real), params[-1])
+        total, size = total.to(product).to(real), sent.shape[1]
         # Slices, since `chunk` becomes an ONNX node that opset 17 lacks.
         currents = {at: total[:, k * size : (k + 1) * size] for k, at in enumerate(into)}
         return [each + currents[at] if at in currents else each for at, each in enumerate(inputs)]
 
-    return advance, add_currents
+    return advance, operands._replace(states=[*operands.states, *[0.0] * older]), add_currents
 
 
 def check_state_names(names: Iterable[str]) -> None:

@@ -47,13 +47,15 @@ class FeedbackKernel(BoundKernel):
         forms = {
             name: form for name, form in zip(names, self._forms, strict=True) if name in wanted
         }
-        finish = Gradients(step, forms, self._variant.dtype, split(operands)[0][weight])
+        like, backend = split(operands)[0][weight], self._variant.preference.text
+        finish = Gradients(step, forms, self._variant.dtype, like, backend)
         output = weight + len(checkpoints)
         last = names.index(name) if (name := step.initial_states[-1]) in names else None
 
         def launch(tensors: Sequence[Any], numbers: Sequence[float]) -> Any:
             given = tensors[weight], tensors[output], 0.0 if last is None else tensors[last]
-            return tuple(map(finish(write(tensors, numbers), *given).get, names))
+            taps = tensors[weight - 1] if step.has_taps else None
+            return tuple(map(finish(write(tensors, numbers), *given, taps).get, names))
 
         return launch
 
@@ -72,15 +74,26 @@ class Gradients:
     """Turns `unsummed_gradients` into those of the operands. torch's compiler can trace it."""
 
     def __init__(
-        self, step: StepGraph, wanted: Mapping[str, Form], dtype: torch.dtype, weight: Tensor
+        self,
+        step: StepGraph,
+        wanted: Mapping[str, Form],
+        dtype: torch.dtype,
+        weight: Tensor,
+        backend: str | None,
     ) -> None:
         """`dtype` is that of the first input."""
         self._inputs, self._others = unsummed_gradients(step, dtype, weight, wanted)
         self._fed, self._wanted = [step.inputs[place] for place in step.into], wanted
         self._last, self._weight = step.initial_states[-1], step.params[-1]
+        self._taps, self._backend = step.params[-2] if step.has_taps else "", backend
 
     def __call__(
-        self, written: Sequence[Tensor], weight: Tensor, output: Tensor, last: Tensor | float
+        self,
+        written: Sequence[Tensor],
+        weight: Tensor,
+        output: Tensor,
+        last: Tensor | float,
+        taps: Tensor | None,
     ) -> dict[str, Tensor]:
         """`last` is the output before the first step."""
         found, wanted = dict(zip(self._inputs, written, strict=False)), self._wanted
@@ -91,13 +104,33 @@ class Gradients:
                 first = _joined([current[0] for current in currents], 1) @ weight
                 stack[others.index(self._last)].add_(first)
             found |= zip(others, _summed(stack, [wanted[name][0] for name in others]), strict=True)
+        sent = output[:-1]
+        if taps is not None and (self._weight in wanted or self._taps in wanted):
+            sent, found[self._taps] = self._through_taps(_joined(currents, 2), weight, sent, taps)
         if self._weight in wanted:
-            sent = _as(output, weight.dtype)
+            sent = _as(sent, weight.dtype)
             found[self._weight] = _joined([_through_weight(c, sent, last) for c in currents], 0)
         return {
             name: _as(found[name].sum_to_size(shape), dtype)
             for name, (shape, dtype) in wanted.items()
         }
+
+    def _through_taps(
+        self, currents: Tensor, weight: Tensor, output: Tensor, taps: Tensor
+    ) -> tuple[Tensor, Any]:
+        """Filters the output again. Returns that, and the taps' gradient if it is wanted."""
+        from snncore.runtime.filtering import filtered  # It imports this module, to run its call.
+
+        if output.shape[0] == 0:
+            return output, torch.zeros_like(taps)
+        output = _as(output.detach(), torch.promote_types(output.dtype, weight.dtype))
+        with torch.enable_grad():
+            taps = taps.detach().requires_grad_(self._taps in self._wanted)
+            sent = filtered(output, taps, backend=self._backend)
+        if not taps.requires_grad:
+            return sent, None
+        gradient = _as(currents[1:] @ weight, sent.dtype)
+        return sent.detach(), torch.autograd.grad(sent, taps, gradient)[0]
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -122,7 +155,7 @@ def _summed(stack: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
 
 def _through_weight(current: Tensor, sent: Tensor, last: Tensor | float) -> Tensor:
     """The weight's gradient for that of one current, as one product over all steps and samples."""
-    total = torch.mm(current[1:].flatten(0, 1).t(), sent[:-1].flatten(0, 1))
+    total = torch.mm(current[1:].flatten(0, 1).t(), sent.flatten(0, 1))
     if isinstance(last, Tensor):
         return total.addmm(current[0].t(), last.to(sent.dtype).expand(sent.shape[1:]))
     return total

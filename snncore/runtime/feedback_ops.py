@@ -24,7 +24,7 @@ from snncore.runtime.batched import for_each_member, is_batched
 from snncore.runtime.call import Options, TracedStep, Values
 from snncore.runtime.checks import check_input
 from snncore.runtime.dispatch import run_once
-from snncore.runtime.feedback import check_formats, check_weight
+from snncore.runtime.feedback import check_formats, check_weight, feedback_taps
 from snncore.runtime.feedback_kernel import Gradients, with_summed_inputs
 from snncore.runtime.launch_spec import Variant, unsummed_gradients
 from snncore.runtime.op_call import misfit, op_operands, op_program, refuse_tangents
@@ -34,7 +34,7 @@ from snncore.runtime.snapshots import constants_of
 
 _SETTINGS = (
     "str text, str kinds, float[] numbers, int[] into, str? backend, bool batch_first, "
-    "bool final_state, bool training"
+    "bool final_state, bool training, bool has_taps=False"
 )
 
 
@@ -52,15 +52,17 @@ class _Settings(NamedTuple):
     batch_first: bool  # Tensors still have time first, but new ones lie batch first in memory.
     final_state: bool
     training: bool
+    has_taps: bool = False
 
     @property
     def program(self) -> Program:
-        return op_program(self.text).with_feedback(tuple(self.into))
+        return op_program(self.text).with_feedback(tuple(self.into), self.has_taps)
 
     @property
     def options(self) -> Options:
         options = Options(self.final_state, self.backend, self.batch_first, inside_op=True)
-        return options._replace(training=self.training, into=tuple(self.into))
+        into = tuple(self.into)
+        return options._replace(training=self.training, into=into, has_taps=self.has_taps)
 
     @property
     def kept(self) -> slice:
@@ -106,6 +108,15 @@ def _forward(
         raise TypeError(f"x is {x.dtype}, and the model was exported for {weight.dtype}")
     step = TracedStep(neuron.text, neuron, settings.program.step.operands, neuron.step.trace_names)
     operands = settings.operands(tensors, weight, lengths)
+    if settings.has_taps:
+        taps: Any = operands.params[-2]
+        is_silent = not isinstance(operands.states[-1], Tensor)
+        if (
+            not is_silent
+            or (like := feedback_taps(taps, x, False)).dtype != taps.dtype
+            or like.shape != taps.shape
+        ):
+            raise misfit()
     return _as_returned(run_once(step, operands, settings.options))
 
 
@@ -179,15 +190,18 @@ def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ..
         saved = with_summed_inputs(saved, settings.into, kept)
     names = settings.tensor_names
     forms = itertools.compress(zip(names, ctx.forms, strict=True), [*wanted, wants_weight])
-    finish = Gradients(settings.program.step, dict(forms), output.dtype, weight)
+    finish = Gradients(settings.program.step, dict(forms), output.dtype, weight, settings.backend)
+    taps = saved[len(wanted) - 1] if settings.has_taps else None
 
     def run(given: Sequence[Tensor | None]) -> Any:
         written = _backward(saved, weight, output, lengths, given, wanted, *settings)
-        return tuple(map(finish(written, weight, output, last).get, names))
+        return tuple(map(finish(written, weight, output, last, taps).get, names))
 
     *gradients, dweight = for_each_member(run, arriving) if is_batched(arriving) else run(arriving)
     # torch takes an empty list for a list of tensors, and then wants one back.
-    return gradients, dweight, None, *([] if value == [] else None for value in settings)
+    others: Any = [[] if value == [] else None for value in settings]
+    # The dispatcher drops an argument that has its default.
+    return (gradients, dweight, None, *others)[: len(ctx.needs_input_grad)]
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from snncore.backends import selection
-from snncore.backends.contract import Backend, Kernel, RecurrentJob, Request
+from snncore.backends.contract import TAPS, Backend, Kernel, RecurrentJob, Request
 from snncore.backends.cuda_driver import LaunchRefused
 from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.general_path import GeneralPath
@@ -30,7 +30,9 @@ def find_persistent(
     """The backend whose persistent kernel gets the job, and why those before it have none."""
     refused: dict[str, list[str]] = {}
     for backend in _candidates(preference, request):
-        if not (reasons := backend.recurrent_refusals(job)):
+        if job.taps and TAPS not in backend.operations:
+            reasons = [f"it lacks the capability {TAPS!r}, for delays in a persistent kernel"]
+        elif not (reasons := backend.recurrent_refusals(job)):
             return backend, refused
         refused[backend.name] = reasons
     return None, refused

@@ -1,6 +1,7 @@
 """Runs a filter over time. It is an ordinary program, so every backend has its kernels."""
 
 import functools
+from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -47,7 +48,7 @@ def _run(
     program = None if is_compiling() else _program(count)
     names = Operands((variables.FIRST_INPUT,), None, ("pending",) * (count - 1), ("taps",) * count)
     step = TracedStep(_text(count), program, names, ())
-    operands = Operands((x,), lengths, [0.0] * (count - 1), list(taps))
+    operands: Any = Operands((x,), lengths, [0.0] * (count - 1), list(taps))
     return run_once(step, operands, Options(False, backend)).output
 
 

@@ -46,7 +46,7 @@ def write_launch(spec: LaunchSpec, kernel: Kernel) -> tuple[Script, list[Written
     for (variable, _, _), output in zip(outputs, spec.outputs, strict=True):
         count = len(output.names)
         arguments += script.unpack(f"{variable}.unbind()", count) if count > 1 else [variable]
-    arguments += [_read(script, spec.matrix)] if spec.matrix else []
+    arguments += [_read(script, source) for source in spec.feedback]
     if isinstance(kernel.run, KernelLaunch):
         kernel.run.write(script, arguments)
     else:

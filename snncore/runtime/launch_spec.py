@@ -21,6 +21,7 @@ from snncore.backends.contract import (
     RecurrentJob,
     Series,
     Spread,
+    Taps,
     arithmetic_dtype,
 )
 from snncore.backends.formats import Dtypes, kept_dtype
@@ -37,6 +38,7 @@ from snncore.program.variables import (
     BITS_OUTPUT,
     FIRST_INPUT,
     INPUT_COPY,
+    NEURON_INDEX,
     OUTPUT,
     STEP_COUNT,
     gradient_of,
@@ -99,7 +101,7 @@ class LaunchSpec(NamedTuple):
     job: Job
     sources: list[Source]
     outputs: list[Output]
-    matrix: Source | None = None  # A recurrent job's last argument.
+    feedback: Sequence[Source] = ()  # A recurrent job's last arguments.
 
 
 class Group(NamedTuple):
@@ -284,7 +286,7 @@ def unsummed_gradients(
         for place, name in enumerate(step.inputs)
         if name in wanted or place in step.into
     }
-    return inputs, [name for name in (*step.initial_states, *step.params[:-1]) if name in wanted]
+    return inputs, [name for name in (*step.initial_states, *step.neuron_params) if name in wanted]
 
 
 def by_name(program: Program, operands: Values) -> dict[str, Value]:
@@ -374,19 +376,22 @@ def _spec(
     sizes = (arithmetic_dtype(variant.dtype), len(x), layout.neurons, layout.row)
     groups: Any = map(tuple, (constants, reads, checkpoints, writes, results))
     fields: Any = (plan, device, *sizes, *groups, period)
+    fields += (layout.numbering if NEURON_INDEX in plan.inputs else (),)
     if not step.into:
         return LaunchSpec(Job(*fields), arguments.sources, outputs)
     sent, received = recurrent.product_of(step, backward=plan.backward)
     matrix, source = arguments.matrix(step.params[-1], transposed=plan.backward)
+    taps, sources = arguments.taps(step.params[-2]) if step.has_taps else (None, [])
     job = RecurrentJob(
         *fields,
         matrix=matrix,
         sent=tuple(series for name in sent for series in writes if series.name == name),
         received=received,
-        is_binary=variant.program.is_binary and not plan.backward,
+        is_binary=variant.program.is_binary and not (plan.backward or taps),
         allows_tf32=allows_tf32(device),
+        taps=taps,
     )
-    return LaunchSpec(job, arguments.sources, outputs, source)
+    return LaunchSpec(job, arguments.sources, outputs, [*sources, source])
 
 
 class _Arguments:
@@ -450,6 +455,16 @@ class _Arguments:
             Source("tensors", self._tensors.index(name), convert),
         )
         return Matrix("weight", like.dtype, is_aligned(like), *like.stride()), source
+
+    def taps(self, name: str) -> tuple[Taps, list[Source]]:
+        def convert(taps: Tensor) -> Tensor:
+            is_readable = taps.is_contiguous() and is_in_memory(taps)
+            return taps if is_readable else taps.clone(memory_format=torch.contiguous_format)
+
+        like = convert(self._given[name])
+        count, rows, size = like.shape
+        taps = Taps("taps", like.dtype, is_aligned(like), count, rows * size, size * (rows > 1))
+        return taps, [Source("tensors", self._tensors.index(name), convert)]
 
     def _tensor(
         self,

@@ -154,7 +154,7 @@ def without_gradients(step: StepGraph, operands: Values) -> tuple[PythonStep, Va
         return roots.refill(known[moved[root]].expand_as(inputs[0]) for root in roots.flat())
 
     real: list[Value] = [each.to(arithmetic_dtype(x.dtype)) for each in ahead.values()]
-    real += operands.params[step.param_count :]  # A recurrent weight stays last.
+    real += operands.params[step.param_count :]  # The feedback's taps and weight stay last.
     return advance, Operands(operands.inputs, operands.lengths, operands.states, real)
 
 

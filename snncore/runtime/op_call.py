@@ -3,7 +3,7 @@
 Exported programs store these arguments, so their meaning never changes. `tensors` has the inputs,
 and then the states and parameters that are tensors. `numbers` has the others. `kinds` has a letter
 for each state and parameter: "t" if it is a tensor, and "n" if it is a number. A recurrent
-weight is not among them, but is an argument of its own.
+weight is not among them, but is an argument of its own. Its taps are the last parameter.
 """
 
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def run_op(text: str, call: Call) -> Results[Tensor]:
         return wanted.refill(op(text, tensors, kinds, numbers, backend, *flags, lengths))
     settings = (text, kinds, numbers, list(options.into), backend, options.batch_first, *flags)
     op = torch.ops.snncore.recurrent_forward.default
-    output, *others = op(tensors, weights[0], lengths, *settings)
+    output, *others = op(tensors, weights[0], lengths, *settings, options.has_taps)
     # What this op saves lies between the traces and the states. It saves its output too.
     traces, finals = others[: len(wanted.traces)], others[len(others) - len(wanted.states) :]
     return Results(copies([output])[0] if is_copied else output, traces, finals)
@@ -78,7 +78,8 @@ def misfit() -> ValueError:
 def op_program(text: str) -> Program:
     """The program of an op's call, whose other arguments alone may add lengths or feedback."""
     program = Program.load(text)
-    if program.step.has_lengths or program.step.has_count or program.step.into:
+    step = program.step
+    if step.has_lengths or step.has_count or step.into or step.needs_seed:
         raise misfit()
     return program
 

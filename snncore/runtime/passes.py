@@ -42,7 +42,7 @@ def forward_pass(variant: Variant, operands: Values, written: Sequence[str]) -> 
     pairs = zip(spec.outputs, tensors, strict=True)
     found = {output.names[0]: tensor.variable for output, tensor in pairs}
     launch = script.returning(found[name] for name in written)
-    return _with_first_currents(launch, variant, operands) if spec.matrix else launch
+    return _with_first_currents(launch, variant, operands) if spec.feedback else launch
 
 
 def _with_first_currents(launch: Launch, variant: Variant, operands: Values) -> Launch:
@@ -80,7 +80,7 @@ def backward_pass(
         spec = backward_spec(variant, operands, checkpoints, incoming, wanted, device)
         kernel = _build(variant, spec)
     script, tensors = write_launch(spec, kernel)
-    if spec.matrix:
+    if spec.feedback:
         return script.returning(tensor.variable for tensor in tensors)
     groups = gradient_groups(variant, operands, wanted)
     gradients = write_gradients(script, groups, tensors, spec, variant)

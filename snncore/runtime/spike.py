@@ -71,10 +71,11 @@ class Surrogate:
     def __call__(self, u: _T) -> _T:
         if isinstance(u, Symbol):
             lifted = self._map_values(u.lift)
+            draws = getattr(u.graph, "draw_count", 0)
             slope = lifted.derivative(u)  # type: ignore[arg-type]
             result = (fired := u.lift(self._fires(u))).with_slope(u, slope)
             if isinstance(u.graph, StepRecorder):
-                again = (fired, u.clone()), functools.partial(_derive_again, result.node)
+                again = (fired, u.clone()), functools.partial(_derive_again, result.node), draws
                 u.graph.derivatives.append(Derivative(type(lifted), "derivative", lifted, *again))
             return result
         if isinstance(u, Proxy):

@@ -43,7 +43,11 @@ def each_sample_alone(
     inputs = [series.to(real).expand(first.shape) for series in as_tuple(x)]
     zeros = torch.zeros(first.shape, dtype=real, device=first.device)
     names = (*state_names(step, len(inputs)), *state)
-    finals = {name: zeros[0] + state.get(name, 0) for name in names}
+    starts = {name: state.get(name, 0) for name in names}
+    finals = {  # A history has one axis more than a step.
+        name: start.clone() if getattr(start, "ndim", 0) == first.dim() else zeros[0] + start
+        for name, start in starts.items()
+    }
     spikes, traces = zeros.clone(), {name: zeros.clone() for name in record}
     for length in set(lengths) - {0}:
         chosen = [sample for sample, its_length in enumerate(lengths) if its_length == length]

@@ -47,18 +47,24 @@ def loop_with_feedback(
     record: Sequence[str] = (),
     into: Sequence[int] = (0,),
 ) -> snncore.Result:
-    """The oracle of a recurrent layer. `params["recurrent"]` is the weight, and sets the dtype."""
+    """The oracle of a recurrent layer. `params["recurrent"]` is the weight, and sets the dtype.
+
+    Any `params["taps"]` filter the feedback.
+    """
     first, params, state = as_tuple(x)[0], dict(params), dict(state or {})
     weight, real, size = params.pop("recurrent"), real_dtype(first.dtype), first.shape[2]
-    wide, steps = weight.to(real), []
-    feedback = first.new_zeros(first.shape[1:], dtype=real) + state.pop("feedback", 0)
+    wide, steps, taps = weight.to(real), [], params.pop("taps", None)
+    shape = (*first.shape[1:], *([] if taps is None else [len(taps)]))
+    feedback = first.new_zeros(shape, dtype=real) + state.pop("feedback", 0)
     for now in zip(*(each.to(real).expand(first.shape) for each in as_tuple(x)), strict=True):
-        product = _rounded(_rounded(feedback, weight.dtype) @ wide.t(), weight.dtype)
+        sent = feedback if taps is None else (feedback * taps.flip(0).movedim(0, -1)).sum(-1)
+        product = _rounded(_rounded(sent, weight.dtype) @ wide.t(), weight.dtype)
         inputs = list(now)
         for place, current in zip(into, product.split(size, 1), strict=True):
             inputs[place] = inputs[place] + current
         steps.append(loop(step, tuple(each[None] for each in inputs), params, state, record))
-        state, feedback = steps[-1].state, _rounded(steps[-1].spikes[0], first.dtype)
+        state, last = steps[-1].state, _rounded(steps[-1].spikes[0], first.dtype)
+        feedback = last if taps is None else torch.cat([feedback[..., 1:], last[..., None]], -1)
     traces = {name: torch.cat([each.traces[name] for each in steps]) for name in record}
     spikes = torch.cat([each.spikes for each in steps]).to(first.dtype)
     return snncore.Result(spikes, state | {"feedback": feedback}, traces)
@@ -72,8 +78,9 @@ def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
 def scan_with_feedback(
     step: Step, x: Inputs, params: Values, state: Values | None = None, **options: Any
 ) -> snncore.Result:
-    own = {name: value for name, value in params.items() if name != "recurrent"}
-    return snncore.scan(step, x, own, state, recurrent=params["recurrent"], **options)
+    own = dict(params)
+    options |= {name: own.pop(name) for name in ("recurrent", "taps") if name in own}
+    return snncore.scan(step, x, own, state, **options)
 
 
 def assert_matches_loop(

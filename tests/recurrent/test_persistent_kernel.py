@@ -20,7 +20,9 @@ from snncore.testing.recurrence import assert_matches_loop, on_grid
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 HAS_GPU = torch.cuda.is_available()
 BACKENDS = ["triton", "cupy"] if HAS_GPU else ["simulated"]
-CASES = [case for case in testing.cases(inputs=True) if case.name.startswith("recurrent")]
+CASES = [
+    case for case in testing.cases(inputs=True, noise=True) if case.name.startswith("recurrent")
+]
 CASES = [case for case in CASES if "float64" not in case.name]
 CARDS = {
     "A100": tiling.Limits(80, 108, 163 << 10, False),

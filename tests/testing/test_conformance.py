@@ -6,7 +6,7 @@ from snncore import testing
 from snncore.backends import task_launch
 
 BACKENDS = ["reference", "triton", *["cupy"] * torch.cuda.is_available(), "numba"]
-CASES = testing.cases(tasks=True, inputs=True)
+CASES = testing.cases(tasks=True, inputs=True, noise=True)
 FORMAT_CASES = testing.cases(precision=True)[len(testing.cases()) :]
 
 

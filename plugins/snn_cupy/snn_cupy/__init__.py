@@ -9,7 +9,9 @@ from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
 from snncore.plugin import (
     INPUTS,
+    NOISE,
     OPERATIONS,
+    TAPS,
     Backend,
     Job,
     Kernel,
@@ -29,7 +31,7 @@ class CupyBackend(Backend):
     api_version = 1
     priority = 20
     devices: tuple[str, ...] = ("cuda",)
-    operations = OPERATIONS | {INPUTS, Pack.operation, Unpack.operation}
+    operations = OPERATIONS | {INPUTS, NOISE, TAPS, Pack.operation, Unpack.operation}
     source_suffix = ".cu"
 
     @functools.cached_property

@@ -24,6 +24,11 @@ _EXACT = {
     "invert": "1 / (double){0}",
     "times_inverse": "(real)({0} * {1})",
     "sigmoid": "1 / (1 + exp(-{0}))",
+    "word": "{0}u",
+    "to_word": "(unsigned){0}",
+    "from_word": "(real)(int){0}",
+    "bits_of": "to_bits({0})",
+    "multiply_add": "fmaf({0}, {1}, {2})",
 }
 _FAST_FLOAT32 = {
     "fma": "fmaf({0}, {1}, {2})",
@@ -42,5 +47,7 @@ def _constant(value: float) -> str:
 
 PRINTERS = {
     torch.float32: Printer(_EXACT, _constant, _FAST_FLOAT32, assignment="{0} = {1};"),
-    torch.float64: Printer(_EXACT, _constant, assignment="{0} = {1};"),
+    torch.float64: Printer(
+        _EXACT | {"bits_of": "to_bits(to_single({0}))"}, _constant, assignment="{0} = {1};"
+    ),
 }

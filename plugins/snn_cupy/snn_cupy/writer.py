@@ -24,6 +24,8 @@ PRELUDE = resources.files("snn_cupy").joinpath("prelude.cuh").read_text()
 
 
 def result_type(line: Statement) -> str:
+    if line.is_word:
+        return "unsigned"
     return "bool" if line.is_boolean else "double" if line.op == "invert" else "real"
 
 
@@ -73,6 +75,7 @@ class CSyntax:
 
 class CudaWriter(CSyntax, GpuWriter):
     barrier = "__syncwarp();"
+    each_neuron = "(n + j)"
 
     def __init__(self, job: Job, threads: int | None = None) -> None:
         tiling = tile_for_gpu(job, _aligned_lanes(job), fit_steps=True)
@@ -123,6 +126,9 @@ class CudaWriter(CSyntax, GpuWriter):
     def code(self, block: Block) -> None:
         with self.under("EACH {" if block else None):
             self.emit(*PRINTERS[self.job.dtype].lines(block, "{}[j]".format))
+
+    def set_index(self, name: str, integer: str) -> None:
+        self.emit(f"index_t {name}[LANES];", f"EACH {name}[j] = {integer};")
 
     def load_number(self, number: Number) -> None:
         self.emit(f"EACH {number.name}[j] = (real){self.parameter(number)};")

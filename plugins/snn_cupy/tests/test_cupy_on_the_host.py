@@ -15,7 +15,16 @@ from snn_cupy.packing import packing_grid, packing_source
 from snn_cupy.writer import CudaWriter
 from snncore import testing
 from snncore.codegen import tiling
-from snncore.plugin import INPUTS, OPERATIONS, Backend, Kernel, Number, cached_kernel, raw_arguments
+from snncore.plugin import (
+    INPUTS,
+    NOISE,
+    OPERATIONS,
+    Backend,
+    Kernel,
+    Number,
+    cached_kernel,
+    raw_arguments,
+)
 from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
 
 HEADER = Path(__file__).with_name("host.h").read_text()
@@ -54,7 +63,7 @@ def compile_library(text, folder):
 class HostBackend(Backend):
     name, api_version, devices = "cupy-on-the-host", 1, ("cpu",)
 
-    operations = OPERATIONS | {INPUTS, "pack", "unpack"}
+    operations = OPERATIONS | {INPUTS, NOISE, "pack", "unpack"}
 
     def __init__(self, folder):
         self.folder = folder
@@ -95,7 +104,7 @@ class HostBackend(Backend):
         return self.launcher(task, source, task.operation, kinds, blocks, threads, sizes)
 
 
-CASES = testing.cases(inputs=True)
+CASES = testing.cases(inputs=True, noise=True)
 CASES += [case for case in testing.cases(tasks=True) if case.name.startswith("packing")]
 
 

@@ -8,7 +8,9 @@ from snn_numba.recurrent import CpuRecurrentWriter, refusals
 from snn_numba.writers import CpuWriter, CudaWriter
 from snncore.plugin import (
     INPUTS,
+    NOISE,
     OPERATIONS,
+    TAPS,
     Backend,
     Job,
     Kernel,
@@ -31,7 +33,7 @@ class NumbaBackend(Backend):
     api_version = 1
     priority = 10
     devices: tuple[str, ...] = ("cpu", "cuda")
-    operations = OPERATIONS | {INPUTS, Pack.operation, Unpack.operation}
+    operations = OPERATIONS | {INPUTS, NOISE, TAPS, Pack.operation, Unpack.operation}
 
     def problems(self, device_type: str) -> list[str]:
         if device_type != "cuda":

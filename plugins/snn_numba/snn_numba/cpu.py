@@ -78,7 +78,9 @@ def _build_recurrent(job: RecurrentJob) -> Kernel:
     )
 
     def with_columns(*arguments: Any) -> None:
-        run(*arguments[:-1], arguments[-1].t().to(job.dtype).contiguous())
+        matrix = arguments[-1].t().to(job.dtype).contiguous()
+        ring = [matrix.new_empty(job.taps.count * job.neurons)] if job.taps else []
+        run(*arguments[:-1], matrix, *ring)
 
     return Kernel(with_columns)
 

@@ -8,6 +8,8 @@ from snncore.plugin import Printer
 
 LIBM = ("sqrt", "exp", "log", "log1p", "tanh", "erf", "sin", "cos", "floor", "rint", "fabs", "pow")
 
+_ON_WORDS = {"word_add": "+", "word_mul": "*", "word_and": "&", "xor": "^", "shift_right": ">>"}
+
 # No bare literal appears, since Numba would widen the whole expression to float64.
 _EXACT = {
     **{name: f"{name}({{0}})" for name in LIBM},
@@ -21,6 +23,12 @@ _EXACT = {
     "where": "select({0}, {1}, {2})",
     "single": "real(float32({0}))",
     "sigmoid": "divide(real(1), real(1) + exp(-{0}))",
+    # Numba widens each integer result to 64 bits.
+    **dict.fromkeys(("word", "to_word"), "uint32({0})"),
+    **{op: f"uint32({{0}} {sign} {{1}})" for op, sign in _ON_WORDS.items()},
+    "from_word": "real(int32({0}))",
+    "bits_of": "bits_of(float32({0}))",
+    "multiply_add": "exact_multiply_add({0}, {1}, {2})",
 }
 _FAST_FLOAT32 = {
     "div": "fast_divide({0}, {1})",

@@ -45,6 +45,7 @@ def parameter_types(types: Any, job: Work, source: Source) -> list[Any]:
         types.float64 if isinstance(argument, Number) else types.CPointer(stored[argument.dtype])
         for argument in job.arguments
     ]
+    given += [types.CPointer(stored[job.dtype])] * ("ring" in source.parameters)
     return given + [types.int64] * (len(source.parameters) - len(given))
 
 
@@ -101,6 +102,7 @@ def _cpu_instructions(double: bool) -> dict[str, _Emit]:
         names[name] = f"llvm.{name}.f{64 if double else 32}"
     return {name: functools.partial(_call, symbol) for name, symbol in names.items()} | {
         "multiply_add": functools.partial(_call, f"llvm.fmuladd.f{64 if double else 32}"),
+        "exact_multiply_add": functools.partial(_call, "llvm.fma.f32"),
         "fast_divide": _divide,
         "fast_exp": _simd_exp,
         "from_float16": lambda builder, bits: builder.fpext(
@@ -114,7 +116,7 @@ def _cpu_instructions(double: bool) -> dict[str, _Emit]:
 
 def _cuda_instructions(double: bool) -> dict[str, _Emit]:
     names = {name: name + ("" if double else "f") for name in LIBM}
-    names |= {"multiply": "dmul_rn" if double else "fmul_rn"}
+    names |= {"multiply": "dmul_rn" if double else "fmul_rn", "exact_multiply_add": "fmaf_rn"}
     # libdevice's fast forms spend more instructions on subnormal numbers than on the function.
     reciprocal, exp2 = (_ptx(f"{name}.approx.ftz.f32", _F32, "=f,f") for name in ("rcp", "ex2"))
     return {name: functools.partial(_call, f"__nv_{symbol}") for name, symbol in names.items()} | {
@@ -139,6 +141,7 @@ def names_for(
 
     def define(name: str, emit: _Emit) -> Any:
         results = {"from": types.float32, "to": types.uint16, "invert": types.float64}
+        results["bits"] = types.uint32
         result = results.get(name.split("_")[0], real)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -153,7 +156,7 @@ def names_for(
         def ternary(context: Any, a: Any, b: Any, c: Any) -> Any:
             return result(a, b, c), generate
 
-        if name == "multiply_add":
+        if name.endswith("multiply_add"):
             return intrinsic(ternary)
         return intrinsic(binary if name.endswith(("pow", "divide", "multiply")) else unary)
 
@@ -183,6 +186,7 @@ def names_for(
 
     instructions = (_cuda_instructions if device_type == "cuda" else _cpu_instructions)(double)
     instructions.update(divide=_divide, from_bfloat16=_from_bfloat16, to_bfloat16=_to_bfloat16)
+    instructions["bits_of"] = lambda builder, value: builder.bitcast(value, _I32)
     if architecture >= _FIRST_WITH_BFLOAT16:
         instructions["to_bfloat16"] = _ptx("cvt.rn.bf16.f32", _I16, "=h,f")
     return {name: define(name, emit) for name, emit in instructions.items()} | {
@@ -191,6 +195,8 @@ def names_for(
         "stack": stack_of(real),
         "stack_of_bits": stack_of(types.uint16),
         "uint16": types.uint16,
+        "uint32": types.uint32,
+        "int32": types.int32,
         "real": real,
         "float32": types.float32,
         "inf": math.inf,

@@ -7,7 +7,7 @@ import torch
 
 from snn_numba.expressions import printer
 from snn_numba.writers import narrowed, widened
-from snncore.plugin import Block, Number, RecurrentJob, RecurrentWriter, Series, Spread
+from snncore.plugin import Block, Number, RecurrentJob, RecurrentWriter, Series, Spread, Taps
 
 # The product takes this many samples and columns at once, so that each load serves several sums.
 _SAMPLES, _COLUMNS = 4, 4
@@ -44,7 +44,8 @@ def _arrays(job: RecurrentJob) -> set[str]:
 class CpuRecurrentWriter(RecurrentWriter):
     """Writes a kernel that runs the tiles `first` to `last`. Each loop over `j` becomes SIMD.
 
-    It takes the matrix transposed, dense, and in the arithmetic's dtype.
+    It takes the matrix transposed, dense, and in the arithmetic's dtype. With taps, it then takes
+    room for a ring of each sample's latest values, `[batch, taps, size]`.
     """
 
     def __init__(self, job: RecurrentJob) -> None:
@@ -57,7 +58,8 @@ class CpuRecurrentWriter(RecurrentWriter):
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        return (*super().parameters, "first", "last")
+        arguments = map(self.parameter, self.job.arguments)
+        return (*arguments, *["ring"] * bool(self.job.taps), *self.sizes, "first", "last")
 
     def frame(self, body: str) -> str:
         return f"def {self.name}({', '.join(self.parameters)}):\n{body}\n"
@@ -85,17 +87,22 @@ class CpuRecurrentWriter(RecurrentWriter):
         self.emit(f"time = opaque({self.time('i')})")
         changed = {line.target for line in plan.step}.intersection(self._arrays)
         with self._each_neuron(loaded=self._arrays, stored=sorted(changed)):
-            for name in job.received:
+            for name in () if job.taps and plan.backward else job.received:
                 self.emit(f"{name} = {_rounded(name, job.matrix.dtype)}")
             for series in job.reads:
                 assert isinstance(series, Series)
                 self.emit(f"{series.name} = {widened(self._element(series), series.dtype)}")
+            self.emit(*(f"{name} = {index}" for name, index in self.indices("sample", "j").items()))
             self._code(plan.step)
             for series in job.writes:
                 self.emit(f"{self._element(series)} = {narrowed(series.name, series.dtype)}")
             for part, series in enumerate(job.sent):
-                value = _rounded(_rounded(series.name, series.dtype), job.matrix.dtype)
+                value = _rounded(series.name, series.dtype)
+                if plan.backward or not job.taps:
+                    value = _rounded(value, job.matrix.dtype)
                 self.emit(f"sent[k * {self._inputs} + {part * job.row} + j] = {value}")
+        if job.taps and not plan.backward:
+            self._filter(job.taps, "sent", before=job.dtype, after=job.matrix.dtype)
 
     def multiply(self) -> None:
         size, samples = self.job.row, range(self._samples)
@@ -107,6 +114,27 @@ class CpuRecurrentWriter(RecurrentWriter):
                 if first < last:
                     with self.under(f"for column in range({first}, {last}, {count}):"):
                         self._add_columns(name, part, samples, range(count))
+            if self.job.taps and self.job.plan.backward:
+                self._filter(self.job.taps, f"{name}_all", self.job.matrix.dtype, self.job.dtype)
+
+    def _filter(self, taps: Taps, array: str, before: torch.dtype, after: torch.dtype) -> None:
+        """Filters the array in place. Its values are rounded to a dtype before that, and after."""
+        size, count = self.job.row, self.size("tap_count", taps.count)
+        value, neurons = f"{array}[k * {size} + j]", f"for j in range({size}):"
+        with self.under("for k in range(live):"):
+            self.emit(f"sample = tile * {self._samples} + k", f"slot = i % {count}")
+            self.emit(f"tap_at = sample * {self.size('taps_row', taps.row_stride)}")
+            place = f"ring[(sample * {count} + slot) * {size} + j]"
+            with self.under(neurons):
+                self.emit(f"{place} = {_rounded(value, before)}", f"{value} = real(0)")
+            with self.under(f"for age in range(min({count}, i + 1)):"):
+                with self.under(neurons):
+                    self.emit(f"{value} = multiply_add(taps_ptr[tap_at + j], {place}, {value})")
+                self.emit(f"slot = select(slot == 0, {count}, slot) - 1")
+                self.emit(f"tap_at += {self.size('taps_step', taps.tap_stride)}")
+            if after.itemsize == 2:
+                with self.under(neurons):
+                    self.emit(f"{value} = {_rounded(value, after)}")
 
     def _add_columns(self, name: str, part: int, samples: range, columns: range) -> None:
         size, outputs = self.job.row, len(self.job.received) * self.job.row

@@ -60,6 +60,9 @@ class _NumbaWriter(KernelWriter):
     def code(self, block: Block) -> None:
         self.per_neuron(*printer(self.job.device.type, self.job.dtype).lines(block, self.spell))
 
+    def set_index(self, name: str, integer: str) -> None:
+        self.per_neuron(f"{name} = {integer}")
+
     def load_number(self, number: Number) -> None:
         self.emit(f"{number.name} = real({self.parameter(number)})")
 
@@ -118,6 +121,8 @@ class CpuWriter(_NumbaWriter):
 
     Values that outlive that loop are arrays on the stack, which LLVM knows alias nothing.
     """
+
+    each_neuron = "(n + j)"
 
     def __init__(self, job: Job) -> None:
         self._arrays = _array_variables(job)

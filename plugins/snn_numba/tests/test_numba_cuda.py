@@ -22,7 +22,7 @@ from snn_numba.packing import packing_source
 from snn_numba.writers import STORED_AS_BITS, CudaWriter
 from snncore import testing
 from snncore.codegen import tiling
-from snncore.plugin import INPUTS, OPERATIONS, Backend, Kernel, Pack, Unpack, python_function
+from snncore.plugin import INPUTS, NOISE, OPERATIONS, Backend, Kernel, Pack, Unpack, python_function
 from snncore.testing.oracle import assert_matches, fatigue, fatigue_params, uniform
 
 JOBS = gpu_jobs()
@@ -74,6 +74,10 @@ NAMES = {name: getattr(np, name) for name in LIBM if name != "erf"} | {
     "rewritten": np.float64,
     **dict.fromkeys(("stack", "stack_of_bits"), lambda length: [None] * length),
     "uint16": np.uint16,
+    "uint32": lambda value: int(value) & 0xFFFFFFFF,
+    "int32": int,
+    "bits_of": lambda value: int(value.view(np.uint32)),
+    "exact_multiply_add": lambda a, b, c: np.float32(float(a) * float(b) + float(c)),
     "from_float16": lambda bits: np.float32(bits.view(np.float16)),
     "to_float16": lambda value: np.float16(value).view(np.uint16),
     "from_bfloat16": lambda bits: np.uint32(int(bits) << 16).view(np.float32),
@@ -96,7 +100,7 @@ def memory(value):
 
 class SimulatedBackend(Backend):
     name, api_version, devices = "numba-simulated", 1, ("cpu",)
-    operations = OPERATIONS | {INPUTS}
+    operations = OPERATIONS | {INPUTS, NOISE}
 
     def build(self, job):
         writer = CudaWriter(dataclasses.replace(job, device=torch.device("cuda")))
@@ -115,7 +119,7 @@ class SimulatedBackend(Backend):
         return Kernel(run)
 
 
-CASES = testing.cases(inputs=True)
+CASES = testing.cases(inputs=True, noise=True)
 
 
 @pytest.mark.parametrize(("name", "case"), pairwise.matrix([SimulatedBackend.name], CASES))

@@ -13,10 +13,12 @@ from snncore.plugin import (
     CONVERSIONS,
     FOLD,
     INPUTS,
+    NOISE,
     OPERATIONS,
     PACKED,
     STEPS,
     STRIDES,
+    TAPS,
     Backend,
     ColumnSums,
     Cubin,
@@ -74,7 +76,7 @@ class TritonBackend(Backend):
     priority = 30
     operations = OPERATIONS.union(
         CONVERSIONS,
-        (BITS, FOLD, INPUTS, PACKED, STEPS, STRIDES),
+        (BITS, FOLD, INPUTS, NOISE, PACKED, STEPS, STRIDES, TAPS),
         (task.operation for task in _TASKS),
     )
 

@@ -63,6 +63,11 @@ _EXACT = {
     "where": "tl.where({0}, {1}, {2})",
     "single": "to_single({0}).to(tl.float64)",
     "sigmoid": "1.0 / (1.0 + libdevice.exp(-{0}))",
+    "word": "tl.full([BLOCK], {0}, tl.uint32, LAYOUT)",
+    "to_word": "{0}.to(tl.uint32)",
+    "from_word": "{0}.to(tl.int32).to(REAL)",
+    "bits_of": "to_single({0}).to(tl.uint32, bitcast=True)",
+    "multiply_add": "multiply_add({0}, {1}, {2})",
     **{op: _rounded(dtype) for op, dtype in CONVERSIONS.items()},
 }
 # In float32, `/` is approximate too.
@@ -96,7 +101,9 @@ PRINTERS = {
 }
 _SCALAR = "tl.full([], {}, REAL)"
 SCALAR_PRINTER = Printer(
-    _EXACT | _EXACT_FLOAT32 | {"sigmoid": _SIGMOID.format(_SCALAR.format(1.0))},
+    _EXACT
+    | _EXACT_FLOAT32
+    | {"sigmoid": _SIGMOID.format(_SCALAR.format(1.0)), "word": "tl.full([], {0}, tl.uint32)"},
     functools.partial(_constant, template=_SCALAR),
     _FAST_FLOAT32,
 )

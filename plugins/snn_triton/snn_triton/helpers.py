@@ -65,6 +65,11 @@ def convert(value, dtype: tl.constexpr):
     return result
 
 
+def multiply_add(a, b, c):
+    """The interpreter has its own, since its `fma` rounds twice."""
+    return tl.fma(a, b, c)
+
+
 def approximate(instruction: tl.constexpr, value):
     return tl.inline_asm_elementwise(instruction, "=r,r", [value], tl.float32, True, 1)
 
@@ -74,7 +79,7 @@ def names_for(language: Any, jit: Any, architecture: int = 0) -> dict[str, Any]:
     """The globals of generated source, in Triton's own language or in Gluon."""
     names = {**globals(), "tl": language, "jit": jit, "libdevice": libdevice}
     names["_HAS_BFLOAT16"] = tl.constexpr(architecture >= _FIRST_WITH_BFLOAT16)
-    for function in (to_single, rounded, convert, approximate):
+    for function in (to_single, rounded, convert, multiply_add, approximate):
         copy = types.FunctionType(function.__code__, names)
         copy.__annotations__ = function.__annotations__
         names[function.__name__] = jit(copy)

@@ -73,6 +73,7 @@ def interpret(source: Source, blocks: int) -> Callable[..., None]:
         "to_single": lambda block: block.to(tl.float32),
         "convert": _convert,
         "rounded": lambda block, dtype: _convert(_convert(block, dtype), tl.float32),
+        "multiply_add": _through_torch(lambda a, b, c: (a.double() * b + c).float()),
         "approximate": lambda code, block: _through_torch(_APPROXIMATED[code])(block),
     }
     with python_function(without_layouts(source), names) as function:

@@ -177,6 +177,39 @@ def send_in_block(offset: int, index: int) -> Assembly:
     return Assembly(_if_left(2, index, f"@p st.shared.u16 [$0+{offset}], $1"), "", "rrr")
 
 
+# The filter on the feedback.
+
+
+def store_word(offset: int) -> Assembly:
+    return Assembly(_if_left(2, 0, f"@p st.shared.u32 [$0+{offset}], $1"), "", "rrr")
+
+
+def filter_ring(slots: int, elements: int, row: int, entry: int) -> Assembly:
+    """Sums each element's ring times the taps. The operands are the addresses of those two.
+
+    Four slots of an element lie side by side. The next element's are `row` bytes on, and the next
+    tap is `entry` bytes on.
+    """
+    ring, taps, lanes = f"${elements}", f"${elements + 1}", range(4)
+    lines = [f".reg .f32 c<4>, v<4>, s<{4 * elements}>"]
+    for group in range(slots // 4):
+        lines += [f"ld.shared.f32 c{k}, [{taps}+{(4 * group + k) * entry}]" for k in lanes]
+        for element in range(elements):
+            place = f"[{ring}+{(group * elements + element) * row}]"
+            lines.append(f"ld.shared.v4.f32 {{v0, v1, v2, v3}}, {place}")
+            for k in lanes:
+                total = f"s{4 * element + k}"
+                lines.append(f"fma.rn.f32 {total}, c{k}, v{k}, {total if group else '0f00000000'}")
+    for element in range(elements):
+        a, b, c, d = (f"s{4 * element + k}" for k in lanes)
+        lines += [
+            f"add.f32 {a}, {a}, {b}",
+            f"add.f32 {c}, {c}, {d}",
+            f"add.f32 ${element}, {a}, {c}",
+        ]
+    return Assembly(_scoped(*lines), "f" * elements, "rr")
+
+
 # Blocks that meet at a counter in global memory. Only a thread whose last operand is 0 acts.
 
 

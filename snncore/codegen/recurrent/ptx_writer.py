@@ -15,6 +15,7 @@ from snncore.codegen.divisors import with_inverted_divisors
 from snncore.codegen.recurrent import ptx
 from snncore.codegen.recurrent.exchanges import EXCHANGES
 from snncore.codegen.recurrent.product import Product
+from snncore.codegen.recurrent.ring import Ring
 from snncore.codegen.recurrent.threads import ThreadWriter
 from snncore.codegen.recurrent.tiling import SLAB_BYTES, TILE, Tiling, choose_tiling
 from snncore.program.plan import Block
@@ -42,6 +43,7 @@ class PtxWriter(ThreadWriter):
         assert tiling is not None
         super().__init__(cast("RecurrentJob", with_inverted_divisors(job)), tiling)
         self._exchange, self._product = EXCHANGES[tiling.exchange](self), Product(self)
+        self._ring = Ring(self) if job.taps else None
         self._elements = range(tiling.elements)
         self._reads = cast("tuple[Series, ...]", job.reads)
         # Loads are a whole step early, unless the wait for other blocks hides them anyway.
@@ -69,6 +71,8 @@ class PtxWriter(ThreadWriter):
         for constant in job.constants:
             self._load_constant(constant)
         self._run(job.plan.setup + job.plan.start)
+        if self._ring:
+            self._ring.begin()
         self._exchange.begin()
 
     def _find_elements(self) -> None:
@@ -98,6 +102,8 @@ class PtxWriter(ThreadWriter):
             for series in self._reads:
                 name = _of_element(element, series.name)
                 self.run(ptx.widen(series.dtype), name, f"{name}_now")
+            for name, integer in self.indices(f"sample + {self._index(element)}", "neuron").items():
+                self.let(_of_element(element, name), f"zero + {integer}")
         self._run(job.plan.step)
         self._exchange.start_sending()
         for element in self._elements:
@@ -109,6 +115,8 @@ class PtxWriter(ThreadWriter):
             self._store(series, f"{series.name}_at")
             self._move_on(series)
         self._fetch_ahead()
+        if self._ring:
+            self._ring.turn()
         self._exchange.wait()
 
     def multiply(self) -> None:
@@ -119,6 +127,8 @@ class PtxWriter(ThreadWriter):
                 self._product.collect(name, part, self._index(element))
                 if self.job.matrix.dtype.itemsize == 2:
                     self.round_to(self.job.matrix.dtype, name, name)
+                if self._ring and self.job.plan.backward:
+                    self.assign(name, self._ring.filter(element, name))
 
     def end(self) -> None:
         self._run(self.job.plan.finish)
@@ -136,11 +146,14 @@ class PtxWriter(ThreadWriter):
 
     def _send(self, element: int, part: int, series: Series) -> None:
         tiling, value = self.tiling, _of_element(element, series.name)
-        if series.dtype not in (torch.float32, self.plane_dtype) or (
-            series.dtype.itemsize < self.job.matrix.dtype.itemsize
-        ):
+        ring = None if self.job.plan.backward else self._ring
+        # Sending rounds to the matrix's dtype anyway.
+        is_same = series.dtype == self.job.matrix.dtype and not ring
+        if series.dtype != torch.float32 and not is_same:
             self.round_to(series.dtype, "stored", value)
             value = "stored"
+        if ring:
+            value = self.let("filtered", ring.filter(element, value), "f")
         tile, sample = divmod(self._index(element), TILE)
         within = part * tiling.slabs_per_value * SLAB_BYTES + sample * SLAB_BYTES // TILE
         planes = tiling.problem.value_planes

@@ -63,12 +63,14 @@ class Problem(NamedTuple):
     step_length: int  # Instructions for one neuron.
     live: int  # Registers that one neuron of one sample needs from step to step.
     shared_live: int  # Those that all samples of a neuron share.
+    ring_slots: int = 0  # The earlier values that a filter reads, in whole fours.
 
     @staticmethod
     def of(job: RecurrentJob) -> "Problem":
         planes = 1 if job.matrix.dtype.itemsize == 2 else 2 if job.allows_tf32 else 3
         plan, moved = job.plan, len(job.reads) + len(job.writes)
         spreads = sum(isinstance(constant, Spread) for constant in job.constants)
+        live = len(carried_variables(plan)) + len(job.received) + 2 * bool(job.taps)
         return Problem(
             job.neurons // job.row,
             job.row,
@@ -77,8 +79,9 @@ class Problem(NamedTuple):
             planes,
             1 if job.is_binary else planes,
             sum(line.op not in ("copy", "const") for line in plan.step) + 4 * moved,
-            len(carried_variables(plan)) + len(job.received) + max(len(job.reads), len(job.writes)),
-            2 * moved + 2 * spreads,
+            live + max(len(job.reads), len(job.writes)),
+            2 * moved + 2 * spreads + 4 * bool(job.taps),
+            (job.taps.count + 2) // 4 * 4 if job.taps else 0,
         )
 
     @property
@@ -205,8 +208,21 @@ class Tiling(NamedTuple):
         return self.sums_start + self.sums_bytes * (2 if self.exchange == "cluster" else 1)
 
     @property
-    def shared_bytes(self) -> int:
+    def ring_start(self) -> int:
         return self.spilled_start + self.spilled * 32 * self.threads
+
+    @property
+    def ring_bytes(self) -> int:
+        return 4 * self.problem.ring_slots * self.elements * self.threads
+
+    @property
+    def table_start(self) -> int:
+        """The offset of the block's taps, which it holds twice."""
+        return self.ring_start + self.ring_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.table_start + 2 * 4 * self.problem.ring_slots * self.neurons
 
     @property
     def group_bytes(self) -> int:
@@ -264,7 +280,8 @@ def cycles(tiling: Tiling, limits: Limits) -> float:
         "grid": 2200 + 11 * loads * min(tiling.samples, TILE) / TILE,
     }
     waves = -(-tiling.groups // resident_groups(tiling.ranks, tiling.exchange, limits))
-    return waves * (250 + cell + product + exchange[tiling.exchange])
+    ring = warps * problem.ring_slots * (1 + tiling.elements)  # Each is one load of a warp.
+    return waves * (250 + cell + product + ring + exchange[tiling.exchange])
 
 
 @functools.lru_cache(maxsize=256)
@@ -292,7 +309,10 @@ def persistent_refusals(job: RecurrentJob) -> list[str]:
         return [f"its persistent kernel needs sm_{_FIRST_ARCHITECTURE}, and this is sm_{found}"]
     if job.dtype != torch.float32:
         return ["its persistent kernel has no float64"]
+    if job.taps and job.taps.row_stride:
+        return ["its persistent kernel needs all samples to share their taps"]
     if choose_tiling(job) is None:
         sizes = f"{job.row} neurons, with the states of {job.neurons // job.row} samples,"
+        sizes += f" and {job.taps.count} taps," if job.taps else ""
         return [f"the weights of {sizes} do not fit on this GPU's chip"]
     return []

@@ -4,6 +4,7 @@ import abc
 
 from snncore.backends.contract import RecurrentJob, Series, Spread
 from snncore.codegen.source import SourceWriter
+from snncore.program.variables import NEURON_INDEX, TIME_INDEX
 
 
 class RecurrentWriter(SourceWriter):
@@ -37,6 +38,14 @@ class RecurrentWriter(SourceWriter):
     def time(self, index: str) -> str:
         """The time of the pass's step `index`."""
         return f"(steps - 1 - {index})" if self.job.plan.backward else index
+
+    def indices(self, sample: str, neuron: str) -> dict[str, str]:
+        """The integers that a step with `NOISE` reads, for that sample and neuron at step `i`."""
+        found = {
+            NEURON_INDEX: f"({sample}) * {self.job.row} + {neuron}",
+            TIME_INDEX: self.time("i"),
+        }
+        return {name: integer for name, integer in found.items() if name in self.job.plan.inputs}
 
     def as_series(self, spread: Spread) -> Series:
         """The same tensor, with a stride for samples and one for neurons."""

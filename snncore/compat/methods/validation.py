@@ -12,6 +12,7 @@ from snncore.compat.methods.assumptions import STORES, lookup
 from snncore.compat.methods.lazy_state import LazyState
 from snncore.compat.methods.stand_in import is_bound_to
 from snncore.compat.methods.trace import Trace
+from snncore.frontend.fixed_draws import fixed_draws
 from snncore.frontend.validation import NEURONS, Samples, refuse_untraced_functions
 from snncore.nn.layer import COMPANION, companion_of
 from snncore.program.refusals import UntraceableError
@@ -63,15 +64,22 @@ def _results_of(trace: Trace, x: Tensor, states: Sequence[Any], params: Sequence
 
 def compare_traces(trace: Trace, lifted: Trace, module: Any) -> None:
     """Raises unless `lifted`, a trace of `with_tensors_at(module)`, equals the module's own."""
+    with fixed_draws(trace.step, NEURONS) as shape:
+        _compare_traces(trace, lifted, module, shape)
+
+
+def _compare_traces(trace: Trace, lifted: Trace, module: Any, shape: list[int]) -> None:
     draw = Samples().draw
-    x, start = draw([_STEPS, NEURONS], -1, 3).requires_grad_(), draw([NEURONS], 0, 1)
+    x, start = draw([_STEPS, *shape], -1, 3).requires_grad_(), draw([NEURONS], 0, 1)
     found = []
     for each in (trace, lifted):
         params = [lookup(module, path) for path in each.params]
         params = [start + 0.3 if isinstance(param, Tensor) else param for param in params]
         results = _results_of(each, x, [start] * len(each.states), params)
         loss = sum((result.sin().sum() for result in results), 0 * x.sum())
-        found.append(torch.vstack([*results, *torch.autograd.grad(loss, x)]))
+        found.append(
+            torch.cat([each.flatten() for each in (*results, *torch.autograd.grad(loss, x))])
+        )
     if trace.states != lifted.states or not torch.allclose(found[0], found[1], 1e-9, 1e-9, True):
         raise UntraceableError("it treats a number and a tensor differently.")
 
@@ -81,14 +89,21 @@ def compare(trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor
 
     A state that is not a tensor keeps its starting value, since code often treats that specially.
     """
+    with fixed_draws(trace.step, NEURONS) as shape:
+        _compare(trace, module, take_step, shape)
+
+
+def _compare(
+    trace: Trace, module: Any, take_step: Callable[[Any, Tensor], Tensor], shape: list[int]
+) -> None:
     samples = Samples()
     draw = samples.draw
-    x, real, operands = draw([_STEPS, NEURONS], -1, 3).requires_grad_(), shallow_copy(module), []
+    x, real, operands = draw([_STEPS, *shape], -1, 3).requires_grad_(), shallow_copy(module), []
     for name in trace.states:
         start = getattr(module, "_memories", {}).get(name, ...)
         start = getattr(module, name, None) if start is ... else start
         if isinstance(start, Tensor | LazyState):
-            _put(real, name, (start := draw([NEURONS], -1, 2)).clone())
+            _put(real, name, (start := draw(shape, -1, 2)).clone())
         operands.append(start if isinstance(start, Tensor) else float(start or 0))
     params = [draw([NEURONS] * bool(lookup(module, path).dim()), 0.3, 0.9) for path in trace.params]
     for path, param in zip(trace.params, params, strict=True):

@@ -11,6 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from snncore import _torch
+from snncore.program.symbol import Symbol
 
 _State = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -62,7 +63,8 @@ class Draws(TorchFunctionMode):
 
     @_torch.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_seeded(getattr(func, "__name__", "__")):
+        # A draw on a symbol is part of the trace.
+        if _is_seeded(getattr(func, "__name__", "__")) and Symbol not in types:
             self._torch_drew = self.watch(torch.default_generator)
         return func(*args, **(kwargs or {}))
 

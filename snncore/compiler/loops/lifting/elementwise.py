@@ -25,7 +25,7 @@ COPYING = (Tensor.expand, torch.ops.aten.alias, Tensor.clone, torch.clone)
 
 
 def is_elementwise(term: Term) -> bool:
-    if not term.is_tensor or term.draws or term.has_effect or term.op is GIVEN:
+    if not term.is_tensor or term.has_effect or term.op is GIVEN:
         return False
     if not (term.value.dtype in DTYPES or term.value.dtype == torch.bool):
         return False

@@ -16,6 +16,7 @@ from snncore.compiler.loops.lifting.terms import FILL, Term
 from snncore.compiler.loops.record import Unliftable
 from snncore.compiler.nodes import value_of
 from snncore.program.program import Program
+from snncore.program.variables import SEEDS
 
 
 class Emitter(emitter.Emitter):
@@ -78,6 +79,11 @@ class Emitter(emitter.Emitter):
         `constants` has the first states and the parameters. `feedback` has the input that the
         output comes back to, and the weight. The last state is then the output ahead of the start.
         """
+        if program.step.needs_seed:
+            device = value_of(inputs[0]).device
+            seed = self(torch.rand, len(SEEDS), dtype=torch.float32, device=device)
+            halves = [self(torch.select, seed, 0, at) for at in range(len(SEEDS))]
+            program, constants = program.with_seed(), [*constants, *halves]
         states = len(program.step.states) + bool(feedback)
         tensors = [*inputs, *(each for each in constants if isinstance(each, Node))]
         numbers = [float(each) for each in constants if not isinstance(each, Node)]

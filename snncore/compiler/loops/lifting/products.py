@@ -54,7 +54,8 @@ def recurrent_product(cycle: Collection[Term], own: Container[Term]) -> Term | N
     if not all(nodes.are_all_equal(term.value.shape, shape) for term in cycle):
         return None
     sources = sending(product, own)
-    if has_infinite_slope(sources):  # The kernel also computes them after the last step.
+    # The kernel computes them a second time, a step early and so also after the last.
+    if has_infinite_slope(sources) or any(term.draws for term in sources):
         return None
     return others[0] if all(term in cycle and term is not others[0] for term in sources) else None
 

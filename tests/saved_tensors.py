@@ -18,3 +18,7 @@ def saved_by(forward):
 def large(saved, elements):
     """The dtype and size of those that are no small parameter."""
     return sorted((str(t.dtype)[6:], t.numel()) for t in saved if t.numel() >= elements)
+
+
+def saved_bytes(forward):
+    return sum(tensor.untyped_storage().nbytes() for tensor in saved_by(forward)[1])

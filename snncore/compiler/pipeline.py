@@ -8,6 +8,7 @@ from snncore.compiler.passes import (
     attention,
     biases,
     counts,
+    filters,
     gradient_layout,
     hidden_work,
     in_place,
@@ -42,6 +43,7 @@ def passes(monitors: Monitors, channels_last: bool) -> dict[str, Callable[[Graph
         "returned spikes measured after the run": monitors.leave_returned_spikes,
         "repeated images convolved once": repeats.rewrite,
         # These add parts to a neuron's block.
+        "filters that share a neuron's kernel": filters.rewrite,
         "biases left to BatchNorm": biases.rewrite,
         "nodes for the work inside layers": hidden_work.rewrite,
         "operations joined to a neuron's input": inputs.rewrite_ahead_of_norms,

@@ -17,6 +17,7 @@ from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.monitoring.measures import Settings, shape_of
 from snncore.monitoring.probe import Probe, Sink, Wishes
 from snncore.monitoring.weights import TRANSPOSED, WEIGHTED
+from snncore.nn.delays import DelayLinear
 from snncore.nn.layer import SpikingLayer, companion_of, takes_one_step
 from snncore.nn.neuron import Neuron
 from snncore.nn.probe import ATTRIBUTE, probe_of
@@ -47,7 +48,7 @@ def settings_for(layer: Any) -> Settings:
 def attached(layer: nn.Module, sink: Sink, records: bool) -> Iterator[None]:
     """Gives the layer a probe that reports to `sink`. Monitors that overlap share the probe."""
     carriers: list[Any] = [layer]
-    needs_hook = not isinstance(layer, Neuron | Recurrent)  # Those call the probe themselves.
+    needs_hook = not isinstance(layer, Neuron | Recurrent | DelayLinear)  # Those call the probe.
     if isinstance(layer, WEIGHTED) and parametrize.is_parametrized(layer, "weight"):
         carriers.append(layer.parametrizations["weight"])  # type: ignore[index]
     with _lock:

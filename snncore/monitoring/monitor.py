@@ -21,11 +21,14 @@ from snncore.monitoring.probe import Backward
 from snncore.monitoring.sequences import Sequences
 from snncore.monitoring.stance import other_compilers_off
 from snncore.monitoring.weights import WEIGHTED, with_matrices, with_own_code
+from snncore.nn.delays import DelayLinear
 from snncore.nn.recurrent import Recurrent
 from snncore.runtime.checks import check_module
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_COUNTED = (*WEIGHTED, Recurrent, DelayLinear)
 
 
 def monitor(model: nn.Module, record: bool = False, *, max_sequences: int = 8) -> "Monitor":
@@ -88,7 +91,7 @@ class Monitor:
         with contextlib.ExitStack() as undo:
             undo.enter_context(other_compilers_off())
             for name, layer in modules.items():
-                fires, is_weighted = is_neuron(layer), isinstance(layer, (*WEIGHTED, Recurrent))
+                fires, is_weighted = is_neuron(layer), isinstance(layer, _COUNTED)
                 is_weighted = is_weighted and name not in self._left_out
                 if fires and layer not in inner:
                     self._firing.setdefault(name, FiringTotals(name, self._record))
@@ -169,7 +172,7 @@ class Monitor:
     @property
     @_torch.outside_graphs
     def operations(self) -> dict[str, Operations]:
-        """The `Operations` of each Linear, convolution and recurrent weight."""
+        """The `Operations` of each Linear, `DelayLinear`, convolution and recurrent weight."""
         self._fired()
         with self._lock:
             self._leave_out_changed()

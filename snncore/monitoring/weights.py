@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from snncore.compat.spikingjelly._step_modes import Stateless
+from snncore.nn.delays import Delay, Filter
 
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED)
@@ -68,6 +69,8 @@ def _parametrizing(module: nn.Module) -> Iterable[nn.Module]:
 
 
 def _has_matrix(module: nn.Module) -> bool:
+    if isinstance(module, Filter | Delay):  # Their taps join no neurons.
+        return False
     is_quantised = inspect.isfunction(getattr(type(module), "weight", None))
     tensors = [
         *module.parameters(recurse=False),

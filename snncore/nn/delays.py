@@ -12,6 +12,7 @@ from snncore import _torch
 from snncore.backends.contract import arithmetic_dtype
 from snncore.errors import check_flag
 from snncore.nn.history_layer import HistoryLayer
+from snncore.nn.probe import probe_of
 from snncore.ops.delay_product import delay_product
 from snncore.ops.delay_taps import delay_taps
 from snncore.runtime.feedback import product_dtype
@@ -215,6 +216,9 @@ class DelayLinear(_Delays):
         _check_reach(history, reach)
         kernel = delay_taps(delay, self._width, reach, product_dtype(x, weight), weight)
         whole, padding = without_padding(x, lengths), reach
+        if (probe := probe_of(self)) is not None:  # It counts each synapse once, as a Linear's.
+            probe.observe("weight", weight)
+            probe.observe("inputs", whole, whole)
         if history is not None:
             whole, padding = after_history(history, whole, reach), 0
         rows = whole if x.dim() == 3 else whole.unsqueeze(1).flatten(1, -2)

@@ -40,7 +40,7 @@ def filter_by_equation(x: Tensor, taps: Tensor) -> Tensor:
 
 def taps_by_equation(delay: Tensor, max_delay: int, width: float) -> Tensor:
     lags = torch.arange(max_delay + 1).to(delay).view(-1, *[1] * delay.dim())
-    heights = (1 + width - (lags - delay).abs()).clamp(min=0)
+    heights: Tensor = (1 + width - (lags - delay).abs()).clamp(min=0)
     return heights / heights.sum(0)
 
 

@@ -370,3 +370,37 @@ def test_other_libraries_neurons_stream_with_states_from_the_inputs(export, libr
         found, *ours = run(x, *ours)
         expected, *theirs = plain(x, *theirs)
         assert_close([found, *ours], [expected, *theirs])
+
+
+def test_filters_and_delays_at_any_length(export):
+    recurrent = snncore.Recurrent(snncore.LIF(v_threshold=0.5), 6, delay=snncore.Delay(6, 3))
+    model = on_a_grid(
+        nn.Sequential(
+            snncore.Filter(torch.tensor([0.5])),
+            snncore.DelayLinear(4, 6, 2),
+            snncore.Filter(torch.randint(4, (34, 6)) / 16),
+            recurrent,
+            snncore.Delay(6, 2, width=1.5),
+        )
+    )
+    run = export(model, currents(12, 3, 4), dynamic_shapes=(DYNAMIC,))
+    for x in (currents(40, 5, 4), currents(2, 9, 4)):
+        assert_close(run(x)[0], model(x))
+    assert model(currents(40, 5, 4)).std() > 0
+
+
+def test_delays_with_lengths(export):
+    layers = snncore.DelayLinear(4, 6, 2), snncore.Delay(6, 3)
+    model = Lambda(lambda a, b, x, n: b(a(x, lengths=n), lengths=n), *layers)
+    run = export(model, currents(7, 3, 4), torch.tensor([7, 7, 7]))
+    given = currents(7, 3, 4), torch.tensor([3, 0, 7])
+    assert_close(run(*given)[0], model(*given))
+
+
+def test_noise_keeps_its_distribution(export):
+    layer = snncore.Neuron(lambda x, v: (v + x + 2 * torch.randn_like(v), torch.bernoulli(x)))
+    run = export(nn.Sequential(layer), torch.zeros(3, 20000))
+    (first,), (second,) = (run(torch.full((3, 20000), 0.5)) for _ in range(2))
+    assert_close(first.mean(1), torch.tensor([0.5, 1, 1]), atol=0.08, rtol=0)
+    assert_close(first.var(1), torch.tensor([4, 4.25, 4.25]), atol=0.25, rtol=0)
+    assert (torch.cat([first, second]).corrcoef() - torch.eye(6)).abs().max() < 0.04

@@ -13,10 +13,15 @@ from snncore.backends.selection import Preference
 from snncore.compiler import nodes
 from snncore.ops.block import Block, traced_step
 from snncore.program import text
+from snncore.program.graph import StepGraph
+from snncore.program.plan import CHUNK
 from snncore.program.program import Program
 from snncore.runtime.call import Options
 from snncore.runtime.call_cache import as_template
 from snncore.runtime.op_call import op_operands
+
+# More checkpoints than this would take more memory than the filter's stored output.
+_MOST_CHECKPOINTED = CHUNK
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,6 +66,12 @@ def extend(node: Node, block: Block, **parts: Node) -> None:
         results.append(nodes.fake_like(x, x.shape[1:]))
     node.meta[nodes.VALUE] = results
     nodes.retarget(node, dataclasses.replace(scan, block=block), *node.args, **node.kwargs, **parts)
+
+
+def keeps_too_much(step: StepGraph, node: Node) -> bool:
+    """Whether backward would have to recompute a long filter, if the node ran that step."""
+    is_long = step.has_filter and len(step.checkpointed) > _MOST_CHECKPOINTED
+    return is_long and any(nodes.is_tracked(user) for user in node.users)
 
 
 def scan_of(node: Any) -> Scan | None:

@@ -125,6 +125,8 @@ def extend(neuron: Node, before: Sequence[Link] = (), after: Sequence[Link] = ()
     block = scan.block._replace(neuron=Program.load(text.dump(changed)), dtype=dtype)
     if scan.refusal(scan.block, value_of(x)) or scan.refusal(block, value_of(x)):
         return False
+    if scans.keeps_too_much(changed, neuron):
+        return False
     inputs, params = list[Node](), list[Node]()
     with emitting_before(neuron) as emit:
         for link in (link for link in (*before, *after) if isinstance(link.operand, Node)):

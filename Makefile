@@ -7,7 +7,7 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench bench-cpu bench-loops-cpu bench-examples gpu-site
+.PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench bench-cpu bench-loops-cpu bench-delays-cpu bench-examples gpu-site
 
 demo: .venv/demo.installed .venv/peers.installed
 	$(BIN)/python examples/snntorch_loop.py
@@ -40,7 +40,7 @@ test-on-%:
 	build/$*/bin/snncore info
 	build/$*/bin/pytest -n auto --maxprocesses 16 --dist worksteal @tests/versions.txt
 
-bench-cpu bench-loops-cpu bench-examples: bench-%: .venv/demo.installed .venv/peers.installed
+bench-cpu bench-loops-cpu bench-delays-cpu bench-examples: bench-%: .venv/demo.installed .venv/peers.installed
 	$(BIN)/python benchmarks/run.py $* $(BENCH_OPTIONS)
 
 $(BIN)/python:

@@ -190,7 +190,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     if any(_uses_gpu(part, options) for part in parts.values()) and not torch.cuda.is_available():
         parser.error(
-            "torch sees no GPU. Only `cpu`, `loops-cpu`, `examples` and --smoke need none."
+            "torch sees no GPU. Only `examples`, the parts whose names end in `cpu`, and --smoke "
+            "need none."
         )
     missed = []
     with baseline.importable(options.baseline) if options.baseline else contextlib.nullcontext():

@@ -18,6 +18,7 @@ from snncore.ops.products import matmul
 from snncore.plugin import OPERATIONS, Backend, Kernel
 from snncore.testing import training_jobs
 from snncore.testing.inputs import gated, gated_params
+from snncore.testing.noise import noisy
 from snncore.testing.oracle import DTYPES
 
 
@@ -34,6 +35,10 @@ def steep_state(x, v):
     return v * x, (v + x).sqrt()
 
 
+def noisy_neuron():
+    return snncore.Neuron(noisy, {"sigma": 0.1, "surrogate": snncore.surrogate.ATan()})
+
+
 def layers():
     yield from ((name, cls(), (3, 33), torch.float32) for name, cls in BUILT_INS.items())
     yield "large", snncore.LIF(), (4, 1 << 20), torch.float32
@@ -44,6 +49,8 @@ def layers():
     yield "fitted", snncore.LIF(), (21, (1 << 20) + 1), torch.bfloat16
     yield "unused state", snncore.Neuron(steep_state), (3, 33), torch.float32
     yield "looped unused state", snncore.Neuron(steep_state), (35, 1 << 18), torch.bfloat16
+    yield "noise", noisy_neuron(), (19, 1 << 19), torch.bfloat16
+    yield "float64 noise", noisy_neuron(), (2, 33), torch.float64
     for dtype in DTYPES:
         layer = snncore.Neuron(every_operation, {"p": nn.Parameter(torch.ones(1))})
         yield f"every operation {dtype}", layer, (2, 33), dtype
@@ -158,10 +165,12 @@ def recurrent_work(architecture):
     """A job and a tiling for each way in which blocks meet on that architecture."""
     limits, found = tiling.Limits(architecture, 80, 99 << 10, architecture >= 90), {}
     tau = torch.nn.Parameter(torch.full((96,), 2.0))
-    neurons = {"block": snncore.EIF(tau), "grid": snncore.PLIF(), "cluster": snncore.AdaptiveLIF()}
+    neurons = {"block": snncore.EIF(tau), "grid": noisy_neuron(), "cluster": snncore.AdaptiveLIF()}
     dtypes = (torch.float16, torch.float32, torch.bfloat16)
     for (exchange, neuron), dtype in zip(neurons.items(), dtypes, strict=True):
-        x, layer = torch.empty(5, 3, 96, dtype=dtype, device="meta"), snncore.Recurrent(neuron, 96)
+        delay = None if exchange == "block" else snncore.Filter(torch.ones(14))
+        layer = snncore.Recurrent(neuron, 96, delay=delay)
+        x = torch.empty(5, 3, 96, dtype=dtype, device="meta")
         for job in snncore.testing.training_jobs(layer.to(dtype), x, torch.device("cuda")):
             for shape in tiling.candidates(tiling.Problem.of(job), limits):
                 if shape.exchange == exchange:

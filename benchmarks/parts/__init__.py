@@ -3,7 +3,19 @@
 To add a workload, give a part one more `Job`, or add a module with a `Part` and name it here.
 """
 
-from parts import compat, cpu, examples, first_call, host, layers, loops, networks, ops, recurrent
+from parts import (
+    compat,
+    cpu,
+    delays,
+    examples,
+    first_call,
+    host,
+    layers,
+    loops,
+    networks,
+    ops,
+    recurrent,
+)
 
 PARTS = {
     "layers": layers.LAYERS,
@@ -13,6 +25,8 @@ PARTS = {
     "first-call": first_call.FIRST_CALL,
     "recurrent": recurrent.RECURRENT,
     "recurrent-eager": recurrent.NO_GRAPH,
+    "delays": delays.DELAYS,
+    "delays-cpu": delays.DELAYS_ON_A_CPU,
     "networks": networks.COMPILED,
     "monitor": networks.MONITORED,
     "optimize": networks.OPTIMIZED,

@@ -34,8 +34,10 @@ from snncore.testing.recurrence import (
 def filter_by_equation(x: Tensor, taps: Tensor) -> Tensor:
     wide = x.to(real_dtype(x.dtype))
     padded = torch.cat([wide.new_zeros(len(taps), *x.shape[1:]), wide])
-    terms = [tap * padded[len(taps) - k : len(padded) - k] for k, tap in enumerate(taps)]
-    return functools.reduce(torch.add, terms).to(x.dtype)
+    terms: list[Tensor] = [
+        tap * padded[len(taps) - k : len(padded) - k] for k, tap in enumerate(taps)
+    ]
+    return sum(terms[1:], terms[0]).to(x.dtype)
 
 
 def taps_by_equation(delay: Tensor, max_delay: int, width: float) -> Tensor:

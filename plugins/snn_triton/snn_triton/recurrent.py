@@ -4,6 +4,7 @@ Triton gives each thread its own copy of a scalar. So code with nothing but scal
 thread, as in CUDA C, and inline PTX gives it all that Triton's language lacks.
 """
 
+import re
 from collections.abc import Callable
 
 from snn_triton.expressions import SCALAR_PRINTER
@@ -43,8 +44,7 @@ class TritonRecurrentWriter(PtxWriter):
     def assemble(self, piece: Assembly, results: list[str], operands: list[str]) -> None:
         text, kinds = piece.text, piece.results
         if not results:  # Triton wants one, which comes first and so renumbers the operands.
-            for index in reversed(range(len(operands))):
-                text = text.replace(f"${index}", f"${index + 1}")
+            text = re.sub(r"\$(\d+)", lambda found: f"${int(found[1]) + 1}", text)
             kinds, results = "r", ["unused"]
         constraints = ",".join([*(f"={kind}" for kind in kinds), *piece.operands])
         types = "".join(f"{_TYPES[kind]}, " for kind in kinds)

@@ -116,19 +116,26 @@ def depthwise(model: Any) -> Callable[[Tensor], Tensor]:
 
 
 def dcls(layer: Any) -> tuple[Callable[[Tensor], Tensor], nn.Module]:
-    """Its version "max" has our taps. Its positions run from the middle toward the present."""
+    """Its Gaussian version, which is the published one, and the one that a CUDA graph can hold.
+
+    The layer gets whole delays with no width, for which the two agree.
+    """
     from DCLS.construct.modules import Dcls1d
 
     taps = layer.max_delay + 1
     sizes = (layer.in_features, layer.out_features)
-    peer = Dcls1d(*sizes, kernel_count=1, dilated_kernel_size=taps, bias=False, version="max")
+    peer = Dcls1d(*sizes, kernel_count=1, dilated_kernel_size=taps, bias=False, version="gauss")
     peer = peer.to(layer.weight.device)
     with torch.no_grad():
+        layer.width = 0
+        layer.delay.round_()
         peer.weight.copy_(layer.weight[..., None])
+        # Its positions run from the middle toward the present.
         peer.P.copy_(layer.max_delay - layer.delay[..., None] - taps // 2)
         peer.SIG.fill_(layer.width)
     learned = nn.ParameterList([peer.weight, peer.P])
     peer.SIG.requires_grad_(False)
+    peer(layer.weight.new_zeros(1, layer.in_features, taps))  # Its first call copies from the host.
     return lambda x: _over_time(peer, x, taps), learned
 
 

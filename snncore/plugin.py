@@ -40,7 +40,7 @@ from snncore.backends.contract import (
 )
 from snncore.backends.discovery import describe
 from snncore.backends.formats import narrow
-from snncore.backends.product_tasks import SpikeProduct
+from snncore.backends.product_tasks import SpikeProduct, Staging
 from snncore.backends.tasks import (
     ColumnSums,
     MatMul,
@@ -117,6 +117,7 @@ __all__ = [
     "Source",
     "SpikeProduct",
     "Spread",
+    "Staging",
     "Statement",
     "Taps",
     "Task",

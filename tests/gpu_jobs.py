@@ -10,12 +10,13 @@ from torch import nn
 
 import snncore
 from snncore.backends import discovery
+from snncore.backends.product_launch import strided
 from snncore.cli.layers import BUILT_INS
 from snncore.codegen.recurrent import tiling
 from snncore.ops import pooling, step_norm
 from snncore.ops.block import Block
 from snncore.ops.products import matmul
-from snncore.plugin import OPERATIONS, Backend, Kernel
+from snncore.plugin import OPERATIONS, Backend, Kernel, Staging
 from snncore.testing import training_jobs
 from snncore.testing.inputs import gated, gated_params
 from snncore.testing.noise import noisy
@@ -144,6 +145,11 @@ def network_work(backend):
         mixed.backward(mixed.detach())
         for dtype in (torch.bool, torch.bfloat16, torch.float32, torch.float64):
             snncore.unpack(snncore.pack(torch.zeros(77, dtype=dtype)))
+    source = strided(torch.empty(9, 4, 64))
+    settings = (torch.float16, (12, 4, 64), 3, True, (True, False), True)
+    found["staging scaled"] = Staging(
+        torch.device("cuda", 0), torch.float32, (9, 4, 64), source, *settings
+    )
     return found
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
-from snncore.backends.product_tasks import SpikeProduct, multiply
+from snncore.backends.product_tasks import SpikeProduct, Staging, multiply, stage
 from snncore.backends.tasks import (
     ColumnSums,
     MatMul,
@@ -259,4 +259,5 @@ _KERNELS: dict[type[Task], Callable[..., None]] = {
     MaxUnpool: _max_unpool,
     MatMul: _matmul,
     SpikeProduct: multiply,
+    Staging: stage,
 }

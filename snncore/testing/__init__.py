@@ -43,4 +43,5 @@ def cases(
     optional = [*[formats] * precision, *[networks] * tasks, *[several_inputs] * inputs]
     areas = [neurons, surrogates, operations, layouts, lengths, recurrence, delays, compiled]
     found = [case for area in (*areas, *optional, *[random_steps] * noise) for case in area.cases()]
+    found += [*delays.cases_with_tasks()] * tasks
     return found + [*recurrence.cases_with_inputs(), *delays.cases_with_inputs()] * inputs

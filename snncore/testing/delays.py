@@ -1,6 +1,7 @@
 """Filters and delays, alone and on a recurrent layer's feedback, against their equations."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,11 @@ import torch
 from torch import Tensor
 
 import snncore
+from snncore.backends.product_launch import strided
+from snncore.backends.product_tasks import Staging
+from snncore.backends.selection import Preference
+from snncore.backends.task_launch import task_kernel
+from snncore.backends.torch_tasks import torch_kernel
 from snncore.testing.case import Case, case
 from snncore.testing.lengths import each_sample_alone
 from snncore.testing.oracle import (
@@ -41,7 +47,9 @@ def filter_by_equation(x: Tensor, taps: Tensor) -> Tensor:
 
 
 def taps_by_equation(delay: Tensor, max_delay: int, width: float) -> Tensor:
-    lags = torch.arange(max_delay + 1).to(delay).view(-1, *[1] * delay.dim())
+    lags = torch.arange(max_delay + 1, dtype=delay.dtype, device=delay.device).view(
+        -1, *[1] * delay.dim()
+    )
     heights: Tensor = (1 + width - (lags - delay).abs()).clamp(min=0)
     return heights / heights.sum(0)
 
@@ -92,6 +100,28 @@ def _delay(width: float, device: torch.device) -> None:
 
     x = uniform(18, 3, 5, device=device, dtype=torch.float64)
     _compare(layer, equation, x, {"delay": layer.delay})
+
+
+def _staging(source: torch.dtype, target: torch.dtype, layout: str, device: torch.device) -> None:
+    """Checks the task itself, since only large products on a GPU use all its settings."""
+    x = (torch.randn(5, 7, 24) * 1e-3).to(device, source)
+    x[0, 0, :2] = torch.tensor([math.nan, -math.inf])
+    x = {"dense": x, "odd": x[:, 1:, 1:14], "turned": x.mT, "expanded": x[:1, :, 2:3].expand_as(x)}[
+        layout
+    ]
+    padded, is_scaled = (9, 24, 24), (source, target) == (torch.float32, torch.float16)
+    rows_first = (True, False) if layout in ("dense", "odd") else (layout == "turned",)
+    settings = (target, padded, 3, layout == "odd", rows_first, is_scaled)
+    task, found = Staging(device, source, tuple(x.shape), strided(x), *settings), []
+    for kernel in (task_kernel(task, Preference.current()), torch_kernel(task)):
+        order = [(1, 0, 2) if first else (0, 1, 2) for first in rows_first]
+        copies = [
+            torch.empty_permuted(padded, each, dtype=target, device=device).fill_(7)
+            for each in order
+        ]
+        kernel(x, unit := torch.ones((), dtype=torch.float32, device=device), *copies)
+        found.append([unit, *copies])
+    torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 
 def _feedback(size: int, taps: Sequence[int], device: Device, dtype: torch.dtype) -> dict[str, Any]:
@@ -147,6 +177,13 @@ def cases() -> Iterator[Case]:
     for shape, count in (((1, 2, 8), 2), ((4, 19, 7), 1), ((9, 11, 200), 5), ((5, 3, 40), 35)):
         yield case(_recurrent_taps, torch.float32, shape, count)
     yield from (case(_recurrent_history, dtype) for dtype in (torch.float32, torch.float64))
+
+
+def cases_with_tasks() -> Iterator[Case]:
+    single, half = torch.float32, torch.float16
+    pairs = (single, half), (single, torch.bfloat16), (half, half), (torch.float64,) * 2
+    for pair, layout in itertools.product(pairs, ("dense", "odd", "turned", "expanded")):
+        yield case(_staging, *pair, layout)
 
 
 def cases_with_inputs() -> Iterator[Case]:

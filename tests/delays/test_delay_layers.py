@@ -15,7 +15,7 @@ from torch.nn.utils import prune
 import snncore
 from delay_models import KINDS, assert_same, by_equation, make, with_gradients
 from saved_tensors import saved_bytes
-from snncore.ops import delay_product
+from snncore.ops import windows
 from snncore.testing.delays import taps_by_equation
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
@@ -184,6 +184,11 @@ def test_transforms_and_an_empty_batch(device, kind):
     assert not any(each.any() for each in others)
 
 
+def test_the_output_of_delay_linear_may_change_in_place(device):
+    layer, x = make("linear", 2).to(device), series(device, 4, 2, 5)
+    assert_same(layer(x).relu_(), by_equation(layer, x).relu(), x, layer)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_delay_linear_follows_autocast(device, dtype):
     layer, x = make("linear", 4, width=1.0).to(device), series(device, 9, 60, 5)
@@ -201,11 +206,11 @@ def test_delay_linear_follows_autocast(device, dtype):
 @pytest.mark.parametrize("batch", [4, 64])
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e15])
 def test_a_large_float32_product_follows_the_setting_for_convolutions(device, batch, scale):
-    layer = snncore.DelayLinear(96, 80, 19, width=2.0, bias=False).to(device, torch.float64)
-    x = (series(device, 6400 // batch, batch, 96).detach() * scale).requires_grad_()
+    layer = snncore.DelayLinear(94, 81, 19, width=2.0, bias=False).to(device, torch.float64)
+    x = (series(device, 6400 // batch, batch, 94).detach() * scale).requires_grad_()
     expected = with_gradients(by_equation(layer, x), x, layer)
     x = x.detach().float().requires_grad_()
-    assert delay_product._takes_halves(torch.empty(20, 80, 96, device=device), 6400)
+    assert windows.takes_halves(torch.empty(20, 81, 94, device=device), 6400)
     for allows_tf32, limit in ((True, 2**-10), (False, 1e-5)):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allows_tf32):
             found = with_gradients(layer.float()(x), x, layer)

@@ -36,6 +36,7 @@ from snncore.plugin import (
     RecurrentJob,
     Request,
     SpikeProduct,
+    Staging,
     Task,
     Unpack,
     architecture,
@@ -67,6 +68,7 @@ _TASKS = (
     MaxUnpool,
     MatMul,
     SpikeProduct,
+    Staging,
 )
 
 
@@ -141,7 +143,7 @@ class TritonBackend(Backend):
         return Kernel(run, sum_width=tiling.block, at_once=at_once)
 
     def build_task(self, task: Task) -> Callable[..., object] | None:
-        from snn_triton import products, tasks
+        from snn_triton import products, staging, tasks
 
         def prepare(launch: tasks.Launch) -> Callable[..., object]:
             if self._interpreted:
@@ -156,6 +158,8 @@ class TritonBackend(Backend):
 
         if isinstance(task, SpikeProduct):
             return products.build(task, prepare)
+        if isinstance(task, Staging):
+            return staging.build(task, prepare)
         run = tasks.build(task, prepare)
         if run and self._interpreted and isinstance(task, Pack | Unpack):
             from snn_triton.interpreter import on_words

@@ -16,10 +16,10 @@ import json, sys
 if sys.argv[2] == "public":  # As on a Triton that has moved what the stages need.
     sys.modules["snn_triton.stages"] = None
 from gpu_jobs import compile_matrix, gpu_jobs, network_work, precision_jobs, recurrent_work
-from snn_triton import TritonBackend, tasks
+from snn_triton import TritonBackend, staging, tasks
 from snn_triton.compiler import compile_for_threads, compile_job, compile_written
 from snn_triton.recurrent import TritonRecurrentWriter
-from snncore.plugin import Task
+from snncore.plugin import Staging, Task
 from snn_triton.writer import TritonWriter
 
 architecture, kernels = int(sys.argv[1]), {}
@@ -34,7 +34,7 @@ for name, job in (work | (network_work(TritonBackend()) if architecture == 90 el
         def prepare(launch):
             given = (launch.signature, launch.constants, launch.grid.threads, architecture)
             kernels.setdefault(name, compile_written(launch.kernel, *given).ptx)
-        tasks.build(job, prepare)
+        (staging if isinstance(job, Staging) else tasks).build(job, prepare)
         continue
     writer = TritonWriter(job)
     stages = compile_job(writer.write(), writer.signature(), writer.tiling.threads, architecture)
@@ -82,7 +82,7 @@ def test_compiles_with_no_gpu(architecture, layers, tmp_path):
     assert "fma." not in forward
     if architecture == 90:
         # The first of each is channels-last.
-        for task in ("moments", "normalize", "norm_gradient", "max_pool", "max_unpool"):
+        for task in ("moments", "normalize", "norm_gradient", "max_pool", "max_unpool", "staging"):
             first = next(name for name in kernels if name.startswith(f"{task} "))
             assert "ld.global.v4" in kernels[first], task
         (of_bits,) = (kernels[name] for name in kernels if name.startswith("max_pool_bits"))

@@ -74,14 +74,16 @@ INSTALL := $(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation
 # It checks our kernels. cuBLAS's `nvjet` is in the list because it crashes racecheck when left out.
 SANITIZER := PYTHONPATH=$(CURDIR)/build/site PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
 	--error-exitcode 1 --report-api-errors no --target-processes application-only \
-	$(addprefix --kernel-name ,kne=forward kne=backward kns=nvjet)
-TILINGS := tests/recurrent/test_persistent_kernel.py -k "any_tiling or many_samples or padding"
+	$(addprefix --kernel-name ,kne=forward kne=backward kne=stage kne=largest kns=nvjet)
+DELAYS := (filter or delay or staging or noise)
+TILINGS := tests/recurrent/test_persistent_kernel.py tests/testing/test_conformance.py -k \
+	"any_tiling or many_samples or padding_that or (test_case and not reference and $(DELAYS))"
 
 test-gpu: gpu-site
 	$(ON_GPU) -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	$(ON_GPU) -m pytest -n auto --maxprocesses 16 --dist worksteal
 
-# The persistent recurrent kernels, in many tilings, under NVIDIA's checks of memory and of races.
+# The persistent kernels in many tilings, delays and noise, under NVIDIA's memory and race checks.
 # Each process has a sanitizer of its own, since pytest-xdist's workers can hang under a shared one.
 test-races: gpu-site
 	$(ON_GPU) -m pytest -q --collect-only $(TILINGS) | grep :: > build/tilings

@@ -12,6 +12,7 @@ nav:
       - docs/neurons.md
       - docs/sequences.md
       - docs/recurrent.md
+      - docs/delays.md
       - docs/writing-a-neuron.md
       - docs/loops.md
       - docs/compile.md

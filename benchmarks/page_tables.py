@@ -7,7 +7,7 @@ import catalog
 import workloads
 from contenders import BACKENDS, COMPILED
 from part import OURS, RATIOS, RELU
-from parts import compat, cpu, examples, first_call, host, loops, networks, recurrent
+from parts import compat, cpu, delays, examples, first_call, host, loops, networks, recurrent
 
 # A row and a column each give some of the arguments of `page.cell`. A row's come last.
 Lines = dict[str, dict[str, Any]]
@@ -140,6 +140,34 @@ TABLES = {
         _cases(recurrent.CASES[index] for index in (0, 1, 10, 11)),
         _each((OURS, "cuDNN"))
         | {f"{name}, GPU": {"contender": name, "field": "gpu_us"} for name in (OURS, "cuDNN")},
+    ),
+    "delays": Table(
+        "delays",
+        "µs",
+        _cases(delays.SPEED_UPS),
+        _each([OURS])
+        | {"Peer": {"contender": delays.PEER}, **_SPEED_UP}
+        | {"No delays": {"contender": delays.WITHOUT}, "Two kernels": {"contender": delays.APART}}
+        | {
+            "No graph": {"contender": delays.EAGER},
+            "Peer, no graph": {"contender": delays.EAGER_PEER},
+        },
+    ),
+    "noise": Table(
+        "delays",
+        "µs",
+        _cases(delays.NOISY),
+        {"Noise": {}, "No noise": {"contender": delays.WITHOUT}}
+        | {"Noise, MiB": {"field": "peak_mib"}}
+        | {"No noise, MiB": {"contender": delays.WITHOUT, "field": "peak_mib"}},
+    ),
+    "delays on a cpu": Table(
+        "delays-cpu",
+        "ms",
+        _cases(delays.ON_A_CPU),
+        _each([OURS], **_MS)
+        | {"Peer": {"contender": delays.PEER, **_MS}, **_SPEED_UP}
+        | {"No delays": {"contender": delays.WITHOUT, **_MS}},
     ),
     "networks": Table("networks", "Training, ms", _networks(infers=False), _NETWORK_TIMES),
     "inference": Table("networks", "Inference, ms", _networks(infers=True), _NETWORK_TIMES),

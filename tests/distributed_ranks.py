@@ -16,6 +16,7 @@ from compiled_models import Net, each, logged
 from loop_styles import lif
 from looping import LIFTED
 from snncore.compat.spikingjelly import neuron
+from snncore.testing.noise import noisy
 from torch_versions import LIFTS_LOOPS
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -109,6 +110,26 @@ def with_the_older_fsdp(model, images):
     return train(fsdp.FullyShardedDataParallel(model, **options), images, gradients)
 
 
+def compare_delays_and_noise(rank):
+    """Each process has noise of its own, and the gradients are the mean of the plain models'."""
+
+    def averaged(model):
+        for parameter in model.parameters():
+            distributed.all_reduce(parameter.grad)
+            parameter.grad /= distributed.get_world_size()
+        return [parameter.grad for parameter in model.parameters()]
+
+    params = {"sigma": nn.Parameter(torch.tensor(0.5)), "surrogate": snncore.surrogate.ATan()}
+    recurrent = snncore.Recurrent(snncore.Neuron(noisy, params), 4, delay=snncore.Delay(4, 2))
+    plain = nn.Sequential(snncore.DelayLinear(3, 4, 2, width=1.0), recurrent).to(DEVICE).double()
+    compiled, x = snncore.compile(copy.deepcopy(plain)), torch.randn(6, 5, 3).to(DEVICE).double()
+    torch.manual_seed(rank)
+    expected = train(plain, x, averaged)
+    torch.manual_seed(rank)
+    assert_same(with_ddp(compiled, x), expected)
+    print("same: delays and noise")
+
+
 def synchronized(n, images):
     """A BatchNorm in each place where one can be."""
     x = images.expand(STEPS, *images.shape)
@@ -193,6 +214,7 @@ def main(process_backend):
         assert_same(with_ddp(snncore.compile(model), x[share]), train(*make_loop()))
     assert bool(log.count(LIFTED)) == LIFTS_LOOPS
     print("same: a lifted loop")
+    compare_delays_and_noise(distributed.get_rank())
     compare_synchronized(distributed.get_rank(), distributed.get_world_size())
     if DEVICE.type == "cuda":
         (plain, images), (model, _) = make(), make()

@@ -15,7 +15,8 @@ from part import OURS, Figures, Job, Part, Ratio, Row, Setting, Step, Subject
 import snncore
 from parts.cpu import THREADS
 
-PEER, WITHOUT, EAGER, APART = "peer", "without", "snncore, no graph", "snncore, two kernels"
+PEER, WITHOUT, APART = "peer", "without", "snncore, two kernels"
+EAGER, EAGER_PEER = "snncore, no graph", "peer, no graph"
 # Each case, with its least speed-up over the peer. Nothing was tuned on those that have none.
 SPEED_UPS = {
     Case("Recurrent", (250, 32, 256)): 12,
@@ -49,18 +50,18 @@ def _build(case: Case, name: str, setting: Setting) -> Subject:
     ours, run = delay_work.training(case, model, x, model), model
     if name == WITHOUT:
         run = model = delay_work.without(case, model)
-    elif name == PEER and case.kind == "DelayLinear":
+    elif name.startswith(PEER) and case.kind == "DelayLinear":
         run, model = delay_work.dcls(model)
-    elif name == PEER:
+    elif name.startswith(PEER):
         is_loop = case.kind == "Recurrent"
         run = delay_work.loop(model, compiled=is_gpu) if is_loop else delay_work.depthwise(model)
     elif name == OURS and case.kind == "LIF, Delay":
         snncore.compile(model, cuda_graphs=False)
     work = delay_work.training(case, run, x, model)
     found = work()
-    if name == PEER:
+    if name.startswith(PEER):
         delay_work.check(case, found, ours())
-    step: Any = clocks.captured(work)[0] if is_gpu and name != EAGER else work
+    step: Any = clocks.captured(work)[0] if is_gpu and name not in (EAGER, EAGER_PEER) else work
 
     def inspect(step: Step) -> Row:
         return {"peak_mib": clocks.peak_mib(work, x.device)} | clocks.profiled(step, x.device)
@@ -75,7 +76,7 @@ def _job(case: Case, name: str) -> Job:
         functools.partial(_build, case, name),
         str(case),
         gib=4,
-        is_peer=name == PEER,
+        is_peer=name.startswith(PEER),
     )
 
 
@@ -97,7 +98,7 @@ def _ratios(figures: Figures) -> Iterator[Ratio]:
 _JOBS = [
     *(_job(case, name) for case in (*SPEED_UPS, *NOISY) for name in (OURS, EAGER, WITHOUT)),
     *(_job(case, APART) for case in SPEED_UPS if case.kind == "LIF, Delay"),
-    *(_job(case, PEER) for case in SPEED_UPS),
+    *(_job(case, name) for case in SPEED_UPS for name in (PEER, EAGER_PEER)),
 ]
 DELAYS = Part(_JOBS, _ratios, [next(iter(SPEED_UPS)), next(iter(NOISY))], ["triton", "dcls"])
 DELAYS_ON_A_CPU = Part(

@@ -23,8 +23,8 @@ SPIKINGJELLY = "snncore.compat.spikingjelly"
 # in its signature. test_released_plugins.py covers the methods of the kernel writers.
 MODULES = {
     "snncore": """
-        backend batch_first carried_state derivative detach forward forward_step neuron params reset
-        reset_parameters scan stateful
+        backend batch_first carried_state delay derivative detach forward forward_step neuron params
+        reset reset_parameters scan stateful taps width
     """,
     "snncore.surrogate": "",
     "snncore.registry": "",

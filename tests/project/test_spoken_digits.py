@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from matplotlib.image import imread
 
 import spoken_digits
 from compiled_models import slow
@@ -35,6 +36,30 @@ def test_trains_under_torch_compile(tmp_path, monkeypatch):
     torch.compiler.reset()
     arguments = ["--compile", "--epochs", "2", "--picture", str(tmp_path / "picture.png")]
     assert spoken_digits.main(arguments) >= 0.9
+
+
+@pytest.mark.usefixtures("fast_auto")
+def test_delays_move_while_their_width_falls_to_0(tmp_path, capsys, monkeypatch):
+    network, widths = spoken_digits.Network(recurrent=False, delays=True), []
+    network.second.linear.register_forward_pre_hook(lambda layer, _: widths.append(layer.width))
+    before, load = network.copy_delays(), spoken_digits.load
+    monkeypatch.setattr(spoken_digits, "Network", lambda *_: network)
+    monkeypatch.setattr(
+        spoken_digits,
+        "load",
+        lambda device: [data.take(torch.arange(240)) for data in load(device)],
+    )
+    spoken_digits.main(["--delays", "--epochs", "2", "--picture", str(tmp_path / "picture.png")])
+
+    assert widths[0] == spoken_digits.MAX_DELAY / 2
+    assert widths == sorted(widths, reverse=True)
+    assert [layer.width for layer in network.delay_layers()] == [0, 0]
+    for old, new in zip(before, network.copy_delays(), strict=True):
+        assert (new - old).abs().mean() > 0.1
+        assert 0 <= new.min() <= new.max() <= spoken_digits.MAX_DELAY
+    assert re.search(r"Delays moved by 0\.[1-9]\d frames", capsys.readouterr().out)
+    height, width, _ = imread(tmp_path / "picture.png").shape
+    assert height > width / 2  # The delays take a second row of plots.
 
 
 def test_it_says_so_when_torch_cannot_use_the_gpu(capsys, monkeypatch):

@@ -15,6 +15,7 @@ _FOLDER = Path(__file__).parents[2] / "examples"
 COMMANDS = [
     "spoken_digits.py",
     "spoken_digits.py --recurrent",
+    "spoken_digits.py --delays",
     "snntorch_loop.py",
     "mnist_conv.py",
     "mnist_conv.py --no-optimize",

@@ -20,7 +20,7 @@ _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (to
 class Finding(NamedTuple):
     """One row of `explain`'s table. Unless `is_fast`, its `text` has the reason and the cure."""
 
-    kind: Literal["neuron", "loop", "norm", "break", "replay"]
+    kind: Literal["neuron", "delay", "loop", "norm", "break", "replay"]
     name: str  # A module's path, a place in the source, or a graph's number.
     is_fast: bool
     text: str

@@ -10,6 +10,7 @@ from snncore.backends.contract import Request
 from snncore.backends.reference import ReferenceBackend
 from snncore.backends.selection import Preference, first_accepting
 from snncore.compiler import findings, nodes
+from snncore.nn.history_layer import HistoryLayer
 from snncore.ops.block import NO_KERNELS
 from snncore.program.program import Program
 
@@ -40,4 +41,16 @@ def note_neurons(captured: GraphModule) -> None:
         is_kernel = backend is not None and type(backend) is not ReferenceBackend
         place = nodes.place_of(call.node)
         text = f"one kernel on {backend.name}, at {place}" if backend and is_kernel else NO_KERNELS
-        findings.note(findings.Finding("neuron", nodes.layer_of(call.node), is_kernel, text))
+        kind: Any = "delay" if is_of_a_delay(call.node) else "neuron"
+        text = (
+            f"kernels of its own on {backend.name}"
+            if backend and is_kernel and kind == "delay"
+            else text
+        )
+        findings.note(findings.Finding(kind, nodes.layer_of(call.node), is_kernel, text))
+
+
+def is_of_a_delay(node: Node) -> bool:
+    """Whether the node comes from the call of a `Filter`, a `Delay` or a `DelayLinear`."""
+    innermost = [*node.meta.get("nn_module_stack", {}).values()][-1:]
+    return any(isinstance(cls, type) and issubclass(cls, HistoryLayer) for _, cls in innermost)

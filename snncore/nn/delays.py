@@ -15,8 +15,8 @@ from snncore.nn.history_layer import HistoryLayer
 from snncore.nn.probe import probe_of
 from snncore.ops.delay_product import delay_product
 from snncore.ops.delay_taps import delay_taps
+from snncore.runtime.dispatch import filtered
 from snncore.runtime.feedback import product_dtype
-from snncore.runtime.filtering import filtered
 from snncore.runtime.history import after_history, without_padding
 from snncore.runtime.taps import MAX_TAPS, check_taps
 

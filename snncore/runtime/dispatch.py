@@ -25,6 +25,7 @@ from snncore.runtime.call_cache import PLAIN_TYPES, CallTemplate, as_template, c
 from snncore.runtime.checks import check_inputs, check_states_and_params
 from snncore.runtime.emulation import emulated_step
 from snncore.runtime.feedback_kernel import FeedbackKernel
+from snncore.runtime.filtering import filtered_by
 from snncore.runtime.launch_spec import Variant
 from snncore.runtime.lengths import kernel_lengths, with_kernel_lengths
 from snncore.runtime.loop import scan_in_python
@@ -57,6 +58,17 @@ def run_once(step: TracedStep, operands: Values, options: Options) -> Results[Te
     return run_program(*as_template(step, operands, options))
 
 
+def filtered(
+    x: Tensor,
+    taps: Tensor,
+    history: Tensor | None = None,
+    lengths: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Runs a filter over time, as `filtered_by` describes."""
+    return filtered_by(run_once, x, taps, history, lengths, backend)
+
+
 def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
     """Checks the call, and chooses how calls like it run.
 
@@ -66,7 +78,10 @@ def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
     operands, options = call.operands, call.options
     if not call.step.loop_reason and seeded_text(call.step.text):
         return _run_seeded
-    x, kernel = operands.inputs[0], FeedbackKernel if options.into else kernel
+    x, kernel = (
+        operands.inputs[0],
+        functools.partial(FeedbackKernel, filtered) if options.into else kernel,
+    )
     if options.inside_op:
         return _bind_time_first(call, kernel)
     if options.batch_first or x.dim() == 1:

@@ -14,8 +14,8 @@ from torch.nn import functional
 from snncore import _torch
 from snncore.program.fields import Results
 from snncore.runtime.checks import check_later_inputs
+from snncore.runtime.dispatch import filtered
 from snncore.runtime.feedback import FEEDBACK, Feedback
-from snncore.runtime.filtering import filtered
 from snncore.runtime.history import next_history
 from snncore.runtime.values import Value
 

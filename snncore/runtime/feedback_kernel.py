@@ -1,7 +1,8 @@
 """What a recurrent call saves for backward, and the products and sums that follow that kernel."""
 
+import functools
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +22,9 @@ Form = tuple[torch.Size, torch.dtype]  # Of an operand, and so of its gradient.
 class FeedbackKernel(BoundKernel):
     """Saves each summed input in its input's place, and then the kept states and the output."""
 
-    def __init__(self, variant: Variant, call: Call) -> None:
+    def __init__(self, filtered: Callable[..., Tensor], variant: Variant, call: Call) -> None:
         super().__init__(variant, call)
+        self._filtered = functools.partial(filtered, backend=variant.preference.text)
         self._forms = [(tensor.shape, tensor.dtype) for tensor in split(call.operands)[0]]
 
     def saved(self, tensors: Sequence[Tensor], flat: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -47,8 +49,8 @@ class FeedbackKernel(BoundKernel):
         forms = {
             name: form for name, form in zip(names, self._forms, strict=True) if name in wanted
         }
-        like, backend = split(operands)[0][weight], self._variant.preference.text
-        finish = Gradients(step, forms, self._variant.dtype, like, backend)
+        like = split(operands)[0][weight]
+        finish = Gradients(step, forms, self._variant.dtype, like, self._filtered)
         output = weight + len(checkpoints)
         last = names.index(name) if (name := step.initial_states[-1]) in names else None
 
@@ -79,13 +81,13 @@ class Gradients:
         wanted: Mapping[str, Form],
         dtype: torch.dtype,
         weight: Tensor,
-        backend: str | None,
+        filtered: Callable[[Tensor, Tensor], Tensor],
     ) -> None:
-        """`dtype` is that of the first input."""
+        """`dtype` is that of the first input. `filtered` takes a series and its taps."""
         self._inputs, self._others = unsummed_gradients(step, dtype, weight, wanted)
         self._fed, self._wanted = [step.inputs[place] for place in step.into], wanted
         self._last, self._weight = step.initial_states[-1], step.params[-1]
-        self._taps, self._backend = step.params[-2] if step.has_taps else "", backend
+        self._taps, self._filtered = step.params[-2] if step.has_taps else "", filtered
 
     def __call__(
         self,
@@ -119,14 +121,12 @@ class Gradients:
         self, currents: Tensor, weight: Tensor, output: Tensor, taps: Tensor
     ) -> tuple[Tensor, Any]:
         """Filters the output again. Returns that, and the taps' gradient if it is wanted."""
-        from snncore.runtime.filtering import filtered  # It imports this module, to run its call.
-
         if output.shape[0] == 0:
             return output, torch.zeros_like(taps)
         output = _as(output.detach(), torch.promote_types(output.dtype, weight.dtype))
         with torch.enable_grad():
             taps = taps.detach().requires_grad_(self._taps in self._wanted)
-            sent = filtered(output, taps, backend=self._backend)
+            sent = self._filtered(output, taps)
         if not taps.requires_grad:
             return sent, None
         gradient = _as(currents[1:] @ weight, sent.dtype)

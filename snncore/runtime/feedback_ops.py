@@ -3,6 +3,7 @@
 Exported programs store calls to these ops, so their schemas may only gain arguments with defaults.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ from snncore.runtime.autograd import (
 from snncore.runtime.batched import for_each_member, is_batched
 from snncore.runtime.call import Options, TracedStep, Values
 from snncore.runtime.checks import check_input
-from snncore.runtime.dispatch import run_once
+from snncore.runtime.dispatch import filtered, run_once
 from snncore.runtime.feedback import check_formats, check_weight, feedback_taps
 from snncore.runtime.feedback_kernel import Gradients, with_summed_inputs
 from snncore.runtime.launch_spec import Variant, unsummed_gradients
@@ -190,7 +191,8 @@ def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ..
         saved = with_summed_inputs(saved, settings.into, kept)
     names = settings.tensor_names
     forms = itertools.compress(zip(names, ctx.forms, strict=True), [*wanted, wants_weight])
-    finish = Gradients(settings.program.step, dict(forms), output.dtype, weight, settings.backend)
+    on_backend = functools.partial(filtered, backend=settings.backend)
+    finish = Gradients(settings.program.step, dict(forms), output.dtype, weight, on_backend)
     taps = saved[len(wanted) - 1] if settings.has_taps else None
 
     def run(given: Sequence[Tensor | None]) -> Any:

@@ -43,6 +43,8 @@ def tabulate(
         return row.kind == "neuron" and any(f"{row.name}.".startswith(f"{n}.") for n in known)
 
     rows = [*surveyed, *(row for row in captured if not is_known(row))]
+    delays = {row.name: row for row in rows if row.kind == "delay"}  # A pass has the last word.
+    rows = [*(row for row in rows if row.kind != "delay"), *delays.values()]
     judged = {row.name for row in rows if row.kind == "norm"}
     for name, norm in norms.items():
         if name not in judged:

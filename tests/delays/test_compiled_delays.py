@@ -157,6 +157,15 @@ def test_a_new_width_needs_no_new_graph(device):
         assert snncore.explain(plain, x.to(device)).rows[-1].is_fast
 
 
+def test_explain_has_a_row_for_each_delay(device):
+    rows = snncore.explain(_network().to(device), currents().to(device)).rows
+    assert [row.name for row in rows if row.kind == "neuron"] == ["0", "2"]
+    shared, alone = (row for row in rows if row.kind == "delay")
+    assert shared[1:] == ("1", True, "its filter is part of a neuron's kernel")
+    assert (alone.name, alone.is_fast) == ("3", True)
+    assert alone.text.startswith("kernels of its own")
+
+
 def test_a_monitor_counts_alike_under_compile(device):
     figures, x = [], currents()
     for model in pair(_network(), device):

@@ -6,8 +6,9 @@ from typing import Any, cast
 from torch.fx import Graph, Node
 
 from snncore import _torch
-from snncore.compiler import nodes
+from snncore.compiler import findings, nodes
 from snncore.compiler.effects import Effects
+from snncore.compiler.neuron_calls import is_of_a_delay
 from snncore.compiler.nodes import first, is_tracked, value_of
 from snncore.compiler.passes import scans
 from snncore.ops.block import Block
@@ -19,6 +20,7 @@ from snncore.program.graph import StepGraph
 from snncore.program.program import Program
 from snncore.runtime.op_call import op_operands
 
+_SHARED = "its filter is part of a neuron's kernel"
 _MOST_STATES = 40  # The longest filter's and a neuron's. More would not fit in registers.
 
 
@@ -26,8 +28,12 @@ def rewrite(graph: Graph) -> int:
     count, effects = 0, Effects(graph)
     for later in [*filter(scans.scan_of, graph.nodes)]:
         path = nodes.views_before(scans.tensors_of(later)[0])
+        pair = filter(scans.scan_of, (first(path[0]), later))
+        delays = [nodes.layer_of(node) for node in pair if is_of_a_delay(node)]
         if _can_chain(path, later, effects) and _chain(path, later):
             count, effects = count + 1, Effects(graph)
+            for layer in delays:
+                findings.note(findings.Finding("delay", layer, True, _SHARED))
     return count
 
 

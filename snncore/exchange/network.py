@@ -12,7 +12,8 @@ from torch.fx import Proxy
 from snncore import _torch
 from snncore.errors import SnnError, check_format
 from snncore.exchange import state_dicts
-from snncore.exchange.layers import Delay, SumPool2d
+from snncore.exchange.layers import Delay, DelayedRecurrent, SumPool2d
+from snncore.nn.carrying import Carrier
 from snncore.nn.hooked_steps import has_hooks
 from snncore.nn.neuron import Neuron
 from snncore.runtime.fx import as_leaf
@@ -25,7 +26,8 @@ Shape = tuple[int, ...]  # Without time and batch.
 Wire = tuple[str, Shape, tuple[str, ...], tuple[str, ...]]
 Stage = tuple[Wire, ...]  # One layer, or all those of a cycle.
 
-# Of pickles and state dicts. Version 2 adds `SumPool2d`, the extra state, and starts at rest.
+# Of pickles and state dicts. Version 2 adds `SumPool2d`, `DelayedRecurrent` and the extra state,
+# and starts at rest.
 _VERSION = 2
 _ONE_BATCH_AXIS = (nn.Conv1d, nn.Conv2d, nn.AvgPool2d)
 
@@ -56,6 +58,7 @@ class Network(nn.Module):
     """Runs a NIR graph, from a `[T, batch, ...]` for each Input node to one for each Output."""
 
     _version = _VERSION  # torch writes it into a state dict.
+    _merged: tuple[state_dicts.Keys, ...] = ()
 
     def __init__(
         self,
@@ -64,6 +67,7 @@ class Network(nn.Module):
         stages: Sequence[Stage],
         outputs: Sequence[Wire],
         resting: Sequence[str],
+        merged: Sequence[state_dicts.Keys] = (),
     ) -> None:
         """`resting` has the keys of the neurons whose node states no start, and so is at rest."""
         super().__init__()
@@ -71,6 +75,11 @@ class Network(nn.Module):
         self._inputs, self._stages, self._outputs = dict(inputs), tuple(stages), tuple(outputs)
         for key, layer in layers.items():
             self.add_module(key, layer)
+        self._merged = tuple(merged)
+        for neuron, delay, weight in merged:
+            # These nodes are attributes, but not children, so a state dict has each tensor once.
+            recurrent: Any = layers[neuron]
+            vars(self).update({delay: recurrent.delay, weight: _linear_of(recurrent)})
         readers = enumerate((*stages, outputs))
         self._last_reader = {key: at for at, stage in readers for wire in stage for key in wire[2]}
 
@@ -79,7 +88,29 @@ class Network(nn.Module):
         if inputs and isinstance(inputs[0], Proxy):
             return as_leaf(Network.forward, self, inputs[0])(*inputs[1:])
         self._check(inputs)
+        self._prepare_delays()
+        if any([*map(is_cycle, self._stages)]) and self._has_stateful(Carrier):
+            raise SnnError(
+                "this network has a stepwise cycle, which starts anew with each call, so its "
+                "neurons and delays cannot be stateful. Pass each sequence whole."
+            )
         return self._run(inputs, self._step_through)
+
+    def detach(self) -> None:
+        """Keep what the neurons and delays carry, but let no gradient flow into earlier calls."""
+        for layer in self.modules():
+            if isinstance(layer, Carrier):
+                layer.detach()
+
+    def _prepare_delays(self) -> None:
+        """Makes the delays carry their inputs for as long as a neuron carries its state."""
+        streams = self._has_stateful(Neuron)
+        for layer in self.children():
+            if isinstance(layer, Delay) and layer._is_in_a_stream != streams:
+                layer._is_in_a_stream = streams
+
+    def _has_stateful(self, cls: type[Carrier]) -> bool:
+        return any([isinstance(m, cls) and m.stateful for m in self.modules()])  # noqa: C419
 
     def _run(self, inputs: Sequence[Any], run_cycle: Callable[..., dict[str, Any]]) -> Any:
         values = dict(zip(self._inputs, inputs, strict=True))
@@ -125,12 +156,17 @@ class Network(nn.Module):
                     f"{key} must have the shape [{', '.join(['T', 'batch', *map(str, shape)])}], "
                     f"but got {list(x.shape)}"
                 )
-        layers = list(self.modules())
-        forgets = any([isinstance(m, Delay) for m in layers] + [*map(is_cycle, self._stages)])
-        if forgets and any([isinstance(m, Neuron) and m.stateful for m in layers]):  # noqa: C419
+        for keys in self._merged:
+            self._check_merged(*keys)
+
+    def _check_merged(self, neuron: str, *others: str) -> None:
+        """Refuses a change to a `DelayedRecurrent`'s nodes that would have no effect."""
+        are_kept = [key in self.__dict__ and not has_hooks(getattr(self, key)) for key in others]
+        if not all(are_kept) or not isinstance(getattr(self, neuron), DelayedRecurrent):
             raise SnnError(
-                "this network has a Delay or a stepwise cycle, which starts anew with each call, "
-                "so its neurons cannot be stateful. Pass each sequence whole."
+                f"the nodes {[neuron, *others]} run as one Recurrent, so they cannot be replaced "
+                f"or hooked one by one. Change or hook {neuron}, which has a neuron, a delay and "
+                "a weight."
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -159,6 +195,8 @@ class Network(nn.Module):
     ) -> None:
         version = metadata.get("version", 1)
         check_format("this imported network's state dict was saved", version, _VERSION)
+        for keys in self._merged:
+            state_dicts.merge(getattr(self, keys[0]), state_dict, prefix, keys)
         if version == 1:
             state_dicts.upgrade(self, state_dict, prefix, self._resting)
         state_dicts.make_room(self, state_dict, prefix)
@@ -175,6 +213,13 @@ class Network(nn.Module):
             for layer in self.children():
                 if type(layer) is nn.AvgPool2d and layer.divisor_override == 1:
                     layer.__class__ = SumPool2d
+
+
+def _linear_of(recurrent: Any) -> nn.Linear:
+    """A Linear that shares the layer's table of parameters, so that a change reaches both."""
+    linear = nn.Linear(recurrent.size, recurrent.size, device="meta")
+    vars(linear)["_parameters"] = _torch.own_parameters(recurrent)
+    return linear
 
 
 def _check_hooks(key: str, layer: nn.Module) -> None:

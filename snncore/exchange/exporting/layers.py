@@ -1,6 +1,7 @@
 """Translates snncore's layers, which a trace does not look into."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import nir
 import numpy as np
 from torch import Tensor, nn
 
+from snncore import _torch
 from snncore.compat.snntorch_cells import Cell
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.compat.spikingjelly._feedback import FusedFeedback
@@ -15,16 +17,19 @@ from snncore.compat.spikingjelly._step_modes import Stateless
 from snncore.compat.spikingjelly.functional import seq_to_ann_forward
 from snncore.compat.spikingjelly.layer import Dropout
 from snncore.exchange import network
-from snncore.exchange.exporting import cells, neurons, states, weights
+from snncore.exchange.exporting import cells, delays, neurons, states, weights
 from snncore.exchange.exporting.builder import Node
 from snncore.exchange.exporting.signal import Signal
 from snncore.exchange.exporting.values import Place, Value, in_order
-from snncore.exchange.layers import BiasedRecurrent, Delay, StackedLinear
+from snncore.exchange.layers import BiasedRecurrent, StackedLinear
+from snncore.frontend.binding import record_names
 from snncore.functional import Result
 from snncore.nn.derived import refresh_derived
+from snncore.nn.history_layer import HistoryLayer
 from snncore.nn.neuron import Neuron
 from snncore.nn.norm_neuron import NormNeuron
 from snncore.nn.recurrent import Recurrent
+from snncore.runtime.feedback import FEEDBACK
 
 
 def translate(place: Place, layer: Any, method: str, x: Any, *others: Any, **named: Any) -> Any:
@@ -56,14 +61,14 @@ def _through(place: Place, layer: Any, method: str, x: Value) -> Value:
     if isinstance(layer, BaseNode):
         return _neuron(place, layer, x, _time_axis(layer, method))
     if isinstance(layer, Recurrent):
-        refresh_derived(layer.neuron)
+        for part in layer.children():  # The layer does not call them, so their hooks do not run.
+            refresh_derived(part)
         bias = layer.bias if isinstance(layer, BiasedRecurrent) else None
         spikes = _neuron(place, layer.neuron, x, int(layer.batch_first))
-        return _with_feedback(place, spikes, layer._connected(layer.weight), bias)
-    if isinstance(layer, Delay):
-        check_time(place, x, 0)
-        delay = np.broadcast_to(layer.steps.cpu().numpy(), x.shape) * place.dt
-        return place.through(nir.Delay(delay), x, x.meta, "delay")
+        return _with_feedback(place, spikes, layer._connected(layer.weight), bias, layer.delay)
+    if isinstance(layer, HistoryLayer):
+        _enter(place, layer, x, int(layer.batch_first))
+        return delays.translate(place, layer, x)
     if isinstance(layer, StackedLinear):
         output = x.meta.new_empty(*x.meta.shape[:2], *layer.weight.shape[:-1])
         return place.through(weights.dense(layer.weight, layer.bias), x, output, "linear")
@@ -95,17 +100,22 @@ def check_time(place: Place, x: Value, time_axis: int | None) -> None:
             )
 
 
-def _neuron(place: Place, layer: Any, x: Value, time_axis: int | None) -> Value:
+def _enter(place: Place, layer: Any, x: Value, time_axis: int | None) -> None:
+    """Checks the call of a layer that has a state, and hides that state."""
     check_time(place, x, time_axis)
     if layer in place.carriers:
         raise place.refusal(
             "is called twice, and carries its state from one call to the other",
-            f"Use one neuron for each place. {weights.OVER_TIME}",
+            f"Use one layer for each place. {weights.OVER_TIME}",
         )
     scans_from_rest = isinstance(layer, Cell) and time_axis == 0 and not layer.init_hidden
     if getattr(layer, "stateful", not scans_from_rest):
         place.carriers.add(layer)
     states.hide(place, layer, time_axis is not None)
+
+
+def _neuron(place: Place, layer: Any, x: Value, time_axis: int | None) -> Value:
+    _enter(place, layer, x, time_axis)
     if not x.shape:
         raise place.refusal(
             f"gets {list(x.meta.shape)}, with no axis of neurons",
@@ -116,7 +126,10 @@ def _neuron(place: Place, layer: Any, x: Value, time_axis: int | None) -> Value:
     return place.through(functools.partial(neurons.node_of, *arguments), x, x.meta, "neuron")
 
 
-def _with_feedback(place: Place, spikes: Value, weight: Tensor, bias: Tensor | None) -> Value:
+def _with_feedback(
+    place: Place, spikes: Value, weight: Tensor, bias: Tensor | None, delay: Any = None
+) -> Value:
+    """`delay` is a layer or its taps, which the spikes pass before the weight."""
     place.expect(spikes, 1, "features")
     (neuron,), shape = spikes.sources, spikes.shape
     if weight.shape[1:] != shape:
@@ -124,21 +137,45 @@ def _with_feedback(place: Place, spikes: Value, weight: Tensor, bias: Tensor | N
             f"has {weight.shape[1]} neurons, but gets {list(spikes.meta.shape)}",
             "Give the example the model's shape.",
         )
-    neuron.content = functools.partial(_recurrent, neuron.content, weights.dense(weight, bias))
+    back = {"w_rec": weights.dense(weight, bias)}
+    if delay is not None:
+        shift = delays.shift_of(place, delay, shape)
+        back["w_rec"].weight *= shift.gain
+        back = {"delay": shift.node(place.dt), **back}
+    neuron.content = functools.partial(_recurrent, neuron.content, back)
     return spikes
 
 
-def _recurrent(make_neuron: Callable[[], Any], feedback: Any) -> Any:
+def _recurrent(make_neuron: Callable[[], Any], back: Mapping[str, Any]) -> Any:
     """Puts the cycle into a graph of its own, since snnTorch miswires it otherwise."""
-    size, neuron = np.array(feedback.weight.shape[:1]), make_neuron()
-    nodes = {
-        "input": nir.Input(size),
-        "neuron": neuron,
-        "w_rec": feedback,
-        "output": nir.Output(size),
-    }
-    edges = [("input", "neuron"), ("neuron", "w_rec"), ("w_rec", "neuron"), ("neuron", "output")]
-    return nir.NIRGraph(nodes, edges)
+    size = np.array(back["w_rec"].weight.shape[:1])
+    nodes = {"input": nir.Input(size), "neuron": make_neuron(), **back, "output": nir.Output(size)}
+    return nir.NIRGraph(
+        nodes, [*itertools.pairwise(["input", "neuron", *back, "neuron", "output"])]
+    )
+
+
+def scanned(
+    place: Place, step: Any, x: Any, params: Any, state: Any, *, record: Any, backend: Any,
+    precision: Any, lengths: Any, into: Any, recurrent: Any, taps: Any = None,
+) -> Result:  # fmt: skip
+    """Translates a call of `snncore.scan` as the layer that does the same."""
+    starts, inputs = state or {}, x if isinstance(x, tuple) else (x,)
+    constants = _torch.tree_leaves((params, starts, recurrent, taps))
+    if lengths is not None or FEEDBACK in starts or any(isinstance(c, Signal) for c in constants):
+        raise place.refusal(
+            "gives scan lengths, earlier feedback, or a signal in the place of a constant",
+            "Pass a signal only as x, and start with no feedback.",
+        )
+    if recurrent is None and (into is not None or taps is not None):
+        raise place.refusal("gives scan taps or into, but no weight", "Pass recurrent=weight.")
+    layer = Neuron(step, params, initial=starts, precision=precision, inputs=len(inputs))
+    spikes, stale = _neuron(place, layer, inputs[0].value, 0), [*layer._initial]
+    if recurrent is not None:
+        spikes, stale = _with_feedback(place, spikes, recurrent, None, taps), [*stale, FEEDBACK]
+    final = dict.fromkeys(stale, place.stale)
+    traces = dict.fromkeys(record_names(record), place.stale)
+    return Result(inputs[0].standing_for(spikes), final, traces)
 
 
 def _container(place: Place, layer: Any, method: str, x: Signal) -> Signal:

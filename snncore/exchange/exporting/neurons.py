@@ -14,12 +14,13 @@ from snncore.compat.snntorch_cells import Cell
 from snncore.compat.spikingjelly import neuron as spikingjelly
 from snncore.errors import TraceError
 from snncore.exchange import euler, steps
-from snncore.exchange.exporting import cells
+from snncore.exchange.exporting import cells, operations
 from snncore.exchange.exporting.values import refusal
 from snncore.exchange.network import Shape
 from snncore.frontend.precision import formats_of
 from snncore.nn.neuron import Neuron, program_of
 from snncore.program.binary import has_binary_output
+from snncore.program.graph import StepGraph
 
 _FIRING = ("v_threshold", "v_reset", "surrogate")
 _IMPORTED = (steps.integrating, steps.leaking, steps.current_based, steps.threshold)
@@ -47,6 +48,7 @@ _RULES = ("neuronal_", "jit_", "forward", "single_step_", "multi_step_", "v_floa
 
 def node_of(layer: Any, shape: Shape, like: Tensor, dt: float, where: str) -> Any:
     """Returns the layer's NIR node. `like` has the input's dtype and device."""
+    check_noise(layer, like.dtype, where)
     read = _native if isinstance(layer, Neuron) else _compatible
     step, params, starts = cells.dynamics(layer) if isinstance(layer, Cell) else read(layer)
     dtype = arithmetic_dtype(like.dtype)
@@ -69,6 +71,25 @@ def node_of(layer: Any, shape: Shape, like: Tensor, dt: float, where: str) -> An
 
     dynamics = euler.Dynamics(charge[0], each(charge[1]), each(firing), each(starts))
     return euler.continuous(dynamics, dt, where)
+
+
+def check_noise(layer: Any, dtype: torch.dtype, where: str) -> None:
+    """Raises if the layer's step, or its surrogate, draws random numbers."""
+    if (step := _traced(layer, dtype)) is not None and step.draws:
+        raise refusal(where, *operations.NOISE)
+
+
+def _traced(layer: Any, dtype: torch.dtype) -> StepGraph | None:
+    """The layer's step as a graph, or None if it cannot be traced."""
+    if isinstance(layer, Cell):  # Its own step scales the spikes by a tensor.
+        return _traced(cells.firing_alone(layer), dtype)
+    try:
+        if isinstance(layer, Neuron):
+            return program_of(layer, dtype).step
+        trace = layer._current_trace()
+        return None if trace.failure else trace.step
+    except TraceError:
+        return None
 
 
 def just_below(threshold: Any, dtype: torch.dtype) -> Tensor:
@@ -147,17 +168,7 @@ def full(value: Any, shape: Shape, dtype: torch.dtype, where: str) -> Any:
 
 def _fires_at_zero(layer: Any, surrogate: Any, shape: Shape, like: Tensor, where: str) -> bool:
     """Whether the surrogate fires at exactly 0. Raises unless it provably steps from 0 to 1."""
-    try:
-        if isinstance(layer, Neuron):
-            is_binary = program_of(layer, like.dtype).is_binary
-        elif isinstance(layer, Cell):  # Its own step scales the spikes by a tensor.
-            is_binary = program_of(cells.firing_alone(layer), like.dtype).is_binary
-        else:
-            is_binary = not (trace := layer._current_trace()).failure and has_binary_output(
-                trace.step
-            )
-    except TraceError:
-        is_binary = False
+    is_binary = (step := _traced(layer, like.dtype)) is not None and has_binary_output(step)
     sizes = torch.logspace(-30, 6, 19, dtype=arithmetic_dtype(like.dtype), device=like.device)
     u = (
         torch.cat([sizes.new_zeros(1), sizes, -sizes])

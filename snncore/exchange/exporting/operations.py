@@ -29,6 +29,11 @@ CASTS = ("to", "float", "double", "half", "bfloat16", "type_as")
 _PERMUTATIONS = ("permute", "transpose", "swapaxes", "movedim")
 DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _SLICES = ("getitem", "select", "unbind")
+_DRAWS = ("rand_like", "randn_like", "randint_like", "bernoulli", "normal", "uniform", "poisson")
+NOISE = (
+    "draws random numbers, and NIR has no noise",
+    "Export the model with the same neurons and weights, but without the noise.",
+)
 # Their results may share memory with their first argument.
 VIEWS = {*RESHAPES, *CASTS, *_PERMUTATIONS, *DROPOUTS, "contiguous", "detach", *_SLICES}
 _TRANSLATIONS: dict[str, Callable[..., Value]] = {
@@ -76,6 +81,8 @@ def unknown(place: Place, name: str, fault: str) -> NirError:
 
 def translate(place: Place, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Translates one call, whose arguments hold a `Value` for each signal."""
+    if name in _DRAWS:
+        raise place.refusal(*NOISE)
     if name not in _TRANSLATIONS and name not in _PERMUTATIONS:
         raise unknown(place, name, f"calls {name}")
     output = output_of(name, function, args, kwargs)

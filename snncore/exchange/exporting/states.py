@@ -11,13 +11,15 @@ from snncore.compat.snntorch_cells import Cell
 from snncore.compat.spikingjelly._feedback import FusedFeedback
 from snncore.exchange.exporting.signal import Signal
 from snncore.exchange.exporting.values import Place
+from snncore.nn.history_layer import HISTORY, HistoryLayer
 from snncore.nn.neuron import Neuron
 
 
 def hide(place: Place, layer: Any, takes_sequences: bool) -> None:
     """Makes the layer's states stale, at the point where it would have run."""
-    if isinstance(layer, Neuron):
-        layer._carried = dict.fromkeys(layer._initial if layer.stateful else (), place.stale)
+    if isinstance(layer, Neuron | HistoryLayer):
+        names = [*layer._initial] if isinstance(layer, Neuron) else [HISTORY]
+        layer._carried = dict.fromkeys(names if layer.stateful else (), place.stale)
         return
     rests = _rests(layer)
     for name, rest in rests.items():

@@ -1,6 +1,7 @@
 """Runs a model on proxies, and translates each call as it comes."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from snncore.errors import NirError
 from snncore.exchange.exporting import layers, operations
 from snncore.exchange.exporting.signal import Signal, passing_for_tensors
 from snncore.exchange.exporting.values import Place, Value
+from snncore.functional import scan
 from snncore.memory.watching import is_users_hook
 from snncore.nn.layer import companion_of
 from snncore.nn.subclassing import class_of
@@ -33,6 +35,13 @@ def is_stepping(module: nn.Module) -> bool:
     cls = type(module)
     is_theirs = cls.__name__ == "MultiStepContainer" and is_spikingjelly(cls, "layer")
     return isinstance(module, nn.Sequential) and (cls is MultiStepContainer or is_theirs)
+
+
+def _arguments_of(target: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+    """All the arguments of a call that `runtime.fx.function_as_node` has made a node."""
+    held = inspect.getclosurevars(target).nonlocals
+    given = dict(zip(held["places"], tensors, strict=True))
+    return held["form"].unflatten([given.get(at, leaf) for at, leaf in enumerate(held["fixed"])])
 
 
 class _Root(nn.Module):
@@ -156,6 +165,9 @@ class Tracer(NIRTorchTracer):  # type: ignore[misc]
         if args and isinstance(args[0], nn.Module):
             with self._inside(args[0]):
                 return self._layer(args[0], name, *args[1:], **kwargs)
+        if getattr(target, "function", None) is scan:
+            args, kwargs = _arguments_of(target, args)
+            return layers.scanned(self.place, *args, **kwargs)
         function = getattr(Tensor, name) if isinstance(target, str) else target
         if not (getattr(function, "__module__", None) or "torch").startswith(
             ("torch", "_operator")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from snncore.errors import NirError
 from snncore.exchange.exporting.builder import Node
 from snncore.exchange.network import Shape
+from snncore.nn.recurrent import Recurrent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Place:
 
 
 def _children(module: nn.Module) -> list[str]:
-    own = ("surrogate_function", "neuron")
+    own = ("surrogate_function", "neuron", *["delay"] * isinstance(module, Recurrent))
     return [name for name, _ in module.named_children() if name not in own]
 
 

@@ -12,7 +12,7 @@ from snncore.compat.companion import undo_convert
 from snncore.compat.spikingjelly._base_node import BaseNode
 from snncore.compat.spikingjelly._step_modes import Remembering, Stateless
 from snncore.compat.spikingjelly.layer import Dropout
-from snncore.exchange.exporting import weights
+from snncore.exchange.exporting import neurons, weights
 from snncore.exchange.exporting.loops.loop import Loop, OneStep
 from snncore.exchange.exporting.loops.samples import Step
 from snncore.exchange.exporting.loops.written import Written, written
@@ -21,8 +21,10 @@ from snncore.exchange.exporting.tracing import Tracer
 from snncore.exchange.exporting.values import Value
 from snncore.frontend.precision import formats_of
 from snncore.nn.derived import refresh_derived
+from snncore.nn.history_layer import HistoryLayer
 from snncore.nn.layer import companion_of, takes_one_step
 from snncore.nn.neuron import Neuron
+from snncore.nn.recurrent import Recurrent
 from snncore.runtime.spike import Surrogate
 
 _IN_PLACE = {"__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_", "__itruediv__": "div_"}
@@ -75,6 +77,11 @@ class LoopTracer(Tracer):
         layer, x = companion_of(module), args[0]
         if isinstance(x.value, OneStep) and isinstance(layer, Neuron) and method == "forward":
             return self._neuron_step(layer, *args, **kwargs)
+        if isinstance(x.value, OneStep) and isinstance(layer, HistoryLayer | Recurrent):
+            raise self.place.refusal(
+                "takes one step at a time, which to_nir cannot follow for this layer",
+                "Call it on the whole sequence, outside the loop.",
+            )
         if not _has_step(args):
             return super()._layer(module, method, *args, **kwargs)
         if isinstance(layer, Stateless | Dropout) and layer.step_mode == "s":
@@ -96,6 +103,8 @@ class LoopTracer(Tracer):
             raise self.place.refusal("gets a sequence of one step", "Call its forward_step.")
         self._check_formats(neuron)
         refresh_derived(neuron)
+        if not neuron._carried:
+            neurons.check_noise(neuron, x.dtype, self.place.where)
         axis, starts = x.value.axis, neuron._initial_state()
         results = neuron._step(
             x.squeeze(axis), *(neuron._carried or starts).values(), **neuron.params

@@ -236,6 +236,12 @@ def test_other_uses_raise(name):
     refused(OTHERS[name][0](), OTHERS[name][1])
 
 
+def test_a_hook_on_a_recurrent_layers_neuron_raises():
+    layer = in_a_cycle(delay())
+    layer.neuron.register_forward_hook(lambda module, inputs, spikes: 1 - spikes)
+    refused(layer, "hook on its neuron")
+
+
 def noisy(x, v):
     h = v + x + 1e-9 * torch.randn_like(v)
     return STRICT(h - 1), h * (1 - STRICT(h - 1))

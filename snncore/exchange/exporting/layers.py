@@ -26,6 +26,7 @@ from snncore.frontend.binding import record_names
 from snncore.functional import Result
 from snncore.nn.derived import refresh_derived
 from snncore.nn.history_layer import HistoryLayer
+from snncore.nn.hooked_steps import has_hooks
 from snncore.nn.neuron import Neuron
 from snncore.nn.norm_neuron import NormNeuron
 from snncore.nn.recurrent import Recurrent
@@ -61,6 +62,8 @@ def _through(place: Place, layer: Any, method: str, x: Value) -> Value:
     if isinstance(layer, BaseNode):
         return _neuron(place, layer, x, _time_axis(layer, method))
     if isinstance(layer, Recurrent):
+        if has_hooks(layer.neuron):
+            raise place.refusal("has a hook on its neuron", "Remove it for the export.")
         for part in layer.children():  # The layer does not call them, so their hooks do not run.
             refresh_derived(part)
         bias = layer.bias if isinstance(layer, BiasedRecurrent) else None

@@ -42,17 +42,24 @@ def as_leaf(method: Callable[..., _T], layer: nn.Module, x: Any) -> Callable[...
 
 
 def function_as_node(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-    """A graph cannot hold a step or a surrogate, so the node's target has those built in."""
+    """A graph cannot hold a step or a surrogate, so the node's target has those built in.
+
+    For a tracer that knows the function, the target has the attributes `function` and `arguments`.
+    The latter takes the node's arguments, and returns the call's own `(args, kwargs)`.
+    """
     leaves, form = _torch.tree_flatten((args, kwargs))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Proxy | Tensor)]
     fixed = [None if at in places else leaf for at, leaf in enumerate(leaves)]
 
-    def fused(*tensors: Any) -> Any:
+    def arguments(*tensors: Any) -> Any:
         given = dict(zip(places, tensors, strict=True))
-        args, kwargs = form.unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)])
+        return form.unflatten([given.get(at, leaf) for at, leaf in enumerate(fixed)])
+
+    def fused(*tensors: Any) -> Any:
+        args, kwargs = arguments(*tensors)
         return function(*args, **kwargs)
 
-    vars(fused)["function"] = function  # For a tracer that knows it.
+    vars(fused).update(function=function, arguments=arguments)
     tracer = _proxies(leaves)[0].tracer
     node: Any = tracer.create_proxy("call_function", fused, tuple(leaves[at] for at in places), {})
     return cast("_T", node)

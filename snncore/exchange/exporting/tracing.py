@@ -1,7 +1,6 @@
 """Runs a model on proxies, and translates each call as it comes."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -35,13 +34,6 @@ def is_stepping(module: nn.Module) -> bool:
     cls = type(module)
     is_theirs = cls.__name__ == "MultiStepContainer" and is_spikingjelly(cls, "layer")
     return isinstance(module, nn.Sequential) and (cls is MultiStepContainer or is_theirs)
-
-
-def _arguments_of(target: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-    """All the arguments of a call that `runtime.fx.function_as_node` has made a node."""
-    held = inspect.getclosurevars(target).nonlocals
-    given = dict(zip(held["places"], tensors, strict=True))
-    return held["form"].unflatten([given.get(at, leaf) for at, leaf in enumerate(held["fixed"])])
 
 
 class _Root(nn.Module):
@@ -166,7 +158,7 @@ class Tracer(NIRTorchTracer):  # type: ignore[misc]
             with self._inside(args[0]):
                 return self._layer(args[0], name, *args[1:], **kwargs)
         if getattr(target, "function", None) is scan:
-            args, kwargs = _arguments_of(target, args)
+            args, kwargs = target.arguments(*args)
             return layers.scanned(self.place, *args, **kwargs)
         function = getattr(Tensor, name) if isinstance(target, str) else target
         if not (getattr(function, "__module__", None) or "torch").startswith(

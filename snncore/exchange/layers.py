@@ -12,7 +12,6 @@ from torch.nn import functional
 from snncore import _torch
 from snncore.nn.history_layer import HistoryLayer
 from snncore.nn.recurrent import Recurrent
-from snncore.nn.state import INITIAL_PREFIX
 from snncore.runtime.fx import as_leaf
 from snncore.runtime.history import after_history
 from snncore.runtime.onnx import is_exporting_onnx
@@ -103,8 +102,12 @@ class Delay(HistoryLayer):
         if not is_compiling() and _torch.has_values(self.steps):
             self._longest = int(self.steps.max())
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *others: Any) -> None:
+        # Either network may have one delay for all elements, while the other has one for each.
+        given = saved.get(f"{prefix}steps")
+        if isinstance(given, Tensor) and (given.dim() == 0) != (self.steps.dim() == 0):
+            self.steps = self.steps.new_zeros(given.shape)
+        super()._load_from_state_dict(saved, prefix, *others)
         self._measure()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -118,39 +121,7 @@ class Delay(HistoryLayer):
 class BiasedRecurrent(Recurrent):
     """A recurrent layer whose feedback is `output[t - 1] @ weight.T + bias`."""
 
-    bias: Tensor | None
+    bias: Tensor
 
     def _bind(self, inputs: Sequence[Tensor], *arguments: Any) -> Any:
-        if (bias := self.bias) is not None:
-            inputs = [x + bias.to(x.dtype) for x in inputs]
-        return super()._bind(inputs, *arguments)
-
-
-class DelayedRecurrent(BiasedRecurrent):
-    """A cycle of a neuron, a Delay and a weight.
-
-    It has the neuron's name in the network, so it passes the neuron's constants on.
-    """
-
-    def _is_the_neurons(self, name: str) -> bool:
-        if not name.startswith(("_", "neuron")) and hasattr(self, "neuron"):
-            names = ("params", "precision", *self.neuron._param_names)
-            return name in names or name.startswith(INITIAL_PREFIX)
-        return False
-
-    def __getattr__(self, name: str) -> Any:
-        if self._is_the_neurons(name):
-            return getattr(self.neuron, name)
-        return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_the_neurons(name):
-            setattr(self.neuron, name, value)
-        else:
-            super().__setattr__(name, value)
-
-
-def taps_of(steps: Tensor, like: Tensor) -> Tensor:
-    """The taps of the filter that delays by `steps`, for a recurrent layer with that weight."""
-    each = steps.flatten().expand(like.shape[1])
-    return functional.one_hot(each).T.contiguous().to(like)
+        return super()._bind([x + self.bias.to(x.dtype) for x in inputs], *arguments)

@@ -12,9 +12,12 @@ from torch.fx import Proxy
 from snncore import _torch
 from snncore.errors import SnnError, check_format
 from snncore.exchange import state_dicts
-from snncore.exchange.layers import Delay, DelayedRecurrent, SumPool2d
-from snncore.nn.carrying import Carrier
+from snncore.exchange.layers import Delay, SumPool2d
+from snncore.nn import resetting
+from snncore.nn.carrying import NOT_PICKLED, Carrier
+from snncore.nn.history_layer import HistoryLayer
 from snncore.nn.hooked_steps import has_hooks
+from snncore.nn.layer import detached
 from snncore.nn.neuron import Neuron
 from snncore.runtime.fx import as_leaf
 from snncore.runtime.onnx import is_exporting_onnx, warn_of_fixed_length
@@ -26,10 +29,11 @@ Shape = tuple[int, ...]  # Without time and batch.
 Wire = tuple[str, Shape, tuple[str, ...], tuple[str, ...]]
 Stage = tuple[Wire, ...]  # One layer, or all those of a cycle.
 
-# Of pickles and state dicts. Version 2 adds `SumPool2d`, `DelayedRecurrent` and the extra state,
-# and starts at rest.
+# Of pickles and state dicts. Version 2 adds `SumPool2d`, the extra state, and starts at rest.
 _VERSION = 2
 _ONE_BATCH_AXIS = (nn.Conv1d, nn.Conv2d, nn.AvgPool2d)
+# A node with one of these names keeps it, and hides the network's own member.
+OPEN_NAMES = {"forward_step", "reset", "detach", "carried_state"}
 
 
 def without_leading_ones(shape: Iterable[int]) -> Shape:
@@ -54,11 +58,26 @@ def is_cycle(stage: Stage) -> bool:
     return any([earlier for *_, earlier in stage])  # noqa: C419 - Dynamo needs the list.
 
 
-class Network(nn.Module):
-    """Runs a NIR graph, from a `[T, batch, ...]` for each Input node to one for each Output."""
+def _unless_a_node(member: Any) -> Any:
+    """Makes a method or a property of `Network` give way to a node of the same name."""
+    name = getattr(member, "fget", member).__name__
+
+    def get(network: nn.Module) -> Any:
+        nodes = _torch.own_children(network)
+        return nodes[name] if name in nodes else member.__get__(network)
+
+    return property(get, doc=member.__doc__)
+
+
+class Network(Carrier):
+    """Runs a NIR graph, from a `[T, batch, ...]` for each Input node to one for each Output.
+
+    In a stream each layer carries its own state. The network carries what the delayed edges of
+    its stepwise cycles hold: the last output of each edge's source, under that source's key.
+    """
 
     _version = _VERSION  # torch writes it into a state dict.
-    _merged: tuple[state_dicts.Keys, ...] = ()
+    carried_state = _unless_a_node(Carrier.carried_state)
 
     def __init__(
         self,
@@ -67,19 +86,13 @@ class Network(nn.Module):
         stages: Sequence[Stage],
         outputs: Sequence[Wire],
         resting: Sequence[str],
-        merged: Sequence[state_dicts.Keys] = (),
     ) -> None:
         """`resting` has the keys of the neurons whose node states no start, and so is at rest."""
         super().__init__()
-        self._resting = tuple(resting)
+        self._resting, self._carried = tuple(resting), {}
         self._inputs, self._stages, self._outputs = dict(inputs), tuple(stages), tuple(outputs)
         for key, layer in layers.items():
-            self.add_module(key, layer)
-        self._merged = tuple(merged)
-        for neuron, delay, weight in merged:
-            # These nodes are attributes, but not children, so a state dict has each tensor once.
-            recurrent: Any = layers[neuron]
-            vars(self).update({delay: recurrent.delay, weight: _linear_of(recurrent)})
+            setattr(self, key, layer)
         readers = enumerate((*stages, outputs))
         self._last_reader = {key: at for at, stage in readers for wire in stage for key in wire[2]}
 
@@ -89,18 +102,52 @@ class Network(nn.Module):
             return as_leaf(Network.forward, self, inputs[0])(*inputs[1:])
         self._check(inputs)
         self._prepare_delays()
-        if any([*map(is_cycle, self._stages)]) and self._has_stateful(Carrier):
-            raise SnnError(
-                "this network has a stepwise cycle, which starts anew with each call, so its "
-                "neurons and delays cannot be stateful. Pass each sequence whole."
-            )
-        return self._run(inputs, self._step_through)
+        if not (any([*map(is_cycle, self._stages)]) and self._is_streaming()):
+            return self._run(inputs, functools.partial(self._step_through, {}))
+        edges = {key: _as_step(last, inputs[0]) for key, last in self._with_carried({}).items()}
+        outputs = self._run(inputs, functools.partial(self._step_through, edges))
+        # Copies, since a layer may return a view of the input, which the caller may then change.
+        self._carry_named({key: step[0].clone() for key, step in edges.items()})
+        return outputs
 
+    @_unless_a_node
+    def forward_step(self, *inputs: Tensor) -> Any:
+        """Take one time step of a stream, on inputs that have no time axis."""
+        self._prepare_delays()
+        if not self._is_streaming():
+            raise SnnError(
+                "forward_step goes on from the state of the last step, but this network carries "
+                "none. Make its neurons stateful."
+            )
+        outputs = self(*[x.unsqueeze(0) for x in inputs])
+        return tuple([x[0] for x in outputs]) if isinstance(outputs, tuple) else outputs[0]
+
+    @_unless_a_node
+    def reset(self, mask: Tensor | None = None) -> None:
+        """Return the network and its layers to rest, as `snncore.reset` does."""
+        resetting.reset(self, mask)
+
+    @_unless_a_node
     def detach(self) -> None:
-        """Keep what the neurons and delays carry, but let no gradient flow into earlier calls."""
+        """Keep what it and its layers carry, but let no gradient flow back into earlier calls."""
+        Carrier.detach(self)
         for layer in self.modules():
-            if isinstance(layer, Carrier):
+            if isinstance(layer, Carrier) and layer is not self:
                 layer.detach()
+
+    def _forget(self) -> None:
+        """Resets only the edges, since `snncore.reset` reaches each layer too."""
+        Carrier.reset(self)
+
+    def _prepare_masked_reset(self, mask: Tensor) -> Callable[[], None]:
+        self._check_mask(mask)
+        return functools.partial(Carrier.reset, self, mask)
+
+    def _is_streaming(self) -> bool:
+        return self._has_stateful(Neuron) or self._has_stateful(HistoryLayer)
+
+    def _has_stateful(self, cls: type[Carrier]) -> bool:
+        return any([isinstance(m, cls) and m.stateful for m in self.modules()])  # noqa: C419
 
     def _prepare_delays(self) -> None:
         """Makes the delays carry their inputs for as long as a neuron carries its state."""
@@ -108,9 +155,6 @@ class Network(nn.Module):
         for layer in self.children():
             if isinstance(layer, Delay) and layer._is_in_a_stream != streams:
                 layer._is_in_a_stream = streams
-
-    def _has_stateful(self, cls: type[Carrier]) -> bool:
-        return any([isinstance(m, cls) and m.stateful for m in self.modules()])  # noqa: C419
 
     def _run(self, inputs: Sequence[Any], run_cycle: Callable[..., dict[str, Any]]) -> Any:
         values = dict(zip(self._inputs, inputs, strict=True))
@@ -124,7 +168,10 @@ class Network(nn.Module):
         outputs = [total([values[s] for s in now], shape) for _, shape, now, _ in self._outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _step_through(self, stage: Stage, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _step_through(
+        self, edges: dict[str, Tensor], stage: Stage, values: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Runs a cycle from what its delayed `edges` hold, and leaves their last values there."""
         for key, *_ in stage:
             _check_hooks(key, getattr(self, key))
         if is_exporting_onnx():
@@ -136,10 +183,11 @@ class Network(nn.Module):
         for t, like in enumerate(first):
             for key, shape, now, earlier in stage:
                 parts = [outside[s][t] if s in outside else series[s][t] for s in now]
-                parts += [series[s][t - 1] for s in earlier if t]
+                parts += [edges[s] for s in earlier if s in edges]
                 x = total(parts, shape) if parts else like.new_zeros(*like.shape[:2], *shape)
                 output, states[key] = _take_step(getattr(self, key), x, states.get(key))
                 series[key].append(output)
+            edges.update({s: series[s][t] for wire in stage for s in wire[3]})
         return {key: torch.cat(outputs) for key, outputs in series.items()}
 
     @_torch.outside_jit_trace
@@ -156,18 +204,6 @@ class Network(nn.Module):
                     f"{key} must have the shape [{', '.join(['T', 'batch', *map(str, shape)])}], "
                     f"but got {list(x.shape)}"
                 )
-        for keys in self._merged:
-            self._check_merged(*keys)
-
-    def _check_merged(self, neuron: str, *others: str) -> None:
-        """Refuses a change to a `DelayedRecurrent`'s nodes that would have no effect."""
-        are_kept = [key in self.__dict__ and not has_hooks(getattr(self, key)) for key in others]
-        if not all(are_kept) or not isinstance(getattr(self, neuron), DelayedRecurrent):
-            raise SnnError(
-                f"the nodes {[neuron, *others]} run as one Recurrent, so they cannot be replaced "
-                f"or hooked one by one. Change or hook {neuron}, which has a neuron, a delay and "
-                "a weight."
-            )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Converts all but the neurons' constants, which keep 32 bits: in 16, 0.999 would be 1."""
@@ -195,19 +231,19 @@ class Network(nn.Module):
     ) -> None:
         version = metadata.get("version", 1)
         check_format("this imported network's state dict was saved", version, _VERSION)
-        for keys in self._merged:
-            state_dicts.merge(getattr(self, keys[0]), state_dict, prefix, keys)
         if version == 1:
             state_dicts.upgrade(self, state_dict, prefix, self._resting)
         state_dicts.make_room(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _VERSION, "module": super().__getstate__()}
+        module = {k: v for k, v in super().__getstate__().items() if k not in NOT_PICKLED}
+        module["_carried"] = detached(self._carried_after_reset())
+        return {"version": _VERSION, "module": module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("this imported network was saved", state["version"], _VERSION)
-        super().__setstate__(state["module"])
+        super().__setstate__({"_carried": {}} | state["module"])
         if state["version"] == 1:
             self._resting = ()  # It already has the starts of format 1.
             for layer in self.children():
@@ -215,11 +251,15 @@ class Network(nn.Module):
                     layer.__class__ = SumPool2d
 
 
-def _linear_of(recurrent: Any) -> nn.Linear:
-    """A Linear that shares the layer's table of parameters, so that a change reaches both."""
-    linear = nn.Linear(recurrent.size, recurrent.size, device="meta")
-    vars(linear)["_parameters"] = _torch.own_parameters(recurrent)
-    return linear
+def _as_step(carried: Any, x: Tensor) -> Tensor:
+    """A carried value as a sequence of one step. It must have the batch and the device of `x`."""
+    if carried.shape[0] != x.shape[1] or carried.device != x.device:
+        raise ValueError(
+            f"this network carries a batch of {carried.shape[0]} on {carried.device} from its last "
+            f"call, but got one of {x.shape[1]} on {x.device}. Call snncore.reset(model) between "
+            "sequences."
+        )
+    return torch.unsqueeze(carried, 0)
 
 
 def _check_hooks(key: str, layer: nn.Module) -> None:
@@ -235,7 +275,7 @@ def _take_step(layer: nn.Module, x: Tensor, state: Any) -> tuple[Tensor, Any]:
     if isinstance(layer, Neuron):
         result = layer.scan(x, state)
         return result.spikes, result.state
-    if isinstance(layer, Delay):
+    if isinstance(layer, Delay) and not layer.stateful:
         history = x if state is None else torch.cat([state, x])
         # An exporter cannot read the longest delay, and unrolls the whole sequence anyway.
         kept = history if is_stored() else history[-1 - int(layer.steps.max()) :]

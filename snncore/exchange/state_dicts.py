@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from snncore import _torch
-from snncore.exchange.layers import taps_of
 from snncore.nn.neuron import Neuron
 from snncore.nn.state import INITIAL_PREFIX
 from snncore.runtime.values import is_number
@@ -19,8 +18,6 @@ from snncore.runtime.values import is_number
 _TABLE = "_extra_state"  # torch's key for what `get_extra_state` returns.
 # A tensor has a key of its own in the state dict.
 _ELSEWHERE, _NUMBER, _NONE = range(3)
-# Of the neuron, the Delay and the weight that form a `DelayedRecurrent`, which has the first.
-Keys = tuple[str, str, str]
 
 
 class _Constant(NamedTuple):
@@ -76,22 +73,6 @@ def make_room(network: nn.Module, saved: dict[str, Any], prefix: str) -> None:
         if isinstance(given, Tensor) and not isinstance(constant.value, Tensor):
             like = next(itertools.chain(network.parameters(), network.buffers()), given)
             constant.assign(given.detach().to(like.device, copy=True))
-
-
-def merge(layer: Any, saved: dict[str, Any], prefix: str, keys: Keys) -> None:
-    """Renames the tensors of a cycle that was saved as three layers. Makes room for its taps."""
-    neuron, delay, weight = (f"{prefix}{key}." for key in keys)
-    for key in list(saved):
-        if key == f"{delay}steps":
-            saved[f"{neuron}delay.taps"] = taps_of(saved.pop(key), layer.weight)
-        elif key.startswith(weight):
-            saved[neuron + key.removeprefix(weight)] = saved.pop(key)
-        elif key.startswith(neuron) and layer._is_the_neurons(name := key.removeprefix(neuron)):
-            constant = saved.pop(key)  # It may have leading ones.
-            saved[f"{neuron}neuron.{name}"] = constant.flatten() if constant.dim() else constant
-    taps, own = saved.get(f"{neuron}delay.taps"), dict(layer.named_buffers()).get("delay.taps")
-    if taps is not None and own is not None and len(taps) != len(own):
-        layer.delay.taps = own.new_zeros(len(taps), *own.shape[1:])
 
 
 def upgrade(network: nn.Module, saved: dict[str, Any], prefix: str, resting: Sequence[str]) -> None:

@@ -20,11 +20,13 @@ from snncore import steps
 from snncore.compat.spikingjelly import neuron as spikingjelly
 from snncore.errors import NirError
 from snncore.exchange import layers
-from snncore.exchange.importing import building
+from snncore.exchange.network import OPEN_NAMES
 
 pytestmark = [
     pytest.mark.usefixtures("quick_kernels", "float64", "seeded"),
-    pytest.mark.filterwarnings("error::RuntimeWarning"),
+    pytest.mark.filterwarnings(
+        "error::RuntimeWarning", "ignore:the cycle of .* one step at a time"
+    ),
 ]
 LAGS = [0, 1, 3, 2]
 STRICT = snncore.surrogate.ATan(strict=True)
@@ -149,7 +151,7 @@ def test_delayed_feedback_is_a_cycle_with_a_delay_before_the_weight(name):
     cycle = built.nodes["0"]
     assert {("neuron", "delay"), ("delay", "w_rec"), ("w_rec", "neuron")} < set(cycle.edges)
     assert cycle.nodes["delay"].delay.tolist() == [lag * DT for lag in LAGS]
-    assert torch.equal(network.node_0_neuron.delay.taps, taps())
+    assert network.node_0_delay.steps.tolist() == LAGS
 
 
 def test_a_pruned_delay_is_computed_anew():
@@ -297,6 +299,13 @@ def cycle_graph(lags=LAGS, feedback=affine, shape=(4,)):
     return graph(shape, "input a output, a d w a", **nodes)
 
 
+def two_cycles():
+    """The second has no neuron, and the first has two delayed edges."""
+    nodes = {"w": affine(4, 4), "a": neuron("LIF", 4), "b": neuron("CubaLIF", 4)}
+    nodes |= {"leak": nir.Scale(np.full(4, 0.5)), "d": late(LAGS)}
+    return graph([4], "input a b leak d output, b w a, a a, d leak", **nodes)
+
+
 def streaming(network, is_on=True):
     for layer in network.modules():
         if isinstance(layer, snncore.Neuron):
@@ -308,7 +317,7 @@ def in_chunks(network, x, sizes=(1, 2, 6, 1, 4)):
     return torch.cat([network(chunk) for chunk in x.split(sizes)])
 
 
-GRAPHS = pytest.mark.parametrize("make", [forward_graph, cycle_graph])
+GRAPHS = pytest.mark.parametrize("make", [forward_graph, cycle_graph, two_cycles])
 
 
 @GRAPHS
@@ -355,6 +364,15 @@ def test_gradients_cross_chunks_until_detach(make):
     assert_close(torch.autograd.grad(rest.sum(), x)[0], expected)
 
 
+@GRAPHS
+def test_chunks_give_the_gradients_of_the_whole_sequence(make):
+    network, x = snncore.from_nir(make(), dt=DT), currents().requires_grad_()
+    sources = [x, *network.parameters()]
+    expected = torch.autograd.grad(network(x).square().sum(), sources)
+    chunks = in_chunks(streaming(network), x)
+    assert_close(torch.autograd.grad(chunks.square().sum(), sources), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
 def test_long_delays_stream_with_no_neuron(dtype):
     network = snncore.from_nir(chain([4], late([0, 256, 300, 1e15])), dt=DT)
@@ -383,31 +401,28 @@ def test_a_stream_compiles_as_one_graph():
 
 
 @pytest.mark.parametrize("feedback", [affine, linear])
-@pytest.mark.parametrize("lags", [LAGS, [0], [2]])
-def test_a_cycle_with_a_delay_becomes_a_recurrent_layer(lags, feedback):
-    built, x = cycle_graph(lags, feedback), currents()
-    state, network = torch.get_rng_state(), snncore.from_nir(built, dt=DT)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert isinstance(network.a, snncore.Recurrent)
-    assert len(list(network.parameters())) == 1 + (feedback is affine)
-    assert_close(network(x), simulate(built, x))
-
-
-def test_a_longer_delay_in_a_cycle_runs_step_by_step():
-    assert len(snncore.from_nir(cycle_graph([255]), dt=DT).a.delay.taps) == 256
-    built, x = cycle_graph([1, 256, 0, 2]), currents()
+@pytest.mark.parametrize("lags", [LAGS, [0], [2], [255], [1, 256, 0, 2]])
+def test_a_cycle_with_a_delay_runs_step_by_step(lags, feedback):
+    built, x, state = cycle_graph(lags, feedback), currents(), torch.get_rng_state()
     with pytest.warns(RuntimeWarning, match="one step at a time"):
         network = snncore.from_nir(built, dt=DT)
-    assert_close(network(x), simulate(built, x))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert len(list(network.parameters())) == 1 + (feedback is affine)
+    assert_close(whole := network(x), simulate(built, x))
+    assert torch.equal(in_chunks(streaming(network), x), whole)
+
+
+def test_a_cycle_with_no_neuron_streams_through_a_long_delay():
+    built = graph([4], "input d output, d d", d=late([0, 3, 256, 270]))
+    network, x = snncore.from_nir(built, dt=DT), currents(290)
+    assert_close(whole := network(x), simulate(built, x))
     network.d.stateful = True
-    with pytest.raises(snncore.SnnError, match="cannot be stateful"):
-        network(x)
+    assert torch.equal(in_chunks(network, x, 100), whole)
 
 
-def test_each_node_of_such_a_cycle_is_still_an_attribute():
+def test_each_node_of_a_cycle_can_be_changed_or_replaced():
     built, x = cycle_graph(), currents()
     network = copy.deepcopy(snncore.from_nir(built, dt=DT))
-    assert network.d is network.a.delay
     network.w.weight = nn.Parameter(2 * network.w.weight)
     network.a.v_threshold = nn.Parameter(network.a.v_threshold / 2)
     built.nodes["w"].weight *= 2
@@ -415,32 +430,50 @@ def test_each_node_of_such_a_cycle_is_still_an_attribute():
     assert_close(output := network(x), simulate(built, x))
     output.sum().backward()
     assert network.a.params["v_threshold"].grad.any()
-    with network.w.register_forward_hook(print), pytest.raises(snncore.SnnError, match="hooked"):
+    with network.w.register_forward_hook(lambda module, inputs, y: 0 * y):
+        assert torch.equal(network(x), network.a(x))
+    other = snncore.from_nir(built := cycle_graph([2]), dt=DT)
+    network.w, network.a, network.d = other.w, other.a, other.d
+    assert_close(network(x), simulate(built, x))
+
+
+def test_a_stream_takes_single_steps_and_keeps_its_batch():
+    network, x = snncore.from_nir(two_cycles(), dt=DT), currents()
+    whole = network(x)
+    streaming(network)(x)
+    assert network.carried_state.keys() == {"a", "b", "d"}
+    with pytest.raises(ValueError, match=r"batch of 3.*one of 1.*reset"):
+        network(x[:, :1])
+    network.reset()
+    assert torch.equal(torch.stack([network.forward_step(x_t) for x_t in x]), whole)
+    with pytest.raises(snncore.SnnError, match="neurons stateful"):
+        streaming(network, False).forward_step(x[0])
+
+
+@pytest.mark.parametrize("name", sorted(OPEN_NAMES))
+def test_a_node_named_like_a_member_keeps_its_name(name):
+    nodes = {name: affine(4, 4), "a": neuron("LIF", 4), "d": late(LAGS)}
+    built, x = graph([4], f"input a output, a d {name} a", **nodes), currents()
+    network = streaming(snncore.from_nir(built, dt=DT))
+    assert getattr(network, name).weight is dict(network.named_parameters())[f"{name}.weight"]
+    for mask in (None, torch.ones(3, dtype=torch.bool)):
         network(x)
-    for key, other in (("w", nn.Linear(4, 4)), ("a", snncore.IF())):
-        setattr(changed := copy.deepcopy(network), key, other)
-        with pytest.raises(snncore.SnnError, match="replaced"):
-            changed(x)
+        snncore.reset(network, mask)
+        assert_close(in_chunks(network, x), simulate(built, x))
 
 
-@pytest.fixture
-def as_three_layers(monkeypatch):
-    """Imports a cycle as 0.5.0 did."""
-
-    def imported(built):
-        with monkeypatch.context() as patch:
-            patch.setattr(building, "_is_recurrent_layer", lambda *_: False)
-            with pytest.warns(RuntimeWarning, match="one step at a time"):
-                return snncore.from_nir(built, dt=DT)
-
-    return imported
+def test_a_stateless_model_may_hold_a_cycle():
+    built, x = cycle_graph(), currents(4)
+    model = snncore.compile(nn.Sequential(snncore.from_nir(built, dt=DT)), stateless=True)
+    with torch.compiler.set_stance("force_eager"):
+        assert_close(model(x), simulate(built, x))
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(("lags", "shape"), [(LAGS, (4,)), ([5], (1, 4))])
-def test_the_state_dict_of_a_stepwise_cycle_loads(lags, shape, version, as_three_layers):
-    old, x = nn.Sequential(as_three_layers(cycle_graph(lags, shape=shape))), currents(14, *shape)
-    saved = old.state_dict()
+def test_the_state_dict_of_a_stepwise_cycle_loads(lags, shape, version):
+    old = nn.Sequential(snncore.from_nir(cycle_graph(lags, shape=shape), dt=DT))
+    saved, x = old.state_dict(), currents(14, *shape)
     assert {"0.d.steps", "0.w.weight", "0.w.bias", "0.a.rate"} < saved.keys()
     if version == 1:
         saved._metadata["0"]["version"] = 1
@@ -451,8 +484,9 @@ def test_the_state_dict_of_a_stepwise_cycle_loads(lags, shape, version, as_three
     assert torch.equal(new(x), old(x))
 
 
-def test_a_state_dict_brings_its_own_delays():
-    built, x = cycle_graph([0, 6, 1, 2]), currents()
+@pytest.mark.parametrize("lags", [[0, 6, 1, 2], [5]])
+def test_a_state_dict_brings_its_own_delays(lags):
+    built, x = cycle_graph(lags), currents()
     network = snncore.from_nir(cycle_graph(), dt=DT)
     network.load_state_dict(snncore.from_nir(built, dt=DT).state_dict())
     assert_close(network(x), simulate(built, x))

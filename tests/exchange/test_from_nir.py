@@ -139,9 +139,11 @@ def test_other_cycles_run_step_by_step(edges, nodes, float64):
         network = check(graph([4], edges, **nodes()), 4)
     with network.a.register_forward_hook(print), pytest.raises(snncore.SnnError, match="hooks"):
         network(currents(4))
-    network.a.stateful = True
-    with pytest.raises(snncore.SnnError, match="cannot be stateful"):
-        network(currents(4))
+    whole = network(x := currents(4))
+    for layer in network.modules():
+        if isinstance(layer, snncore.Neuron):
+            layer.stateful = True
+    assert torch.equal(torch.cat([network(chunk) for chunk in x.split([1, 4, 7])]), whole)
 
 
 @settings(max_examples=15)

@@ -1,6 +1,5 @@
 """Joins a graph's layers into a `Network`."""
 
-import itertools
 import keyword
 import re
 import warnings
@@ -15,14 +14,11 @@ from snncore.errors import NirError
 from snncore.exchange import euler, wiring
 from snncore.exchange.importing.nodes import Built, Site, build
 from snncore.exchange.importing.reading import graph_of
-from snncore.exchange.layers import BiasedRecurrent, Delay, DelayedRecurrent, taps_of
-from snncore.exchange.network import Network, Shape, Stage, Wire
-from snncore.exchange.state_dicts import Keys
+from snncore.exchange.layers import BiasedRecurrent
+from snncore.exchange.network import OPEN_NAMES, Network, Shape, Stage, Wire
 from snncore.exchange.wiring import Flat, Path
-from snncore.nn.delays import Filter
 from snncore.nn.neuron import Neuron
 from snncore.nn.recurrent import Recurrent
-from snncore.runtime.taps import MAX_TAPS
 
 
 def network_of(graph_or_path: Any, dt: float) -> Network:
@@ -39,21 +35,19 @@ def network_of(graph_or_path: Any, dt: float) -> Network:
     inputs, outputs = flat.of_type(nir.Input), flat.of_type(nir.Output)
     layers: dict[str, nn.Module] = {}
     stages: list[Stage] = []
-    merged: list[Keys] = []
     for stage in wiring.stages(flat, delayed):
         if stage[0] in (*inputs, *outputs):
             continue
         if _is_recurrent_layer(flat, built, stage):
-            feedback, neuron, *delays = stage
+            feedback, neuron = stage
             flat.sources[neuron].remove(feedback)
-            merged += [(keys[neuron], keys[delay], keys[feedback]) for delay in delays]
-            layer = _recurrent(*(built[path].layer for path in stage))
+            layer = _recurrent(built[neuron].layer, built[feedback].layer)
             built[neuron], stage = Built(layer, built[feedback].takes, ()), [neuron]
         elif any(target in stage for _, target in delayed):
             warnings.warn(
                 f"the cycle of {['.'.join(path) for path in stage]!r:.400} takes one step at a "
                 "time, which is slow. Only a neuron with one Linear or Affine back to itself has "
-                f"a kernel, and a Delay of up to {MAX_TAPS - 1} steps may come before that weight.",
+                "a kernel.",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -61,7 +55,7 @@ def network_of(graph_or_path: Any, dt: float) -> Network:
         stages.append(tuple(map(wire, stage)))
     shapes = {keys[path]: built[path].gives for path in inputs}
     resting = [keys[path] for path in built if euler.starts_at_rest(flat.nodes[path])]
-    return Network(layers, shapes, stages, [wire(path) for path in outputs], resting, merged)
+    return Network(layers, shapes, stages, [wire(path) for path in outputs], resting)
 
 
 def _add_missing_ends(flat: Flat) -> None:
@@ -119,7 +113,7 @@ def _input_shape(node: Any, where: str) -> Shape:
 
 def _keys(paths: list[Path]) -> dict[Path, str]:
     """Names each layer with an identifier, since torch's compilers write that name into code."""
-    taken = {*dir(Network({}, {}, (), (), ())), *keyword.kwlist}
+    taken = {*dir(Network({}, {}, (), (), ())), *keyword.kwlist} - OPEN_NAMES
     keys: dict[Path, str] = {}
     for path in sorted(paths, key=lambda path: (len(path), not path[0].isidentifier(), path)):
         key = re.sub("[^A-Za-z0-9_]", "_", "_".join(path))
@@ -131,29 +125,20 @@ def _keys(paths: list[Path]) -> dict[Path, str]:
 
 
 def _is_recurrent_layer(flat: Flat, built: dict[Path, Built], stage: list[Path]) -> bool:
-    """Whether a cycle is a weight, a neuron and at most a Delay, and only the neuron serves others.
-
-    Such a weight comes first in its stage.
-    """
-    layers: list[Any] = [built[path].layer for path in stage]
-    if [*map(type, layers)] not in ([nn.Linear, Neuron], [nn.Linear, Neuron, Delay]):
+    """Whether a cycle is one neuron and a weight that serves nothing else, and so comes first."""
+    if [type(built[path].layer) for path in stage] != [nn.Linear, Neuron]:
         return False
-    if any(delay.steps.max() >= MAX_TAPS for delay in layers[2:]):
-        return False
-    inner = {stage[0], *stage[2:]}
-    edges = [edge for edge in flat.edges() if inner.intersection(edge)]
-    return sorted(edges) == sorted(itertools.pairwise([*stage, stage[0]]))
+    feedback, neuron = stage
+    edges = [edge for edge in flat.edges() if feedback in edge]
+    return sorted(edges) == sorted([(feedback, neuron), (neuron, feedback)])
 
 
-def _recurrent(feedback: Any, neuron: Any, delay: Any = None) -> Recurrent:
+def _recurrent(neuron: Any, feedback: Any) -> Recurrent:
     for name, constant in list(neuron.named_buffers()):  # They may have leading ones.
         setattr(neuron, name, constant.flatten())
     cls = Recurrent if feedback.bias is None else BiasedRecurrent
-    if delay is not None:
-        cls, delay = DelayedRecurrent, Filter(taps_of(delay.steps, feedback.weight))
     with torch.device("meta"):
-        layer = cls(neuron, feedback.in_features, delay=delay)
-    layer.weight = feedback.weight
-    if isinstance(layer, BiasedRecurrent):
-        layer.register_parameter("bias", feedback.bias)
+        layer = cls(neuron, feedback.in_features)
+    for name, parameter in feedback.named_parameters():
+        setattr(layer, name, parameter)
     return layer

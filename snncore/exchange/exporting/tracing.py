@@ -18,6 +18,7 @@ from snncore.errors import NirError
 from snncore.exchange.exporting import layers, operations
 from snncore.exchange.exporting.signal import Signal, passing_for_tensors
 from snncore.exchange.exporting.values import Place, Value
+from snncore.functional import scan
 from snncore.memory.watching import is_users_hook
 from snncore.nn.layer import companion_of
 from snncore.nn.subclassing import class_of
@@ -156,6 +157,9 @@ class Tracer(NIRTorchTracer):  # type: ignore[misc]
         if args and isinstance(args[0], nn.Module):
             with self._inside(args[0]):
                 return self._layer(args[0], name, *args[1:], **kwargs)
+        if getattr(target, "function", None) is scan:
+            args, kwargs = target.arguments(*args)
+            return layers.scanned(self.place, *args, **kwargs)
         function = getattr(Tensor, name) if isinstance(target, str) else target
         if not (getattr(function, "__module__", None) or "torch").startswith(
             ("torch", "_operator")

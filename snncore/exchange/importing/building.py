@@ -15,7 +15,7 @@ from snncore.exchange import euler, wiring
 from snncore.exchange.importing.nodes import Built, Site, build
 from snncore.exchange.importing.reading import graph_of
 from snncore.exchange.layers import BiasedRecurrent
-from snncore.exchange.network import Network, Shape, Stage, Wire
+from snncore.exchange.network import OPEN_NAMES, Network, Shape, Stage, Wire
 from snncore.exchange.wiring import Flat, Path
 from snncore.nn.neuron import Neuron
 from snncore.nn.recurrent import Recurrent
@@ -113,7 +113,7 @@ def _input_shape(node: Any, where: str) -> Shape:
 
 def _keys(paths: list[Path]) -> dict[Path, str]:
     """Names each layer with an identifier, since torch's compilers write that name into code."""
-    taken = {*dir(Network({}, {}, (), (), ())), *keyword.kwlist}
+    taken = {*dir(Network({}, {}, (), (), ())), *keyword.kwlist} - OPEN_NAMES
     keys: dict[Path, str] = {}
     for path in sorted(paths, key=lambda path: (len(path), not path[0].isidentifier(), path)):
         key = re.sub("[^A-Za-z0-9_]", "_", "_".join(path))

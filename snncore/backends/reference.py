@@ -40,6 +40,15 @@ from snncore.program.plan import CHUNK, Block
 from snncore.program.variables import NEURON_INDEX, OUTPUT, TIME_INDEX
 
 _WORD = 0xFFFFFFFF
+
+
+def _bits_of(value: Tensor) -> Tensor:
+    """For 0 or a normal, positive number. Before torch 2.13, `vmap` cannot view it as integers."""
+    fraction, exponent = torch.frexp(value.float())
+    bits: Tensor = ((exponent.long() + 125) << 23) + (fraction * (1 << 24)).long()
+    return bits.where(value != 0, 0)
+
+
 # An operation that is not listed here runs torch's function of the same name.
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda value: value,
@@ -50,7 +59,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "detach": Tensor.detach,
     # A word is an int64 here, since torch has little arithmetic for uint32.
     "to_word": lambda value: value.long() & _WORD,
-    "bits_of": lambda value: value.float().view(torch.int32).long() & _WORD,
+    "bits_of": _bits_of,
     "word_add": lambda a, b: (a + b) & _WORD,
     "word_mul": lambda a, b: (a * b) & _WORD,
     "word_and": torch.bitwise_and,

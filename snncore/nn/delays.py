@@ -58,16 +58,11 @@ class Filter(HistoryLayer):
 class _Delays(HistoryLayer):
     """A layer that learns `delay`."""
 
-    _width_as_given: float
     _width: Tensor  # A kernel reads it from memory, so a new value needs no new graph.
+    _width_as_given: float  # It has the digits that float32 lacks, while the two agree.
 
     def _make_delays(self, shape: Sequence[int], max_delay: int, width: float) -> None:
-        self.max_delay = _whole_number("max_delay", max_delay, 0)
-        if self.max_delay >= MAX_TAPS:
-            raise ValueError(
-                f"max_delay is {max_delay}, which takes {max_delay + 1} taps, and the limit is "
-                f"{MAX_TAPS}. Use longer time steps, or two delays in a row."
-            )
+        self.max_delay = max_delay
         self.delay = nn.Parameter(torch.empty(shape))
         self.register_buffer("_width", torch.empty((), dtype=arithmetic_dtype(self.delay.dtype)))
         self.width = width
@@ -77,9 +72,31 @@ class _Delays(HistoryLayer):
         nn.init.uniform_(self.delay, 0, self.max_delay)
 
     @property
+    def max_delay(self) -> int:
+        """The longest delay, in steps."""
+        return self._max_delay
+
+    @max_delay.setter
+    def max_delay(self, value: int) -> None:
+        if _whole_number("max_delay", value, 0) >= MAX_TAPS:
+            raise ValueError(
+                f"max_delay is {value}, which takes {value + 1} taps, and the limit is "
+                f"{MAX_TAPS}. Use longer time steps, or two delays in a row."
+            )
+        self._max_delay = int(value)
+
+    @property
     def width(self) -> float:
         """How far the taps reach beyond a delay's two nearest steps. Assign it to anneal it."""
-        return self._width_as_given
+        width, given = self._width, self._width_as_given
+        if torch.compiler.is_compiling() or not _torch.has_values(width):
+            return given
+        stored = width.item()  # A checkpoint or an average may have changed it.
+        return (
+            given
+            if stored == torch.tensor(given, dtype=width.dtype, device="cpu").item()
+            else stored
+        )
 
     @width.setter
     def width(self, value: float | Tensor) -> None:
@@ -100,21 +117,23 @@ class _Delays(HistoryLayer):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Converts the layer. The width loses no digits by that."""
-        before = self._width
+        before, width = self._width, self.width
         super()._apply(fn, recurse)
         if self._width is not before:
-            dtype = arithmetic_dtype(self._width.dtype)
-            self._width = torch.full_like(self._width, self.width, dtype=dtype)
+            self._store_width(width)
         return self
 
     def _load_from_state_dict(self, saved: dict[str, Any], prefix: str, *others: Any) -> None:
         # A state dict with the parameters alone leaves the width as it is.
-        width = saved.setdefault(prefix + "_width", self._width)
-        is_new = width is not self._width and _torch.has_values(width)
+        before = saved.setdefault(prefix + "_width", own := self._width)
         super()._load_from_state_dict(saved, prefix, *others)
-        if is_new and width.item() != torch.tensor(self.width, dtype=width.dtype).item():
-            self._width_as_given = width.item()
-        self._width.data.fill_(self.width)
+        # With `assign=True`, the buffer may be another layer's, or have no memory yet.
+        if self._width is not own or (before is own and own.device != self.delay.device):
+            self._store_width(self.width)
+
+    def _store_width(self, width: float) -> None:
+        dtype, self._width_as_given = arithmetic_dtype(self.delay.dtype), width
+        self._width = torch.full((), width, dtype=dtype, device=self.delay.device)
 
 
 class Delay(_Delays):

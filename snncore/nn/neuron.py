@@ -32,7 +32,7 @@ from snncore.runtime.call_cache import CallTemplate, as_template
 from snncore.runtime.checks import check_input, check_later_inputs
 from snncore.runtime.copies import own_copy
 from snncore.runtime.dispatch import run_program
-from snncore.runtime.feedback import FEEDBACK, Feedback, with_feedback
+from snncore.runtime.feedback import FEEDBACK, Feedback, tensors_of, with_feedback
 from snncore.runtime.fx import as_leaf, has_proxy
 from snncore.runtime.onnx import (
     refuse_carried_states,
@@ -183,7 +183,7 @@ class Neuron(StateOwner):
         known = None if is_dynamo_compiling() else self._templates.get(key)
         tensors = [*inputs] if lengths is None else [*inputs, lengths]
         if known and known.gather(self, starts, tensors):
-            return known.call, tensors if feedback is None else [*tensors, *feedback.tensors]
+            return known.call, tensors if feedback is None else [*tensors, *tensors_of(feedback)]
         return self._bind_call(inputs, lengths, given, starts, record, final_state, feedback, key)
 
     def _bind_call(

@@ -99,7 +99,8 @@ class Recurrent(SpikingLayer):
         self.into = tuple(into) if isinstance(into, list) else into
         self.weight = nn.Parameter(torch.empty(len(self._fed_inputs()) * size, size))
         _check_delay(delay, size)
-        self.delay = delay
+        if delay is not None or not hasattr(self, "delay"):
+            self.delay = delay
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -171,12 +172,19 @@ class Recurrent(SpikingLayer):
         blocks: Tensor = weight.unflatten(0, (-1, self.size))
         return blocks.masked_fill(diagonal, 0).flatten(0, 1)
 
+    def _feedback_delay(self) -> Delay | Filter | None:
+        """A user's subclass may have a meaning of its own for the name `delay`."""
+        if isinstance(delay := self.delay, (Delay, Filter)):
+            return delay
+        _check_delay(delay if type(self) is Recurrent else None, self.size)
+        return None
+
     def _feedback(self, x: Tensor, weight: Tensor) -> Feedback:
         """Checks that the weight fits `x`, and returns it as the product takes it."""
         into, batch_first = self._fed_inputs(), self.neuron.batch_first
         _check_size(x, self.size, weight, batch_first)
         weight = product_weight(self._connected(weight), x, len(into), batch_first)
-        if (delay := self.delay) is None:
+        if (delay := self._feedback_delay()) is None:
             return Feedback(weight, into)
         refresh_derived(delay)
         _check_delay(delay, self.size)
@@ -255,14 +263,14 @@ class Recurrent(SpikingLayer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "version": 1 if self.delay is None else _PICKLE_VERSION,
+            "version": 1 if self._feedback_delay() is None else _PICKLE_VERSION,
             "module": super().__getstate__(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("this recurrent layer was saved", state["version"], _PICKLE_VERSION)
         super().__setstate__(state["module"])
-        if state["version"] == 1:
+        if not hasattr(self, "delay"):
             self.delay = None
 
 

@@ -25,6 +25,7 @@ KERNEL_OPS = {
 # with_slope(value, u, slope) passes `slope` times its gradient to `u`.
 GRADIENT_OPS = {"detach": "r>r", "with_slope": "rrr>r"}
 # A random number for each neuron and step, from the seed's two halves and a serial number.
+# With a negative serial, it is that of step 0.
 DRAWS = dict.fromkeys(("uniform", "normal"), "rrr>r")
 OPS = KERNEL_OPS | GRADIENT_OPS | DRAWS
 # A kernel gets a draw in these operations. "w" is an unsigned 32-bit word, which wraps around.
@@ -32,7 +33,7 @@ NOISE_OPS = {
     "word": ">w",  # A constant.
     "to_word": "r>w",  # For an index too.
     "from_word": "w>r",  # For a word below 2^24.
-    "bits_of": "r>w",  # Those of the nearest float32.
+    "bits_of": "r>w",  # Those of the nearest float32, which is 0 or positive.
     **dict.fromkeys(("word_add", "word_mul", "word_and", "xor", "shift_right"), "ww>w"),
     "multiply_add": "rrr>r",  # In float32, rounded once.
 }

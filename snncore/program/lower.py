@@ -42,7 +42,7 @@ def lower(source: Graph, target: Target) -> tuple[Graph, list[int]]:
         elif op in GRADIENT_OPS or (op == "single" and not target.double):
             node = moved[args[0]]
         elif op in DRAWS:
-            *seed, serial = (moved[arg] for arg in args)
+            seed, serial = [moved[arg] for arg in args[:2]], source.constant_value(args[2]) or 0
             node = Hash(graph, constant, double=target.double).draw(op, seed, serial)
         elif (reciprocal := multiplier_for(divisor, *target)) is not None:
             node = graph.apply("mul", moved[args[0]], constant(reciprocal))

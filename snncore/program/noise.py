@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from snncore.program.graph import Graph, Node, StepGraph
+from snncore.program.graph import DRAWS, Graph, Node, StepGraph
 from snncore.program.variables import NEURON_INDEX, SEEDS, TIME_INDEX, input_names, param_names
 
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio. Its multiples spread evenly.
@@ -35,6 +35,17 @@ def with_seed(step: StepGraph) -> StepGraph:
     return dataclasses.replace(seeded, param_count=count)
 
 
+def without_time(step: StepGraph) -> StepGraph:
+    """The step, with the numbers of time step 0 at each step. A negative serial says so."""
+    graph, moved = Graph(), list[int]()
+    for op, args, label in step.graph.nodes:
+        given = [moved[arg] for arg in args]
+        if op in DRAWS:
+            given[-1] = graph.constant(-abs(step.graph.constant_value(args[-1]) or 0))
+        moved.append(graph.intern(Node(op, tuple(given), label)))
+    return step.renumbered(graph, moved)
+
+
 def with_draws_as_inputs(step: StepGraph) -> StepGraph:
     """The step, with each of its `draws` as one more input."""
     graph, moved = Graph(), list[int]()
@@ -55,8 +66,8 @@ class Hash:
         """`constant` makes the node of a number."""
         self._graph, self._constant, self._double = graph, constant, double
 
-    def draw(self, op: str, seed: Sequence[int], serial: int) -> int:
-        """`serial` is the node of a number that tells the step's draws apart."""
+    def draw(self, op: str, seed: Sequence[int], serial: float) -> int:
+        """`serial` tells the step's draws apart."""
         drawn = self._graph.apply(
             "from_word", self._shifted(self._bits(seed, serial), 32 - _DIGITS)
         )
@@ -66,12 +77,13 @@ class Hash:
         scale, start = self._constant(2.0 ** (1 - _DIGITS)), self._constant(2.0**-_DIGITS - 1)
         return self.quantile(self._multiply_add(drawn, scale, start))
 
-    def _bits(self, seed: Sequence[int], serial: int) -> int:
+    def _bits(self, seed: Sequence[int], serial: float) -> int:
         apply = self._graph.apply
         first, second = (apply("bits_of", half) for half in seed)
         neuron, time = (apply("to_word", self._graph.input(n)) for n in (NEURON_INDEX, TIME_INDEX))
+        time = self._word(0) if serial < 0 else time
         # Each neuron has a key of two words. No time step changes it, so compilers find it once.
-        offset = self._mixed(self._strided(first, apply("to_word", serial)))
+        offset = self._mixed(self._strided(first, self._word(int(abs(serial)))))
         start = self._mixed(apply("word_add", neuron, offset))
         key = self._mixed(apply("xor", start, self._mixed(apply("xor", second, offset))))
         word = apply("word_add", self._round(self._strided(start, time), 16, _MULTIPLIERS[0]), key)

@@ -276,14 +276,14 @@ class Symbol:
 
     copy_, zero_ = fill_, functools.partialmethod(fill_, 0)
 
-    def uniform_(self, low: Any = 0.0, /, to: Any = 1.0) -> "Symbol":
-        return self.fill_((self.draw("uniform") * (to - low) + low).detach())
+    def uniform_(self, low: Any = 0.0, /, to: Any = 1.0, **options: Any) -> "Symbol":
+        return self.fill_((self.rand_like(**options) * (to - low) + low).detach())
 
-    def normal_(self, mean: Any = 0.0, std: Any = 1.0) -> "Symbol":
-        return self.fill_((self.draw("normal") * std + mean).detach())
+    def normal_(self, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> "Symbol":
+        return self.fill_((self.randn_like(**options) * std + mean).detach())
 
-    def bernoulli_(self, p: Any = 0.5) -> "Symbol":
-        return self.fill_(self.draw("uniform") < p)
+    def bernoulli_(self, p: Any = 0.5, **options: Any) -> "Symbol":
+        return self.fill_(self.lift(0).rand_like(**options) < p)
 
     @property
     def dtype(self) -> "_Property":

@@ -135,11 +135,13 @@ def _with_extras(step: StepGraph, line: str, reader: "_Reader") -> StepGraph:
 
 
 def _are_seeds_apart(step: StepGraph) -> bool:
-    """Whether only draws read the seed, and no draw depends on a state or on another draw."""
+    """Whether only draws read the seed, and each has operands for a seed and a constant serial."""
     nodes = step.graph.nodes
     read = [*step.roots, *(arg for op, args, _ in nodes if op not in DRAWS for arg in args)]
     seeds = [nodes[arg] for op, args, _ in nodes if op in DRAWS for arg in args]
     is_plain = all(not seed.args and seed.label not in step.states for seed in seeds)
+    serials = [step.graph.constant_value(args[2]) for op, args, _ in nodes if op in DRAWS]
+    is_plain &= all(serial is not None and abs(serial) <= MAX_CHARACTERS for serial in serials)
     return is_plain and not any(nodes[at].label in SEEDS for at in read)
 
 

@@ -80,7 +80,7 @@ def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
         return _run_seeded
     x, kernel = (
         operands.inputs[0],
-        functools.partial(FeedbackKernel, filtered) if options.into else kernel,
+        functools.partial(FeedbackKernel, run_once) if options.into else kernel,
     )
     if options.inside_op:
         return _bind_time_first(call, kernel)

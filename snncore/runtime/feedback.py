@@ -32,10 +32,10 @@ class Feedback(NamedTuple):
     into: tuple[int, ...]
     taps: Tensor | None = None  # From `feedback_taps`.
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        """The call's last parameters."""
-        return [self.weight] if self.taps is None else [self.taps, self.weight]
+
+def tensors_of(feedback: Feedback) -> list[Tensor]:
+    """The call's last parameters. Dynamo in torch 2.8 could not follow a property."""
+    return [feedback.weight] if feedback.taps is None else [feedback.taps, feedback.weight]
 
 
 def with_feedback(call: Call, feedback: Feedback, last: Value) -> Call:
@@ -55,7 +55,7 @@ def with_feedback(call: Call, feedback: Feedback, last: Value) -> Call:
     settings: Any = (*others, feedback.into, has_taps)
     return Call(
         step.changed(step.text, step.program, names, step.record),
-        Operands(inputs, lengths, [*states, last], [*params, *feedback.tensors]),
+        Operands(inputs, lengths, [*states, last], [*params, *tensors_of(feedback)]),
         Options(*settings),
     )
 

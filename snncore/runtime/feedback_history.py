@@ -5,7 +5,7 @@ the first inputs as a current.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ from snncore.runtime.history import next_history
 from snncore.runtime.values import Value
 
 
-class FeedbackHistory(NamedTuple):
+@dataclass(frozen=True)
+class FeedbackHistory:
     """The state `feedback` of a call with taps: its last outputs, as `[batch, size, taps]`."""
 
     feedback: Feedback

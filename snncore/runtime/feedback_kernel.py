@@ -1,8 +1,7 @@
 """What a recurrent call saves for backward, and the products and sums that follow that kernel."""
 
-import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from snncore.memory import origin
 from snncore.program.graph import StepGraph
 from snncore.runtime.bound_kernel import BoundKernel
 from snncore.runtime.call import Call, Values, split
+from snncore.runtime.filtering import Run, filtered_by, taps_gradient
 from snncore.runtime.launch import Launch
 from snncore.runtime.launch_spec import Variant, unsummed_gradients
 from snncore.runtime.snapshots import Constants, constants_of
@@ -22,9 +22,9 @@ Form = tuple[torch.Size, torch.dtype]  # Of an operand, and so of its gradient.
 class FeedbackKernel(BoundKernel):
     """Saves each summed input in its input's place, and then the kept states and the output."""
 
-    def __init__(self, filtered: Callable[..., Tensor], variant: Variant, call: Call) -> None:
+    def __init__(self, run: Run, variant: Variant, call: Call) -> None:
         super().__init__(variant, call)
-        self._filtered = functools.partial(filtered, backend=variant.preference.text)
+        self._run = run
         self._forms = [(tensor.shape, tensor.dtype) for tensor in split(call.operands)[0]]
 
     def saved(self, tensors: Sequence[Tensor], flat: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -50,7 +50,9 @@ class FeedbackKernel(BoundKernel):
             name: form for name, form in zip(names, self._forms, strict=True) if name in wanted
         }
         like = split(operands)[0][weight]
-        finish = Gradients(step, forms, self._variant.dtype, like, self._filtered)
+        finish = Gradients(
+            step, forms, self._variant.dtype, like, self._run, self._variant.preference.text
+        )
         output = weight + len(checkpoints)
         last = names.index(name) if (name := step.initial_states[-1]) in names else None
 
@@ -81,13 +83,15 @@ class Gradients:
         wanted: Mapping[str, Form],
         dtype: torch.dtype,
         weight: Tensor,
-        filtered: Callable[[Tensor, Tensor], Tensor],
+        run: Run,
+        backend: str | None,
     ) -> None:
-        """`dtype` is that of the first input. `filtered` takes a series and its taps."""
+        """`dtype` is that of the first input. The last two are as in `filtered_by`."""
         self._inputs, self._others = unsummed_gradients(step, dtype, weight, wanted)
         self._fed, self._wanted = [step.inputs[place] for place in step.into], wanted
         self._last, self._weight = step.initial_states[-1], step.params[-1]
-        self._taps, self._filtered = step.params[-2] if step.has_taps else "", filtered
+        self._taps = step.params[-2] if step.has_taps else ""
+        self._run, self._backend = run, backend
 
     def __call__(
         self,
@@ -107,30 +111,20 @@ class Gradients:
                 stack[others.index(self._last)].add_(first)
             found |= zip(others, _summed(stack, [wanted[name][0] for name in others]), strict=True)
         sent = output[:-1]
-        if taps is not None and (self._weight in wanted or self._taps in wanted):
-            sent, found[self._taps] = self._through_taps(_joined(currents, 2), weight, sent, taps)
+        if taps is not None:
+            sent = _as(sent.detach(), torch.promote_types(sent.dtype, weight.dtype))
+        if taps is not None and self._taps in wanted:
+            incoming = _as(_joined(currents, 2)[1:] @ weight, sent.dtype)
+            found[self._taps] = taps_gradient(sent, taps.detach(), incoming, self._backend)
         if self._weight in wanted:
+            if taps is not None and sent.shape[0] > 0:  # Forward has not kept what it sent.
+                sent = filtered_by(self._run, sent, taps.detach(), None, None, self._backend)
             sent = _as(sent, weight.dtype)
             found[self._weight] = _joined([_through_weight(c, sent, last) for c in currents], 0)
         return {
             name: _as(found[name].sum_to_size(shape), dtype)
             for name, (shape, dtype) in wanted.items()
         }
-
-    def _through_taps(
-        self, currents: Tensor, weight: Tensor, output: Tensor, taps: Tensor
-    ) -> tuple[Tensor, Any]:
-        """Filters the output again. Returns that, and the taps' gradient if it is wanted."""
-        if output.shape[0] == 0:
-            return output, torch.zeros_like(taps)
-        output = _as(output.detach(), torch.promote_types(output.dtype, weight.dtype))
-        with torch.enable_grad():
-            taps = taps.detach().requires_grad_(self._taps in self._wanted)
-            sent = self._filtered(output, taps)
-        if not taps.requires_grad:
-            return sent, None
-        gradient = _as(currents[1:] @ weight, sent.dtype)
-        return sent.detach(), torch.autograd.grad(sent, taps, gradient)[0]
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,6 @@
 Exported programs store calls to these ops, so their schemas may only gain arguments with defaults.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,12 +23,13 @@ from snncore.runtime.autograd import (
 from snncore.runtime.batched import for_each_member, is_batched
 from snncore.runtime.call import Options, TracedStep, Values
 from snncore.runtime.checks import check_input
-from snncore.runtime.dispatch import filtered, run_once
+from snncore.runtime.dispatch import run_once
 from snncore.runtime.feedback import check_formats, check_weight, feedback_taps
 from snncore.runtime.feedback_kernel import Gradients, with_summed_inputs
 from snncore.runtime.launch_spec import Variant, unsummed_gradients
 from snncore.runtime.op_call import misfit, op_operands, op_program, refuse_tangents
-from snncore.runtime.ops import empty_results, run_backward
+from snncore.runtime.ops import empty_results
+from snncore.runtime.passes import run_backward
 from snncore.runtime.sample_layout import SampleLayout
 from snncore.runtime.snapshots import constants_of
 
@@ -191,8 +191,9 @@ def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Any, ..
         saved = with_summed_inputs(saved, settings.into, kept)
     names = settings.tensor_names
     forms = itertools.compress(zip(names, ctx.forms, strict=True), [*wanted, wants_weight])
-    on_backend = functools.partial(filtered, backend=settings.backend)
-    finish = Gradients(settings.program.step, dict(forms), output.dtype, weight, on_backend)
+    finish = Gradients(
+        settings.program.step, dict(forms), output.dtype, weight, run_once, settings.backend
+    )
     taps = saved[len(wanted) - 1] if settings.has_taps else None
 
     def run(given: Sequence[Tensor | None]) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.formats import Dtypes, carries_gradient, kept_dtype
-from snncore.backends.layout import Layout, geometry
+from snncore.backends.layout import Layout
 from snncore.backends.selection import Preference
 from snncore.program.fields import Results
 from snncore.program.program import Program
@@ -24,13 +24,11 @@ from snncore.runtime.autograd import (
     save_tensors,
     saved_tensors,
 )
-from snncore.runtime.call import Options, TracedStep, Values, split
-from snncore.runtime.call_cache import CallCache
+from snncore.runtime.call import Options, TracedStep, Values
 from snncore.runtime.dispatch import run_once
 from snncore.runtime.launch_spec import Variant, checkpoint_count, layout_of
-from snncore.runtime.lengths import with_kernel_lengths
 from snncore.runtime.op_call import op_operands, op_program, refuse_tangents
-from snncore.runtime.passes import backward_pass, tensor_names
+from snncore.runtime.passes import run_backward, tensor_names
 from snncore.runtime.snapshots import constants_of
 
 
@@ -158,28 +156,6 @@ def _backward(
         for name, gradient in zip(names, gradients, strict=True)
         if name in wanted_names
     ]
-
-
-def run_backward(
-    variant: Variant,
-    operands: Values,
-    checkpoints: Sequence[Tensor],
-    incoming: Sequence[Tensor | None],
-    wanted: tuple[str, ...],
-) -> Sequence[Tensor]:
-    """Runs the launch of `backward_pass`, which is built once for each kind of call."""
-    program = variant.program.with_lengths(operands.lengths is not None)
-    variant, operands = variant._replace(program=program), with_kernel_lengths(operands)
-    names, (tensors, numbers) = tensor_names(variant, operands), split(operands)
-    given = (*tensors, *checkpoints, *incoming)
-    cache = CallCache.of(program, ("backward", *variant[1:], wanted, *names))
-    key = (tensors[0].device, len(checkpoints), *map(geometry, given))
-    if (launch := cache.get(key)) is None:
-        results = (*program.step.series, *program.step.final_states)
-        arriving = dict(zip(results, incoming, strict=False))
-        launch = cache.add(key, backward_pass(variant, operands, checkpoints, arriving, wanted))
-    gradients: Sequence[Tensor] = launch(given, numbers)
-    return gradients
 
 
 def _is_series(program: Program, name: str, tensor: Tensor, x: Tensor) -> bool:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from snncore.backends.contract import Backend, Kernel, RecurrentJob, Request
+from snncore.backends.layout import geometry
 from snncore.backends.selection import choose
-from snncore.runtime.call import Values
+from snncore.runtime.call import Values, split
+from snncore.runtime.call_cache import CallCache
 from snncore.runtime.feedback_paths import build_recurrent
 from snncore.runtime.gradients import write_gradients
 from snncore.runtime.launch import Launch, build_kernel, write_launch
@@ -21,6 +23,7 @@ from snncore.runtime.launch_spec import (
     forward_spec,
     gradient_groups,
 )
+from snncore.runtime.lengths import with_kernel_lengths
 
 
 def chosen_backend(variant: Variant, device: torch.device) -> Backend:
@@ -85,6 +88,28 @@ def backward_pass(
     groups = gradient_groups(variant, operands, wanted)
     gradients = write_gradients(script, groups, tensors, spec, variant)
     return script.returning(gradients.get(name, "None") for name in tensor_names(variant, operands))
+
+
+def run_backward(
+    variant: Variant,
+    operands: Values,
+    checkpoints: Sequence[Tensor],
+    incoming: Sequence[Tensor | None],
+    wanted: tuple[str, ...],
+) -> Sequence[Tensor]:
+    """Runs the launch of `backward_pass`, which is built once for each kind of call."""
+    program = variant.program.with_lengths(operands.lengths is not None)
+    variant, operands = variant._replace(program=program), with_kernel_lengths(operands)
+    names, (tensors, numbers) = tensor_names(variant, operands), split(operands)
+    given = (*tensors, *checkpoints, *incoming)
+    cache = CallCache.of(program, ("backward", *variant[1:], wanted, *names))
+    key = (tensors[0].device, len(checkpoints), *map(geometry, given))
+    if (launch := cache.get(key)) is None:
+        results = (*program.step.series, *program.step.final_states)
+        arriving = dict(zip(results, incoming, strict=False))
+        launch = cache.add(key, backward_pass(variant, operands, checkpoints, arriving, wanted))
+    gradients: Sequence[Tensor] = launch(given, numbers)
+    return gradients
 
 
 def tensor_names(variant: Variant, operands: Values) -> list[str]:

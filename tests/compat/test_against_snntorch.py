@@ -200,6 +200,17 @@ def test_each_surrogate(options, device):
     assert_converts(real, currents(6, 30, device=device), ["mem"])
 
 
+def test_a_stochastic_surrogate_draws_in_the_kernel(device):
+    real = snntorch.Leaky(0.75, spike_grad=surrogate.SSO(mean=0.3, variance=0.5)).to(device)
+    ours, x = snncore.convert(copy.deepcopy(real)), currents(1, 40000, device=device)
+    assert snncore.explain(ours, x).backend != "reference"
+    spikes = ours.scan(x).spikes[0], real(x[0])[0]
+    found, expected = (torch.autograd.grad(each.sum(), x)[0][0] for each in spikes)
+    assert torch.equal(*spikes)
+    assert torch.equal(found == 1, expected == 1)
+    torch.testing.assert_close(found.sort().values, expected.sort().values, atol=0.02, rtol=0)
+
+
 def test_it_fires_only_above_the_threshold(backend, device):
     ours = snncore.convert(snntorch.Leaky(0.5)).to(device)
     x = torch.tensor([[1.0, 1.5], [0.5, 1.25], [0.75, 0.75]], device=device)
@@ -269,7 +280,6 @@ class OwnFire(snntorch.Leaky):
     [
         (lambda: snntorch.Leaky(0.9, inhibition=True), "inhibition"),
         (lambda: snntorch.Leaky(0.9, state_quant=torch.round), "state_quant"),
-        (lambda: snntorch.Leaky(0.9, spike_grad=surrogate.SSO()), "`rand_like`"),
         (lambda: OwnFire(0.9), "its own fire"),
         (lambda: snntorch.RLeaky(0.9, conv2d_channels=2, kernel_size=3), "nor an nn.Linear"),
         (lambda: OTHERS["RSynaptic"][0](reset_delay=False), "does not follow reset_delay"),

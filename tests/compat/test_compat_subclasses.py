@@ -220,6 +220,17 @@ def test_an_override_is_fused(name, device):
         assert snncore.explain(node, x).backend != "reference"
 
 
+def test_an_override_may_draw(device):
+    def three_draws(self, x):
+        return x + sum(torch.randn_like(x) for _ in range(3)) - 100
+
+    node, x = charging(three_draws)().to(device), torch.zeros(2, 20000, device=device)
+    assert snncore.explain(node, x).backend != "reference"
+    node(x)
+    assert node.v.mean().item() == pytest.approx(-100, abs=0.1)
+    assert node.v.var().item() == pytest.approx(3, rel=0.05)
+
+
 def test_on_each_backend(backend, device):
     node, x = Adapting().to(device), currents(7, 3, 12, device=device, dtype=torch.float32)
     assert snncore.explain(node, x).backend == backend

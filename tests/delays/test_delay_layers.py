@@ -155,6 +155,23 @@ def test_the_width_keeps_its_digits_and_is_saved(device, kind):
     assert_same(other(x), by_equation(other, x), x, other)
 
 
+def test_the_width_is_that_of_its_buffer(device):
+    layer, x = make("delay", 4, width=3.0).to(device), series(device, 9, 2, 5)
+    average = torch.optim.swa_utils.AveragedModel(layer)
+    layer.width = 0.5
+    average.update_parameters(layer)
+    assert average.float().module.width == 0.5
+
+    for state, width in ((layer.state_dict(), 0.5), (dict(layer.named_parameters()), 2.0)):
+        with torch.device("meta"):
+            other = make("delay", 4, width=2.0)
+        other.load_state_dict(state, assign=True)
+        assert other.width == width
+        assert_same(other(x), by_equation(other, x), x, other)
+        other.width = 0
+        assert layer.width == 0.5
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_copies_and_pickles_go_on_from_the_history(device, kind):
     layer, x = make(kind, 3, width=0.7, stateful=True).to(device), series(device, 8, 2, 5)
@@ -245,6 +262,7 @@ def _with_delay(layer, delay):
     ("act", "error", "message"),
     [
         (lambda: snncore.Delay(3, -1), ValueError, "max_delay must be at least 0, but got -1"),
+        (lambda: setattr(snncore.Delay(3, 2), "max_delay", -1), ValueError, "but got -1"),
         (lambda: snncore.Delay(3, 2.5), TypeError, "max_delay must be a whole number, but got 2.5"),
         (lambda: snncore.Delay(0, 2), ValueError, "size must be at least 1, but got 0"),
         (lambda: snncore.Delay(3, 256), ValueError, "257 taps, and the limit is 256. Use"),

@@ -1,5 +1,6 @@
 """Delays on a recurrent layer's feedback, as a layer. The conformance suite has the kernels."""
 
+import copy
 import math
 import pickle
 
@@ -71,6 +72,33 @@ def test_steps_in_16_bits_give_the_whole_sequences_spikes(device, quick_kernels)
     layer.reset()
     assert steps.dtype == torch.bfloat16
     assert torch.equal(steps, layer(x))
+
+
+@pytest.mark.parametrize("max_delay", [4, 40])
+def test_backward_takes_a_batch_of_gradients_and_inference_mode(device, quick_kernels, max_delay):
+    layer, x = build(device, max_delay=max_delay), currents(device, 36)
+    outputs, weights = (layer(x), by_loop(layer, x)), torch.randn(2, *x.shape).to(x)
+    leaves = [x, *layer.parameters()]
+    found, expected = (
+        torch.autograd.grad(y, leaves, weights, True, is_grads_batched=True) for y in outputs
+    )
+    torch.testing.assert_close(found, expected)
+    with torch.inference_mode():
+        found = torch.autograd.grad(outputs[0], leaves, weights[0])
+    torch.testing.assert_close(found, tuple(each[0] for each in expected))
+
+
+def test_a_subclass_may_have_another_use_for_the_name(device, quick_kernels):
+    class Shifted(snncore.Recurrent):
+        delay = 2
+
+    layer, x = Shifted(snncore.LIF(), SIZE).to(device), currents(device).float()
+    assert layer(x).shape == x.shape
+    assert copy.deepcopy(layer).delay == 2
+    plain = snncore.Recurrent(snncore.LIF(), SIZE).to(device)
+    plain.delay = 2
+    with pytest.raises(TypeError, match="but got 2"):
+        plain(x)
 
 
 def test_a_hook_on_the_neuron_sees_each_step(device, quick_kernels):

@@ -154,7 +154,7 @@ UNTRACEABLE = {
     r"torch.no_grad.*\.detach\(\)": lambda x, v: (torch.no_grad()(torch.exp)(x), v),
     r"test a value's type": lambda x, v: (x + 1 if torch.is_tensor(x) else x, v),
     "other results": lambda x, v: (x * 0 + 1e-7 * torch.is_tensor(x), v),
-    r"`rand_like`.*one more input": lambda x, v: (x + torch.rand_like(x), v),
+    r"`poisson`.*one more input": lambda x, v: (x + torch.poisson(x), v),
     r"\.clamp\(min=0\)\.clamp\(max=top\)": lambda x, v: (x.clamp(0, v), v),
     r"torch.where\(condition": lambda x, v: (x if v > 1 else v, v),
     r"torch.maximum or .clamp": lambda x, v: (max(0, v), v),

@@ -103,6 +103,7 @@ def test_every_operation_can_be_drawn():
         type float bool contiguous clone full_like zeros_like ones_like logical_and logical_or
         logical_not leaky_relu threshold heaviside cosh true_divide rsub addcmul addcdiv frac rsqrt
         relu6 silu logical_xor"""
+    others += " rand_like randn_like bernoulli normal"  # test_noise.py has these.
     assert {
         DECOMPOSITIONS[name] for name in (*OPERATIONS, *others.split()) if name in DECOMPOSITIONS
     } == {*DECOMPOSITIONS.values()}

@@ -364,7 +364,7 @@ class Moody(Function):
 
 REFUSED = {
     "`mean`.*one neuron at a time": function(lambda ctx, g: g * ctx.u / ctx.u.abs().mean()),
-    "`rand_like`": function(lambda ctx, g: g * torch.rand_like(g).lt(2)),
+    "`poisson`": function(lambda ctx, g: g * torch.poisson(ctx.u.abs()).ge(0)),
     "Odd is not linear": function(lambda ctx, g: g.clamp(-100, 100)),
     "not linear in its incoming": function(lambda ctx, g: g * g),
     "not linear.*slope": function(lambda ctx, g: g + 0.1),

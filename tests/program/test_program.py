@@ -60,7 +60,7 @@ def test_text_round_trip(cls):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("program 1", "program 5", "version 5.*Upgrade"),
+        ("program 1", "program 6", "version 6.*Upgrade"),
         ("states 1", "inputs 2 states 1", "from version 3 on"),
         ("input x", "input x1", "does not define n0"),
         ("program 1", "program 2", "does not name four formats"),

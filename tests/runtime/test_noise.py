@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import pairwise
 import snncore
-from compiled_models import assert_equal, assert_trains_as_plain
+from compiled_models import Net, assert_equal, assert_trains_as_plain, logged
+from looping import LIFTED
 from saved_tensors import saved_bytes
 from snncore.backends.reference import ReferenceBackend, evaluate
 from snncore.plugin import NOISE
@@ -18,6 +20,7 @@ from snncore.program.graph import Graph
 from snncore.program.noise import Hash
 from snncore.program.program import Program
 from snncore.testing.noise import noisy
+from torch_versions import LIFTS_LOOPS
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 FIRE = snncore.surrogate.ATan()
@@ -103,7 +106,7 @@ def test_each_normal_number_is_close_to_its_quantile():
         (lambda x: torch.normal(mean=1.0, std=x), 1, 1 / 16),
         (lambda x: torch.empty_like(x).normal_(std=3), 0, 9),
         (lambda x: torch.zeros_like(x).uniform_(-1, 2), 0.5, 0.75),
-        (lambda x: torch.randn_like(x, dtype=x.dtype, device=x.device) - torch.randn_like(x), 0, 2),
+        (lambda x: torch.randn_like(x, dtype=x.dtype) - torch.randn_like(x), 0, 2),
     ],
 )
 def test_each_way_to_draw(device, quick_kernels, step, mean, variance):
@@ -274,6 +277,7 @@ class _Loop(nn.Module):
         return [torch.stack(series) for series in outputs]
 
 
+@pytest.mark.skipif(not LIFTS_LOOPS, reason="this torch lifts no loops")
 @pytest.mark.parametrize("is_recurrent", [False, pytest.param(True, marks=pairwise.marks())])
 def test_a_lifted_loop_draws_in_its_kernel(device, quick_kernels, is_recurrent):
     plain, x = _Loop(is_recurrent).to(device).double(), torch.randn(20, 40, 30).to(device).double()
@@ -294,6 +298,65 @@ def test_a_lifted_loop_draws_in_its_kernel(device, quick_kernels, is_recurrent):
         earlier = noise.clone()
     rows = snncore.explain(plain, x).rows
     assert [row.is_fast for row in rows if row.kind in ("loop", "neuron")] == [True, True]
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v, like):
+        return v + torch.randn_like(like)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def _sum_of_draws(net, x):
+    total, mean = 0, torch.zeros_like(x[0])
+    for _ in range(len(x)):
+        total = total + torch.normal(mean, 1.0)
+    return (total.square() / len(x) - 1).mean()
+
+
+def _shared_by_the_batch(net, x):
+    v = torch.zeros_like(x[0])
+    for x_t in x:
+        v = _Shared.apply(0.5 * v + 0 * x_t, x[0, 0])
+    return v.std(0).max()
+
+
+def _output_and_state(net, x):
+    for x_t in x:
+        output = net.layer.forward_step(x_t)
+    return (output - net.layer.carried_state["v"]).abs().max()
+
+
+def _under_autocast(net, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        v = torch.zeros_like(x[0])
+        for x_t in x:
+            v = v + torch.randn_like(v) + 0 * (x_t @ x_t.T @ x_t)
+    return (v.square() / len(x) - 1).mean()
+
+
+@pytest.mark.parametrize(
+    "run", [_sum_of_draws, _shared_by_the_batch, _output_and_state, _under_autocast]
+)
+def test_a_lifted_loop_draws_as_often_as_the_plain_one(device, quick_kernels, run):
+    """Each function gives about 0."""
+    layer = snncore.Neuron(lambda x, v: (h := v + x + torch.randn_like(x), h), stateful=True)
+    model, x = Net(run, layer=layer), torch.rand(10, 100, 100, device=device, requires_grad=True)
+    with logged() as log, warnings.catch_warnings(action="ignore"):  # Some have no neuron.
+        assert snncore.compile(model)(x).abs() < 0.08
+    assert bool(log.count(LIFTED)) == LIFTS_LOOPS
+
+
+def test_members_under_vmap_may_have_noise_of_their_own(device, quick_kernels):
+    def draw(x):
+        return snncore.scan(lambda x: torch.randn_like(x), x).spikes
+
+    first, second = torch.vmap(draw, randomness="different")(torch.zeros(2, 4, 5000, device=device))
+    assert_mean(first.square(), 1, 2)
+    assert_mean(first * second, 0, 1)
 
 
 def test_a_backend_without_noise_refuses_by_name(add_backend):
@@ -330,6 +393,7 @@ def test_more_neurons_than_there_are_indices_are_refused():
         "n1 = input z0; n2 = add n0 n1",
         "n1 = input s0; n2 = normal n0 n1 n0",
         "n1 = exp n0; n2 = uniform n1 n0 n0",
+        "n1 = const inf; n2 = uniform n0 n0 n1",
     ],
 )
 def test_a_stored_program_cannot_misuse_a_seed(body):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from snncore.program.autodiff import backpropagate
-from snncore.program.graph import Graph, Node, StepGraph, round_to_float32
+from snncore.program.graph import DRAWS, Graph, Node, StepGraph, round_to_float32
 from snncore.program.lower import multiplier_for
 
 
@@ -59,6 +59,9 @@ def lift_literals(
                 moved[position] = graph.apply("mul", place(args[0]), number(double))
             else:  # No one number serves both dtypes.
                 moved[position] = graph.apply("div", place(args[0]), graph.constant(divisor))
+        elif op in DRAWS:  # Its last argument is a serial number, which no parameter can be.
+            serial = graph.intern(source.nodes[args[-1]])
+            moved[position] = graph.intern(Node(op, (*map(place, args[:-1]), serial)))
         elif op != "const":
             moved[position] = graph.intern(Node(op, tuple(map(place, args)), label))
     output, states, traces = (

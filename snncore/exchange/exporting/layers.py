@@ -68,7 +68,9 @@ def _through(place: Place, layer: Any, method: str, x: Value) -> Value:
             refresh_derived(part)
         bias = layer.bias if isinstance(layer, BiasedRecurrent) else None
         spikes = _neuron(place, layer.neuron, x, int(layer.batch_first))
-        return _with_feedback(place, spikes, layer._connected(layer.weight), bias, layer.delay)
+        return _with_feedback(
+            place, spikes, layer._connected(layer.weight), bias, layer._feedback_delay()
+        )
     if isinstance(layer, HistoryLayer):
         _enter(place, layer, x, int(layer.batch_first))
         return delays.translate(place, layer, x)

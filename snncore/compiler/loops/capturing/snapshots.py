@@ -130,7 +130,10 @@ class Snapshot:
         elif not variable.is_realized():
             self._add(variable.source or _Same(id(variable), variable))
         elif "proxy" in vars(variable):  # Another value of the graph, such as NumPy's array.
-            self._add(_Same(id(variable.proxy.node), variable.proxy.node))
+            node = getattr(
+                variable.proxy, "node", variable.proxy
+            )  # Autocast holds the node itself.
+            self._add(_Same(id(node), node))
         elif id(variable) in self._seen and variable.mutation_type:
             self._add(("again", self._seen[id(variable)][0]))
         else:

@@ -76,9 +76,9 @@ def batched(term: Term, values: Values) -> Node | None:
     is_alone = is_alone and term.is_tensor and term.inputs[0].is_tensor
     if is_alone and (node := _with_more_axes(term, term.inputs[0], values)) is not None:
         return node
-    if is_elementwise(term):
-        return _broadcast(term, values)
-    return None if term.draws else _vectorized(term, values)
+    if term.draws:
+        return None
+    return _broadcast(term, values) if is_elementwise(term) else _vectorized(term, values)
 
 
 def _with_more_axes(term: Term, x: Term, values: Values) -> Node | None:

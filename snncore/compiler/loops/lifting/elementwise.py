@@ -12,9 +12,10 @@ from snncore.backends.contract import DTYPES
 from snncore.compiler.loops.lifting.calls import Body, Custom, NeuronStep, OnCopy
 from snncore.compiler.loops.lifting.tensors import rounded
 from snncore.compiler.loops.lifting.terms import FILL, GIVEN, Term, literal_key
-from snncore.compiler.nodes import is_symbolic, value_of
+from snncore.compiler.nodes import are_all_equal, is_symbolic, value_of
 from snncore.program.binary import binary_nodes
 from snncore.program.graph import Graph
+from snncore.program.noise import without_time
 from snncore.program.recorder import StepRecorder
 from snncore.program.refusals import UntraceableError
 from snncore.program.symbol import Symbol
@@ -36,10 +37,18 @@ def is_elementwise(term: Term) -> bool:
     ]
     if isinstance(term.op, OnCopy) or (term.value.dtype == torch.bool and not all(is_real)):
         return False  # float32 would not tell large integers apart.
+    if isinstance(term.op, Custom) and not _draws_for_each_neuron(term.op, term):
+        return False
     known = _torch.capture_attribute("snncore_elementwise", dict)
     if (key := (term.form, term.value.dtype, *map(_kind, term.arguments))) not in known:
         known[key] = _try(term)
     return bool(known[key])
+
+
+def _draws_for_each_neuron(custom: Custom, term: Term) -> bool:
+    """Neurons would share a smaller draw, which no kernel can make."""
+    drawn = [each for each in (*custom.forward.terms, *custom.backward.terms) if each.draws]
+    return all(x.is_tensor and are_all_equal(x.value.shape, term.value.shape) for x in drawn)
 
 
 def _kind(argument: Any) -> object:
@@ -125,7 +134,8 @@ def _call(op: Any, args: Sequence[Any], kwargs: Any, graph: Graph, is_double: bo
     if isinstance(op, Custom):
         return _as_function(op, graph, is_double).apply(*args)
     if isinstance(op, NeuronStep):
-        step = op.program.step
+        # Each step brings a new seed, and each result must get the same numbers wherever it runs.
+        step = without_time(op.program.step)
         names = (*step.inputs, *step.states, *step.params)
         given = {name: args[0].real(each) for name, each in zip(names, args, strict=True)}
         return Symbol(graph, step.rebuilt_in(graph, given).roots[op.place])

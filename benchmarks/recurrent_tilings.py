@@ -19,7 +19,7 @@ from snn_cupy.compiler import compile_cubin
 from snn_cupy.recurrent import CudaRecurrentWriter
 from snn_cupy.settings import Settings
 from snncore.codegen.recurrent import tiling
-from snncore.plugin import Cubin, RecurrentJob, architecture, persistent_launcher
+from snncore.plugin import Cubin, Kernel, RecurrentJob, architecture, persistent_launcher
 from snncore.runtime import feedback_paths
 from snncore.runtime.call_cache import CallCache
 
@@ -39,12 +39,12 @@ def _passes(case: Case) -> list[Pass]:
     """Runs a training step, and returns what each of its two kernels was given."""
     data, build, passes = recurrent_work.draw(case, _DEVICE), feedback_paths._build, []
 
-    def build_and_record(job: RecurrentJob, *choice: Any) -> Callable[..., None]:
+    def build_and_record(job: RecurrentJob, *choice: Any) -> Kernel:
         def run(*arguments: Any) -> None:
             passes.append(Pass(job, arguments))
-            build(job, *choice)(*arguments)
+            build(job, *choice).run(*arguments)
 
-        return run
+        return Kernel(run)
 
     with (
         mock.patch.object(feedback_paths, "_build", build_and_record),

@@ -113,18 +113,23 @@ class Gradients:
         sent = output[:-1]
         if taps is not None:
             sent = _as(sent.detach(), torch.promote_types(sent.dtype, weight.dtype))
+        if self._weight in wanted:
+            found[self._weight] = self._of_weight(currents, sent, last, taps)
         if taps is not None and self._taps in wanted:
             incoming = _as(_joined(currents, 2)[1:] @ weight, sent.dtype)
             found[self._taps] = taps_gradient(sent, taps.detach(), incoming, self._backend)
-        if self._weight in wanted:
-            if taps is not None and sent.shape[0] > 0:  # Forward has not kept what it sent.
-                sent = filtered_by(self._run, sent, taps.detach(), None, None, self._backend)
-            sent = _as(sent, weight.dtype)
-            found[self._weight] = _joined([_through_weight(c, sent, last) for c in currents], 0)
         return {
             name: _as(found[name].sum_to_size(shape), dtype)
             for name, (shape, dtype) in wanted.items()
         }
+
+    def _of_weight(
+        self, currents: list[Tensor], sent: Tensor, last: Tensor | float, taps: Tensor | None
+    ) -> Tensor:
+        if taps is not None and sent.shape[0] > 0:  # Forward has not kept what it sent.
+            sent = filtered_by(self._run, sent, taps.detach(), None, None, self._backend)
+        sent = _as(sent, currents[0].dtype)
+        return _joined([_through_weight(current, sent, last) for current in currents], 0)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -44,13 +44,16 @@ def build_recurrent(job: RecurrentJob, preference: Preference, request: Request)
         return Kernel(lambda *_: None)
 
     @functools.cache
-    def built(is_allowed: bool) -> Callable[..., object]:
+    def built(is_allowed: bool) -> Kernel:
         return _build(dataclasses.replace(job, allows_tf32=is_allowed), preference, request)
 
-    return Kernel(lambda *arguments: built(allows_tf32(job.device))(*arguments))
+    def run(*arguments: object) -> None:
+        built(allows_tf32(job.device)).run(*arguments)
+
+    return Kernel(run, empty=built(allows_tf32(job.device)).empty)
 
 
-def _build(job: RecurrentJob, preference: Preference, request: Request) -> Callable[..., object]:
+def _build(job: RecurrentJob, preference: Preference, request: Request) -> Kernel:
     backend, _ = find_persistent(job, preference, request)
     build = functools.partial(build_kernel, preference=preference, request=request)
 
@@ -59,22 +62,22 @@ def _build(job: RecurrentJob, preference: Preference, request: Request) -> Calla
         return GeneralPath(job, build)
 
     if backend is None:
-        return general_path()
+        return Kernel(general_path())
     try:
         with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
-            persistent = backend.build(job).run
+            persistent = backend.build(job)
     except Exception as error:
         _warn_of_general_path(backend, error)
-        return general_path()
+        return Kernel(general_path())
 
     def run(*arguments: object) -> None:
         try:
-            persistent(*arguments)
+            persistent.run(*arguments)
         except LaunchRefused as error:  # This stream has only a part of the GPU. Another may not.
             _warn_of_general_path(backend, error)
             general_path()(*arguments)
 
-    return run
+    return Kernel(run, empty=persistent.empty)
 
 
 def _warn_of_general_path(backend: Backend, error: Exception) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 import snncore
 from delay_models import assert_same, make, taps_of
 from saved_tensors import saved_bytes
-from snncore.backends import discovery
+from snncore.backends import discovery, selection
 from snncore.plugin import TAPS
 from snncore.testing.delays import taps_on_grid
 from snncore.testing.recurrence import loop_with_feedback, on_grid
@@ -104,6 +104,7 @@ def test_a_subclass_may_have_another_use_for_the_name(device, quick_kernels):
 def test_a_hook_on_the_neuron_sees_each_step(device, quick_kernels):
     layer, x, seen = build(device), currents(device), []
     layer.neuron.register_forward_hook(lambda *given: seen.append(given[-1]))
+    selection.warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="one step at a time"):
         found = layer(x)
     assert_same(found, by_loop(layer, x), x, layer)

@@ -152,8 +152,8 @@ class Persistent(ReferenceBackend):
 
 def test_each_pass_obeys_tf32_as_it_is_then(device, x, add_backend, monkeypatch):
     backend, settings = Persistent(), [False, True, True, False, True, True]
-    layer, current = make(device, backend=add_backend(backend)), iter(settings)
-    monkeypatch.setattr(feedback_paths, "allows_tf32", lambda device: next(current))
+    layer = make(device, backend=add_backend(backend))
+    monkeypatch.setattr(feedback_paths, "allows_tf32", lambda _: settings[len(backend.launched)])
     for _ in range(3):
         train(layer, x)
     assert [job.allows_tf32 for job in backend.launched] == settings

@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from snn_numba import memory
 from snn_numba.intrinsics import FINGERPRINT, Work, arithmetic_dtype, names_for, parameter_types
 from snn_numba.packing import byte_count, packing_source
+from snn_numba.panels import in_panels, multiply_panel
 from snn_numba.recurrent import CpuRecurrentWriter
 from snn_numba.threads import run_tiles
 from snn_numba.writers import CpuWriter
@@ -51,7 +52,7 @@ def _machine() -> Any:
 def optimized_ir(job: Work, source: Source) -> Any:
     signature = numba.types.void(*parameter_types(numba.types, job, source))
     names = names_for(intrinsic, numba.types, "cpu", arithmetic_dtype(job))
-    with python_function(source, names) as function:
+    with python_function(source, names | {"multiply_panel": multiply_panel}) as function:
         compiled = numba.cfunc(signature, error_model="numpy")(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = _SYMBOL
@@ -77,12 +78,12 @@ def _build_recurrent(job: RecurrentJob) -> Kernel:
         widened, writer.write(), writer.tiles, job.neurons * job.steps * (1 + job.row // 32)
     )
 
-    def with_columns(*arguments: Any) -> None:
-        matrix = arguments[-1].t().to(job.dtype).contiguous()
+    def with_panels(*arguments: Any) -> None:
+        matrix = in_panels(arguments[-1].to(job.dtype), writer.panel)
         ring = [matrix.new_empty(job.taps.count * job.neurons)] if job.taps else []
         run(*arguments[:-1], matrix, *ring)
 
-    return Kernel(with_columns)
+    return Kernel(with_panels, empty=memory.empty)
 
 
 def build_packing(task: Pack | Unpack) -> Callable[..., None]:

@@ -14,11 +14,12 @@ import torch
 from llvmlite import ir
 
 from snn_numba.expressions import LIBM
-from snn_numba.writers import STORED_AS_BITS
+from snn_numba.writers import CACHE_LINE_BYTES, STORED_AS_BITS
 from snncore.plugin import Job, Number, Pack, Source, Unpack
 
-# Part of each cache key, since a binary depends on this file as much as on its own source.
-FINGERPRINT = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+# Part of each cache key, since a binary depends on these files as much as on its own source.
+_FILES = Path(__file__), Path(__file__).with_name("panels.py")
+FINGERPRINT = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).hexdigest()
 
 _F32, _F64, _I16, _I32 = ir.FloatType(), ir.DoubleType(), ir.IntType(16), ir.IntType(32)
 _FIRST_WITH_BFLOAT16 = 80
@@ -177,6 +178,8 @@ def names_for(
                 element = context.get_value_type(kind)
                 with builder.goto_entry_block():
                     array = builder.alloca(ir.ArrayType(element, length.literal_value))
+                if device_type == "cpu":  # A SIMD access to two cache lines costs two.
+                    array.align = CACHE_LINE_BYTES
                 return builder.bitcast(array, element.as_pointer())
 
             is_constant = isinstance(length, types.IntegerLiteral)

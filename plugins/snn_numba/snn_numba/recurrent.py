@@ -1,6 +1,7 @@
 """Writes the persistent recurrent kernel for a CPU, where a tile is a few whole samples."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -9,8 +10,10 @@ from snn_numba.expressions import printer
 from snn_numba.writers import narrowed, widened
 from snncore.plugin import Block, Number, RecurrentJob, RecurrentWriter, Series, Spread, Taps
 
-# The product takes this many samples and columns at once, so that each load serves several sums.
-_SAMPLES, _COLUMNS = 4, 4
+# The product takes this many samples at once, so that each load of a weight serves several sums.
+_SAMPLES = 4
+# Its sums fill this many AVX registers. With fewer, each multiplication would wait for the last.
+_REGISTERS, REGISTER_BYTES = 8, 32
 # A larger matrix does not stay in a core's cache, and torch's matmul is then faster.
 _MAX_MATRIX_BYTES = 1 << 20
 _MAX_STACK_BYTES = 256 << 10
@@ -21,9 +24,8 @@ def refusals(job: RecurrentJob) -> list[str]:
         return ["its persistent kernel is for the CPU: on a GPU, triton and cupy have one"]
     if len(job.sent) * len(job.received) * job.row**2 * job.dtype.itemsize > _MAX_MATRIX_BYTES:
         return [f"the weights of {job.row} neurons do not fit in a core's cache"]
-    if (
-        len(_arrays(job)) + len(job.sent)
-    ) * _SAMPLES * job.row * job.dtype.itemsize > _MAX_STACK_BYTES:
+    arrays = len(_arrays(job)) + len(job.sent) + len(job.received)
+    if arrays * _SAMPLES * job.row * job.dtype.itemsize > _MAX_STACK_BYTES:
         return [f"the states and parameters of {job.row} neurons do not fit on a thread's stack"]
     return []
 
@@ -44,8 +46,8 @@ def _arrays(job: RecurrentJob) -> set[str]:
 class CpuRecurrentWriter(RecurrentWriter):
     """Writes a kernel that runs the tiles `first` to `last`. Each loop over `j` becomes SIMD.
 
-    It takes the matrix transposed, dense, and in the arithmetic's dtype. With taps, it then takes
-    room for a ring of each sample's latest values, `[batch, taps, size]`.
+    It takes the matrix in panels, and in the arithmetic's dtype. With taps, it then takes room
+    for a ring of each sample's latest values, `[batch, taps, size]`.
     """
 
     def __init__(self, job: RecurrentJob) -> None:
@@ -55,6 +57,10 @@ class CpuRecurrentWriter(RecurrentWriter):
         self.tiles = -(-batch // self._samples)
         self._flags = {line.target for line in job.plan.setup if line.is_boolean}
         self._inputs = len(job.sent) * job.row
+        outputs, lanes = len(job.received) * job.row, REGISTER_BYTES // job.dtype.itemsize
+        panels = math.ceil(outputs / (_REGISTERS // self._samples * lanes))
+        self.panel = math.ceil(outputs / (panels * lanes)) * lanes
+        self._outputs = math.ceil(outputs / self.panel) * self.panel
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -68,6 +74,7 @@ class CpuRecurrentWriter(RecurrentWriter):
         for name in self._arrays:
             self.emit(f"{name}_all = stack({self._samples * self.job.row})")
         self.emit(f"sent = stack({self._samples * self._inputs})")
+        self.emit(f"sums = stack({self._samples * self._outputs})")
         with self.under("for tile in range(first, last):"):
             super().write_body()
 
@@ -105,15 +112,16 @@ class CpuRecurrentWriter(RecurrentWriter):
             self._filter(job.taps, "sent", before=job.dtype, after=job.matrix.dtype)
 
     def multiply(self) -> None:
-        size, samples = self.job.row, range(self._samples)
-        whole = self._inputs - self._inputs % _COLUMNS
+        size, sizes = (
+            self.job.row,
+            f"{self._samples}, {self._inputs}, {self.panel}, {self._outputs}",
+        )
+        with self.under(f"for panel in range({self._outputs // self.panel}):"):
+            self.emit(f"multiply_panel(sums, sent, weight_ptr, panel, {sizes})")
         for part, name in enumerate(self.job.received):
-            with self.under(f"for j in range({self._samples * size}):"):
-                self.emit(f"{name}_all[j] = real(0)")
-            for first, last, count in ((0, whole, _COLUMNS), (whole, self._inputs, 1)):
-                if first < last:
-                    with self.under(f"for column in range({first}, {last}, {count}):"):
-                        self._add_columns(name, part, samples, range(count))
+            with self.under("for k in range(live):"), self.under(f"for j in range({size}):"):
+                total = f"sums[k * {self._outputs} + {part * size} + j]"
+                self.emit(f"{name}_all[k * {size} + j] = {total}")
             if self.job.taps and self.job.plan.backward:
                 self._filter(self.job.taps, f"{name}_all", self.job.matrix.dtype, self.job.dtype)
 
@@ -135,19 +143,6 @@ class CpuRecurrentWriter(RecurrentWriter):
             if after.itemsize == 2:
                 with self.under(neurons):
                     self.emit(f"{value} = {_rounded(value, after)}")
-
-    def _add_columns(self, name: str, part: int, samples: range, columns: range) -> None:
-        size, outputs = self.job.row, len(self.job.received) * self.job.row
-        for k in samples:
-            self.emit(*(f"v{k}_{c} = sent[{k * self._inputs + c} + column]" for c in columns))
-        with self.under(f"for j in range({size}):"):
-            for c in columns:
-                self.emit(f"w{c} = weight_ptr[(column + {c}) * {outputs} + {part * size} + j]")
-            for k in samples:
-                total = place = f"{name}_all[{k * size} + j]"
-                for c in columns:
-                    total = f"multiply_add(v{k}_{c}, w{c}, {total})"
-                self.emit(f"{place} = {total}")
 
     def end(self) -> None:
         with self._each_neuron(loaded=self._arrays, stored=()):

@@ -4,6 +4,7 @@ Numba's `parallel=True` is no option: its OpenMP layer overrides torch.set_num_t
 forked DataLoader workers, and its workqueue layer aborts under Python threads.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import torch
 
 # Waking a thread costs about as much as this many neuron-steps.
 _WORK_PER_THREAD = 1 << 17
+# After a torch op, its threads spin for a while, which slows some of ours. The others take over.
+_SHARES_PER_THREAD = 8
 
 
 @functools.cache
@@ -27,16 +30,18 @@ if hasattr(os, "register_at_fork"):  # A child inherits the pool, but none of it
 
 def run_tiles(run: Callable[[int, int], None], tiles: int, work: int) -> None:
     """Call `run(first, last)` on ranges that cover the tiles. It must release the GIL."""
-    threads = max(1, min(torch.get_num_threads(), tiles, work // _WORK_PER_THREAD))
-    shares = [(tiles * i // threads, tiles * (i + 1) // threads) for i in range(threads)]
+    most = max(1, min(tiles, work // _WORK_PER_THREAD))
+    threads = min(torch.get_num_threads(), most)
+    count = min(threads * _SHARES_PER_THREAD, most) if threads > 1 else 1
+    shares = iter([(tiles * i // count, tiles * (i + 1) // count) for i in range(count)])
+
+    def take_shares() -> None:
+        for share in shares:
+            run(*share)
+
     started: list[Future[None]] = []
-    try:
-        while len(shares) > 1:
-            started.append(_pool().submit(run, *shares[-1]))
-            shares.pop()
-    except RuntimeError:  # The interpreter is shutting down, and takes no new threads.
-        pass
-    for share in shares:
-        run(*share)
+    with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+        started.extend(_pool().submit(take_shares) for _ in range(threads - 1))
+    take_shares()
     for future in started:
         future.result()

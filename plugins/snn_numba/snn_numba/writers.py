@@ -29,6 +29,7 @@ STORED_AS_BITS = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _TILE_BYTES = 192 << 10
 # Longer runs of memory are prefetched better. Shorter ones leave a loop no time to gain by SIMD.
 _MIN_TILE, _MAX_TILE = 256, 8192
+CACHE_LINE_BYTES = 64
 
 
 def widened(stored: str, dtype: torch.dtype) -> str:
@@ -133,6 +134,8 @@ class CpuWriter(_NumbaWriter):
         super().__init__(job, Tiling(CHUNK, looped=True, ragged=False, lanes=room, threads=1))
         share = math.ceil(job.neurons / (os.cpu_count() or 1) / _MIN_TILE) * _MIN_TILE
         self._tile = min(room, share)
+        # Arrays that lie a power of two apart would evict each other from the cache.
+        self._array_length = room + CACHE_LINE_BYTES // job.dtype.itemsize
         # Over this many neighbouring neurons, each series is either contiguous or constant.
         spread = (read for read in job.reads if isinstance(read, Broadcast) and read.length > 1)
         self._run = math.gcd(job.row, *(r.length if r.neuron_stride else r.repeat for r in spread))
@@ -160,7 +163,7 @@ class CpuWriter(_NumbaWriter):
         self.per_neuron(*(f"{name}[j] = real({name}_flag)" for name in sorted(written)))
 
     def slot(self, name: str, index: str) -> str:
-        return f"{name}_chunk[({index}) * {self.tiling.lanes} + j]"
+        return f"{name}_chunk[({index}) * {self._array_length} + j]"
 
     def element(self, argument: Spread | Series | Broadcast, offset: str) -> str:
         moves = isinstance(argument, Spread) or argument.neuron_stride
@@ -186,14 +189,13 @@ class CpuWriter(_NumbaWriter):
             self.emit()
 
     def write_body(self) -> None:
-        tile = self.tiling.lanes
-        self.emit(*(f"{name} = stack({tile})" for name in sorted(self._arrays)))
+        self.emit(*(f"{name} = stack({self._array_length})" for name in sorted(self._arrays)))
         self.open_chunk()
         with self.under("for tile in range(first, last):"):
             super().write_body()
 
     def open_chunk(self) -> None:
-        self.emit(*(f"{name}_chunk = stack({CHUNK * self.tiling.lanes})" for name in self.kept))
+        self.emit(*(f"{name}_chunk = stack({CHUNK * self._array_length})" for name in self.kept))
 
     def begin(self) -> None:
         # A tile stays within one run, so that one offset finds its neurons in each series.

@@ -27,9 +27,29 @@ def torch_threads():
 @pytest.mark.parametrize("count", [1, 3])
 def test_uses_as_many_threads_as_torch(torch_threads, count):
     torch_threads(count)
-    together, shares = threading.Barrier(count, timeout=30), []
-    threads.run_tiles(lambda *share: (together.wait(), shares.append(share)), 12, work=1 << 30)
-    assert sorted(shares) == [(first, first + 12 // count) for first in range(0, 12, 12 // count)]
+    together, tiles, seen = threading.Barrier(count, timeout=30), [], set()
+
+    def run(first, last):
+        together.wait()
+        tiles.extend(range(first, last))
+        seen.add(threading.current_thread())
+
+    threads.run_tiles(run, 50, work=1 << 30)
+    assert (sorted(tiles), len(seen)) == ([*range(50)], count)
+
+
+def test_other_threads_take_over_from_a_slow_one(torch_threads):
+    torch_threads(2)
+    others_are_done = threading.Event()
+
+    def run(first, last):
+        if first == 0:
+            assert others_are_done.wait(30)
+        elif last == 8:
+            others_are_done.set()
+        assert last - first == 1
+
+    threads.run_tiles(run, 8, work=1 << 30)
 
 
 def test_small_work_stays_on_the_calling_thread(torch_threads):

@@ -80,7 +80,7 @@ def without(case: Case, model: Any) -> Any:
 
 
 def _taps(delay: Any) -> Tensor:
-    return taps_by_equation(delay.delay, delay.max_delay, delay.width)
+    return taps_by_equation(delay.delay, delay.max_delay, _WIDTH)
 
 
 def _window(x: Tensor, v: Tensor, past: Tensor, taps: Tensor) -> tuple[Tensor, ...]:

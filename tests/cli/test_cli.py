@@ -41,7 +41,7 @@ def test_dump_follows_dtype_shape_and_options(capsys):
     [
         ("triton", "9 4 256", "mma.sync"),
         ("cupy", "9 4 256", "st.async"),
-        ("numba", "9 4 256", "multiply_add"),
+        ("numba", "9 4 256", "multiply_panel"),
         ("numba", "9 4 600", "LIF_recurrent_float32_backward_step"),
     ],
 )

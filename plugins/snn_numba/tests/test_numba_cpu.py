@@ -108,6 +108,16 @@ def test_both_passes_are_simd(dtype):
         assert re.search(rf"{'fdiv' if job.plan.backward else 'fmul'} <\d+ x float>", code)
 
 
+@pytest.mark.parametrize(("batch", "size"), [(1, 70), (5, 19)])
+def test_a_recurrent_layer_that_ends_inside_a_panel(batch, size):
+    x, found = 2 * uniform(9, batch, size, dtype=torch.float64), []
+    for backend in ("numba", "reference"):
+        torch.manual_seed(0)
+        layer = snncore.Recurrent(snncore.LIF(backend=backend), size).double()
+        found.append([y := layer(x), *torch.autograd.grad(y.square().sum(), layer.weight)])
+    torch.testing.assert_close(*found, rtol=1e-9, atol=1e-9)
+
+
 def test_fast_exponential_over_its_whole_range():
     class Exponential(snncore.Surrogate):
         def derivative(self, u):

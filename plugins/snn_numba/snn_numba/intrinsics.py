@@ -17,8 +17,8 @@ from snn_numba.expressions import LIBM
 from snn_numba.writers import CACHE_LINE_BYTES, STORED_AS_BITS
 from snncore.plugin import Job, Number, Pack, Source, Unpack
 
-# Part of each cache key, since a binary depends on these files as much as on its own source.
-_FILES = Path(__file__), Path(__file__).with_name("panels.py")
+# Part of each cache key, since a binary depends on this package as much as on its own source.
+_FILES = sorted(Path(__file__).parent.glob("*.py"))
 FINGERPRINT = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES))).hexdigest()
 
 _F32, _F64, _I16, _I32 = ir.FloatType(), ir.DoubleType(), ir.IntType(16), ir.IntType(32)
@@ -141,8 +141,12 @@ def names_for(
     real = types.float64 if double else types.float32
 
     def define(name: str, emit: _Emit) -> Any:
-        results = {"from": types.float32, "to": types.uint16, "invert": types.float64}
-        results["bits"] = types.uint32
+        results = {
+            "from": types.float32,
+            "to": types.uint16,
+            "invert": types.float64,
+            "bits": types.uint32,
+        }
         result = results.get(name.split("_")[0], real)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -9,16 +9,6 @@ from typing import Any
 
 import triton
 
-_SOURCES = (
-    "helpers.py",
-    "kernels.py",
-    "pool_kernels.py",
-    "product_kernels.py",
-    "public.py",
-    "recurrent.py",
-    "stages.py",
-)
-
 
 def ptxas(architecture: int) -> Any:
     """The `path` and `version` of ptxas. Triton ships two, and TRITON_PTXAS_PATH names another."""
@@ -41,5 +31,5 @@ def _build_of(path: str) -> str:
 
 @functools.cache
 def _digest() -> str:
-    sources = (Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
-    return hashlib.sha256(b"".join(sources)).hexdigest()
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

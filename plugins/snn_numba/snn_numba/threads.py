@@ -7,6 +7,7 @@ forked DataLoader workers, and its workqueue layer aborts under Python threads.
 import contextlib
 import functools
 import os
+import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -31,17 +32,25 @@ if hasattr(os, "register_at_fork"):  # A child inherits the pool, but none of it
 def run_tiles(run: Callable[[int, int], None], tiles: int, work: int) -> None:
     """Call `run(first, last)` on ranges that cover the tiles. It must release the GIL."""
     most = max(1, min(tiles, work // _WORK_PER_THREAD))
-    threads = min(torch.get_num_threads(), most)
-    count = min(threads * _SHARES_PER_THREAD, most) if threads > 1 else 1
-    shares = iter([(tiles * i // count, tiles * (i + 1) // count) for i in range(count)])
+    if (threads := min(torch.get_num_threads(), most)) == 1:
+        return run(0, tiles)
+    count, shares = min(threads * _SHARES_PER_THREAD, most), queue.Queue[int]()
+    for share in range(count):
+        shares.put(share)
 
     def take_shares() -> None:
-        for share in shares:
-            run(*share)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                share = shares.get_nowait()
+                try:
+                    run(tiles * share // count, tiles * (share + 1) // count)
+                finally:
+                    shares.task_done()
 
     started: list[Future[None]] = []
-    with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+    with contextlib.suppress(RuntimeError):  # No thread can start, as when the interpreter ends.
         started.extend(_pool().submit(take_shares) for _ in range(threads - 1))
     take_shares()
+    shares.join()  # A thread of the pool may take a share even though `submit` has failed.
     for future in started:
         future.result()

@@ -3,6 +3,7 @@ import mmap
 import re
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -50,6 +51,27 @@ def test_other_threads_take_over_from_a_slow_one(torch_threads):
         assert last - first == 1
 
     threads.run_tiles(run, 8, work=1 << 30)
+
+
+def test_it_waits_for_a_share_that_a_failed_submit_has_queued(torch_threads, monkeypatch):
+    torch_threads(2)
+    has_begun, finished = threading.Event(), []
+
+    class Exhausted:
+        def submit(self, work):
+            threading.Thread(target=work).start()
+            assert has_begun.wait(30)
+            raise RuntimeError("can't start new thread")
+
+    def run(first, last):
+        if first == 0:
+            has_begun.set()
+            time.sleep(0.1)
+        finished.append(first)
+
+    monkeypatch.setattr(threads, "_pool", Exhausted)
+    threads.run_tiles(run, 2, work=1 << 30)
+    assert sorted(finished) == [0, 1]
 
 
 def test_small_work_stays_on_the_calling_thread(torch_threads):

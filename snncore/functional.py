@@ -92,9 +92,7 @@ def scan(
     if has_proxy(x):
         named = {"backend": backend, "precision": precision, "lengths": lengths, "into": into}
         positional = (step, x, params and dict(params), state and dict(state))
-        named |= (
-            {"recurrent": recurrent} if taps is None else {"recurrent": recurrent, "taps": taps}
-        )
+        named |= {"recurrent": recurrent, "taps": taps}
         return function_as_node(scan, *positional, record=record, **named)
     inputs = as_inputs(x)
     check_input(inputs[0] if inputs else x)

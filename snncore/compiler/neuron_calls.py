@@ -39,14 +39,13 @@ def note_neurons(captured: GraphModule) -> None:
         request = Request(x.device, x.dtype, call.program.operations)
         backend = first_accepting(Preference.resolve(call.backend), request)
         is_kernel = backend is not None and type(backend) is not ReferenceBackend
-        place = nodes.place_of(call.node)
-        text = f"one kernel on {backend.name}, at {place}" if backend and is_kernel else NO_KERNELS
         kind: Any = "delay" if is_of_a_delay(call.node) else "neuron"
-        text = (
-            f"kernels of its own on {backend.name}"
-            if backend and is_kernel and kind == "delay"
-            else text
-        )
+        if not (backend and is_kernel):
+            text = NO_KERNELS
+        elif kind == "delay":
+            text = f"kernels of its own on {backend.name}"
+        else:
+            text = f"one kernel on {backend.name}, at {nodes.place_of(call.node)}"
         findings.note(findings.Finding(kind, nodes.layer_of(call.node), is_kernel, text))
 
 

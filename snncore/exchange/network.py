@@ -14,10 +14,9 @@ from snncore.errors import SnnError, check_format
 from snncore.exchange import state_dicts
 from snncore.exchange.layers import Delay, SumPool2d
 from snncore.nn import resetting
-from snncore.nn.carrying import NOT_PICKLED, Carrier
+from snncore.nn.carrying import Carrier, for_pickle
 from snncore.nn.history_layer import HistoryLayer
 from snncore.nn.hooked_steps import has_hooks
-from snncore.nn.layer import detached
 from snncore.nn.neuron import Neuron
 from snncore.runtime.fx import as_leaf
 from snncore.runtime.onnx import is_exporting_onnx, warn_of_fixed_length
@@ -237,9 +236,7 @@ class Network(Carrier):
         super()._load_from_state_dict(state_dict, prefix, metadata, *others)
 
     def __getstate__(self) -> dict[str, Any]:
-        module = {k: v for k, v in super().__getstate__().items() if k not in NOT_PICKLED}
-        module["_carried"] = detached(self._carried_after_reset())
-        return {"version": _VERSION, "module": module}
+        return {"version": _VERSION, "module": for_pickle(self, super().__getstate__())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format("this imported network was saved", state["version"], _VERSION)

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from snncore import _torch
 from snncore._torch import in_backward, is_tracing
 from snncore.errors import SnnError
-from snncore.nn.layer import Resettable, check_mask, dropped_state, reset_samples
+from snncore.nn.layer import Resettable, check_mask, detached, dropped_state, reset_samples
 from snncore.runtime.fx import has_proxy
 from snncore.runtime.onnx import is_exporting_onnx, is_retrying_onnx
 from snncore.runtime.op_call import is_exporting
@@ -149,6 +149,12 @@ class Carrier(Resettable):
             raise _cannot_follow("torch.export")
         carried = self._carried_after_reset()
         return {**carried, **given} if given else carried
+
+
+def for_pickle(carrier: Carrier, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes, with the state that the next call would start from, and not its graph."""
+    kept = {name: value for name, value in attributes.items() if name not in NOT_PICKLED}
+    return kept | {"_carried": detached(carrier._carried_after_reset())}
 
 
 def take_one_step(

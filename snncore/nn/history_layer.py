@@ -7,8 +7,7 @@ from torch.fx import Proxy
 
 from snncore import _torch
 from snncore.errors import check_flag, check_format
-from snncore.nn.carrying import NOT_PICKLED, Carrier, take_one_step
-from snncore.nn.layer import detached
+from snncore.nn.carrying import Carrier, for_pickle, take_one_step
 from snncore.runtime.checks import check_input
 from snncore.runtime.fx import as_leaf
 from snncore.runtime.history import next_history
@@ -70,9 +69,7 @@ class HistoryLayer(Carrier):
         return ", ".join([*settings, *flags])
 
     def __getstate__(self) -> dict[str, Any]:
-        module = {k: v for k, v in super().__getstate__().items() if k not in NOT_PICKLED}
-        module["_carried"] = detached(self._carried_after_reset())
-        return {"version": _PICKLE_VERSION, "module": module}
+        return {"version": _PICKLE_VERSION, "module": for_pickle(self, super().__getstate__())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(f"this {type(self).__name__} was saved", state["version"], _PICKLE_VERSION)

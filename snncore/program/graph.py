@@ -165,7 +165,7 @@ class StepGraph:
         """The nodes that are random numbers."""
         return tuple(at for at in self.graph.cone(self.roots) if self.graph.nodes[at].op in DRAWS)
 
-    @property
+    @functools.cached_property
     def needs_seed(self) -> bool:
         return not self.graph.inputs_of(self.draws).isdisjoint(variables.SEEDS)
 

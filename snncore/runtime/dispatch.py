@@ -78,10 +78,8 @@ def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
     operands, options = call.operands, call.options
     if not call.step.loop_reason and seeded_text(call.step.text):
         return _run_seeded
-    x, kernel = (
-        operands.inputs[0],
-        functools.partial(FeedbackKernel, run_once) if options.into else kernel,
-    )
+    x = operands.inputs[0]
+    kernel = functools.partial(FeedbackKernel, run_once) if options.into else kernel
     if options.inside_op:
         return _bind_time_first(call, kernel)
     if options.batch_first or x.dim() == 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snncore import _torch
-from snncore.backends.contract import DTYPES, arithmetic_dtype
+from snncore.backends.contract import arithmetic_dtype
 from snncore.backends.formats import effective_formats
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
@@ -20,7 +20,7 @@ from snncore.runtime.call import Call, Options, PythonStep, Values
 from snncore.runtime.loop import Mix
 from snncore.runtime.spike import as_tensor
 from snncore.runtime.taps import check_taps
-from snncore.runtime.values import Value
+from snncore.runtime.values import Value, check_dense_floats
 
 FEEDBACK = "feedback"  # The name of the state that is the last output.
 
@@ -165,11 +165,7 @@ def check_weight(weight: object, x: Tensor, count: int, batch_first: bool) -> No
             f"the recurrent weight must be a tensor, but got a {type(weight).__name__}. For an "
             "nn.Linear, pass its weight, and add its bias to the input."
         )
-    if weight.dtype not in DTYPES or weight.layout != torch.strided:
-        raise TypeError(
-            f"the recurrent weight must be a dense tensor of floats, but got {weight.dtype}, "
-            f"{weight.layout}. Convert it with float() or to_dense()."
-        )
+    check_dense_floats("the recurrent weight", weight)
     if x.dim() != 3:
         raise ValueError(
             f"x has the shape {list(x.shape)}, but with a recurrent weight of the shape "

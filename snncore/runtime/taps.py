@@ -1,10 +1,9 @@
 """Checks on the taps of a filter."""
 
-import torch
 from torch import Tensor
 
 from snncore import _torch
-from snncore.backends.contract import DTYPES
+from snncore.runtime.values import check_dense_floats
 
 MAX_TAPS = 256
 
@@ -17,11 +16,7 @@ def check_taps(taps: object, x: Tensor | None = None, time_axis: int = 0) -> Non
             f"taps must be a tensor [K, ...], but got a {type(taps).__name__}. Convert numbers "
             "with torch.tensor. For a Filter or a Delay, pass its .taps."
         )
-    if taps.dtype not in DTYPES or taps.layout != torch.strided:
-        raise TypeError(
-            f"taps must be a dense tensor of floats, but got {taps.dtype}, {taps.layout}. Convert "
-            "it with float() or to_dense()."
-        )
+    check_dense_floats("taps", taps)
     if taps.dim() == 0 or not 1 <= taps.shape[0] <= MAX_TAPS:
         raise ValueError(
             f"taps has the shape {list(taps.shape)}, but must be [K, ...] with K from 1 to "

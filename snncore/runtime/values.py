@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
+from snncore.backends.contract import DTYPES
 
 Value = float | Tensor
 
@@ -72,3 +73,11 @@ def no_gradient(name: str) -> ValueError:
         f"{name} has no gradient, but got a tensor with requires_grad=True. Pass a number or a "
         "detached tensor."
     )
+
+
+def check_dense_floats(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
+        raise TypeError(
+            f"{name} must be a dense tensor of floats, but got {tensor.dtype}, {tensor.layout}. "
+            "Convert it with float() or to_dense()."
+        )

@@ -46,6 +46,5 @@ def training_jobs(
     options = Options(neuron.stateful, None, neuron.batch_first, formats_of(neuron._precision))
     call = Call(step, Operands(inputs, None, states, params), options)
     if isinstance(layer, Recurrent):
-        feedback = layer._feedback(inputs[0], layer.weight.to("meta"))
-        call = with_feedback(call, feedback, 0.0)
+        call = with_feedback(call, layer._feedback(inputs[0], layer.weight.to("meta")), 0.0)
     return explanation.training_jobs(program_of(neuron, inputs[0].dtype), call, device)

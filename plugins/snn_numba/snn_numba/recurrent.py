@@ -112,10 +112,8 @@ class CpuRecurrentWriter(RecurrentWriter):
             self._filter(job.taps, "sent", before=job.dtype, after=job.matrix.dtype)
 
     def multiply(self) -> None:
-        size, sizes = (
-            self.job.row,
-            f"{self._samples}, {self._inputs}, {self.panel}, {self._outputs}",
-        )
+        size = self.job.row
+        sizes = f"{self._samples}, {self._inputs}, {self.panel}, {self._outputs}"
         with self.under(f"for panel in range({self._outputs // self.panel}):"):
             self.emit(f"multiply_panel(sums, sent, weight_ptr, panel, {sizes})")
         for part, name in enumerate(self.job.received):

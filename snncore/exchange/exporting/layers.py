@@ -162,7 +162,7 @@ def _recurrent(make_neuron: Callable[[], Any], back: Mapping[str, Any]) -> Any:
 
 def scanned(
     place: Place, step: Any, x: Any, params: Any, state: Any, *, record: Any, backend: Any,
-    precision: Any, lengths: Any, into: Any, recurrent: Any, taps: Any = None,
+    precision: Any, lengths: Any, into: Any, recurrent: Any, taps: Any,
 ) -> Result:  # fmt: skip
     """Translates a call of `snncore.scan` as the layer that does the same."""
     starts, inputs = state or {}, x if isinstance(x, tuple) else (x,)

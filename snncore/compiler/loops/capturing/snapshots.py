@@ -130,9 +130,8 @@ class Snapshot:
         elif not variable.is_realized():
             self._add(variable.source or _Same(id(variable), variable))
         elif "proxy" in vars(variable):  # Another value of the graph, such as NumPy's array.
-            node = getattr(
-                variable.proxy, "node", variable.proxy
-            )  # Autocast holds the node itself.
+            proxy = variable.proxy
+            node = getattr(proxy, "node", proxy)  # Autocast holds the node itself.
             self._add(_Same(id(node), node))
         elif id(variable) in self._seen and variable.mutation_type:
             self._add(("again", self._seen[id(variable)][0]))

@@ -36,10 +36,10 @@ def calls_in(seconds: float, step: Step, device: torch.device) -> int:
     return math.ceil(1e6 * seconds / us)
 
 
-def host_us(step: Step, device: torch.device) -> float:
+def host_us(step: Step, device: torch.device, repeats: int = 7) -> float:
     """Times how long the host takes to issue one step to an idle GPU."""
     times = []
-    for _ in range(7):
+    for _ in range(repeats):
         wait(device)
         started = time.perf_counter()
         step()

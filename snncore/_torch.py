@@ -111,6 +111,13 @@ forward_mode_level: Callable[[], int] = (
     else functools.partial(getattr, forward_ad, "_current_level")
 )
 
+
+def transforms() -> list[str]:
+    """The running transforms of `torch.func`, such as "Vmap", "Grad" and "Jvp"."""
+    levels = _find("torch._C:_functorch.get_interpreter_stack")
+    return [level.key().name for level in levels() or ()] if levels else ["unknown"]
+
+
 _set_tangents = _needed("torch.autograd.forward_ad:_set_fwd_grad_enabled", NESTED_TANGENTS)
 
 
@@ -688,10 +695,9 @@ def _is_capturing_a_gradient() -> bool:
     """Our loop breaks the graph, and Dynamo then compiles the function that `vjp` returns."""
     try:
         _capture()
-        levels = _find("torch._C:_functorch.get_interpreter_stack")()
-    except (AttributeError, TypeError):
+    except AttributeError:
         return False
-    return any(level.key().name == "Grad" for level in levels or ())
+    return "Grad" in transforms()
 
 
 def guard_compiled_code(

@@ -10,7 +10,15 @@ import numpy as np
 import torch
 
 from snncore.backends.reference import ReferenceBackend, compute
-from snncore.plugin import TAPS, Kernel, PtxWriter, RecurrentJob, python_function, raw_arguments
+from snncore.plugin import (
+    MEMBERS,
+    TAPS,
+    Kernel,
+    PtxWriter,
+    RecurrentJob,
+    python_function,
+    raw_arguments,
+)
 
 SHARED_START, RANK_SHIFT = 1024, 24
 HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
@@ -242,7 +250,7 @@ class SimulatedWriter(PtxWriter):
 
 
 class SimulatedGpu(ReferenceBackend):
-    name, operations = "simulated", ReferenceBackend.operations | {TAPS}
+    name, operations = "simulated", ReferenceBackend.operations | {MEMBERS, TAPS}
 
     def recurrent_refusals(self, job):
         return []

@@ -16,6 +16,8 @@ from parts import (
     networks,
     ops,
     recurrent,
+    small,
+    streams,
 )
 
 PARTS = {
@@ -23,6 +25,10 @@ PARTS = {
     "lengths": layers.LENGTHS,
     "precision": layers.PRECISION,
     "host": host.HOST,
+    "small": small.SMALL,
+    "ensembles-cpu": small.ENSEMBLES_ON_A_CPU,
+    "streams": streams.ON_A_GPU,
+    "streams-cpu": streams.ON_A_CPU,
     "first-call": first_call.FIRST_CALL,
     "recurrent": recurrent.RECURRENT,
     "recurrent-eager": recurrent.NO_GRAPH,

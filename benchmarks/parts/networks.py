@@ -145,8 +145,7 @@ class _Training(training.Training):
     def inspect(self, step: Step) -> Row:
         """`peak_gib` would miss what a CUDA graph holds for itself. `reserved_gib` counts that."""
         row: Row = {"parameters": sum(parameter.numel() for parameter in self.model.parameters())}
-        if self.setup.compiler != "torch":
-            row["host_us"] = clocks.host_us(step, self.device)
+        row["host_us"] = clocks.host_us(step, self.device)
         if self.device.type == "cuda" and not self.setup.compiler:
             row["peak_gib"] = self.peak_gib(step)
         return row | super().inspect(step)
@@ -230,6 +229,8 @@ def _compiled_ratios(figures: Figures) -> Iterator[Ratio]:
         smaller = figures.least(name, _COMPILED_PEERS, "reserved_gib")
         yield Ratio(name, "the smaller peer's reserved GiB", smaller)
         yield from _start_ratios(figures, name)
+        host = _speed_up(figures, name, "host_us")
+        yield Ratio(name, "speed-up of the host", host, 1 if "Spikformer" in name else -math.inf)
         if name in catalog.FUSED:
             yield Ratio(name, "over its GPU time", get() / get("gpu_us"), at_most=1.1)
             yield Ratio(name, "BatchNorms left unfused", get("unfused_norms"), at_most=0)

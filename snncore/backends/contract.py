@@ -30,6 +30,8 @@ STRIDES = "strides"
 PACKED = "packed"
 # An optional operation, which lets a `RecurrentJob` have `taps`.
 TAPS = "taps"
+# An optional operation, which lets a `RecurrentJob` have `member_strides`.
+MEMBERS = "members"
 
 hookimpl = pluggy.HookimplMarker("snncore")
 
@@ -293,6 +295,10 @@ class RecurrentJob(Job):
         taps: If set, the argument before the matrix. Forward filters the sent value before it is
             rounded for the product, and backward the received one after that rounding. Tap `k`
             weighs the value of `k` steps earlier in the pass, or 0 before the pass began.
+        members: Under `vmap`, how many layers run this pass, each on tensors of its own. All
+            other fields describe the first.
+        member_strides: For each argument, the elements from one member's tensor to the next's.
+            Only a backend with `MEMBERS` gets any.
 
     Example:
         >>> from snncore.testing import training_jobs
@@ -308,6 +314,8 @@ class RecurrentJob(Job):
     is_binary: bool
     allows_tf32: bool
     taps: Taps | None = None
+    members: int = 1
+    member_strides: tuple[int, ...] = ()
 
     @property
     def arguments(self) -> tuple[Argument, ...]:

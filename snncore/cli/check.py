@@ -11,7 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 import torch
 
 from snncore import testing
-from snncore.backends.contract import CONVERSIONS, INPUTS, NOISE, OPERATIONS, TAPS
+from snncore.backends.contract import CONVERSIONS, INPUTS, MEMBERS, NOISE, OPERATIONS, TAPS
 from snncore.backends.discovery import Installed, describe
 from snncore.backends.selection import find, list_reasons
 from snncore.errors import BackendError
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
     optional = set(entry.backend.operations if entry.backend else ()).difference(OPERATIONS)
     cases = testing.cases(
         precision=bool(optional & CONVERSIONS.keys()),
-        tasks=bool(optional.difference(CONVERSIONS, [INPUTS, NOISE, TAPS])),
+        tasks=bool(optional.difference(CONVERSIONS, [INPUTS, MEMBERS, NOISE, TAPS])),
         inputs=INPUTS in optional,
         noise=NOISE in optional,
     )

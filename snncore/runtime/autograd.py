@@ -154,6 +154,8 @@ def _unusual_backward(ctx: Any, kernel: Any, tensors: tuple[Any, ...], numbers: 
         given = tuple(given[: len(tensors)])
         return _launch_of(ctx, kernel, given, given)(given, numbers)
 
+    if all(each is None for each in tensors[-kernel.returned_count :]):
+        return [None] * (len(ctx.needs_input_grad) - 1)
     # A second derivative by a parameter must find the node that raises.
     return last_derivative(launch, (*tensors, *getattr(ctx, "originals", ())), numbers)
 

@@ -14,10 +14,11 @@ from snncore.backends.formats import effective_formats
 from snncore.backends.reference import ReferenceBackend
 from snncore.errors import TraceError
 from snncore.memory import origin
+from snncore.program import noise
 from snncore.program.fields import Operands, Results
 from snncore.program.graph import Formats
 from snncore.program.program import Program
-from snncore.runtime import feedback
+from snncore.runtime import feedback, mapped
 from snncore.runtime.autograd import call_before_backward, follow_late_reads
 from snncore.runtime.bound_kernel import BoundKernel
 from snncore.runtime.call import Call, Options, PythonStep, TracedStep, Values, split
@@ -79,7 +80,7 @@ def bind(call: Call, kernel: _MakeKernel = BoundKernel) -> Runner:
     if not call.step.loop_reason and seeded_text(call.step.text):
         return _run_seeded
     x = operands.inputs[0]
-    kernel = functools.partial(FeedbackKernel, run_once) if options.into else kernel
+    kernel = _FeedbackKernel if options.into else kernel
     if options.inside_op:
         return _bind_time_first(call, kernel)
     if options.batch_first or x.dim() == 1:
@@ -103,8 +104,11 @@ def _bind_time_first(call: Call, kernel: _MakeKernel) -> Runner:
     formats = effective_formats(options.formats, x.dtype)
     if step.loop_reason:
         return _bind_loop(call, formats)
-    if not options.inside_op and (_torch.is_transformed() or is_exporting_onnx()):
+    if not options.inside_op and is_exporting_onnx():
         return functools.partial(_run_graph, formats)
+    if not options.inside_op and _torch.is_transformed():
+        run = _run_graph if step.program is None or any(formats) else _run_transformed
+        return functools.partial(run, formats)
     if step.program is None or (is_compiling() and not options.inside_op):
         return functools.partial(_run_compiled, _text_with_formats(step.text, tuple(formats)))
     neuron = step.program.with_formats(formats)
@@ -185,6 +189,33 @@ def _run_graph(
     return results
 
 
+@_torch.outside_graphs
+def _run_transformed(
+    formats: Formats, template: CallTemplate, tensors: Sequence[Tensor]
+) -> Results[Tensor]:
+    """Runs under `torch.func` or in forward mode: on kernels if they can follow, else as a loop."""
+    (step, operands, options), x = template.fill(tensors), tensors[0]
+    neuron, operands = Program.load(step.text), with_kernel_lengths(operands)
+    if neuron.step.draws:  # Each member then gets the numbers that vmap's `randomness` asks for.
+        operands = with_noise_inputs(neuron.step, operands)[1]
+        neuron = neuron.derived(noise.with_draws_as_inputs)
+    program = neuron.with_feedback(options.into, options.has_taps)
+    program = program.with_lengths(operands.lengths is not None)
+    variant = Variant(program, selection.Preference.current(options.backend), x.dtype)
+    request = Request(x.device, x.dtype, program.operations)
+    backend = selection.first_accepting(variant.preference, request)
+    if type(backend) in (ReferenceBackend, type(None)) or not mapped.kernels_can_follow():
+        return _run_graph(formats, template, tensors)
+    own = CallTemplate(step._replace(text=neuron.text, program=neuron), operands, options)
+    own.owner, kernel = template.owner, _FeedbackKernel if options.into else BoundKernel
+    loop = functools.partial(_scan, scan_in_python, emulated_step(neuron.step))
+    loop = functools.partial(loop, options=options, formats=formats)
+    results = mapped.Scan(own, variant, kernel, loop).run(operands)
+    call_before_backward(step.before_backward, results.flat())
+    return results
+
+
+_FeedbackKernel = functools.partial(FeedbackKernel, run_once)
 _run_uncompiled = _torch.outside_graphs(_run_own_loop)
 
 

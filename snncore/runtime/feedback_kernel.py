@@ -1,12 +1,14 @@
 """What a recurrent call saves for backward, and the products and sums that follow that kernel."""
 
 import itertools
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from snncore import _torch
 from snncore.memory import origin
 from snncore.program.graph import StepGraph
 from snncore.runtime.bound_kernel import BoundKernel
@@ -25,7 +27,7 @@ class FeedbackKernel(BoundKernel):
     def __init__(self, run: Run, variant: Variant, call: Call) -> None:
         super().__init__(variant, call)
         self._run = run
-        self._forms = [(tensor.shape, tensor.dtype) for tensor in split(call.operands)[0]]
+        self._forms = [(x.shape[variant.has_members :], x.dtype) for x in split(call.operands)[0]]
 
     def saved(self, tensors: Sequence[Tensor], flat: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if self._marks:  # Before the output is saved, so that `packed_spikes` can pack it.
@@ -50,9 +52,10 @@ class FeedbackKernel(BoundKernel):
             name: form for name, form in zip(names, self._forms, strict=True) if name in wanted
         }
         like = split(operands)[0][weight]
-        finish = Gradients(
+        gradients = Gradients(
             step, forms, self._variant.dtype, like, self._run, self._variant.preference.text
         )
+        finish = gradients.of_members if self._variant.has_members else gradients
         output = weight + len(checkpoints)
         last = names.index(name) if (name := step.initial_states[-1]) in names else None
 
@@ -122,6 +125,20 @@ class Gradients:
             name: _as(found[name].sum_to_size(shape), dtype)
             for name, (shape, dtype) in wanted.items()
         }
+
+    def of_members(self, written: Sequence[Tensor], *given: Any) -> dict[str, Tensor]:
+        """As a call, for tensors that have a first axis of members."""
+        if len(self._others) > 1:
+            written = [*written[:-1], written[-1].transpose(0, 1)]
+        axes = [0 if isinstance(each, Tensor) else None for each in given]
+        found: dict[str, Tensor]
+        if self._taps in self._wanted:  # That gradient has a kernel, which vmap cannot follow.
+            getters = map(operator.itemgetter, range(len(written[0])))
+            each = [self(*_torch.tree_map_only(Tensor, get, (written, *given))) for get in getters]
+            found = {name: torch.stack([own[name] for own in each]) for name in self._wanted}
+        else:
+            found = torch.vmap(self.__call__, (0, *axes))(written, *given)
+        return found
 
     def _of_weight(
         self, currents: list[Tensor], sent: Tensor, last: Tensor | float, taps: Tensor | None

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
 from snncore.backends import selection
-from snncore.backends.contract import TAPS, Backend, Kernel, RecurrentJob, Request
+from snncore.backends.contract import MEMBERS, TAPS, Backend, Kernel, RecurrentJob, Request
 from snncore.backends.cuda_driver import LaunchRefused
 from snncore.backends.failures import summarize, warn_of_fallback
 from snncore.backends.general_path import GeneralPath
@@ -15,6 +15,7 @@ from snncore.backends.lock import one_at_a_time
 from snncore.backends.selection import Preference
 from snncore.runtime.launch import build_kernel
 from snncore.runtime.launch_spec import allows_tf32
+from snncore.runtime.members import in_turn
 
 
 def _candidates(preference: Preference, request: Request) -> Iterator[Backend]:
@@ -32,6 +33,8 @@ def find_persistent(
     for backend in _candidates(preference, request):
         if job.taps and TAPS not in backend.operations:
             reasons = [f"it lacks the capability {TAPS!r}, for delays in a persistent kernel"]
+        elif job.member_strides and MEMBERS not in backend.operations:
+            reasons = [f"it lacks the capability {MEMBERS!r}, for several layers in one kernel"]
         elif not (reasons := backend.recurrent_refusals(job)):
             return backend, refused
         refused[backend.name] = reasons
@@ -58,24 +61,26 @@ def _build(job: RecurrentJob, preference: Preference, request: Request) -> Kerne
     build = functools.partial(build_kernel, preference=preference, request=request)
 
     @functools.cache
-    def general_path() -> Callable[..., object]:
-        return GeneralPath(job, build)
+    def general_path() -> Kernel:
+        if job.member_strides:
+            return in_turn(job, functools.partial(_build, preference=preference, request=request))
+        return Kernel(GeneralPath(job, build))
 
     if backend is None:
-        return Kernel(general_path())
+        return general_path()
     try:
         with one_at_a_time, torch.cuda.device(job.device if job.device.type == "cuda" else -1):
             persistent = backend.build(job)
     except Exception as error:
         _warn_of_general_path(backend, error)
-        return Kernel(general_path())
+        return general_path()
 
     def run(*arguments: object) -> None:
         try:
             persistent.run(*arguments)
         except LaunchRefused as error:  # This stream has only a part of the GPU. Another may not.
             _warn_of_general_path(backend, error)
-            general_path()(*arguments)
+            general_path().run(*arguments)
 
     return Kernel(run, empty=persistent.empty)
 

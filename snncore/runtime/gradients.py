@@ -8,8 +8,8 @@ from snncore.backends.devices import allocator
 from snncore.backends.script import Script
 from snncore.backends.task_launch import task_kernel
 from snncore.backends.tasks import ColumnSums
-from snncore.runtime.launch import Written
-from snncore.runtime.launch_spec import Group, LaunchSpec, Variant
+from snncore.runtime.launch import LaunchSpec, Written
+from snncore.runtime.launch_spec import Group, Variant
 
 
 def write_gradients(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,11 +17,36 @@ from snncore.backends.lock import one_at_a_time
 from snncore.backends.script import Script
 from snncore.backends.selection import Preference
 from snncore.errors import BackendError
-from snncore.runtime.launch_spec import LaunchSpec, Output, Source
+from snncore.runtime.values import Value
 
 # Runs a pass, given its tensors and its numbers.
 Launch = Callable[[Sequence[Tensor | None], Sequence[float]], Any]
+Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A shape and strides.
 _ALIGNMENT = 16
+
+
+class Source(NamedTuple):
+    """Where a kernel's argument comes from."""
+
+    group: Literal["tensors", "numbers"]
+    place: int
+    convert: Callable[[Tensor], Value] | None  # Mostly a copy that the kernel can address.
+
+
+class Output(NamedTuple):
+    """A new tensor. If it holds several of the job's outputs, they lie along a first axis."""
+
+    names: Sequence[str]
+    geometry: Geometry | None  # The kernel decides that of a sum.
+    dtype: torch.dtype
+    is_folded: bool = False
+
+
+class LaunchSpec(NamedTuple):
+    job: Job
+    sources: list[Source]
+    outputs: list[Output]
+    feedback: Sequence[Source] = ()  # A recurrent job's last arguments.
 
 
 class Written(NamedTuple):

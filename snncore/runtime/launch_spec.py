@@ -44,6 +44,8 @@ from snncore.program.variables import (
     gradient_of,
 )
 from snncore.runtime.call import Values
+from snncore.runtime.launch import Geometry, LaunchSpec, Output, Source
+from snncore.runtime.members import for_members
 from snncore.runtime.sample_layout import SampleLayout
 from snncore.runtime.values import Value
 
@@ -52,7 +54,6 @@ from snncore.runtime.values import Value
 _Kind = Literal["series", "checkpoint", "bits", "each", "sum", "folded"]
 # Folding leaves enough neurons side by side to fill a GPU, unless a kernel says how many that is.
 _MIN_PERIOD = 1 << 18
-Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # A shape and strides.
 _Fold = tuple[int, int, int]  # The shape of folded sums.
 WINNERS = "w"  # Among the gradients that arrive, the bits of the elements that a pool has picked.
 _SHARE = "dy_share"
@@ -78,30 +79,7 @@ class Variant(NamedTuple):
     abilities: frozenset[str] = frozenset()  # The `operations` of the backend.
     pooled: PooledGradient | None = None
     at_once: int = 0  # As in a `Kernel`.
-
-
-class Source(NamedTuple):
-    """Where a kernel's argument comes from."""
-
-    group: Literal["tensors", "numbers"]
-    place: int
-    convert: Callable[[Tensor], Value] | None  # Mostly a copy that the kernel can address.
-
-
-class Output(NamedTuple):
-    """A new tensor. If it holds several of the job's outputs, they lie along a first axis."""
-
-    names: Sequence[str]
-    geometry: Geometry | None  # The kernel decides that of a sum.
-    dtype: torch.dtype
-    is_folded: bool = False
-
-
-class LaunchSpec(NamedTuple):
-    job: Job
-    sources: list[Source]
-    outputs: list[Output]
-    feedback: Sequence[Source] = ()  # A recurrent job's last arguments.
+    has_members: bool = False  # With feedback, each tensor may have a first axis of members.
 
 
 class Group(NamedTuple):
@@ -183,10 +161,13 @@ def forward_spec(
 
 def currents_from(last: Tensor, weight: Tensor, x: Tensor) -> Sequence[Tensor]:
     """The currents of the first step. `last` need not be binary, so no kernel computes these."""
-    sent, size = last.to(weight.dtype).expand(x.shape[1:]), x.shape[2]
+    *members, rows, size = weight.shape
+    if members:
+        last = last.view(*members, *[1] * (3 - last.dim()), *last.shape[1:])
+    sent = last.to(weight.dtype).expand(*members, *x.shape[-2:])
     # With `out`, autocast leaves the product alone.
-    product = torch.mm(sent, weight.t(), out=sent.new_empty((len(sent), len(weight))))
-    return product.tensor_split(len(weight) // size, 1) if len(weight) > size else (product,)
+    product = torch.matmul(sent, weight.mT, out=sent.new_empty((*sent.shape[:-1], rows)))
+    return product.tensor_split(rows // size, -1) if rows > size else (product,)
 
 
 def _first_currents(step: StepGraph, operands: Values) -> Sequence[Value]:
@@ -339,6 +320,10 @@ def _spec(
     given: Mapping[str, Any],
     wanted: Sequence[_Wanted],
 ) -> LaunchSpec:
+    if variant.has_members:
+        first = {name: x[0] if isinstance(x, Tensor) else x for name, x in given.items()}
+        spec = _spec(variant._replace(has_members=False), plan, device, first, wanted)
+        return for_members(spec, [x for x in given.values() if not isinstance(x, float)])
     step, x = variant.program.step, given[FIRST_INPUT]
     layout = layout_of(step, x, variant.batch_first)
     period = next((math.prod(each.fold) for each in wanted if each.fold), None)

@@ -13,9 +13,8 @@ from snncore.runtime.call import Values, split
 from snncore.runtime.call_cache import CallCache
 from snncore.runtime.feedback_paths import build_recurrent
 from snncore.runtime.gradients import write_gradients
-from snncore.runtime.launch import Launch, build_kernel, write_launch
+from snncore.runtime.launch import Launch, LaunchSpec, build_kernel, write_launch
 from snncore.runtime.launch_spec import (
-    LaunchSpec,
     Variant,
     backward_spec,
     by_name,

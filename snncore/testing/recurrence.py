@@ -184,6 +184,33 @@ def _recurrent_autocast(dtype: torch.dtype, device: torch.device) -> None:
     assert_matches_loop(fatigue, x, _params(40, device, torch.bfloat16), run=run)
 
 
+def _recurrent_members(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    """Checks layers that `vmap` stacks. They share one parameter, and differ in all else."""
+    members, size, real = shape[1], shape[3], real_dtype(dtype)
+    like: dict[str, Any] = {"device": device, "dtype": real}
+    params = _params(size, device, dtype) | {"cost": around(0.2, members, 1, 1, **like)}
+    weight = on_grid(members * size, size, device, dtype).detach().view(members, size, size)
+    params["recurrent"] = weight.requires_grad_()
+    state = {"feedback": torch.randint(2, shape[1:]).to(**like).requires_grad_()}
+
+    def over_members(map_it: Any, scan: Any, step: Step, x: Any, *given: Any, **_: Any) -> Any:
+        def one(x: Tensor, cost: Tensor, weight: Tensor, last: Tensor) -> Any:
+            result = scan(step, x, params | {"cost": cost, "recurrent": weight}, {"feedback": last})
+            return result.spikes, *result.state.values()
+
+        tensors = x.transpose(0, 1), params["cost"], weight, state["feedback"]
+        spikes, *states = map_it(one)(*tensors)
+        return snncore.Result(spikes, dict(zip(("v", "f", "feedback"), states, strict=True)), {})
+
+    def in_turn(one: Any) -> Any:
+        return lambda *given: [*map(torch.stack, zip(*map(one, *given), strict=True))]
+
+    run = functools.partial(over_members, torch.vmap, scan_with_feedback)
+    oracle = functools.partial(over_members, in_turn, loop_with_feedback)
+    x = uniform(*shape, high=0.8, device=device, dtype=dtype)
+    assert_matches_loop(fatigue, x, params, state, run=run, oracle=oracle)
+
+
 def conductances(exc: Tensor, gate: Tensor, inh: Tensor, v: Tensor, *, surrogate: Any) -> Any:
     h = 0.8 * v + exc * gate - inh * (v + 0.5)
     s = surrogate(h - 1)
@@ -210,6 +237,8 @@ def cases() -> Iterator[Case]:
     for check in (_recurrent_states, _recurrent_lengths, _recurrent_counts, _recurrent_autocast):
         yield from (case(check, dtype) for dtype in (torch.float32, torch.bfloat16))
     yield case(_recurrent_rates)
+    yield case(_recurrent_members, (5, 3, 11, 37), torch.float32)
+    yield case(_recurrent_members, (4, 2, 3, 72), torch.bfloat16)
     yield from (case(_recurrent_sums, size) for size in (50, 720))
     for name in ("time innermost", "unaligned", "transposed weight"):
         yield case(_recurrent_layout, name)

@@ -9,6 +9,7 @@ from snn_cupy.settings import Settings
 from snn_cupy.writer import CudaWriter
 from snncore.plugin import (
     INPUTS,
+    MEMBERS,
     NOISE,
     OPERATIONS,
     TAPS,
@@ -31,7 +32,7 @@ class CupyBackend(Backend):
     api_version = 1
     priority = 20
     devices: tuple[str, ...] = ("cuda",)
-    operations = OPERATIONS | {INPUTS, NOISE, TAPS, Pack.operation, Unpack.operation}
+    operations = OPERATIONS | {INPUTS, MEMBERS, NOISE, TAPS, Pack.operation, Unpack.operation}
     source_suffix = ".cu"
 
     @functools.cached_property

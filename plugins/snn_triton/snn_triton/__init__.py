@@ -13,6 +13,7 @@ from snncore.plugin import (
     CONVERSIONS,
     FOLD,
     INPUTS,
+    MEMBERS,
     NOISE,
     OPERATIONS,
     PACKED,
@@ -82,7 +83,7 @@ class TritonBackend(Backend):
     priority = 30
     operations = OPERATIONS.union(
         CONVERSIONS,
-        (BITS, FOLD, INPUTS, NOISE, PACKED, STEPS, STRIDES, TAPS),
+        (BITS, FOLD, INPUTS, MEMBERS, NOISE, PACKED, STEPS, STRIDES, TAPS),
         (task.operation for task in _TASKS),
     )
 

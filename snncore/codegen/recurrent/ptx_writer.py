@@ -88,12 +88,23 @@ class PtxWriter(ThreadWriter):
         self.let("rank", f"block % {tiling.ranks}")
         self.let("neuron", f"rank * {tiling.neurons} + (thread & {tiling.neurons - 1})")
         self.let("slot", f"thread {over} {tiling.neurons}")
-        self.let("sample", f"group * {tiling.samples} + slot")
-        self.run(
-            ptx.SMALLER, "live", f"batch - group * {tiling.samples}", f"zero + {tiling.samples}"
-        )
+        first = f"{self._find_member()} * {tiling.samples}"
+        self.let("sample", f"{first} + slot")
+        self.run(ptx.SMALLER, "live", f"batch - {first}", f"zero + {tiling.samples}")
         # `left` counts the samples from this thread's first to the end of its group.
         self.let("left", f"(live - slot) * (neuron < {self.job.row})")
+
+    def _find_member(self) -> str:
+        """Moves each address on to this group's member. Returns the group's index in that one."""
+        if not self.job.member_strides:
+            return "group"
+        self.run(ptx.LOW_WORD, "groups", self.size("groups", self.tiling.groups_in_member))
+        self.let("member", f"group {self.quotient} groups")
+        for argument, stride in zip(self.job.arguments, self.job.member_strides, strict=True):
+            if not isinstance(argument, Number):
+                distance = self.size(f"{argument.name}_member", stride * argument.dtype.itemsize)
+                self.assign(name := self.parameter(argument), f"{name} + member * {distance}")
+        return self.let("own_group", "group - member * groups")
 
     def advance(self) -> None:
         job = self.job

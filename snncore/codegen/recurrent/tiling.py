@@ -64,6 +64,7 @@ class Problem(NamedTuple):
     live: int  # Registers that one neuron of one sample needs from step to step.
     shared_live: int  # Those that all samples of a neuron share.
     ring_slots: int = 0  # The earlier values that a filter reads, in whole fours.
+    members: int = 1  # Each has a batch, and a matrix of its own.
 
     @staticmethod
     def of(job: RecurrentJob) -> "Problem":
@@ -82,6 +83,7 @@ class Problem(NamedTuple):
             live + max(len(job.reads), len(job.writes)),
             2 * moved + 2 * spreads + 4 * bool(job.taps),
             (job.taps.count + 2) // 4 * 4 if job.taps else 0,
+            job.members,
         )
 
     @property
@@ -109,8 +111,12 @@ class Tiling(NamedTuple):
         return -(-self.problem.size // self.neurons)
 
     @property
-    def groups(self) -> int:
+    def groups_in_member(self) -> int:
         return -(-self.problem.batch // self.samples)
+
+    @property
+    def groups(self) -> int:
+        return self.problem.members * self.groups_in_member
 
     @property
     def blocks(self) -> int:
@@ -246,9 +252,11 @@ def candidates(problem: Problem, limits: Limits) -> Iterator[Tiling]:
             exchanges.append("cluster")
         for exchange in exchanges:
             if room := resident_groups(ranks, exchange, limits):
-                least = -(-problem.batch // room)
+                least = -(-problem.batch // max(room // problem.members, 1))
                 for samples in sorted({least, 1 << (least - 1).bit_length(), 1, 2, 4, 8, 16}):
-                    is_resident = exchange != "grid" or samples >= least
+                    is_resident = exchange != "grid" or (
+                        samples >= least and room >= problem.members
+                    )
                     if is_resident and samples <= 2 * least:
                         yield from _with_warps(problem, exchange, neurons, samples, limits)
         if ranks == 1:

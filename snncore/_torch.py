@@ -554,6 +554,12 @@ def is_hooked(*modules: nn.Module) -> bool:
     return bool(is_own or has_global_hook())
 
 
+def may_be_watched(module: nn.Module) -> bool:
+    """Whether a hook, a tracer or a function mode may see its call, or that is in backward."""
+    is_hooked = any(_read_hooks(module)) or has_global_hook()
+    return bool(is_hooked or is_tracing() or has_function_mode() or in_backward())
+
+
 def forward_pre_hooks(module: nn.Module) -> Iterable[Callable[..., Any]]:
     return module._forward_pre_hooks.values()
 
@@ -608,6 +614,10 @@ current_cuda_stream: Callable[[int], int] = _or_public(
 empty_on_current_gpu: Callable[..., Tensor] = _or_public(
     "torch._C:_dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+empty_on_the_cpu: Callable[..., Tensor] = _or_public(
+    "torch._C:_dynamo.guards._empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
 
 

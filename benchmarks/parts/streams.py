@@ -103,7 +103,7 @@ def _build(case: Case, name: str, setting: Setting) -> Subject:
         return outputs
 
     found = torch.stack([*map(torch.as_tensor, window())])
-    assert expected.any() and (found != expected).float().mean() < 0.01, "its spikes differ"
+    assert (found != expected).sum() < 0.02 * expected.sum(), "its spikes differ"
     is_gpu = setting.device.type == "cuda"
     inspect = functools.partial(clocks.profiled, device=setting.device) if is_gpu else None
     return Subject(lambda: window, inspect=inspect)

@@ -298,7 +298,7 @@ class RecurrentJob(Job):
         members: Under `vmap`, how many layers run this pass, each on tensors of its own. All
             other fields describe the first.
         member_strides: For each argument, the elements from one member's tensor to the next's.
-            Only a backend with `MEMBERS` gets any.
+            Only a backend with `MEMBERS` gets any. Each tensor's first axis is then the members.
 
     Example:
         >>> from snncore.testing import training_jobs
@@ -335,6 +335,8 @@ class Kernel(NamedTuple):
             bytes. None leaves that to torch.
         at_once: How many neurons the device runs side by side, if that is known. For a job with a
             `period`, the core then builds again with a period that just fits.
+        bind: Takes what `run` does, and returns a quicker function of no arguments that runs on
+            those same tensors. A `Stream` on the CPU uses it. None calls `run` each time.
 
     Example:
         >>> kernel = snncore.plugin.Kernel(lambda *arguments: None, sum_width=128)
@@ -344,6 +346,7 @@ class Kernel(NamedTuple):
     sum_width: int = 1
     empty: Callable[..., torch.Tensor] | None = None
     at_once: int = 0
+    bind: Callable[..., Callable[[], object]] | None = None
 
 
 class Backend(abc.ABC):

@@ -16,6 +16,8 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     """An `empty(shape, strides, dtype)` for the device. On a GPU, call it with that GPU current."""
     if device.type == "cuda":
         return _torch.empty_on_current_gpu
+    if device.type == "cpu":
+        return _torch.empty_on_the_cpu
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )

@@ -23,6 +23,7 @@ from snncore.nn.derived import refresh_derived
 from snncore.nn.hooked_steps import running_step
 from snncore.nn.layer import detached, explain_loop
 from snncore.nn.layer_template import LayerTemplate
+from snncore.nn.next_step import neuron_step, only_runs
 from snncore.nn.state import INITIAL_PREFIX, StateOwner
 from snncore.program.fields import Operands, Results
 from snncore.program.program import Program
@@ -78,7 +79,7 @@ class Neuron(StateOwner):
     _step: Step
     _input_count: int
     _precision: Precision | None  # `precision`, unless the step has a parameter so named.
-    _templates: dict[Hashable, LayerTemplate]
+    _templates: dict[Hashable, Any]
 
     def __init__(
         self,
@@ -135,6 +136,9 @@ class Neuron(StateOwner):
 
     def forward_step(self, *inputs: Tensor) -> Tensor:
         """Take one time step of a stateful layer, on inputs that have no time axis."""
+        is_one = len(inputs) == 1 and type(inputs[0]) is Tensor and only_runs(self, Neuron.forward)
+        if is_one and (output := neuron_step(self, inputs[0])) is not None:
+            return output
         return take_one_step(self, self, inputs)
 
     def scan(
@@ -185,6 +189,11 @@ class Neuron(StateOwner):
         if known and known.gather(self, starts, tensors):
             return known.call, tensors if feedback is None else [*tensors, *tensors_of(feedback)]
         return self._bind_call(inputs, lengths, given, starts, record, final_state, feedback, key)
+
+    @staticmethod
+    def _key_after(carried: Mapping[str, Tensor]) -> Hashable:
+        """That of the template for a plain call which goes on from those states."""
+        return (), True, True, (len(carried),)
 
     def _bind_call(
         self,

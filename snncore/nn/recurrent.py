@@ -20,6 +20,7 @@ from snncore.nn.derived import refresh_derived
 from snncore.nn.hooked_steps import HOOKED, has_hooks, through_hooks
 from snncore.nn.layer import SpikingLayer
 from snncore.nn.neuron import Neuron
+from snncore.nn.next_step import only_runs, recurrent_step
 from snncore.program.fields import Results
 from snncore.runtime.call import Call, TracedStep
 from snncore.runtime.call_cache import CallTemplate, as_template
@@ -123,6 +124,10 @@ class Recurrent(SpikingLayer):
 
     def forward_step(self, *inputs: Tensor) -> Tensor:
         """Take one time step of a stateful layer, on inputs that have no time axis."""
+        if len(inputs) == 1 and type(inputs[0]) is Tensor and only_runs(self, Recurrent.forward):
+            is_plain = only_runs(neuron := _torch.own_children(self)["neuron"], Neuron.forward)
+            if is_plain and (output := recurrent_step(self, neuron, inputs[0])) is not None:
+                return output
         if inputs and isinstance(inputs[0], Tensor):
             _check_one_step(inputs[0], self.size)
         return take_one_step(self, self.neuron, inputs)

@@ -118,12 +118,19 @@ def for_loop(
             terms = map(torch.mul, params[-2].unbind(), states[own:])
             sent = functools.reduce(torch.add, terms)
         total = functional.linear(sent.to(product).to(real), params[-1])
-        total, size = total.to(product).to(real), sent.shape[1]
-        # Slices, since `chunk` becomes an ONNX node that opset 17 lacks.
-        currents = {at: total[:, k * size : (k + 1) * size] for k, at in enumerate(into)}
-        return [each + currents[at] if at in currents else each for at, each in enumerate(inputs)]
+        return with_currents(inputs, total.to(product).to(real), into)
 
     return advance, operands._replace(states=[*operands.states, *[0.0] * older]), add_currents
+
+
+def with_currents(inputs: Sequence[Tensor], product: Tensor, into: Sequence[int]) -> list[Tensor]:
+    """One step's inputs, each with its part of the recurrent weight's product."""
+    summed, size = [*inputs], product.shape[-1] // len(into)
+    for part, place in enumerate(into):
+        # Slices, since `chunk` becomes an ONNX node that opset 17 lacks.
+        current = product[..., part * size : (part + 1) * size] if len(into) > 1 else product
+        summed[place] = summed[place] + current
+    return summed
 
 
 def check_state_names(names: Iterable[str]) -> None:

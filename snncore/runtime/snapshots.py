@@ -57,8 +57,16 @@ class Constants(NamedTuple):
             kept, originals = self.replaced(tensors)
             return kept[: apart.start] + kept[apart.stop :], kept[apart], originals
 
+        def split_states(tensors: Sequence[Tensor]) -> Any:
+            for place in self.states:
+                if tensors[place].is_leaf:
+                    return split(tensors)
+            return tensors[: apart.start] + tensors[apart.stop :], tensors[apart], ()
+
         if not self.params:
-            return split
+            return (
+                split if any(_is_spread(like[at], like[0]) for at in self.states) else split_states
+            )
         script = Script(["tensors"])
         given = script.unpack("tensors", len(like))
         params, examples = [given[at] for at in self.params], [like[at] for at in self.params]
@@ -80,7 +88,11 @@ class Constants(NamedTuple):
 
 def _is_constant(state: Tensor, x: Tensor) -> bool:
     """Whether a starting state may be a parameter or a buffer, and not an earlier call's result."""
-    return state.is_leaf or state.dim() < x.dim() - 1 or is_expanded(state)
+    return state.is_leaf or _is_spread(state, x)
+
+
+def _is_spread(state: Tensor, x: Tensor) -> bool:
+    return state.dim() < x.dim() - 1 or is_expanded(state)
 
 
 def constants_of(operands: Values) -> Constants:

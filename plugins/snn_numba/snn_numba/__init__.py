@@ -8,6 +8,7 @@ from snn_numba.recurrent import CpuRecurrentWriter, refusals
 from snn_numba.writers import CpuWriter, CudaWriter
 from snncore.plugin import (
     INPUTS,
+    MEMBERS,
     NOISE,
     OPERATIONS,
     TAPS,
@@ -33,7 +34,7 @@ class NumbaBackend(Backend):
     api_version = 1
     priority = 10
     devices: tuple[str, ...] = ("cpu", "cuda")
-    operations = OPERATIONS | {INPUTS, NOISE, TAPS, Pack.operation, Unpack.operation}
+    operations = OPERATIONS | {INPUTS, MEMBERS, NOISE, TAPS, Pack.operation, Unpack.operation}
 
     def problems(self, device_type: str) -> list[str]:
         if device_type != "cuda":

@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,7 +17,7 @@ from snn_numba.intrinsics import FINGERPRINT, Work, arithmetic_dtype, names_for,
 from snn_numba.packing import byte_count, packing_source
 from snn_numba.panels import in_panels, multiply_panel
 from snn_numba.recurrent import CpuRecurrentWriter
-from snn_numba.threads import run_tiles
+from snn_numba.threads import is_small, run_tiles
 from snn_numba.writers import CpuWriter
 from snncore.plugin import (
     Job,
@@ -65,32 +65,62 @@ def build(job: Job) -> Kernel:
         raise RuntimeError("this CPU cannot convert float16: use bfloat16 or float32")
     if isinstance(job, RecurrentJob):
         return _build_recurrent(job)
-    writer = CpuWriter(job)
-    return Kernel(
-        _runner(job, writer.write(), writer.tiles, job.neurons * job.steps), empty=memory.empty
-    )
+    writer, work = CpuWriter(job), job.neurons * job.steps
+    function = _load(job, source := writer.write())
+    if not is_small(work):
+        return Kernel(_in_threads(function, source, writer.tiles, work), empty=memory.empty)
+    last = (*source.sizes, 0, writer.tiles)
+
+    def bind(*arguments: Any) -> Callable[[], object]:
+        bound: Any = functools.partial(function, *raw_arguments(arguments), *last)
+        bound.tensors = arguments
+        return bound  # type: ignore[no-any-return]
+
+    # Straight-line code, since a loop over the arguments would outlast so small a kernel.
+    names = source.parameters[: len(job.arguments)]
+    pairs = zip(names, job.arguments, strict=True)
+    raw = [name if isinstance(each, Number) else f"{name}.data_ptr()" for name, each in pairs]
+    text = f"def run({', '.join(names)}): function({', '.join([*raw, *map(str, last)])})"
+    with python_function(source._replace(text=text, name="run"), {"function": function}) as run:
+        return Kernel(run, bind=bind)
 
 
 def _build_recurrent(job: RecurrentJob) -> Kernel:
     writer = CpuRecurrentWriter(job)
     widened = dataclasses.replace(job, matrix=job.matrix._replace(dtype=job.dtype))
-    run = _runner(
-        widened, writer.write(), writer.tiles, job.neurons * job.steps * (1 + job.row // 32)
-    )
+    function = _load(widened, source := writer.write())
+    tiles, work = writer.tiles, job.neurons * job.steps * (1 + job.row // 32)
 
-    def with_panels(*arguments: Any) -> None:
+    def with_panels(arguments: Sequence[Any]) -> list[Any]:
         matrix = in_panels(arguments[-1].to(job.dtype), writer.panel)
         ring = [matrix.new_empty(job.taps.count * job.neurons)] if job.taps else []
-        run(*arguments[:-1], matrix, *ring)
+        return [*arguments[:-1], matrix, *ring]
 
-    return Kernel(with_panels, empty=memory.empty)
+    if not job.member_strides:
+        run = _in_threads(function, source, tiles, work)
+        return Kernel(lambda *arguments: run(*with_panels(arguments)), empty=memory.empty)
+
+    def run_members(*arguments: Any) -> None:
+        columns = [[x] * job.members if isinstance(x, float) else x.unbind() for x in arguments]
+        members = [with_panels(own) for own in zip(*columns, strict=True)]
+
+        def run_range(first: int, last: int) -> None:
+            for member in range(first // tiles, -(-last // tiles)):
+                own = max(first - member * tiles, 0), min(last - member * tiles, tiles)
+                function(*raw_arguments(members[member]), *source.sizes, *own)
+
+        run_tiles(run_range, job.members * tiles, job.members * work)
+
+    return Kernel(run_members, empty=memory.empty)
 
 
 def build_packing(task: Pack | Unpack) -> Callable[..., None]:
-    return _runner(task, packing_source(task), byte_count(task), task.count)
+    source = packing_source(task)
+    return _in_threads(_load(task, source), source, byte_count(task), task.count)
 
 
-def _runner(job: Work, source: Source, tiles: int, work: int) -> Callable[..., None]:
+def _load(job: Work, source: Source) -> Any:
+    """The compiled kernel. It takes addresses and numbers, the sizes, and a range of tiles."""
     types = parameter_types(numba.types, job, source)
     scalars: dict[Any, Any] = {
         numba.types.float64: ctypes.c_double,
@@ -112,8 +142,10 @@ def _runner(job: Work, source: Source, tiles: int, work: int) -> Callable[..., N
         return function
 
     key = ("numba", numba.__version__, FINGERPRINT, _processor(), arithmetic_dtype(job), str(types))
-    function = cached_kernel(job, source.text, key, compile_kernel, load)
+    return cached_kernel(job, source.text, key, compile_kernel, load)
 
+
+def _in_threads(function: Any, source: Source, tiles: int, work: int) -> Callable[..., None]:
     def run(*arguments: Any) -> None:
         raw = raw_arguments(arguments)
 

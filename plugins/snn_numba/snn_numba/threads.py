@@ -29,6 +29,11 @@ if hasattr(os, "register_at_fork"):  # A child inherits the pool, but none of it
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
+def is_small(work: int) -> bool:
+    """Whether one thread will always do that many neuron-steps."""
+    return work < 2 * _WORK_PER_THREAD
+
+
 def run_tiles(run: Callable[[int, int], None], tiles: int, work: int) -> None:
     """Call `run(first, last)` on ranges that cover the tiles. It must release the GIL."""
     most = max(1, min(tiles, work // _WORK_PER_THREAD))

@@ -40,6 +40,7 @@ from snncore.nn.resetting import reset
 from snncore.runtime import feedback_ops as _feedback_ops  # noqa: F401 - These register the ops.
 from snncore.runtime import ops as _ops  # noqa: F401
 from snncore.runtime.spike import Surrogate
+from snncore.streaming.stream import Stream
 from snncore.tools.explaining import explain
 from snncore.tools.reverting import revert
 from snncore.tools.timing import time_ms
@@ -66,6 +67,7 @@ __all__ = [
     "Recurrent",
     "Result",
     "SnnError",
+    "Stream",
     "Surrogate",
     "SynapticLIF",
     "TraceError",
@@ -106,7 +108,7 @@ def _reduce(instance: _Any) -> _Any:
 _CLASSES: dict[str, _Any] = {
     name: cls
     for name in __all__
-    if isinstance(cls := globals()[name], type) and not issubclass(cls, Exception)
+    if isinstance(cls := globals()[name], type) and not issubclass(cls, Exception | Stream)
 }
 for _cls in _CLASSES.values():
     _copyreg.pickle(_cls, _reduce)

@@ -10,6 +10,7 @@ import functools
 import logging
 import operator
 import pkgutil
+import re
 import sys
 import threading
 import warnings
@@ -403,6 +404,14 @@ def known_version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
+def known_versions(tensors: Sequence[Tensor]) -> list[int]:
+    """`known_version` of each, in a fraction of the time."""
+    try:
+        return [*map(version, tensors)]
+    except (RuntimeError, AttributeError):
+        return [*map(known_version, tensors)]
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether Python can read them. Under vmap a tensor stands for many."""
     return not (tensor.is_meta or (is_transformed() and _is_batched(tensor)))
@@ -435,6 +444,12 @@ def op_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[s
     known = _schema(op).arguments
     defaults = {each.name: each.default_value for each in known}
     return defaults | {each.name: value for each, value in zip(known, args, strict=False)} | kwargs
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    given = op_arguments(op, args, kwargs)
+    known = _schema(op).arguments
+    return [given[each.name] for each in known if each.alias_info and each.alias_info.is_write]
 
 
 def _same_storage(a: Tensor, b: Tensor) -> bool:
@@ -796,6 +811,8 @@ def never_traced(function: Any) -> None:
 
 OUR_BACKEND = "snncore"
 _HOOK_GUARD = "EMPTY_NN_MODULE_HOOKS_DICT"
+# Dynamo's name for one of our globals. `use_backend` changes a `_scope`.
+_OWN_GLOBAL = re.compile(r"(\w+\()*G\['__import_snncore_dot_\w+'\](?!.*(scope|\.torch\.))")
 
 
 @constant_under_compile
@@ -897,15 +914,21 @@ def captured_code() -> set[Any]:
     return set(pkgutil.resolve_name("torch._guards:TracingContext").get_traced_code() or ())
 
 
-def compiler_settings(**others: bool) -> AbstractContextManager[Any]:
-    """Dynamo then guards on hooks, keeps a graph whole under DDP, and takes more kinds of call."""
+def apply_compiler_settings(**others: bool) -> Callable[[], object]:
+    """Dynamo then guards on hooks, keeps a graph whole under DDP, and takes more kinds of call.
+
+    Returns the function that undoes this.
+    """
+    return _settings_patcher(max(dynamo("config").recompile_limit, 32), **others)()
+
+
+@functools.cache
+def _settings_patcher(limit: int, **others: bool) -> Callable[[], Callable[[], object]]:
+    """`config.patch` would take a small model's replay a fifth of its time."""
     _prepare_dynamo()
-    config = pkgutil.resolve_name("torch._dynamo:config")
-    limit = max(config.recompile_limit, 32)
-    patch: AbstractContextManager[Any] = config.patch(
-        skip_nnmodule_hook_guards=False, optimize_ddp=False, recompile_limit=limit, **others
-    )
-    return patch
+    own = {"skip_nnmodule_hook_guards": False, "optimize_ddp": False, "recompile_limit": limit}
+    patcher: Any = dynamo("config")._make_closure_patcher(**own, **others)
+    return patcher  # type: ignore[no-any-return]
 
 
 def uncount_change(tensor: Tensor) -> Tensor:
@@ -1066,14 +1089,16 @@ def guard_hooks() -> None:
 
 
 def drop_guards_on_own_code(marker: str) -> None:
-    """For objects of ours whose path has `marker`, assumes that nobody replaces their methods."""
+    """Assumes that nobody replaces our modules' globals, or a method of an object at `marker`."""
     context = pkgutil.resolve_name("torch._guards:TracingContext").get()
     guards = context.guards_context.dynamo_guards.inner
-    for guard in [each for each in guards if marker in each.name]:
-        settings = getattr(guard.create_fn, "keywords", {})
+    for guard in [*guards]:
+        settings, name = getattr(guard.create_fn, "keywords", {}), guard.name
         kind = getattr(getattr(guard.create_fn, "func", None), "__name__", "")
         is_override = kind == "NOT_PRESENT_IN_GENERIC_DICT" and settings["attr"].startswith("_")
-        if is_override or f"{marker}).__" in guard.name:  # The second is a member of the class.
+        is_method = marker in name and (is_override or f"{marker}).__" in name)
+        other = getattr(settings.get("source_b"), "name", name)  # It is a method in torch 2.8.
+        if is_method or all(map(_OWN_GLOBAL.match, (name, other() if callable(other) else other))):
             guards.discard(guard)
 
 

@@ -59,7 +59,7 @@ def forward(models, inputs, choose):
 
 
 def drop_recordings():
-    with mock.patch.object(cuda, "unallocated_bytes", return_value=-1):
+    with mock.patch.object(cuda, "free_bytes", return_value=-(1 << 50)):
         recording.make_room(torch.device("cuda", 0))
     gc.collect()
 

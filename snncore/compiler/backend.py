@@ -19,11 +19,13 @@ from snncore.compiler import (
     returned_inputs,
     synchronized,
 )
-from snncore.compiler.cuda_graphs.plan import NotReplayable, plan_replay
+from snncore.compiler.cuda_graphs.padded import PaddedReplayer, by_variety
+from snncore.compiler.cuda_graphs.plan import NotReplayable, ReplayPlan, plan_replay
 from snncore.compiler.cuda_graphs.replayer import Replayer
 from snncore.compiler.effects import label_memory
 from snncore.compiler.loops.lift import lift_loops, reporting_skips
 from snncore.compiler.neuron_calls import note_neurons
+from snncore.compiler.padding.splitting import causal_part
 from snncore.compiler.passes import numbers
 from snncore.compiler.passes.monitors import Monitors
 from snncore.compiler.runnable import has_reentrant_checkpoint, may_change_unseen, runnable
@@ -86,47 +88,42 @@ class Backend:
 
         return run_and_check
 
-    def _compiled(self, captured: GraphModule, inputs: Sequence[Any]) -> _Run:
+    @staticmethod
+    def _prepare(captured: GraphModule) -> str | None:
+        """Lifts the graph's loops. Returns the reason why no pass may change it, if any."""
         for node in captured.graph.nodes:
             if node.target is synchronized.OP:
                 node.target = synchronized_batch_norm
             elif getattr(node.target, "__name__", None) == "_log_api_usage_once":
                 captured.graph.erase_node(node)  # Building a layer leaves it. It would bar fusion.
         lift_loops(captured, reason := _reason_to_leave(captured.graph))
+        return reason
+
+    def _compiled(self, captured: GraphModule, inputs: Sequence[Any]) -> _Run:
+        reason = self._prepare(captured)
         note_neurons(captured)
         with_inputs = returned_inputs.remove(captured.graph)
-        graph = Graph()
-        graph.output(graph.graph_copy(captured.graph, {}))
         if reason:
             _log.info("A graph runs as it is, since %s", reason)
             findings.note_replay(f"nothing in it is fused or replayed, since {reason}")
-            return with_inputs(runnable(captured, graph).forward)
-        label_memory(graph)
-        monitors, check_divisors = Monitors(graph), numbers.divisor_check(graph)
-        passes = pipeline.passes(monitors, self.channels_last, self.recompute)
-        done = [f"{name}: {count}" for name, run in passes.items() if (count := run(graph))]
-        _log.info("%s", "; ".join(["The graph keeps its spikes as bits", *done]))
-
-        packed = packed_spikes if may_change_unseen(captured) else packed_unwatched
-
-        def packing(*given: Any) -> Any:
-            with packed():
-                return rewritten.forward(*given)
-
-        replayed = self._replayed(packing, captured, graph, inputs, monitors)
+            return with_inputs(runnable(captured, nodes.copy_of(captured.graph)).forward)
+        check_divisors = numbers.divisor_check(captured.graph)
+        rewritten = _Rewritten(captured, self)
+        replayed = self._replayed(rewritten, inputs)
         if (report := findings.current_report()) and report is self.owner:
 
             def explaining(*given: Any) -> Any:
-                outputs = kept_bytes.measure(rewritten, given, report.kept)
+                outputs = kept_bytes.measure(rewritten.module, given, report.kept)
                 if isinstance(replayed, Replayer):
                     findings.note_replay(replayed.try_recording(given))
                 return outputs
 
-            fast = monitors.delivering(explaining)
+            fast = rewritten.monitors.delivering(explaining)
         else:
-            fast = monitors.delivering(replayed)
+            fast = self._for_any_length(rewritten.monitors.delivering(replayed), captured, inputs)
         # These come last, since they change the graphs that the plan for a replay is made from.
-        plain, rewritten = runnable(captured, captured.graph).forward, runnable(captured, graph)
+        plain = runnable(captured, captured.graph).forward
+        rewritten.finish()
 
         def run(*given: Any) -> Any:
             if check_divisors:
@@ -135,30 +132,67 @@ class Backend:
 
         return with_inputs(run)
 
-    def _replayed(
-        self,
-        run: _Run,
-        captured: GraphModule,
-        rewritten: Graph,
-        inputs: Sequence[Any],
-        monitors: Monitors,
-    ) -> _Run:
-        """Returns `run` under a `Replayer`, or as it is where a CUDA graph cannot replay it."""
+    def _replayed(self, rewritten: "_Rewritten", inputs: Sequence[Any]) -> _Run:
+        """Runs it under a `Replayer`, or as it is where a CUDA graph cannot replay it."""
         if not self.cuda_graphs:
             findings.note_replay("the model is compiled with cuda_graphs=False. Leave that out")
-            return run
+            return rewritten.run
         try:
-            if monitors.replay_refusal:
-                raise NotReplayable(monitors.replay_refusal)
-            plan = plan_replay(captured, rewritten, inputs)
+            plan = rewritten.plan(inputs)
         except NotReplayable as refusal:
             _log.info("The graph runs without a CUDA graph, since %s", refusal)
             findings.note_replay(str(refusal))
-            return run
+            return rewritten.run
         if plan is None:
             findings.note_replay("it is not on a GPU. Move the model and its input to one")
-            return run
-        return Replayer(run, plan)
+            return rewritten.run
+        return Replayer(rewritten.run, plan)
+
+    def _for_any_length(self, exact: _Run, captured: GraphModule, inputs: Sequence[Any]) -> _Run:
+        """Once T has varied much, replays the graph's causal part on padded sequences."""
+        if not self.cuda_graphs or pipeline.works_in_parts(self.recompute):
+            return exact
+        try:
+            if (part := causal_part(captured, inputs)) is None:
+                return exact
+            rewritten = _Rewritten(part.module, self)
+            plan = rewritten.plan(part.examples)
+            assert plan is not None
+            replayer = PaddedReplayer(rewritten.run, plan, part.padding)
+        except NotReplayable as refusal:
+            _log.info("Each T needs a CUDA graph of its own, since %s", refusal)
+            return exact
+        rewritten.finish()
+        padded = runnable(captured, part.around(replayer)).forward
+        return by_variety(exact, padded, part.place_of_steps)
+
+
+class _Rewritten:
+    """A copy of a graph, after the passes."""
+
+    module: GraphModule
+
+    def __init__(self, captured: GraphModule, settings: Backend) -> None:
+        self._captured, self._graph = captured, nodes.copy_of(captured.graph)
+        label_memory(self._graph)
+        self.monitors = Monitors(self._graph)
+        passes = pipeline.passes(self.monitors, settings.channels_last, settings.recompute)
+        done = [f"{name}: {count}" for name, run in passes.items() if (count := run(self._graph))]
+        _log.info("%s", "; ".join(["The graph keeps its spikes as bits", *done]))
+        self._packed = packed_spikes if may_change_unseen(captured) else packed_unwatched
+
+    def plan(self, inputs: Sequence[Any]) -> ReplayPlan | None:
+        if self.monitors.replay_refusal:
+            raise NotReplayable(self.monitors.replay_refusal)
+        return plan_replay(self._captured, self._graph, inputs)
+
+    def finish(self) -> None:
+        """Makes it runnable. No plan can be made after that."""
+        self.module = runnable(self._captured, self._graph)
+
+    def run(self, *given: Any) -> Any:
+        with self._packed():
+            return self.module.forward(*given)
 
 
 def _reason_to_leave(graph: Graph) -> str | None:

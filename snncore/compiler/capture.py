@@ -14,10 +14,10 @@ from torch import nn
 from snncore import _torch
 from snncore.compiler import graph_breaks
 from snncore.compiler.backend import Backend
-from snncore.compiler.findings import Report, current_report, reporting_to, set_report
-from snncore.compiler.synchronized import made_traceable
+from snncore.compiler.findings import Report, current_report, set_report
+from snncore.compiler.synchronized import made_traceable, synchronizing
 from snncore.memory.thread_state import ThreadState
-from snncore.monitoring.stance import our_compiler_on
+from snncore.monitoring.stance import is_monitored, our_compiler_on
 from snncore.nn.layer import SpikingLayer, spiking_layer
 from snncore.nn.recurrent import Recurrent
 from snncore.ops.conditions import must_run_plain
@@ -88,31 +88,31 @@ class Capture:
         model: nn.Module,
         args: Any,
         kwargs: Any,
-        modules: Sequence[nn.Module] = (),
         discarding: Sequence[SpikingLayer] = (),
     ) -> Any:
-        """Returns `forward(model, *args, **kwargs)`, and drops the states of `discarding`.
-
-        A caller that has listed the model's `modules` passes them, since that takes a while.
-        """
+        """Returns `forward(model, *args, **kwargs)`, and drops the states of `discarding`."""
         outer = current_report()  # That of `explain`, or of a compiled model around this one.
         report, before = outer or Report(model), ThreadState()
-        launches = kernel_calls.count
+        launches, undo = kernel_calls.count, []
         try:
-            with (
-                reporting_to(report),
-                made_traceable(modules or _torch.all_modules(model)),
-                _torch.compiler_settings(**graph_breaks.settings()),
-                our_compiler_on(),
-            ):
+            set_report(report)
+            undo.append(_torch.apply_compiler_settings(**graph_breaks.settings()))
+            norms = synchronizing(model.modules())
+            if norms or is_monitored():
+                with made_traceable(norms), our_compiler_on():
+                    outputs = self._compiled(forward, model, discarding, args, kwargs)
+            else:
                 outputs = self._compiled(forward, model, discarding, args, kwargs)
         except BaseException as error:
             before.restore(error)
-            set_report(outer)  # Ctrl-C may have skipped that.
             is_short = isinstance(error, torch.OutOfMemoryError) and torch.is_grad_enabled()
             if is_short and not (self.backend.recompute or outer):
                 error.args = (f"{error}\n{_LESS_MEMORY}",)
             raise
+        finally:
+            set_report(outer)
+            for restore in undo:
+                restore()
         is_first, self._has_run = not self._has_run, True
         if is_first and not outer and kernel_calls.count == launches:
             warnings.warn(

@@ -82,16 +82,14 @@ class _CompiledCall:
         def plain() -> Any:
             return _torch.call_uncompiled(model, *args, **kwargs)
 
-        def compiled(modules: Sequence[nn.Module], discarding: Sequence[SpikingLayer]) -> Any:
-            return self.capture.run(
-                _torch.call_uncompiled, model, args, kwargs, modules, discarding
-            )
+        def compiled(discarding: Sequence[SpikingLayer]) -> Any:
+            return self.capture.run(_torch.call_uncompiled, model, args, kwargs, discarding)
 
         # A replica of DataParallel's has this call too, and lasts too short a time to compile.
         is_plain = model is not self._model or is_capture_off()
         if self._stateless:
             return self._stateless.from_rest(model, plain, None if is_plain else compiled)
-        return plain() if is_plain else compiled((), ())
+        return plain() if is_plain else compiled(())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """torch leaves it out of most copies, but not that of a parametrized model."""

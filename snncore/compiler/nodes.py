@@ -205,6 +205,12 @@ def unbound(node: Node) -> Any:
     return getattr(function := function_of(node), "func", function)
 
 
+def copy_of(graph: Graph) -> Graph:
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
 def replace(node: Node, other: Node) -> None:
     node.replace_all_uses_with(other)
     node.graph.erase_node(node)
@@ -225,6 +231,15 @@ def layer_of(node: Node) -> str:
 
 def place_of(node: Node) -> str:
     """The file and line of the user's code that the node comes from."""
+    return _users_place(node)[0]
+
+
+def line_of(node: Node) -> str | None:
+    """The source of that line."""
+    return _users_place(node)[1]
+
+
+def _users_place(node: Node) -> tuple[str, str | None]:
     found = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     stack = [FrameSummary(file, int(line), "") for file, line in found]
-    return findings.users_place(stack)[0] if stack else node.name
+    return findings.users_place(stack) if stack else (node.name, None)

@@ -38,11 +38,18 @@ from snncore.compiler.passes.stretches import grouping
 _Passes = dict[str, Callable[[Graph], int]]
 
 
+def works_in_parts(recompute: bool) -> bool:
+    """Whether layers may run in slices and stretches, which changes the order of some sums.
+
+    In deterministic mode, a graph has the same parts with and without `recompute`, and so gives
+    the same bits.
+    """
+    return recompute or torch.are_deterministic_algorithms_enabled()
+
+
 def passes(monitors: Monitors, channels_last: bool, recompute: bool) -> _Passes:
     """Each name says what the pass counts, as the log shows it."""
-    # Working in parts changes the order of some sums. So in deterministic mode, the graph has the
-    # same parts with and without `recompute`, and gives the same bits.
-    in_parts = recompute or torch.are_deterministic_algorithms_enabled()
+    in_parts = works_in_parts(recompute)
 
     def optimize(stretch: Graph) -> None:
         for run in _later_passes(Monitors(stretch), channels_last, in_parts, False).values():

@@ -26,26 +26,37 @@ class SingleSteps:
 
     def needs_count(self, modules: Sequence[nn.Module], stateful: Sequence[nn.Module]) -> bool:
         """`stateful` has those of the modules that may carry a state."""
+        if stateful and getattr(stateful[0], "step_mode", None) == "m":
+            return False
         if all(each in self._counted for each in filter(_may_take_one_step, stateful)):
             return False
         return not any(getattr(each, "step_mode", None) == "m" for each in modules)
 
     def counted(self, modules: Sequence[nn.Module], call: Callable[[], _T]) -> _T:
         """Runs the uncompiled call, and raises if no layer has taken a second step in it."""
-        steps = _Steps()
-        with contextlib.ExitStack() as hooks:
-            for module in filter(reset_of, modules):
-                hooks.enter_context(module.register_forward_pre_hook(steps.add, with_kwargs=True))
-            outputs = call()
-        if steps.remembering and max(steps.counts.values()) == 1:
+        outputs, layer = count_steps(modules, call)
+        if layer is not None:
             raise SnnError(
-                f"this {type(steps.remembering[0]).__name__} takes one time step in a call of the "
+                f"this {type(layer).__name__} takes one time step in a call of the "
                 "model, and stateless=True would reset it before the next. Compile with "
                 "stateless=False and call snncore.reset(model) between sequences, or move the "
                 "loop over time into forward. If it is there, make the first call with T above 1."
             )
         self._counted.update(filter(_may_take_one_step, modules))
         return outputs
+
+
+def count_steps(
+    modules: Sequence[nn.Module], call: Callable[[], _T]
+) -> tuple[_T, nn.Module | None]:
+    """Runs the uncompiled call. If no layer takes a second step, it names one that has a state."""
+    steps = _Steps()
+    with contextlib.ExitStack() as hooks:
+        for module in filter(reset_of, modules):
+            hooks.enter_context(module.register_forward_pre_hook(steps.add, with_kwargs=True))
+        outputs = call()
+    is_single = steps.remembering and max(steps.counts.values()) == 1
+    return outputs, steps.remembering[0] if is_single else None
 
 
 class _Steps:

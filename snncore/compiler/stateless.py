@@ -47,9 +47,9 @@ class StatelessForward:
         self,
         model: nn.Module,
         plain: Callable[[], _T],
-        compiled: Callable[[Sequence[nn.Module], Sequence[SpikingLayer]], _T] | None = None,
+        compiled: Callable[[Sequence[SpikingLayer]], _T] | None = None,
     ) -> _T:
-        """Runs one call. `compiled` takes the modules, and the layers whose states it must drop."""
+        """Runs one call. `compiled` takes the layers whose states it must drop."""
         stateful = with_state(modules := _torch.all_modules(model))
         layers = tuple([layer for layer in map(spiking_layer, stateful) if layer is not None])
         reset_all(stateful)
@@ -60,7 +60,7 @@ class StatelessForward:
                     with capture_paused():
                         outputs = self._single_steps.counted(modules, plain)
                 elif compiled and not is_watched:
-                    return compiled(modules, layers)
+                    return compiled(layers)
                 else:
                     with capture_paused() if is_watched else contextlib.nullcontext():
                         outputs = plain()

@@ -3,27 +3,31 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 from snncore.errors import SnnError
 from snncore.ops import statistics
 from snncore.ops.batch_norm import BatchNormCall
 
 
-@contextlib.contextmanager
-def made_traceable(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For one call, gives each layer that will synchronise a `forward` that Dynamo can follow."""
-    groups = {
+def synchronizing(modules: Iterable[nn.Module]) -> dict[nn.Module, Any]:
+    """The layers that will synchronise, each with its group of processes."""
+    return {
         norm: group
-        for norm in modules
+        for norm in (modules if distributed.is_available() and distributed.is_initialized() else ())
         if isinstance(norm, nn.SyncBatchNorm)
         and (group := statistics.group_of(norm))
         and getattr(norm.forward, "__func__", None) is nn.SyncBatchNorm.forward
     }
+
+
+@contextlib.contextmanager
+def made_traceable(groups: Mapping[nn.Module, Any]) -> Iterator[None]:
+    """For one call, gives each of those layers a `forward` that Dynamo can follow."""
     try:
         for norm, group in groups.items():
             vars(norm).update(

@@ -30,6 +30,10 @@ def other_compilers_off() -> Iterator[None]:
                 _override.pop().__exit__(None, None, None)
 
 
+def is_monitored() -> bool:
+    return bool(_monitors)
+
+
 @contextlib.contextmanager
 def our_compiler_on() -> Iterator[None]:
     with _lock:

@@ -4,7 +4,6 @@ A step is so little work that a layer's usual checks would be most of its time. 
 returns None for anything unusual, and the layer then takes its usual way.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from snncore import _torch
-from snncore.program.graph import Graph, StepGraph
-from snncore.program.variables import FIRST_INPUT, state_names
+from snncore.program.recurrent import for_one_step
 from snncore.runtime.call_cache import CallTemplate
 from snncore.runtime.dispatch import run_program
 from snncore.runtime.feedback import FEEDBACK
@@ -79,24 +77,16 @@ def recurrent_step(layer: Any, neuron: Any, x: Tensor) -> Tensor | None:
 
 
 def _bind_feedback(neuron: Any, x: Tensor) -> tuple[Any, CallTemplate | None]:
-    """Returns the neuron's own `LayerTemplate`, and the call that `_with_feedback` makes of it."""
+    """Returns the neuron's own `LayerTemplate`, and the call that `for_one_step` makes of it."""
     own, tensors = neuron._prepare_call((x,), None, {}, (), True)
     step, operands, options = own.fill(tensors)
     known = neuron._templates.get(neuron._key_after(neuron._carried))
     if known is None or step.loop_reason or step.before_backward or neuron._precision:
         return None, None
-    program = step.program.derived(_with_feedback)
+    program = step.program.derived(for_one_step)
     names = step.names._replace(states=(*step.names.states, FEEDBACK))
     step = step._replace(text=program.text, program=program, names=names, in_python=None)
     template = CallTemplate(step, operands._replace(states=[*operands.states, x]), options)
     template.owner = known.call.owner
     neuron._templates[_WITH_FEEDBACK] = known, template
     return known, template
-
-
-def _with_feedback(step: StepGraph) -> StepGraph:
-    """The step with one more state, which comes in as a current and leaves as the output."""
-    graph, current = Graph(), state_names(len(step.states) + 1)[-1]
-    total = graph.apply("add", graph.input(FIRST_INPUT), graph.input(current))
-    step = step.rebuilt_in(graph, {FIRST_INPUT: total})
-    return dataclasses.replace(step, next_states=(*step.next_states, step.output))

@@ -11,7 +11,14 @@ from snncore.program import plan
 from snncore.program.graph import Graph, StepGraph
 from snncore.program.lower import Target
 from snncore.program.plan import Plan, Statement
-from snncore.program.variables import OUTPUT, gradient_of, input_names, numbered
+from snncore.program.variables import (
+    FIRST_INPUT,
+    OUTPUT,
+    gradient_of,
+    input_names,
+    numbered,
+    state_names,
+)
 
 
 def with_feedback(step: StepGraph, into: tuple[int, ...], has_taps: bool = False) -> StepGraph:
@@ -22,6 +29,17 @@ def with_feedback(step: StepGraph, into: tuple[int, ...], has_taps: bool = False
     states, params = (*step.next_states, step.output), step.param_count + has_taps + 1
     step = dataclasses.replace(step, next_states=states, param_count=params)
     return dataclasses.replace(step, into=into, has_taps=has_taps)
+
+
+def for_one_step(step: StepGraph) -> StepGraph:
+    """The step with one more state, which comes in as a current and leaves as the output.
+
+    The current is added to the first input. So a single step needs no product in its kernel.
+    """
+    graph, current = Graph(), state_names(len(step.states) + 1)[-1]
+    total = graph.apply("add", graph.input(FIRST_INPUT), graph.input(current))
+    step = step.rebuilt_in(graph, {FIRST_INPUT: total})
+    return dataclasses.replace(step, next_states=(*step.next_states, step.output))
 
 
 def first_currents(step: StepGraph) -> tuple[str, ...]:

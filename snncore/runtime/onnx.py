@@ -173,6 +173,9 @@ def scan_in_onnx(
     mix: Mix | None = None,
 ) -> Results[Tensor]:
     """As `scan_in_python`, for a step that reads no tensor but its arguments."""
+    if type(steps := operands.inputs[0].shape[0]) is int and steps == 1:  # As in a `Stream`.
+        refuse_carried_states()
+        return scan_in_python(step, operands, final_state, formats, mix)
     if (scan := _torch.scan_as_one_node()) is None:
         warn_of_fixed_length("only the exporter of dynamo=True has a Scan.")
         return scan_in_python(step, operands, final_state, formats, mix)

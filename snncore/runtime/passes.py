@@ -1,12 +1,12 @@
 """The forward and backward pass of a program, outside autograd."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from snncore.backends.contract import Backend, Kernel, RecurrentJob, Request
+from snncore.backends.contract import Backend, Job, Kernel, RecurrentJob, Request
 from snncore.backends.layout import geometry
 from snncore.backends.selection import choose
 from snncore.runtime.call import Values, split
@@ -36,11 +36,16 @@ def _with_abilities(variant: Variant, device: torch.device) -> Variant:
     return variant._replace(abilities=chosen_backend(variant, device).operations)
 
 
-def forward_pass(variant: Variant, operands: Values, written: Sequence[str]) -> Launch:
+def forward_pass(
+    variant: Variant,
+    operands: Values,
+    written: Sequence[str],
+    wrap: Callable[[Job, Kernel], Kernel] = lambda _, kernel: kernel,
+) -> Launch:
     """Builds a launch that takes the operands, and returns each variable in `written`."""
     device = operands.inputs[0].device
     spec = forward_spec(_with_abilities(variant, device), operands, device, written)
-    script, tensors = write_launch(spec, _build(variant, spec))
+    script, tensors = write_launch(spec, wrap(spec.job, _build(variant, spec)))
     pairs = zip(spec.outputs, tensors, strict=True)
     found = {output.names[0]: tensor.variable for output, tensor in pairs}
     launch = script.returning(found[name] for name in written)

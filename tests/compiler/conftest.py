@@ -131,7 +131,8 @@ def replays(device, monkeypatch):
             "new_pool": object,
             "isolated": contextlib.nullcontext,
             "reserved_bytes": lambda device: 0,
-            "unallocated_bytes": lambda device: 0,
+            "free_bytes": lambda device: 0,
+            "unallocated_bytes": lambda device: cuda.free_bytes(device),
         }
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(cuda, name, stand_in)

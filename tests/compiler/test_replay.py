@@ -427,7 +427,7 @@ def test_recordings_are_few(replays, monkeypatch):
 
 def test_recordings_make_room_for_a_call_that_has_none(replays, monkeypatch):
     def loop(model):
-        monkeypatch.setattr(cuda, "unallocated_bytes", lambda device: -1)
+        monkeypatch.setattr(cuda, "free_bytes", lambda device: -(1 << 50))
         with torch.no_grad():
             seen = model(batch(model))
         return seen, step(model, images())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from snncore import _torch
+from snncore.memory.saved import extent
 
 _EXACT_TIMES_ONE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -69,5 +70,4 @@ def span(tensor: Tensor) -> Tensor:
     """A tensor's memory from first element to last. Unlike an expanded tensor, it takes a copy."""
     if tensor.is_contiguous() or not tensor.numel():
         return tensor
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((reach + 1,), (1,))
+    return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,))

@@ -32,6 +32,11 @@ def stream(device: torch.device) -> Hashable:
     return torch.cuda.current_stream(device)
 
 
+def stream_key(device: torch.device) -> int:
+    """As `stream`, for a key that each call makes."""
+    return _torch.current_cuda_stream(device.index) if device.type == "cuda" else 0
+
+
 def settings() -> Hashable:
     """Those of torch's that choose kernels, and that Dynamo does not guard."""
     cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
@@ -126,7 +131,12 @@ def reserved_bytes(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device)
 
 
+def free_bytes(device: torch.device) -> int:
+    """What neither torch nor another process holds."""
+    return torch.cuda.mem_get_info(device)[0]
+
+
 def unallocated_bytes(device: torch.device) -> int:
     """What no tensor takes. That includes the idle memory of the pools."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return free_bytes(device) + cached

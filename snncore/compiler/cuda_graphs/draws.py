@@ -39,10 +39,11 @@ def rewrite(graph: Graph) -> None:
     """Makes each call that may draw follow `drawing_from`."""
     for node in graph.nodes:
         if functions.may_draw(function := nodes.function_of(node)):
-            nodes.retarget(node, nodes.bound(_draw, function), *node.args, **node.kwargs)
+            nodes.retarget(node, nodes.bound(draw, function), *node.args, **node.kwargs)
 
 
-def _draw(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def draw(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the function with the generator of `drawing_from`, if there is one."""
     generator = _generator.get()
     with contextlib.nullcontext() if generator is None else _WithGenerator(generator):
         return function(*args, **kwargs)

@@ -53,7 +53,8 @@ def make_room(device: torch.device) -> None:
     stream = cuda.stream(device)
     pools = [pool for pool in _pools if pool.stream == stream]
     sizes = [pool.bytes for pool in pools]
-    if pools and cuda.unallocated_bytes(device) - sum(sizes) < max(sizes):
+    is_tight = pools and cuda.free_bytes(device) < max(sizes)  # This is far quicker to ask.
+    if is_tight and cuda.unallocated_bytes(device) - sum(sizes) < max(sizes):
         for pool in (pool for pool in pools if pool.holder() is None):
             _log.info("CUDA graphs are dropped, since a call without one may need their memory")
             _pools.discard(pool)
@@ -130,7 +131,8 @@ class Recording:
         for place in self.plan.numbers:
             self._inputs[place].fill_(float(inputs[place]))
         self.random_state = self._forward()
-        torch.autograd.graph.increment_version([inputs[place] for place in self.plan.versioned])
+        if versioned := self.plan.versioned:
+            torch.autograd.graph.increment_version([*map(inputs.__getitem__, versioned)])
         outputs = self._outputs.copies() | self._shapes
         for place, original in self.plan.detached.items():
             outputs[place] = outputs[original].detach()

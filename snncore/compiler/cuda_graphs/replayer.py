@@ -7,6 +7,7 @@ gradient. A backward pass that the recording cannot serve runs the forward pass 
 import dataclasses
 import functools
 import logging
+import operator
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ _WARM_UPS = 2
 _MAX_RECORDINGS = 16
 _MAX_PENDING = 2  # Of one kind: the forward passes that may be replayed ahead of a backward pass.
 _MAX_KINDS = 256
+_shape_of, _is_leaf = operator.attrgetter("shape"), operator.attrgetter("is_leaf")
 
 
 @dataclasses.dataclass(eq=False)
@@ -106,17 +108,26 @@ class Replayer:
         with torch.no_grad():
             return recording.forward(inputs)
 
-    def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
+    def _key_of(self, inputs: Sequence[Any]) -> Hashable:
         plan = self.plan
-        fixed = [(inputs[place].data_ptr(), inputs[place].shape) for place in plan.fixed]
-        copied = [(x.shape, x.stride(), x.is_leaf) for x in map(inputs.__getitem__, plan.copied)]
-        unread = [(x.shape, x.stride()) for x in map(inputs.__getitem__, plan.unread)]
-        constants = [float(inputs[place]) for place in plan.constants]
-        modes = (torch.is_inference_mode_enabled(), cuda.settings())
-        key = (cuda.stream(plan.device), modes, *fixed, *copied, *unread, *constants)
-        if key not in self._kinds and len(self._kinds) >= _MAX_KINDS:
+        fixed = [*map(inputs.__getitem__, plan.fixed)]
+        others = [*map(inputs.__getitem__, plan.copied + plan.unread)]
+        return (
+            (cuda.stream_key(plan.device), torch.is_inference_mode_enabled(), cuda.settings()),
+            *map(Tensor.data_ptr, fixed),
+            *map(_shape_of, fixed + others),
+            *map(Tensor.stride, others),
+            *map(_is_leaf, others[: len(plan.copied)]),
+            *map(float, map(inputs.__getitem__, plan.constants)),
+        )
+
+    def _new_recording(self, inputs: Sequence[Any], seeded: Sequence[int], pool: Pool) -> Recording:
+        return Recording(self.run, self.plan, inputs, seeded, pool)
+
+    def _kind_of(self, inputs: Sequence[Any]) -> _Kind:
+        plan, key = self.plan, self._key_of(inputs)
+        if (kind := self._kinds.get(key)) is None and len(self._kinds) >= _MAX_KINDS:
             self._kinds = {key: kind for key, kind in self._kinds.items() if kind.recordings}
-        kind = self._kinds.get(key)
         # A new tensor at an old one's address would be recorded, and never come again.
         if kind is None or not (
             kind.recordings or all(alive() is not None for alive in kind.written)
@@ -143,7 +154,7 @@ class Replayer:
         pool = free_pool(cuda.stream(self.plan.device))
         try:
             with pool.lock, cuda.isolated(self.plan.device):
-                recording = Recording(self.run, self.plan, inputs, sorted(kind.seeded), pool)
+                recording = self._new_recording(inputs, sorted(kind.seeded), pool)
         except Exception as error:
             self._recordings_left = 0
             _log.info("The graph runs without a CUDA graph, since recording one failed: %s", error)

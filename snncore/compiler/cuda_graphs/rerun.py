@@ -31,27 +31,31 @@ class Rerun:
         kind = plan.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._backend = Preference.current().text or "auto"
-        self._known_addresses = self._addresses()
-        self._versions = {
-            place: _torch.known_version(inputs[place]) for place in (*plan.fixed, *plan.copied)
-        }
-
-    def _addresses(self) -> list[int]:
-        return [self._inputs[place].data_ptr() for place in self._plan.fixed]
+        self._fixed = [*map(inputs.__getitem__, plan.fixed)]
+        self._addresses = [*map(Tensor.data_ptr, self._fixed)]
+        self._places = *plan.fixed, *plan.copied
+        self._versions = _torch.known_versions([*map(inputs.__getitem__, self._places)])
 
     def check_versions(self) -> bool:
         """Whether the recording may read its tensors. It raises where running again cannot help."""
-        is_unchanged = self._addresses() == self._known_addresses  # FSDP moves parameters.
-        for place in self._plan.fixed:
-            tensor = self._inputs[place]
-            if tensor.is_floating_point() and not self._has_its_version(place):
-                if place not in self._plan.kept:
-                    raise changed_in_place(tensor, self._versions[place])
-                is_unchanged = False
-        return is_unchanged
+        changed = self._changed(len(self._fixed))
+        floats = [place for place in changed if self._inputs[place].is_floating_point()]
+        self._refuse_changes({place: changed[place] for place in floats})
+        # FSDP moves parameters.
+        return not floats and [*map(Tensor.data_ptr, self._fixed)] == self._addresses
 
-    def _has_its_version(self, place: int) -> bool:
-        return _torch.known_version(self._inputs[place]) == self._versions[place]
+    def _changed(self, count: int) -> dict[int, int]:
+        """The first inputs that have changed, each with the version that it had."""
+        now = _torch.known_versions([*map(self._inputs.__getitem__, self._places[:count])])
+        if now == self._versions[:count]:
+            return {}
+        found = zip(self._places, self._versions, now, strict=False)
+        return {place: version for place, version, latest in found if latest != version}
+
+    def _refuse_changes(self, changed: Mapping[int, int]) -> None:
+        for place, version in changed.items():
+            if place not in self._plan.kept:
+                raise changed_in_place(self._inputs[place], version)
 
     def gradients(self, arriving: Mapping[int, Tensor], cut: Collection[int]) -> dict[int, Tensor]:
         """The inputs' gradients. What arrives at an output in `cut` is all of its gradient."""
@@ -69,15 +73,14 @@ class Rerun:
     def _forward(self) -> tuple[Sequence[Tensor], dict[int, Any]]:
         """Returns the outputs, and autograd's edge to each input."""
         plan, given = self._plan, list(self._inputs)
-        for place in {*plan.copied} - {*plan.kept}:
-            if not self._has_its_version(place):
-                raise changed_in_place(given[place], self._versions[place])
+        changed = self._changed(len(self._places))
+        self._refuse_changes({place: changed[place] for place in plan.copied if place in changed})
         values = split_values(self._kept, [given[place] for place in plan.kept])
         for place, before in zip(plan.kept, values, strict=True):
             with torch.enable_grad():  # A second derivative must reach the tensor itself.
                 given[place] = given[place].clone()
             given[place].data.copy_(before)
-        places = [place for place in self._versions if given[place].requires_grad]
+        places = [place for place in self._places if given[place].requires_grad]
         state = self._random_state
         with (
             torch.enable_grad(),

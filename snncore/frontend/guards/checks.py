@@ -72,6 +72,10 @@ class Guards:
         """Whether all that is watched is as it was."""
         if self.grad_mode is not None and self.grad_mode != torch.is_grad_enabled():
             return False
+        return self._is_unchanged(roots)
+
+    @_torch.never_compiled
+    def _is_unchanged(self, roots: Sequence[object]) -> bool:
         test = self._quick_test = self._quick_test or self._written_out()
         try:
             return test(roots)[0]
@@ -108,6 +112,7 @@ class Guards:
 
     def watch_only_code(self) -> None:
         """Keeps only the checks on code, for a step that must loop until its code is edited."""
+        self._quick_test = None
         self.checks = [
             check if isinstance(check.constant, types.CodeType) else check._replace(identity=None)
             for check in self.checks
@@ -120,7 +125,7 @@ class Guards:
         """
         if self.unwatched or not self.checks:
             return not self.unwatched
-        return self._guard(lambda: not self.first_change(find_roots()))
+        return self._guard(lambda: self._is_unchanged(find_roots()))
 
     def is_left_alone(self) -> bool:
         """Whether all is watched, and the code that torch.compile has traced changes none of it."""

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ def rewrite(graph: Graph, optimize: Callable[[Graph], object], recompute: bool) 
     """`optimize` runs the later passes on the graph of one stretch."""
     count = 0
     for steps in _long_lengths(graph):
-        _stop_reading_shapes(graph, _axes(graph, steps))
+        stop_reading_shapes(graph.nodes, _axes(graph, steps))
         axes = _axes(graph, steps)
         # The last comes first, since it names results of the earlier ones, which get new nodes.
         for group in reversed([*_groups(graph, axes, steps)]):
@@ -98,9 +98,9 @@ def _axes(graph: Graph, steps: Any) -> Axes:
     return axes | dict.fromkeys(filter(may_join, ends), -1)
 
 
-def _stop_reading_shapes(graph: Graph, axes: Axes) -> None:
-    """Makes the draws, and the tensors that are made like another, independent of those nodes."""
-    for node in [*graph.nodes]:
+def stop_reading_shapes(readers: Iterable[Node], axes: Container[Node]) -> None:
+    """Makes the draws, and the tensors that are made like another, independent of the `axes`."""
+    for node in [*readers]:
         if node in axes and hidden_work.can_take_a_mask(node):
             hidden_work.multiply_by_mask(node)
         elif function_of(node) in functions.LIKE and isinstance(like := first(node), Node):
@@ -113,7 +113,7 @@ def _stop_reading_shapes(graph: Graph, axes: Axes) -> None:
                     node.update_arg(0, emit.add(torch.empty_permuted, *given, torch.empty_like(x)))
                 for view in views[:-1]:
                     if not view.users:
-                        graph.erase_node(view)
+                        node.graph.erase_node(view)
 
 
 def _groups(graph: Graph, axes: Axes, steps: Any) -> Iterator[Group]:

@@ -64,8 +64,7 @@ def outline(
 
 def _runnables(graph: Graph, optimize: Callable[[Graph], object]) -> tuple[Any, Any]:
     """The passes build in a stretch's length. So a shorter one runs the graph as it is."""
-    plain = Graph()
-    plain.output(plain.graph_copy(graph, {}))
+    plain = nodes.copy_of(graph)
     optimize(graph)
     for each in (graph, plain):
         recomputation.make_repeatable(each)

@@ -72,6 +72,8 @@ def operand_axes(node: Node, axis: int, steps: Any) -> Axes | None:
         return dict.fromkeys(x, axis) if is_across and all(value_of(e).numel() for e in x) else None
     if unbound(node) in _ELEMENTWISE or hidden_work.can_take_a_mask(node):
         return _elementwise(node, y, axis)
+    if function is torch.einsum:
+        return _einsum(node, axis)
     if not nodes.is_tensor(x):
         return None
     if function in _BATCHED_PRODUCTS and len(node.args) == 2 and axis < y.dim() - 2:
@@ -98,6 +100,19 @@ def _elementwise(node: Node, y: Tensor, axis: int) -> Axes | None:
         is_same = nodes.is_tensor(first(node)) and value_of(first(node)).device == y.device
         return {first(node): axis} if is_same else None
     return _broadcast(node.all_input_nodes, y, axis) if nodes.is_tensor(node) else None
+
+
+def _einsum(node: Node, axis: int) -> Axes | None:
+    equation, *given = node.args
+    operands: Any = given[0] if isinstance(given[0], list | tuple) else given
+    if not isinstance(equation, str) or "." in equation or "->" not in equation:
+        return None
+    terms, result = equation.replace(" ", "").split("->")
+    pairs = [*zip(operands, terms.split(","), strict=True)]
+    found = {x: term.index(result[axis]) for x, term in pairs if term.count(result[axis]) == 1}
+    is_plain = len({*operands}) == len(pairs) and len(found) == terms.count(result[axis])
+    sizes = [value_of(x).shape[at] for x, at in found.items()]
+    return found if is_plain and not any(nodes.are_equal(size, 1) for size in sizes) else None
 
 
 def _broadcast(operands: Sequence[Node], y: Tensor, axis: int) -> Axes | None:

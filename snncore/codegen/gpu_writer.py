@@ -39,7 +39,7 @@ class GpuWriter(KernelWriter):
         super().__init__(job, tiling)
         # The steps after the last whole chunk, if they have code of their own.
         self._tail = job.steps % tiling.unroll if tiling.looped and not tiling.ragged else 0
-        self._is_in_tail = False
+        self.is_in_tail = False  # Whether that code is being written.
         self.prefetches = should_prefetch(job, tiling) and not self._tail
         self._later: tuple[str, ...] | None = None
         if self.keeps_later_values and self.kept:
@@ -90,7 +90,7 @@ class GpuWriter(KernelWriter):
 
     @property
     def _chunk_length(self) -> int:
-        return self._tail if self._is_in_tail else self.tiling.unroll
+        return self._tail if self.is_in_tail else self.tiling.unroll
 
     def _write_chunks(self, write_chunk: Callable[[], None]) -> None:
         if not self._tail:
@@ -99,11 +99,11 @@ class GpuWriter(KernelWriter):
         is_backward = self.job.plan.backward
         count = self.job.steps // self.tiling.unroll
         whole = "1" if count == 1 else self.size("whole_chunks", count)  # One needs no loop.
-        for self._is_in_tail in (is_backward, not is_backward):
+        for self.is_in_tail in (is_backward, not is_backward):
             loop = self.loop("chunk", whole, reverse=is_backward, unrolled=False)
             # The branch is always taken. It gives the tail's variables a scope.
-            with self.under(self.branch(f"{whole} > 0") if self._is_in_tail else loop):
-                self.emit(*[self.define("chunk", whole)] * self._is_in_tail)
+            with self.under(self.branch(f"{whole} > 0") if self.is_in_tail else loop):
+                self.emit(*[self.define("chunk", whole)] * self.is_in_tail)
                 write_chunk()
 
     def _before_setup(self) -> None:

@@ -27,7 +27,8 @@ def for_members(spec: LaunchSpec, tensors: Sequence[Tensor]) -> LaunchSpec:
         if source.group == "numbers":
             return 0
         tensor: Any = tensors[source.place]
-        return int((source.convert(tensor) if source.convert else tensor).stride(0))  # type: ignore[union-attr]
+        found = source.convert(tensor) if source.convert else tensor
+        return found.stride(0) if isinstance(found, Tensor) else 0
 
     sources, feedback = [*map(widened, spec.sources)], [*map(widened, spec.feedback)]
     outputs, strides = [], [*map(stride_of, sources)]
@@ -41,9 +42,10 @@ def for_members(spec: LaunchSpec, tensors: Sequence[Tensor]) -> LaunchSpec:
     return spec._replace(job=job, sources=sources, outputs=outputs, feedback=feedback)
 
 
-def _each(convert: Callable[[Tensor], Any], tensor: Tensor) -> Tensor:
-    """Converts each member, to a view of it or to a dense copy."""
-    first = convert(tensor[0])
+def _each(convert: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """Converts each member, to a view of it or to a dense copy. A number serves them all."""
+    if not isinstance(first := convert(tensor[0]), Tensor):
+        return first
     shape = (len(tensor), *first.shape)
     if _torch.share_memory(first, tensor):
         return tensor.as_strided(shape, (tensor.stride(0), *first.stride()))

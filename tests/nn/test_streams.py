@@ -10,6 +10,7 @@ from torch import nn
 import snncore
 from snncore.compat.spikingjelly import neuron
 from snncore.testing.inputs import gated, gated_inputs, gated_params
+from snncore.testing.noise import noisy
 from snncore.testing.oracle import assert_close, loop, uniform
 
 MASK = torch.tensor([False, True, False])
@@ -154,3 +155,64 @@ def test_a_subclass_with_its_own_reset_refuses_a_mask_and_takes_none(base):
     assert not hasattr(layer, "was_reset")
     snncore.reset(layer)
     assert layer.was_reset
+
+
+def noisy_layer():
+    params = {"sigma": 0.3, "surrogate": snncore.surrogate.ATan()}
+    return snncore.Recurrent(snncore.Neuron(noisy, params, stateful=True), 4)
+
+
+QUICK_STEPS = {
+    "PLIF": lambda: snncore.PLIF(v_threshold=0.3, stateful=True, batch_first=True),
+    "recurrent": lambda: snncore.Recurrent(
+        snncore.SynapticLIF(v_threshold=0.3, stateful=True), 4, self_connections=False
+    ),
+    "noisy": noisy_layer,
+}
+
+
+@pytest.mark.parametrize("name", QUICK_STEPS)
+@pytest.mark.parametrize("runs_on", ["kernels", "reference"])
+def test_a_quick_step_follows_each_change_as_a_call_does(name, runs_on, device, quick_kernels):
+    stepped = QUICK_STEPS[name]().to(device, torch.float64)
+    stepped.backend = "reference" if runs_on == "reference" else None
+    called, seen = copy.deepcopy(stepped), []
+    x = torch.rand(24, 3, 4, dtype=torch.float64, device=device, requires_grad=True)
+    changes = {
+        3: lambda layer: snncore.reset(layer, torch.tensor([True, False, False])),
+        6: lambda layer: layer.detach(),
+        9: lambda layer: setattr(
+            getattr(layer, "neuron", layer), "surrogate", snncore.surrogate.Sigmoid()
+        ),
+        12: lambda layer: snncore.reset(layer),
+        15: lambda layer: setattr(getattr(layer, "neuron", layer).surrogate, "alpha", 3.0),
+        21: lambda layer: layer.register_forward_hook(lambda *_: seen.append(layer)),
+    }
+
+    def run(layer, step):
+        outputs, _ = [], torch.manual_seed(1)
+        for t, frame in enumerate(x):
+            changes.get(t, id)(layer)
+            outputs.append(step(frame))
+        loss = torch.stack(outputs).cumsum(0).square().sum()
+        gradients = torch.autograd.grad(loss, [x, *layer.parameters()])
+        return outputs, dict(layer.carried_state), gradients
+
+    axis = int(called.batch_first)
+    expected = run(called, lambda frame: called(frame.unsqueeze(axis)).squeeze(axis))
+    assert torch.stack(expected[0]).any()
+    torch.testing.assert_close(run(stepped, stepped.forward_step), expected)
+    assert seen.count(stepped) == 3
+
+
+def test_a_quick_step_keeps_its_own_state_and_refuses_a_bad_one(device, quick_kernels):
+    layer = QUICK_STEPS["recurrent"]().to(device)
+    x = torch.rand(6, 3, 4, device=device)
+    with torch.no_grad():
+        expected = copy.deepcopy(layer)(x)
+        for frame in x[:5]:
+            layer.forward_step(frame).fill_(9)
+        for bad, words in [(x[0, :2], "carries a state"), (x[0, :, :3], "one step of x has")]:
+            with pytest.raises(ValueError, match=words):
+                layer.forward_step(bad)
+        assert torch.equal(layer.forward_step(x[5]), expected[5])

@@ -1,5 +1,7 @@
 """Writes a job's kernel in Triton, where each variable is a block of neurons."""
 
+import math
+
 import torch
 
 from snn_triton.expressions import PRINTERS, TYPES, narrowed, widened
@@ -61,7 +63,9 @@ class TritonWriter(GpuWriter):
         self._recomputes = bool(self.kept) and self.tiling.unroll > CHUNK // 2
 
     def frame(self, body: str) -> str:
-        lanes, warps = self.tiling.lanes, self.tiling.threads // WARP
+        # Where a thread cannot load its lanes as one vector, a warp's loads stay side by side.
+        lanes = math.gcd(self.tiling.lanes, self.job.row)
+        warps = self.tiling.threads // WARP
         header = [
             f"BLOCK = tl.constexpr({self.tiling.block})",
             f"LAYOUT = tl.constexpr(tl.BlockedLayout([{lanes}], [{WARP}], [{warps}], [0]))",
@@ -192,27 +196,33 @@ class TritonWriter(GpuWriter):
         total = f"tl.sum(tl.where(inside, {result.name}, 0.0), 0)"
         self.emit(f"tl.store({self.parameter(result)} + block, {total})")
 
+    def _chunk(self, name: str) -> str:
+        """A loop's variables must keep their type, and a tail's tuples have another length."""
+        return f"{name}_{'tail' if self.is_in_tail else 'chunk'}"
+
     def open_buffer(self, name: str, dtype: torch.dtype) -> None:
         self.empty_buffer(name)
 
     def empty_buffer(self, name: str) -> None:
-        self.emit(f"{name}_chunk = ()")
+        self.emit(f"{self._chunk(name)} = ()")
 
     def copy_buffer(self, target: str, source: str) -> None:
-        self.emit(f"{target}_chunk = {source}_chunk")
+        self.emit(f"{self._chunk(target)} = {self._chunk(source)}")
 
     def fetch(self, series: Series | Broadcast, offset: str, exists: str | None) -> None:
         mask = f"inside & ({exists})" if exists else "inside"
-        self.emit(f"{series.name}_chunk += (tl.load({self.parameter(series)} + {offset}, {mask}),)")
+        self.emit(
+            f"{self._chunk(series.name)} += (tl.load({self.parameter(series)} + {offset}, {mask}),)"
+        )
 
     def keep(self, name: str, index: str) -> None:
-        self.emit(f"{name}_chunk += ({name},)")
+        self.emit(f"{self._chunk(name)} += ({name},)")
 
     def recall(self, name: str, index: str) -> None:
-        self.emit(f"{name} = {name}_chunk[{index}]{' * unknown_one' * self._recomputes}")
+        self.emit(f"{name} = {self._chunk(name)}[{index}]{' * unknown_one' * self._recomputes}")
 
     def read(self, series: Series | Broadcast) -> None:
-        value = f"{series.name}_chunk[i]"
+        value = f"{self._chunk(series.name)}[i]"
         if isinstance(series, Bits):
             value = f"({value}.to(tl.int32) & (1 << (n & 7).to(tl.int32)) != 0)"
         elif self.tiling.lanes > 1 and not series.neuron_stride and series.dtype.itemsize > 1:

@@ -17,11 +17,9 @@ def network(library: Any, sizes: Sequence[int], recurrent: int, **options: Any) 
     layers: list[nn.Module] = []
     for place, (inputs, size) in enumerate(itertools.pairwise(sizes)):
         lif = library.LIF(TAU, surrogate=library.surrogate.ATan(), detach_reset=True, **options)
-        layers += [
-            nn.Linear(inputs, size),
-            library.Recurrent(lif, size) if place < recurrent else lif,
-        ]
-        nn.init.normal_(layers[-2].weight, std=6 / math.sqrt(inputs))  # So that all layers fire.
+        linear = nn.Linear(inputs, size)
+        nn.init.normal_(linear.weight, std=6 / math.sqrt(inputs))  # So that all layers fire.
+        layers += [linear, library.Recurrent(lif, size) if place < recurrent else lif]
     return nn.Sequential(*layers)
 
 
@@ -57,13 +55,13 @@ class PlainStep(nn.Module):
 
     def __init__(self, model: nn.Sequential) -> None:
         super().__init__()
-        self.linears = nn.ModuleList(model[::2])
-        self.weights = [getattr(layer, "weight", None) for layer in model[1::2]]
+        self.linears = nn.ModuleList([*model][::2])
+        self.weights = [getattr(layer, "weight", None) for layer in [*model][1::2]]
         self.feedback = nn.ParameterList(each for each in self.weights if each is not None)
 
     def at_rest(self, x: Tensor) -> list[Tensor]:
-        sizes = [linear.out_features for linear in self.linears]
-        return [x.new_zeros(len(x), size) for size in (*sizes, *sizes[: len(self.feedback)])]  # type: ignore[arg-type]
+        sizes: list[Any] = [linear.out_features for linear in self.linears]
+        return [x.new_zeros(len(x), size) for size in (*sizes, *sizes[: len(self.feedback)])]
 
     def forward(self, x: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         voltages, lasts, is_learning = [], [], torch.is_grad_enabled()

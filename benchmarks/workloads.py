@@ -46,6 +46,7 @@ ANY_LENGTH = [
         for odd in (0, 1)
         for steps in (5, 6, 10, 17, 25)
     ),
+    Case("LIF", (25, 1 << 22)),
     Case("LIF", (13, 3_000_008), "float16"),
     Case("LIF", (21, 3_000_002), "float16"),
 ]

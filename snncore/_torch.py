@@ -678,6 +678,12 @@ def convolution_with_flags(*args: Any, **flags: bool) -> Tensor:
     return result
 
 
+def flag_reader(private: str, public: str) -> Callable[[], Hashable]:
+    """Reads a flag of `torch.backends`, with none of the Python that its public name runs."""
+    slow = functools.partial(operator.attrgetter(public), torch.backends)
+    return _or_public(f"torch._C:_get_{private}", slow)
+
+
 def precisions() -> tuple[str, ...]:
     """How a GPU multiplies float32, such as "tf32": in matmuls first, and then in cuDNN."""
     matmul: Any = torch.backends.cuda.matmul
@@ -927,6 +933,7 @@ def _settings_patcher(limit: int, **others: bool) -> Callable[[], Callable[[], o
     """`config.patch` would take a small model's replay a fifth of its time."""
     _prepare_dynamo()
     own = {"skip_nnmodule_hook_guards": False, "optimize_ddp": False, "recompile_limit": limit}
+    own["record_runtime_overhead"] = False  # A profiler's mark in each graph's own bytecode.
     patcher: Any = dynamo("config")._make_closure_patcher(**own, **others)
     return patcher  # type: ignore[no-any-return]
 

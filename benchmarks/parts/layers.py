@@ -119,7 +119,7 @@ def _layer_ratios(figures: Figures) -> Iterator[Ratio]:
 def _length_ratios(figures: Figures) -> Iterator[Ratio]:
     for case, name in itertools.product(workloads.ANY_LENGTH, BACKENDS):
         cost = figures.get(case, name, "graph_us") / figures.get(case, RELU, "graph_us")
-        limit = math.inf if name == "triton" else 1.3  # Triton has no kernel for each T.
+        limit = 1.25 if name == "triton" else 1.4  # `auto` takes Triton.
         yield Ratio(case, f"{name} over a ReLU", cost, at_most=limit)
 
 

@@ -18,8 +18,8 @@ _WIDEST_LOAD = 16
 _SECTOR_LANES = 16  # The 16-bit elements in a sector of memory.
 # Unrolled code beyond this many instructions takes seconds to compile, and waits on arithmetic.
 _MAX_LENGTH = 3000
-# On 16-bit data, testing for the last step takes longer than the step's loads. From this many
-# elements on, it pays to compile a kernel for each length of the last chunk instead.
+# On 16-bit data or with one lane, testing for the last step takes longer than the step's loads.
+# From this many elements on, it pays to compile a kernel for each length of the last chunk instead.
 _WORTH_FITTING = 1 << 23
 # Rough instruction counts of the expensive operations.
 _LONG = {
@@ -63,8 +63,8 @@ class Tiling(NamedTuple):
 def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = False) -> Tiling:
     """Choose the `Tiling` of a `job`, with at most `max_lanes` neurons in a thread.
 
-    With `fit_steps`, which is for a `GpuWriter`, a large 16-bit job is never ragged. Its last chunk
-    has code of just its length.
+    With `fit_steps`, which is for a `GpuWriter`, a large job in 16 bits or with one lane is never
+    ragged. Its last chunk has code of just its length.
 
     Example:
         >>> from snncore.testing import training_jobs
@@ -76,7 +76,11 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = F
     # A mask is a small part of the traffic, and would make the other loads too wide.
     moved = [*(series for series in job.reads if series.dtype != torch.bool), *job.writes]
     narrowest = min(series.dtype.itemsize for series in moved or job.results or job.reads)
-    is_fitted = fit_steps and narrowest <= 2 and job.steps * job.neurons >= _WORTH_FITTING
+    is_fitted = (
+        fit_steps
+        and (narrowest <= 2 or max_lanes == 1)
+        and job.steps * job.neurons >= _WORTH_FITTING
+    )
     # Otherwise powers of two only, so that a sweep over T compiles at most ten kernels.
     unroll = min(CHUNK, job.steps if is_fitted else 1 << (job.steps - 1).bit_length())
     is_short = job.steps < 2 * CHUNK and _registers(job, job.steps) <= _CHUNK_REGISTERS
@@ -96,8 +100,8 @@ def tile_for_gpu(job: Job, max_lanes: int = _WIDEST_LOAD, *, fit_steps: bool = F
         # Narrow stores may end inside a sector of memory, which costs most between two blocks.
         threads = 512 if job.neurons % _SECTOR_LANES else 256
     elif unroll > CHUNK and lanes == 1:
-        # Backward's narrow stores gain from large blocks too, but its registers make 512 slow.
-        threads = 256
+        # Backward's narrow stores gain from large blocks too, until its registers limit those.
+        threads = 256 if unroll < 24 else 128
     elif unroll == CHUNK and not (is_fitted and lanes == 1):
         # Backward takes many registers, so small blocks pack a multiprocessor better. Forward's
         # steps lie far apart in memory, so it gains from the longer runs that large blocks read.

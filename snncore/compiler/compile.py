@@ -75,7 +75,6 @@ class _CompiledCall:
         self._model, self._stateless = model, stateless
         self.capture = Capture(backend)
 
-    @_torch.outside_graphs
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = _torch.called_module(_torch.COMPILED_CALL, self) or self._model
 
@@ -94,3 +93,6 @@ class _CompiledCall:
     def __reduce__(self) -> tuple[Any, ...]:
         """torch leaves it out of most copies, but not that of a parametrized model."""
         return type(None), ()
+
+
+_torch.never_traced(_CompiledCall.__call__)

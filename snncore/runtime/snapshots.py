@@ -57,7 +57,7 @@ class Constants(NamedTuple):
             kept, originals = self.replaced(tensors)
             return kept[: apart.start] + kept[apart.stop :], kept[apart], originals
 
-        def split_states(tensors: Sequence[Tensor]) -> Any:
+        def split_states(tensors: Any) -> Any:
             for place in self.states:
                 if tensors[place].is_leaf:
                     return split(tensors)

@@ -131,10 +131,8 @@ def on_each_step(build: Builder, name: str, node: Node, call: Call) -> Any:
     if isinstance(call.whole, Tensor):
         return Signal(result, call.whole, times[0], start, samples[0])
     items = [build.add(operator.getitem, result, place) for place in range(len(wholes))]
-    return [
-        Signal(*each, start, axis)
-        for *each, axis in zip(items, wholes, times, samples, strict=True)
-    ]
+    found = zip(items, wholes, times, samples, strict=True)
+    return [Signal(item, whole, time, start, axis) for item, whole, time, axis in found]
 
 
 def _checked(

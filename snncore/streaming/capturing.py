@@ -63,7 +63,7 @@ class _Translating(Backend):
 
     example: Any = None
     runs: list[_Run] = dataclasses.field(default_factory=list)
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
     def _compiled(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self._prepare(captured)

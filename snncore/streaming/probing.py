@@ -89,4 +89,4 @@ def sample_axes(
 
 
 def _part(x: Tensor, axis: int, sample: int, batch: int) -> Tensor:
-    return x.unflatten(axis, (batch, -1)).select(axis, sample)
+    return torch.unflatten(x, axis, (batch, -1)).select(axis, sample)

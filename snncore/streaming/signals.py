@@ -21,7 +21,7 @@ class Time(NamedTuple):
 
     def step_of(self, whole: Tensor, index: int) -> Tensor:
         """That step, on an axis that is `length` times shorter."""
-        split = whole.unflatten(self.axis, (self.outer, self.length, -1))
+        split: Tensor = whole.unflatten(self.axis, (self.outer, self.length, -1))
         return split.select(self.axis + 1, index).flatten(self.axis, self.axis + 1)
 
     def is_bare(self, whole: Tensor) -> bool:

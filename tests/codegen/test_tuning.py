@@ -8,6 +8,7 @@ from torch import nn
 
 import snncore
 from snn_cupy.writer import CudaWriter
+from snn_triton import writer as triton_writer
 from snn_triton.writer import TritonWriter
 from snncore import _torch
 from snncore.codegen import divisors, gpu_writer, tiling
@@ -72,9 +73,25 @@ def test_prefetching_or_not(kernel_backend, device, monkeypatch, steps, prefetch
 @pytest.mark.gpu
 @pytest.mark.parametrize("neurons", [1 << 21, (1 << 21) + 2, (1 << 21) + 1])
 @pytest.mark.parametrize("steps", [5, 17, 25, 35])
-def test_large_halves_at_any_length(kernel_backend, device, steps, neurons):
-    x = uniform(steps, neurons, device=device, dtype=torch.bfloat16)
-    assert_matches(fatigue, x, fatigue_params(1, device=device))
+def test_large_layers_at_any_length(kernel_backend, device, steps, neurons):
+    for dtype in (torch.bfloat16, *[torch.float32] * (steps > 20)):
+        x = uniform(steps, neurons, device=device, dtype=dtype)
+        assert_matches(fatigue, x, fatigue_params(1, device=device))
+
+
+@pytest.mark.parametrize(("steps", "neurons"), [(5, 515), (18, 130)])
+def test_a_tail_of_its_own_and_turned_stores(device, monkeypatch, steps, neurons):
+    monkeypatch.setattr(tiling, "_WORTH_FITTING", 1)
+    monkeypatch.setattr(triton_writer, "_LARGE", 1)
+    params, x = (
+        fatigue_params(1, device=device),
+        uniform(steps, neurons, device=device, dtype=torch.half),
+    )
+    forget_calls(fatigue, params)
+    assert "tl.gather" in TritonWriter(jobs(snncore.LIF(), *x.shape, dtype=x.dtype)[0]).write().text
+    with snncore.use_backend("triton"):
+        assert_matches(fatigue, x, params)
+    forget_calls(fatigue, params)
 
 
 def test_only_large_halves_get_a_kernel_for_each_length():

@@ -53,6 +53,8 @@ def real_inductor(regions):
 
 def zeros_like(tensor):
     span(zeros := empty_like(tensor)).zero_()
+    if tensor.dim() == 0:  # It may be a padded sequence's number of steps.
+        zeros.copy_(tensor.detach())
     return zeros
 
 

@@ -54,6 +54,12 @@ def unbounded():
 
 CAUSAL = {name: make for name, (make, _) in MODELS.items()} | {
     "largest": readout(lambda y: y.max(0).values),
+    "sums": readout(
+        lambda y: (
+            y.sum((0, 2), keepdim=True),
+            y.transpose(0, 1).mean(),
+        )
+    ),
     "last step": readout(lambda y: (y[-1], y.softmax(0))),
     "shifted": between(shifted),
     "BatchNorm first": with_a_norm,
@@ -62,7 +68,7 @@ CAUSAL = {name: make for name, (make, _) in MODELS.items()} | {
     "einsum": between(lambda y: torch.einsum("tbi,bj->tbj", y, y[0] + 1)),
     "flipped": between(lambda y: y.flip(0)),
 }
-NOT_CAUSAL = {"across time", "BatchNorm", "scaled by T", "flipped"}
+NOT_CAUSAL = {"BatchNorm", "scaled by T", "flipped"}
 QUICK = {"mean", "noise", "stateful", "batch first", "shifted", "unbounded", "BatchNorm"}
 
 
@@ -87,7 +93,7 @@ def test_it_equals_the_plain_model(name, replays):
             compare(compiled, plain, lambda _, x=x: [x])
     assert bool(log.count(REFUSED)) == (name in NOT_CAUSAL), log.lines
     # No recording serves outputs whose gradients go to different computed inputs.
-    assert replays.count == (0 if name in {*NOT_CAUSAL, "halves of time"} else 6)
+    assert replays.count == (0 if name in {*NOT_CAUSAL, "halves of time"} else 6), log.lines
 
 
 def test_a_few_lengths_are_not_padded_and_many_share_recordings(replays):

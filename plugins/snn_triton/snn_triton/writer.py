@@ -23,6 +23,8 @@ from snncore.plugin import (
 
 WARP = 32
 _MAX_LANES = 4  # More seldom gain anything, and take longer to compile.
+_SECTOR = 16  # The 16-bit elements in a sector of memory.
+_LARGE = 1 << 23  # In neuron-steps.
 Signature = tuple[tuple[str, int], ...]
 
 
@@ -35,7 +37,20 @@ def _tiling(job: Job) -> Tiling:
     packs = any(isinstance(write, Bits) for write in job.writes)
     is_narrow = all(read.dtype.itemsize <= 2 for read in job.reads)
     lanes = 8 if packs and is_narrow and job.steps < CHUNK else _MAX_LANES
-    return tile_for_gpu(job, lanes, fit_steps=job.steps < CHUNK)
+    tiling = tile_for_gpu(job, lanes, fit_steps=job.steps < 2 * CHUNK and job.steps != CHUNK)
+    if not _is_uneven(job):
+        return tiling
+    if job.plan.backward:
+        lanes = min(tiling.lanes, 2 if job.steps > CHUNK else 1)
+        return tiling._replace(lanes=lanes, threads=256 // lanes)
+    return tiling._replace(threads=128)
+
+
+def _is_uneven(job: Job) -> bool:
+    """Whether it is a large job in 16 bits, whose steps start inside sectors of memory."""
+    is_narrow = job.writes and all(write.dtype.itemsize == 2 for write in job.writes)
+    is_short = job.row == job.neurons and job.steps < 2 * CHUNK and not job.period
+    return bool(is_narrow and is_short and job.row % _MAX_LANES and job.steps * job.row >= _LARGE)
 
 
 def _cycle(spread: Spread) -> int:
@@ -58,13 +73,14 @@ class TritonWriter(GpuWriter):
     def __init__(self, job: Job) -> None:
         super().__init__(with_inverted_divisors(job), _tiling(job))
         self._functions: list[str] = []
+        self._turns = _is_uneven(job) and not job.plan.backward
         # Left alone, the compiler keeps every value of the replay for the steps that follow it.
         # Over a long chunk, that costs more in registers than computing them again.
         self._recomputes = bool(self.kept) and self.tiling.unroll > CHUNK // 2
 
     def frame(self, body: str) -> str:
         # Where a thread cannot load its lanes as one vector, a warp's loads stay side by side.
-        lanes = math.gcd(self.tiling.lanes, self.job.row)
+        lanes = 1 if self._turns else math.gcd(self.tiling.lanes, self.job.row)
         warps = self.tiling.threads // WARP
         header = [
             f"BLOCK = tl.constexpr({self.tiling.block})",
@@ -131,7 +147,12 @@ class TritonWriter(GpuWriter):
 
     def loop(self, variable: str, count: str, *, reverse: bool, unrolled: bool) -> str:
         header = super().loop(variable, count, reverse=reverse, unrolled=unrolled)
+        unrolled |= count == "1"
         return header.replace("range", "tl.static_range") if unrolled else header
+
+    def define(self, name: str, integer: str) -> str:
+        """Gluon in Triton 3.6 cannot compile a branch on a constant that is no constexpr."""
+        return super().define(name, f"tl.constexpr({integer})" if integer == "1" else integer)
 
     def code(self, block: Block) -> None:
         lines, plan = PRINTERS[self.job.dtype].lines(block), self.job.plan
@@ -169,7 +190,20 @@ class TritonWriter(GpuWriter):
         value = argument.name
         if argument.dtype != self.job.dtype:
             value = narrowed(value, argument.dtype)
+        if self._turns and argument in self.job.writes:
+            self._store_turned(argument, value)
+            return
         self.emit(f"tl.store({self.parameter(argument)} + {offset}, {value}, inside)")
+
+    def _store_turned(self, series: Series, value: str) -> None:
+        """Turns the block's values, so that each warp's store fills whole sectors of memory."""
+        self.emit(
+            f"start = ({self._time}) * {self.size(f'{series.name}_step', series.step_stride)}",
+            f"turned = (tl.arange(0, BLOCK, LAYOUT) + (-start & {_SECTOR - 1})) & (BLOCK - 1)",
+            "place = block * BLOCK + turned",
+        )
+        pointer = f"{self.parameter(series)} + (start + place)"
+        self.emit(f"tl.store({pointer}, tl.gather({value}, turned, 0), place < neurons)")
 
     def offset(self, series: Series | Broadcast, index: str | None = None) -> str:
         if not isinstance(series, Bits) or series in self.job.writes:

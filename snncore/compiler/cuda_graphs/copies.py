@@ -13,14 +13,21 @@ _EXACT_TIMES_ONE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Inlet:
-    """Fills the same tensors again and again."""
+    """Fills the same tensors again and again. At the places in `spanned` it copies all memory."""
 
-    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
-        self.places, self._groups = {*tensors}, _by_dtype(tensors)
+    def __init__(self, tensors: Mapping[int, Tensor], spanned: Iterable[int] = ()) -> None:
+        self.places = {*tensors}
+        self._spanned = [place for place in spanned if not tensors[place].is_contiguous()]
+        self._groups = _by_dtype({**tensors, **spans(tensors, self._spanned)})
 
-    def fill(self, values: Mapping[int, Tensor]) -> None:
+    def fill(self, values: Mapping[int, Tensor] | Sequence[Tensor]) -> None:
+        if self._spanned:
+            values = {place: values[place] for place in self.places} | spans(values, self._spanned)
         for places, tensors in self._groups:
-            _torch.copy_each(tensors, [*map(values.__getitem__, places)])
+            if len(places) == 1:
+                tensors[0].copy_(values[places[0]])
+            else:
+                _torch.copy_each(tensors, [*map(values.__getitem__, places)])
 
 
 class Outlet:
@@ -36,14 +43,16 @@ class Outlet:
         }
         self._dense = _by_dtype(dense)
         self._others = {place: each for place, each in tensors.items() if place not in dense}
-        self._spans = spans(self._others, self._others)
 
     def copies(self) -> dict[int, Tensor]:
         found = {place: empty_like(each) for place, each in self._others.items()}
         if found:
-            Inlet(spans(found, found)).fill(self._spans)
-        for places, tensors in self._dense:  # One call allocates and fills them all.
-            found.update(zip(places, _torch.multiply_each(tensors, 1), strict=True))
+            Inlet(found, spanned=found).fill(self._others)
+        for places, tensors in self._dense:
+            if len(places) == 1:
+                found[places[0]] = tensors[0].clone()
+            else:  # One call allocates and fills them all.
+                found.update(zip(places, _torch.multiply_each(tensors, 1), strict=True))
         return found
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
@@ -13,10 +14,26 @@ from torch import Tensor
 from snncore import _torch
 from snncore.backends import cuda_driver
 from snncore.compiler.cuda_graphs.graph import CudaGraph
-from snncore.ops.repeatable import reductions
 
 _T = TypeVar("_T")
 _one_at_a_time = threading.RLock()
+_SETTINGS = [
+    *(
+        _torch.flag_reader(f"cudnn_{name}", f"cudnn.{name}")
+        for name in ("enabled", "benchmark", "deterministic")
+    ),
+    *(
+        _torch.flag_reader(f"cublas_allow_{name}", f"cuda.matmul.allow_{name}")
+        for name in (
+            *(f"{kind}16_reduced_precision_reduction" for kind in ("fp", "bf")),
+            "fp16_accumulation",
+        )
+    ),
+    *(
+        getattr(torch.backends.cuda, f"{name}_sdp_enabled")
+        for name in ("flash", "mem_efficient", "cudnn")
+    ),
+]
 
 
 def can_record(device: torch.device) -> bool:
@@ -39,10 +56,7 @@ def stream_key(device: torch.device) -> int:
 
 def settings() -> Hashable:
     """Those of torch's that choose kernels, and that Dynamo does not guard."""
-    cudnn, cuda = torch.backends.cudnn, torch.backends.cuda
-    precisions, sums = _torch.precisions(), reductions()
-    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    return cudnn.enabled, cudnn.benchmark, cudnn.deterministic, precisions, sums, attention
+    return *map(operator.call, _SETTINGS), _torch.precisions()
 
 
 def new_pool() -> Any:

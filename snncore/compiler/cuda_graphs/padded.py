@@ -4,7 +4,7 @@ Only a recording sees the padding. Any call that is not replayed runs on the seq
 """
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from snncore.backends.layout import memory_order
+from snncore.compiler.cuda_graphs.copies import Inlet, Outlet
 from snncore.compiler.cuda_graphs.plan import NotReplayable, ReplayPlan
 from snncore.compiler.cuda_graphs.recording import Pool, Recording, Run
 from snncore.compiler.cuda_graphs.replayer import Replayer
@@ -73,10 +74,6 @@ def _padded(tensor: Tensor, time: TimeAxis, steps: int) -> Tensor:
     return whole.movedim(tuple(range(len(order))), order)
 
 
-def _cut(tensor: Tensor, time: TimeAxis, steps: int) -> Tensor:
-    return tensor.narrow(time.axis, 0, time.resized(tensor, padded_length(steps), steps)).clone()
-
-
 class PaddedReplayer(Replayer):
     def __init__(self, run: Run, plan: ReplayPlan, padding: Padding) -> None:
         if plan.detached or not padding.inputs.keys().isdisjoint(plan.fixed):
@@ -111,33 +108,80 @@ class _PaddedRecording(Recording):
         pool: Pool,
         padding: Padding,
     ) -> None:
-        self._padding, self._steps = padding, inputs[0]
-        given = self._with_padding(inputs)
-        for place in padding.inputs:
-            if inputs[place].is_leaf:
-                given[place] = given[place].detach().requires_grad_(inputs[place].requires_grad)
+        self._padding, self._latest = padding, [inputs[0]]
+        given: list[Any] = [padded_length(inputs[0]), *inputs[1:]]
+        for place, time in padding.inputs.items():
+            given[place] = _padded(x := inputs[place], time, inputs[0])
+            if x.is_leaf:
+                given[place] = given[place].detach().requires_grad_(x.requires_grad)
         _rehearse(run, given, seeded)
         super().__init__(run, plan, given, seeded, pool)
         self.unread = {at: x for at, x in self.unread.items() if at not in padding.inputs}
 
-    def _with_padding(self, inputs: Sequence[Any]) -> list[Any]:
-        given = [padded_length(self._steps), *inputs[1:]]
-        for place, time in self._padding.inputs.items():
-            given[place] = _padded(inputs[place], time, self._steps)
-        return given
+    def _inlet(self, tensors: Mapping[int, Tensor], *, of_inputs: bool = False) -> Inlet:
+        series = _Series(tensors, self._padding[not of_inputs], self._latest)
+        return _PaddedInlet(series, spanned=series.others if of_inputs else ())
+
+    def _outlet(self, tensors: Mapping[int, Tensor], *, of_inputs: bool = False) -> Outlet:
+        return _PaddedOutlet(_Series(tensors, self._padding[not of_inputs], self._latest))
 
     def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
-        self._steps = inputs[0]
-        outputs = super().forward(self._with_padding(inputs))
-        for place, time in self._padding.outputs.items():
-            outputs[place] = _cut(outputs[place], time, self._steps)
-        return outputs
+        self._latest[0] = inputs[0]
+        return super().forward(inputs)
 
-    def backward(self, arriving: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        (inputs, outputs), steps = self._padding, self._steps
-        padded = {at: _padded(arriving[at], outputs[at], steps) for at in arriving if at in outputs}
-        found = super().backward({**arriving, **padded})
-        return found | {at: _cut(found[at], inputs[at], steps) for at in found if at in inputs}
+
+class _Series:
+    """A recording's tensors. `latest` holds the T of its latest forward pass."""
+
+    def __init__(
+        self, tensors: Mapping[int, Tensor], axes: Mapping[int, TimeAxis], latest: Sequence[int]
+    ) -> None:
+        self.own = {place: (x, axes[place]) for place, x in tensors.items() if place in axes}
+        self.others = {place: x for place, x in tensors.items() if place not in axes}
+        self.latest = latest
+
+    def split(self) -> dict[int, tuple[Tensor, ...]]:
+        """The real steps and the padding of each tensor that runs over time."""
+        steps = self.latest[0]
+        return {
+            place: x.tensor_split([time.resized(x, padded_length(steps), steps)], time.axis)
+            for place, (x, time) in self.own.items()
+        }
+
+
+class _PaddedInlet(Inlet):
+    """One copy fills in the real steps, and clears what an earlier call left after them."""
+
+    def __init__(self, series: _Series, spanned: Iterable[int]) -> None:
+        self.places, self._series = {*series.own, *series.others}, series
+        self._whole, self._known = [*spanned], dict[int, tuple[Inlet, dict[int, Tensor]]]()
+        self._zeros: dict[int, Tensor] = {}
+
+    def fill(self, values: Mapping[int, Tensor] | Sequence[Tensor]) -> None:
+        if (steps := self._series.latest[0]) not in self._known:
+            self._known[steps] = self._for_the_latest()
+        inlet, zeros = self._known[steps]
+        inlet.fill({place: values[place] for place in self.places} | zeros)
+
+    def _for_the_latest(self) -> tuple[Inlet, dict[int, Tensor]]:
+        """The padding of the tensor at a place has the place `~place`."""
+        tensors, zeros = dict(self._series.others), {}
+        for place, (real, padding) in self._series.split().items():
+            tensors[place], tensors[~place] = real, padding
+            if place not in self._zeros or len(self._zeros[place]) < padding.numel():
+                self._zeros[place] = padding.new_zeros(1 << padding.numel().bit_length())
+            zeros[~place] = self._zeros[place][: padding.numel()].view(padding.shape)
+        return Inlet(tensors, self._whole), zeros
+
+
+class _PaddedOutlet(Outlet):
+    def __init__(self, series: _Series) -> None:
+        super().__init__(series.others)
+        self._series = series
+
+    def copies(self) -> dict[int, Tensor]:
+        parts = self._series.split() if self._series.own else {}
+        return super().copies() | {place: real.clone() for place, (real, _) in parts.items()}
 
 
 def _rehearse(run: Run, inputs: Sequence[Any], seeded: Sequence[int]) -> None:

@@ -11,13 +11,20 @@ import torch
 from torch import Tensor
 
 from snncore.compiler.cuda_graphs import cuda
-from snncore.compiler.cuda_graphs.copies import Inlet, Outlet, empty_like, span, spans
+from snncore.compiler.cuda_graphs.copies import Inlet, Outlet, empty_like
 from snncore.compiler.cuda_graphs.plan import ReplayPlan
 from snncore.compiler.cuda_graphs.reach import find_reach
 from snncore.runtime.snapshots import mark_frozen
 
 _log = logging.getLogger("snncore")
 Run = Callable[..., Sequence[Tensor]]
+
+
+class Loan:
+    """A tensor in a pool. It becomes a copy only if it is still held at the next forward pass."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
 class Pool:
@@ -28,6 +35,16 @@ class Pool:
         self.bytes = 0
         self.owners: weakref.WeakSet[Any] = weakref.WeakSet()  # Each has a list of `recordings`.
         self._holder: Callable[[], object] = type(None)
+        self._loan: Callable[[], Loan | None] = type(None)
+
+    def lend(self, tensor: Tensor) -> Loan:
+        self._loan = weakref.ref(loan := Loan(tensor))
+        return loan
+
+    def take_back(self) -> None:
+        """Call it before any graph of this pool is recorded, or runs forward."""
+        if (loan := self._loan()) is not None:
+            loan.tensor, self._loan = loan.tensor.clone(), type(None)
 
     def holder(self) -> object:
         """The backward pass that still needs the tensors in it, or None."""
@@ -70,6 +87,7 @@ class Recording:
     ) -> None:
         self.plan, self.seeded, self.pool = plan, seeded, pool
         self.random_state: Tensor | None = None  # What the last replay drew from, if it drew.
+        pool.take_back()
         # A copy below would otherwise pin one of the large blocks that earlier calls have freed.
         torch.cuda.empty_cache()
         # New leaves, so that recording fires no hook and leaves no node on the user's tensors.
@@ -81,7 +99,7 @@ class Recording:
         for place in plan.numbers:
             given[place] = torch.empty_like(inputs[place], device=plan.device)
         self.unread = {place: given[place] for place in plan.unread}
-        self._copies = Inlet({place: span(given[place].detach()) for place in plan.copied})
+        self._copies = self._inlet({at: given[at].detach() for at in plan.copied}, of_inputs=True)
         for place in plan.copied:
             mark_frozen(given[place])
         kept = [given[place].detach() for place in plan.kept] if seeded else []
@@ -112,7 +130,7 @@ class Recording:
             at: y for at, y in enumerate(outputs) if at >= plan.own_outputs and not y.numel()
         }
         skipped = {*self._shapes, *plan.detached}
-        self._outputs = Outlet({at: y for at, y in enumerate(outputs) if at not in skipped})
+        self._outputs = self._outlet({at: y for at, y in enumerate(outputs) if at not in skipped})
         self._incoming = {place: torch.zeros_like(results[place]) for place in seeded}
         self._filled = Inlet({})  # Those of them that are not 0.
         gradients = {}
@@ -120,14 +138,23 @@ class Recording:
             found, self._backward = cuda.record(backward, plan.device, pool.handle)
             pairs = zip(leaves, found, strict=True)
             gradients = {place: each for place, each in pairs if each is not None}
-        self.reached, self._gradients = [*gradients], Outlet(gradients)
+        self.reached, self._gradients = [*gradients], self._outlet(gradients, of_inputs=True)
         self.unreached = computed.intersection(plan.copied) - self.reach.inputs
         results.clear()
         pool.bytes += cuda.reserved_bytes(plan.device) - reserved
 
+    def _inlet(self, tensors: Mapping[int, Tensor], *, of_inputs: bool = False) -> Inlet:
+        """For copies of the inputs, or else for the outputs' gradients."""
+        return Inlet(tensors, spanned=tensors if of_inputs else ())
+
+    def _outlet(self, tensors: Mapping[int, Tensor], *, of_inputs: bool = False) -> Outlet:
+        """For the outputs, or else for the inputs' gradients."""
+        return Outlet(tensors)
+
     def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Call it with no grad. The results are the caller's to keep."""
-        self._copies.fill(spans(inputs, self.plan.copied))
+        self.pool.take_back()
+        self._copies.fill(inputs)
         for place in self.plan.numbers:
             self._inputs[place].fill_(float(inputs[place]))
         self.random_state = self._forward()
@@ -138,16 +165,16 @@ class Recording:
             outputs[place] = outputs[original].detach()
         return [*map(outputs.__getitem__, range(len(outputs)))]
 
-    def kept_values(self) -> Tensor:
+    def kept_values(self) -> "Loan":
         """What the inputs at `plan.kept` held before the last replay, for `split_values`."""
-        return self._kept.clone()
+        return self.pool.lend(self._kept)
 
     def backward(self, arriving: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Returns the gradient of each input in `reached`. A seeded output with none takes 0."""
         if self._filled.places != arriving.keys():
             for place in self._filled.places.difference(arriving):
                 self._incoming[place].zero_()
-            self._filled = Inlet({place: self._incoming[place] for place in arriving})
+            self._filled = self._inlet({place: self._incoming[place] for place in arriving})
         self._filled.fill(arriving)
         self._backward()
         return self._gradients.copies()

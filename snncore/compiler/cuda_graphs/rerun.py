@@ -75,7 +75,7 @@ class Rerun:
         plan, given = self._plan, list(self._inputs)
         changed = self._changed(len(self._places))
         self._refuse_changes({place: changed[place] for place in plan.copied if place in changed})
-        values = split_values(self._kept, [given[place] for place in plan.kept])
+        values = split_values(self._kept.tensor, [given[place] for place in plan.kept])
         for place, before in zip(plan.kept, values, strict=True):
             with torch.enable_grad():  # A second derivative must reach the tensor itself.
                 given[place] = given[place].clone()

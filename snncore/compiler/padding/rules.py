@@ -18,7 +18,7 @@ from snncore.compiler import functions, nodes
 from snncore.compiler.cuda_graphs.padded import TimeAxis
 from snncore.compiler.neuron_calls import NeuronCall
 from snncore.compiler.nodes import first, function_of, value_of
-from snncore.compiler.passes.stretches.time_axes import expanded_index, operand_axes
+from snncore.compiler.passes.stretches.time_axes import expanded_index, operand_axes, summed_axes
 from snncore.ops import layouts
 
 _UNBOUNDED = functions.named(
@@ -39,7 +39,7 @@ class Time:
     def sets(self, value: Any) -> bool:
         """Whether a number, or a tensor's shape, depends on T."""
         leaves = _torch.tree_leaves([*value] if isinstance(value, torch.Size) else value)
-        sizes = [size for x in leaves for size in (x.shape if isinstance(x, Tensor) else [x])]
+        sizes: Any = [size for x in leaves for size in (x.shape if isinstance(x, Tensor) else [x])]
         return any(nodes.is_symbolic(x) and self._symbol in x.node.expr.free_symbols for x in sizes)
 
     def axis_of(self, node: Node) -> TimeAxis | None:
@@ -66,7 +66,10 @@ class Time:
         varying, own = self._varying(node), self.axis_of(node)
         series = {each: self.axis_of(each) for each in varying if not _is_size(each)}
         if not self.sets(value_of(node)):
-            return not varying or (varying == [first(node)] and self._takes_an_early_step(node))
+            is_of_first = varying == [first(node)]
+            return not varying or (
+                is_of_first and (self.sums_steps(node) or self._takes_an_early_step(node))
+            )
         if own is None or None in series.values() or not _stays_finite(node, varying):
             return False
         takes_sizes = nodes.is_rearranging(node) or function_of(node) in _SPREADING | _NARROWING
@@ -85,6 +88,12 @@ class Time:
             series = {first(node): series.get(first(node))}
         return bool(found) and series == {x: TimeAxis(at, own.offset) for x, at in found.items()}
 
+    def sums_steps(self, node: Node) -> bool:
+        """Whether it is a sum or a mean over time, from which the padding can be masked."""
+        axes = summed_axes(node) if nodes.is_tensor(first(node)) else None
+        time = self.axis_of(first(node)) if axes else None
+        return bool(axes and time and time.axis in axes and self._is_bare(first(node)))
+
     def _varying(self, node: Node) -> list[Node]:
         return [each for each in node.all_input_nodes if self.sets(value_of(each))]
 
@@ -97,7 +106,7 @@ class Time:
             return False
         index = _index_along(node, time.axis)
         if function in _SELECTING and len(node.args) == 3:
-            index = node.args[2] if node.args[1] % value_of(x).dim() == time.axis else None  # type: ignore[operator]
+            index = node.args[2] if node.args[1] % value_of(x).dim() == time.axis else None
         return type(index) is int and index >= 0
 
     def _shifts(self, node: Node, own: TimeAxis) -> bool:

@@ -1,7 +1,8 @@
 """Splits a graph with a symbolic T into a causal part, and what runs before and after that."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,12 +22,16 @@ from snncore.compiler.effects import (
     running_statistics_of,
     written_by,
 )
-from snncore.compiler.emitter import emitting_before
+from snncore.compiler.emitter import Emitter, emitting_before
 from snncore.compiler.neuron_calls import NeuronCall, neuron_calls
 from snncore.compiler.nodes import first, function_of, value_of
 from snncore.compiler.padding.rules import Time
 from snncore.compiler.passes import hidden_work, in_place, sizes
 from snncore.compiler.passes.stretches.grouping import stop_reading_shapes
+from snncore.compiler.passes.stretches.time_axes import summed_axes
+from snncore.ops.real_steps import as_device_count, sum_of_first
+
+_MEANS = functions.named("mean")
 
 
 def causal_part(captured: GraphModule, inputs: Sequence[Any]) -> "CausalPart | None":
@@ -56,9 +61,13 @@ class CausalPart:
         stop_reading_shapes(draws, {node for node in graph.nodes if time.sets(value_of(node))})
         calls = [call for call in neuron_calls(graph) if time.sets(value_of(call.tensors[0]))]
         self._before, self._inside = _partition(graph, time, calls)
-        counts: dict[int, Node] = {}
-        for call in calls:
-            self._stop_at_the_end(call, steps, counts)
+        self._steps, self._counts = steps, dict[int, Node]()
+        neurons = {call.node: call for call in calls}
+        for node in sorted(self._inside):
+            if node in neurons:
+                self._stop_at_the_end(neurons[node])
+            elif time.sums_steps(node):
+                self._sum_real_steps(node)
         self._outputs = [x for x in graph.nodes if x in self._inside and {*x.users} - self._inside]
         part, self._inputs = self._own_graph(steps)
         self.module = GraphModule(captured, part)
@@ -66,25 +75,41 @@ class CausalPart:
         self.examples = [real.get(node, value_of(node)) for node in self._inputs]
         self.padding = Padding(self._axes(self._inputs), self._axes(self._outputs))
 
-    def _stop_at_the_end(self, call: NeuronCall, steps: Node, counts: dict[int, Node]) -> None:
-        """Gives the neuron `lengths`, so that its final state is that after the real steps."""
-        node, x = call.node, value_of(call.tensors[0])
-        given: Any = _torch.op_arguments(node.target, node.args, dict(node.kwargs))
+    @contextlib.contextmanager
+    def _counting(self, node: Node, x: Node) -> Iterator[tuple[Emitter, Node]]:
+        """Yields an emitter of nodes in this part, and the number of real steps of `x`."""
+        fake, time = value_of(x), self._time.axis_of(x)
+        assert time is not None
         with emitting_before(node) as emit:
-            if (offset := int(x.shape[0] - self._time.steps)) not in counts:
-                like = {"dtype": torch.int64, "device": x.device}
-                total = emit(operator.add, steps, offset)
-                counts[offset] = emit.add(torch.full, ((), total), like, x.new_empty((), **like))
-                self._before.add(counts[offset])
-            if given["lengths"] is None:
-                given["lengths"] = emit(Tensor.expand, counts[offset], (x.shape[1],))
-            else:  # A length past the real steps must stay out of range.
-                is_past = emit(operator.gt, given["lengths"], counts[offset])
-                given["lengths"] = emit(
-                    Tensor.masked_fill, emit(Tensor.long, given["lengths"]), is_past, -1
+            if time.offset not in self._counts:
+                given = emit(operator.add, self._steps, time.offset), fake.device
+                count = emit.add(
+                    as_device_count, given, {}, fake.new_empty((), dtype=torch.float32)
                 )
+                self._before.add(self._counts.setdefault(time.offset, count))
+            yield emit, self._counts[time.offset]
         self._inside.update(x for x in emit.added if nodes.is_tensor(x) and x not in self._before)
-        node.args, node.kwargs = tuple(given.values()), {}
+
+    def _stop_at_the_end(self, call: NeuronCall) -> None:
+        """Gives the neuron `lengths`, so that its final state is that after the real steps."""
+        node, x = call.node, call.tensors[0]
+        given: Any = _torch.op_arguments(node.target, node.args, dict(node.kwargs))
+        with self._counting(node, x) as (emit, count):
+            if (lengths := given["lengths"]) is None:
+                lengths = emit(Tensor.expand, emit(Tensor.long, count), (value_of(x).shape[1],))
+            else:  # A length past the real steps must stay out of range.
+                is_past = emit(operator.gt, lengths, count)
+                lengths = emit(Tensor.masked_fill, emit(Tensor.long, lengths), is_past, -1)
+        node.args, node.kwargs = tuple((given | {"lengths": lengths}).values()), {}
+
+    def _sum_real_steps(self, node: Node) -> None:
+        x, y, time = first(node), value_of(node), self._time.axis_of(first(node))
+        settings = time and time.axis, sorted(summed_axes(node) or ()), function_of(node) in _MEANS
+        with self._counting(node, x) as (emit, count):
+            total = emit.add(sum_of_first, (x, count, *settings, y.shape, y.dtype), {}, y)
+        total.meta = dict(node.meta)
+        self._inside.discard(node)
+        nodes.replace(node, total)
 
     def _own_graph(self, steps: Node) -> tuple[Graph, list[Node]]:
         """It computes its own sizes, which so follow the padded T."""

@@ -7,7 +7,9 @@ METADATA := pyproject.toml $(wildcard plugins/*/pyproject.toml requirements/*.tx
 # pip compiles no module ahead, so each one that is used must be cached when it is imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench bench-cpu bench-loops-cpu bench-delays-cpu bench-examples gpu-site
+ON_A_CPU := $(addprefix bench-,cpu loops-cpu delays-cpu ensembles-cpu streams-cpu examples)
+
+.PHONY: demo test docs dist test-installs test-versions test-gpu test-races bench $(ON_A_CPU) gpu-site
 
 demo: .venv/demo.installed .venv/peers.installed
 	$(BIN)/python examples/snntorch_loop.py
@@ -40,7 +42,7 @@ test-on-%:
 	build/$*/bin/snncore info
 	build/$*/bin/pytest -n auto --maxprocesses 16 --dist worksteal @tests/versions.txt
 
-bench-cpu bench-loops-cpu bench-delays-cpu bench-examples: bench-%: .venv/demo.installed .venv/peers.installed
+$(ON_A_CPU): bench-%: .venv/test.installed .venv/peers.installed
 	$(BIN)/python benchmarks/run.py $* $(BENCH_OPTIONS)
 
 $(BIN)/python:

@@ -18,6 +18,8 @@ from parts import (
     memory,
     networks,
     recurrent,
+    small,
+    streams,
 )
 
 # A row and a column each give some of the arguments of `page.cell`. A row's come last.
@@ -87,6 +89,16 @@ def _networks(infers: bool) -> Lines:
     return _labeled({n: networks.case_name(n, infers) for n in [*catalog.NETWORKS, networks.MEAN]})
 
 
+def _ensembles(part: str) -> Table:
+    columns = {"`vmap`": _MS, "Loop": {"contender": small.LOOP, **_MS}, **_SPEED_UP}
+    return Table(part, "ms", _cases(small.ENSEMBLES), columns)
+
+
+def _streams(part: str) -> Table:
+    columns = _each((OURS, streams.PLAIN, streams.ONNX), per=streams.WINDOW, digits=1)
+    return Table(part, "µs a step", _cases([*streams.STREAMS, *streams.STEPS]), columns)
+
+
 TABLES = {
     "layers": Table(
         "layers",
@@ -120,7 +132,7 @@ TABLES = {
     "lengths": Table(
         "lengths",
         "Replayed, in times a ReLU",
-        _cases(workloads.ANY_LENGTH[index] for index in (3, 8)),
+        _cases(workloads.ANY_LENGTH[index] for index in (3, 8, 10)),
         {name: _ratio(f"{name} over a ReLU") for name in BACKENDS},
     ),
     "host": Table(
@@ -201,6 +213,12 @@ TABLES = {
         ),
         _NETWORK_TIMES,
     ),
+    "network hosts": Table(
+        "networks",
+        "The host's ms",
+        _cases(name for name in catalog.NETWORKS if "Spikformer" in name),
+        _each((OURS, "SpikingJelly Triton", "loop"), field="host_us", **_MS),
+    ),
     "network starts": Table(
         "networks",
         "Training",
@@ -267,6 +285,18 @@ TABLES = {
             "Speed-up": _ratio("speed-up", 1),
         },
     ),
+    "small": Table(
+        "small",
+        "µs",
+        _cases(case for pair in small.LENGTHS.items() for case in reversed(pair)),
+        {"Compiled": {}, "GPU": {"field": "gpu_us"}, "Host": {"field": "host_us"}}
+        | {"Host, one Linear": {"contender": small.LINEAR, "field": "host_us"}}
+        | {"Eager": {"contender": small.EAGER}, "Over a fixed T": _ratio("over a fixed T")},
+    ),
+    "ensembles": _ensembles("small"),
+    "ensembles on a cpu": _ensembles("ensembles-cpu"),
+    "streams": _streams("streams"),
+    "streams on a cpu": _streams("streams-cpu"),
     "peaks": Table(
         "memory",
         "Peak, GiB",

@@ -91,7 +91,7 @@ class SpikingLayer(nn.Module):
         normalised: Tensor = self.norm(self.linear(x).flatten(0, 1))
         return normalised.view(*x.shape[:2], HIDDEN)
 
-    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Tensor:
         spikes: Tensor = self.neuron(self.current(x), lengths=lengths)
         return spikes
 

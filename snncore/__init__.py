@@ -45,7 +45,7 @@ from snncore.tools.explaining import explain
 from snncore.tools.reverting import revert
 from snncore.tools.timing import time_ms
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = [
     "EIF",
     "IF",

@@ -16,6 +16,7 @@ COMMANDS = [
     "spoken_digits.py",
     "spoken_digits.py --recurrent",
     "spoken_digits.py --delays",
+    "streaming_digits.py",
     "snntorch_loop.py",
     "mnist_conv.py",
     "mnist_conv.py --no-optimize",

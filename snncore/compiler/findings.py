@@ -42,6 +42,8 @@ class Report:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     # Why each loop that Dynamo has met is not lifted, or None. Some are not over time.
     loops: dict[LoopPlace, str | None] = dataclasses.field(default_factory=dict)
+    # For each lifted loop, the `horizon` and the `drift` of its last step. A `Stream` goes on.
+    later_steps: dict[LoopPlace, tuple[float, str | None]] = dataclasses.field(default_factory=dict)
     # The bytes that each block keeps for backward. Only `explain` measures them.
     kept: dict[str, int] = dataclasses.field(default_factory=dict)
 

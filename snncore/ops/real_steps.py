@@ -31,4 +31,4 @@ def sum_of_first(
     real = torch.where(is_real.view(-1, *[1] * (x.dim() - axis - 1)), x, 0)
     total = real.sum([*axes], dtype=torch.promote_types(arithmetic_dtype(x.dtype), dtype))
     others = math.prod(x.shape[at] for at in axes if at != axis)
-    return (total / count / others if is_mean else total).reshape(shape).to(dtype)
+    return (total / (count.to(total.dtype) * others) if is_mean else total).reshape(shape).to(dtype)

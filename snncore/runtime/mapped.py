@@ -60,7 +60,9 @@ class Scan:
             return self._launch(self.variant._replace(has_members=True), tensors)
         # To an elementwise kernel, the members are just more neurons.
         rank, count, series = tensors[0].dim(), step.input_count, 1 + len(step.traces)
-        inputs = [x.transpose(0, 1) for x in tensors[:count]]
+        first = tensors[0]  # The results get its layout, in which each member should be whole.
+        first = first if first.stride(0) * len(first) == first.numel() else first.contiguous()
+        inputs = [x.transpose(0, 1) for x in (first, *tensors[1:count])]
         others = [
             x.view(len(x), *[1] * (rank - 1 - x.dim()), *x.shape[1:]) for x in tensors[count:]
         ]
@@ -103,12 +105,12 @@ class _Gradients:
 
     def fast(self, *given: Tensor) -> _Tensors:
         """Runs forward again, since a transform keeps nothing of what a kernel has saved."""
-        pairs = zip(given, self.wanted, strict=False)
-        tensors = [x.detach().requires_grad_(is_wanted) for x, is_wanted in pairs]
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
+            own = [x.clone() if x.is_inference() else x.detach() for x in given]
+            tensors = [*map(Tensor.requires_grad_, own, self.wanted)]
             results = [*itertools.compress(self.work.fast(*tensors), self.arrives)]
-        leaves = [*itertools.compress(tensors, self.wanted)]
-        return torch.autograd.grad(results, leaves, given[len(tensors) :])
+            leaves = [*itertools.compress(tensors, self.wanted)]
+            return torch.autograd.grad(results, leaves, own[len(tensors) :])
 
     def can_launch(self, tensors: _Tensors) -> bool:
         return isinstance(self.work, Scan) and self.work.can_launch(tensors)

@@ -50,7 +50,7 @@ def _each(convert: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     if _torch.share_memory(first, tensor):
         return tensor.as_strided(shape, (tensor.stride(0), *first.stride()))
     whole: Tensor = first.new_empty_strided(shape, (first.numel(), *first.stride()))
-    for copy, member in zip(whole, tensor, strict=True):
+    for copy, member in zip(whole, tensor.detach(), strict=True):
         copy.copy_(convert(member))
     return whole
 

@@ -12,12 +12,16 @@ from torch.fx import Node
 
 from snncore.compiler import functions, nodes
 from snncore.ops.continuing import initial_state
+from snncore.runtime.feedback import FEEDBACK
 from snncore.streaming import probing
 from snncore.streaming.layers import Layer, Start
 from snncore.streaming.signals import Refusal, Signal, Time, is_series, leaves, mapped
 from snncore.streaming.step import Builder
 
 _EXPANDING = functions.named("expand", "expand_as", "broadcast_to")
+_DRAWING_FOR_EACH = {"rand_like", "randn_like", "randint_like", "bernoulli", "poisson", "normal"}
+_DRAWING_FOR_EACH |= {"uniform", "exponential", "dropout", "alpha_dropout"}
+_DRAWING_FOR_ROWS = {"multinomial", "gumbel_softmax"}
 _ACROSS_TIME = (
     "reads across time. A stream has only the current step, so apply that to its outputs, or use "
     "a snncore.Filter or a snncore.LeakyIntegrator."
@@ -150,6 +154,8 @@ def _checked(
 
         return on_series
 
+    if call.draws and not _draws_for_each_step(node, like):
+        raise Refusal("may share a random number among steps. Draw as torch.rand_like(x) does.")
     if own.function is Tensor.reshape:
         return nodes.itself, [_time_after_reshape(like, call.whole)]
     for constant in (nodes.itself, lambda x: _one_step(x, like)):
@@ -167,8 +173,17 @@ def _checked(
     raise Refusal(_ACROSS_TIME)
 
 
+def _draws_for_each_step(node: Node, x: Signal) -> bool:
+    """Probing cannot tell, since each trial would draw other numbers."""
+    assert x.time is not None
+    name = getattr(nodes.function_of(node), "__name__", "").partition(".")[0].rstrip("_")
+    if name in _DRAWING_FOR_ROWS:
+        return x.time.axis < x.whole.dim() - 1 and node.kwargs.get("dim") in (None, -1)
+    return name in _DRAWING_FOR_EACH or ("dropout" in name and x.time.axis == 0)
+
+
 def carried(build: Builder, name: str, layer: Layer, wholes: Sequence[Tensor]) -> list[Signal]:
-    """Adds a layer and its states. Returns a `Signal` for each series that it gives."""
+    """Adds a layer and its states. Returns a `Signal` for each series, and each final state."""
     signals = leaves(layer[:3], Signal)
     start, like = _common_start(signals), next(filter(is_series, layer.inputs))
     if not all(x.time[:2] == (0, len(x.whole)) for x in signals if x.time) or any(
@@ -207,8 +222,14 @@ def carried(build: Builder, name: str, layer: Layer, wholes: Sequence[Tensor]) -
     items = [build.add(operator.getitem, result, at) for at in range(layer.series + len(states))]
     for state, item in zip(states, items[layer.series :], strict=True):
         state.follow_with(item)
-    series = zip(items[: layer.series], wholes, samples, strict=False)
-    return [Signal(item, y, Time(0, len(y)), start + layer.lead, axis) for item, y, axis in series]
+    own = items[: len(items) - any(each.name == FEEDBACK for each in layer.starts)]
+    results, end = [*zip(own, wholes, samples, strict=False)], start + len(wholes[0]) - 1
+    return [
+        Signal(item, y, Time(0, len(y)), start + layer.lead, axis)
+        if place < layer.series
+        else Signal(build.add(Tensor.to, item, y.dtype), y, None, end, axis)
+        for place, (item, y, axis) in enumerate(results)
+    ]
 
 
 class _Carried:

@@ -1,6 +1,7 @@
 """Runs a model on an example, and captures that call as one graph whose loops are lifted."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from snncore.compiler.stateless import undo_stateless
 from snncore.errors import SnnError
 from snncore.nn.example_run import leaving_no_trace
 from snncore.nn.resetting import reset_all
+from snncore.streaming.doubts import Doubt
 from snncore.streaming.signals import Refusal
 from snncore.streaming.step import Step
 from snncore.streaming.translating import Translation
@@ -79,8 +81,14 @@ class _Translating(Backend):
         return run
 
 
-def capture_step(model: Model, example: Tensor, *, may_repeat: bool = True) -> Step:
-    """The model's step. The model itself stays as it was."""
+def cannot_stream(reason: str) -> SnnError:
+    return SnnError(f"Stream cannot take this model a step at a time: {reason}")
+
+
+def capture_step(
+    model: Model, example: Tensor, *, may_repeat: bool = True
+) -> tuple[Step, list[Doubt]]:
+    """The model's step, and why it may not hold after the example. The model stays as it was."""
     with leaving_no_trace(owner := owner_of(model)):
         for _ in range(2):  # A first call may take a branch that ends a graph.
             report, x = Report(owner), example.clone()
@@ -104,14 +112,18 @@ def capture_step(model: Model, example: Tensor, *, may_repeat: bool = True) -> S
     if translation.missing_steps and may_repeat:
         count = 2 + translation.missing_steps // len(example)
         return capture_step(model, torch.cat([example] * count), may_repeat=False)
+    doubts = [*translation.doubts]
+    for at, (horizon, drift) in report.later_steps.items():
+        if drift:
+            doubts.append(Doubt(f"the loop at {at.name} may change in later steps, since {drift}."))
+        elif len(example) < horizon < math.inf:
+            doubts.append(Doubt(f"the loop at {at.name} compares t with T.", int(horizon) + 3))
     try:
-        return translation.step(outputs)
+        return translation.step(outputs), doubts
     except Refusal as refusal:
         unlifted = (
             f" The loop at {at.name} is not lifted, since {why}."
             for at, why in report.loops.items()
             if why
         )
-        raise SnnError(
-            f"Stream cannot take this model a step at a time: {refusal}{next(unlifted, '')}"
-        ) from None
+        raise cannot_stream(f"{refusal}{next(unlifted, '')}") from None

@@ -50,8 +50,8 @@ class Layer(NamedTuple):
     draws: bool = False
 
 
-def layer_of(node: Node, args: Any, kwargs: Any, names: Sequence[str]) -> Layer | None:
-    """`names` are the user's for a neuron's states, if they are known."""
+def layer_of(node: Node, args: Any, kwargs: Any, whole: Any, names: Sequence[str]) -> Layer | None:
+    """`whole` is the result for the example. `names` are the user's for the states, if known."""
     if node.target is run_steps:
         return _cycle(*args)
     if node.target is _OPS.delay_product.default:
@@ -61,7 +61,7 @@ def layer_of(node: Node, args: Any, kwargs: Any, names: Sequence[str]) -> Layer 
     given = _torch.op_arguments(node.target, args, kwargs)
     if given["lengths"] is not None:
         raise Refusal("takes lengths. Leave them out, and reset each sample after its last step.")
-    return _neuron(given, names)
+    return _neuron(given, [each.dtype for each in whole], names)
 
 
 def _whole(value: Any) -> Any:
@@ -70,7 +70,7 @@ def _whole(value: Any) -> Any:
     return value.whole if isinstance(value, Signal) else value
 
 
-def _neuron(given: dict[str, Any], names: Sequence[str]) -> Layer:
+def _neuron(given: dict[str, Any], dtypes: Sequence[torch.dtype], names: Sequence[str]) -> Layer:
     program, weight = Program.load(given["text"]), given.get("weight")
     step, has_taps = program.step, given.get("has_taps", False)
     inputs, count = given["tensors"][: step.input_count], len(step.states)
@@ -106,7 +106,7 @@ def _neuron(given: dict[str, Any], names: Sequence[str]) -> Layer:
             return run(program.derived(for_one_step), inputs, [*states, product], params).flat()
         summed = with_currents([each.to(real) for each in inputs], product, given["into"])
         output, traces, states, *_ = run(program, summed, states, params)
-        series = [each.to(x.dtype) for each in (output, *traces)]
+        series = [*map(Tensor.to, (output, *traces), dtypes)]
         last = series[0][0].to(real)
         return [*series, *states, last if taps is None else pushed(history, last)]
 

@@ -21,12 +21,14 @@ def _tensors(results: Any) -> list[Tensor]:
 
 
 def _random_like(x: Tensor) -> Tensor:
-    """Integers may be indices, so they are only shuffled."""
+    """Integers may be indices, so they stay in their range, if that has two values."""
     if x.is_floating_point():
         return torch.randn_like(x)
     if x.dtype == torch.bool:
         return torch.rand_like(x, dtype=torch.float32) < 0.5
-    return x.flatten()[torch.randperm(x.numel(), device=x.device)].view(x.shape)
+    low, high = map(int, x.aminmax()) if x.numel() else (0, 0)
+    low = low - 1 if low == high > 0 else low
+    return torch.randint_like(x, low, max(high, low + 1) + 1)
 
 
 def time_of(whole: Tensor, step: Tensor, like: Time) -> Time | None:

@@ -7,13 +7,13 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from snncore import _torch
 from snncore.compiler.capture import check_unwrapped
 from snncore.compiler.over_time import OverTime
 from snncore.errors import SnnError
 from snncore.nn.layer import check_mask
 from snncore.runtime.checks import check_module
-from snncore.streaming.capturing import Model, capture_step, owner_of, run_plain
+from snncore.streaming import checks
+from snncore.streaming.capturing import Model, cannot_stream, capture_step, owner_of, run_plain
 from snncore.streaming.runner import phases
 from snncore.streaming.step import Step
 
@@ -47,12 +47,37 @@ class Stream:
         with torch.inference_mode(False), torch.no_grad():
             example = example.detach().clone(memory_format=torch.contiguous_format)
             example = torch.cat([example] * _STEPS_FOR_ONE) if len(example) == 1 else example
-            expected = run_plain(model, example)
             with torch.random.fork_rng([example.device] * example.is_cuda):
-                self._bind(capture_step(model, example), example[0])
-                if not self._step.draws:
-                    _check_results(self, model, example, expected)
+                self._learn(model, example)
             self.reset()
+
+    def _learn(self, model: Model, x: Tensor) -> None:
+        """Captures the step on `x`. If that may not hold for more steps, it does so on more."""
+        expected = run_plain(model, x)
+        for _ in range(2):
+            step, doubts = capture_step(model, x)
+            self._bind(step, x[0])
+            if error := self._error(model, x, expected):
+                raise SnnError(
+                    f"a step at a time, this model's results on the example are off by {error:.3g}."
+                    " It may draw from Python's or NumPy's generator, or keep a state that "
+                    "snncore.reset does not know. Make it depend on its input and weights alone."
+                )
+            x = checks.lengthened(x, max((each.steps for each in doubts), default=0))
+            expected = checks.results_if_longer(model, x, expected)
+            if expected is None or not (doubts or self._error(model, x, expected)):
+                return
+        raise cannot_stream(
+            doubts[0].text
+            if doubts
+            else "its results depend on T, as with len(x) or x[-2:], and a stream never knows T. "
+            "Apply that part to the stream's outputs."
+        )
+
+    def _error(self, model: Model, x: Tensor, expected: Any) -> float:
+        self.reset()
+        step = self._step
+        return 0.0 if step.draws else checks.error_of(self, step.time_axes, model, x, expected)
 
     def _bind(self, step: Step, x: Tensor) -> None:
         self._step, self._x = step, x.clone()
@@ -190,33 +215,4 @@ def _check_arguments(model: Model, example: object) -> None:
         raise ValueError(
             f"example must be [T, batch, ...] with at least one step and one sample, but has the "
             f"shape {list(example.shape)}. Give one step a time axis with x[None]."
-        )
-
-
-def _check_results(stream: Stream, model: Model, example: Tensor, expected: Any) -> None:
-    """Raises unless the stream gives the model's results, up to rounding."""
-
-    def errors(results: Sequence[Tensor]) -> list[float]:
-        pairs = zip(results, wanted, strict=True)
-        return [float((a.double() - b.double()).nan_to_num(0, 0, 0).norm()) for a, b in pairs]
-
-    def tensors(results: Any) -> list[Tensor]:
-        return [each for each in _torch.tree_leaves(results) if isinstance(each, Tensor)]
-
-    wanted, steps = tensors(expected), [tensors(stream(x)) for x in example]
-    found = errors([*map(torch.stack, zip(*steps, strict=True), stream._step.time_axes)])
-    limits = [1e-4 * size for size in errors([*map(torch.zeros_like, wanted)])]
-    if example.is_floating_point() and any(map(float.__gt__, found, limits)):
-        # A sum in another order can flip a spike. A little noise shows how far that may spread.
-        level = max(
-            1e-3,
-            4 * max(torch.finfo(x.dtype).eps for x in (example, *wanted) if x.is_floating_point()),
-        )
-        noisy = run_plain(model, example * (1 + level * torch.randn_like(example)))
-        limits = [a + 2 * b for a, b in zip(limits, errors(tensors(noisy)), strict=True)]
-    if any(map(float.__gt__, found, limits)):
-        raise SnnError(
-            f"a step at a time, this model's results on the example are off by {max(found):.3g}. "
-            "It may draw from Python's or NumPy's generator, or keep a state that snncore.reset "
-            "does not know. Make its forward depend on its input and its weights alone."
         )

@@ -17,17 +17,20 @@ from snncore import _torch
 from snncore.compiler import findings, functions, nodes
 from snncore.compiler.cuda_graphs.draws import draw
 from snncore.compiler.effects import written_by
+from snncore.compiler.loops.lifting.stepwise import run_steps
 from snncore.nn.layer import companion_of
 from snncore.streaming.calls import Call, carried, on_each_step
+from snncore.streaming.doubts import Doubt, doubt_of
 from snncore.streaming.layers import layer_of
 from snncore.streaming.shifts import shifted
-from snncore.streaming.signals import Refusal, Signal, Time, is_series, leaves
+from snncore.streaming.signals import Refusal, Signal, Time, is_series, leaves, mapped
 from snncore.streaming.step import Builder, Step
 
 # These read only the shape, dtype and device of any argument but the first.
 _LIKE_ANOTHER = functions.named("to", "type_as", "expand_as", "view_as", "reshape_as")
 _ON_METADATA = functions.LIKE | functions.named("new_tensor", "is_floating_point", "is_contiguous")
 _FROM_SIZES = functions.named("rand", "randn")
+_FILLING = functions.named("rand_like", "randn_like", "uniform_", "normal_")
 
 
 class Translation:
@@ -37,6 +40,7 @@ class Translation:
         self._build, self._time = Builder(example), Time(0, len(example))
         self._real: dict[Node, Any] = {}
         self._values: dict[Node, Any] = {}
+        self.doubts: list[Doubt] = []
         self.has_input, given = any(each is example for each in inputs), iter(inputs)
         x = self._build.add(Tensor.unsqueeze, self._build.input, 0)
         for node in module.graph.nodes:
@@ -98,14 +102,20 @@ class Translation:
         function, real = nodes.function_of(node), self._real
         args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
         is_varying = bool(leaves((args, kwargs), Signal | Refusal))
-        target = next(iter(written_by(node)), None) if nodes.is_known(node) else None
-        if target and is_varying:  # Signals keep their example, so nothing changes in place.
+        is_varying = is_varying or functions.may_draw(function)
+        targets = written_by(node) if nodes.is_known(node) else []
+        if is_varying and targets[:1] == [*node.args[:1]] != []:  # Signals keep their example.
             function = functools.partial(_on_a_copy, function)
-        elif target:
+        elif targets:
             self._build.forget_constants()
         given, named = map_arg((node.args, node.kwargs), real.__getitem__)
         before, real[node] = _generators(), (whole := function(*given, **named))
         draws = not torch.equal(before, _generators()) or kwargs.get("generator") is not None
+        steps = self._time.length
+        if doubt := doubt_of(
+            nodes.function_of(node), given, whole, steps, is_constant=not is_varying
+        ):
+            self.doubts.append(doubt._replace(text=str(_refusal(node, doubt.text))))
         if nodes.unbound(node) in _LIKE_ANOTHER:
             args, kwargs = (args[0], *given[1:]), named
         try:
@@ -115,7 +125,7 @@ class Translation:
             is_passed_on = refusal in leaves((args, kwargs), Refusal)
             value = refusal if is_passed_on else _refusal(node, refusal)
         self._values[node] = value
-        if target and is_varying:
+        for target in targets if is_varying else ():
             self._note_change(node, target)
 
     def _note_change(self, node: Node, target: Node) -> None:
@@ -137,7 +147,9 @@ class Translation:
         if function is operator.getitem and type(args[0]) in (list, tuple):
             return args[0][args[1]]
         name, states = _names(node)
-        layer = layer_of(node, args, kwargs, states)
+        layer = layer_of(node, args, kwargs, whole, states)
+        if layer and function is run_steps:  # Its step has the model's own calls.
+            layer = layer._replace(advance=_in_this_mode(layer.advance, build.device))
         for refusal in leaves(layer[:3] if layer else (args, kwargs), Refusal):
             raise refusal
         if layer and any(map(is_series, layer.inputs)):
@@ -145,6 +157,8 @@ class Translation:
                 build, name, layer._replace(draws=layer.draws or draws), leaves(whole, Tensor)
             )
             last = _refusal(node, "gives the state after the last step. Use the stream's `state`.")
+            if outputs[0].start + len(outputs[0].whole) >= self._time.length:
+                del outputs[layer.series :]
             return outputs[0] if isinstance(whole, Tensor) else [*outputs, *[last] * len(whole)]
         for refusal in leaves((args, kwargs), Refusal):
             raise refusal
@@ -154,12 +168,22 @@ class Translation:
         return on_each_step(build, name, node, call) if found is None else found
 
     def _drawn(self, function: Any, call: Call) -> Signal:
-        whole, build = call.whole, self._build
-        is_series = function in _FROM_SIZES and call.args and whole.dim() > 1
-        if not (is_series and whole.shape[:2] == (self._time.length, build.batch)):
-            raise Refusal("draws once for a whole sequence. Draw as torch.rand_like(x) does.")
-        build.drawing.add(node := build.add(call.function, (1, *whole.shape[1:]), **call.kwargs))
-        return Signal(node, whole, self._time, 0, 1)
+        """A draw that is no series is made in the first step, and then holds."""
+        whole, build, (x, *others) = call.whole, self._build, call.args or [None]
+        if not isinstance(whole, Tensor):
+            raise Refusal("draws several tensors at once. Draw as torch.rand_like(x) does.")
+        has_steps = whole.dim() > 1 and whole.shape[:2] == (self._time.length, build.batch)
+        if has_steps and x is not None and function in _FROM_SIZES:
+            args = [(1, *whole.shape[1:])]
+        elif has_steps := has_steps and function in _FILLING:
+            args = [x[:1], *others]
+        else:
+            args = call.args
+        given, named = mapped(build.constant, args), mapped(build.constant, call.kwargs)
+        build.drawing.add(node := build.add(call.function, *given, **named))
+        if has_steps:
+            return Signal(node, whole, self._time, 0, 1)
+        return Signal(node, whole, None, 0, 0 if whole.shape[:1] == (build.batch,) else None)
 
 
 def _refusal(node: Node, text: object) -> Refusal:

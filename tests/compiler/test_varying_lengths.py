@@ -5,6 +5,7 @@ import snntorch
 import torch
 from causal_models import MODELS, in_turn, linear, recurrent, stack
 from torch import nn
+from torch.nn import functional
 
 import pairwise
 import snncore
@@ -52,6 +53,41 @@ def unbounded():
     return in_turn(lambda net, x: net.layers[2](net.layers[:2](x).abs().log()), *layers)
 
 
+def changed_in_place(late):
+    """A weight loses its diagonal before it is read, or else between two layers that read it."""
+
+    def body(net, x):
+        weight = net.layers[0].weight.clone()
+        y = net.layers[1](x @ weight.detach().clone()) if late else x
+        weight.fill_diagonal_(0).mul_(1 + y[0].mean() if late else 2)
+        return net.layers[2](y @ weight.t())
+
+    return lambda: in_turn(body, linear(), recurrent(), recurrent())
+
+
+class Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, p):
+        return (torch.rand_like(p) < p).to(p.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def ahead_of_a_product(function):
+    """Its weight's gradient would be NaN if the function's padding were."""
+
+    def body(net, x):
+        return net.layers[2](function(net.layers[:2](x), x))
+
+    return lambda: in_turn(body, linear(), snncore.LeakyIntegrator(), linear())
+
+
+def chosen(y, x):
+    return torch.where(x != 0, y, y.new_full((), -torch.inf)).softmax(-1)
+
+
 CAUSAL = {name: make for name, (make, _) in MODELS.items()} | {
     "largest": readout(lambda y: y.max(0).values),
     "sums": readout(
@@ -67,8 +103,14 @@ CAUSAL = {name: make for name, (make, _) in MODELS.items()} | {
     "scaled by T": between(lambda y: y / len(y)),
     "einsum": between(lambda y: torch.einsum("tbi,bj->tbj", y, y[0] + 1)),
     "flipped": between(lambda y: y.flip(0)),
+    "a Function's draw": readout(lambda y: Sample.apply(y.sigmoid()) + torch.randn(y.shape).to(y)),
+    "padded to 20": readout(lambda y: torch.cat([y, y.new_zeros(20 - len(y), *y.shape[1:])])),
+    "chosen": ahead_of_a_product(chosen),
+    "no eps": ahead_of_a_product(lambda y, _: functional.layer_norm(y, [SIZE], eps=0.0)),
+    "changed at first": changed_in_place(late=False),
+    "changed on the way": changed_in_place(late=True),
 }
-NOT_CAUSAL = {"BatchNorm", "scaled by T", "flipped"}
+NOT_CAUSAL = {"BatchNorm", "scaled by T", "flipped", "changed on the way"}
 QUICK = {"mean", "noise", "stateful", "batch first", "shifted", "unbounded", "BatchNorm"}
 
 
@@ -143,6 +185,32 @@ def test_a_length_that_reaches_into_the_padding_raises(replays):
 
 
 @slow
+@pytest.mark.usefixtures("_pads_at_once")
+def test_each_input_that_is_the_length_follows_the_padding(replays):
+    def body(net, x, other, steps):
+        assert len(x) == steps
+        return net.layers[1](net.layers[0](x + other)[: len(other)][:steps])
+
+    compiled, plain = replays.pair(in_turn(body, lif(), linear()))
+    for steps in LENGTHS:
+        inputs = sequence(replays.device, steps), sequence(replays.device, steps, 1), steps
+        compare(compiled, plain, lambda _, inputs=inputs: inputs)
+    assert replays.count
+
+
+# Their neurons follow something that must not see padding, or their loops are not lifted for any T.
+UNPADDED = {
+    "norm_in_loop",
+    "feedback",
+    "tet",
+    "sparch",
+    "while_loop",
+    "recurrent_conv",
+    "time_in_batch",
+}
+
+
+@slow
 @pytest.mark.skipif(not LIFTS_LOOPS, reason="this torch traces each step")
 @pytest.mark.filterwarnings("ignore:no neuron of this WhileLoop")
 @pytest.mark.usefixtures("_pads_at_once")
@@ -151,7 +219,6 @@ def test_a_loop_equals_the_plain_model(name, replays, monkeypatch):
     monkeypatch.setattr(snntorch.SpikingNeuron, "instances", [])
     compiled, plain = (STYLES[name]().to(replays.device, torch.float64) for _ in range(2))
     replays.models.append(snncore.compile(compiled))
-    with logged() as log:
-        for steps in (14, *LENGTHS):
-            compare(compiled, plain, lambda model, steps=steps: model.example(steps))
-    print("RESULT", name, replays.count, [x for x in log.lines if REFUSED in x][:1])
+    for steps in (14, *LENGTHS):
+        compare(compiled, plain, lambda model, steps=steps: model.example(steps))
+    assert replays.count == (0 if name in UNPADDED else 6)

@@ -24,7 +24,7 @@ SPIKINGJELLY = "snncore.compat.spikingjelly"
 MODULES = {
     "snncore": """
         backend batch_first carried_state delay derivative detach forward forward_step neuron params
-        reset reset_parameters scan stateful taps width
+        reset reset_parameters scan state stateful taps to_onnx width
     """,
     "snncore.surrogate": "",
     "snncore.registry": "",

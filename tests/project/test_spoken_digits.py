@@ -7,6 +7,7 @@ import torch
 from matplotlib.image import imread
 
 import spoken_digits
+import streaming_digits
 from compiled_models import slow
 
 BACKENDS = ["triton", "cupy", "numba"] if torch.cuda.is_available() else ["numba"]
@@ -60,6 +61,15 @@ def test_delays_move_while_their_width_falls_to_0(tmp_path, capsys, monkeypatch)
     assert re.search(r"Delays moved by 0\.[1-9]\d frames", capsys.readouterr().out)
     height, width, _ = imread(tmp_path / "picture.png").shape
     assert height > width / 2  # The delays take a second row of plots.
+
+
+@slow
+@pytest.mark.usefixtures("fast_auto")
+@pytest.mark.parametrize("options", [[], ["--delays"]])
+def test_a_stream_classifies_as_whole_recordings_do(options):
+    streamed, whole = streaming_digits.main(["--epochs", "1", *options])
+    assert whole > 0.8
+    assert streamed == pytest.approx(whole, abs=0.01)
 
 
 def test_it_says_so_when_torch_cannot_use_the_gpu(capsys, monkeypatch):

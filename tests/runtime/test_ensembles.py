@@ -147,3 +147,20 @@ def test_a_result_or_a_threshold_may_change_in_place(device, quick_kernels):
         torch.autograd.grad(2 * snncore.LIF(v_threshold=v)(x).sum(), x)[0] for v in thresholds
     ]
     assert_close(func.vmap(gradient, (0, None))(thresholds, 1.0), torch.stack(expected))
+
+
+@pytest.mark.parametrize("make", [learned, recurrent])
+def test_members_may_lie_on_any_axis_and_in_inference_mode(make, device):
+    layer = make().to(device, torch.float64)
+    x = torch.stack([sequence(device, 4, seed) for seed in range(MEMBERS)], -1).requires_grad_()
+
+    def loss(own):
+        return layer(own).sum()
+
+    alone = torch.stack([layer(own) for own in x.unbind(-1)])
+    (expected,) = torch.autograd.grad(alone.sum(), x)
+    mapped = func.vmap(lambda own: layer(own).view(-1), -1)(x)
+    assert_close(mapped.view(alone.shape), alone)
+    assert_close(torch.autograd.grad(mapped.sum(), x)[0], expected)
+    with torch.inference_mode():
+        assert_close(func.vmap(func.grad(loss), -1, -1)(x.clone()), expected)

@@ -99,6 +99,7 @@ CAUSAL |= {
     "einsum": between(lambda y: torch.einsum("tbi,tbj->tbij", y, y + 1).sum(2)),
     "a difference": between(lambda y: y - functional.pad(y, (0, 0, 0, 0, 2, 0))[:-2]),
     "the first step": between(lambda y: torch.cat([y[:2] * 2, y[2:]]) - y[0]),
+    "a long shift": between(lambda y: functional.pad(y, (0, 0, 0, 0, 8, 0))[: len(y)]),
     "two currents": fed_twice,
     "long filters": long_filters,
     "no state": lambda: stack(linear(), nn.Dropout(), nn.Softmax(-1)),
@@ -211,6 +212,62 @@ def test_a_lifted_loop(name, device):
     assert_streams(model, example, x)
 
 
+def integrating(step):
+    """A loop with a step that takes `t`, a voltage and the layers."""
+
+    def body(net, x):
+        v, outputs = torch.zeros_like(x[0]), []
+        for t in range(len(x)):
+            v = step(t, 0.5 * v + net.layers[0](x[t]), net.layers)
+            outputs.append(v)
+        return torch.stack(outputs)
+
+    return in_turn(body, linear(), linear())
+
+
+@slow
+@lifts_loops
+def test_a_loop_may_change_after_the_example_only_at_a_known_step(device):
+    model = integrating(lambda t, v, _: v * 1.5 if t > 30 else v).to(device, torch.float64)
+    assert_streams(model, sequence(device, 5), sequence(device, 80, 1))
+    model = integrating(lambda t, v, _: v * 0 if t % 100 == 99 else v).to(device, torch.float64)
+    with pytest.raises(snncore.SnnError, match="needs the step's number"):
+        snncore.Stream(model, sequence(device, 5))
+
+
+@slow
+@lifts_loops
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda t, v, layers: (v + layers[1](v.tanh())).float(),
+        lambda t, v, layers: layers[1](layers[1](v).tanh()).float(),
+    ],
+)
+def test_a_loop_keeps_the_autocast_of_its_example(step, device):
+    model, x = integrating(step).to(device), sequence(device, 6).float()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        stream, expected = snncore.Stream(model, x), whole(model, x)
+    torch.testing.assert_close(streamed(stream, x), expected, rtol=0.016, atol=0.016)
+
+
+@slow
+def test_integers_that_are_all_alike_in_the_example(device):
+    model = in_turn(lambda net, x: net.layers(x.transpose(1, 2).double()).transpose(1, 2), lif())
+    x = torch.randint(2, (12, SIZE, SIZE), device=device)
+    assert_streams(model, 0 * x[:5], x)
+
+
+@slow
+def test_a_draw_with_no_time_axis_holds_until_a_reset(device):
+    model = in_turn(lambda net, x: net.layers(x) + torch.rand(x.shape[1:], device=x.device), lif())
+    stream = snncore.Stream(model, x := torch.zeros(5, BATCH, SIZE, device=device))
+    (first,), mask = streamed(stream, x), torch.arange(BATCH) == 1
+    stream.reset(mask)
+    assert (first == first[0]).all()
+    assert (stream(x[0]) != first[0]).all(1).tolist() == mask.tolist()
+
+
 @lifts_loops
 def test_a_model_of_one_step_needs_over_time(device):
     cells = [snntorch.Leaky(0.8, 0.3, init_hidden=True) for _ in range(2)]
@@ -259,6 +316,12 @@ def test_its_file_takes_the_same_steps(name, device, tmp_path):
     assert_file_streams(snncore.Stream(model, example), x, tmp_path / "step.onnx")
 
 
+def cleared_late(y):
+    y = y.clone()
+    y[99:] = 0
+    return y
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [
@@ -280,7 +343,13 @@ def test_its_file_takes_the_same_steps(name, device, tmp_path):
                     "batch_norm at",
                 ),
                 (lambda y: y.transpose(0, 1), "takes an axis as its time steps that is not"),
-                (lambda y: y * torch.rand(SIZE).to(y), "rand at .* draws once"),
+                (lambda y: y.mul(0).long().cumsum(0).to(y), "cumsum at .* reads across time"),
+                (lambda y: y.mul(0) / len(y), "truediv at .* depends on T"),
+                (lambda y: torch.cat([y[:-2], 3 * y[-2:]]), "its results depend on T"),
+                (lambda y: y * (torch.arange(len(y)) > 99)[:, None, None].to(y), "arange at"),
+                (lambda y: y * torch.ones(99, 1, 1).to(y)[: len(y)], "getitem at .* each step"),
+                (cleared_late, "setitem at .* reads across time"),
+                (lambda y: functional.dropout1d(y.transpose(0, 2)).transpose(0, 2), "may share"),
                 (lambda y: y * (2 if y.sum() > 0 else 3), "one graph. At test_stream.py"),
                 (
                     lambda y: y + random.random(),

@@ -50,6 +50,8 @@ def lift_loops(module: GraphModule, refusal: str | None) -> None:
         _log.info("The loop at %s is lifted: %s", row.name, row.text)
         findings.note_loop(loop.place, None)
         findings.note(row)
+        if report := findings.current_report():
+            report.later_steps[loop.place] = loop.horizon, loop.drift
     module.recompile()
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple, NoReturn
@@ -47,6 +48,8 @@ class Loop:
     steps: list[Step] = dataclasses.field(default_factory=list)
     length: int = 0  # The number of steps in this call, once some have been skipped.
     difference: str | None = None  # Why the last step was not skipped from, with the cure.
+    horizon: float = math.inf  # The first step at which a comparison of the last one would change.
+    drift: str | None = None  # What Python would do otherwise in a further step, with the cure.
 
     @property
     def has_skipped(self) -> bool:

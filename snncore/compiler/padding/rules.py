@@ -24,7 +24,7 @@ from snncore.ops import layouts
 _UNBOUNDED = functions.named(
     *("pow", "reciprocal", "sqrt", "rsqrt", "log", "log1p", "exp", "expm1")
 )
-_DIVIDING = functions.named("div", "truediv")
+_DIVIDING, _CHOOSING = functions.named("div", "truediv"), functions.named("where", "masked_fill")
 _SELECTING, _NARROWING = functions.named("select"), functions.named("narrow")
 _JOINING = functions.named("cat", "concat", "concatenate")
 _SPREADING = functions.LIKE | functions.named("expand", "expand_as")
@@ -51,8 +51,8 @@ class Time:
             return None
         size = tensor.shape[axes[0]].node.expr.expand()
         factor = size.coeff(self._symbol)
-        offset = (size / factor - self._symbol).simplify() if factor != 0 else factor
-        return TimeAxis(axes[0], int(offset)) if factor != 0 and offset.is_Integer else None
+        offset = (size / factor - self._symbol).simplify() if factor.is_positive else size
+        return TimeAxis(axes[0], int(offset)) if offset.is_Integer else None
 
     def allows_neuron(self, call: NeuronCall) -> bool:
         """Whether `lengths` can stop it at the last real step."""
@@ -168,8 +168,19 @@ def _index_along(node: Node, axis: int) -> Any:
 
 def _stays_finite(node: Node, varying: list[Node]) -> bool:
     function, literals = nodes.unbound(node), _torch.tree_leaves((node.args, node.kwargs))
-    if any(isinstance(each, float) and not math.isfinite(each) for each in literals):
+    if not all(map(math.isfinite, floats := [x for x in literals if isinstance(x, float)])):
         return False
+    if "norm" in getattr(function, "__name__", "") and 0 in (
+        *floats,
+        node.kwargs.get("eps"),
+        node.args[-1],
+    ):
+        return False  # With no `eps`, it divides zeros by zero.
+    if function in _CHOOSING and any(
+        x not in varying or function_of(x) in _SPREADING
+        for x in filter(nodes.is_tensor, node.all_input_nodes)
+    ):
+        return False  # The padding may choose a constant that is infinite.
     is_divided = function in _DIVIDING and (
         varying != [first(node)] or first(node) in node.args[1:]
     )

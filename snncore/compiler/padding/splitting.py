@@ -15,7 +15,6 @@ from snncore.compiler.cuda_graphs import cuda
 from snncore.compiler.cuda_graphs.padded import Padding, TimeAxis
 from snncore.compiler.cuda_graphs.plan import NotReplayable
 from snncore.compiler.effects import (
-    Effects,
     is_barrier,
     label_memory,
     memory_of,
@@ -54,13 +53,18 @@ class CausalPart:
         self._graph, self._time = graph, (time := Time(value_of(steps)))
         given = graph.find_nodes(op="placeholder")
         self.place_of_steps = given.index(steps)
+        for node in given:  # Dynamo may pass T once for each tensor that has it.
+            if node is not steps and nodes.is_symbolic(size := value_of(node)) and time.sets(size):
+                if not nodes.are_equal(size, time.steps):
+                    raise NotReplayable("one of its numbers follows from T")
+                node.replace_all_uses_with(steps)
         label_memory(graph)
         for rewrite in (hidden_work.remove_idle, sizes.rewrite, in_place.rewrite):
             rewrite(graph)
-        draws = [node for node in graph.nodes if functions.may_draw(function_of(node))]
-        stop_reading_shapes(draws, {node for node in graph.nodes if time.sets(value_of(node))})
+        varying = {node for node in graph.nodes if time.sets(value_of(node))}
+        stop_reading_shapes(sorted(_draws(graph, captured)), varying)
         calls = [call for call in neuron_calls(graph) if time.sets(value_of(call.tensors[0]))]
-        self._before, self._inside = _partition(graph, time, calls)
+        self._before, self._inside = _partition(graph, time, calls, _draws(graph, captured))
         self._steps, self._counts = steps, dict[int, Node]()
         neurons = {call.node: call for call in calls}
         for node in sorted(self._inside):
@@ -168,10 +172,10 @@ def _is_free(node: Node) -> bool:
 
 
 def _partition(
-    graph: Graph, time: Time, calls: Collection[NeuronCall]
+    graph: Graph, time: Time, calls: Collection[NeuronCall], draws: Collection[Node]
 ) -> tuple[set[Node], set[Node]]:
     """Returns the nodes before the causal part, and those in it. It has every neuron."""
-    neurons, changing = {call.node: call for call in calls}, _changing_memory(graph)
+    neurons, last_writes = {call.node: call for call in calls}, _last_writes(graph)
     before, inside, after = set[Node](), set[Node](), dict[Node, Node]()
     late, last_effect = {*neurons}, None  # `late` gets all that follows a neuron.
     for node in graph.nodes:
@@ -182,13 +186,14 @@ def _partition(
             raise NotReplayable(f"{nodes.place_of(node)} switches a mode, or has another effect")
         read = node.all_input_nodes
         late.update([node] * (not late.isdisjoint(read)))
-        is_changing = not changing.isdisjoint(map(memory_of, (node, *read)))
-        has_effect = is_changing or functions.may_draw(function_of(node))
+        writes = [last_writes[at] for at in map(memory_of, (node, *read)) if at in last_writes]
+        has_effect = any(write >= node for write in writes) or node in draws
         is_allowed = time.allows_neuron(neurons[node]) if node in neurons else time.allows(node)
         is_item = node.target is operator.getitem and not nodes.is_tensor(first(node))
         is_allowed = first(node) in inside if is_item else is_allowed and not has_effect
         # Draws and changes keep their order. `after` has the node that has put each one there.
-        causes = [after[each] for each in (*read, *[last_effect] * has_effect) if each in after]
+        earlier = [*read, *writes, *[last_effect] * has_effect]
+        causes = [after[each] for each in earlier if each in after]
         if causes or (node in late and not is_allowed):
             after[node] = causes[0] if causes else node
         elif is_allowed:
@@ -208,6 +213,16 @@ def _partition(
     return before, inside
 
 
+def _draws(graph: Graph, module: GraphModule) -> set[Node]:
+    """The nodes that may draw, also inside the passes of an `autograd.Function`."""
+    found = {node for node in graph.nodes if functions.may_draw(function_of(node))}
+    for node in graph.find_nodes(op="get_attr"):
+        body = operator.attrgetter(node.target)(module)
+        if isinstance(body, GraphModule) and _draws(body.graph, body):
+            found.update(node.users)
+    return found
+
+
 def _move_with_operands(node: Node, source: set[Node], target: set[Node]) -> None:
     pending = [node]
     while pending:
@@ -217,8 +232,11 @@ def _move_with_operands(node: Node, source: set[Node], target: set[Node]) -> Non
         pending += source.intersection([*node.all_input_nodes, *items])
 
 
-def _changing_memory(graph: Graph) -> set[object]:
-    """What the graph changes in place, with the running statistics of the norms that train."""
-    training = [node for node in graph.nodes if node.args[5:6] != (False,)]
-    running = [each for node in training for each in running_statistics_of(node)]
-    return Effects(graph).written.union(map(memory_of, running)) - {None}
+def _last_writes(graph: Graph) -> dict[object, Node]:
+    """The last node that changes each memory in place, as a norm in training does."""
+    found: dict[object, Node] = {}
+    for node in graph.nodes:
+        running = running_statistics_of(node) if node.args[5:6] != (False,) else []
+        found |= dict.fromkeys(map(memory_of, (*written_by(node), *running)), node)
+    found.pop(None, None)
+    return found

@@ -63,6 +63,7 @@ class RunningLoop(Deferred):
         if clock.index >= 0:
             clock.loop.steps.append(Step(self._new_nodes(frame)))
         clock.index += 1
+        clock.loop.horizon, clock.loop.drift = clock.horizon, clock.reader
         if self._patience:
             self._try_to_skip(frame, clock)
         clock.horizon, clock.reader = math.inf, None
@@ -83,7 +84,9 @@ class RunningLoop(Deferred):
         self._before = after
         if before is None or clock.horizon <= clock.index:
             return
-        clock.loop.difference = _difference(before, after, clock)
+        if name := not clock.reader and before.difference(after):
+            clock.loop.drift = f"`{name}` changes in Python at each step. Keep it in a tensor"
+        clock.loop.difference = clock.loop.drift or _difference(before, after, clock)
         if clock.loop.difference or self._gives_way_to_an_inner_loop(clock.loop):
             self._patience -= 1
             return
@@ -132,11 +135,7 @@ def _growth(before: Snapshot, after: Snapshot) -> list[tuple[Growing, int]]:
 
 
 def _difference(before: Snapshot, after: Snapshot, clock: Clock) -> str | None:
-    """Why the next step may differ from the last one, or None if it cannot."""
-    if clock.reader:
-        return clock.reader
-    if name := before.difference(after):
-        return f"`{name}` changes in Python at each step. Keep it in a tensor"
+    """Why the next step's tensors may be linked otherwise than the last one's, or None."""
     grown = [growing.owner for growing, _ in _growth(before, after)]
     if any(after.reads[each] > before.reads[each] for each in grown):
         return "a step reads the list that it adds to. Keep what it needs in a variable"

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import snncore
+from compiled_models import Net, each
 from snn_cupy.writer import CudaWriter
 from snn_triton import writer as triton_writer
 from snn_triton.writer import TritonWriter
@@ -79,6 +80,29 @@ def test_large_layers_at_any_length(kernel_backend, device, steps, neurons):
         assert_matches(fatigue, x, fatigue_params(1, device=device))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(19, 32, 32, 24, 24), (27, 31, 21, 23, 23), (9, 63, 33, 23, 23)])
+def test_large_fused_blocks_at_any_length(device, shape):
+    """The oracle is the same model in float32, whose kernels are not fitted to T."""
+
+    def body(net, x):
+        spikes = net.lif(each(net.norm, x))
+        return each(net.pool, spikes), net.last(x + spikes)
+
+    def outcome(dtype):
+        tau = nn.Parameter(torch.full((shape[2], 1, 1), 2.0))
+        layers = {"lif": snncore.LIF(tau), "last": snncore.PLIF(), "pool": nn.MaxPool2d(2)}
+        model = Net(body, norm=nn.BatchNorm2d(shape[2]), **layers).to(device)
+        given = x.to(dtype).requires_grad_()
+        outputs = snncore.compile(model)(given)
+        loss = sum(y.float().square().mean() for y in outputs) * 1e4
+        return [*outputs, *torch.autograd.grad(loss, [given, *model.parameters()])]
+
+    x = 2 * torch.randn(shape, device=device, dtype=torch.half)
+    for found, expected in zip(outcome(torch.half), outcome(torch.float32), strict=True):
+        assert (found - expected).norm() < 0.05 * expected.norm()
+
+
 @pytest.mark.parametrize(("steps", "neurons"), [(5, 515), (18, 130)])
 def test_a_tail_of_its_own_and_turned_stores(device, monkeypatch, steps, neurons):
     monkeypatch.setattr(tiling, "_WORTH_FITTING", 1)
@@ -110,11 +134,11 @@ def test_a_literal_divisor_is_inverted_as_this_torch_does(monkeypatch, is_new):
     old, new = 1 / torch.tensor(divisor), torch.tensor(1 / divisor)
     assert old != new
     step = binding.bind(lambda x: x / 1.7, 1, {}, ()).step.program.step
-    for each in (step, lift_literals(step, "cuda")[0]):
+    for form in (step, lift_literals(step, "cuda")[0]):
         for target, wanted in ((False, (new if is_new else old).item()), (True, 1 / divisor)):
-            graph, _ = lower(each.graph, Target("cuda", target))
+            graph, _ = lower(form.graph, Target("cuda", target))
             found = [*map(graph.constant_value, range(len(graph.nodes)))]
-            assert wanted in found or (is_new and each is not step)
+            assert wanted in found or (is_new and form is not step)
     assert lift_literals(step, "cuda")[1] == (1 / divisor,) * is_new
 
 

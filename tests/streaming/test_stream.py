@@ -213,12 +213,12 @@ def test_a_lifted_loop(name, device):
 
 
 def integrating(step):
-    """A loop with a step that takes `t`, a voltage and the layers."""
+    """A loop with a step that takes a voltage, `t` and the layers."""
 
     def body(net, x):
         v, outputs = torch.zeros_like(x[0]), []
         for t in range(len(x)):
-            v = step(t, 0.5 * v + net.layers[0](x[t]), net.layers)
+            v = step(0.5 * v + net.layers[0](x[t]), t, net.layers)
             outputs.append(v)
         return torch.stack(outputs)
 
@@ -228,9 +228,9 @@ def integrating(step):
 @slow
 @lifts_loops
 def test_a_loop_may_change_after_the_example_only_at_a_known_step(device):
-    model = integrating(lambda t, v, _: v * 1.5 if t > 30 else v).to(device, torch.float64)
+    model = integrating(lambda v, t, _: v * 1.5 if t > 30 else v).to(device, torch.float64)
     assert_streams(model, sequence(device, 5), sequence(device, 80, 1))
-    model = integrating(lambda t, v, _: v * 0 if t % 100 == 99 else v).to(device, torch.float64)
+    model = integrating(lambda v, t, _: v * 0 if t % 100 == 99 else v).to(device, torch.float64)
     with pytest.raises(snncore.SnnError, match="needs the step's number"):
         snncore.Stream(model, sequence(device, 5))
 
@@ -240,8 +240,8 @@ def test_a_loop_may_change_after_the_example_only_at_a_known_step(device):
 @pytest.mark.parametrize(
     "step",
     [
-        lambda t, v, layers: (v + layers[1](v.tanh())).float(),
-        lambda t, v, layers: layers[1](layers[1](v).tanh()).float(),
+        lambda v, t, layers: (v + layers[1](v.tanh())).float(),
+        lambda v, t, layers: layers[1](layers[1](v).tanh()).float(),
     ],
 )
 def test_a_loop_keeps_the_autocast_of_its_example(step, device):

@@ -1,4 +1,7 @@
-"""Every link in the manual leads somewhere, and every block of code runs, as do released ones."""
+"""Every link in the manual leads somewhere, and every block of code runs, as do released ones.
+
+Run this file to store a release's blocks.
+"""
 
 import re
 import runpy
@@ -15,6 +18,7 @@ import torch
 
 import pairwise
 import real_peers
+import snncore
 from distributed_ranks import torchrun
 from snncore import cli
 
@@ -131,3 +135,17 @@ def test_the_plots_are_drawn(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["plots.py", str(tmp_path)])
     runpy.run_path(str(ROOT / "docs" / "plots.py"), run_name="__main__")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["neurons.png", "surrogates.png"]
+
+
+def write(path):
+    lines = ["The code of this release's manual, page by page."]
+    for page in PAGES:
+        blocks = [f"```{kind}\n{code}```" for kind, code in blocks_of(page.read_text())]
+        blocks = [each for each in blocks if re.match("```(python|diff|sh\nsnncore )", each)]
+        lines += [f"## {page.name}", *blocks] if blocks and page.stem != "contributing" else []
+    with path.open("x") as file:
+        print(*lines, sep="\n\n", file=file)
+
+
+if __name__ == "__main__":
+    write(ROOT / "tests" / "stored" / snncore.__version__ / "manual.md")

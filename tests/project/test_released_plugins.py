@@ -45,8 +45,19 @@ if torch.cuda.is_available():  # Each compiles for minutes, so they run side by 
     DEVICES = [{"triton": "cuda", "numpy": "cpu"}, {"cupy": "cuda"}, {"numba": "cuda"}]
 
 
+def is_todays(path):
+    """The rest of the suite then tests the same code."""
+    with tarfile.open(path) as archive:
+        files = {each.name: archive.extractfile(each).read() for each in archive if each.isfile()}
+    today = {name: ROOT / "plugins" / name.split("/")[0] / name for name in files if "/" in name}
+    return all(file.is_file() and file.read_bytes() == files[name] for name, file in today.items())
+
+
 @pytest.mark.parametrize("devices", DEVICES, ids=" ".join)
-@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "archive",
+    [pytest.param(x, marks=[pytest.mark.long] * is_todays(x), id=x.parent.name) for x in ARCHIVES],
+)
 @pytest.mark.parametrize(
     "pattern", [QUICK, pytest.param("", marks=pytest.mark.long)], ids=["some", "all"]
 )

@@ -1,6 +1,6 @@
 """Stored data opens: each folder in stored/ was written by that release, and is never rewritten.
 
-Run this file to add a release's folder, and then test_stored_networks.py and
+Run this file to add a release's folder, and then test_stored_networks.py, test_docs.py and
 test_released_plugins.py, which add theirs to it.
 """
 

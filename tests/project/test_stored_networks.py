@@ -36,7 +36,25 @@ def imported():
     return snncore.from_nir(graph, dt=nir_graphs.DT)
 
 
-def networks():
+def delayed():
+    taps = nn.Parameter(torch.rand(3, SIZE))
+    return nn.Sequential(
+        snncore.DelayLinear(SIZE, SIZE, 3, width=0.5),
+        snncore.Recurrent(snncore.LIF(v_threshold=0.1), SIZE, delay=snncore.Delay(SIZE, 2)),
+        *(snncore.Delay(SIZE, 2), snncore.Filter(taps), snncore.IF(v_threshold=0.3)),
+    )
+
+
+def later_networks():
+    """Those whose formats came after 0.5.0."""
+    (running := nn.Sequential(snncore.Delay(SIZE, 2, stateful=True), snncore.IF(stateful=True)))(X)
+    running[0].detach(), running[1].detach()
+    cells = nn.Sequential(nn.Linear(SIZE, SIZE), neuron.IFNode(0.2, step_mode="m"))
+    stateless = snncore.compile(cells, stateless=True)
+    return {"delays": delayed(), "carried states": running, "stateless": stateless}
+
+
+def networks(release=snncore.__version__):
     def small():
         return nn.Sequential(nn.Linear(SIZE, SIZE), snncore.PLIF(v_threshold=0.2))
 
@@ -56,6 +74,7 @@ def networks():
             "copied in a monitor": copied,
             "compiled": snncore.compile(small()),
         }
+        | (later_networks() if release != "0.5.0" else {})
     )
 
 
@@ -69,7 +88,7 @@ def write(folder):
     stored = networks()
     torch.save(stored, folder / "networks.pt")
     torch.save(stored.state_dict(), folder / "networks_state_dict.pt")
-    both = nn.Sequential(stored["recurrent"], snncore.PLIF(v_threshold=0.3))
+    both = nn.Sequential(stored["recurrent"], snncore.PLIF(v_threshold=0.3), stored["delays"])
     program = torch.export.export(both, (X,))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It has the paths of whoever runs this.
@@ -95,10 +114,12 @@ def test_pickles(folder):
 
 
 def test_state_dicts(folder):
-    (loaded := networks()).load_state_dict(torch.load(folder / "networks_state_dict.pt"))
-    snncore.revert(loaded["compiled"])
+    (loaded := networks(folder.name)).load_state_dict(torch.load(folder / "networks_state_dict.pt"))
     for name, part in loaded.items():
-        assert_as_stored(name, part, folder)
+        if name in ("compiled", "stateless"):
+            snncore.revert(part)
+        if name != "carried states":  # No state dict has those.
+            assert_as_stored(name, part, folder)
 
 
 def test_exported_programs(folder):

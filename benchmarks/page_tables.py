@@ -90,7 +90,7 @@ def _networks(infers: bool) -> Lines:
 
 
 def _ensembles(part: str) -> Table:
-    columns = {"`vmap`": _MS, "Loop": {"contender": small.LOOP, **_MS}, **_SPEED_UP}
+    columns: Lines = {"`vmap`": _MS, "Loop": {"contender": small.LOOP, **_MS}, **_SPEED_UP}
     return Table(part, "ms", _cases(small.ENSEMBLES), columns)
 
 

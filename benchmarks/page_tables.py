@@ -94,9 +94,9 @@ def _ensembles(part: str) -> Table:
     return Table(part, "ms", _cases(small.ENSEMBLES), columns)
 
 
-def _streams(part: str) -> Table:
-    columns = _each((OURS, streams.PLAIN, streams.ONNX), per=streams.WINDOW, digits=1)
-    return Table(part, "µs a step", _cases([*streams.STREAMS, *streams.STEPS]), columns)
+def _streams(part: str, steps: Iterable[object], *peers: str) -> Table:
+    columns = _each((OURS, streams.PLAIN, *peers), per=streams.WINDOW, digits=1)
+    return Table(part, "µs a step", _cases([*streams.STREAMS, *steps]), columns)
 
 
 TABLES = {
@@ -295,8 +295,8 @@ TABLES = {
     ),
     "ensembles": _ensembles("small"),
     "ensembles on a cpu": _ensembles("ensembles-cpu"),
-    "streams": _streams("streams"),
-    "streams on a cpu": _streams("streams-cpu"),
+    "streams": _streams("streams", streams.STEPS[:2]),
+    "streams on a cpu": _streams("streams-cpu", streams.STEPS, streams.ONNX),
     "peaks": Table(
         "memory",
         "Peak, GiB",

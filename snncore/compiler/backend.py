@@ -155,7 +155,7 @@ class Backend:
         try:
             if (part := causal_part(captured, inputs)) is None:
                 return exact
-            rewritten = _Rewritten(part.module, self)
+            rewritten = _Rewritten(part.module, self, "For lengths that vary, its causal part")
             plan = rewritten.plan(part.examples)
             assert plan is not None
             replayer = PaddedReplayer(rewritten.run, plan, part.padding)
@@ -172,13 +172,13 @@ class _Rewritten:
 
     module: GraphModule
 
-    def __init__(self, captured: GraphModule, settings: Backend) -> None:
+    def __init__(self, captured: GraphModule, settings: Backend, title: str = "The graph") -> None:
         self._captured, self._graph = captured, nodes.copy_of(captured.graph)
         label_memory(self._graph)
         self.monitors = Monitors(self._graph)
         passes = pipeline.passes(self.monitors, settings.channels_last, settings.recompute)
         done = [f"{name}: {count}" for name, run in passes.items() if (count := run(self._graph))]
-        _log.info("%s", "; ".join(["The graph keeps its spikes as bits", *done]))
+        _log.info("%s", "; ".join([f"{title} keeps its spikes as bits", *done]))
         self._packed = packed_spikes if may_change_unseen(captured) else packed_unwatched
 
     def plan(self, inputs: Sequence[Any]) -> ReplayPlan | None:

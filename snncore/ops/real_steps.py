@@ -30,5 +30,7 @@ def sum_of_first(
     is_real = torch.arange(x.shape[axis], device=x.device) < count
     real = torch.where(is_real.view(-1, *[1] * (x.dim() - axis - 1)), x, 0)
     total = real.sum([*axes], dtype=torch.promote_types(arithmetic_dtype(x.dtype), dtype))
-    others = math.prod(x.shape[at] for at in axes if at != axis)
-    return (total / (count.to(total.dtype) * others) if is_mean else total).reshape(shape).to(dtype)
+    if is_mean:  # It rounds as torch's own mean does on each device.
+        terms = count.to(total.dtype) * math.prod(x.shape[at] for at in axes if at != axis)
+        total = total * terms.reciprocal() if x.is_cuda else total / terms
+    return total.reshape(shape).to(dtype)

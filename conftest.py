@@ -1,3 +1,4 @@
+import collections
 import os
 
 import pytest
@@ -30,8 +31,18 @@ _NUMBA_ON_A_CPU = pytest.param("numba", marks=pytest.mark.long)
 KERNEL_BACKENDS = ["triton", "cupy", "numba"] if HAS_GPU else ["triton", _NUMBA_ON_A_CPU]
 
 
+def _is_usual(item):
+    return item.get_closest_marker("quick") or not item.get_closest_marker("long")
+
+
 def pytest_collection_modifyitems(items):
+    cases = collections.Counter()
     for item in items:
+        if item.get_closest_marker("thinned") and not HAS_GPU and _is_usual(item):
+            cases[item.function] += 1
+            if cases[item.function] % 3 != 1:
+                item.own_markers[:] = [each for each in item.own_markers if each.name != "quick"]
+                item.add_marker(pytest.mark.long)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU: run `make test-gpu` on one"))
 

@@ -74,6 +74,7 @@ def converted(node):
 
 
 @pytest.mark.parametrize("name", NODES)
+@pytest.mark.thinned
 def test_each_neuron_and_option(sj, name, device):
     x, resets = currents(6, 2, 9, device=device), [None, 0.0, -0.2]
     options = itertools.product(kinds(sj, name), NODES[name], resets, [False, True])

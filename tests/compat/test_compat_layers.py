@@ -13,7 +13,7 @@ from torch import nn
 import pairwise
 import real_peers
 import snncore
-from compiled_models import logged
+from compiled_models import logged, slow
 from real_peers import assert_same, currents, with_gradients
 from snncore.backends import selection
 from snncore.compat.spikingjelly import functional, layer, neuron, surrogate
@@ -206,6 +206,7 @@ def test_a_container_runs_on_the_recurrent_kernels(sj, name, kernel_backend, dev
     assert type(pickle.loads(pickle.dumps(converted))) is type(converted)
 
 
+@pytest.mark.thinned
 def test_a_container_compiles(sj, device):
     x, real = currents(4, 3, 4, device=device), linear_container(sj, step_mode="m")
     real = nn.Sequential(real).to(x)
@@ -311,6 +312,7 @@ print(loss.item(), (rates.argmax(1) == labels).double().mean().item())
 
 
 @pytest.mark.parametrize("name", ["reference", pytest.param("auto", marks=pairwise.marks())])
+@slow
 def test_a_program_trains_with_only_its_import_changed(capsys, monkeypatch, name):
     monkeypatch.setenv("SNN_BACKEND", name)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)

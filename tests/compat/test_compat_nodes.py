@@ -152,6 +152,7 @@ def retained(net, chunk, optimizer):
 
 @pytest.mark.parametrize("between", [truncated, two_calls, retained])
 @pytest.mark.parametrize("make", [izhikevich, neuron.MultiStepParametricLIFNode])
+@pytest.mark.thinned
 def test_an_optimized_model_carries_the_same_state(make, between, device):
     x = currents(12, 6, 5, device=device).detach()
     fused = snncore.optimize(block(make(), device), x)

@@ -229,6 +229,7 @@ def test_v_seq_is_computed_for_whoever_reads_it():
 
 
 @pytest.mark.parametrize("stateless", [False, True])
+@pytest.mark.thinned
 def test_compile_fuses_a_node_with_its_norm(sj, stateless, device):
     def make():
         layers = {"conv": conv(), "bn": norm(), "lif": multi_step(sj, "ParametricLIFNode")}

@@ -168,6 +168,7 @@ def network(sj):
 
 
 @pytest.mark.parametrize("way", ["convert", "optimize", "compile", "stateless"])
+@pytest.mark.thinned
 def test_revert(sj, way):
     real, x = network(sj), currents(4, 9, 4)
     ours = snncore.convert(copy.deepcopy(real))

@@ -47,6 +47,7 @@ def replacing(make, way, has_break):
 @pytest.mark.parametrize(
     ("way", "make", "has_break"), pairwise.product(WAYS, [list, collections.deque], [False, True])
 )
+@pytest.mark.thinned
 def test_a_loop_gets_an_entry_that_its_body_has_replaced(way, make, has_break):
     assert_plain(replacing(make, WAYS[way], has_break))
 

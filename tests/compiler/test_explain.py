@@ -53,6 +53,7 @@ def test_each_neuron_norm_and_break_has_a_row(device):
 @pytest.mark.parametrize(
     "prepare", [lambda m, x: m, lambda m, x: snncore.compile(m, stateless=True), snncore.optimize]
 )
+@pytest.mark.thinned
 def test_the_model_stays_as_it_was(device, prepare):
     x = sequences(device)
     model = prepare(mixed_model(device), x)

@@ -226,6 +226,7 @@ def nested(dice, layers):
 @pytest.mark.parametrize(
     "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 100))]
 )
+@pytest.mark.thinned
 def test_every_pair_that_no_break_separates_is_fused(device, seed, monkeypatch):
     def optimized(model):
         return snncore.optimize(model, sequences().to(device))

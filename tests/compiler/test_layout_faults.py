@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import pairwise
 import snncore
-from compiled_models import logged
+from compiled_models import logged, slow
 from snncore.compat.spikingjelly import neuron
 from snncore.compiler import findings
 from snncore.memory import origin
@@ -149,6 +149,7 @@ def test_a_change_in_place_through_a_view_of_a_norms_output(device, change):
     "count",
     [150, pytest.param(400, marks=pairwise.marks()), pytest.param(10_000, marks=pytest.mark.long)],
 )
+@slow
 def test_an_interrupt_at_any_moment_leaves_torch_as_it_was(device, count, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -38,6 +38,7 @@ def models_of(name, replays, dtype=torch.float64):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=pairwise.marks(x not in SLOW)) for x in STYLES]
 )
+@pytest.mark.thinned
 def test_a_style_equals_the_plain_model(name, replays):
     compiled, plain = models_of(name, replays)
 

@@ -443,6 +443,7 @@ def list_of_voltages(net, x):
         (list_of_voltages, "torch.stack"),
     ],
 )
+@pytest.mark.thinned
 def test_what_stays_a_loop_has_its_line_and_cure(body, cure, device):
     model = full_net(body)
     assert not assert_loops_as_plain(model, device).count(LIFTED)

@@ -153,6 +153,7 @@ UNFUSED = {
 
 
 @pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.thinned
 def test_it_says_why_not(name, device):
     body, reason = UNFUSED[name]
     log = assert_trains_as_plain(

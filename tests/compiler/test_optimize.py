@@ -194,6 +194,7 @@ def test_other_batches_and_modes(backend, device):
     ],
     indirect=["layout"],
 )
+@pytest.mark.thinned
 def test_a_branch_that_the_example_did_not_take(device, layout, branch):
     optimized, plain = pair(device)
     for is_training in (True, False):
@@ -225,6 +226,7 @@ def test_batch_norms_input_changes_before_the_neuron(device, monkeypatch, mode):
         ("merged channels", "is not fused: the neuron does not get its channels as one axis"),
     ],
 )
+@pytest.mark.thinned
 def test_the_log_says_what_is_fused(device, log, branch, verdict):
     optimized, _ = pair(device, images(device), branch)
     assert f"BatchNorm 'bn' {verdict}" in log.text

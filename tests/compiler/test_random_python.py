@@ -110,6 +110,7 @@ QUICK = (0, 1, 2, 196)  # In the last, a list is shorter when a function is capt
     "seed",
     [pytest.param(seed, marks=() if seed in QUICK else pytest.mark.long) for seed in range(200)],
 )
+@pytest.mark.thinned
 def test_a_random_program_gives_the_plain_result(seed, tmp_path, monkeypatch):
     (tmp_path / f"random_{seed}.py").write_text(source := random_source(random.Random(seed)))
     monkeypatch.syspath_prepend(tmp_path)

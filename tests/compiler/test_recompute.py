@@ -21,6 +21,7 @@ from compiled_models import (
     logged,
     loss_of,
     norm,
+    slow,
     step,
 )
 from saved_tensors import large, saved_by
@@ -98,6 +99,7 @@ def test_it_equals_the_plain_model(name, device, channels_last, small_slices):
 @pytest.mark.parametrize(
     ("name", "is_narrow"), [("residual", False), ("residual", True), ("attention", True)]
 )
+@pytest.mark.thinned
 def test_it_changes_no_bit(name, is_narrow, device, channels_last, regions, replays):
     replays.models[:] = models = both(MODELS[name](), device)
     x = batch(device)
@@ -236,6 +238,7 @@ def test_a_search_for_algorithms_gives_backward_forwards_bits(device, monkeypatc
     assert all(map(torch.equal, results[:3], results[:2:-1]))
 
 
+@slow
 def test_under_a_checkpoint_and_a_monitor(device):
     def gradients(model):
         torch.manual_seed(0)

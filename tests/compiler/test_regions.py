@@ -146,6 +146,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.thinned
 def test_each_equals_the_plain_model(device, name):
     torch.manual_seed(0)
     make, *counts = MODELS[name]

@@ -31,6 +31,7 @@ def seeded_outcome(model, x, **options):
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=pairwise.marks(x in QUICK)) for x in MODELS]
 )
+@pytest.mark.thinned
 def test_it_equals_the_plain_model(name, replays, short_stretches, regions):
     make, groups = MODELS[name]
     compiled, plain = replays.pair(make(), recompute=True)

@@ -126,6 +126,7 @@ def test_a_librarys_cell_in_a_loop(name):
     assert [k for k in kinds if k not in ("Affine", "Linear")] == [kind]
 
 
+@pytest.mark.thinned
 def test_spikingjellys_single_steps(real):
     norm = nn.BatchNorm2d(3)
     norm(torch.randn(4, 3, 2, 2))

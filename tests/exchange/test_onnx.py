@@ -244,6 +244,7 @@ def imported():
     ],
     ids=["dynamic", "lowest opset", "older exporter"],
 )
+@pytest.mark.thinned
 def test_each_layer_of_an_imported_network(options, export):
     model, x = imported(), currents(6, 3, 2, 6, 7)
     run = export(model, torch.zeros_like(x), **options)
@@ -262,6 +263,7 @@ def test_a_sum_pool_from_a_pickle_of_format_1(export):
 
 
 @pytest.mark.filterwarnings("ignore:.*which is slow")
+@slow
 def test_a_stepwise_cycle_with_a_delay_runs_at_the_examples_length_alone(export):
     nodes = {"a": nir.IF(np.ones(4), np.ones(4)), "d": nir.Delay(np.arange(4.0))}
     model = snncore.from_nir(nir_graphs.graph([4], "input a output, a d a", **nodes), dt=1)

@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import snncore
+from compiled_models import slow
 from real_peers import currents
 from snncore.compat.spikingjelly import layer as layers
 from snncore.compat.spikingjelly import neuron
@@ -178,6 +179,7 @@ def settings():
         *itertools.product(["an object on ctx", "a Surrogate"], ["a node", "a compiled node"]),
     ],
 )
+@pytest.mark.thinned
 def test_a_change_between_the_passes_is_followed_or_refused_once(style, way, quick_kernels, device):
     config, (build, run, plain), x = settings(), WAYS[way], currents(6, 3, 20, device=device)
     layer = build(STYLES[style](config)).to(device)
@@ -240,6 +242,7 @@ assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (compi
 """
 
 
+@slow
 def test_numbers_on_ctx_stay_in_the_first_graph_of_a_process():
     subprocess.run([sys.executable, "-c", WITH_NUMBERS_ON_CTX], check=True)
 

@@ -43,6 +43,7 @@ print(snncore.explain(layer, x).backend, layer(x).sum().item())
 
 
 @slow
+@slow
 def test_passes_the_suite(site):
     result = python(site, "-m", "snncore", "check", "numpy")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -59,6 +60,7 @@ def test_passes_the_suite(site):
         ("rows * series.row_stride", "rows * job.row", "input_layout"),
     ],
 )
+@pytest.mark.thinned
 def test_a_wrong_backend_fails_the_suite(site, tmp_path, right, wrong, match):
     broken = shutil.copytree(site, tmp_path / "site", ignore=shutil.ignore_patterns("*.pyc"))
     module = broken / "snn_numpy.py"

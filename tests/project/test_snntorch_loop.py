@@ -6,6 +6,7 @@ import snntorch_loop
 from compiled_models import slow
 
 
+@slow
 def test_it_prints_its_time_with_and_without_the_line(fast_auto, capsys, monkeypatch):
     monkeypatch.setattr(snntorch_loop, "STEPS", 4)
     assert snntorch_loop.main(["--epochs", "1"]) >= 0.2

@@ -14,6 +14,7 @@ BACKENDS = ["triton", "cupy", "numba"] if torch.cuda.is_available() else ["numba
 
 
 @pytest.mark.parametrize("name", BACKENDS)
+@slow
 def test_reaches_97_percent(tmp_path, capsys, monkeypatch, name):
     monkeypatch.setenv("SNN_BACKEND", name)
     assert spoken_digits.main(["--picture", str(tmp_path / "picture.png")]) >= 0.97

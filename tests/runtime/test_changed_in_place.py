@@ -89,6 +89,7 @@ def test_a_change_that_backward_would_see_is_refused(layer, x, way):
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "hooks that keep the tensor"])
+@pytest.mark.thinned
 def test_a_compiled_layer_keeps_a_copy(layer, x, way):
     torch.compiler.reset()
     compiled = copy.deepcopy(layer)
@@ -190,6 +191,7 @@ UNDER_COMPILE = {
 
 
 @pytest.mark.parametrize("way", UNDER_COMPILE)
+@pytest.mark.thinned
 def test_compile_always_allows_it(layer, x, way):
     def trained(model):
         outputs = model(x * 1)

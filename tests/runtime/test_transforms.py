@@ -129,6 +129,7 @@ def test_a_precision_rounds_as_it_does_without_a_transform():
 
 
 @pytest.mark.parametrize("speed_up", ["optimize", "compile", "torch.compile"])
+@pytest.mark.thinned
 def test_a_faster_model_gives_the_plain_derivatives(speed_up):
     plain = nn.Sequential(nn.Linear(SIZE, SIZE), snncore.PLIF(), LAYERS["Recurrent"]()).double()
     x = draw(3, 2, SIZE)

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 SOURCES = [*ROOT.glob("snncore/**/*.py"), *ROOT.glob("plugins/*/snn_*/*.py")]
 HOME = ROOT / "snncore" / "_torch.py"
 OF_PYTHON = {"_make", "_replace", "_fields", "_reconstructor", "_reconstruct", "_getframe"}
+IN_2_8 = "cuda_cudaCachingAllocator_set_allocator_settings"
 
 
 def test_no_other_file_uses_one():
@@ -110,6 +111,7 @@ def test_this_torch_has_each_name():
     for path in (*NEEDED, *REPLACEABLE):
         if torch.__version__ < "2.9":
             path = path.replace("is_fx_symbolic_tracing", "is_fx_tracing")
+            path = path.replace("accelerator_setAllocatorSettings", IN_2_8)
         assert "cuda" in path.lower() or pkgutil.resolve_name(path) is not None
 
 

@@ -201,7 +201,7 @@ def looped(name, device, dtype=torch.float64):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(x, marks=pairwise.marks(x in ("feedback", "norse_cells")))
+        pytest.param(x, marks=pairwise.marks(x in ("feedback", "snntorch_recurrent")))
         for x in STREAMED_STYLES
     ],
 )

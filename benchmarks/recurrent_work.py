@@ -70,7 +70,7 @@ def ours(layer: snncore.Recurrent, data: Data) -> Work:
     return train
 
 
-class _Fire(torch.autograd.Function):
+class Fire(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, u: Tensor) -> Tensor:
         ctx.save_for_backward(u)
@@ -82,7 +82,7 @@ class _Fire(torch.autograd.Function):
 
 
 def _cell(x: Tensor, current: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    s, v = lif(x.float() + current.float(), v, fire=_Fire.apply)
+    s, v = lif(x.float() + current.float(), v, fire=Fire.apply)
     return s.to(x.dtype), v
 
 

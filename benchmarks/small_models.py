@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from recurrent_work import Fire
 from torch import Tensor, nn
 
 TAU = 2.0
@@ -39,17 +40,6 @@ def classifier(library: Any, sizes: Sequence[int], recurrent: int) -> Classifier
     return Classifier(network(library, sizes[:-1], recurrent), *sizes[-2:])
 
 
-class _ATan(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, u: Tensor) -> Tensor:
-        ctx.save_for_backward(u)
-        return (u >= 0).to(u.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> Any:
-        return incoming / (1 + (math.pi * ctx.saved_tensors[0]).square())
-
-
 class PlainStep(nn.Module):
     """One step of a `network` in plain torch, with its weights. It takes and returns the states."""
 
@@ -70,7 +60,7 @@ class PlainStep(nn.Module):
             if weight is not None:
                 current = current + nn.functional.linear(states[len(self.weights) + place], weight)
             h = v + (current - v) / TAU
-            x = _ATan.apply(h - 1) if is_learning else (h >= 1).to(h.dtype)
+            x = Fire.apply(h - 1) if is_learning else (h >= 1).to(h.dtype)
             voltages.append(h * (1 - (x.detach() if is_learning else x)))
             lasts += [] if weight is None else [x]
         return x, *voltages, *lasts

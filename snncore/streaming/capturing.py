@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,17 +54,13 @@ def _prepare(owner: nn.Module) -> None:
     reset_all(owner.eval().modules())
 
 
-class _Run(NamedTuple):
-    translation: Translation | None  # None if the graph does not take the example itself.
-    outputs: Sequence[Any]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Translating(Backend):
     """Runs each graph node by node, and translates it on the way."""
 
     example: Any = None
-    runs: list[_Run] = dataclasses.field(default_factory=list)
+    # One for each graph that has run. It is None if that graph does not take the example itself.
+    runs: list[Translation | None] = dataclasses.field(default_factory=list)
     __hash__, __eq__ = object.__hash__, object.__eq__
 
     def _compiled(self, captured: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -73,9 +69,7 @@ class _Translating(Backend):
 
         def run(*given: Any) -> Any:
             translation = Translation(module, given, self.example)
-            self.runs.append(
-                _Run(translation if translation.has_input else None, translation.results)
-            )
+            self.runs.append(translation if translation.has_input else None)
             return translation.results
 
         return run
@@ -103,7 +97,7 @@ def capture_step(
         raise SnnError(
             f"Stream needs the model as one graph. At {breaks[0].name}, {breaks[0].text}"
         )
-    translation = backend.runs[0].translation if len(backend.runs) == 1 else None
+    translation = backend.runs[0] if len(backend.runs) == 1 else None
     if translation is None:
         raise SnnError(
             "Stream needs the model as one graph that reads its input. "

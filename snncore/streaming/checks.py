@@ -6,12 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore import _torch
 from snncore.streaming.capturing import Model, owner_of, run_plain
-
-
-def tensors(results: Any) -> list[Tensor]:
-    return [each for each in _torch.tree_leaves(results) if isinstance(each, Tensor)]
+from snncore.streaming.signals import tensors_in
 
 
 def lengthened(example: Tensor, at_least: int = 0) -> Tensor:
@@ -29,7 +25,7 @@ def results_if_longer(model: Model, x: Tensor, shorter: Any) -> Any:
         results = run_plain(model, x)
     except Exception:
         return None
-    pairs = zip(tensors(results), tensors(shorter), strict=False)
+    pairs = zip(tensors_in(results), tensors_in(shorter), strict=False)
     return results if any(a.shape != b.shape for a, b in pairs) else None
 
 
@@ -42,7 +38,7 @@ def error_of(
         pairs = zip(results, wanted, strict=True)
         return [float((a.double() - b.double()).nan_to_num(0, 0, 0).norm()) for a, b in pairs]
 
-    wanted, steps = tensors(plain), [tensors(stream(step)) for step in x]
+    wanted, steps = tensors_in(plain), [tensors_in(stream(step)) for step in x]
     results = [*map(torch.stack, zip(*steps, strict=True), time_axes)]
     if [(y.shape, y.dtype) for y in results] != [(y.shape, y.dtype) for y in wanted]:
         return torch.inf
@@ -53,7 +49,7 @@ def error_of(
     limits = [max(1e-4, rounding) * size for size in errors([*map(torch.zeros_like, wanted)])]
     if any(map(float.__gt__, found, limits)):
         # A sum in another order can flip a spike. A small change shows how far that may spread.
-        moved = errors(tensors(run_plain(model, _disturbed(x, max(1e-3, rounding)))))
+        moved = errors(tensors_in(run_plain(model, _disturbed(x, max(1e-3, rounding)))))
         limits = [a + 2 * b for a, b in zip(limits, moved, strict=True)]
     return max(found) if any(map(float.__gt__, found, limits)) else 0.0
 

@@ -9,15 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snncore import _torch
-from snncore.streaming.signals import Time
+from snncore.streaming.signals import Time, tensors_in
 
 _Function = Callable[[Sequence[Tensor]], Any]
 _TOLERANCE = 0.03  # Of a result's largest value. A 16-bit product rounds by nearly a hundredth.
-
-
-def _tensors(results: Any) -> list[Tensor]:
-    return [each for each in _torch.tree_leaves(results) if isinstance(each, Tensor)]
 
 
 def _random_like(x: Tensor) -> Tensor:
@@ -56,10 +51,10 @@ def acts_on_each_step(
             split.mul_(1 + 2 * torch.rand_like(split.flatten()[:length])).add_(
                 torch.randn_like(split.flatten()[:length])
             )
-    expected = _tensors(on_whole(wholes))
+    expected = tensors_in(on_whole(wholes))
     for index in {0, length // 2, length - 1}:
         steps = [time.step_of(x, index) for x, (_, time) in zip(wholes, operands, strict=True)]
-        for found, whole, time in zip(_tensors(on_step(steps)), expected, times, strict=True):
+        for found, whole, time in zip(tensors_in(on_step(steps)), expected, times, strict=True):
             if not _is_close(found.double(), time.step_of(whole, index).double()):
                 return False
     return True
@@ -76,13 +71,13 @@ def sample_axes(
 ) -> list[int | None]:
     """For each result, the axis along which only one sample changes if its operands do."""
     before = [_random_like(x) for x, _ in operands]
-    results = _tensors(function(before))
+    results = tensors_in(function(before))
     possible = [{at for at, size in enumerate(y.shape) if size % batch == 0} for y in results]
     for sample in {0, batch // 2, batch - 1}:
         after = [x.clone() for x in before]
         for x, (like, axis) in zip(after, operands, strict=True):
             _part(x, axis, sample, batch).copy_(_part(_random_like(like), axis, sample, batch))
-        for axes, old, new in zip(possible, results, _tensors(function(after)), strict=True):
+        for axes, old, new in zip(possible, results, tensors_in(function(after)), strict=True):
             changes = (old != new) & ~(old.isnan() & new.isnan())
             axes -= {at for at in axes if _part(changes, at, sample, batch).sum() < changes.sum()}
     usual = [operands[0][1] - operands[0][0].dim() + y.dim() for y in results]  # For a tie.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from snncore import _torch
+
 
 class Refusal(Exception):
     """Why a tensor has no value at each step. It is raised only if an output needs that tensor."""
@@ -53,6 +55,11 @@ class Signal(NamedTuple):
 
 def is_series(value: Any) -> bool:
     return isinstance(value, Signal) and value.time is not None
+
+
+def tensors_in(results: Any) -> list[Tensor]:
+    """The tensors in a function's results, whatever containers those have."""
+    return [each for each in _torch.tree_leaves(results) if isinstance(each, Tensor)]
 
 
 def leaves(value: Any, kind: Any) -> list[Any]:

@@ -20,6 +20,7 @@ from snncore.runtime.call import split
 from snncore.runtime.launch_spec import Variant, result_names
 from snncore.runtime.op_call import op_operands, op_program
 from snncore.runtime.passes import forward_pass
+from snncore.streaming.signals import tensors_in
 
 Bound = Callable[[], object]
 _COPYING = ("clone.default", "_to_copy.default")
@@ -30,7 +31,7 @@ def memory_of(tensor: Tensor) -> int:
 
 
 def _memories(values: Any) -> set[int]:
-    return {memory_of(each) for each in _torch.tree_leaves(values) if isinstance(each, Tensor)}
+    return {*map(memory_of, tensors_in(values))}
 
 
 class _Entry(NamedTuple):

@@ -3,10 +3,10 @@
 Each takes `[T, batch, ...]`, except the MLP, and returns outputs for each step.
 """
 
-import math
 from typing import Any
 
 import torch
+from peers import Fire
 from torch import Tensor, nn
 from torch.nn.functional import max_pool2d
 
@@ -97,20 +97,6 @@ class EventsByHand(Events):
         return spikes
 
 
-class Spike(torch.autograd.Function):
-    """A step, with the gradient of an arctangent."""
-
-    @staticmethod
-    def forward(ctx: Any, excess: Tensor) -> Tensor:
-        ctx.save_for_backward(excess)
-        return (excess >= 0).to(excess.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (excess,) = ctx.saved_tensors
-        return gradient / (1 + (math.pi * excess) ** 2)
-
-
 class LoopedLif(nn.Module):
     """Computes what `LIF(surrogate=ATan(), detach_reset=True)` does."""
 
@@ -119,7 +105,7 @@ class LoopedLif(nn.Module):
         spikes = []
         for t in range(x.shape[0]):
             v = v + (x[t] - v) / 2
-            spike = Spike.apply(v - 1)
+            spike = Fire.apply(v - 1)
             v = v * (1 - spike.detach())
             spikes.append(spike)
         return torch.stack(spikes)
@@ -203,6 +189,6 @@ class AdaptiveStep(nn.Module):
         fatigue = recover * fatigue + (1 - recover) * spikes
         threshold = 0.05 + 1.8 * fatigue
         v = keep * v + (1 - keep) * (self.fc(x_t) + self.back(spikes)) - threshold * spikes.detach()
-        spikes = Spike.apply(10 * (v - threshold))
+        spikes = Fire.apply(10 * (v - threshold))
         level = 0.9 * level + 0.1 * self.readout(spikes)
         return level, (v, fatigue, spikes, level)

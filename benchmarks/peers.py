@@ -78,7 +78,9 @@ def snntorch(neuron: str, x: Tensor) -> Layer:
     return run
 
 
-class _Fire(torch.autograd.Function):
+class Fire(torch.autograd.Function):
+    """A step, with the gradient of an arctangent."""
+
     @staticmethod
     def forward(ctx: Any, u: Tensor) -> Tensor:
         ctx.save_for_backward(u)
@@ -99,7 +101,7 @@ def _fatigue(x: Tensor, v: Tensor, f: Tensor, fire: Callable[..., Tensor]) -> tu
 def _fatigue_loop(x: Tensor) -> Tensor:
     v, f, spikes = torch.zeros_like(x[0]), torch.zeros_like(x[0]), []
     for current in x.unbind():
-        s, v, f = _fatigue(current, v, f, _Fire.apply)
+        s, v, f = _fatigue(current, v, f, Fire.apply)
         spikes.append(s)
     return torch.stack(spikes)
 
@@ -108,7 +110,7 @@ def _lif_loop(x: Tensor) -> Tensor:
     v, spikes = torch.zeros_like(x[0]), []
     for current in x.unbind():
         h = v + (current - v) * 0.5
-        s = _Fire.apply(h - 1.0)
+        s = Fire.apply(h - 1.0)
         v = h * (1.0 - s)
         spikes.append(s)
     return torch.stack(spikes)
@@ -164,7 +166,7 @@ def reset_spikingjelly(model: nn.Module) -> None:
     functional.reset_net(model)
 
 
-class _FireSigmoid(_Fire):
+class _FireSigmoid(Fire):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         level = torch.sigmoid(4 * ctx.saved_tensors[0])
@@ -178,7 +180,7 @@ class _LoopLif(nn.Module):
         super().__init__()
         self.decay, self.threshold = 1 / node.tau, node.v_threshold
         surrogate = type(node.surrogate_function).__name__, node.surrogate_function.alpha
-        self.fire = {("ATan", 2): _Fire, ("Sigmoid", 4): _FireSigmoid}[surrogate]
+        self.fire = {("ATan", 2): Fire, ("Sigmoid", 4): _FireSigmoid}[surrogate]
         assert (node.decay_input, node.detach_reset, node.v_reset) == (True, True, 0)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from peers import Fire
 from torch import Tensor, nn
 
 import snncore
@@ -68,17 +69,6 @@ def ours(layer: snncore.Recurrent, data: Data) -> Work:
         return spikes.detach(), *torch.autograd.grad(spikes, leaves, data.gradient)
 
     return train
-
-
-class Fire(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, u: Tensor) -> Tensor:
-        ctx.save_for_backward(u)
-        return (u >= 0).to(u.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return gradient / (1 + (math.pi * ctx.saved_tensors[0]) ** 2)
 
 
 def _cell(x: Tensor, current: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

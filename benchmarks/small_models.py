@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from recurrent_work import Fire
+from peers import Fire
 from torch import Tensor, nn
 
 TAU = 2.0

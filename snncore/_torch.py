@@ -684,6 +684,17 @@ def flag_reader(private: str, public: str) -> Callable[[], Hashable]:
     return _or_public(f"torch._C:_get_{private}", slow)
 
 
+# Whether cuBLAS may sum in 16 bits.
+REDUCTIONS = [
+    flag_reader(f"cublas_allow_{name}", f"cuda.matmul.allow_{name}")
+    for name in (
+        "fp16_reduced_precision_reduction",
+        "bf16_reduced_precision_reduction",
+        "fp16_accumulation",
+    )
+]
+
+
 def precisions() -> tuple[str, ...]:
     """How a GPU multiplies float32, such as "tf32": in matmuls first, and then in cuDNN."""
     matmul: Any = torch.backends.cuda.matmul

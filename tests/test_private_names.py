@@ -35,6 +35,12 @@ def test_no_other_file_uses_one():
     assert {name for name in used - own if re.match("_[^_]", name)} <= OF_PYTHON
 
 
+def test_no_function_replaces_a_global():
+    """Compiled code would not notice, since `drop_guards_on_own_code` trusts them all."""
+    nodes = ((path, node) for path in SOURCES for node in ast.walk(ast.parse(path.read_text())))
+    assert not [path for path, node in nodes if isinstance(node, ast.Global)]
+
+
 # It imports torch once, and then snncore in a new process for each set of names to hide.
 PROGRAM = """
 import copy, os, pkgutil, sys, warnings

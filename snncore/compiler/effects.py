@@ -4,7 +4,7 @@ A pass may move a computation, or lay a tensor out anew, only where nothing coul
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -72,6 +72,14 @@ def running_statistics_of(node: Node) -> list[Node]:
     return found
 
 
+def last_writes(
+    graph: Graph, changed_by: Callable[[Node], Iterable[Node]] = written_by
+) -> dict[object, Node]:
+    """The last node that changes each memory in place."""
+    pairs = ((memory_of(each), node) for node in graph.nodes for each in changed_by(node))
+    return {memory: node for memory, node in pairs if memory is not None}
+
+
 def is_barrier(node: Node) -> bool:
     """Whether it may change a real tensor, or a mode such as autocast."""
     if node.op in ("placeholder", "get_attr", "output") or nodes.reads_metadata(node):
@@ -88,10 +96,8 @@ class Effects:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._barriers = [*filter(is_barrier, graph.nodes)]
-        self._last_writes = {
-            memory_of(each): node for node in graph.nodes for each in written_by(node)
-        }
-        self.written = {*self._last_writes} - {None}
+        self._last_writes = last_writes(graph)
+        self.written = {*self._last_writes}
         self.given = _memories(graph.find_nodes(op="placeholder"))
         exits = [graph.output_node(), *filter(_watches_a_gradient, graph.nodes)]
         self.exits = {given for node in exits for given in node.all_input_nodes}

@@ -10,7 +10,7 @@ from torch import Tensor
 from snncore.backends.contract import arithmetic_dtype
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.cache  # It drops none, since a CUDA graph of the user's may read it.
 def as_device_count(count: int, device: torch.device) -> Tensor:
     """Nothing may change the result. It is float32, so that it is copied with other inputs."""
     with torch.inference_mode(False):

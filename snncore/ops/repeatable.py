@@ -94,7 +94,8 @@ class Conditions(NamedTuple):
     def now(device: torch.device) -> "Conditions":
         on_cpu = (torch.get_num_threads(), torch.backends.mkldnn.enabled)
         own = on_cpu if device.type == "cpu" else torch.backends.cudnn.enabled
-        return Conditions(device, (_torch.precisions(), reductions(), own), convolver.replaced)
+        reductions = [read() for read in _torch.REDUCTIONS]
+        return Conditions(device, (_torch.precisions(), *reductions, own), convolver.replaced)
 
     def verify(self) -> None:
         """Call it after a product has run again."""
@@ -111,16 +112,6 @@ class Conditions(NamedTuple):
                 "recompute=True runs twice, and another could give other spikes. Use a smaller "
                 "batch."
             )
-
-
-def reductions() -> tuple[bool, ...]:
-    """Whether cuBLAS may sum in 16 bits."""
-    matmul = torch.backends.cuda.matmul
-    return (
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_accumulation,
-    )
 
 
 class Computation(NamedTuple):

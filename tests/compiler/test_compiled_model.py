@@ -1,5 +1,6 @@
 """A compiled model is still its model: it follows what users change, and can be copied."""
 
+import contextlib
 import copy
 import pickle
 import warnings
@@ -25,6 +26,7 @@ from compiled_models import (
     slow,
     step,
 )
+from snncore.backends.reference import ReferenceBackend
 from snncore.compat.spikingjelly import functional, neuron
 
 DROPPED = "stateless=True.*stateless=False"
@@ -97,6 +99,27 @@ def test_a_global_hook_fires(device):
     )
     with hook:
         assert_equal(step(compiled, x), step(plain, x))
+
+
+@pytest.mark.parametrize("by", ["use_backend", "SNN_BACKEND"])
+def test_a_backend_that_is_chosen_later_runs(by, add_backend, device, monkeypatch):
+    class Later(ReferenceBackend):
+        name = "later"
+
+        def build(self, job):
+            jobs.append(job)
+            return super().build(job)
+
+    (compiled, _), jobs = pair(net(lambda n, x: n.lif(x)), device), []
+    for _ in range(4):
+        expected = step(compiled, x := images())
+    name = add_backend(Later())
+    if by == "SNN_BACKEND":
+        monkeypatch.setenv(by, name)
+    with snncore.use_backend(name) if by == "use_backend" else contextlib.nullcontext():
+        found = step(compiled, x)
+    assert jobs
+    assert_equal(found[0], expected[0])
 
 
 def test_a_hook_that_reads_spikes_keeps_the_fusion(device, channels_last):

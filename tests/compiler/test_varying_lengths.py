@@ -13,6 +13,7 @@ from compiled_models import assert_equal, each, lif, logged, norm, slow
 from loop_styles import STYLES
 from looping import BATCH, SIZE, outcome, sequence
 from snncore.compiler.cuda_graphs import padded
+from snncore.ops.real_steps import as_device_count
 from torch_versions import LIFTS_LOOPS
 
 LENGTHS = (14, 9, 10, 11, 9, 12)  # All but the first are padded to 12.
@@ -171,6 +172,8 @@ def test_a_hidden_layers_gradient_is_whole_and_old_padding_is_gone(replays):
     for steps in (9, 10):
         assert_equal(gradients(compiled, steps), gradients(plain, steps))
     assert replays.count > before
+    counts = [as_device_count(steps, spoiled.device) for steps in (9, 10, 11, 12)]
+    assert [count.item() for count in counts] == [9, 10, 11, 12]  # All later calls share them.
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would fail a device assertion")

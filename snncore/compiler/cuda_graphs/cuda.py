@@ -22,13 +22,7 @@ _SETTINGS = [
         _torch.flag_reader(f"cudnn_{name}", f"cudnn.{name}")
         for name in ("enabled", "benchmark", "deterministic")
     ),
-    *(
-        _torch.flag_reader(f"cublas_allow_{name}", f"cuda.matmul.allow_{name}")
-        for name in (
-            *(f"{kind}16_reduced_precision_reduction" for kind in ("fp", "bf")),
-            "fp16_accumulation",
-        )
-    ),
+    *_torch.REDUCTIONS,
     *(
         getattr(torch.backends.cuda, f"{name}_sdp_enabled")
         for name in ("flash", "mem_efficient", "cudnn")

@@ -17,6 +17,7 @@ from snncore.compiler.cuda_graphs.plan import NotReplayable
 from snncore.compiler.effects import (
     is_barrier,
     label_memory,
+    last_writes,
     memory_of,
     running_statistics_of,
     written_by,
@@ -175,7 +176,7 @@ def _partition(
     graph: Graph, time: Time, calls: Collection[NeuronCall], draws: Collection[Node]
 ) -> tuple[set[Node], set[Node]]:
     """Returns the nodes before the causal part, and those in it. It has every neuron."""
-    neurons, last_writes = {call.node: call for call in calls}, _last_writes(graph)
+    neurons, writers = {call.node: call for call in calls}, last_writes(graph, _changed_by)
     before, inside, after = set[Node](), set[Node](), dict[Node, Node]()
     late, last_effect = {*neurons}, None  # `late` gets all that follows a neuron.
     for node in graph.nodes:
@@ -186,7 +187,7 @@ def _partition(
             raise NotReplayable(f"{nodes.place_of(node)} switches a mode, or has another effect")
         read = node.all_input_nodes
         late.update([node] * (not late.isdisjoint(read)))
-        writes = [last_writes[at] for at in map(memory_of, (node, *read)) if at in last_writes]
+        writes = [writers[at] for at in map(memory_of, (node, *read)) if at in writers]
         has_effect = any(write >= node for write in writes) or node in draws
         is_allowed = time.allows_neuron(neurons[node]) if node in neurons else time.allows(node)
         is_item = node.target is operator.getitem and not nodes.is_tensor(first(node))
@@ -232,11 +233,6 @@ def _move_with_operands(node: Node, source: set[Node], target: set[Node]) -> Non
         pending += source.intersection([*node.all_input_nodes, *items])
 
 
-def _last_writes(graph: Graph) -> dict[object, Node]:
-    """The last node that changes each memory in place, as a norm in training does."""
-    found: dict[object, Node] = {}
-    for node in graph.nodes:
-        running = running_statistics_of(node) if node.args[5:6] != (False,) else []
-        found |= dict.fromkeys(map(memory_of, (*written_by(node), *running)), node)
-    found.pop(None, None)
-    return found
+def _changed_by(node: Node) -> list[Node]:
+    """The arguments that it changes in place, with a norm's running statistics in training."""
+    return written_by(node) + (running_statistics_of(node) if node.args[5:6] != (False,) else [])

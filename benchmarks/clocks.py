@@ -36,7 +36,7 @@ def calls_in(seconds: float, step: Step, device: torch.device) -> int:
     return math.ceil(1e6 * seconds / us)
 
 
-def host_us(step: Step, device: torch.device, repeats: int = 7) -> float:
+def host_us(step: Step, device: torch.device, repeats: int) -> float:
     """Times how long the host takes to issue one step to an idle GPU."""
     times = []
     for _ in range(repeats):

@@ -61,11 +61,11 @@ def _source(part: str, run: Run) -> str:
 
 
 def _headlines(runs: dict[str, Run]) -> str:
-    layer = functools.partial(cell, runs["layers"], workloads.USUAL)
+    layer = functools.partial(cell, runs["layers"], workloads.TRAINING[2])
     network = functools.partial(cell, runs["networks"], "SEW-ResNet-18", digits=1)
     looped = functools.partial(cell, runs["recurrent"], recurrent.CASES[1])
     lines = {
-        "layers": f"One LIF layer on `[16, 2^22]` float32 takes **{layer()} µs**. `torch.relu` "
+        "layers": f"One LIF layer on `[128, 2^20]` float32 takes **{layer()} µs**. `torch.relu` "
         f"takes {layer(RELU)} µs, and SpikingJelly's Triton kernels take "
         f"{layer('SpikingJelly 2 Triton')} µs",
         "networks": "With [`snncore.compile`](docs/compile.md), a SEW-ResNet-18 step takes "

@@ -214,13 +214,13 @@ TABLES = {
         _NETWORK_TIMES,
     ),
     "network hosts": Table(
-        "networks",
+        "network-hosts",
         "The host's ms",
-        _cases(name for name in catalog.NETWORKS if "Spikformer" in name),
+        _cases(job.case for job in networks.HOSTS.jobs),
         _each((OURS, "SpikingJelly Triton", "loop"), field="host_us", **_MS),
     ),
     "network starts": Table(
-        "networks",
+        "network-starts",
         "Training",
         _cases(catalog.NETWORKS),
         {

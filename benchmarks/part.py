@@ -94,6 +94,7 @@ class Part(NamedTuple):
     device: str = "cuda"
     rounds: int = 5
     batch_seconds: float = 0.02
+    times_host: bool = False  # Whether each round also times the launch of a step, as `host_us`.
     # The host's speed differs between processes by more than most changes do. So the baseline
     # shares our process, unless each needs its own for the figures of its memory.
     baseline_shares_process: bool = True

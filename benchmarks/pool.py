@@ -136,13 +136,18 @@ class _Wave:
     def _time(self, keys: list[int]) -> None:
         part = self.machine.part
         times: dict[int, list[float | None]] = {key: [] for key in keys}
+        hosts: dict[int, list[Any]] = {key: [] for key in keys}
         for index in range(part.rounds):
             for key in reversed(keys) if index % 2 else keys:
                 times[key].append(self._call(key, "time", part.batch_seconds))
+                if part.times_host:
+                    hosts[key].append(self._call(key, "time_host"))
         for key in keys:
             self._call(key, "release")
             if len(rounds := [*filter(None, times[key])]) == part.rounds:
                 self.rows[key] |= {"us": statistics.median(rounds), "rounds": rounds}
+            if hosts[key] and all(hosts[key]):
+                self.rows[key]["host_us"] = statistics.median(hosts[key])
             self._publish(key)
 
     def _publish(self, key: int) -> None:

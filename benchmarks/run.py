@@ -35,8 +35,6 @@ def chosen_jobs(part: Part, options: argparse.Namespace) -> Iterator[Job]:
             continue
         if options.smoke:  # One process is quicker to start.
             job = job._replace(process="", environment={})
-        if options.start_once:
-            job = job._replace(starts_twice=False)
         yield job
         if options.baseline and job.has_baseline:
             process = job.process + ("" if part.baseline_shares_process else baseline.SUFFIX)
@@ -157,7 +155,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--details", type=Path, metavar="FILE", help="save each round, kernel and baseline figure")
     add("--profiles", type=Path, metavar="FILE", help="write the longest kernels and logs as text")
     add("--resume", action="store_true", help="keep the cases that --output has, and run the rest")
-    add("--start-once", action="store_true", help="leave out the start from a warm cache")
     add("--patience", type=float, metavar="SECONDS", help="for a job to compile")
     add("--limit", type=float, metavar="SECONDS", help="for a part; jobs that are not done fail")
     return parser

@@ -67,6 +67,11 @@ class _Bench:
         step()  # Another process may have had the GPU.
         return clocks.wall_us(step, self.device, calls)
 
+    def time_host(self, key: int) -> float:
+        """It follows `time`, so that no profiler has yet slowed the launches."""
+        step, calls = self.steps[key]
+        return clocks.host_us(step, self.device, calls)
+
     def release(self, key: int) -> None:
         self.steps.pop(key, None)
         clocks.wait(self.device)

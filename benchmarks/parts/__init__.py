@@ -35,6 +35,8 @@ PARTS = {
     "delays": delays.DELAYS,
     "delays-cpu": delays.DELAYS_ON_A_CPU,
     "networks": networks.COMPILED,
+    "network-hosts": networks.HOSTS,
+    "network-starts": networks.STARTS,
     "memory": memory.MEMORY,
     "monitor": networks.MONITORED,
     "optimize": networks.OPTIMIZED,

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from unittest import mock
 
 import catalog
-import clocks
 import models
 import peers
 import torch
@@ -19,6 +18,7 @@ from part import COLD, OURS, Figures, Job, Part, Ratio, Row, Setting, Step, Subj
 from torch import Tensor, nn
 
 MEAN = "Geometric mean"
+SPIKFORMERS = [name for name in catalog.NETWORKS if "Spikformer" in name]
 _MODES = {False: 1.7, True: 1.8}  # The target of the mean, by whether it is of inference.
 _NATIVE: dict[str, Callable[[], nn.Module]] = {
     "SEW-ResNet-18": models.sew_resnet18,
@@ -46,6 +46,7 @@ _COMPILED_PEERS = {
     "SpikingJelly Triton": Setup("triton", "torch", 2.2),
     "loop": Setup("loop", "torch", 2.2),
 }
+_ALL_THREE = {OURS: _COMPILED, **_COMPILED_PEERS}
 _EAGER_PEERS = {
     "SpikingJelly Triton": Setup("triton", "", 3),
     "SpikingJelly CUDA": Setup("cuda", "", 3),
@@ -145,7 +146,6 @@ class _Training(training.Training):
     def inspect(self, step: Step) -> Row:
         """`peak_gib` would miss what a CUDA graph holds for itself. `reserved_gib` counts that."""
         row: Row = {"parameters": sum(parameter.numel() for parameter in self.model.parameters())}
-        row["host_us"] = clocks.host_us(step, self.device)
         if self.device.type == "cuda" and not self.setup.compiler:
             row["peak_gib"] = self.peak_gib(step)
         return row | super().inspect(step)
@@ -184,13 +184,8 @@ def _jobs(networks: Iterable[str], setups: dict[str, Setup]) -> Iterator[Job]:
 
 def _compiled_jobs() -> Iterator[Job]:
     """A contender's training and inference share a process, and with it cuDNN's choices."""
-    setups = {OURS: _COMPILED, **_COMPILED_PEERS}
     for network, infers in itertools.product(catalog.ALL, _MODES):
-        for job in _jobs(
-            [network], {n: each._replace(infers=infers) for n, each in setups.items()}
-        ):
-            has_start = network in catalog.NETWORKS and not (job.is_peer or infers)
-            yield job._replace(starts_twice=has_start)
+        yield from _jobs([network], {n: s._replace(infers=infers) for n, s in _ALL_THREE.items()})
 
 
 def _part(jobs: Iterable[Job], ratios: Callable[[Figures], Iterable[Ratio]]) -> Part:
@@ -211,11 +206,16 @@ def _speed_up(figures: Figures, case: str, field: str = "us") -> float:
     return figures.least(case, _COMPILED_PEERS, field) / figures.get(case, OURS, field)
 
 
-def _start_ratios(figures: Figures, name: str) -> Iterator[Ratio]:
-    starts = (figures.get(name, OURS, field) for field in (COLD + "start_s", "start_s"))
-    in_turn = (seconds for seconds in starts if not math.isnan(seconds))  # It may start only once.
-    for seconds, (cache, limit) in zip(in_turn, {"cold": 60, "warm": 15}.items(), strict=False):
-        yield Ratio(name, f"seconds to start, {cache}", seconds, at_most=limit)
+def _start_ratios(figures: Figures) -> Iterator[Ratio]:
+    for name in catalog.NETWORKS:
+        for cache, field, limit in (("cold", COLD + "start_s", 60), ("warm", "start_s", 15)):
+            seconds = figures.get(name, OURS, field)
+            yield Ratio(name, f"seconds to start, {cache}", seconds, at_most=limit)
+
+
+def _host_ratios(figures: Figures) -> Iterator[Ratio]:
+    for name in SPIKFORMERS:
+        yield Ratio(name, "speed-up of the host", _speed_up(figures, name, "host_us"), at_least=1)
 
 
 def _compiled_ratios(figures: Figures) -> Iterator[Ratio]:
@@ -228,9 +228,6 @@ def _compiled_ratios(figures: Figures) -> Iterator[Ratio]:
             continue
         smaller = figures.least(name, _COMPILED_PEERS, "reserved_gib")
         yield Ratio(name, "the smaller peer's reserved GiB", smaller)
-        yield from _start_ratios(figures, name)
-        host = _speed_up(figures, name, "host_us")
-        yield Ratio(name, "speed-up of the host", host, 1 if "Spikformer" in name else -math.inf)
         if name in catalog.FUSED:
             yield Ratio(name, "over its GPU time", get() / get("gpu_us"), at_most=1.1)
             yield Ratio(name, "BatchNorms left unfused", get("unfused_norms"), at_most=0)
@@ -275,6 +272,13 @@ def _eager_ratios(figures: Figures) -> Iterator[Ratio]:
 
 
 COMPILED = _part(_compiled_jobs(), _compiled_ratios)
+STARTS = _part(
+    (job._replace(starts_twice=True) for job in _jobs(catalog.NETWORKS, {OURS: _COMPILED})),
+    _start_ratios,
+)._replace(rounds=2, batch_seconds=0.01)
+HOSTS = _part(_jobs([*SPIKFORMERS, "MS transformer"], _ALL_THREE), _host_ratios)._replace(
+    smoke_cases=["MS transformer"], rounds=9, times_host=True
+)
 OPTIMIZED = _part(
     [
         *_jobs(_NATIVE, {_OPTIMIZE: Setup("native", "optimize", 1.3)}),

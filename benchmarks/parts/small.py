@@ -60,7 +60,7 @@ def _subject(loss: Step, parameters: Any, setting: Setting, warm_ups: int) -> Su
         optimizer.step()
 
     def inspect(step: Step) -> Row:
-        return {"host_us": clocks.host_us(step, device, 101), **clocks.profiled(step, device)}
+        return clocks.profiled(step, device)
 
     clocks.wall_us(step, device, 2 if setting.is_smoke else warm_ups)
     return Subject(lambda: step, inspect=inspect if device.type == "cuda" else None)
@@ -147,7 +147,15 @@ def _ratios(figures: Figures) -> Iterator[Ratio]:
     yield from _ensemble_ratios(10, figures)
 
 
-SMALL = Part([*_jobs()], _ratios, [VARYING, ENSEMBLES[2]], ["triton"], rounds=7, batch_seconds=0.15)
+SMALL = Part(
+    [*_jobs()],
+    _ratios,
+    [VARYING, ENSEMBLES[2]],
+    ["triton"],
+    rounds=7,
+    batch_seconds=0.15,
+    times_host=True,
+)
 ENSEMBLES_ON_A_CPU = Part(
     [*_ensemble_jobs()], functools.partial(_ensemble_ratios, 1), ENSEMBLES[2:], ["numba"], "cpu"
 )

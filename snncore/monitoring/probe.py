@@ -29,8 +29,10 @@ class Backward:
         call_before_backward(self._note, results)
 
     def _note(self) -> None:
+        """Sets each flag once, though every layer of a compiled model calls it."""
         if not (_torch.FUSION.missing or _torch.backward_keeps_graph()):
-            for flag in self.flags:
+            flags, self.flags = self.flags, []
+            for flag in flags:
                 flag.set()
 
 

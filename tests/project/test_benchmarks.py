@@ -112,11 +112,11 @@ def test_cases_that_overlap_start_twice_are_paused_and_fail_alone(monkeypatch):
         Job("b", "", tick, "b"),
         Job("c", "", refuse, "c"),
     ]
-    part = Part(jobs, lambda _: (), [], batch_seconds=0.2, overlaps=True)
+    part = Part(jobs, lambda _: (), [], batch_seconds=0.2, overlaps=True, times_host=True)
     rows = {job.case: row for job, row in pool.measure(part, CPU, True)}
     assert (rows["a"]["cold_starts"], rows["a"]["starts"]) == (1, 2)
     assert rows["b"]["paused_s"] > 0.2
-    assert min(rows["a"]["us"], rows["b"]["us"]) > 0
+    assert min(rows[case][field] for case in "ab" for field in ("us", "host_us")) > 0
     assert "in refuse" in profiles.as_text(Figures({"c": {OURS: rows["c"]}}))
 
 
@@ -230,7 +230,7 @@ def test_the_means_have_targets_and_need_every_network():
 
 def test_a_network_has_a_cold_start_and_a_warm_one():
     row = {"cold_start_s": 62, "start_s": 16}
-    assert run.report(networks.COMPILED, Figures({"U-Net": {OURS: row}})) == [
+    assert run.report(networks.STARTS, Figures({"U-Net": {OURS: row}})) == [
         "U-Net, seconds to start, cold: 62, for a target of at most 60",
         "U-Net, seconds to start, warm: 16, for a target of at most 15",
     ]

@@ -61,7 +61,8 @@ def _source(part: str, run: Run) -> str:
 
 
 def _headlines(runs: dict[str, Run]) -> str:
-    layer = functools.partial(cell, runs["layers"], workloads.TRAINING[2])
+    large = workloads.TRAINING[2]  # On a smaller one, a slow host would hold the peer back.
+    layer = functools.partial(cell, runs["layers"], large)
     network = functools.partial(cell, runs["networks"], "SEW-ResNet-18", digits=1)
     looped = functools.partial(cell, runs["recurrent"], recurrent.CASES[1])
     lines = {

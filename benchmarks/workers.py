@@ -68,7 +68,7 @@ class _Bench:
         return clocks.wall_us(step, self.device, calls)
 
     def time_host(self, key: int) -> float:
-        """It follows `time`, so that no profiler has yet slowed the launches."""
+        """Times the launch of the step that `time` has just run."""
         step, calls = self.steps[key]
         return clocks.host_us(step, self.device, calls)
 

@@ -18,7 +18,7 @@ from part import COLD, OURS, Figures, Job, Part, Ratio, Row, Setting, Step, Subj
 from torch import Tensor, nn
 
 MEAN = "Geometric mean"
-SPIKFORMERS = [name for name in catalog.NETWORKS if "Spikformer" in name]
+_SPIKFORMERS = [name for name in catalog.ALL if "Spikformer" in name]
 _MODES = {False: 1.7, True: 1.8}  # The target of the mean, by whether it is of inference.
 _NATIVE: dict[str, Callable[[], nn.Module]] = {
     "SEW-ResNet-18": models.sew_resnet18,
@@ -46,7 +46,7 @@ _COMPILED_PEERS = {
     "SpikingJelly Triton": Setup("triton", "torch", 2.2),
     "loop": Setup("loop", "torch", 2.2),
 }
-_ALL_THREE = {OURS: _COMPILED, **_COMPILED_PEERS}
+_CONTENDERS = {OURS: _COMPILED, **_COMPILED_PEERS}
 _EAGER_PEERS = {
     "SpikingJelly Triton": Setup("triton", "", 3),
     "SpikingJelly CUDA": Setup("cuda", "", 3),
@@ -185,7 +185,7 @@ def _jobs(networks: Iterable[str], setups: dict[str, Setup]) -> Iterator[Job]:
 def _compiled_jobs() -> Iterator[Job]:
     """A contender's training and inference share a process, and with it cuDNN's choices."""
     for network, infers in itertools.product(catalog.ALL, _MODES):
-        yield from _jobs([network], {n: s._replace(infers=infers) for n, s in _ALL_THREE.items()})
+        yield from _jobs([network], {n: s._replace(infers=infers) for n, s in _CONTENDERS.items()})
 
 
 def _part(jobs: Iterable[Job], ratios: Callable[[Figures], Iterable[Ratio]]) -> Part:
@@ -214,7 +214,7 @@ def _start_ratios(figures: Figures) -> Iterator[Ratio]:
 
 
 def _host_ratios(figures: Figures) -> Iterator[Ratio]:
-    for name in SPIKFORMERS:
+    for name in _SPIKFORMERS:
         yield Ratio(name, "speed-up of the host", _speed_up(figures, name, "host_us"), at_least=1)
 
 
@@ -276,7 +276,7 @@ STARTS = _part(
     (job._replace(starts_twice=True) for job in _jobs(catalog.NETWORKS, {OURS: _COMPILED})),
     _start_ratios,
 )._replace(rounds=2, batch_seconds=0.01)
-HOSTS = _part(_jobs([*SPIKFORMERS, "MS transformer"], _ALL_THREE), _host_ratios)._replace(
+HOSTS = _part(_jobs([*_SPIKFORMERS, "MS transformer"], _CONTENDERS), _host_ratios)._replace(
     smoke_cases=["MS transformer"], rounds=9, times_host=True
 )
 OPTIMIZED = _part(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import clocks
 import small_models
 import torch
-from part import OURS, Figures, Job, Part, Ratio, Row, Setting, Step, Subject
+from part import OURS, Figures, Job, Part, Ratio, Setting, Step, Subject
 from torch import Tensor, nn
 
 from parts import cpu
@@ -59,9 +59,7 @@ def _subject(loss: Step, parameters: Any, setting: Setting, warm_ups: int) -> Su
         loss().backward()
         optimizer.step()
 
-    def inspect(step: Step) -> Row:
-        return clocks.profiled(step, device)
-
+    inspect = functools.partial(clocks.profiled, device=device)
     clocks.wall_us(step, device, 2 if setting.is_smoke else warm_ups)
     return Subject(lambda: step, inspect=inspect if device.type == "cuda" else None)
 

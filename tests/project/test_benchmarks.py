@@ -236,6 +236,13 @@ def test_a_network_has_a_cold_start_and_a_warm_one():
     ]
 
 
+def test_a_spikformers_host_has_its_target_in_each_dtype():
+    rows = {OURS: {"host_us": 10}, "SpikingJelly Triton": {"host_us": 9}, "loop": {"host_us": 20}}
+    names = [catalog.name_in("CIFAR Spikformer", dtype) for dtype in catalog.DTYPES]
+    assert {*names} <= {job.case for job in networks.HOSTS.jobs}
+    assert len(run.report(networks.HOSTS, Figures(dict.fromkeys(names, rows)))) == 3
+
+
 def test_products_are_told_from_the_kernels_that_serve_them():
     products = [
         "nvjet_tst_192x192_64x4_2x1_v_bz_coopB_TNN",

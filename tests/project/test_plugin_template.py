@@ -43,7 +43,6 @@ print(snncore.explain(layer, x).backend, layer(x).sum().item())
 
 
 @slow
-@slow
 def test_passes_the_suite(site):
     result = python(site, "-m", "snncore", "check", "numpy")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -231,7 +231,10 @@ TABLES = {
     "monitor": Table(
         "monitor",
         "ms",
-        _cases(["CIFAR Spikformer"]),
+        {
+            "CIFAR Spikformer": {"case": "CIFAR Spikformer"},
+            "Its GPU time": {"case": "CIFAR Spikformer", "field": "gpu_us"},
+        },
         {"No monitor": _MS} | _each(("rates read", "rates in the loss"), **_MS),
     ),
     "optimize": Table(

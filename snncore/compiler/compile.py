@@ -29,7 +29,7 @@ def compile(
         model: Any module. It changes in place, and keeps its class and its `state_dict`.
         stateless: Each call starts from rest, and nothing reads a final state after it. That
             holds for `model.forward`, copies and pickles too.
-        cuda_graphs: On a GPU, replay both passes, which takes the host almost no time.
+        cuda_graphs: On a GPU, replay both passes, so that the host launches few kernels.
         recompute: Train in less memory and more time. Backward runs each product again from its
             input spikes, and a long sequence again from states that were kept along the way.
 

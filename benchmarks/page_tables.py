@@ -206,10 +206,10 @@ TABLES = {
         "networks",
         "ms",
         _cases(
-            networks.case_name(catalog.name_in(name, dtype), infers)
-            for name in catalog.IN_EACH_DTYPE
+            networks.case_name(name, infers)
             for infers in (False, True)
-            for dtype in catalog.DTYPES
+            for name in catalog.ALL
+            if name not in catalog.NETWORKS
         ),
         _NETWORK_TIMES,
     ),
